@@ -1,0 +1,38 @@
+"""MPI workers spawned from one parent process."""
+
+import os
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import cloudpickle
+
+OnEach = Callable[[Callable[[], Any]], list[Any]]
+
+
+@contextmanager
+def pool(size: int) -> Iterator[OnEach]:
+    """Gives a function that runs its argument once in every worker, and returns the results by rank."""
+    from mpi4py.futures import MPIPoolExecutor
+
+    # Spawned processes get the launcher's environment, not ours. The launcher's own variables must stay theirs.
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("OMPI_", "PMIX_", "PRTE_"))}
+    with MPIPoolExecutor(size, main=False, path=[os.path.dirname(__file__)], env=env) as executor:
+        yield partial(_on_each, executor, size)
+
+
+def _on_each(executor: Any, size: int, function: Callable[[], Any]) -> list[Any]:
+    # cloudpickle sends closures and lambdas by value, so workers need not import the test that made them.
+    futures = [executor.submit(_run, cloudpickle.dumps(function)) for _ in range(size)]
+    results = dict(future.result() for future in futures)
+    return [pickle.loads(results[rank]) for rank in range(size)]
+
+
+def _run(function: bytes) -> tuple[int, bytes]:
+    from mpi4py import MPI
+
+    # No worker is free for a second task until each has taken one.
+    MPI.COMM_WORLD.barrier()
+    return MPI.COMM_WORLD.rank, pickle.dumps(pickle.loads(function)())
