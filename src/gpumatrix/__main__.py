@@ -1,0 +1,3 @@
+from gpumatrix.cli import main
+
+main()

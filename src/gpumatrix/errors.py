@@ -1,0 +1,61 @@
+"""Expected errors. Each says what to do next and owns its exit code."""
+
+from collections.abc import Iterable
+from enum import IntEnum
+
+
+class ExitCode(IntEnum):
+    PASSED = 0
+    FAILED = 1
+    USAGE = 2
+    ENVIRONMENT = 3
+    BUILD = 4
+
+
+class GpumatrixError(Exception):
+    exit_code: int = ExitCode.ENVIRONMENT
+
+
+class UsageError(GpumatrixError):
+    """The command line or the manifest is wrong."""
+
+    exit_code = ExitCode.USAGE
+
+
+class Unavailable(GpumatrixError):
+    """This machine cannot do what was asked."""
+
+    exit_code = ExitCode.ENVIRONMENT
+
+
+class BuildFailed(GpumatrixError):
+    """The image, the build or a prepare step failed."""
+
+    exit_code = ExitCode.BUILD
+
+
+def suggest(wrong: str, known: Iterable[str]) -> str:
+    """The second half of a message about an unknown name: the nearest names, or else the choices."""
+    from difflib import get_close_matches
+
+    names = list(dict.fromkeys(known))
+    if near := get_close_matches(wrong[:200].lower(), names, n=3):
+        return f"did you mean {' or '.join(map(repr, near))}?"
+    if not names:
+        return "none is declared"
+    return f"choose from {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}"
+
+
+def from_os_error(error: OSError) -> Unavailable:
+    import errno
+
+    where = f" ({error.filename})" if error.filename else ""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Unavailable(
+            f"the disk is full{where}; free space with `gpumatrix clean --all`, "
+            "or use another disk with GPUMATRIX_CACHE and --out"
+        )
+    return Unavailable(
+        f"{error.strerror or error}{where}; check that path, or move the cache and the results "
+        "with GPUMATRIX_CACHE and --out"
+    )
