@@ -1,0 +1,44 @@
+#include <gtest/gtest.h>
+
+#include <optional>
+
+#include "tests/orchestrator.h"
+#include "tests/world.h"
+
+namespace {
+
+std::optional<kvcache::Communicator> sharedWorld;
+std::optional<kvcache::Transceiver> sharedTransceiver;
+
+int runTests(int argc, char** argv) {
+  testing::InitGoogleTest(&argc, argv);
+  sharedWorld.emplace(MPI_COMM_WORLD);
+  const int status = RUN_ALL_TESTS();
+  if (sharedTransceiver) sharedTransceiver->close();
+  sharedTransceiver.reset();
+  sharedWorld.reset();
+  return status;
+}
+
+}  // namespace
+
+const kvcache::Communicator& world() { return *sharedWorld; }
+
+kvcache::Transceiver& transceiver() {
+  if (!sharedTransceiver) sharedTransceiver.emplace(MPI_COMM_WORLD);
+  return *sharedTransceiver;
+}
+
+int nextRequestId() {
+  static int id = 0;
+  return id = (id + 1) % 32768;
+}
+
+int main(int argc, char** argv) {
+  MPI_Init(&argc, &argv);
+  MPI_Comm parent;
+  MPI_Comm_get_parent(&parent);
+  const int status = parent == MPI_COMM_NULL ? runTests(argc, argv) : runSpawnedWorker(parent);
+  MPI_Finalize();
+  return status;
+}
