@@ -1,5 +1,6 @@
 """The model families, as data. docs/model-suites.md says how to add one."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,19 +36,18 @@ def miniature(model_type: str, **config: Any) -> Checkpoint:
 ALPHABET, SOYER, QUESTION = "A B C D", "Born in north-east France, Soyer trained as a", "What is large language model?"
 BEAM_PROMPT = ALPHABET
 
-# Eight KV heads shard eight ways. At the default initializer range a miniature repeats one token whatever its input.
+# Eight KV heads shard eight ways.
 LLAMA_LIKE = dict(
     hidden_size=128,
     intermediate_size=256,
     num_hidden_layers=2,
     num_attention_heads=8,
     num_key_value_heads=8,
-    initializer_range=0.1,
 )
 
 FAMILIES = {
     "gpt": Family(
-        miniature("gpt2", n_embd=128, n_layer=2, n_head=8, n_positions=128, initializer_range=0.1),
+        miniature("gpt2", n_embd=128, n_layer=2, n_head=8, n_positions=128),
         (Checkpoint("gpt2", gpu_memory=4000),),
     ),
     "llama": Family(
@@ -87,7 +87,6 @@ FAMILIES = {
             d_model=128,
             n_heads=8,
             n_layers=2,
-            initializer_range=0.1,
             attn_config=dict(kv_n_heads=8, rope_theta=10000.0, clip_qkv=8.0),
             ffn_config=dict(hidden_size=128, ffn_hidden_size=256, moe_num_experts=4, moe_top_k=2),
         ),
@@ -118,3 +117,10 @@ PRETRAINED_SUMMARIZERS = (
     (FLAN_T5, Layout(tp=2, quantization="int4_wo")),
     (SMOLLM2, Layout(tp=2, quantization="int8_kv")),
 )
+
+
+def session_family() -> Family:
+    name = os.environ.get("GPUMATRIX_FAMILY")
+    if name not in FAMILIES:
+        raise ValueError(f"GPUMATRIX_FAMILY is {name!r}; set it to one of {', '.join(FAMILIES)}")
+    return FAMILIES[name]

@@ -3,8 +3,8 @@
 import os
 import pickle
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, as_completed, wait
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -19,15 +19,20 @@ def pool(size: int) -> Iterator[OnEach]:
 
     # Spawned processes get the launcher's environment, not ours. The launcher's own variables must stay theirs.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("OMPI_", "PMIX_", "PRTE_"))}
-    with MPIPoolExecutor(size, main=False, path=[os.path.dirname(__file__)], env=env) as executor:
-        yield partial(_on_each, executor, size)
+    executor = MPIPoolExecutor(size, main=False, path=[os.path.dirname(__file__)], env=env)
+    tasks: list[Future[tuple[int, bytes]]] = []
 
+    def on_each(function: Callable[[], Any]) -> list[Any]:
+        # cloudpickle sends closures and lambdas by value, so workers need not import the test that made them.
+        tasks[:] = [executor.submit(_run, cloudpickle.dumps(function)) for _ in range(size)]
+        results = dict(task.result() for task in as_completed(tasks))
+        return [pickle.loads(results[rank]) for rank in range(size)]
 
-def _on_each(executor: Any, size: int, function: Callable[[], Any]) -> list[Any]:
-    # cloudpickle sends closures and lambdas by value, so workers need not import the test that made them.
-    futures = [executor.submit(_run, cloudpickle.dumps(function)) for _ in range(size)]
-    results = dict(future.result() for future in futures)
-    return [pickle.loads(results[rank]) for rank in range(size)]
+    try:
+        yield on_each
+    finally:
+        # A worker that raised can leave the others in a collective. Waiting for them would hide its error.
+        executor.shutdown(wait=not wait(tasks, timeout=30).not_done)
 
 
 def _run(function: bytes) -> tuple[int, bytes]:

@@ -118,11 +118,11 @@ class Model(ABC):
 
     def stats(self) -> list[Iteration]:
         """The iterations since the last call to this or `stats_async`, oldest first."""
-        raise Unsupported("this engine has no scheduler, and so no iteration statistics")
+        raise Unsupported("this engine has no iteration statistics")
 
     def stats_async(self) -> AsyncIterator[Iteration]:
         """Like `stats`, through the engine's asyncio interface. Called inside a running event loop."""
-        raise Unsupported("this engine has no scheduler, and so no iteration statistics")
+        raise Unsupported("this engine has no iteration statistics")
 
 
 class Engine(ABC):
@@ -176,6 +176,9 @@ class Engine(ABC):
         Every process of the job calls it. Rank 0 gets one whole output for each prompt, first token included,
         and the others get None. A job of one process starts its own workers.
         """
+
+    def require_stats(self) -> None:  # noqa: B027
+        """Raise `Unsupported` if models will have no statistics, which saves loading one to find out."""
 
     def ipc_queue(self) -> AbstractContextManager[tuple[Any, Any]]:
         """Both ends of the engine's IPC queue: one with `put(item)`, one whose `get()` gives an item or a list."""
