@@ -4,9 +4,8 @@ import hashlib
 import itertools
 
 import pytest
-from mpi4py import MPI
-
 from kvcache import Cache, Geometry, KvCacheError, Layout, Request, Transceiver, share
+from mpi4py import MPI
 
 RANK = MPI.COMM_WORLD.rank
 GEOMETRY = Geometry(layers=4, heads=2, head_dim=5, element_bytes=2, block_tokens=8)

@@ -39,6 +39,9 @@ int main(int argc, char** argv) {
   MPI_Comm parent;
   MPI_Comm_get_parent(&parent);
   const int status = parent == MPI_COMM_NULL ? runTests(argc, argv) : runSpawnedWorker(parent);
-  MPI_Finalize();
+  int ranks = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+  // A lone process that failed may have lost workers it spawned, and Open MPI crashes when it disconnects from those.
+  if (status == 0 || ranks > 1) MPI_Finalize();
   return status;
 }
