@@ -6,7 +6,7 @@ import engines
 from engines.interface import Layout, Sampling
 
 # The largest relative error in a step's logits, by the least precise thing in the layout.
-TOLERANCE = {"float32": 1e-4, "float16": 0.015, "bfloat16": 0.1, "int8_kv": 0.03, "int8_wo": 0.05, "int4_wo": 0.015}
+TOLERANCE = {"float32": 1e-4, "float16": 0.01, "bfloat16": 0.06, "int8_kv": 0.02, "int8_wo": 0.05, "int4_wo": 0.01}
 
 
 def plain_layout(checkpoint, tp=1):

@@ -1,6 +1,5 @@
-import pytest
-
 import engines
+import pytest
 from engines.interface import Unsupported
 from families import session_family
 

@@ -37,13 +37,13 @@ ALPHABET, SOYER, QUESTION = "A B C D", "Born in north-east France, Soyer trained
 BEAM_PROMPT = ALPHABET
 
 # Eight KV heads shard eight ways.
-LLAMA_LIKE = dict(
-    hidden_size=128,
-    intermediate_size=256,
-    num_hidden_layers=2,
-    num_attention_heads=8,
-    num_key_value_heads=8,
-)
+LLAMA_LIKE = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+}
 
 FAMILIES = {
     "gpt": Family(
@@ -87,8 +87,8 @@ FAMILIES = {
             d_model=128,
             n_heads=8,
             n_layers=2,
-            attn_config=dict(kv_n_heads=8, rope_theta=10000.0, clip_qkv=8.0),
-            ffn_config=dict(hidden_size=128, ffn_hidden_size=256, moe_num_experts=4, moe_top_k=2),
+            attn_config={"kv_n_heads": 8, "rope_theta": 10000.0, "clip_qkv": 8.0},
+            ffn_config={"hidden_size": 128, "ffn_hidden_size": 256, "moe_num_experts": 4, "moe_top_k": 2},
         ),
         tuple(
             Checkpoint(folder, min_tp=4, gpu_memory=80000, host_memory=1000000)
@@ -96,7 +96,16 @@ FAMILIES = {
         ),
     ),
     "t5": Family(
-        miniature("t5", d_model=128, d_kv=16, d_ff=256, num_layers=2, num_heads=8, decoder_start_token_id=0),
+        miniature(
+            "t5",
+            d_model=128,
+            d_kv=16,
+            d_ff=256,
+            num_layers=2,
+            num_heads=8,
+            feed_forward_proj="gated-gelu",
+            decoder_start_token_id=0,
+        ),
         (Checkpoint("t5-small", "float32", gpu_memory=4000),),
     ),
 }

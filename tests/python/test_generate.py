@@ -6,7 +6,6 @@ from itertools import pairwise
 from threading import Thread
 
 import pytest
-
 from checks import assert_complete, assert_same, assert_varied, greedy, plain_layout
 from engines.interface import Sampling
 from families import ALPHABET, BEAM_PROMPT, QUESTION, SOYER

@@ -4,11 +4,10 @@ import asyncio
 from contextlib import suppress
 
 import pytest
-from mpi4py import MPI
-
 from checks import assert_as_one_process, assert_sharded, greedy, plain_layout
 from engines.interface import Unsupported
 from families import SOYER
+from mpi4py import MPI
 
 PROMPTS, TOKENS = ["deep learning", SOYER], 4
 
@@ -34,7 +33,14 @@ def test_driven_from_parent(engine, checkpoint, record_property):
     check_generation(engine, checkpoint, record_property)
 
 
-async def collect(model):
+def sync_stats(model):
+    greedy(model, PROMPTS[:1], TOKENS)
+    return model.stats()
+
+
+async def async_stats(model):
+    # TensorRT-LLM feeds asyncio only if its first generation happens inside the running loop.
+    greedy(model, PROMPTS[:1], TOKENS)
     return [iteration async for iteration in model.stats_async()]
 
 
@@ -43,8 +49,7 @@ def test_iteration_stats(engine, checkpoint, interface):
     engine.require_stats()
     with engine.open(checkpoint, plain_layout(checkpoint, tp=2)) as model:
         prompt_tokens = len(model.encode(PROMPTS[0]))
-        greedy(model, PROMPTS[:1], TOKENS)
-        iterations = model.stats() if interface == "sync" else asyncio.run(collect(model))
+        iterations = sync_stats(model) if interface == "sync" else asyncio.run(async_stats(model))
 
     assert len(iterations) >= 2
     prefill, decode = iterations[:2]

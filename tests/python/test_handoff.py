@@ -3,11 +3,10 @@
 from dataclasses import replace
 
 import pytest
-from mpi4py import MPI
-
 from checks import assert_as_one_process
 from engines.interface import Layout, Sampling
 from families import QUESTION, SOYER
+from mpi4py import MPI
 
 PROMPTS, TOKENS = [SOYER, QUESTION], 10
 ONE, TP2, PP2 = Layout(), Layout(tp=2), Layout(pp=2)

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-import pytest
-
 import engines
+import pytest
 from checks import TOLERANCE, assert_sharded, assert_varied, greedy, logit_errors
 from engines.interface import Layout
 from families import (

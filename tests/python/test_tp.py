@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-import pytest
-
 import engines
+import pytest
 import workers
 from checks import assert_as_one_process, assert_sharded, greedy, plain_layout
 from families import QUESTION, SOYER

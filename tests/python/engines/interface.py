@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from families import Checkpoint
+    from torch import Tensor
 
 Strategy = Literal["ring", "oneshot", "twoshot"]
 Quantization = Literal["int8_wo", "int4_wo", "int8_kv"]

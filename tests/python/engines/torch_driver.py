@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from operator import methodcaller
 from typing import Any
 
+import workers
 from mpi4py import MPI
 from torch import Tensor
 
-import workers
 from engines.interface import Model, Output, Sampling, Share, Unsupported
 
 _held: dict[str, Model] = {}  # A worker's part of the model, from one task to the next.

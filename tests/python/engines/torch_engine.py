@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import checkpoints
-from engines.interface import Engine, Layout, Model, Output, Sampling, Share, Strategy, Unsupported
 from families import Checkpoint
+
+from engines.interface import Engine, Layout, Model, Output, Sampling, Share, Strategy, Unsupported
 
 if TYPE_CHECKING:
     from torch import Tensor

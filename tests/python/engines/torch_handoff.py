@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import kvcache
 import torch
 import transformers
 from mpi4py import MPI
 from torch import Tensor
 
-import kvcache
 from engines import torch_job, torch_loading
 from engines.interface import Layout, Output
 

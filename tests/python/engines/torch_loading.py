@@ -13,8 +13,7 @@ from engines.torch_job import Place
 
 transformers.logging.disable_progress_bar()
 
-# Rounding these changes which expert or token is chosen, so they keep their precision.
-UNQUANTIZED = ("lm_head", "router.layer")
+WEIGHT_BITS = {"int8_wo": torch.int8, "int4_wo": torch.int4}
 
 
 def load(folder: Path, layout: Layout, place: Place) -> Any:
@@ -27,7 +26,12 @@ def load(folder: Path, layout: Layout, place: Place) -> Any:
         return _auto(config).from_pretrained(folder, distributed_config=plan, **_options(layout))
     model = _auto(config).from_pretrained(folder, **_options(layout))
     torch_sharding.shard(model, layout, place)
-    return _quantize(model.to(torch_job.device()), layout)
+    model.to(torch_job.device())
+    if layout.quantization in WEIGHT_BITS:
+        from engines.torch_quantization import quantize_weights
+
+        quantize_weights(model, WEIGHT_BITS[layout.quantization])
+    return model
 
 
 def save(model: Any, folder: Path, layout: Layout, place: Place) -> None:
@@ -70,15 +74,3 @@ def _auto(config: Any) -> Any:
 def _options(layout: Layout) -> dict[str, Any]:
     # As the oracle, this engine takes the plain kernels, which exist for every dtype, shape and GPU.
     return {"dtype": getattr(torch, layout.dtype), "attn_implementation": "eager", "experts_implementation": "eager"}
-
-
-def _quantize(model: Any, layout: Layout) -> Any:
-    if layout.quantization not in ("int8_wo", "int4_wo"):
-        return model
-    from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
-
-    # Groups of 32 never straddle two shards, so a sharded model is rounded just as the whole one is.
-    bits = torch.int8 if layout.quantization == "int8_wo" else torch.int4
-    config = IntxWeightOnlyConfig(weight_dtype=bits, granularity=PerGroup(32))
-    quantize_(model, config, lambda m, name: isinstance(m, torch.nn.Linear) and not name.endswith(UNQUANTIZED))
-    return model

@@ -13,9 +13,6 @@ from torch import Tensor
 from engines import torch_loading
 from engines.interface import Layout, Model, Output, Sampling, Share, Unsupported
 
-# Every token is quantised as it enters the cache. By default the latest 128 would not be.
-INT8_KV_CACHE = {"backend": "hqq", "nbits": 8, "axis_key": 1, "axis_value": 1, "q_group_size": 16, "residual_length": 1}
-
 
 def generation_config(samplings: Sequence[Sampling]) -> transformers.GenerationConfig:
     """What the requests of a batch share. `_warp` applies the rest, row by row."""
@@ -105,7 +102,9 @@ class LocalModel(Model):
             torch.manual_seed(sum(sampling.seed for sampling in samplings))
             options["logits_processor"] = [warp_rows]
         if self.layout.quantization == "int8_kv":
-            options["past_key_values"] = transformers.QuantizedCache(config=self.module.config, **INT8_KV_CACHE)
+            from engines.torch_quantization import int8_kv_cache
+
+            options["past_key_values"] = int8_kv_cache()
         inputs = self.tokenizer(list(prompts), padding=True, return_token_type_ids=False, return_tensors="pt")
         return self.module.generate(**inputs.to(self.module.device), generation_config=config, **options)
 

@@ -57,7 +57,6 @@ PLANS = {
         {f"mlp.{name}": (0, lambda m: m.ffn_hidden_size) for name in ("w1", "v1", "w2")}, "", ("ffn_hidden_size",)
     ),
     "T5Attention": Plan(_weights(0, "q", "k", "v") | _weights(1, "o", "relative_attention_bias"), "o", ("n_heads",)),
-    "T5DenseActDense": Plan(_weights(0, "wi") | _weights(1, "wo"), ""),
     "T5DenseGatedActDense": Plan(_weights(0, "wi_0", "wi_1") | _weights(1, "wo"), ""),
 }
 
