@@ -1,0 +1,96 @@
+"""Tells a TensorRT-LLM checkout's version and layout, and whether it is whole, by reading its files."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpumatrix.errors import Unavailable, UsageError
+
+DRIVER = "tests/integration/defs/cpp/test_multi_gpu.py"
+LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+LFS_POINTER_MAX_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Checkout:
+    root: Path
+    version: str
+    layout: str
+
+    @property
+    def release(self) -> tuple[int, int]:
+        major, minor = re.findall(r"\d+", self.version)[:2]
+        return int(major), int(minor)
+
+
+def read_checkout(root: Path) -> Checkout:
+    version = _version(root)
+    layout = _layout(root)
+    if layout is None:
+        raise UsageError(
+            f"{root} is TensorRT-LLM {version}, but its C++ tests have an unknown layout: expected "
+            "cpp/tests/e2e_tests, cpp/tests/unit_tests/multi_gpu, or cpp/tests/executor with "
+            f"TestDisagg or run_disagg_multi_gpu_tests in {DRIVER}. Check out release 0.20 or later."
+        )
+    return Checkout(root, version, layout)
+
+
+def _version(root: Path) -> str:
+    found = re.search(r"""^__version__ = ["'](\d+\.\d+[^"']*)""", _text(root / "tensorrt_llm/version.py"), re.MULTILINE)
+    if not found:
+        raise UsageError(
+            f"{root} is not a TensorRT-LLM checkout: it has no tensorrt_llm/version.py with a __version__. "
+            "Give --source the top folder of a clone."
+        )
+    return found[1]
+
+
+def _layout(root: Path) -> str | None:
+    tests = root / "cpp/tests"
+    if (tests / "e2e_tests").is_dir():
+        return "B"
+    if (tests / "unit_tests/multi_gpu").is_dir():
+        return "C"
+    driver = _text(root / DRIVER) if (tests / "executor").is_dir() else ""
+    if "class TestDisagg" in driver:
+        return "A2"
+    return "A1" if "run_disagg_multi_gpu_tests" in driver else None
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except (FileNotFoundError, NotADirectoryError):
+        return ""
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+
+
+def check_buildable(root: Path) -> None:
+    """Refuse now what would otherwise fail after the image has been pulled, or an hour into the build."""
+    if pointers := sorted(_lfs_pointers(root / "cpp")):
+        names = ", ".join(str(path.relative_to(root)) for path in pointers[:3])
+        more = f" and {len(pointers) - 3} more" if len(pointers) > 3 else ""
+        raise Unavailable(
+            f"{root} has Git LFS pointers in place of files that the build needs: {names}{more}. "
+            "Run `git lfs install && git lfs pull` there."
+        )
+    if not (root / "scripts/build_wheel.py").is_file():
+        raise UsageError(f"{root} has no scripts/build_wheel.py, so it cannot be built. Give --source a whole clone.")
+
+
+def _lfs_pointers(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        # What the user's own builds and preparation left is not copied, and holds pointers that nobody pulls.
+        folders[:] = [name for name in folders if not _is_generated(Path(parent, name).relative_to(folder))]
+        yield from filter(_is_lfs_pointer, (Path(parent, name) for name in names))
+
+
+def _is_generated(folder: Path) -> bool:
+    return str(folder).startswith((".", "build")) or folder == Path("tests/resources/models")
+
+
+def _is_lfs_pointer(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size < LFS_POINTER_MAX_BYTES and path.read_bytes().startswith(LFS_POINTER)
