@@ -13,6 +13,11 @@ def to_regex(glob: str) -> re.Pattern[str]:
     return re.compile(first + middle + (f".*{rest[-1]}" if rest else ""), re.DOTALL)
 
 
+def portable_regex(glob: str) -> str:
+    """For the supervisor's older Python, which has no atomic groups."""
+    return re.escape(glob).replace(r"\*", ".*").replace(r"\?", ".")
+
+
 def matches(glob: str, name: str) -> bool:
     return to_regex(glob).fullmatch(name) is not None
 

@@ -107,7 +107,7 @@ def _check_environment(manifest: Manifest) -> None:
         _check_placeholders(mount, ("from_", "to"), (*FOLDERS, "sm"), f"container.mounts[{index}]")
         if not mount.to.startswith(("/", "{")):
             raise Invalid(f"container.mounts[{index}].to", f"{mount.to!r} is not absolute; start it with '/'")
-    _check_placeholders(manifest.project, ("env",), (*FOLDERS, "sm"), "project")
+    _check_placeholders(manifest.project, ("env", "path"), (*FOLDERS, "sm"), "project")
     for name, transport in manifest.transports.items():
         _check_placeholders(transport, ("env",), (*FOLDERS, *AXES, "out", "ranks"), f"transports.{name}")
         _check_placeholders(transport, ("built",), (*FOLDERS, *AXES), f"transports.{name}")
@@ -147,7 +147,7 @@ def _check_shared_texts(manifest: Manifest, suite: Suite, known: Collection[str]
     """What the suite takes from other tables may name only the axes that it has."""
     needs = [*suite.needs, *(name for launch in suite.launches for name in launch.needs)]
     shared: dict[str, object] = {
-        "project.env": manifest.project.env,
+        "project": (manifest.project.env, manifest.project.path),
         "container.mounts": [(mount.from_, mount.to) for mount in manifest.container.mounts],
         "build": (manifest.build.run, manifest.build.env, manifest.build.inputs) if suite.build else (),
     }

@@ -72,6 +72,7 @@ class Session:
     transport: str | None
     family: str | None
     table: Suite
+    unavailable: str | None = None
     launches: tuple[Launch, ...] = ()
 
     @property
@@ -115,13 +116,14 @@ def expand(manifest: Manifest) -> list[Session]:
                     f"{manifest.origin}: suites.{suite_name}: session {name!r} is also made by "
                     f"suites.{sessions[name].suite}; rename one suite"
                 )
-            session = Session(name, suite_name, sm, transport, family, suite)
+            unavailable = suite.unavailable or (transport and manifest.transports[transport].unavailable)
+            session = Session(name, suite_name, sm, transport, family, suite, unavailable)
             sessions[name] = replace(session, launches=_launches(manifest, session))
     return list(sessions.values())
 
 
 def _launches(manifest: Manifest, session: Session) -> tuple[Launch, ...]:
-    if session.table.unavailable:
+    if session.unavailable:
         return ()
     where = f"{manifest.origin}: suites.{session.suite}.launches"
     launches: dict[str, Launch] = {}
@@ -197,23 +199,30 @@ def select(sessions: Sequence[Session], selection: Selection) -> list[Session]:
     raise UsageError(f"together, the names and options select nothing{hint}; see `gpumatrix list`")
 
 
+def passed_over(sessions: Sequence[Session], patterns: Sequence[str]) -> list[str]:
+    """Why some of the globs gave no session."""
+    groups = [_matching(sessions, pattern) for pattern in patterns]
+    return [str(_unavailable(found[0])) for found in groups if all(each.unavailable for each in found)]
+
+
 def _allows(selection: Selection, axis: str, session: Session) -> bool:
     return not getattr(selection, axis) or getattr(session, axis) in getattr(selection, axis)
 
 
+def _matching(sessions: Sequence[Session], pattern: str) -> list[Session]:
+    exact = [each for each in sessions if each.name == pattern]
+    if found := exact or [each for each in sessions if fnmatchcase(each.name.lower(), pattern.lower())]:
+        return found
+    raise UsageError(f"no session is named {pattern!r}; {suggest(pattern, (each.name for each in sessions))}")
+
+
 def _by_name(sessions: Sequence[Session], patterns: Sequence[str]) -> list[Session]:
-    by_name = {session.name: session for session in sessions}
     chosen: dict[str, Session] = {}
     for pattern in patterns or ["*"]:
-        if pattern in by_name:
-            found = [by_name[pattern]]
-        else:
-            found = [each for each in sessions if fnmatchcase(each.name.lower(), pattern.lower())]
-        if not found:
-            raise UsageError(f"no session is named {pattern!r}; {suggest(pattern, by_name)}")
-        chosen |= {each.name: each for each in found if not each.table.unavailable}
+        found = _matching(sessions, pattern)
+        chosen |= {each.name: each for each in found if not each.unavailable}
         # A glob may pass over sessions that do not exist here; a session named outright may not.
-        if all(each.table.unavailable for each in found) and not {"*", "?"} & set(pattern):
+        if all(each.unavailable for each in found) and not {"*", "?"} & set(pattern):
             raise _unavailable(found[0])
     if not chosen:
         raise _unavailable(found[0])
@@ -221,7 +230,7 @@ def _by_name(sessions: Sequence[Session], patterns: Sequence[str]) -> list[Sessi
 
 
 def _unavailable(session: Session) -> UsageError:
-    return UsageError(f"session {session.name!r} is not available: {session.table.unavailable}")
+    return UsageError(f"session {session.name!r} is not available: {session.unavailable}")
 
 
 def _chosen_launches(session: Session, selection: Selection) -> Iterator[Launch]:
@@ -233,7 +242,9 @@ def _chosen_launches(session: Session, selection: Selection) -> Iterator[Launch]
         if selection.filter is None:
             yield launch
         elif launch.kind == "gtest":
-            yield replace(launch, filter=globs.narrow_gtest_filter(launch.filter or "*", selection.filter), must_pass=())
+            yield replace(
+                launch, filter=globs.narrow_gtest_filter(launch.filter or "*", selection.filter), must_pass=()
+            )
         elif launch.kind == "pytest":
             # In -k a word matches any part of a name, so gtest's stars around it add nothing.
             words = selection.filter.replace("*", "")

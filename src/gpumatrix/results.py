@@ -23,6 +23,7 @@ class Failure:
     test: str | None = None
     file: str | None = None  # relative to the source where it lies in it
     line: int | None = None
+    details: str = ""  # a traceback
     log: str | None = None  # relative to the session's folder
     log_tail: str = ""
     remedy: str | None = None

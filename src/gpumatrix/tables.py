@@ -58,6 +58,7 @@ class ProjectTable:
     pass_env: tuple[str, ...] = key(TEXTS, "Globs: the caller's variables that ranks get.", ())
     env: dict[str, str] = key(ENV, "Variables for the build, the prepare steps and every launch.", dict)
     source: str = key(choice("read-only", "writable", "copy"), "What {source} is.", "read-only")
+    path: tuple[str, ...] = key(TEXTS, "Folders to put in front of the environment's PATH.", ())
     tools: tuple[str, ...] = key(TEXTS, "Programs that the host runtime must find on PATH.", ())
 
 
@@ -118,6 +119,7 @@ class Transport:
     evidence: str | None = key(PATTERN, "A regular expression that some rank must print.", None)
     forbid: str | None = key(PATTERN, "A regular expression that no rank may print.", None)
     built: tuple[str, ...] = key(TEXTS, "Paths or globs that the build must have made for it.", ())
+    unavailable: str | None = key(FILLED, "Why its sessions do not exist here.", None)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,21 @@
+"""The child process in which an environment is made."""
+
+import json
+import sys
+from importlib import import_module
+
+from gpumatrix.errors import GpumatrixError, from_os_error
+
+ERROR = "gpumatrix error: "
+
+
+def main() -> None:
+    module, function = sys.argv[1].split(":")
+    try:
+        try:
+            getattr(import_module(module), function)(**json.loads(sys.argv[2]))
+        except OSError as error:
+            raise from_os_error(error) from None
+    except GpumatrixError as error:
+        print(f"{ERROR}{' '.join(str(error).split())}")
+        sys.exit(error.exit_code)

@@ -1,0 +1,1 @@
+"""Carries plans out: environment, build, prepare steps and launches, in that order."""

@@ -1,0 +1,160 @@
+"""Builds a tree when its inputs have changed, and only then."""
+
+import json
+import shutil
+import time
+from collections import Counter
+from pathlib import Path
+
+from gpumatrix import sources
+from gpumatrix.execution.jobs import fill_all, workspace_job
+from gpumatrix.execution.steps import run_step
+from gpumatrix.execution.workspace import Workspace
+from gpumatrix.paths import digest, read_state, write_whole
+from gpumatrix.placeholders import fill, fill_shell
+from gpumatrix.runtime.agent import Agent, in_thread
+from gpumatrix.scheduler import Demand
+
+# ccache skips nvcc unless it is the CUDA launcher too.
+_USE_CCACHE = (
+    "if command -v ccache >/dev/null; then export "
+    + " ".join(
+        f"CMAKE_{language}_COMPILER_LAUNCHER=${{CMAKE_{language}_COMPILER_LAUNCHER-ccache}}"
+        for language in ("C", "CXX", "CUDA")
+    )
+    + "; fi\n"
+)
+# A binary whose target was removed would otherwise stay, and run.
+_REMOVE_DEAD_TARGETS = "ninja -C {build} -t cleandead >/dev/null 2>&1 || true"
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
+
+
+class Mirror:
+    """The private copy of the source, for projects that have `source = "copy"`."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace, self._source = workspace, workspace.context.project.source
+        self._state = workspace.tree / "mirror.json"
+        self._wanted = workspace.source != self._source
+        self.files: sources.Index = {}
+        self._key = ""
+
+    def scan(self) -> None:
+        if self._wanted:
+            self.files = sources.index(sources.checkout_files(self._source), read_state(self._state).get("files", {}))
+            self._key = digest(sources.contents(self.files), sources.git(self._source, "rev-parse", "HEAD"))
+
+    def is_current(self) -> bool:
+        return not self._wanted or read_state(self._state).get("key") == self._key
+
+    def update(self) -> None:
+        before: sources.Index = read_state(self._state).get("files", {})
+        # Should we be interrupted, the files that were to change count as unknown.
+        changing = {path for path in before | self.files if before.get(path, [])[3:] != self.files.get(path, [])[3:]}
+        write_whole(self._state, json.dumps({"files": before | {path: [0, 0, 0, ""] for path in changing}}))
+        sources.mirror(self._source, self._workspace.source, self.files, before)
+        write_whole(self._state, json.dumps({"key": self._key, "files": self.files}))
+
+
+class Build:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace, self._project = workspace, workspace.context.project
+        self._table = self._project.manifest.build
+        self._state = workspace.tree / "build.json"
+        self._recipe = digest(self._table.run, self._table.env, self._project.manifest.project.path)
+        self._forced = workspace.context.options.rebuild
+        self._files: sources.Index = {}
+        self.mirror = Mirror(workspace)
+
+    @property
+    def key(self) -> str:
+        return digest(self._recipe, self._project.manifest.project.env, sources.contents(self._files))
+
+    def scan(self) -> None:
+        self.mirror.scan()
+        if not self._workspace.builds:
+            return
+        if self.mirror.files and not self._table.inputs:
+            self._files = self.mirror.files
+            return
+        values = self._workspace.on_host | {"source": str(self._project.source)}
+        inputs = sources.expand(self._project.source, [fill(each, values) for each in self._table.inputs or ["."]])
+        self._files = sources.index(sources.files_in(inputs), read_state(self._state).get("files", {}))
+
+    def is_current(self) -> bool:
+        if not self._workspace.builds:
+            return True
+        return (
+            not self._forced and read_state(self._state).get("finished") == self.key and self._workspace.build.exists()
+        )
+
+    async def run(self, agent: Agent, log: Path, mpi_version: str) -> None:
+        workspace, context = self._workspace, self._workspace.context
+        if self._needs_clean_tree():
+            for path in workspace.build.iterdir():
+                remove(path)
+        self._save(finished=None)
+        statistics = workspace.tree / "ccache.log"
+        statistics.unlink(missing_ok=True)
+        label = " ".join(
+            ["build", *(f"sm_{value}" if axis == "sm" else value for axis, value in workspace.axes.items())]
+        )
+        async with context.scheduler.claim(Demand(label, float("inf"), load=1)):
+            with context.terminal.activity(label) as activity:
+                try:
+                    for command in self._table.run:
+                        job = workspace_job(workspace, log, mpi_version, alone=True)
+                        job["shell"] = _USE_CCACHE + fill_shell(command, workspace.build_values)
+                        job["cwd"], job["env"] = workspace.build_values["source"], self._env(statistics)
+                        job["timeout"] = self._table.timeout * context.options.timeout_scale
+                        await run_step(agent, job, "the build", activity)
+                    if (workspace.build / "build.ninja").exists():
+                        job["shell"] = fill_shell(_REMOVE_DEAD_TARGETS, workspace.build_values)
+                        await run_step(agent, job, "the build")
+                finally:
+                    self._save(finished=None)
+                if self._project.manifest.project.source == "writable":
+                    await in_thread(self.scan)  # what the build itself wrote there is no change
+                self._save(finished=self.key)
+                self._forced = False
+                activity.finish(f"built{_ccache_summary(statistics)}")
+
+    def _env(self, statistics: Path) -> dict[str, str]:
+        workspace = self._workspace
+        moved = workspace.build_values["source"] != str(workspace.tree / "source")
+        return {
+            **workspace.step_env(),
+            **({"GPUMATRIX_SM": workspace.axes["sm"]} if "sm" in workspace.axes else {}),
+            "CCACHE_DIR": str(workspace.ccache),
+            "CCACHE_BASEDIR": workspace.build_values["source"] if moved else str(workspace.tree),
+            "CCACHE_NOHASHDIR": "1",
+            "CCACHE_COMPILERCHECK": "content",  # the built-in image gives every file the same mtime
+            "CCACHE_STATSLOG": str(statistics),
+            **fill_all(self._project.manifest.project.env | self._table.env, workspace.build_values),
+        }
+
+    def _needs_clean_tree(self) -> bool:
+        """Build tools go by mtimes and remember old options. Where that would mislead them, start afresh."""
+        state = read_state(self._state)
+        if self._forced or state.get("recipe") != self._recipe:
+            return True
+        before = sources.contents(state["files"])
+        changed = [each for path, each in self._files.items() if before.get(path, each[3]) != each[3]]
+        return not self.mirror.files and any(int(mtime) <= state["at"] for _, mtime, _, _ in changed)
+
+    def _save(self, finished: str | None) -> None:
+        state = {"recipe": self._recipe, "files": self._files, "at": time.time_ns(), "finished": finished}
+        write_whole(self._state, json.dumps(state))
+
+
+def _ccache_summary(statistics: Path) -> str:
+    counts = Counter(statistics.read_text(errors="replace").splitlines() if statistics.exists() else [])
+    hits = counts["direct_cache_hit"] + counts["preprocessed_cache_hit"]
+    total = hits + counts["cache_miss"]
+    return f"; ccache had {hits} of {total} files" if total else ""

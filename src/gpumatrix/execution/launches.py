@@ -1,0 +1,184 @@
+"""Runs one launch: gets it healthy GPUs, follows its events, and has it judged."""
+
+import asyncio
+import re
+import shlex
+import time
+from dataclasses import replace
+
+from gpumatrix import gpus as nvml
+from gpumatrix.errors import Unavailable
+from gpumatrix.execution.jobs import as_typed, launch_job
+from gpumatrix.execution.session import SessionRun
+from gpumatrix.execution.steps import supervisor_error
+from gpumatrix.execution.workspace import Workspace
+from gpumatrix.gpus import Gpu
+from gpumatrix.locks import Lock
+from gpumatrix.matrix import Launch
+from gpumatrix.plan import plural
+from gpumatrix.reports.terminal import Activity
+from gpumatrix.results import LaunchResult
+from gpumatrix.runtime.agent import Agent, Running, in_thread
+from gpumatrix.scheduler import Demand
+from gpumatrix.supervisor.protocol import Job
+from gpumatrix.verdict import History, judge
+from gpumatrix.verdict.remedies import OUT_OF_MEMORY
+
+HEADROOM = 10  # a launch that needs a tenth of its timeout may get
+OVERLOAD = 3  # a third of the cores that it could use
+
+
+class LaunchRun:
+    def __init__(
+        self, workspace: Workspace, agent: Agent, session: SessionRun, launch: Launch, mpi_version: str
+    ) -> None:
+        self.workspace, self.context, self.agent, self.session = workspace, workspace.context, agent, session
+        self.launch = replace(launch, timeout=launch.timeout * self.context.options.timeout_scale)
+        self.plan, self.mpi_version = session.plan, mpi_version
+        self.label = f"{self.plan.session.name}/{launch.name}"
+        self.notes: list[str] = []
+
+    async def run(self) -> None:
+        """A sick GPU is passed over. If too few are left, the launch is left out."""
+        launch = self.launch
+        candidates = self.plan.candidates(launch.gpu_memory) if launch.gpus else ()
+        least = 1 if self.context.project.manifest.project.share_gpus else launch.gpus
+        while not self.notes or len(candidates) >= least:
+            async with self.context.scheduler.claim(self._demand(candidates)) as devices:
+                held = [gpu for gpu in candidates if gpu.uuid in devices]
+                if not (sick := await self._sick(held)):
+                    await self._run_on(devices, held)
+                    return
+            self.notes += [f"{gpu.uuid} {complaint}" for gpu, complaint in sick.items()]
+            candidates = tuple(gpu for gpu in candidates if gpu not in sick)
+        self.session.lose_to_gpu(launch, "; ".join(self.notes))
+
+    def _demand(self, candidates: tuple[Gpu, ...]) -> Demand:
+        launch, cores = self.launch, self.context.host.cores
+        known = self.context.durations.get(f"{self.label}/{self.plan.device}")
+        gpus = min(launch.gpus, len(candidates)) if candidates else launch.gpus
+        load = min(launch.processes, cores) / cores
+        if candidates and gpus >= launch.processes:
+            load = 0  # its work is on GPUs of its own
+        elif known is not None and known * HEADROOM < launch.timeout:
+            load /= OVERLOAD
+        size = (launch.timeout if known is None else known) * max(gpus, 1)
+        return Demand(self.label, size, gpus, candidates, load, launch.host_memory)
+
+    async def _sick(self, held: list[Gpu]) -> dict[Gpu, str]:
+        if not held or not self.context.gpu_locks:
+            return {}
+        for gpu in held:  # the ranks of a killed run may still be on their way out
+            with Lock(self.context.gpu_locks.busy_file(gpu.uuid)) as busy:
+                while not busy.take():
+                    await asyncio.sleep(0.05)
+        for wait in (0, 1):  # and the driver frees a process's memory a moment after its end
+            await asyncio.sleep(wait)
+            states = await in_thread(lambda: {gpu: nvml.health(gpu) for gpu in held})
+            sick = {gpu: text for gpu, state in states.items() if (text := state.complaint(self.launch.gpu_memory))}
+            if all(states[gpu].fault for gpu in sick):
+                break
+        return sick
+
+    async def _run_on(self, devices: list[str], held: list[Gpu]) -> None:
+        out = self.session.folder / self.launch.name
+        out.mkdir(exist_ok=True)
+        job = launch_job(self.workspace, self.plan, self.launch, out, self.mpi_version, [gpu.uuid for gpu in held])
+        history, started = History(self.launch), time.time()
+        with self.context.terminal.activity(self.label, announce=False) as activity:
+            try:
+                await self._follow(job, history, activity)
+            finally:
+                result = judge(history)
+                result.started, result.gpus = started, devices
+                self._describe(result, job, held)
+                self.session.results[result.name] = result
+        for event in history.other["error"]:
+            raise supervisor_error(event)
+        if result.status == "cancelled":
+            raise Unavailable(f"the supervisor of {self.label} was killed from outside; see `dmesg`, and run again")
+        if result.failures and (blame := await in_thread(lambda: _blame_on_gpus(result, held))):
+            self.session.lose_to_gpu(self.launch, blame)
+            return
+        if result.status == "passed" and self.context.options.filter is None:
+            self.context.durations.record(f"{self.label}/{self.plan.device}", result.seconds)
+        self.session.finish_launch(result)
+
+    async def _follow(self, job: Job, history: History, activity: Activity) -> None:
+        """Every quarter of a second, asks the history whether the launch is still worth waiting for."""
+        progressed = time.monotonic()
+
+        def on_line(line: bytes) -> None:
+            nonlocal progressed
+            if history.feed(line):
+                progressed = time.monotonic()
+
+        async def watch(running: Running) -> None:
+            while not history.stopped:
+                await asyncio.sleep(0.25)
+                done = max(len(rank.endings) for rank in history.ranks)
+                activity.show(f"{plural(self.launch.ranks, 'rank')}, {done} done  {history.current_test() or ''}")
+                if (patience := history.patience()) and time.monotonic() - progressed >= patience.seconds:
+                    running.stop(patience.reason)
+                    break
+            activity.show("ending the ranks")
+
+        await self.agent.run(job, on_line, watch)
+
+    def _describe(self, result: LaunchResult, job: Job, held: list[Gpu]) -> None:
+        """Adds what the events do not know, and takes out what is secret."""
+        hide = self.context.secrets.hide
+        result.command, result.env = hide(as_typed(job)), self.context.secrets.hide_env(job["env"])
+        result.rerun = self._rerun_command()
+        result.notes = [*self.notes, *_gpu_notes(self.launch, len(held), job["env"]), *result.notes]
+        result.logs = [f"{result.name}/{name}" for name in result.logs]
+        for group in result.stacks:
+            group.files = [f"{result.name}/{name}" for name in group.files]
+        for failure in result.failures:
+            failure.message, failure.details = hide(failure.message), hide(failure.details)
+            failure.log_tail = hide(failure.log_tail)
+            failure.log = failure.log and f"{result.name}/{failure.log}"
+            failure.file = failure.file and self.workspace.relative(failure.file)
+        for case in result.cases:
+            case.message = case.message and hide(case.message)
+            case.properties = {name: hide(value) for name, value in case.properties.items()}
+
+    def _rerun_command(self) -> str:
+        options, session = self.context.options, self.plan.session.name
+        start = ["nox", "-s", session, "--"] if options.by_nox else ["gpumatrix", "run", session]
+        words = [*start, *options.project_arguments, "--only", self.launch.name, "--seed", str(options.seed)]
+        given = {
+            "--runtime": options.runtime,
+            "--device": options.device != "auto" and options.device,
+            "--toolchain": options.toolchain != "auto" and options.toolchain,
+            "--timeout-scale": options.timeout_scale != 1 and options.timeout_scale,
+        }
+        words += [word for name, value in given.items() if value for word in (name, str(value))]
+        words += [f"--filter={options.filter}"] if options.filter else []
+        words += [f"--env={name}={value}" for name, value in self.context.secrets.hide_env(options.env).items()]
+        return shlex.join(words)
+
+
+def _gpu_notes(launch: Launch, count: int, env: dict[str, str]) -> list[str]:
+    notes = []
+    if 0 < count < max(launch.gpus, launch.ranks):
+        sharing = f"{plural(launch.processes, 'rank')} shared" if launch.processes > 1 else "ran on"
+        asked = f" of the {launch.gpus} asked for" if count < launch.gpus else ""
+        untested = "; transfers between GPUs were not exercised" if count == 1 else ""
+        notes.append(f"{sharing} {plural(count, 'GPU')}{asked}{untested}")
+    if count and (transports := env.get("UCX_TLS")) and not re.search(r"^\^|cuda|all", transports):
+        notes.append(f"UCX_TLS={transports} lacks cuda_copy and cuda_ipc, so GPU buffers may crash UCX")
+    return notes
+
+
+def _blame_on_gpus(result: LaunchResult, held: list[Gpu]) -> str | None:
+    texts = "\n".join(f"{failure.message}\n{failure.log_tail}" for failure in result.failures)
+    for gpu in held:
+        state = nvml.health(gpu)
+        if not state.fault and state.strangers and re.search(OUT_OF_MEMORY, texts):
+            time.sleep(1)  # the driver frees our own ranks' memory a moment after their end
+            if strangers := nvml.health(gpu).strangers:
+                return f"{gpu.uuid} ran out of memory while {strangers}"
+        if state.fault:
+            return f"{gpu.uuid} {state.fault}"
+    return None

@@ -1,0 +1,132 @@
+"""The folders and variables of sessions that share an environment and a build."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+from gpumatrix import variables
+from gpumatrix.errors import Unavailable
+from gpumatrix.execution.context import Context
+from gpumatrix.locks import using
+from gpumatrix.matrix import Session
+from gpumatrix.paths import cache, digest, write_whole
+from gpumatrix.placeholders import fill, used
+from gpumatrix.project import Project
+from gpumatrix.runtime.base import Bind, Environment
+from gpumatrix.tables import Manifest
+
+
+def build_axes(manifest: Manifest, session: Session) -> dict[str, str]:
+    """The axes that keep builds apart: the SM, and any other that [build] mentions."""
+    mentioned = used(manifest.build.run, manifest.build.env, manifest.build.inputs) if session.table.build else set()
+    return {axis: value for axis, value in session.axes.items() if axis == "sm" or axis in mentioned}
+
+
+def fixed_folders(project: Project) -> dict[str, str]:
+    """The placeholders that are known before there is an environment."""
+    folders = {
+        "source": project.source,
+        "project": project.root,
+        "models": project.models or cache() / "no-models",
+        "cache": cache() / "projects" / project.manifest.project.name,
+    }
+    return {name: str(path) for name, path in folders.items()}
+
+
+class Workspace:
+    """In a container every folder has the path that it has on the host, unless `source-at` moves the source."""
+
+    def __init__(self, context: Context, environment: Environment, session: Session, cleanup: ExitStack) -> None:
+        self.context, self.environment = context, environment
+        project, manifest = context.project, context.project.manifest
+        self.builds = session.table.build and bool(manifest.build.run)
+        self.axes = build_axes(manifest, session)
+        key = digest(project.source, environment.id, self.axes, self.builds, manifest.project.source)
+        name = "-".join([manifest.project.name, *self.axes.values(), key])
+        self.tree, self.ccache, self.bytecode, self.lasting = (
+            cleanup.enter_context(using(cache() / path))
+            for path in (
+                f"trees/{name}",
+                "compiled/ccache",
+                f"compiled/python-{environment.id}",
+                f"projects/{manifest.project.name}",
+            )
+        )
+        if environment.entry:
+            cleanup.enter_context(using(environment.entry))
+        self.build, self.prepared = self.tree / "build", self.tree / "prepared"
+        self.source = self.tree / "source" if manifest.project.source == "copy" else project.source
+        self.on_host = fixed_folders(project) | {"source": str(self.source), "build": str(self.build)}
+        self.on_host |= {"prepared": str(self.prepared), **self.axes}
+        moved = context.runtime.isolated and manifest.container.source_at
+        self.values = self.on_host | ({"source": moved} if moved else {})
+        # The build sees the source beside its tree. Relative paths, and so ccache's keys, are then those of any clone.
+        self.build_values = self.values | ({} if moved else {"source": str(self.tree / "source")})
+        self._create_folders()
+
+    def _create_folders(self) -> None:
+        for folder in (self.build, self.prepared, self.source, self.lasting / "home", cache() / "no-models"):
+            folder.mkdir(exist_ok=True)
+        (self.tree / "busy").touch()
+        if not os.path.lexists(self.tree / "source"):
+            partial = self.tree / f".source-{os.getpid()}"
+            partial.symlink_to(self.source)
+            partial.replace(self.tree / "source")
+
+    def binds(self, results: list[Path]) -> list[Bind]:
+        context, project = self.context, self.context.project
+        if not context.runtime.isolated:
+            return []
+        readable = [project.root, *([project.models] if project.models and project.models.exists() else [])]
+        writable = [self.tree, self.ccache, self.bytecode, self.lasting, *results]
+        return [
+            *(Bind(path, str(path)) for path in readable),
+            *(Bind(path, str(path), writable=True) for path in writable),
+            Bind(self.source, self.values["source"], writable=project.manifest.project.source != "read-only"),
+            *(
+                [Bind(context.gpu_locks.folder, str(context.gpu_locks.folder), optional=True)]
+                if context.gpu_locks
+                else []
+            ),
+            *self._declared_binds(),
+        ]
+
+    def _declared_binds(self) -> list[Bind]:
+        binds = []
+        for mount in self.context.project.manifest.container.mounts:
+            origin = self.context.project.root / os.path.expanduser(fill(mount.from_, self.on_host))
+            target = Path(fill(mount.to, self.values))
+            if not origin.exists() and not (mount.writable or origin.is_relative_to(cache())):
+                raise Unavailable(f"container.mounts: {origin} does not exist; create it, or correct 'from'")
+            # Docker would create missing folders as root, or fail to inside a read-only mount.
+            if not origin.exists():
+                origin.mkdir(parents=True)
+            if target.is_relative_to(self.values["source"]) and origin.is_dir():
+                (self.source / target.relative_to(self.values["source"])).mkdir(parents=True, exist_ok=True)
+            binds.append(Bind(origin.resolve(), str(target), mount.writable))
+        return binds
+
+    def base_env(self) -> dict[str, str]:
+        env = {"LANG": "C.UTF-8", "TERM": "dumb", "PYTHONUNBUFFERED": "1", "PYTHONPYCACHEPREFIX": str(self.bytecode)}
+        if self.context.runtime.isolated:
+            # The caller's uid has no passwd entry in the image.
+            user = os.environ.get("USER") or "gpumatrix"
+            env |= {"HOME": str(self.lasting / "home"), "USER": user, "LOGNAME": user}
+        return env | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ""}
+
+    def step_env(self) -> dict[str, str]:
+        """For the build and the prepare steps, which may download."""
+        bundle = variables.ca_bundle()
+        if not self.context.runtime.isolated:
+            return self.base_env() | variables.download_settings(bundle)
+        if bundle:
+            write_whole(self.tree / "ca.pem", Path(bundle).read_text(errors="replace"))
+        settings = variables.download_settings(bundle and str(self.tree / "ca.pem"))
+        # The caller's cache folders are not mounted.
+        return self.base_env() | variables.matching(settings, ["*"], without=["HF_HOME", "HF_*CACHE"])
+
+    def relative(self, path: str) -> str:
+        """A file of the source, as the repository names it."""
+        absolute = Path(os.path.normpath(self.build / path))
+        roots = (self.build_values["source"], self.values["source"])
+        return next((str(absolute.relative_to(root)) for root in roots if absolute.is_relative_to(root)), path)

@@ -1,0 +1,26 @@
+"""The options of a run."""
+
+import random
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Options:
+    runtime: str | None = None  # None: Docker if it answers
+    device: str = "auto"
+    toolchain: str = "auto"
+    slots: int | None = None
+    jobs: int | None = None
+    fail_fast: bool = False
+    filter: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    seed: int = field(default_factory=lambda: random.randint(1, 99999))  # gtest's range
+    timeout_scale: float = 1
+    out: Path = Path("gpumatrix-results")
+    build_only: bool = False
+    rebuild: bool = False
+    allow_skips: bool = False
+    image: str | None = None
+    project_arguments: tuple[str, ...] = ()  # those that chose the project, to repeat in a rerun command
+    by_nox: bool = False

@@ -1,0 +1,68 @@
+"""Records which code ran, so that `repro` can restore it."""
+
+import os
+import re
+import tempfile
+from fnmatch import fnmatch
+from pathlib import Path
+
+from gpumatrix.paths import bundled
+from gpumatrix.project import Project
+from gpumatrix.results import Source
+from gpumatrix.sources import git
+from gpumatrix.variables import Secrets
+
+LARGEST_FILE = 1 << 20
+LARGEST_DIFF = 4 << 20
+MOST_FILES = 1000
+_PRIVATE_FILES = (".env*", "*.env", "*.pem", "*.key", "*.p12", "id_rsa*", "id_ed25519*", ".netrc", ".pypirc", ".npmrc")
+_PRIVATE_TEXT = re.compile(
+    r"PRIVATE KEY-----|(token|secret|password|passwd|api_?key)[\"']?\s*[:=]\s*(\"[^\"\s]{6,}\"|'[^'\s]{6,}'|[\w/+=-]{12,}$)",
+    re.IGNORECASE | re.MULTILINE,
+)
+
+
+def describe_source(project: Project, secrets: Secrets) -> Source:
+    source = Source(project.manifest.project.name)
+    if project.root != project.source:
+        source.kind = "checkout"
+    elif project.root == bundled() and not (project.root / ".git").exists():
+        source.kind = "bundled"
+        return source
+    head = git(project.source, "rev-parse", "HEAD", "--show-toplevel", "--show-prefix")
+    if head is None:
+        return source
+    source.commit, top, source.subfolder = os.fsdecode(head).split("\n")[:3]
+    status = git(Path(top), "status", "--porcelain", "-z", "--untracked-files=all", "--no-renames") or b""
+    if changed := sorted({os.fsdecode(entry[3:]) for entry in status.split(b"\0") if entry}):
+        source.diff, source.omitted = _diff(Path(top), changed, secrets)
+    return source
+
+
+def _diff(top: Path, changed: list[str], secrets: Secrets) -> tuple[str, list[str]]:
+    """Uses an index and an object store of its own, so that nothing in the user's repository is written."""
+    wanted = [name for name in changed if _may_record(top / name, secrets)][:MOST_FILES]
+    objects = top / os.fsdecode(git(top, "rev-parse", "--git-path", "objects") or b"").strip()
+    with tempfile.TemporaryDirectory() as scratch:
+        env = {
+            "GIT_INDEX_FILE": f"{scratch}/index",
+            "GIT_OBJECT_DIRECTORY": scratch,
+            "GIT_ALTERNATE_OBJECT_DIRECTORIES": str(objects),
+        }
+        git(top, "read-tree", "HEAD", env=env)
+        git(top, "update-index", "--add", "--remove", "--replace", "--", *wanted, env=env)
+        raw = git(top, "diff-index", "--cached", "--patch", "--binary", "HEAD", env=env)
+    if raw is None or len(raw) > LARGEST_DIFF or secrets.hide(diff := os.fsdecode(raw)) != diff:
+        return "", changed[:MOST_FILES]
+    return diff, sorted(set(changed) - set(wanted))[:MOST_FILES]
+
+
+def _may_record(path: Path, secrets: Secrets) -> bool:
+    if any(fnmatch(path.name, pattern) for pattern in _PRIVATE_FILES):
+        return False
+    if path.is_symlink() or not path.exists():
+        return True
+    if not path.is_file() or not os.access(path, os.R_OK) or path.stat().st_size > LARGEST_FILE:
+        return False
+    text = os.fsdecode(path.read_bytes())
+    return secrets.hide(text) == text and not _PRIVATE_TEXT.search(text)

@@ -1,0 +1,14 @@
+"""Every report is made from a session's record, and from nothing else."""
+
+from pathlib import Path
+
+from gpumatrix.paths import write_whole
+from gpumatrix.results import Record, dump_record
+
+
+def write_reports(record: Record, folder: Path) -> None:
+    from gpumatrix.reports import html, junit
+
+    write_whole(folder / "run.json", dump_record(record))
+    write_whole(folder / "junit.xml", junit.render([record]))
+    write_whole(folder / "report.html", html.render([record]))

@@ -1,0 +1,5 @@
+from gpumatrix.results import Record
+
+
+def render(records: list[Record]) -> str:
+    return ""

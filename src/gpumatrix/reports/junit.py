@@ -1,0 +1,100 @@
+"""junit.xml: a suite for each launch, and a case for each test, merged over the ranks."""
+
+from collections import defaultdict
+from datetime import UTC, datetime
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from gpumatrix.reports.wording import headline, printable
+from gpumatrix.results import Case, Failure, LaunchResult, Record
+
+
+def render(records: list[Record]) -> str:
+    root = Element("testsuites")
+    for record in records:
+        for launch in record.launches:
+            _add_suite(root, record, launch, number=len(root))
+    indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + tostring(root, encoding="unicode") + "\n"
+
+
+def _add(parent: Element, tag: str, text: str | None = None, **attributes: object) -> Element:
+    element = SubElement(parent, tag, {name: printable(str(value)) for name, value in attributes.items()})
+    element.text = text and printable(text)
+    return element
+
+
+def _add_suite(root: Element, record: Record, launch: LaunchResult, number: int) -> None:
+    name = f"{record.session}.{launch.name}"
+    started = datetime.fromtimestamp(launch.started or record.started, UTC).strftime("%Y-%m-%dT%H:%M:%S")
+    suite = _add(
+        root, "testsuite", name=name, package=record.session, id=number, hostname="localhost", timestamp=started
+    )
+    properties = _add(suite, "properties")
+    for key, value in _properties(record, launch):
+        _add(properties, "property", name=key, value=value)
+    failures: dict[str | None, list[Failure]] = defaultdict(list)
+    for failure in launch.failures if launch.status == "failed" else ():
+        failures[failure.test].append(failure)
+    for case in launch.cases:
+        # A plain command is its own one case.
+        own = failures.pop(case.name, []) or (failures.pop(None, []) if case.name == launch.name else [])
+        _add_result(
+            _add(suite, "testcase", name=case.name, classname=name, time=f"{case.seconds:.3f}"), case, own, launch
+        )
+    _add_launch_case(suite, record, launch, failures.get(None, []))
+    counts = {
+        key: len(suite.findall(f"testcase/{tag}"))
+        for key, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped"))
+    }
+    suite.attrib |= {key: str(value) for key, value in {"tests": len(suite) - 1, **counts}.items()}
+    suite.set("time", f"{launch.seconds:.3f}")
+    _add(suite, "system-out", "\n".join([*record.notes, *launch.notes]))
+    _add(suite, "system-err")
+
+
+def _properties(record: Record, launch: LaunchResult) -> list[tuple[str, object]]:
+    figures = [(f"{case.name}.{name}", value) for case in launch.cases for name, value in case.properties.items()]
+    return [("ranks", launch.ranks), ("device", record.device), ("seed", record.settings.seed), *figures]
+
+
+def _add_result(element: Element, case: Case, failures: list[Failure], launch: LaunchResult) -> None:
+    if failures:
+        _add_failure(element, failures, launch)
+    elif case.outcome == "failed":
+        _add(element, "failure", case.message, type="assertion", message=f"failed on ranks {case.ranks.get('failed')}")
+    elif case.outcome != "passed":
+        _add(
+            element,
+            "skipped",
+            message=case.message or ("did not finish" if case.outcome == "unfinished" else "skipped"),
+        )
+
+
+def _add_launch_case(suite: Element, record: Record, launch: LaunchResult, failures: list[Failure]) -> None:
+    """What belongs to no test needs a case too, or a reader of this file alone would see green."""
+    if not failures and (launch.status in ("passed", "failed") or (launch.status == "skipped" and launch.cases)):
+        return
+    element = _add(suite, "testcase", name="(launch)", classname=suite.get("name"), time="0")
+    if failures:
+        _add_failure(element, failures, launch)
+    elif launch.status == "cancelled" or (launch.left_out and record.exit_code):
+        _add(element, "error", record.error, type="incomplete", message=launch.reason)
+    else:
+        _add(element, "skipped", message=launch.reason)
+
+
+def _add_failure(element: Element, failures: list[Failure], launch: LaunchResult) -> None:
+    first = failures[0]
+    parts = [f"{headline(each)}\n{each.details or each.message}" for each in failures]
+    parts += [group.summary for group in launch.stacks]
+    parts += filter(
+        None, (first.remedy, first.log_tail and f"{first.log} ends:\n{first.log_tail}", f"rerun: {launch.rerun}")
+    )
+    summary = f"{headline(first)}: {first.message.partition(chr(10))[0]}"[:300]
+    _add(
+        element,
+        "failure" if first.cause == "assertion" else "error",
+        "\n\n".join(parts),
+        type=first.cause,
+        message=summary,
+    )

@@ -1,0 +1,68 @@
+"""The end of a run as lines of text: why each failure failed, then a table of all launches."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from gpumatrix.reports.wording import distinct_failures, duration, figures, headline, outcome, tally
+from gpumatrix.results import Failure, LaunchResult, Record
+
+Line = tuple[str, str]  # text, style
+STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow", "cancelled": "yellow", "incomplete": "yellow"}
+MOST_FAILURES = 5
+MOST_FIGURES = 12
+
+
+def summarise(records: list[Record], folders: Mapping[str, Path]) -> Iterator[Line]:
+    for record in records:
+        for launch in record.launches:
+            if launch.status == "failed":
+                yield from explain(record, launch, folders[record.session])
+    for record in records:
+        yield from table(record, folders[record.session])
+    if len(records) > 1:
+        yield f"\n{len(records)} sessions; {tally(records)}", "bold"
+
+
+def explain(record: Record, launch: LaunchResult, folder: Path) -> Iterator[Line]:
+    failures = distinct_failures(launch)
+    for number, (failure, ranks) in enumerate(failures[:MOST_FAILURES]):
+        start = "then" if number else f"\nFAILED {record.session}/{launch.name}:"
+        yield f"{start} {headline(failure, ranks)}", "bold red"
+        yield from _details(failure, folder, with_log=not number)
+    if len(failures) > MOST_FAILURES:
+        yield f"and {len(failures) - MOST_FAILURES} more, in {folder / 'report.html'}", ""
+    for group in launch.stacks:
+        yield f"  {group.summary}", "bold"
+        yield from ((f"      {frame}", "dim") for frame in group.frames[:4])
+    if any(group.files for group in launch.stacks):
+        yield f"  whole stacks: {folder / launch.name}/stack-*.txt", "dim"
+    yield from ((f"  note: {note}", "yellow") for note in launch.notes)
+    yield f"  rerun: {launch.rerun}", "cyan"
+
+
+def _details(failure: Failure, folder: Path, with_log: bool) -> Iterator[Line]:
+    if failure.file:
+        yield f"  {failure.file}" + (f":{failure.line}" if failure.line else ""), ""
+    yield from ((f"    {line[:300]}", "") for line in failure.message.split("\n")[:20])
+    if with_log and failure.log:
+        yield f"  {folder / failure.log} ends:", "dim"
+        yield from ((f"    | {line[:200]}", "dim") for line in failure.log_tail.split("\n")[-10:])
+    if failure.remedy:
+        yield f"  remedy: {failure.remedy}", "yellow"
+
+
+def table(record: Record, folder: Path) -> Iterator[Line]:
+    width = max([len("launch"), *(len(launch.name) for launch in record.launches)])
+    yield f"\n{record.session}", "bold"
+    yield f"  {'launch':{width}}  ranks  GPUs       time  result", "dim"
+    for launch in record.launches:
+        time = duration(launch.seconds) if launch.started else "-"
+        row = f"{launch.name:{width}}  {launch.ranks:5}  {len(launch.gpus) or '-':>4}  {time:>9}"
+        yield f"  {row}  {launch.status}: {outcome(launch)}", STYLES[launch.status]
+        shown = list(figures(launch))
+        more = [f"and {len(shown) - MOST_FIGURES} more figures in the reports"] if len(shown) > MOST_FIGURES else []
+        yield from ((f"      {line[:300]}", "dim") for line in (*launch.notes, *shown[:MOST_FIGURES], *more))
+    yield from ((f"  {note}", "yellow") for note in record.notes if any(each.started for each in record.launches))
+    built = record.verdict == "incomplete" and not record.exit_code
+    verdict = "ran no launch" if built else record.verdict
+    yield f"{record.session} {verdict} in {duration(record.seconds)}; results in {folder}", STYLES[record.verdict]

@@ -1,0 +1,120 @@
+"""Shows a run as it goes: live rows on a terminal, plain lines anywhere else."""
+
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from gpumatrix.reports.summary import STYLES, Line
+from gpumatrix.reports.wording import distinct_failures, duration, outcome, printable
+from gpumatrix.results import LaunchResult
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+    from rich.live import Live
+
+PLAIN_PROGRESS_SECONDS = 20
+
+
+class Activity:
+    """Something that takes a while."""
+
+    def __init__(self, terminal: "Terminal", label: str) -> None:
+        self.label, self.detail = label, ""
+        self._terminal = terminal
+        self._started = self._last_said = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def show(self, detail: str) -> None:
+        self.detail = printable(detail)
+        if not self._terminal.is_live and time.monotonic() - self._last_said > PLAIN_PROGRESS_SECONDS:
+            self._last_said = time.monotonic()
+            self._terminal.say(f"{self.label}: after {duration(self.seconds)}: {self.detail[:160]}")
+
+    def finish(self, result: str) -> None:
+        self._terminal.say(f"{self.label}: {result} ({duration(self.seconds)})")
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self._activities: list[Activity] = []
+        self._said: set[str] = set()
+        self._live: Live | None = None
+        if sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
+            from rich import console, live
+
+            self._live = live.Live(
+                console=console.Console(), get_renderable=self._rows, transient=True, refresh_per_second=8
+            )
+
+    @property
+    def is_live(self) -> bool:
+        return self._live is not None
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.hand_over()
+
+    def hand_over(self) -> None:
+        """Stops redrawing, so that something else can use the terminal."""
+        if self._live:
+            self._live.stop()
+
+    def say(self, text: str, style: str = "") -> None:
+        with suppress(OSError):  # a closed pipe or terminal must not keep us from cleaning up
+            if self._live:
+                self._live.console.print(
+                    printable(text), style=style, markup=False, highlight=False, emoji=False, soft_wrap=True
+                )
+            else:
+                print(printable(text), flush=True)
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.say(text)
+
+    def say_all(self, lines: Iterable[Line]) -> None:
+        for text, style in lines:
+            self.say(text, style)
+
+    @contextmanager
+    def activity(self, label: str, announce: bool = True) -> Iterator[Activity]:
+        if announce and not self._live:
+            self.say(f"{label}: started")
+        self._activities.append(activity := Activity(self, label))
+        try:
+            yield activity
+        finally:
+            self._activities.remove(activity)
+
+    def launch_ended(self, session: str, result: LaunchResult) -> None:
+        text = f"{session}/{result.name}: {result.status}: {outcome(result)} ({duration(result.seconds)})"
+        self.say(text, STYLES[result.status])
+        for failure, _ in distinct_failures(result)[:1] if result.status == "failed" else ():
+            self.say(f"    {' '.join(failure.message.split())[:200]}", "red")
+
+    def _rows(self) -> "RenderableType":
+        from rich.table import Table
+        from rich.text import Text
+
+        rows = Table.grid(padding=(0, 1))
+        frame = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"[int(time.monotonic() * 8) % 10]
+        for each in list(self._activities):
+            parts = [(f"{frame} ", "cyan"), (each.label, "bold"), f"  {duration(each.seconds)}  ", (each.detail, "dim")]
+            rows.add_row(Text.assemble(*parts, no_wrap=True, overflow="ellipsis"))  # type: ignore[arg-type]
+        return rows
+
+
+def short_path(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -1,0 +1,141 @@
+"""Our end of the channel to an agent: sends jobs, and hands each job its lines."""
+
+import asyncio
+import json
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, suppress
+from itertools import count
+from typing import TypeVar
+
+from gpumatrix.errors import Unavailable
+from gpumatrix.runtime.base import Channel
+from gpumatrix.supervisor.protocol import Job, Lines
+
+T = TypeVar("T")
+SILENCE_SECONDS = 30  # the agent speaks every 2 s
+CANCEL_SECONDS = 3
+
+
+def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
+    """Unlike asyncio.to_thread, a call that never returns does not keep a cancelled run from exiting."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def call() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return asyncio.wrap_future(future)
+
+
+class Running:
+    """A job that has been sent."""
+
+    def __init__(self, number: int, channel: Channel, on_line: Callable[[bytes], None]) -> None:
+        self.number, self.channel, self.on_line = number, channel, on_line
+        self.closed = asyncio.Event()
+
+    def stop(self, reason: str) -> None:
+        with suppress(OSError):
+            self.channel.send(f"{self.number} stop {reason}\n".encode())
+
+
+Watcher = Callable[[Running], Coroutine[None, None, None]]
+
+
+class Agent:
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.lost: str | None = None
+        self._jobs: dict[int, Running] = {}
+        self._numbers = count(1)
+        self._lines = Lines()
+        self._stderr = b""
+        self._greeted = asyncio.Event()
+        self._ended = asyncio.Event()
+        self._silent_for = 0
+
+    async def run(self, job: Job, on_line: Callable[[bytes], None], watch: Watcher | None = None) -> None:
+        """Returns when the job's last process is gone, also when it is cancelled. `watch` runs beside the job."""
+        self._check()
+        running = Running(next(self._numbers), self.channel, on_line)
+        self._jobs[running.number] = running
+        with suppress(OSError):  # the reader will tell why
+            self.channel.send(f"{running.number} {json.dumps(job)}\n".encode())
+        watcher = watch and asyncio.create_task(watch(running))
+        try:
+            await running.closed.wait()
+        except asyncio.CancelledError:
+            running.stop("cancelled")
+            with suppress(TimeoutError):
+                await asyncio.wait_for(running.closed.wait(), CANCEL_SECONDS)
+            raise
+        finally:
+            if watcher:
+                watcher.cancel()
+        if running.number in self._jobs:
+            self._check()
+
+    def _check(self) -> None:
+        if self.lost:
+            raise Unavailable(self.lost)
+
+    def _read(self, loop: asyncio.AbstractEventLoop) -> None:
+        with suppress(RuntimeError):  # the loop is closed
+            with suppress(OSError, ValueError):
+                for stream, data in self.channel.receive():
+                    loop.call_soon_threadsafe(self._take, stream, data)
+            loop.call_soon_threadsafe(self._end)
+
+    def _take(self, stream: int, data: bytes) -> None:
+        self._silent_for = 0
+        if stream == 2:
+            self._stderr = (self._stderr + data)[-2000:]
+            return
+        for line in self._lines.feed(data):
+            number, _, rest = line.partition(b" ")
+            if line.endswith(b"0 alive"):  # an image's start-up files may print before it
+                self._greeted.set()
+            elif not number.isdigit() or not (running := self._jobs.get(int(number))):
+                continue
+            elif rest == b"closed":
+                self._jobs.pop(running.number).closed.set()
+            else:
+                running.on_line(rest)
+
+    def _end(self) -> None:
+        stderr = self._stderr.decode(errors="replace").strip()
+        self.lost = self.lost or self.channel.explain_loss(stderr, self._greeted.is_set())
+        for event in (self._greeted, self._ended, *(running.closed for running in self._jobs.values())):
+            event.set()
+
+    async def _watch_silence(self) -> None:
+        while self._silent_for < SILENCE_SECONDS:
+            await asyncio.sleep(1)
+            self._silent_for += 1
+        self._stderr = f"it has not answered for {SILENCE_SECONDS} s".encode()
+        self._end()
+
+    @asynccontextmanager
+    async def connected(self) -> AsyncIterator["Agent"]:
+        connecting = in_thread(self.channel.connect)
+        watchdog = None
+        try:
+            await asyncio.shield(connecting)
+            threading.Thread(target=self._read, args=(asyncio.get_running_loop(),), daemon=True).start()
+            watchdog = asyncio.create_task(self._watch_silence())
+            await self._greeted.wait()
+            self._check()
+            yield self
+        finally:
+            await asyncio.wait([connecting], timeout=1.5)
+            self.channel.hang_up()
+            if watchdog:
+                watchdog.cancel()
+            task = asyncio.current_task()
+            await asyncio.wait([in_thread(self.channel.dispose)], timeout=2.5 if task and task.cancelling() else 15)

@@ -1,0 +1,199 @@
+"""The docker runtime: one container, whose main process is the agent, and which removes itself when that ends."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from docker.errors import APIError, DockerException, NotFound
+from docker.types import DeviceRequest, Mount, Ulimit
+from docker.utils.socket import SocketError, frames_iter
+
+import docker
+from gpumatrix.environment import images
+from gpumatrix.errors import Unavailable
+from gpumatrix.gpus import Gpu
+from gpumatrix.matrix import Session
+from gpumatrix.paths import digest, python_calling
+from gpumatrix.project import Project
+from gpumatrix.runtime.agent import in_thread
+from gpumatrix.runtime.base import Bind, Environment, Worker
+from gpumatrix.runtime.mounts import LIBRARY, for_daemon, supervisor_bind
+
+LABEL = "gpumatrix.container"
+JOB_LABEL = "gpumatrix.job"
+
+# Through bash where there is one: NVIDIA's images set up their environment in BASH_ENV.
+_FIND_PYTHON = (
+    'for p in python3 python; do command -v $p >/dev/null && exec $p "$@"; done; echo no python >&2; exit 127'
+)
+_START = 'command -v bash >/dev/null && exec bash -c "$0" agent "$@"; eval "$0"'
+
+
+def connect(timeout: int = 120) -> docker.APIClient:
+    try:
+        api = docker.from_env(timeout=10).api
+    except (DockerException, OSError, ValueError) as error:
+        denied = "Permission denied" in str(error)
+        where = os.environ.get("DOCKER_HOST", "its default socket")
+        remedy = "add your user to the docker group" if denied else "start it"
+        raise Unavailable(f"Docker does not answer at {where}; {remedy}, or use --runtime host") from None
+    api.timeout = timeout
+    return api
+
+
+@contextmanager
+def docker_errors(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except APIError as error:
+        raise Unavailable(f"Docker could not {doing}: {error.explanation}; {_remedy(str(error))}") from None
+    except (DockerException, OSError):
+        raise Unavailable(
+            f"Docker stopped answering when asked to {doing}; restart it, or use --runtime host"
+        ) from None
+
+
+def _remedy(error: str) -> str:
+    if "device driver" in error or "nvidia-container" in error:
+        return "install the NVIDIA Container Toolkit, or use --runtime host"
+    if "bind source path does not exist" in error:
+        return "the daemon must see the same files as gpumatrix; use --runtime host where it cannot"
+    if "no space left" in error:
+        return "free space with `gpumatrix clean --all`"
+    return "check [container] in the manifest, or use --runtime host"
+
+
+class DockerRuntime:
+    name = "docker"
+    isolated = True
+
+    def __init__(self) -> None:
+        self.api = connect()
+
+    async def provide(self, project: Project, sessions: Sequence[Session], variant: str, work: Worker) -> Environment:
+        chain = await in_thread(lambda: images.chain(project, variant))
+        final = chain[-1]
+        find = partial(self._image_id, final.tag)
+        if not (image_id := await in_thread(find)):
+            await work("image", "gpumatrix.environment.image_build:build", {"recipes": [vars(each) for each in chain]})
+            image_id = await in_thread(find)
+        for recipe in chain:
+            images.mark_used(recipe.tag)
+        identity = digest(final.tag if final.dockerfile else image_id)
+        return Environment(identity, f"image {final.tag}", final.variant is not None, image=final.tag)
+
+    def _image_id(self, tag: str) -> str | None:
+        with docker_errors(f"look for image {tag!r}"), suppress(NotFound):
+            return str(self.api.inspect_image(tag)["Id"])
+        return None
+
+    def channel(
+        self, project: Project, environment: Environment, binds: list[Bind], gpus: Sequence[Gpu]
+    ) -> "Container":
+        return Container(self.api, project, str(environment.image), binds, gpus)
+
+
+class Container:
+    def __init__(
+        self, api: docker.APIClient, project: Project, image: str, binds: list[Bind], gpus: Sequence[Gpu]
+    ) -> None:
+        self._api, self._project, self._image, self._binds, self._gpus = api, project, image, binds, gpus
+        self._id: str | None = None
+        self._stream: Any = None
+
+    def connect(self) -> None:
+        binds = for_daemon(self._api, [*self._binds, supervisor_bind()])
+        limits = self._project.manifest.container.ulimits
+        with docker_errors("start the container"):
+            rootless = any("rootless" in each for each in self._api.info().get("SecurityOptions") or [])
+            try:
+                self._start(binds, rootless, {"memlock": -1} | limits)
+            except APIError as error:
+                # A rootless or confined daemon may not raise the locked-memory limit.
+                if "rlimit" not in str(error):
+                    raise
+                self.dispose()
+                self._start(binds, rootless, {name: size for name, size in limits.items() if name != "memlock"})
+
+    def _start(self, binds: list[Bind], rootless: bool, limits: dict[str, int]) -> None:
+        settings = self._project.manifest.container
+        uuids = [gpu.uuid for gpu in self._gpus]
+        host_config = self._api.create_host_config(
+            init=True,
+            auto_remove=True,
+            log_config={"type": "none"},  # type: ignore[arg-type]
+            mounts=[Mount(each.target, str(each.source), type="bind", read_only=not each.writable) for each in binds],
+            device_requests=[DeviceRequest(device_ids=uuids, capabilities=[["gpu"]])] if uuids else None,
+            devices=list(settings.devices),
+            cap_add=["SYS_PTRACE", *settings.cap_add],
+            ipc_mode=settings.ipc,
+            network_mode=settings.network,
+            shm_size=settings.shm_size.lower().replace(" ", "").replace("i", ""),
+            tmpfs=settings.tmpfs,
+            ulimits=[Ulimit(name=name, soft=size, hard=size) for name, size in limits.items()],
+        )
+        agent = python_calling("gpumatrix.supervisor.agent:main", "python3", LIBRARY)[1:]
+        self._id = self._api.create_container(
+            self._image,
+            entrypoint=["sh", "-c", _START, _FIND_PYTHON],
+            command=["-B", *agent],
+            # In a rootless daemon, root is the caller.
+            user="0:0" if rootless else f"{os.getuid()}:{os.getgid()}",
+            environment={"NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}
+            if uuids
+            else {"NVIDIA_VISIBLE_DEVICES": "void"},
+            stdin_open=True,
+            labels={LABEL: str(os.getpid()), JOB_LABEL: os.environ.get("GPUMATRIX_JOB", "")},
+            host_config=host_config,
+            use_config_proxy=False,
+        )["Id"]
+        self._stream = self._api.attach_socket(self._id, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1})
+        self._api.start(self._id)
+
+    @property
+    def _socket(self) -> Any:
+        return getattr(self._stream, "_sock", self._stream)
+
+    def receive(self) -> Iterator[tuple[int, bytes]]:
+        with suppress(SocketError):
+            yield from frames_iter(self._stream, tty=False)
+
+    def send(self, data: bytes) -> None:
+        self._socket.sendall(data)
+
+    def hang_up(self) -> None:
+        if self._stream:
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
+
+    def dispose(self) -> None:
+        if not self._id:
+            return
+        with suppress(DockerException, OSError):
+            self._api.remove_container(self._id, force=True, v=True)
+        with suppress(DockerException, OSError):  # the daemon may have been removing it already
+            self._api.wait(self._id, timeout=15, condition="removed")
+
+    def explain_loss(self, stderr: str, greeted: bool) -> str:
+        if greeted:
+            why = f" ({stderr})" if stderr else ""
+            return f"the container or the Docker daemon died during the run{why}; check `docker info`, and run again"
+        return (
+            f"image {self._image!r} cannot run the supervisor ({stderr or 'it ended at once'}); "
+            "install sh and Python 3.8 or later in it"
+        )
+
+    def interact(self, argv: list[str], cwd: str, env: dict[str, str]) -> int:
+        if not shutil.which("docker"):
+            raise Unavailable("a shell in the container needs the `docker` command; install it, or use --runtime host")
+        # By name, so that no value shows in the process list. HOME and the like must not change for the client.
+        client = {name for name in env if name in ("HOME", "PATH") or name.startswith("DOCKER_")}
+        flags = [f"--env={name}={value}" if name in client else f"--env={name}" for name, value in env.items()]
+        command = ["docker", "exec", "-it" if sys.stdin.isatty() else "-i", "-w", cwd, *flags, str(self._id), *argv]
+        return subprocess.call(command, env=os.environ | {name: env[name] for name in env.keys() - client})

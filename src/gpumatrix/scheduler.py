@@ -1,0 +1,139 @@
+"""Gives launches their GPUs: the largest first, and whatever else fits beside it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from gpumatrix.gpus import Gpu
+from gpumatrix.locks import GpuLocks, whoami
+
+POLL_SECONDS = 0.05  # only while another run is in the way: our own launches wake us
+
+
+@dataclass(frozen=True)
+class Demand:
+    label: str
+    size: float  # seconds x GPUs
+    gpus: int = 0
+    candidates: tuple[Gpu, ...] = ()  # empty on the CPU, where `gpus` counts slots
+    load: float = 0  # the share of the host's cores
+    memory: int = 0  # MiB of the host's
+
+
+@dataclass(frozen=True)
+class Limits:
+    memory: int
+    jobs: int | None = None
+    slots: int | None = None  # stands in for GPUs on the CPU, and is then the only limit
+
+
+@dataclass(eq=False)
+class Claim:
+    demand: Demand
+    granted: asyncio.Event = field(default_factory=asyncio.Event)
+    devices: list[str] = field(default_factory=list)
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, locks: GpuLocks | None, tell: Callable[[str], None]) -> None:
+        self._limits, self._locks, self._tell = limits, locks, tell
+        self._waiting: list[Claim] = []
+        self._running: list[Claim] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._told = ""
+
+    @asynccontextmanager
+    async def claim(self, demand: Demand) -> AsyncIterator[list[str]]:
+        """Waits until the demand is met; yields UUIDs, or the names of slots."""
+        claim = Claim(demand)
+        self._waiting.append(claim)
+        self._dispatch_in(0)
+        try:
+            await claim.granted.wait()
+            yield claim.devices
+        finally:
+            (self._running if claim.granted.is_set() else self._waiting).remove(claim)
+            for uuid in claim.devices if self._locks and demand.candidates else ():
+                self._locks.locks[uuid].release()  # type: ignore[union-attr]
+            self._dispatch_in(0)
+
+    def _dispatch_in(self, seconds: float) -> None:
+        # Never at once: claims that are made together must be ordered together.
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._dispatch)
+
+    def _dispatch(self) -> None:
+        if self._limits.jobs != 1:
+            self._waiting.sort(key=lambda claim: -claim.demand.size)
+        free, theirs = self._take_free_gpus()
+        blocked: list[Demand] = []
+        for claim in self._waiting:
+            if not self._has_room(claim.demand):
+                continue
+            devices = self._pick(claim.demand, free)
+            if devices is not None:
+                self._grant(claim, devices)
+                free -= set(devices)
+            elif any(gpu.uuid in theirs for gpu in claim.demand.candidates):
+                blocked.append(claim.demand)
+        self._waiting = [claim for claim in self._waiting if not claim.granted.is_set()]
+        if self._locks:
+            for uuid in free:
+                self._locks.locks[uuid].release()
+            self._wait_for_others(self._locks, blocked, theirs)
+
+    def _take_free_gpus(self) -> tuple[set[str], dict[str, str]]:
+        """Locks every wanted GPU that can be had. Also returns who has, or is next in line for, the others."""
+        wanted = {gpu.uuid for claim in self._waiting for gpu in claim.demand.candidates}
+        wanted -= {uuid for claim in self._running for uuid in claim.devices}
+        if not self._locks or not wanted:
+            return set(), {}
+        theirs = {uuid: who for uuid, who in self._locks.promised().items() if uuid in wanted}
+        free = {uuid for uuid in wanted - theirs.keys() if self._locks.locks[uuid].take()}
+        return free, {uuid: theirs.get(uuid) or self._locks.locks[uuid].holder() for uuid in wanted - free}
+
+    def _has_room(self, demand: Demand) -> bool:
+        limits, running = self._limits, [claim.demand for claim in self._running]
+        if limits.jobs and len(running) >= limits.jobs:
+            return False
+        if not running or (limits.slots and not demand.candidates):
+            return True
+        fits_cores = not demand.load or sum(each.load for each in running) + demand.load <= 1.001
+        return fits_cores and (
+            not demand.memory or sum(each.memory for each in running) + demand.memory <= limits.memory
+        )
+
+    def _pick(self, demand: Demand, free: set[str]) -> list[str] | None:
+        if not demand.candidates:
+            taken = {slot for claim in self._running for slot in claim.devices}
+            slots = [f"slot-{number}" for number in range(self._limits.slots or 0)]
+            left, needed = [slot for slot in slots if slot not in taken], min(demand.gpus, len(slots))
+            return left[:needed] if len(left) >= needed else None
+        # GPUs of one model where there are enough, and the smallest that will do.
+        usable = sorted((gpu for gpu in demand.candidates if gpu.uuid in free), key=lambda gpu: (gpu.memory, gpu.name))
+        choices = [*(list(same) for _, same in groupby(usable, key=lambda gpu: gpu.name)), usable]
+        return next(([gpu.uuid for gpu in each[: demand.gpus]] for each in choices if len(each) >= demand.gpus), None)
+
+    def _grant(self, claim: Claim, devices: list[str]) -> None:
+        claim.devices = devices
+        claim.granted.set()
+        self._running.append(claim)
+        if self._locks and claim.demand.candidates:
+            # Having had a turn, we go to the back of the queue.
+            self._locks.leave_queue()
+            for uuid in devices:
+                self._locks.locks[uuid].sign(whoami(claim.demand.label))
+
+    def _wait_for_others(self, locks: GpuLocks, blocked: list[Demand], theirs: dict[str, str]) -> None:
+        if not blocked:
+            locks.leave_queue()
+            return
+        self._dispatch_in(POLL_SECONDS)
+        locks.queue({gpu.uuid for demand in blocked for gpu in demand.candidates}, whoami(blocked[0].label))
+        others = sorted({theirs[gpu.uuid] for gpu in blocked[0].candidates if gpu.uuid in theirs})
+        if (message := f"{blocked[0].label} waits for GPUs, behind {', '.join(others)}") != self._told:
+            self._told = message
+            self._tell(message)

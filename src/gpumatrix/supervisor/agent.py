@@ -1,0 +1,119 @@
+"""The environment's one long-lived process. It forks a supervisor for each job, and relays their lines.
+
+In:  `ID JOB` starts a job, `ID stop REASON` ends it early. Closing stdin ends them all, and then the agent.
+Out: `ID EVENT`, `ID closed` after a job's last event, and `0 alive` when there is nothing else to say.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import signal
+import sys
+import time
+import traceback
+from contextlib import suppress
+from typing import NamedTuple
+
+from . import processes
+from .protocol import Lines, write_all
+from .supervise import supervise
+
+HEARTBEAT = 2
+
+
+class Child(NamedTuple):
+    job: bytes
+    pid: int
+    stdin: int
+    lines: Lines
+
+
+class Agent:
+    def __init__(self) -> None:
+        self.children: dict[int, Child] = {}  # by the descriptor of their events
+        self.requests = Lines()
+        self.listening = True
+
+    def serve(self) -> None:
+        self.say(b"0 alive\n")
+        while self.listening or self.children:
+            poll = select.poll()
+            for fd in [*self.children, *([0] if self.listening else [])]:
+                poll.register(fd, select.POLLIN)
+            ready = poll.poll(HEARTBEAT * 1000)
+            for fd, _ in ready:
+                if fd:
+                    self.relay(fd)
+                else:
+                    self.take_requests()
+            if not ready:
+                self.say(b"0 alive\n")
+        processes.end_descendants(processes.reap, time.sleep, grace=0)
+
+    def say(self, data: bytes) -> None:
+        try:
+            write_all(1, data)
+        except OSError:
+            self.wind_up()
+
+    def wind_up(self) -> None:
+        if self.listening:
+            self.listening = False
+            for child in self.children.values():
+                os.close(child.stdin)
+
+    def take_requests(self) -> None:
+        if not (data := os.read(0, 1 << 16)):
+            self.wind_up()
+        for line in self.requests.feed(data) if self.listening else ():
+            job, _, request = line.partition(b" ")
+            if not request.startswith(b"stop"):
+                self.start(job, request)
+                continue
+            for child in self.children.values():
+                if child.job == job:
+                    with suppress(BrokenPipeError):
+                        os.write(child.stdin, request[5:])
+
+    def start(self, job: bytes, request: bytes) -> None:
+        (their_stdin, stdin), (events, their_stdout) = os.pipe(), os.pipe()
+        if pid := os.fork():
+            os.close(their_stdin)
+            os.close(their_stdout)
+            self.children[events] = Child(job, pid, stdin, Lines())
+            return
+        try:
+            os.dup2(their_stdin, 0)
+            os.dup2(their_stdout, 1)
+            others = [fd for events_fd, child in self.children.items() for fd in (events_fd, child.stdin)]
+            for fd in (their_stdin, stdin, events, their_stdout, *others):
+                os.close(fd)
+            supervise(json.loads(request))
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+
+    def relay(self, fd: int) -> None:
+        child = self.children[fd]
+        if data := os.read(fd, 1 << 18):
+            self.say(b"".join(b"%s %s\n" % (child.job, line) for line in child.lines.feed(data)))
+            return
+        del self.children[fd]
+        os.close(fd)
+        if self.listening:
+            os.close(child.stdin)
+        if os.waitpid(child.pid, 0)[1]:
+            # A supervisor that was killed leaves its ranks to us.
+            living = [each.pid for each in self.children.values()]
+            processes.send(processes.descendants(os.getpid(), spare=living), signal.SIGKILL)
+        self.say(child.job + b" closed\n")
+
+
+def main() -> None:
+    if sys.version_info < (3, 8):  # noqa: UP036
+        sys.exit(f"Python {sys.version.split()[0]} is too old")
+    processes.adopt_orphans()
+    Agent().serve()

@@ -1,0 +1,93 @@
+"""Streams output to disk. A log keeps its head and its tail, and is searched in full on the way."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections import deque
+from contextlib import suppress
+from typing import BinaryIO, Callable
+
+HEAD = 4 << 20
+TAIL = 2 << 20  # at least; at most twice that
+LONGEST_LINE = 1 << 16
+OVERLAP = 1 << 12
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+class Log:
+    def __init__(
+        self, path: str, watch: dict[str, str], secrets: list[str], on_seen: Callable[[str, str], None]
+    ) -> None:
+        self.path = path
+        self._watch = {name: re.compile(pattern, re.MULTILINE) for name, pattern in watch.items()}
+        self._secrets = [os.fsencode(secret) for secret in secrets]
+        self._on_seen = on_seen
+        self._head = open(path, "ab", buffering=0)  # noqa: SIM115
+        self._tails: deque[BinaryIO] = deque()
+        self._left_out = 0
+        self._unfinished = b""
+        self._recent = b""
+
+    def write(self, data: bytes, last: bool = False) -> None:
+        """Whole lines are passed on, so that neither a pattern nor a secret is cut in two."""
+        data = self._unfinished + data
+        for secret in self._secrets:
+            data = data.replace(secret, b"***")
+        cut = len(data) if last else data.rfind(b"\n") + 1
+        overlong = len(data) - cut > LONGEST_LINE
+        self._search(data if overlong else data[:cut])
+        if overlong:
+            cut = len(data) - OVERLAP
+        self._unfinished = data[cut:]
+        self._recent = (self._recent + data[max(0, cut - OVERLAP) : cut])[-OVERLAP:]
+        self._store(data[:cut])
+
+    def last_lines(self, count: int) -> list[str]:
+        text = _COLOUR.sub("", (self._recent + self._unfinished[-OVERLAP:]).decode(errors="backslashreplace"))
+        return [line[:300] for line in text.splitlines() if line.strip()][-count:]
+
+    def close(self) -> None:
+        self.write(b"", last=True)
+        if self._left_out:
+            self._head.write(b"\n[gpumatrix: %d bytes left out]\n" % self._left_out)
+        for tail in self._tails:
+            tail.seek(0)
+            shutil.copyfileobj(tail, self._head)
+        for file in (self._head, *self._tails):
+            with suppress(OSError):
+                file.close()
+
+    def _search(self, data: bytes) -> None:
+        if not (data and self._watch):
+            return
+        text = data.decode(errors="replace")
+        if "\x1b" in text or "\r" in text:
+            text = _COLOUR.sub("", text).replace("\r\n", "\n")
+        for name, pattern in list(self._watch.items()):
+            if found := pattern.search(text):
+                del self._watch[name]
+                line_start = max(text.rfind("\n", 0, found.start()) + 1, found.start() - 200)
+                self._on_seen(name, (text[line_start : found.end()] + text[found.end() :][:200].split("\n")[0])[:600])
+
+    def _store(self, data: bytes) -> None:
+        if not self._tails and self._head.tell() < HEAD:
+            while data:
+                data = data[self._head.write(data) :]
+            return
+        if not self._tails or self._tails[-1].tell() >= TAIL:
+            self._tails.append(self._next_tail())
+        self._tails[-1].write(data)
+
+    def _next_tail(self) -> BinaryIO:
+        """Two nameless files take turns, so the tail costs no memory."""
+        if len(self._tails) < 2:
+            file = open(self.path + ".tail", "w+b")  # noqa: SIM115
+            os.unlink(file.name)
+            return file
+        oldest = self._tails.popleft()
+        self._left_out += oldest.tell()
+        oldest.seek(0)
+        oldest.truncate()
+        return oldest

@@ -1,0 +1,141 @@
+"""A pytest plugin that tells the supervisor of each test and failure as it happens.
+
+It lies alone in its folder, because that folder goes on the ranks' PYTHONPATH.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import json
+import os
+import re
+import socket
+from contextlib import suppress
+from typing import Any, Generator
+
+import pytest
+
+SETTINGS = json.loads(os.environ["GPUMATRIX_PYTEST"])
+WORKER = os.environ.get("PYTEST_XDIST_WORKER")
+
+_stacks = open(f"{SETTINGS['scratch']}/python-{os.getpid()}", "w")  # noqa: SIM115
+faulthandler.register(SETTINGS["signal"], file=_stacks, all_threads=True)
+
+_connection = socket.socket(socket.AF_UNIX)
+_owner = os.getpid()
+if not WORKER:
+    _connection.connect(SETTINGS["socket"])
+elif os.environ.get("CUDA_VISIBLE_DEVICES"):
+    # Before anything loads CUDA, or every worker would take the first GPU.
+    _devices = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+    os.environ["CUDA_VISIBLE_DEVICES"] = _devices[int(WORKER[2:]) % len(_devices)]
+
+
+def tell(event: str, **details: Any) -> None:
+    """xdist's workers say nothing, and neither does a forked child: their parent hears it all."""
+    if not WORKER and os.getpid() == _owner:
+        _connection.sendall(json.dumps({"event": event, **details}).encode() + b"\n")
+
+
+def tell_problem(report: Any, cause: str = "assertion") -> None:
+    crash = getattr(report.longrepr, "reprcrash", None)
+    # The line of the test itself, not that of the library in which the error arose.
+    entries = getattr(getattr(report.longrepr, "reprtraceback", None), "reprentries", [])
+    place = getattr(entries[0], "reprfileloc", None) if entries else None
+    text = report.longreprtext[-8000:]
+    errors = "\n".join(line[1:].strip() for line in text.splitlines() if line.startswith("E "))
+    message = (crash.message if crash else errors or text)[:8000]
+    tell(
+        "problem",
+        cause=cause,
+        test=report.nodeid or None,
+        message=message,
+        details=text,
+        file=os.path.abspath(place.path) if place else crash and str(crash.path),
+        line=getattr(place or crash, "lineno", None),
+    )
+
+
+class Reporter:
+    def __init__(self) -> None:
+        self.results: dict[str, dict[str, Any]] = {}
+        self.collected = 0
+        self.worker_status: int | None = None
+
+    def pytest_sessionstart(self) -> None:
+        tell("tests-started")
+
+    def pytest_collectreport(self, report: Any) -> None:
+        if report.failed:
+            tell_problem(report)
+        elif report.skipped:
+            tell("test-ended", test=report.nodeid, outcome="skipped", seconds=0, message=_skip_reason(report))
+
+    def pytest_collection_finish(self, session: Any) -> None:
+        self.collected = len(session.items)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
+        self.collected = len(ids)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        self.worker_status = None
+        if error:
+            with suppress(Exception):  # xdist has no public way to say how a worker ended
+                self.worker_status = node.gateway._io.popen.wait(2)
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self.results[nodeid] = {"outcome": "skipped", "seconds": 0, "message": "", "properties": {}}
+        tell("test-started", test=nodeid)
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if report.nodeid not in self.results:
+            self.pytest_runtest_logstart(report.nodeid)
+        result = self.results[report.nodeid]
+        result["seconds"] += report.duration
+        result["properties"].update({str(name): str(value)[:200] for name, value in report.user_properties})
+        worker_died = report.when == "???"
+        if report.failed:
+            result["outcome"] = "failed"
+            tell_problem(
+                report, "assertion" if not worker_died else "crash" if (self.worker_status or -1) < 0 else "exit"
+            )
+        elif result["outcome"] != "failed" and (report.skipped or (report.passed and report.when == "call")):
+            result.update(outcome=report.outcome, message=_skip_reason(report) if report.skipped else "")
+        if worker_died:
+            self.pytest_runtest_logfinish(report.nodeid)
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        if nodeid in self.results:
+            tell("test-ended", test=nodeid, **self.results.pop(nodeid))
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self) -> None:
+        tell("tests-ended", collected=self.collected)
+
+
+def _skip_reason(report: Any) -> str:
+    if hasattr(report, "wasxfail"):
+        return f"expected to fail: {report.wasxfail}"
+    reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
+    return re.sub("^Skipped: ", "", str(reason))[:2000]
+
+
+def pytest_configure(config: Any) -> None:
+    config.pluginmanager.register(Reporter(), "gpumatrix-reporter")
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_load_initial_conftests() -> Generator[None, Any, None]:
+    outcome = yield
+    if outcome.excinfo and hasattr(outcome.excinfo[1], "path"):
+        error = outcome.excinfo[1]
+        tell("problem", cause="assertion", test=None, message=str(error)[:8000], file=str(error.path), line=None)
+
+
+def pytest_collection_modifyitems(items: list[Any]) -> None:
+    for pattern, reason in SETTINGS["skip"].items():
+        for item in items:
+            if re.fullmatch(pattern, item.nodeid, re.DOTALL):
+                item.add_marker(pytest.mark.skip(reason=reason))

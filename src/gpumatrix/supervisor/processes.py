@@ -1,0 +1,72 @@
+"""Finds and ends the processes below this one, and no others."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from contextlib import suppress
+from typing import Callable, Iterable
+
+PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """Daemons and the ranks of a dead mpirun then stay our descendants."""
+    import ctypes
+
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def parents() -> dict[int, int]:
+    found = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
+            found[int(name)] = int(file.read().rpartition(b")")[2].split()[1])
+    return found
+
+
+def descendants(root: int, spare: Iterable[int] = ()) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for pid, parent in parents().items():
+        if pid not in spare:
+            children.setdefault(parent, []).append(pid)
+    found = children.pop(root, [])
+    for pid in found:
+        found += children.pop(pid, [])
+    return found
+
+
+def send(pids: Iterable[int], *signals: int) -> None:
+    for pid in pids:
+        for number in signals:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)
+
+
+def reap(on_exit: Callable[[int, int], object] = lambda pid, status: None) -> bool:
+    """Collects the children that have ended; says whether any is left."""
+    while True:
+        try:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return False
+        if not pid:
+            return True
+        on_exit(pid, -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status))
+
+
+def end_descendants(any_left: Callable[[], bool], wait: Callable[[float], object], grace: float = 1.5) -> bool:
+    """SIGTERM, a short wait, then SIGKILL until none is left. False if some process outlives even that."""
+    if not any_left():
+        return True
+    start = time.monotonic()
+    send(descendants(os.getpid()), signal.SIGTERM, signal.SIGCONT)
+    while any_left():
+        waited = time.monotonic() - start
+        if waited > grace + 30:
+            return False
+        if waited > grace:
+            send(descendants(os.getpid()), signal.SIGKILL)
+        wait(0.02)
+    return True

@@ -1,0 +1,84 @@
+"""What crosses the boundary of the environment: a job goes in, events come out, both as lines of JSON."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+import zlib
+from contextlib import suppress
+from typing import Any, Dict, TypedDict
+
+Event = Dict[str, Any]
+MAX_MESSAGE = 8000
+
+
+class Job(TypedDict):
+    kind: str  # gtest, pytest or command: a launch; step: anything else
+    argv: list[str]  # the program, or
+    shell: str | None  # a shell command
+    cwd: str
+    env: dict[str, str]
+    unset: list[str]  # globs over the environment's own variables
+    path: list[str]  # folders to put in front of PATH
+    ranks: int  # 0: no mpirun
+    mpirun_args: list[str]
+    mpi_version: str
+    shares_gpu: bool
+    timeout: float
+    log: str  # a step's log file; a launch's folder
+    watch: dict[str, str]  # regular expressions to look for in the output, by name
+    junit: list[str]
+    skip: dict[str, str]  # pytest cases to skip: reasons by regular expression
+    secrets: list[str]
+    holds: list[tuple[str, bool]]  # lock files to hold until the last process is gone, and whether alone
+
+
+def shorten(text: str, limit: int = MAX_MESSAGE) -> str:
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}\n[... {len(text) - limit} characters left out ...]\n{text[-limit // 2 :]}"
+
+
+def write_all(fd: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(fd, data) :]
+
+
+class Emitter:
+    """Writes events. The last carries a checksum of all before it, so that a damaged stream cannot pass."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._checksum = 0
+        self._pending: list[bytes] = []
+        self.start = time.monotonic()
+
+    def __call__(self, event: str, **details: Any) -> None:
+        line = json.dumps({"event": event, "t": round(time.monotonic() - self.start, 3), **details}).encode() + b"\n"
+        self._checksum = zlib.crc32(line, self._checksum)
+        self._pending.append(line)
+        if len(self._pending) > 500:
+            self.flush()
+
+    def flush(self) -> None:
+        data, self._pending = b"".join(self._pending), []
+        with suppress(BrokenPipeError):  # nobody listens any more, but the ranks must still be ended
+            write_all(self._fd, data)
+
+    def finish(self) -> None:
+        self._pending.append(json.dumps({"event": "end", "checksum": self._checksum}).encode() + b"\n")
+        self.flush()
+
+
+class Lines:
+    """Cuts a stream into lines. A line past the limit loses its end."""
+
+    def __init__(self, limit: int = 1 << 24) -> None:
+        self._rest = b""
+        self._limit = limit
+
+    def feed(self, data: bytes) -> list[bytes]:
+        *lines, rest = (self._rest + data).split(b"\n")
+        self._rest = rest[: self._limit]
+        return lines

@@ -1,0 +1,70 @@
+"""Stands between mpirun and one rank: gives it its own arguments and output, and reports how it ended.
+
+Run as a script, once for each rank, so it imports next to nothing.
+"""
+
+from __future__ import annotations
+
+import _signal as signal  # type: ignore[import-not-found]
+import _socket
+import marshal
+import os
+import sys
+
+PR_SET_PTRACER = 0x59616D61
+ENDING = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+
+
+def become_rank(argv: list[str], env: dict[str, str], output: str, supervisor: int) -> None:
+    fd = os.open(output, os.O_WRONLY | os.O_NOCTTY)
+    os.dup2(fd, 1)
+    os.dup2(fd, 2)
+    if os.path.exists("/proc/sys/kernel/yama/ptrace_scope"):
+        import ctypes
+
+        # Lets gdb, and the single-copy transfers of MPI and UCX, reach this process.
+        ctypes.CDLL(None).prctl(PR_SET_PTRACER, supervisor, 0, 0, 0)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ, *ENDING):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    try:
+        os.execvpe(argv[0], argv, {**os.environ, **env})
+    except OSError as error:
+        os.write(2, os.fsencode(f"gpumatrix: cannot start {argv[0]}: {error.strerror}\n"))
+
+
+def main(folder: str, under_mpirun: bool) -> None:
+    rank = int(os.environ["OMPI_COMM_WORLD_RANK"]) if under_mpirun else 0
+    with open(f"{folder}/start-{rank}", "rb") as file:
+        start = marshal.load(file)
+    control = _socket.socket(_socket.AF_UNIX)
+    control.connect(f"{folder}/control")
+
+    def tell(event: str, details: str = "") -> None:
+        control.sendall(f'{{"event": "{event}", "rank": {rank}{details}}}\n'.encode())
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *ENDING})
+    launcher = os.getppid()
+    if not (child := os.fork()):
+        try:
+            become_rank(*start)
+        finally:
+            os._exit(127)
+    tell("rank-started", f', "pid": {child}, "wrapper": {os.getpid()}')
+    while True:
+        info = signal.sigwaitinfo({signal.SIGCHLD, *ENDING})
+        # mpirun signals our whole process group, and the lower number comes first: we hear of it before SIGCHLD.
+        if info.si_signo != signal.SIGCHLD and info.si_pid == launcher:
+            tell("rank-taken-down")
+        if info.si_signo != signal.SIGCHLD:
+            continue
+        pid, status = os.waitpid(child, os.WNOHANG)
+        if pid:
+            break
+    # We exit with 0 whatever the rank did, or mpirun would end the other ranks before they have reported.
+    tell("rank-ended", f', "status": {-os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)}')
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2] == "mpirun")
+    os._exit(0)

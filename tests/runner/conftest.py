@@ -1,0 +1,83 @@
+"""The tests use real mpirun, real containers and real binaries, and the user's own cache of toolchains and images.
+
+GPUMATRIX_TEST_RUNTIMES=host leaves Docker out. So does a machine where Docker does not answer, except in CI.
+"""
+
+import os
+import shutil
+import textwrap
+from functools import cache
+
+import pytest
+from harness import Gpumatrix
+
+from gpumatrix import paths
+from gpumatrix.environment.images import built_in
+from gpumatrix.errors import Unavailable
+from gpumatrix.runtime.docker import connect
+
+
+@cache
+def why_no_docker():
+    if "docker" not in os.environ.get("GPUMATRIX_TEST_RUNTIMES", "docker"):
+        return "GPUMATRIX_TEST_RUNTIMES leaves Docker out"
+    try:
+        connect()
+    except Unavailable as error:
+        if os.environ.get("CI"):
+            raise
+        return str(error)
+    return None
+
+
+@pytest.fixture(scope="session")
+def needs_docker():
+    if reason := why_no_docker():
+        pytest.skip(reason)
+
+
+@pytest.fixture(scope="session", params=["host", "docker"])
+def runtime(request):
+    if request.param == "docker":
+        request.getfixturevalue("builtin_image")
+    return request.param
+
+
+@pytest.fixture
+def gpumatrix(tmp_path_factory):
+    runner = Gpumatrix(tmp_path_factory.mktemp("gpumatrix"))
+    yield runner
+    runner.end_all()
+
+
+@pytest.fixture
+def project(tmp_path):
+    """Writes a manifest, and further files by keyword (`test_a_py` is test_a.py); returns the folder."""
+
+    def write(manifest, **files):
+        folder = tmp_path / "my próject"
+        folder.mkdir(exist_ok=True)
+        for name, text in {"gpumatrix_toml": manifest, **files}.items():
+            (folder / ".".join(name.rsplit("_", 1))).write_text(textwrap.dedent(text))
+        return folder
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def builtin_image(needs_docker, tmp_path_factory):
+    """Its tag, once it is built."""
+    folder = tmp_path_factory.mktemp("image")
+    (folder / "gpumatrix.toml").write_text('suites.s.launches = [{ name = "a", command = "true" }]')
+    result = Gpumatrix(folder)("run", "s", "--runtime", "docker")
+    assert result.code == 0, result
+    return built_in("cpp")[-1].tag
+
+
+@pytest.fixture(scope="session", autouse=True)
+def remove_our_build_trees(tmp_path_factory):
+    yield
+    for link in paths.cache().glob("trees/*/source"):
+        if link.is_symlink() and link.readlink().is_relative_to(tmp_path_factory.getbasetemp()):
+            shutil.rmtree(link.parent, ignore_errors=True)
+            link.parent.with_name(f"{link.parent.name}.lock").unlink(missing_ok=True)
