@@ -132,7 +132,40 @@ def build_parser() -> Parser:
     _add_running(shell)
     add_project(command("doctor", "doctor", "check this host, and say how to mend it"))
     _add_clean(command("clean", "clean", "show what the caches hold, prune them, and remove leftover containers"))
+    _add_repro(command("repro", "repro", "repeat a recorded failure"))
+    init = command("init", "init", "start a manifest for an existing project")
+    init.add_argument("-C", dest="folder", type=Path, metavar="DIR", default=argparse.SUPPRESS, help="the project")
+    init.add_argument("--kind", choices=["cmake", "pytest"], help="default: by what the folder holds")
+    command("schema", "schema", "print the manifest's JSON Schema")
+    _add_matrix(command("matrix", "matrix", "print a GitHub Actions job matrix"))
+    _add_report(command("report", "report", "merge results into one report, and fail if any is red or missing"))
     return parser
+
+
+def _add_repro(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("record", metavar="RECORD", help="a run.json, a results folder, a zip, or a GitHub run's URL")
+    parser.add_argument("--session", action="append", default=[], help="only this session of the record")
+    parser.add_argument("--only", metavar="LAUNCH", action="append", default=[], help="only this launch")
+    parser.add_argument("--here", action="store_true", help="use the working tree; exit 125 if it cannot be built")
+    parser.add_argument("--repeat", type=_checked(count(1, 99999).read), metavar="N", default=1, help="run N times")
+    parser.add_argument("--shell", action="store_true", help="open the environment instead of running")
+    parser.add_argument("-y", "--yes", action="store_true", help="accept the record's diff, image and variables")
+    parser.add_argument("--sm", type=_checked(read_sm), help="another SM than the recorded one")
+    add_project(parser)
+    _add_environment(parser)
+    parser.set_defaults(device=None, timeout_scale=None, out=Path("gpumatrix-results/repro"))
+
+
+def _add_matrix(parser: argparse.ArgumentParser) -> None:
+    _add_selection(parser, "*")
+    parser.add_argument("--labels", metavar="LIST", help="runner labels, with {sm} and {gpus} to fill in")
+    parser.add_argument("--runner-gpus", metavar="LIST", help="the GPU counts that runners have, such as 1,4,8")
+
+
+def _add_report(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="results, at any depth")
+    parser.add_argument("--expect", metavar="NAMES", action="append", default=[], help="sessions that must be there")
+    parser.add_argument("--out", type=Path, metavar="DIR", default=Path("gpumatrix-report"), help="default: %(default)s")
 
 
 def _add_clean(parser: argparse.ArgumentParser) -> None:

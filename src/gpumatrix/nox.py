@@ -1,0 +1,91 @@
+"""Registers a manifest's sessions with nox. Listing them needs only the standard library.
+
+    from gpumatrix.nox import register
+
+    register(__file__)
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import nox
+
+from gpumatrix.arguments import add_project, project_from
+from gpumatrix.errors import GpumatrixError
+from gpumatrix.manifest import FILE_NAME
+from gpumatrix.matrix import Session, expand
+from gpumatrix.paths import python_calling
+
+PR_SET_PDEATHSIG = 1
+
+
+def register(noxfile: str | os.PathLike[str] | None = None) -> None:
+    """Adds a session for each one of the gpumatrix.toml beside `noxfile`, or of the project that the arguments name."""
+    folder = Path(noxfile).resolve().parent if noxfile else Path.cwd()
+    given = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+    parser = argparse.ArgumentParser(prog="nox -s SESSION --", add_help=False, allow_abbrev=False)
+    add_project(parser)
+    arguments, _ = parser.parse_known_args(given)
+    # nox runs in the noxfile's folder, which is then where gpumatrix looks by itself.
+    elsewhere = folder != Path.cwd() and (folder / FILE_NAME).exists() and not hasattr(arguments, "folder")
+    if elsewhere:
+        arguments.folder = folder
+    try:
+        sessions = expand(project_from(arguments).manifest)
+    except GpumatrixError as error:
+        print(f"gpumatrix: error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    for session in sessions:
+        _add(session, ["-C", str(folder)] if elsewhere else [])
+
+
+def _add(session: Session, project: list[str]) -> None:
+    def run(nox_session: nox.Session) -> None:
+        _run(nox_session, [*project, "run", session.name, *nox_session.posargs])
+
+    launches = len(session.launches)
+    needs = f", up to {session.gpus} GPU{'s' * (session.gpus > 1)}" if session.gpus else ""
+    run.__doc__ = f"Not available: {session.unavailable}" if session.unavailable else f"{launches} launch{'es' * (launches > 1)}{needs}"
+    tags = [] if session.unavailable else list(session.tags)
+    nox.session(name=session.name, python=False, tags=tags, default=False)(run)
+
+
+def _run(session: nox.Session, arguments: list[str]) -> None:
+    """Not session.run: nox kills its child half a second after Ctrl-C, and does not pass SIGTERM on."""
+    from gpumatrix.bootstrap import python_with_dependencies
+
+    try:
+        python = python_with_dependencies(session.log)
+    except GpumatrixError as error:
+        session.error(str(error))
+    child = subprocess.Popen(
+        [*python_calling("gpumatrix.cli:main", python), *arguments],
+        env=os.environ | {"GPUMATRIX_BY_NOX": "1"},
+        preexec_fn=_end_with_parent(),
+    )
+    received: list[int] = []
+
+    def forward(number: int, _: object) -> None:
+        received.append(number)
+        child.send_signal(number)
+
+    before = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM)}
+    status = child.wait()
+    for number, handler in before.items():
+        signal.signal(number, handler)
+    if received:
+        sys.exit(128 + received[0])
+    if status:
+        session.error(f"gpumatrix exited with {status}")
+
+
+def _end_with_parent() -> "partial[int]":
+    """So that even SIGKILL to nox ends the run."""
+    import ctypes
+
+    return partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
