@@ -10,6 +10,9 @@ import torch.distributed as dist
 
 from engines.interface import Layout, Strategy
 
+# Some images turn TF32 on. It keeps 10 bits, far fewer than the float32 tolerance allows for.
+torch.set_float32_matmul_precision("highest")
+
 
 def on_gpu() -> bool:
     # When the runner says "gpu", a torch that cannot reach one must fail, not pass on the CPU.
@@ -17,11 +20,7 @@ def on_gpu() -> bool:
 
 
 def device() -> torch.device:
-    if not on_gpu():
-        return torch.device("cpu")
-    # TF32 keeps 10 bits, far fewer than the float32 tolerance allows for.
-    torch.set_float32_matmul_precision("highest")
-    return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu() else torch.device("cpu")
 
 
 @functools.cache

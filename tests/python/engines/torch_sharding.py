@@ -21,7 +21,7 @@ class Plan:
 
     # Parameter -> the dimension to split, or that and the sections packed into it, which are split one by one.
     cuts: dict[str, int | tuple[int, Callable[[Any], int | list[int]]]]
-    summed: str
+    summed: str  # A submodule, or "" for the module itself.
     divided: tuple[str, ...] = ()  # Attributes that count heads or features.
     heads: Callable[[Any], int] | None = None  # The module stays whole unless the ranks divide this number.
 
@@ -39,9 +39,10 @@ ATTENTION = Plan(
     "o_proj",
     heads=lambda m: m.config.num_key_value_heads,
 )
+GATED_MLP = Plan(_weights(0, "gate_proj", "up_proj") | _weights(1, "down_proj"), "")
 PLANS = {
     "LlamaAttention": ATTENTION,
-    "LlamaMLP": Plan(_weights(0, "gate_proj", "up_proj") | _weights(1, "down_proj"), ""),
+    "LlamaMLP": GATED_MLP,
     "MixtralAttention": ATTENTION,
     "MixtralExperts": Plan({"gate_up_proj": (1, lambda m: m.intermediate_dim), "down_proj": 2}, ""),
     "GPT2Attention": Plan(
