@@ -28,11 +28,13 @@ def main() -> None:
     parser.add_argument("--generator")
     args = parser.parse_args()
 
+    # The venv goes whenever gpumatrix starts a build afresh, as for --rebuild. Then cpp/build must go too.
+    clean = [] if args.venv.exists() else ["--clean"]
     python = make_venv(args.venv)
     os.environ["PIP_CONSTRAINT"] = (args.venv / "keep-torch.txt").as_uri()
-    jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(min(UPSTREAM_JOBS, len(os.sched_getaffinity(0))))
+    jobs = str(min(UPSTREAM_JOBS, len(os.sched_getaffinity(0))))
     flags = ["-a", f"{args.sm}-real", "-j", jobs, "--use_ccache", "--skip_building_wheel", *optional_flags(python)]
-    run(python, BUILD_WHEEL, *flags, *(["-G", args.generator] if args.generator else []))
+    run(python, BUILD_WHEEL, *flags, *clean, *(["-G", args.generator] if args.generator else []))
     run("cmake", "--build", "cpp/build", "--config", "Release", "--parallel", jobs, "--target", *test_targets())
     run(python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--editable", ".")
 

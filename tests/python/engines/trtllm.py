@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import workers
+from families import Checkpoint
+
 from engines import trtllm_tools
 from engines.interface import Engine, Layout, Model, Output, Sampling, Share, Strategy, Unsupported
-from families import Checkpoint
 
 if TYPE_CHECKING:
     from torch import Tensor

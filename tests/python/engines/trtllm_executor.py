@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from families import Checkpoint
 from mpi4py import MPI
 from tensorrt_llm.bindings import executor as tllm
 
 from engines.interface import Model, Output, Sampling
 from engines.trtllm_llm import load_tokenizer
 from engines.trtllm_tools import KV_CACHE_TOKENS, is_encoder_decoder, model_config
-from families import Checkpoint
 
 NO_END_TOKEN = -1
 

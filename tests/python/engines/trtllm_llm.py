@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from families import Checkpoint
 from tensorrt_llm import SamplingParams
 from tensorrt_llm._tensorrt_engine import LLM
 from tensorrt_llm.llmapi import KvCacheConfig
@@ -12,7 +13,6 @@ from transformers import AutoTokenizer
 
 from engines.interface import Iteration, Layout, Model, Output, Sampling
 from engines.trtllm_tools import KV_CACHE_TOKENS, model_folder
-from families import Checkpoint
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import tensorrt_llm
 import torch
+from families import Checkpoint
 from mpi4py import MPI
 from tensorrt_llm._ipc_utils import can_access_peer
 from tensorrt_llm.functional import AllReduceParams, AllReduceStrategy
@@ -14,7 +15,6 @@ from tensorrt_llm.runtime import Session
 
 from engines.interface import Layout, Share, Strategy, Unsupported
 from engines.trtllm_tools import MAX_BATCH, MAX_INPUT, MAX_OUTPUT, model_folder
-from families import Checkpoint
 
 WORLD = MPI.COMM_WORLD
 STRATEGIES = {

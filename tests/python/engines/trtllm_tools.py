@@ -12,10 +12,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import engines
-from engines.interface import Layout
 from families import Checkpoint
 from saved import fingerprint, reuse_or_make
+
+import engines
+from engines.interface import Layout
 
 MAX_BATCH, MAX_INPUT, MAX_OUTPUT = 8, 256, 256
 KV_CACHE_TOKENS = MAX_BATCH * (MAX_INPUT + MAX_OUTPUT)  # By default one model takes nearly all of a GPU's memory.

@@ -1,0 +1,1 @@
+extern "C" int ucxWrapperVersion() { return 1; }

@@ -1,0 +1,4 @@
+from tensorrt_llm import arguments, expect
+
+arguments(flags=["--clean"])
+expect("gpt")
