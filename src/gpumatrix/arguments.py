@@ -165,7 +165,9 @@ def _add_matrix(parser: argparse.ArgumentParser) -> None:
 def _add_report(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="results, at any depth")
     parser.add_argument("--expect", metavar="NAMES", action="append", default=[], help="sessions that must be there")
-    parser.add_argument("--out", type=Path, metavar="DIR", default=Path("gpumatrix-report"), help="default: %(default)s")
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", default=Path("gpumatrix-report"), help="default: %(default)s"
+    )
 
 
 def _add_clean(parser: argparse.ArgumentParser) -> None:

@@ -29,6 +29,8 @@ def python_with_dependencies(log: Callable[[str], None]) -> str:
             # virtualenv comes with nox, and works where the distribution has split ensurepip off.
             create = [sys.executable, "-m", "virtualenv", "--quiet", "--clear", "--no-periodic-update", str(folder)]
             if subprocess.call(create) or subprocess.call([python, "-m", "pip", "install", "--quiet", *requirements]):
-                raise Unavailable("cannot install gpumatrix's dependencies; check pip's index, or `pip install .` yourself")
+                raise Unavailable(
+                    "cannot install gpumatrix's dependencies; check pip's index, or `pip install .` yourself"
+                )
             finished.touch()
     return python

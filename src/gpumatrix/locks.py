@@ -100,7 +100,7 @@ class GpuLocks:
                 Lock(self.busy_file(uuid)).close()
         except OSError as error:
             raise Unavailable(
-                f"cannot lock GPUs in {folder}: {error.strerror}; set GPUMATRIX_LOCKS to a folder that all users may write"
+                f"cannot lock GPUs in {folder}: {error.strerror}; set GPUMATRIX_LOCKS to a folder open to all users"
             ) from None
 
     def busy_file(self, uuid: str) -> Path:

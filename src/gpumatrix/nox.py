@@ -1,8 +1,8 @@
 """Registers a manifest's sessions with nox. Listing them needs only the standard library.
 
-    from gpumatrix.nox import register
+from gpumatrix.nox import register
 
-    register(__file__)
+register(__file__)
 """
 
 import argparse
@@ -50,7 +50,11 @@ def _add(session: Session, project: list[str]) -> None:
 
     launches = len(session.launches)
     needs = f", up to {session.gpus} GPU{'s' * (session.gpus > 1)}" if session.gpus else ""
-    run.__doc__ = f"Not available: {session.unavailable}" if session.unavailable else f"{launches} launch{'es' * (launches > 1)}{needs}"
+    run.__doc__ = (
+        f"Not available: {session.unavailable}"
+        if session.unavailable
+        else f"{launches} launch{'es' * (launches > 1)}{needs}"
+    )
     tags = [] if session.unavailable else list(session.tags)
     nox.session(name=session.name, python=False, tags=tags, default=False)(run)
 

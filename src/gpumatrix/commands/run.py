@@ -9,6 +9,7 @@ from gpumatrix.commands.choosing import choose
 from gpumatrix.errors import ExitCode
 from gpumatrix.execution.run import Run
 from gpumatrix.options import Options
+from gpumatrix.reports import github
 from gpumatrix.reports.summary import summarise
 from gpumatrix.reports.terminal import Terminal, short_path
 from gpumatrix.results import Record, overall_exit_code
@@ -16,7 +17,7 @@ from gpumatrix.results import Record, overall_exit_code
 
 def main(arguments: Namespace) -> int:
     project, sessions = choose(arguments)
-    with Terminal() as terminal:
+    with github.guard(), Terminal() as terminal:
         if project.manifest.project.notice:
             terminal.say(project.manifest.project.notice)
         run = Run(project, sessions, options_from(arguments), terminal)
@@ -25,13 +26,15 @@ def main(arguments: Namespace) -> int:
         # With no launch to show, the error alone says it all.
         shown = [each for each in records if not each.error or any(launch.started for launch in each.launches)]
         terminal.say_all(summarise(shown, folders))
-    print_errors(records)
+        terminal.hand_over()
+        print_errors(records)
+    github.publish(records, folders, project.source)
     return overall_exit_code(records)
 
 
 def print_errors(records: list[Record]) -> None:
     errors = [record.error for record in records if record.error]
-    for record in (each for each in records if each.exit_code == ExitCode.ENVIRONMENT and not each.error):
+    for record in (each for each in records if each.exit_code == ExitCode.ENVIRONMENT):
         left_out = [launch for launch in record.launches if launch.left_out]
         if left_out:
             what = left_out[0].name + (f" and {len(left_out) - 1} more" if len(left_out) > 1 else "")

@@ -12,6 +12,7 @@ from pathlib import Path
 from docker.errors import APIError, NotFound
 
 import docker
+from gpumatrix.environment import images
 from gpumatrix.errors import BuildFailed
 
 LOCAL_TAG = "gpumatrix-base:local"
@@ -43,8 +44,8 @@ def provide(api: docker.APIClient, dockerfile: str, scratch: Path) -> str:
     archive = scratch / "base.tar"
     _merge(_download(scratch / "apt"), archive)
     name, version = LOCAL_TAG.split(":")
-    with archive.open("rb") as file:
-        api.import_image_from_stream(file, name, version)  # type: ignore[no-untyped-call]
+    api.import_image_from_file(str(archive), name, version)
+    images.mark_built(LOCAL_TAG)
     return LOCAL_TAG
 
 
@@ -96,6 +97,7 @@ def _download(folder: Path) -> list[Path]:
 
 def _merge(packages: list[Path], archive: Path) -> None:
     """The packages' files as one root file system, with /bin and /lib inside /usr."""
+    added: set[str] = set()  # Docker refuses a folder that comes twice
     with tarfile.open(archive, "w") as root:
         for package in packages:
             files = subprocess.run(["dpkg-deb", "--fsys-tarfile", package], capture_output=True, check=True).stdout
@@ -106,7 +108,9 @@ def _merge(packages: list[Path], archive: Path) -> None:
                     content = unpacked.extractfile(member) if member.isfile() else None
                     member.name = _under_usr(member.name)
                     member.linkname = _under_usr(member.linkname) if member.islnk() else member.linkname
-                    root.addfile(member, content)
+                    if member.name not in added:
+                        added.add(member.name)
+                        root.addfile(member, content)
         for name, text in _FILES.items():
             member = tarfile.TarInfo(name)
             member.size = len(text)

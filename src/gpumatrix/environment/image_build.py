@@ -95,8 +95,7 @@ def _make(api: docker.APIClient, recipe: Recipe, scratch: Path) -> None:
         for stage in stages[:-1] if NETWORK in text else ():
             with suppress(APIError):  # it holds the host's settings, and perhaps a password
                 api.remove_image(stage)
-    images.stamp(recipe.tag).parent.mkdir(parents=True, exist_ok=True)
-    images.stamp(recipe.tag).write_text(recipe.tag)
+    images.mark_built(recipe.tag)
 
 
 def _pack_toolchain(variant: str, scratch: Path) -> None:

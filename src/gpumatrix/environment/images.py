@@ -75,6 +75,10 @@ def stamp(tag: str) -> Path:
     return cache() / "images" / tag.replace("/", "_")
 
 
+def mark_built(tag: str) -> None:
+    write_whole(stamp(tag), tag)
+
+
 def mark_used(tag: str) -> None:
     if stamp(tag).exists():
         stamp(tag).touch()

@@ -74,7 +74,9 @@ def install_conda(specs: list[str], folder: Path, final: Path) -> None:
             gateway=rattler.Gateway(cache_dir=packages / "index", client=client),
             # Nothing may depend on this machine: the image must come out the same everywhere.
             virtual_packages=[
-                rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0"))
+                rattler.GenericVirtualPackage(
+                    rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
+                )
                 for name, version in (("__unix", "0"), ("__linux", "5.14"), ("__glibc", "2.34"))
             ],
         )

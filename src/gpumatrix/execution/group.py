@@ -167,7 +167,7 @@ async def _provide(context: Context, sessions: Sequence[SessionRun]) -> Environm
     inventory = context.host.inventory
     if on_gpu and environment.pinned and inventory.cuda < toolchain.CUDA:
         raise Unavailable(
-            f"driver {inventory.driver} runs CUDA {inventory.cuda}, and the pinned toolchain has CUDA {toolchain.CUDA}; "
+            f"driver {inventory.driver} runs CUDA {inventory.cuda}, and the pinned toolchain has {toolchain.CUDA}; "
             "update the driver to 580 or later, or use your own [image] or tools"
         )
     return environment

@@ -14,6 +14,7 @@ from gpumatrix.execution.jobs import fill_all, session_env, workspace_job
 from gpumatrix.execution.steps import run_step
 from gpumatrix.execution.workspace import Workspace, fixed_folders
 from gpumatrix.manifest import steps_in_order
+from gpumatrix.matrix import Launch
 from gpumatrix.paths import digest, read_state, write_whole
 from gpumatrix.placeholders import fill, fill_shell, used
 from gpumatrix.plan import Plan
@@ -38,10 +39,12 @@ def check_requirements(project: Project, plans: Iterable[Plan]) -> None:
     """Lists all that is missing at once, before anything is built."""
     missing: dict[Path, None] = {}
     for plan in plans:
-        names = steps_in_order(project.manifest, [name for launch in plan.launches for name in launch.needs])
-        owners = [*(project.manifest.prepare[name] for name in names), *plan.launches]
+        # Where nothing fits this host, what else is missing is worth knowing too.
+        launches = plan.launches or [each for each in plan.session.launches if each.name in plan.left_out]
+        names = steps_in_order(project.manifest, [name for launch in launches for name in launch.needs])
+        owners: list[Prepare | Launch] = [*(project.manifest.prepare[name] for name in names), *launches]
         values = fixed_folders(project) | plan.session.axes
-        for text in (text for owner in owners for text in owner.requires if used(text) <= values.keys()):  # type: ignore[attr-defined]
+        for text in (text for owner in owners for text in owner.requires if used(text) <= values.keys()):
             if not (path := project.source / fill(text, values)).exists():
                 missing[path if project.models or "{models}" not in text else Path(text)] = None
     if missing:

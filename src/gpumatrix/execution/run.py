@@ -110,7 +110,7 @@ class Run:
             filter=options.filter,
             timeout_scale=options.timeout_scale,
             image=options.image,
-            models=self._project.models and str(self._project.models),
+            models=str(self._project.models) if self._project.models else None,
         )
         machine = {"cores": str(host.cores), "memory": f"{round(host.memory / 1024)} GiB", "kernel": platform.release()}
         for session in self.sessions:
@@ -126,7 +126,8 @@ class Run:
     async def _run_groups(self, cleanup: ExitStack) -> None:
         groups = self._groups()
         if not self._options.build_only:
-            check_requirements(self._project, self._plans)
+            plans = [plan for plan in self._plans if plan.launches or not self._options.allow_skips]
+            check_requirements(self._project, plans)
         if not groups:
             return
         runtime, line = await in_thread(lambda: choose_runtime(self._options))

@@ -87,7 +87,7 @@ class SessionRun:
                 launch.reason = reason
         if self._options.filter is not None:
             _excuse_filtered(record.launches)
-        record.seconds, record.error = round(time.time() - record.started, 3), self.error and str(self.error)
+        record.seconds, record.error = round(time.time() - record.started, 3), str(self.error) if self.error else None
         record.exit_code = 128 + signal if signal else int(self._exit_code())
         ran = any(launch.status == "passed" or launch.failures for launch in record.launches)
         cut_short = any(launch.status == "cancelled" for launch in record.launches)

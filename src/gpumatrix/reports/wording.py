@@ -23,9 +23,8 @@ def duration(seconds: float) -> str:
 def headline(failure: Failure, ranks: list[int] | None = None) -> str:
     """Such as "assertion on rank 1 in Sum.Adds"."""
     ranks = ranks or ([] if failure.rank is None else [failure.rank])
-    return " ".join(
-        filter(None, (failure.cause, ranks and f"on {name_ranks(ranks)}", failure.test and f"in {failure.test}"))
-    )
+    who = f" on {name_ranks(ranks)}" if ranks else ""
+    return failure.cause + who + (f" in {failure.test}" if failure.test else "")
 
 
 def distinct_failures(launch: LaunchResult) -> list[tuple[Failure, list[int]]]:

@@ -43,7 +43,7 @@ class HostRuntime:
     async def provide(self, project: Project, sessions: Sequence[Session], variant: str, work: Worker) -> Environment:
         why = "as --toolchain asks"
         if self._choice != "pinned":
-            environment, missing = await in_thread(lambda: _on_path(project, sessions))
+            environment, missing = await in_thread(lambda: on_path(project, sessions))
             if not missing:
                 return environment
             why = f"because PATH lacks {', '.join(missing)}"
@@ -60,7 +60,7 @@ class HostRuntime:
         return Local(environment.env)
 
 
-def _on_path(project: Project, sessions: Sequence[Session]) -> tuple[Environment, list[str]]:
+def on_path(project: Project, sessions: Sequence[Session]) -> tuple[Environment, list[str]]:
     env = variables.matching(os.environ, (*_ALWAYS, *_FINDERS))
     programs, modules = requirements(project, sessions)
     found = {program: shutil.which(program) for program in sorted(programs)}
@@ -156,7 +156,8 @@ class Local:
             self._process.wait()
 
     def explain_loss(self, stderr: str, greeted: bool) -> str:
-        return f"the process that supervises the launches died{f' ({stderr})' if stderr else ''}; see `dmesg`, and run again"
+        why = f" ({stderr})" if stderr else ""
+        return f"the process that supervises the launches died{why}; see `dmesg`, and run again"
 
     def interact(self, argv: list[str], cwd: str, env: dict[str, str]) -> int:
         return subprocess.call(argv, cwd=cwd, env=self._env | env)

@@ -63,10 +63,10 @@ def _first_death(history: History) -> Found | None:
         return aborted
     # mpirun's own way of ending ranks can look like this, so a rank that vanished is blamed only for want of another.
     witnessed = [each for each in deaths if each[0]["status"] is not None]
-    if (crash := history.worker_crash()) and not any(each[0]["order"] < crash["order"] for each in witnessed):
-        if not deaths or witnessed:
-            message = f"a spawned worker crashed: {' '.join(crash['line'].split())}"
-            return Found(crash["order"], Failure("crash", message, None, crash["test"]))
+    crash = history.worker_crash()
+    if crash and (witnessed or not deaths) and all(each["order"] > crash["order"] for each, _ in witnessed):
+        message = f"a spawned worker crashed: {' '.join(crash['line'].split())}"
+        return Found(crash["order"], Failure("crash", message, None, crash["test"]))
     if not deaths or (not witnessed and history.launcher and (history.launcher["status"] or 0) > 0 and len(deaths) > 1):
         return None
     first, number = (witnessed or deaths)[0]
@@ -137,7 +137,7 @@ def contradiction(history: History, excused: bool) -> Failure | None:
     for number, rank in enumerate(history.ranks):
         if rank.ended and not rank.taken_down and (problem := _rank_contradiction(history, rank, fine)):
             return Failure("exit", problem, number, rank.test)
-    status = history.launcher and history.launcher["status"]
+    status = history.launcher["status"] if history.launcher else None
     if status == 0 and all(rank.ended and not rank.taken_down for rank in history.ranks):
         return None
     if status is None:
@@ -146,7 +146,9 @@ def contradiction(history: History, excused: bool) -> Failure | None:
         return Failure("crash", f"the launcher died of {_signal_name(-status)}", None, history.current_test())
     tail = "".join(each["tail"] for each in history.other["log"] if each["rank"] is None)
     blamed = [int(each) for each in re.findall(r"process rank (\d+)", tail) if int(each) < len(history.ranks)]
-    return Failure("exit", f"the launcher exited with status {status}", *blamed[:1], test=history.current_test())
+    return Failure(
+        "exit", f"the launcher exited with status {status}", next(iter(blamed), None), history.current_test()
+    )
 
 
 def _rank_contradiction(history: History, rank: Rank, fine: tuple[int, ...]) -> str | None:

@@ -8,8 +8,8 @@ OUT_OF_MEMORY = (
 
 _REMEDIES = {
     r"no kernel image": "The binary has no code for this GPU: run the session of its SM (`gpumatrix doctor` shows it).",
-    r"Duplicate GPU": "NCCL found two ranks on one GPU: raise the launch's `gpus`, or give each rank its own NCCL_HOSTID.",
-    OUT_OF_MEMORY: "Memory ran out: declare `gpu-memory` or more `gpus` on the launch, and look for other users of the GPU.",
+    r"Duplicate GPU": "NCCL found two ranks on one GPU: raise `gpus`, or give each rank its own NCCL_HOSTID.",
+    OUT_OF_MEMORY: "Memory ran out: declare `gpu-memory` or more `gpus`, and look for other users of the GPU.",
     r"/dev/shm|SIGBUS|Bus error|shared memory segment": (
         "/dev/shm may be too small: raise `shm-size` under [container], or enlarge it on the host."
     ),
@@ -18,8 +18,8 @@ _REMEDIES = {
     r"Read -1, expected": "Single-copy transfers were denied: allow ptrace, or set OMPI_MCA_smsc=^cma.",
     r"RLIMIT_MEMLOCK|max locked memory": "The locked-memory limit is too low for RDMA: set `ulimit -l unlimited`.",
     r"gpumatrix: cannot start": "Check the launch's program and `cwd`, and that the build or the image provides them.",
-    r"No module named pytest|unrecognized arguments: -n": "Install pytest, and pytest-xdist for `workers`, in the image.",
-    r"Read-only file system": 'The source is mounted read-only: write under {out}, or set source = "writable" in [project].',
+    r"No module named pytest|unrecognized arguments: -n": "Install pytest in the image, and xdist for `workers`.",
+    r"Read-only file system": 'The source is read-only: write under {out}, or set source = "writable" in [project].',
 }
 
 

@@ -1,0 +1,82 @@
+"""Arranges records into the grids and the timeline of report.html."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from gpumatrix.results import Case, LaunchResult, Record
+
+MOST_PASSED = 300  # rows of one launch; every case that did not pass has a row
+MOST_RANKS = 64
+
+
+@dataclass
+class Matrix:
+    columns: list[tuple[str | None, str | None]]  # SM, transport
+    spans: dict[str | None, int]  # the number of columns of each SM
+    rows: dict[tuple[str, str | None], dict[tuple[str | None, str | None], list[Record]]]  # by suite and family
+
+
+def matrix(records: list[Record]) -> Matrix:
+    def order(column: tuple[str | None, str | None]) -> tuple[int, str, str]:
+        return len((column[0] or "").rstrip("af")), column[0] or "", column[1] or ""  # 90 before 100
+
+    grid = Matrix(sorted({(record.sm, record.transport) for record in records}, key=order), defaultdict(int), {})
+    for sm, _ in grid.columns:
+        grid.spans[sm] += 1
+    for record in records:
+        row = grid.rows.setdefault((record.suite or record.session, record.family), {})
+        row.setdefault((record.sm, record.transport), []).append(record)
+    return grid
+
+
+@dataclass
+class CaseGrid:
+    ranks: list[int]
+    rows: list[tuple[Case, list[str]]]  # with its outcome on each of those ranks
+    more_cases: int
+    more_ranks: int
+
+
+def case_grid(launch: LaunchResult) -> CaseGrid:
+    """Failures first. Where there is no room for all, passed cases with figures and ranks that failed are kept."""
+    order = ("failed", "unfinished", "xfailed", "skipped", "passed")
+    cases = sorted(launch.cases, key=lambda case: (order.index(case.outcome), not case.properties))
+    shown = cases[: sum(case.outcome != "passed" for case in cases) + MOST_PASSED]
+    seen = {rank for case in cases for ranks in case.ranks.values() for rank in ranks}
+    failed = {rank for case in cases for rank in case.ranks.get("failed", ())}
+    ranks = sorted(sorted(seen, key=lambda rank: (rank not in failed, rank))[:MOST_RANKS])
+    rows = []
+    for case in shown:
+        outcomes = {rank: outcome for outcome in order for rank in case.ranks.get(outcome, ())}
+        rows.append((case, [outcomes.get(rank, "absent") for rank in ranks]))
+    return CaseGrid(ranks, rows, len(cases) - len(shown), len(seen) - len(ranks))
+
+
+@dataclass
+class Bar:
+    record: Record
+    launch: LaunchResult
+    left: float  # per cent of the timeline
+    width: float
+
+
+@dataclass
+class Timeline:
+    seconds: float
+    lanes: list[tuple[str, list[Bar]]]  # a GPU, a slot or the CPU; several where its launches overlap
+
+
+def timeline(records: list[Record]) -> Timeline:
+    ran = [(launch.started, record, launch) for record in records for launch in record.launches if launch.started]
+    ran.sort(key=lambda each: each[0])
+    seconds = max([0.001, *(started + launch.seconds - ran[0][0] for started, _, launch in ran)])
+    devices: dict[str, list[list[Bar]]] = defaultdict(list)
+    for started, record, launch in ran:
+        bar = Bar(record, launch, 100 * (started - ran[0][0]) / seconds, 100 * launch.seconds / seconds)
+        for lanes in (devices[name] for name in launch.gpus or ["CPU"]):
+            free = next((lane for lane in lanes if lane[-1].left + lane[-1].width <= bar.left + 0.1), None)
+            if free is None:
+                lanes.append(free := [])
+            free.append(bar)
+    names = sorted(devices, key=lambda name: (len(name), name))
+    return Timeline(seconds, [(name, lane) for name in names for lane in devices[name]])
