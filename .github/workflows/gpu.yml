@@ -1,0 +1,155 @@
+# Runs a manifest's sessions on self-hosted runners. Any repository may call it: see docs/github-actions.md.
+#
+# Inputs reach a step only as variables. `env -S` splits them into words, with quotes but without globs or commands.
+# `exec` makes gpumatrix the process that a cancel signals, and `2>&1` keeps errors inside its stop-commands.
+name: GPU sessions
+
+on:
+  workflow_call:
+    inputs:
+      select:
+        description: Sessions, narrowing and project options, as `gpumatrix list` takes them. Default is every session.
+        type: string
+        default: ""
+      options:
+        description: Further options of `gpumatrix run`, such as --runtime host.
+        type: string
+        default: ""
+      labels:
+        description: The runner's labels, with {sm} and {gpus} to fill in.
+        type: string
+        default: ""
+      runner-gpus:
+        description: The GPU counts that runners are labelled with.
+        type: string
+        default: ""
+      timeout-minutes:
+        description: For each job.
+        type: number
+        default: 360
+      submodules:
+        description: As for actions/checkout.
+        type: string
+        default: "false"
+      name:
+        description: Starts the artifacts' names. Give each call in one workflow its own.
+        type: string
+        default: gpumatrix
+    secrets:
+      token:
+        description: Reads the repository of this workflow, if that is private and not the caller's.
+        required: false
+
+permissions:
+  contents: read
+
+defaults:
+  run:
+    shell: bash
+
+jobs:
+  plan:
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    outputs:
+      matrix: ${{ steps.matrix.outputs.matrix }}
+      count: ${{ steps.matrix.outputs.count }}
+      sessions: ${{ steps.matrix.outputs.sessions }}
+    steps:
+      - &checkout
+        uses: actions/checkout@v6
+        with:
+          submodules: ${{ inputs.submodules }}
+          persist-credentials: false
+      - &fetch
+        name: Fetch gpumatrix at this workflow's commit
+        uses: actions/checkout@v6
+        with:
+          repository: ${{ job.workflow_repository }}
+          ref: ${{ job.workflow_sha }}
+          token: ${{ secrets.token || github.token }}
+          path: .gpumatrix-source
+          persist-credentials: false
+      - &install
+        name: Install gpumatrix
+        id: install
+        # Only the one program goes on PATH: the host runtime must still find the machine's own Python.
+        run: |
+          home="$RUNNER_TEMP/gpumatrix"
+          python3 -m venv "$home"
+          "$home/bin/pip" install --quiet ./.gpumatrix-source
+          rm -rf .gpumatrix-source
+          mkdir "$home/path"
+          ln -s ../bin/gpumatrix "$home/path"
+          echo "$home/path" >> "$GITHUB_PATH"
+      - name: Group the sessions into jobs
+        id: matrix
+        env:
+          SELECT: ${{ inputs.select }}
+          LABELS: ${{ inputs.labels }}
+          RUNNER_GPUS: ${{ inputs.runner-gpus }}
+        run: exec env -S "gpumatrix matrix $SELECT" --labels="$LABELS" --runner-gpus="$RUNNER_GPUS"
+
+  run:
+    name: ${{ matrix.name }}
+    needs: plan
+    # An empty matrix is an error, and a fork's code must not reach the runners.
+    if: >-
+      needs.plan.outputs.count != '0'
+      && (!github.event.pull_request || github.event.pull_request.head.repo.full_name == github.repository)
+      && (!github.event.workflow_run || github.event.workflow_run.head_repository.full_name == github.repository)
+    strategy:
+      fail-fast: false
+      matrix: ${{ fromJSON(needs.plan.outputs.matrix) }}
+    runs-on: ${{ matrix.labels }}
+    timeout-minutes: ${{ inputs.timeout-minutes }}
+    env:
+      GPUMATRIX_JOB: ${{ github.run_id }}-${{ github.run_attempt }}-${{ inputs.name }}-${{ strategy.job-index }}
+    steps:
+      - *checkout
+      - *fetch
+      - *install
+      - name: Run the sessions
+        env:
+          ARGUMENTS: ${{ matrix.arguments }}
+          OPTIONS: ${{ inputs.options }}
+        run: exec env -S "gpumatrix run $ARGUMENTS $OPTIONS" --device gpu --out "$RUNNER_TEMP/results" 2>&1
+      - name: Remove this job's containers
+        if: always() && steps.install.outcome == 'success'
+        run: exec gpumatrix clean --job "$GPUMATRIX_JOB"
+      - name: Upload the results
+        if: always()
+        uses: actions/upload-artifact@v7
+        with:
+          name: ${{ inputs.name }}-results-${{ strategy.job-index }}-${{ matrix.name }}-attempt-${{ github.run_attempt }}
+          path: ${{ runner.temp }}/results
+
+  report:
+    needs: [plan, run]
+    # Also after a cancel or a failed plan: a required check that is skipped counts as passed.
+    if: always() && (needs.plan.result != 'success' || needs.run.result != 'skipped')
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    steps:
+      - *fetch
+      - *install
+      - uses: actions/download-artifact@v8
+        with:
+          pattern: ${{ inputs.name }}-results-*
+          path: results
+      - name: Merge the results
+        env:
+          SESSIONS: ${{ needs.plan.outputs.sessions }}
+        run: exec gpumatrix report results --expect="$SESSIONS" --out report 2>&1
+      - name: Upload the report
+        if: always()
+        uses: actions/upload-artifact@v7
+        with:
+          name: ${{ inputs.name }}-report-attempt-${{ github.run_attempt }}
+          path: report
+      # An earlier attempt's results must not stand in for a job that died before its upload.
+      - name: Require that every job succeeded
+        if: needs.run.result != 'success'
+        run: |
+          echo "::error::Every session that reported is green, but a job failed or was cancelled."
+          exit 1

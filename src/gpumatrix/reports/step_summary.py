@@ -1,0 +1,78 @@
+"""A job's summary in Markdown. What comes from a record stands in a code span or a code block, and so stays text."""
+
+import re
+import shlex
+from collections.abc import Iterator
+
+from gpumatrix.reports.verdicts import conclusion, failed_launches, is_red, red_first, state, why_red
+from gpumatrix.reports.wording import distinct_failures, duration, figures, headline, outcome, printable
+from gpumatrix.results import LaunchResult, Record
+
+MOST_FAILURES = 5
+MOST_FIGURES = 12
+MARKS = {"passed": "✅", "failed": "❌", "skipped": "⏭️", "cancelled": "⚠️", "incomplete": "⚠️"}
+
+
+def blocks(records: list[Record], url: str | None) -> Iterator[str]:
+    """The failures, then every launch. The text may be cut after any block."""
+    ordered = red_first(records)
+    for record in filter(is_red, ordered):
+        yield from _failures(record, url)
+    yield f"## {conclusion(records) if len(records) > 1 else 'Launches'}\n\n"
+    yield "| session | launch | ranks | GPUs | time | result |\n| --- | --- | --: | --: | --: | --- |\n"
+    yield from (_row(record, launch) for record in ordered for launch in record.launches)
+    yield "\n"
+    for record in ordered:
+        if notes := list(_notes(record)):
+            yield f"Notes and figures of {_span(record.session)}:\n\n" + _block("\n".join(notes), lines=200)
+
+
+def _failures(record: Record, url: str | None) -> Iterator[str]:
+    yield f"## {MARKS[state(record)]} {_span(record.session)} {state(record)}\n\n"
+    if url and record.started:
+        yield _block(shlex.join(["gpumatrix", "repro", url, "--session", record.session]), language="sh")
+    if record.error or not failed_launches(record):
+        yield _block(record.error or why_red(record), lines=60)
+    for launch in failed_launches(record):
+        failures = distinct_failures(launch)
+        for failure, ranks in failures[:MOST_FAILURES]:
+            place = failure.file and f" at {_span(failure.file + (f':{failure.line}' if failure.line else ''))}"
+            text = "\n".join(filter(None, (failure.message, failure.remedy and f"remedy: {failure.remedy}")))
+            yield f"{_span(launch.name)}: {_span(headline(failure, ranks))}{place or ''}\n\n{_block(text)}"
+        if len(failures) > MOST_FAILURES:
+            yield f"{len(failures) - MOST_FAILURES} more failures of {_span(launch.name)} are in report.html.\n\n"
+        if launch.stacks:
+            yield _block("\n".join(group.summary for group in launch.stacks))
+        if failures and (tail := failures[0][0].log_tail):
+            yield f"<details><summary>The end of its log</summary>\n\n{_block(tail, lines=60)}</details>\n\n"
+
+
+def _row(record: Record, launch: LaunchResult) -> str:
+    time = duration(launch.seconds) if launch.started else ""
+    result = f"{MARKS[launch.status]} {_span(outcome(launch) or launch.status)}"
+    gpus = launch.started and (len(launch.gpus) if record.device == "gpu" else "CPU")
+    cells = (_span(record.session), _span(launch.name), launch.ranks or "", gpus or "", time, result)
+    return "| " + " | ".join(str(cell).replace("|", r"\|") for cell in cells) + " |\n"
+
+
+def _notes(record: Record) -> Iterator[str]:
+    yield from record.notes
+    for launch in record.launches:
+        yield from (f"{launch.name}: {line}" for line in (*launch.notes, *list(figures(launch))[:MOST_FIGURES]))
+
+
+def _span(text: str) -> str:
+    text = " ".join(printable(text[:300]).split()).replace("\\|", "\\ |") or "-"  # "\\|" would end a table's cell
+    ticks = _ticks(text, least=1)
+    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
+
+
+def _block(text: str, language: str = "text", lines: int = 20) -> str:
+    shown = "\n".join(line[:500] for line in text.split("\n")[:lines])
+    shown = printable(shown) + ("\n[shortened]" if shown != text else "")
+    ticks = _ticks(shown, least=3)
+    return f"{ticks}{language}\n{shown}\n{ticks}\n\n"
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
