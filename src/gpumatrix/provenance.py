@@ -15,9 +15,14 @@ from gpumatrix.variables import Secrets
 LARGEST_FILE = 1 << 20
 LARGEST_DIFF = 4 << 20
 MOST_FILES = 1000
-_PRIVATE_FILES = (".env*", "*.env", "*.pem", "*.key", "*.p12", "id_rsa*", "id_ed25519*", ".netrc", ".pypirc", ".npmrc")
+_PRIVATE_FILES = (
+    *(".env*", "*.env", ".netrc", ".pypirc", ".npmrc", ".git-credentials", ".htpasswd", ".secrets*", "*.tfvars"),
+    *("*.pem", "*.key", "*.p12", "*.pfx", "id_rsa*", "id_ecdsa*", "id_ed25519*"),
+    *("credentials", "credentials.json", "token", "*.token", "token.txt", "secrets.*ml", "secrets.json"),
+)
 _PRIVATE_TEXT = re.compile(
-    r"PRIVATE KEY-----|(token|secret|password|passwd|api_?key)[\"']?\s*[:=]\s*(\"[^\"\s]{6,}\"|'[^'\s]{6,}'|[\w/+=-]{12,}$)",
+    r"PRIVATE KEY-----|(token|secret|password|passwd|api_?key)[\"']?\s*[:=]\s*"
+    r"(\"[^\"\s]{6,}\"|'[^'\s]{6,}'|[\w/+=-]{12,}$)",
     re.IGNORECASE | re.MULTILINE,
 )
 
@@ -41,7 +46,7 @@ def describe_source(project: Project, secrets: Secrets) -> Source:
 
 def _diff(top: Path, changed: list[str], secrets: Secrets) -> tuple[str, list[str]]:
     """Uses an index and an object store of its own, so that nothing in the user's repository is written."""
-    wanted = [name for name in changed if _may_record(top / name, secrets)][:MOST_FILES]
+    wanted = [name for name in changed if _may_record(top, name, secrets)][:MOST_FILES]
     objects = top / os.fsdecode(git(top, "rev-parse", "--git-path", "objects") or b"").strip()
     with tempfile.TemporaryDirectory() as scratch:
         env = {
@@ -57,7 +62,8 @@ def _diff(top: Path, changed: list[str], secrets: Secrets) -> tuple[str, list[st
     return diff, sorted(set(changed) - set(wanted))[:MOST_FILES]
 
 
-def _may_record(path: Path, secrets: Secrets) -> bool:
+def _may_record(top: Path, name: str, secrets: Secrets) -> bool:
+    path = top / name
     if any(fnmatch(path.name, pattern) for pattern in _PRIVATE_FILES):
         return False
     if path.is_symlink() or not path.exists():
@@ -65,4 +71,7 @@ def _may_record(path: Path, secrets: Secrets) -> bool:
     if not path.is_file() or not os.access(path, os.R_OK) or path.stat().st_size > LARGEST_FILE:
         return False
     text = os.fsdecode(path.read_bytes())
-    return secrets.hide(text) == text and not _PRIVATE_TEXT.search(text)
+    suspects = {found[0] for found in _PRIVATE_TEXT.finditer(text)}
+    # What the commit holds already is no secret: a model's source is full of `eos_token = "..."`.
+    committed = os.fsdecode(git(top, "cat-file", "blob", f"HEAD:{name}") or b"") if suspects else ""
+    return secrets.hide(text) == text and all(each in committed and "KEY---" not in each for each in suspects)

@@ -1,0 +1,98 @@
+"""Runs one recorded session again, once or many times."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gpumatrix.commands.run import print_errors
+from gpumatrix.commands.shell import open_shell
+from gpumatrix.errors import Unavailable
+from gpumatrix.execution.group import Group
+from gpumatrix.execution.run import Run
+from gpumatrix.execution.session import SessionRun
+from gpumatrix.host import Host, inspect_host
+from gpumatrix.matrix import Session
+from gpumatrix.options import Options
+from gpumatrix.paths import cache
+from gpumatrix.plan import Plan, place
+from gpumatrix.project import Project
+from gpumatrix.reports.summary import summarise
+from gpumatrix.reports.terminal import Terminal, short_path
+from gpumatrix.repro import differences
+from gpumatrix.results import Record
+
+
+@dataclass
+class Attempts:
+    recorded: Record
+    project: Project
+    session: Session
+    options: Options
+    _compared: bool = False
+    _explained: bool = False
+
+    def check_host(self, terminal: Terminal) -> None:
+        """Shows how the GPUs differ, and refuses if no launch can run on them."""
+        host = inspect_host()
+        plan = place(self.project.manifest, self.session, host, self.options.device)
+        terminal.say_all(differences.of_host(self.recorded, host, plan))
+        if plan.left_out and not plan.launches and not self.options.build_only:
+            name, reason = next(iter(plan.left_out.items()))
+            # After the semicolon stands the remedy for `run`.
+            problem = reason.rpartition("; ")[0] or reason
+            raise Unavailable(
+                f"{self.session.name}/{name} does not fit this host: {problem}; {self._offers(host, plan)}"
+            )
+
+    def _offers(self, host: Host, plan: Plan) -> str:
+        offers = [f"--sm {sm} to build it for this GPU" for sm in sorted({gpu.sm for gpu in host.inventory.gpus})]
+        offers = [] if plan.gpus or plan.device == "cpu" else offers
+        if place(self.project.manifest, self.session, host, "cpu").launches:
+            offers.append("--device cpu to run it without a GPU")
+        if offers:
+            return f"use {', or '.join(offers)}"
+        return "use a host like the recorded one (--sm suits another GPU; --device cpu cannot run this launch)"
+
+    def repeat(self, times: int, out: Path) -> Iterator[Record]:
+        """Only the first attempt finds anything to build. An error or a signal ends the series."""
+        for number in range(1, times + 1):
+            with Terminal() as terminal:
+                if times > 1:
+                    terminal.say(f"\nattempt {number} of {times}", "bold")
+                record = self._attempt(out / f"attempt-{number}" if times > 1 else out, terminal, times == 1)
+            print_errors([record] if record.error else [])
+            yield record
+            if record.error or record.exit_code > 128:
+                return
+
+    def _attempt(self, out: Path, terminal: Terminal, alone: bool) -> Record:
+        async def visit(group: Group, session: SessionRun) -> None:
+            self._compare_once(session.record, terminal)
+            await group.run_session(session)
+
+        run = Run(self.project, [self.session], replace(self.options, out=out), terminal, visit)
+        (record,) = run.execute()
+        self._compare_once(record, terminal)  # a failed build has kept `visit` from being called
+        first_failure = record.verdict == "failed" and not self._explained
+        if (alone or first_failure) and any(launch.started for launch in record.launches):
+            self._explained = True
+            terminal.say_all(summarise([record], {record.session: short_path(run.sessions[0].folder)}))
+        return record
+
+    def shell(self) -> int:
+        statuses: list[int] = []
+
+        async def visit(group: Group, session: SessionRun) -> None:
+            self._compare_once(session.record, terminal)
+            statuses.append(await open_shell(group, session))
+
+        with Terminal() as terminal:
+            options = replace(self.options, out=cache() / "shell")
+            (record,) = Run(self.project, [self.session], options, terminal, visit).execute()
+        print_errors([] if statuses else [record])
+        return statuses[0] if statuses else record.exit_code
+
+    def _compare_once(self, now: Record, terminal: Terminal) -> None:
+        if not self._compared:
+            self._compared = True
+            terminal.say_all(differences.of_environment(self.recorded, now))

@@ -1,0 +1,65 @@
+"""Shows what a record brings that the repository does not vouch for, and uses it only if the user agrees."""
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+
+from gpumatrix.errors import UsageError
+from gpumatrix.reports.terminal import Terminal
+from gpumatrix.results import Record
+from gpumatrix.variables import HIDDEN
+
+
+class Consent:
+    def __init__(self, given: bool, terminal: Terminal) -> None:
+        self._given, self._terminal = given, terminal
+        self._accepted: list[list[str]] = [[]]  # the sessions of one run bring the same things
+
+    def require(self, lines: list[str]) -> None:
+        if lines in self._accepted:
+            return
+        self._terminal.say("The record brings the following, which can run any code as you:", "bold yellow")
+        for line in lines:
+            self._terminal.say(f"  {line}")
+        if not (self._given or _agrees()):
+            raise UsageError("nothing was run, as that needs your consent; if you trust what is shown, add --yes")
+        self._accepted.append(lines)
+
+
+def _agrees() -> bool:
+    if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
+        return False
+    try:
+        return input("Use it? [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        return False
+
+
+def known(env: dict[str, str]) -> dict[str, str]:
+    """Without the variables whose value was kept out of the record."""
+    return {name: value for name, value in env.items() if HIDDEN not in value}
+
+
+def recorded_models(record: Record) -> str | None:
+    models = record.settings.models
+    return models if models and os.path.isabs(models) and os.path.isdir(models) else None
+
+
+def brought(record: Record, arguments: Namespace) -> Iterator[str]:
+    """Leaves out what the user has replaced by an option, or has set to the same value."""
+    settings, own = record.settings, dict(arguments.env)
+    if settings.image and not arguments.image:
+        yield f"the image {settings.image}"
+    if recorded_models(record) and not arguments.models:
+        yield f"the models folder {settings.models!r}"
+    passed = {name: value for name, value in known(settings.passed_env).items() if os.environ.get(name) != value}
+    from_option = {name: value for name, value in known(settings.env).items() if name not in own}
+    for name, value in [*passed.items(), *from_option.items()]:
+        yield f"the variable {name}={value}".replace("\n", "\\n")
+    if record.source.diff and not arguments.here and record.source.kind != "bundled":
+        unreadable = (
+            ", some in binary form that cannot be read here" if "GIT binary patch" in record.source.diff else ""
+        )
+        yield f"uncommitted changes{unreadable}:"
+        yield from (f"| {line}" for line in record.source.diff.removesuffix("\n").split("\n"))

@@ -1,0 +1,133 @@
+"""Turns a record and the command line into the project, the session and the options of a run."""
+
+import os
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from gpumatrix.errors import UsageError, suggest
+from gpumatrix.execution.context import passed_variables
+from gpumatrix.manifest import FILE_NAME
+from gpumatrix.matrix import Selection, Session, expand, select
+from gpumatrix.options import Options
+from gpumatrix.paths import bundled
+from gpumatrix.project import Project, load_project
+from gpumatrix.reports.terminal import Terminal
+from gpumatrix.repro.checkout import repository_of, restored
+from gpumatrix.repro.consent import Consent, known, recorded_models
+from gpumatrix.repro.targets import Target
+from gpumatrix.results import Record, Source
+
+
+def find_source(source: Source, arguments: Namespace, consent: Consent, terminal: Terminal, cleanup: ExitStack) -> Path:
+    """The folder with the code to run: in the working tree, or in a restored copy."""
+    if source.kind == "bundled":
+        terminal.say_once("source: the reference project of this gpumatrix")
+        return bundled()
+    start = Path(arguments.source or getattr(arguments, "folder", None) or ".").expanduser().resolve()
+    if not start.is_dir():
+        raise UsageError(f"{str(start)!r} is not a folder; name a clone of the project with -C or --source")
+    repository = repository_of(start)
+    if arguments.here:
+        folder = repository / source.subfolder if repository else start
+        folder = folder if source.kind == "checkout" or os.path.exists(folder / FILE_NAME) else start
+        terminal.say_once(f"source: the working tree, {folder}")
+        return folder
+    if not source.commit:
+        raise UsageError(
+            "the record names no commit, as its project was not in git; use --here in the project's folder"
+        )
+    if not repository:
+        option = "--source" if source.kind == "checkout" else "-C"
+        raise UsageError(f"{start} is not in a git repository; run this in a clone of the project, or give {option}")
+    copy = cleanup.enter_context(restored(repository, source.commit, source.diff, consent, terminal))
+    terminal.say_once(f"source: commit {source.commit[:12]}{' and the diff' if source.diff else ''}, in {copy}")
+    if source.omitted:
+        names = ", ".join(map(repr, source.omitted[:10])) + (", ..." if len(source.omitted) > 10 else "")
+        terminal.say_once(f"the record omits the changes to {names} (private, too large, or in a submodule)")
+    folder = Path(os.path.realpath(copy / source.subfolder))
+    if not (folder.is_relative_to(copy) and os.path.isdir(folder)):
+        raise UsageError(f"commit {source.commit[:12]} has no folder {source.subfolder!r}; use --here in the project")
+    return folder
+
+
+def project_in(folder: Path, target: Target, arguments: Namespace) -> Project:
+    record = target.record
+    models = arguments.models or (Path(recorded) if (recorded := recorded_models(record)) else None)
+    checkout = folder if record.source.kind == "checkout" else None
+    project = load_project(folder, checkout, models, arguments.image or record.settings.image, arguments.waivers)
+    # The record's include those that came from --waivers.
+    waivers = tuple(dict.fromkeys(project.manifest.waivers + target.waivers))
+    return replace(project, manifest=replace(project.manifest, waivers=waivers))
+
+
+def session_in(project: Project, target: Target, sm: str | None) -> Session:
+    """Only names are taken from the record, and only where the manifest has them."""
+    manifest, record = project.manifest, target.record
+    sessions = {each.name: each for each in expand(manifest)}
+    if not (session := sessions.get(record.session)):
+        raise UsageError(f"{manifest.origin} has no session {record.session!r}; {suggest(record.session, sessions)}")
+    if sm and session.sm:  # any SM will do, also one that the suite does not list
+        axes = {"transport": session.transport, "family": session.family}
+        suite = replace(session.table, sm=(sm,), **{axis: (each,) for axis, each in axes.items() if each})  # type: ignore[arg-type]
+        (session,) = expand(replace(manifest, suites={session.suite: suite}))
+    names, declared = [each.name for each in target.launches], [each.name for each in session.launches]
+    for name in () if session.unavailable else names:
+        if name not in declared:
+            raise UsageError(f"{manifest.origin}: {session.name} has no launch {name!r}; {suggest(name, declared)}")
+    return select([session], Selection([session.name], only=names, filter=record.settings.filter))[0]
+
+
+def options_for(project: Project, target: Target, arguments: Namespace) -> Options:
+    """As recorded, except for what the command line sets."""
+    record, settings = target.record, target.record.settings
+    was_pinned = record.machine.get("environment", "").startswith("the pinned toolchain")
+    image = arguments.image or settings.image
+    where = ("--source" if record.source.kind == "checkout" else "-C", project.source)
+    chosen = [where, ("--models", project.models), ("--image", image)]
+    own_secrets = {name: os.environ[name] for name in settings.passed_env if name in os.environ}
+    return Options(
+        # None is Docker if it answers.
+        runtime=arguments.runtime or ("host" if record.runtime == "host" and not arguments.image else None),
+        device=arguments.device or ("gpu" if record.device == "gpu" else "cpu"),
+        toolchain="pinned" if was_pinned and arguments.toolchain == "auto" else arguments.toolchain,
+        filter=settings.filter,
+        env=known(settings.env) | dict(arguments.env),
+        passed_env=own_secrets | known(settings.passed_env),
+        seed=settings.seed or Options().seed,
+        timeout_scale=arguments.timeout_scale or settings.timeout_scale,
+        build_only=target.build_only and not arguments.shell,
+        image=image,
+        project_arguments=tuple(word for name, value in chosen if value for word in (name, str(value))),
+    )
+
+
+def departures(project: Project, session: Session, target: Target, options: Options) -> Iterator[str]:
+    """Where the launches will not get what they got then, or get more than the manifest says."""
+    record = target.record
+    yield from _variable_departures(project, record, options)
+    if record.settings.models and not project.models:
+        yield f"the recorded models folder {record.settings.models!r} is not here; --models names yours"
+    recorded = {launch.name: launch.ranks for launch in target.launches}
+    for launch in session.launches:
+        if launch.ranks != recorded[launch.name]:
+            yield f"{launch.name} had {recorded[launch.name]} ranks, and the manifest now gives it {launch.ranks}"
+    for waiver in dict.fromkeys(each for launch in session.launches for each in launch.waivers):
+        yield f"waiver: {waiver.action} {waiver.test or waiver.launch!r}: {waiver.reason!r}"
+
+
+def _variable_departures(project: Project, record: Record, options: Options) -> Iterator[str]:
+    settings, passed = record.settings, passed_variables(project.manifest, options.passed_env)
+    for name in sorted(settings.env.keys() - options.env.keys()):
+        yield f"{name} is secret, so its value is not in the record; give yours with --env {name}=VALUE"
+    for name in sorted(settings.passed_env.keys() - known(settings.passed_env).keys()):
+        remedy = "yours is used" if name in passed else "set yours"
+        yield f"{name} is secret, so its value is not in the record; {remedy}"
+    for name in sorted(known(settings.passed_env).keys() - passed.keys()):
+        yield f"the recorded {name} is left out, as the manifest's pass-env does not name it"
+    for name, value in passed_variables(project.manifest).items():
+        if name not in options.env and passed.get(name) != value:
+            what = "replaced by the recorded value" if name in passed else "left out, as the recorded run had none"
+            yield f"your {name} is {what}; --env {name}=VALUE overrides that"
