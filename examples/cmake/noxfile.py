@@ -1,0 +1,3 @@
+from gpumatrix.nox import register
+
+register(__file__)

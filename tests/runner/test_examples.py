@@ -1,0 +1,26 @@
+"""The projects in examples/, run as their users would."""
+
+import shutil
+import sys
+
+from harness import ROOT
+
+
+def test_cmake_through_its_noxfile(gpumatrix, runtime, tmp_path):
+    folder = shutil.copytree(ROOT / "examples/cmake", tmp_path / "cmake")
+    result = gpumatrix("-s", "ring", "--", "--runtime", runtime, program=[sys.executable, "-m", "nox"], cwd=folder)
+    assert result.code == 0, result
+    launches = result.launches("ring")
+    assert [case["ranks"] for case in launches["ranks-4"]["cases"]] == [{"passed": [0, 1, 2, 3]}] * 2
+    assert launches["ranks-2"]["status"] == "passed"
+
+
+def test_pytest_in_its_own_image(gpumatrix, runtime, tmp_path):
+    folder = shutil.copytree(ROOT / "examples/pytest", tmp_path / "pytest")
+    result = gpumatrix("run", "moments", "--runtime", runtime, cwd=folder)
+    assert result.code == 0, result
+    cases = {case["name"].partition("::")[2]: case["ranks"] for case in result.launches("moments")["ranks-3"]["cases"]}
+    assert cases["test_agrees_with_one_process[uneven]"] == {"passed": [0, 1, 2]}
+    if runtime == "docker":
+        assert result.record("moments")["machine"]["image"].startswith("gpumatrix-project-moments:")
+        assert cases["test_takes_arrays"] == {"passed": [0, 1, 2]}  # only that image has numpy
