@@ -4,6 +4,6 @@
 # therefore needs no network, and no proxy, mirror or certificate of the host can stay in the image.
 ARG BASE=debian:12.11-slim
 FROM ${BASE}
-ADD toolchain.tar /opt/gpumatrix/
 ENV PATH=/opt/gpumatrix/bin:/usr/local/nvidia/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+ADD toolchain.tar /opt/gpumatrix/

@@ -29,10 +29,11 @@ def execute(argv: Sequence[str]) -> int:
 
 
 def print_error(message: str) -> None:
+    from gpumatrix.reports.github import inert
     from gpumatrix.reports.wording import printable
 
     with suppress(OSError):
-        print(f"gpumatrix: error: {printable(message)}", file=sys.stderr, flush=True)
+        print(f"gpumatrix: error: {inert(printable(message))}", file=sys.stderr, flush=True)
 
 
 def main() -> NoReturn:

@@ -35,6 +35,11 @@ def narrow_gtest_filter(first: str, second: str) -> str:
     return ":".join(wanted) + ("-" + ":".join(unwanted) if unwanted else "")
 
 
+def may_select(gtest_filter: str, glob: str) -> bool:
+    """Whether some gtest name could match both. One with a colon is pytest's."""
+    return ":" not in glob and any(_intersection(wanted, glob) for wanted in _split(gtest_filter)[0])
+
+
 def _split(gtest_filter: str) -> tuple[list[str], list[str]]:
     wanted, _, unwanted = gtest_filter.partition("-")
     return [glob for glob in wanted.split(":") if glob] or ["*"], [glob for glob in unwanted.split(":") if glob]

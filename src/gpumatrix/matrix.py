@@ -50,6 +50,16 @@ class Launch:
         """The waiver that covers the whole launch."""
         return next((each for each in self.waivers if each.action == action and each.test is None), None)
 
+    @property
+    def skipped_tests(self) -> dict[str, str]:
+        """The reasons, by glob, of the waivers that may skip some of its tests."""
+        return {
+            each.test: each.reason
+            for each in self.waivers
+            if each.test and each.action == "skip"
+            if self.kind == "pytest" or (self.kind == "gtest" and globs.may_select(self.filter or "*", each.test))
+        }
+
     def as_json(self) -> dict[str, Any]:
         keys = {toml_name(each.name): getattr(self, each.name) for each in fields(self)}
         del keys["kind"], keys["program"]

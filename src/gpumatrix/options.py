@@ -15,6 +15,7 @@ class Options:
     fail_fast: bool = False
     filter: str | None = None
     env: dict[str, str] = field(default_factory=dict)
+    passed_env: dict[str, str] | None = None  # stands in for the caller's variables under pass-env
     seed: int = field(default_factory=lambda: random.randint(1, 99999))  # gtest's range
     timeout_scale: float = 1
     out: Path = Path("gpumatrix-results")

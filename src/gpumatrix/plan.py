@@ -7,6 +7,7 @@ from gpumatrix.gpus import Gpu
 from gpumatrix.host import Host
 from gpumatrix.manifest import steps_in_order
 from gpumatrix.matrix import Launch, Session
+from gpumatrix.placeholders import used
 from gpumatrix.tables import Manifest
 
 
@@ -27,11 +28,22 @@ class Plan:
         return tuple(gpu for gpu in self.gpus if gpu.memory >= memory)
 
 
+def build_axes(manifest: Manifest, session: Session) -> dict[str, str]:
+    """The axes that keep builds apart: the SM, and any other that [build] mentions."""
+    mentioned = used(manifest.build.run, manifest.build.env, manifest.build.inputs) if session.table.build else set()
+    return {axis: value for axis, value in session.axes.items() if axis == "sm" or axis in mentioned}
+
+
+def build_key(manifest: Manifest, session: Session) -> tuple[object, ...]:
+    """Sessions with the same key share an environment and a build."""
+    return (session.table.stage, session.table.build, *build_axes(manifest, session).items())
+
+
 def place(manifest: Manifest, session: Session, host: Host, device: str) -> Plan:
     """`device` is the value of --device."""
     fitting = () if device == "cpu" else tuple(gpu for gpu in host.inventory.gpus if gpu.runs(session.sm))
     wanted = [launch for launch in session.launches if not launch.waiver("skip")]
-    needs_gpus = any(_gpus_needed(manifest, launch) for launch in wanted)
+    needs_gpus = any(gpus_needed(manifest, launch) for launch in wanted)
     if fitting and (needs_gpus or device == "gpu"):
         plan = Plan(session, "gpu", fitting, host.inventory.problems)
     elif device == "gpu":
@@ -48,7 +60,8 @@ def place(manifest: Manifest, session: Session, host: Host, device: str) -> Plan
     return plan
 
 
-def _gpus_needed(manifest: Manifest, launch: Launch) -> int:
+def gpus_needed(manifest: Manifest, launch: Launch) -> int:
+    """By the launch or by its preparation."""
     steps = steps_in_order(manifest, launch.needs) if launch.needs else []
     return max([launch.gpus, *(manifest.prepare[name].gpus for name in steps)])
 
@@ -56,7 +69,7 @@ def _gpus_needed(manifest: Manifest, launch: Launch) -> int:
 def _cannot_hold(manifest: Manifest, plan: Plan, launch: Launch, host: Host, device: str) -> str | None:
     if launch.host_memory > host.memory:
         return f"needs {launch.host_memory} MiB of host memory, and this host has {host.memory}"
-    needed = _gpus_needed(manifest, launch)
+    needed = gpus_needed(manifest, launch)
     if not needed or (plan.device == "cpu" and manifest.project.cpu):
         return None
     if plan.device == "cpu":

@@ -86,7 +86,9 @@ class Gpumatrix:
             variables |= {"FAKE_GPUS": self.gpu_file, "PYTHONPATH": HERE / "fakes", "CUDA_VISIBLE_DEVICES": None}
         variables = {name: str(value) for name, value in (variables | (env or {})).items() if value is not None}
         logs = self.scratch / f"log-{len(self.started)}"
-        self.started.append(Started([*program, *arguments], out, logs, cwd=cwd or self.scratch, env=variables, **settings))
+        self.started.append(
+            Started([*program, *arguments], out, logs, cwd=cwd or self.scratch, env=variables, **settings)
+        )
         return self.started[-1]
 
     def set_gpus(self, gpus):

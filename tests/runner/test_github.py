@@ -189,10 +189,7 @@ def test_a_cancel_ends_the_ranks_and_still_gives_results(gpumatrix, project, tmp
     assert runner("report", "Merge the results").code == 1
 
 
-OLD_COMMAND = pytest.param("'a##[warning]x'", marks=pytest.mark.xfail(strict=True, reason="print_error lacks inert"))
-
-
-@pytest.mark.parametrize("select", ["$(touch ran)", "kv-90; touch ran", "kv-90 'open", OLD_COMMAND])
+@pytest.mark.parametrize("select", ["$(touch ran)", "kv-90; touch ran", "kv-90 'open", "'a##[warning]x'"])
 def test_a_bad_dispatch_input_fails_the_plan_and_stays_text(gpumatrix, project, select):
     runner = Runner(gpumatrix, project(MANIFEST))
     runner.context["inputs.select"] = select

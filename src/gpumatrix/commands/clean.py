@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from docker import APIClient
 from docker.errors import APIError, NotFound
 
+from docker import APIClient
 from gpumatrix.errors import Unavailable
 from gpumatrix.locks import entry_lock
 from gpumatrix.paths import cache

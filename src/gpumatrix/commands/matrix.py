@@ -10,9 +10,8 @@ from typing import Any
 from gpumatrix import globs
 from gpumatrix.commands.choosing import choose
 from gpumatrix.errors import UsageError
-from gpumatrix.execution.workspace import build_axes
-from gpumatrix.manifest import steps_in_order
 from gpumatrix.matrix import Session
+from gpumatrix.plan import build_axes, build_key, gpus_needed
 from gpumatrix.reports import github
 from gpumatrix.tables import Manifest
 
@@ -57,7 +56,7 @@ def _by_build(manifest: Manifest, sessions: list[Session]) -> list[list[Session]
         if all(launch.waiver("skip") for launch in session.launches):
             print(f"gpumatrix: {session.name} gets no job: every launch is waived", file=sys.stderr)
         else:
-            groups[session.table.stage, session.table.build, *build_axes(manifest, session).items()].append(session)
+            groups[build_key(manifest, session)].append(session)
     return list(groups.values())
 
 
@@ -67,7 +66,7 @@ def _job(
     suites, sm = list(dict.fromkeys(session.suite for session in sessions)), sessions[0].sm
     shown = suites if len(suites) <= 4 else [*suites[:3], f"{len(suites) - 3}more"]
     name = "-".join(["+".join(shown), *build_axes(manifest, sessions[0]).values()])
-    needed = max(_gpus_needed(manifest, session) for session in sessions)
+    needed = max(gpus_needed(manifest, each) for s in sessions for each in s.launches if not each.waiver("skip"))
     gpus = next((size for size in sizes if size >= needed), sizes[-1])
     if gpus < needed:
         then = "its ranks will share them" if manifest.project.share_gpus else "its larger launches will be left out"
@@ -81,11 +80,6 @@ def _job(
         "sessions": [session.name for session in sessions],
         "arguments": " ".join(map(_quote, _run_arguments(sessions, arguments))),
     }
-
-
-def _gpus_needed(manifest: Manifest, session: Session) -> int:
-    needs = [name for launch in session.launches if not launch.waiver("skip") for name in launch.needs]
-    return max([session.gpus, *(manifest.prepare[name].gpus for name in steps_in_order(manifest, needs))])
 
 
 def _run_arguments(sessions: list[Session], arguments: Namespace) -> list[str]:

@@ -24,7 +24,7 @@ def main(arguments: Namespace) -> int:
         records = run.execute()
         folders = {each.record.session: short_path(each.folder) for each in run.sessions}
         # With no launch to show, the error alone says it all.
-        shown = [each for each in records if not each.error or any(launch.started for launch in each.launches)]
+        shown = [each for each in records if not each.exit_code or any(launch.started for launch in each.launches)]
         terminal.say_all(summarise(shown, folders))
         terminal.hand_over()
         print_errors(records)

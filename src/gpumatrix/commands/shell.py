@@ -13,6 +13,7 @@ from gpumatrix.execution.group import Group
 from gpumatrix.execution.jobs import as_typed, launch_job
 from gpumatrix.execution.run import Run
 from gpumatrix.execution.session import SessionRun
+from gpumatrix.locks import using
 from gpumatrix.paths import cache
 from gpumatrix.reports.terminal import Terminal
 from gpumatrix.results import overall_exit_code
@@ -29,17 +30,16 @@ def main(arguments: Namespace) -> int:
     statuses: list[int] = []
 
     async def visit(group: Group, session: SessionRun) -> None:
-        statuses.append(await _open_shell(group, session))
+        statuses.append(await open_shell(group, session))
 
     # A folder of its own, so that the results that the user is looking into stay.
-    out = cache() / "shell"
-    with Terminal() as terminal:
+    with using(cache() / "scratch" / "shell") as out, Terminal() as terminal:
         records = Run(project, sessions, replace(options_from(arguments), out=out), terminal, visit).execute()
     print_errors([] if statuses else records)
     return statuses[0] if statuses else overall_exit_code(records)
 
 
-async def _open_shell(group: Group, session: SessionRun) -> int:
+async def open_shell(group: Group, session: SessionRun) -> int:
     plan, terminal = session.plan, group.context.terminal
     gpus = [gpu.uuid for gpu in plan.gpus]
     jobs = [launch_job(group.workspace, plan, each, session.folder, group.mpi_version, gpus) for each in plan.launches]

@@ -17,7 +17,7 @@ from gpumatrix.errors import BuildFailed
 
 LOCAL_TAG = "gpumatrix-base:local"
 _PACKAGES = ["base-files", "bash", "coreutils", "dash", "diffutils", "findutils", "grep", "gzip", "libc-bin"]
-_PACKAGES += ["make", "mawk", "netbase", "sed", "tar"]
+_PACKAGES += ["hostname", "mawk", "netbase", "sed", "tar", "util-linux"]
 _MERGED = ("bin", "sbin", "lib", "lib64")
 _FILES = {
     "etc/passwd": "root:x:0:0:root:/root:/bin/bash\n",

@@ -34,7 +34,7 @@ _DOCKERFILE = ".gpumatrix/Dockerfile"
 _BUILDKIT = re.compile(
     r"^#\s*syntax\s*=|^\s*RUN\s+--|^\s*(COPY|ADD)\s+.*--(link|chmod)|^\s*(RUN|COPY)\s+<<", re.MULTILINE
 )
-_UNUSED = re.compile(r"(share/(man|doc|info|locale)|[^/]+/sysroot/usr/(lib\w*|share)/(locale|i18n))/")
+_UNUSED = re.compile(r"(share/(man|doc|info|locale)|[^/]+/sysroot/usr/(lib\w*|share)/(locale|i18n))/|libexec/.*/cc1obj")
 
 
 def build(recipes: list[dict[str, Any]]) -> None:

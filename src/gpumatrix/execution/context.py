@@ -1,6 +1,7 @@
 """What all parts of one run share."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gpumatrix import variables
@@ -33,7 +34,7 @@ def transport_variables(manifest: Manifest) -> set[str]:
     return {name for transport in manifest.transports.values() for name in transport.env}
 
 
-def passed_variables(manifest: Manifest) -> dict[str, str]:
+def passed_variables(manifest: Manifest, env: Mapping[str, str] | None = None) -> dict[str, str]:
     """By pass-env. A variable that selects a transport is never the caller's to set."""
     never = (*variables.TEST_SELECTORS, *variables.OURS, *transport_variables(manifest))
-    return variables.matching(os.environ, manifest.project.pass_env, without=never)
+    return variables.matching(os.environ if env is None else env, manifest.project.pass_env, without=never)

@@ -82,7 +82,7 @@ def launch_job(
         # One seed for all ranks, or they would collect and shuffle their tests differently.
         **{"GPUMATRIX_SEED": seed, "PYTHONHASHSEED": seed, "GTEST_RANDOM_SEED": seed, "OMP_NUM_THREADS": "1"},
         **session_env(plan.session, plan.device, gpus),
-        **passed_variables(context.project.manifest),
+        **passed_variables(context.project.manifest, context.options.passed_env),
         **fill_all(launch.env, values),
         **context.options.env,
     }
@@ -95,17 +95,15 @@ def launch_job(
     escaped = {name: glob.escape(value) for name, value in values.items()}
     job["junit"] = [os.path.join(glob.escape(job["cwd"]), fill(each, escaped)) for each in launch.junit]
     job["skip"] = {
-        "(?:.*::)?" + globs.portable_regex(each.test): f"waived: {each.reason}"
-        for each in launch.waivers
-        if each.test and each.action == "skip"
+        "(?:.*::)?" + globs.portable_regex(test): f"waived: {reason}" for test, reason in launch.skipped_tests.items()
     }
     return job
 
 
 def _gtest(launch: Launch, values: Mapping[str, str], arguments: list[str]) -> list[str]:
     selected = launch.filter and fill(launch.filter, values)
-    if waived := [each.test for each in launch.waivers if each.test and each.action == "skip"]:
-        selected = globs.narrow_gtest_filter(selected or "*", "-" + ":".join(waived))
+    if launch.skipped_tests:
+        selected = globs.narrow_gtest_filter(selected or "*", "-" + ":".join(launch.skipped_tests))
     binary = os.path.join(values["build"], fill(launch.program, values))
     return [binary, *([f"--gtest_filter={selected}"] if selected else []), *arguments]
 

@@ -125,7 +125,7 @@ class Preparation:
                 job["env"] = {
                     **self._workspace.step_env(),
                     **session_env(step.plan.session, step.plan.device, devices),
-                    **passed_variables(self._project.manifest),
+                    **passed_variables(self._project.manifest, context.options.passed_env),
                     **fill_all(self._project.manifest.project.env | step.table.env, values),
                 }
                 for command in step.table.run:

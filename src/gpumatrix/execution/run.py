@@ -16,12 +16,11 @@ from gpumatrix.execution.durations import Durations
 from gpumatrix.execution.group import Group
 from gpumatrix.execution.prepare import check_requirements
 from gpumatrix.execution.session import SessionRun
-from gpumatrix.execution.workspace import build_axes
 from gpumatrix.host import inspect_host
 from gpumatrix.locks import GpuLocks
 from gpumatrix.matrix import Session
 from gpumatrix.options import Options
-from gpumatrix.plan import Plan, place
+from gpumatrix.plan import Plan, build_key, place
 from gpumatrix.project import Project
 from gpumatrix.provenance import describe_source
 from gpumatrix.reports import write_reports
@@ -32,6 +31,7 @@ from gpumatrix.runtime.agent import in_thread
 from gpumatrix.scheduler import Limits, Scheduler
 from gpumatrix.variables import Secrets
 
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 Visit = Callable[[Group, SessionRun], Awaitable[None]]
 
 
@@ -65,11 +65,16 @@ class Run:
     def execute(self) -> list[Record]:
         if self._project.check:
             self._project.check([plan.session for plan in self._plans])
-        asyncio.run(self._until_done_or_cancelled())
+        handlers = {number: signal.getsignal(number) for number in _ENDING}
+        try:
+            asyncio.run(self._until_done_or_cancelled())
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
         return [session.record for session in self.sessions]
 
     async def _until_done_or_cancelled(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in _ENDING:
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup
                 asyncio.get_running_loop().add_signal_handler(number, self._interrupt, number)
         with ExitStack() as cleanup:
@@ -106,7 +111,7 @@ class Run:
         settings = Settings(
             seed=options.seed,
             env=self._secrets.hide_env(options.env),
-            passed_env=self._secrets.hide_env(passed_variables(manifest)),
+            passed_env=self._secrets.hide_env(passed_variables(manifest, options.passed_env)),
             filter=options.filter,
             timeout_scale=options.timeout_scale,
             image=options.image,
@@ -152,12 +157,9 @@ class Run:
 
     def _groups(self) -> list[list[SessionRun]]:
         groups = defaultdict(list)
-        for each in self.sessions:
-            session = each.plan.session
-            if each.plan.launches:
-                groups[
-                    session.table.stage, session.table.build, *build_axes(self._project.manifest, session).items()
-                ].append(each)
+        for session in self.sessions:
+            if session.plan.launches:
+                groups[build_key(self._project.manifest, session.plan.session)].append(session)
         return list(groups.values())
 
     async def _run_group(self, context: Context, sessions: list[SessionRun], providing: asyncio.Lock) -> None:

@@ -10,16 +10,10 @@ from gpumatrix.execution.context import Context
 from gpumatrix.locks import using
 from gpumatrix.matrix import Session
 from gpumatrix.paths import cache, digest, write_whole
-from gpumatrix.placeholders import fill, used
+from gpumatrix.placeholders import fill
+from gpumatrix.plan import build_axes
 from gpumatrix.project import Project
 from gpumatrix.runtime.base import Bind, Environment
-from gpumatrix.tables import Manifest
-
-
-def build_axes(manifest: Manifest, session: Session) -> dict[str, str]:
-    """The axes that keep builds apart: the SM, and any other that [build] mentions."""
-    mentioned = used(manifest.build.run, manifest.build.env, manifest.build.inputs) if session.table.build else set()
-    return {axis: value for axis, value in session.axes.items() if axis == "sm" or axis in mentioned}
 
 
 def fixed_folders(project: Project) -> dict[str, str]:

@@ -72,12 +72,15 @@ def _add_result(element: Element, case: Case, failures: list[Failure], launch: L
 
 def _add_launch_case(suite: Element, record: Record, launch: LaunchResult, failures: list[Failure]) -> None:
     """What belongs to no test needs a case too, or a reader of this file alone would see green."""
-    if not failures and (launch.status in ("passed", "failed") or (launch.status == "skipped" and launch.cases)):
+    unfinished = launch.status == "cancelled" or (
+        not launch.started and (record.error or (launch.left_out and record.exit_code))
+    )
+    if not (failures or unfinished or (launch.status == "skipped" and not launch.cases)):
         return
     element = _add(suite, "testcase", name="(launch)", classname=suite.get("name"), time="0")
     if failures:
         _add_failure(element, failures, launch)
-    elif launch.status == "cancelled" or (launch.left_out and record.exit_code):
+    elif unfinished:
         _add(element, "error", record.error, type="incomplete", message=launch.reason)
     else:
         _add(element, "skipped", message=launch.reason)

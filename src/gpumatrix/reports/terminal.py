@@ -68,7 +68,8 @@ class Terminal:
     def hand_over(self) -> None:
         """Stops redrawing, so that something else can use the terminal."""
         if self._live:
-            self._live.stop()
+            with suppress(OSError):
+                self._live.stop()
 
     def say(self, text: str, style: str = "") -> None:
         with suppress(OSError):  # a closed pipe or terminal must not keep us from cleaning up

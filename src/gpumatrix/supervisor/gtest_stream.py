@@ -1,13 +1,14 @@
 """Turns what gtest sends to --gtest_stream_result_to into events.
 
 The stream does not tell a skip from a failure: both send a message and `passed=0`. So a message counts as a failure
-at once only in gtest's own wording, and the end of the suite, which does tell, settles the rest.
+at once only by the macro on its source line or by gtest's own wording. The end of the suite, which does tell, and
+the XML report settle the rest.
 """
 
 from __future__ import annotations
 
 import re
-from typing import Iterator
+from typing import Callable, Iterator
 
 from .protocol import Event, shorten
 
@@ -16,6 +17,7 @@ _FAILURE = re.compile(
     r"|(Unknown )?C\+\+ exception |Actual function call count |\s*(Unexpected|Uninteresting) mock function call"
     r"|Mock function called more times|.{1,2000}? evaluates to false, where\n)"
 )
+_ASSERTION = re.compile(r"\b((ASSERT|EXPECT)_PRED_FORMAT\d|GTEST_(NON)?FATAL_FAILURE_)\(")
 _ESCAPE = re.compile(rb"%([0-9A-Fa-f]{2})")
 
 
@@ -30,7 +32,8 @@ def _fields(line: bytes) -> dict[str, str]:
 
 
 class GtestStream:
-    def __init__(self) -> None:
+    def __init__(self, source_line: Callable[[str, int], str]) -> None:
+        self.source_line = source_line
         self.suite = ""
         self.test: str | None = None
         self.problems = 0  # in this test
@@ -66,7 +69,9 @@ class GtestStream:
             return
         details = {"test": self.test, "message": shorten(message.strip()), "file": fields.get("file") or None}
         problem = {**details, "line": int(line) if line.isdigit() else None}
-        if not _FAILURE.match(message):
+        code = self.source_line(fields.get("file", ""), int(line)) if line.isdigit() else ""
+        skips, asserts = "GTEST_SKIP" in code, _ASSERTION.search(code)
+        if not (asserts if bool(asserts) != skips else _FAILURE.match(message)):
             self.unclear = self.unclear or problem
         elif self.problems < 5:
             self.problems += 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import json
+import linecache
 import marshal
 import os
 import socket
@@ -131,13 +132,18 @@ class Ranks:
         return f"{self.scratch}/{name}"
 
     def _gtest(self, rank: int) -> Reader:
-        stream = GtestStream()
+        stream = GtestStream(self._source_line)
 
         def on_line(line: bytes) -> None:
             for event in stream.feed(line):
                 self.emit(rank=rank, **event)
 
         return by_line(on_line)
+
+    def _source_line(self, file: str, line: int) -> str:
+        with suppress(SyntaxError, ValueError):  # not UTF-8
+            return linecache.getline(os.path.join(self.job["cwd"], file), line)
+        return ""
 
     def _pytest(self, rank: int, line: bytes) -> None:
         with suppress(ValueError):  # a rank may die in the middle of a line

@@ -28,7 +28,7 @@ def take(ranks: dict[int, int | None], scratch: str, folder: str, env: dict[str,
     """Yields an event for each stack, and None whenever the caller should wait a moment. `ranks` is by pid."""
     programs = {pid: name for pid in ranks if (name := _program(pid)) and name not in _HELPERS}
     pids = list(programs)[:MOST_PROCESSES]
-    listening = [pid for pid in pids if os.path.exists(f"{scratch}/python-{pid}")]
+    listening = [pid for pid in pids if os.path.exists(f"{scratch}/python-{pid}") and _catches(pid, PYTHON_SIGNAL)]
     processes.send(listening, PYTHON_SIGNAL)
     for _ in range(20):
         yield None
@@ -61,6 +61,12 @@ def _program(pid: int) -> str | None:
         return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
     except OSError:
         return None
+
+
+def _catches(pid: int, number: int) -> bool:
+    """A Python that is shutting down has dropped its handler, and the signal would kill it."""
+    mask = re.search(r"^SigCgt:\s*(\w+)", _read(f"/proc/{pid}/status"), re.MULTILINE)
+    return not mask or bool(int(mask[1], 16) >> (number - 1) & 1)
 
 
 def _read(path: str) -> str:
@@ -96,7 +102,8 @@ def _run_all(commands: dict[str, list[str]], env: dict[str, str]) -> Iterator[No
 def _native_frames(text: str) -> list[list[str]]:
     """The main thread as [function, place], innermost first. The place is file:line where that is known."""
     found = _NATIVE.findall(text.partition(_THREADS)[0])
-    return [[function[:200], os.path.basename(line or library)] for function, line, library in found]
+    places = ("libc" if re.search(r"sysdeps/|^\./nptl/", line) else line or library for _, line, library in found)
+    return [[frame[0][:1000], os.path.basename(place)] for frame, place in zip(found, places)]
 
 
 def _python(text: str) -> list[list[str]]:

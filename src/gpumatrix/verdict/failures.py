@@ -144,11 +144,12 @@ def contradiction(history: History, excused: bool) -> Failure | None:
         return Failure("exit", "some ranks never finished", None, history.current_test())
     if status < 0:
         return Failure("crash", f"the launcher died of {_signal_name(-status)}", None, history.current_test())
-    tail = "".join(each["tail"] for each in history.other["log"] if each["rank"] is None)
-    blamed = [int(each) for each in re.findall(r"process rank (\d+)", tail) if int(each) < len(history.ranks)]
-    return Failure(
-        "exit", f"the launcher exited with status {status}", next(iter(blamed), None), history.current_test()
-    )
+    for event in history.seen["unfinalized"]:
+        rank = int(re.findall(r"process rank (\d+)", event["line"])[0])
+        return Failure(
+            "exit", "exited without MPI_Finalize, the launcher says", rank if rank < len(history.ranks) else None
+        )
+    return Failure("exit", f"the launcher exited with status {status}", None, history.current_test())
 
 
 def _rank_contradiction(history: History, rank: Rank, fine: tuple[int, ...]) -> str | None:

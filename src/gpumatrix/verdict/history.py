@@ -18,6 +18,7 @@ WATCHED = {
     "signal": r"exited on\s+signal \d+",
     "worker-signal": r"\*\*\* Process received signal \*\*\*",
     "abort": r"MPI_ABORT was invoked on rank \d+",
+    "unfinalized": r"due to process rank \d+ with PID \d+ on\s+node \S+ exiting",
     "no-ctest": r"No tests were found!!!",
     "no-gtest": r"\[  PASSED  \] 0 tests",
     "no-pytest": r"no tests ran in \d",

@@ -67,14 +67,12 @@ def _nothing_ran(history: History, merged: list[Case]) -> Failure | None:
         started = launch.kind == "command" or any(rank.tests_started for rank in history.ranks)
         empty = f"{selected} selects no test" if started else "the program ended before its tests; check `args`"
         return Failure("nothing-ran", f"no case passed: {_skips(merged) or empty}")
-    waived = [each.test for each in launch.waivers if each.test and each.action == "skip"]
     for pattern in launch.must_pass:
         concerned = [case for case in merged if globs.matches_case(pattern, case.name)]
         if any(case.outcome in ("passed", "xfailed") for case in concerned):
             continue
-        if not any(
-            globs.matches_case(glob, name) for glob in waived for name in (pattern, *(c.name for c in concerned))
-        ):
+        names = [pattern, *(case.name for case in concerned)]
+        if not any(globs.matches_case(glob, name) for glob in launch.skipped_tests for name in names):
             why = _skips(concerned) or "no case has such a name"
             return Failure("nothing-ran", f"must-pass {pattern!r} matches no case that passed: {why}")
     if launch.expect and not history.seen["expect"]:
@@ -113,14 +111,11 @@ def _explain(history: History, result: LaunchResult) -> None:
 def _apply_test_waivers(history: History, found: list[Failure], result: LaunchResult) -> list[Failure]:
     """The failures that no waiver expects. Only an assertion can be expected: a crash or a hang loses other tests."""
     expected: set[str | None] = set()
+    _note_skipped(history.launch, result)
     for waiver in history.launch.waivers:
-        if waiver.test is None:
+        if waiver.test is None or waiver.action != "xfail":
             continue
-        concerned = [case for case in result.cases if globs.matches_case(waiver.test, case.name)]
-        if waiver.action == "skip":
-            _note_skipped(history.launch, waiver, concerned, result)
-            continue
-        for case in concerned:
+        for case in (case for case in result.cases if globs.matches_case(waiver.test, case.name)):
             if case.outcome == "passed":
                 result.notes.append(f"{case.name} passed, but a waiver expects it to fail: {waiver.reason}")
             elif case.outcome == "failed" and not history.stopped and _only_assertions(found, case.name):
@@ -134,12 +129,12 @@ def _only_assertions(found: list[Failure], test: str) -> bool:
     return all(failure.cause == "assertion" for failure in found if failure.test == test)
 
 
-def _note_skipped(launch: Launch, waiver: Waiver, concerned: list[Case], result: LaunchResult) -> None:
-    """gtest never sees a waived test, so the waiver's glob stands in for it."""
-    if launch.kind == "gtest" and waiver.test:
-        result.cases.append(Case(waiver.test, "skipped", message=f"waived: {waiver.reason}"))
-    if launch.kind == "gtest" or (launch.kind == "pytest" and concerned):
-        result.notes.append(f"{waiver.test} is skipped by a waiver: {waiver.reason}")
+def _note_skipped(launch: Launch, result: LaunchResult) -> None:
+    for glob, reason in launch.skipped_tests.items():
+        if launch.kind == "gtest":  # gtest never sees a waived test, so the glob stands in for it
+            result.cases.append(Case(glob, "skipped", message=f"waived: {reason}"))
+        if any(globs.matches_case(glob, case.name) for case in result.cases):
+            result.notes.append(f"{glob} is skipped by a waiver: {reason}")
 
 
 def _apply_launch_waiver(launch: Launch, result: LaunchResult) -> None:

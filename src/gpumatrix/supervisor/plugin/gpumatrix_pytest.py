@@ -5,10 +5,12 @@ It lies alone in its folder, because that folder goes on the ranks' PYTHONPATH.
 
 from __future__ import annotations
 
+import atexit
 import faulthandler
 import json
 import os
 import re
+import signal
 import socket
 from contextlib import suppress
 from typing import Any, Generator
@@ -18,10 +20,11 @@ import pytest
 SETTINGS = json.loads(os.environ["GPUMATRIX_PYTEST"])
 WORKER = os.environ.get("PYTEST_XDIST_WORKER")
 
-_stacks = open(f"{SETTINGS['scratch']}/python-{os.getpid()}", "w")  # noqa: SIM115
+_stacks = os.open(f"{SETTINGS['scratch']}/python-{os.getpid()}", os.O_WRONLY | os.O_CREAT, 0o600)
 faulthandler.register(SETTINGS["signal"], file=_stacks, all_threads=True)
 
 _connection = socket.socket(socket.AF_UNIX)
+atexit.register(_connection.close)
 _owner = os.getpid()
 if not WORKER:
     _connection.connect(SETTINGS["socket"])
@@ -37,7 +40,7 @@ def tell(event: str, **details: Any) -> None:
         _connection.sendall(json.dumps({"event": event, **details}).encode() + b"\n")
 
 
-def tell_problem(report: Any, cause: str = "assertion") -> None:
+def tell_problem(report: Any) -> None:
     crash = getattr(report.longrepr, "reprcrash", None)
     # The line of the test itself, not that of the library in which the error arose.
     entries = getattr(getattr(report.longrepr, "reprtraceback", None), "reprentries", [])
@@ -47,7 +50,7 @@ def tell_problem(report: Any, cause: str = "assertion") -> None:
     message = (crash.message if crash else errors or text)[:8000]
     tell(
         "problem",
-        cause=cause,
+        cause="assertion",
         test=report.nodeid or None,
         message=message,
         details=text,
@@ -95,16 +98,23 @@ class Reporter:
         result = self.results[report.nodeid]
         result["seconds"] += report.duration
         result["properties"].update({str(name): str(value)[:200] for name, value in report.user_properties})
-        worker_died = report.when == "???"
-        if report.failed:
+        if report.when == "???":  # xdist's word for a worker that died
+            self._tell_death(report)
+        elif report.failed:
             result["outcome"] = "failed"
-            tell_problem(
-                report, "assertion" if not worker_died else "crash" if (self.worker_status or -1) < 0 else "exit"
-            )
+            tell_problem(report)
         elif result["outcome"] != "failed" and (report.skipped or (report.passed and report.when == "call")):
             result.update(outcome=report.outcome, message=_skip_reason(report) if report.skipped else "")
-        if worker_died:
-            self.pytest_runtest_logfinish(report.nodeid)
+
+    def _tell_death(self, report: Any) -> None:
+        status = self.worker_status
+        if status is not None and status >= 0:
+            cause, how = "exit", f"exited with status {status}"
+        else:
+            cause, how = "crash", f"died of {signal.Signals(-status).name}" if status and status > -32 else "died"
+        tell("problem", cause=cause, test=report.nodeid, message=f"the xdist worker {how} in the middle of the test")
+        self.results[report.nodeid]["outcome"] = "failed"
+        self.pytest_runtest_logfinish(report.nodeid)
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
         if nodeid in self.results:

@@ -1,0 +1,12 @@
+cmake_minimum_required(VERSION 3.24)
+project(more_faults CXX)
+set(CMAKE_CXX_STANDARD 17)
+find_package(MPI REQUIRED COMPONENTS CXX)
+find_package(GTest REQUIRED)
+add_executable(more_faults more_faults.cpp)
+target_compile_options(more_faults PRIVATE -g -O0)
+target_link_libraries(more_faults PRIVATE MPI::MPI_CXX GTest::gtest)
+
+enable_testing()
+add_test(NAME works COMMAND true)
+add_test(NAME breaks COMMAND false)

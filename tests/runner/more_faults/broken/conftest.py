@@ -1,0 +1,1 @@
+raise ImportError("no libcudart here")

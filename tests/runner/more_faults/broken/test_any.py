@@ -1,0 +1,2 @@
+def test_never_reached():
+    assert __name__

@@ -1,0 +1,1 @@
+<testsuite><testcase classname="old" name="passes"/><testcase classname="old" name="too"/></testsuite>

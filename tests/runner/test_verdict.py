@@ -1,0 +1,153 @@
+"""Properties of the pure verdict, on event streams as the supervisor writes them."""
+
+import tempfile
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpumatrix.manifest import parse_manifest
+from gpumatrix.matrix import expand
+from gpumatrix.supervisor.protocol import Emitter
+from gpumatrix.verdict import History, judge
+
+seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
+KINDS = st.sampled_from(["gtest", "pytest"])
+
+
+def launch_of(kind, ranks):
+    manifest = parse_manifest({"suites": {"s": {"launches": {"name": "a", kind: "t", "ranks": ranks}}}}, "test")
+    return expand(manifest)[0].launches[0]
+
+
+def rank_events(rank, outcomes):
+    yield {"event": "rank-started", "rank": rank}
+    yield {"event": "tests-started", "rank": rank}
+    for number, outcome in enumerate(outcomes):
+        test = {"rank": rank, "test": f"S.t{number}"}
+        yield {"event": "test-started", **test}
+        if outcome == "failed":
+            yield {"event": "problem", "cause": "assertion", "message": "no", **test}
+        yield {"event": "test-ended", "outcome": outcome, "seconds": 0, "message": "", **test}
+    yield {"event": "tests-ended", "rank": rank}
+    yield {"event": "rank-ended", "rank": rank, "status": int("failed" in outcomes)}
+
+
+def events_of(table, random=None):
+    """`table` has a row of outcomes for each rank."""
+    pending = [list(rank_events(rank, outcomes)) for rank, outcomes in enumerate(table)]
+    events = []
+    while pending := [each for each in pending if each]:
+        events.append((random.choice(pending) if random else pending[0]).pop(0))
+    events.append({"event": "launcher-ended", "status": 0})
+    for rank, outcomes in enumerate(table):
+        for number, outcome in enumerate(outcomes):
+            events.append(
+                {"event": "case", "rank": rank, "test": f"S.t{number}", "outcome": outcome, "seconds": 0, "message": ""}
+            )
+        events.append({"event": "report", "rank": rank, "error": None})
+    return events
+
+
+def stream_of(events):
+    with tempfile.TemporaryFile() as file:
+        emit = Emitter(file.fileno())
+        emit.start = float("inf")
+        for event in events:
+            emit(**{"t": 0, **event})
+        emit.finish()
+        file.seek(0)
+        return file.read()
+
+
+def history_of(kind, ranks, stream):
+    history = History(launch_of(kind, ranks))
+    for line in stream.split(b"\n")[:-1]:
+        history.feed(line)
+    return history
+
+
+def tables(outcomes):
+    rows = st.integers(1, 4).flatmap(
+        lambda tests: st.lists(st.lists(outcomes, min_size=tests, max_size=tests), min_size=1, max_size=4)
+    )
+    return rows
+
+
+GREEN = tables(st.just("passed"))
+
+
+@seeded
+@given(KINDS, tables(st.sampled_from(["passed", "passed", "skipped", "failed"])), st.randoms(use_true_random=False))
+def test_cases_merge_and_the_first_failure_is_the_cause(kind, table, random):
+    events = events_of(table, random)
+    result = judge(history_of(kind, len(table), stream_of(events)))
+    merged = [
+        next(each for each in ("failed", "passed", "skipped") if each in column) for column in zip(*table, strict=True)
+    ]
+    assert [case.outcome for case in result.cases] == merged
+    if first := next((event for event in events if event["event"] == "problem"), None):
+        assert (result.status, result.cause, result.rank, result.test) == (
+            "failed",
+            "assertion",
+            first["rank"],
+            first["test"],
+        )
+    else:
+        assert (result.status, result.cause) == (("passed", None) if "passed" in merged else ("failed", "nothing-ran"))
+
+
+@seeded
+@given(KINDS, GREEN, st.data())
+def test_no_cut_off_or_damaged_stream_passes(kind, table, data):
+    stream = stream_of(events_of(table))
+    start = data.draw(st.integers(0, len(stream) - 1))
+    end = data.draw(st.integers(start, len(stream)) | st.sampled_from([start + 1, len(stream)]))
+    damaged = stream[:start] + data.draw(st.binary(max_size=3)) + stream[end:]
+    assert judge(history_of(kind, len(table), stream)).status == "passed"
+    if damaged.replace(b" ", b"").split() != stream.replace(b" ", b"").split():
+        assert judge(history_of(kind, len(table), damaged)).status != "passed"
+
+
+@seeded
+@given(KINDS, GREEN, st.data())
+def test_no_stream_with_a_line_lost_doubled_or_moved_passes(kind, table, data):
+    lines = stream_of(events_of(table)).splitlines(keepends=True)
+    changed, places = list(lines), st.integers(0, len(lines) - 1)
+    line = changed.pop(data.draw(places)) if data.draw(st.booleans()) else changed[data.draw(places)]
+    if data.draw(st.booleans()):
+        changed.insert(data.draw(places), line)
+    assert (judge(history_of(kind, len(table), b"".join(changed))).status == "passed") == (changed == lines)
+
+
+@seeded
+@given(
+    KINDS,
+    GREEN,
+    st.sampled_from(["tests-started", "tests-ended", "rank-ended", "launcher-ended", "report", "case"]),
+    st.data(),
+)
+def test_no_pass_without_every_witness(kind, table, witness, data):
+    """Here the stream itself is whole, but a rank never gave that sign."""
+    rank = data.draw(st.integers(0, len(table) - 1))
+    events = [each for each in events_of(table) if (each["event"], each.get("rank", rank)) != (witness, rank)]
+    assert judge(history_of(kind, len(table), stream_of(events))).status == "failed"
+
+
+@seeded
+@given(KINDS, tables(st.sampled_from(["passed", "skipped"])), st.randoms(use_true_random=False))
+def test_a_launch_with_no_failure_is_never_ended_early(kind, table, random):
+    history = History(launch_of(kind, len(table)))
+    for line in stream_of(events_of(table, random)).splitlines():
+        history.feed(line)
+        assert history.patience() is None
+
+
+def test_a_rank_that_lost_its_peer_is_not_blamed_even_if_it_is_heard_first():
+    events = [event for rank in (0, 1) for event in list(rank_events(rank, ["passed"]))[:3]]
+    events += [
+        {"event": "problem", "rank": 0, "test": "S.t0", "cause": "assertion", "message": "Connection reset by peer"},
+        {"event": "rank-ended", "rank": 0, "status": -6},
+        {"event": "rank-ended", "rank": 1, "status": -11},
+    ]
+    result = judge(history_of("pytest", 2, stream_of(events)))
+    assert [(each.cause, each.rank) for each in result.failures] == [("crash", 1)]
