@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import json
 import os
 import shutil
 import stat
@@ -10,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from gpumatrix.paths import cache
+from gpumatrix.paths import cache, digest, read_state, write_whole
 
 RESULTS_MARK = ".gpumatrix-results"
 Index = dict[str, list[int | str]]  # by path: size, mtime, ctime, and a hash of the content
@@ -57,6 +58,15 @@ def index(files: Iterable[str], before: Index) -> Index:
             elif stat.S_ISREG(status.st_mode):
                 found[path] = [*state, _content(path, status)]
     return found
+
+
+def remembered_index(paths: list[Path]) -> Index:
+    """The index of these files and folders, starting from the last one that was made of them."""
+    memo = cache() / "state" / f"index-{digest(paths)}.json"
+    before = read_state(memo)
+    if (files := index(files_in(paths), before)) != before:
+        write_whole(memo, json.dumps(files))
+    return files
 
 
 def _content(path: str, status: os.stat_result) -> str:

@@ -98,15 +98,16 @@ def _remove_folder(folder: Path) -> bool:
 
 
 def _images(api: APIClient) -> Iterator[Entry]:
-    for stamp in cache().glob("images/gpumatrix-*"):
+    counted: set[str] = set()  # images share layers
+    for stamp in sorted(cache().glob("images/gpumatrix-*"), reverse=True):
         try:
-            image = api.inspect_image(stamp.read_text())
+            layers = api.history(stamp.read_text())
         except NotFound:
             stamp.unlink()
             continue
-        yield Entry(
-            f"image {stamp.read_text()}", image["Size"], stamp.stat().st_mtime, partial(_remove_image, api, stamp)
-        )
+        size = sum(layer["Size"] for layer in layers if layer["Id"] not in counted)
+        counted |= {layer["Id"] for layer in layers} - {"<missing>"}
+        yield Entry(f"image {stamp.read_text()}", size, stamp.stat().st_mtime, partial(_remove_image, api, stamp))
 
 
 def _remove_image(api: APIClient, stamp: Path) -> bool:

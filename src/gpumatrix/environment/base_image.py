@@ -1,10 +1,10 @@
-"""The base of the built-in image: pulled, or where no registry answers, made from this host's apt sources."""
+"""The system under the built-in image: from its registry, or where none answers, from this host's apt sources."""
 
-import os
 import re
 import shutil
 import subprocess
 import tarfile
+from collections.abc import Iterator
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
@@ -12,44 +12,46 @@ from pathlib import Path
 from docker.errors import APIError, NotFound
 
 import docker
-from gpumatrix.environment import images
+from gpumatrix.environment import archives, images
+from gpumatrix.environment.archives import Entry
 from gpumatrix.errors import BuildFailed
+from gpumatrix.runtime.docker import LABEL
 
-LOCAL_TAG = "gpumatrix-base:local"
-_PACKAGES = ["base-files", "bash", "coreutils", "dash", "diffutils", "findutils", "grep", "gzip", "libc-bin"]
-_PACKAGES += ["hostname", "mawk", "netbase", "sed", "tar", "util-linux"]
+_PACKAGES = ["base-files", "bash", "coreutils", "dash", "diffutils", "findutils", "grep", "gzip", "hostname"]
+_PACKAGES += ["libc-bin", "mawk", "netbase", "sed", "tar", "util-linux"]
 _MERGED = ("bin", "sbin", "lib", "lib64")
 _FILES = {
-    "etc/passwd": "root:x:0:0:root:/root:/bin/bash\n",
-    "etc/group": "root:x:0:\n",
-    "etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+    "etc/passwd": b"root:x:0:0:root:/root:/bin/bash\n",
+    "etc/group": b"root:x:0:\n",
+    "etc/nsswitch.conf": b"passwd: files\ngroup: files\nhosts: files dns\n",
 }
 _LINKS = {**{name: f"usr/{name}" for name in _MERGED}, "usr/bin/awk": "mawk"}
 
 
-def provide(api: docker.APIClient, dockerfile: str, scratch: Path) -> str:
-    (default,) = re.findall(r"^ARG BASE=(\S+)", dockerfile, re.MULTILINE)
-    chosen = os.environ.get("GPUMATRIX_BASE_IMAGE")
-    for tag in [chosen] if chosen else [default, LOCAL_TAG]:
-        with suppress(NotFound):
-            api.inspect_image(tag)
-            return tag
+def fetch(api: docker.APIClient, archive: Path) -> None:
+    """Writes its root file system as a tar file."""
+    tag, chosen = images.base()
     try:
-        pull(api, chosen or default)
-        return chosen or default
+        pull_if_missing(api, tag)
     except BuildFailed:
         if chosen:
             raise
-    print(f"cannot pull {default}; making a base image from this host's apt sources", flush=True)
-    archive = scratch / "base.tar"
-    _merge(_download(scratch / "apt"), archive)
-    name, version = LOCAL_TAG.split(":")
-    api.import_image_from_file(str(archive), name, version)
-    images.mark_built(LOCAL_TAG)
-    return LOCAL_TAG
+        print(f"cannot pull {tag}; making a base system from this host's apt sources", flush=True)
+        with archive.open("wb") as file:
+            file.writelines(archives.stream(_unpack(_download(archive.parent / "apt"))))
+        return
+    container = api.create_container(tag, ["true"], labels={LABEL: ""})
+    try:
+        with archive.open("wb") as file:
+            file.writelines(api.export(container))
+    finally:
+        api.remove_container(container, v=True)
 
 
-def pull(api: docker.APIClient, tag: str) -> None:
+def pull_if_missing(api: docker.APIClient, tag: str) -> None:
+    with suppress(NotFound):
+        api.inspect_image(tag)
+        return
     print(f"pulling {tag}", flush=True)
     try:
         for entry in api.pull(tag, stream=True, decode=True):
@@ -95,30 +97,20 @@ def _download(folder: Path) -> list[Path]:
     return sorted((folder / "cache/archives").glob("*.deb"))
 
 
-def _merge(packages: list[Path], archive: Path) -> None:
-    """The packages' files as one root file system, with /bin and /lib inside /usr."""
-    added: set[str] = set()  # Docker refuses a folder that comes twice
-    with tarfile.open(archive, "w") as root:
-        for package in packages:
-            files = subprocess.run(["dpkg-deb", "--fsys-tarfile", package], capture_output=True, check=True).stdout
-            with tarfile.open(fileobj=BytesIO(files)) as unpacked:
-                for member in unpacked:
-                    if re.match(r"\./usr/share/(doc|man|info|locale)/", member.name) or member.name[2:] in _MERGED:
-                        continue
-                    content = unpacked.extractfile(member) if member.isfile() else None
-                    member.name = _under_usr(member.name)
-                    member.linkname = _under_usr(member.linkname) if member.islnk() else member.linkname
-                    if member.name not in added:
-                        added.add(member.name)
-                        root.addfile(member, content)
-        for name, text in _FILES.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(text)
-            root.addfile(member, BytesIO(text.encode()))
-        for name, target in _LINKS.items():
-            member = tarfile.TarInfo(name)
-            member.type, member.linkname = tarfile.SYMTYPE, target
-            root.addfile(member)
+def _unpack(packages: list[Path]) -> Iterator[Entry]:
+    """The packages' files, with /bin and /lib inside /usr, and the little that their install scripts would add."""
+    for package in packages:
+        files = subprocess.run(["dpkg-deb", "--fsys-tarfile", package], capture_output=True, check=True).stdout
+        for member, content in archives.from_tar(BytesIO(files)):
+            if not re.match(r"\./usr/share/(doc|man|info|locale)/", member.name) and member.name[2:] not in _MERGED:
+                member.name = _under_usr(member.name)
+                member.linkname = _under_usr(member.linkname) if member.islnk() else member.linkname
+                yield member, content
+    yield from archives.from_bytes(_FILES)
+    for name, target in _LINKS.items():
+        member = tarfile.TarInfo(name)
+        member.type, member.linkname = tarfile.SYMTYPE, target
+        yield member, None
 
 
 def _under_usr(name: str) -> str:

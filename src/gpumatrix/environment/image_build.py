@@ -1,16 +1,14 @@
 """Builds images with the Docker daemon's classic builder."""
 
-import json
 import os
 import re
 import shlex
 import shutil
 import subprocess
-import tarfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from io import BytesIO
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +19,7 @@ from urllib3.exceptions import HTTPError
 
 import docker
 from gpumatrix import variables
-from gpumatrix.environment import base_image, images, toolchain
+from gpumatrix.environment import archives, base_image, images, toolchain
 from gpumatrix.environment.images import Recipe
 from gpumatrix.errors import BuildFailed, Unavailable
 from gpumatrix.locks import entry_lock
@@ -34,7 +32,10 @@ _DOCKERFILE = ".gpumatrix/Dockerfile"
 _BUILDKIT = re.compile(
     r"^#\s*syntax\s*=|^\s*RUN\s+--|^\s*(COPY|ADD)\s+.*--(link|chmod)|^\s*(RUN|COPY)\s+<<", re.MULTILINE
 )
-_UNUSED = re.compile(r"(share/(man|doc|info|locale)|[^/]+/sysroot/usr/(lib\w*|share)/(locale|i18n))/|libexec/.*/cc1obj")
+# conda-meta names the mirror that the packages came from; the rest is only large.
+_UNUSED = re.compile(
+    r"conda-meta|(share/(man|doc|info|locale)|[^/]+/sysroot/usr/(lib\w*|share)/(locale|i18n))/|libexec/.*/cc1obj"
+)
 
 
 def build(recipes: list[dict[str, Any]]) -> None:
@@ -56,7 +57,7 @@ def build(recipes: list[dict[str, Any]]) -> None:
 
 @contextmanager
 def _workspace(recipe: Recipe) -> Iterator[Path]:
-    """One builder for each image at a time. The path is always the same, so that Docker's layer cache can hit."""
+    """One builder for each image at a time. The next one removes what a killed one left."""
     scratch = cache() / "scratch" / re.sub(r"\W", "-", recipe.tag.rpartition(":")[0] or recipe.tag)
     with entry_lock(scratch) as lock:
         if not lock.take():
@@ -71,53 +72,51 @@ def _workspace(recipe: Recipe) -> Iterator[Path]:
 
 
 def _make(api: docker.APIClient, recipe: Recipe, scratch: Path) -> None:
-    if recipe.dockerfile is None:
-        base_image.pull(api, recipe.tag)
-        return
-    text = Path(recipe.dockerfile).read_text("utf-8-sig", errors="replace")
-    files, arguments = {_DOCKERFILE: text.encode()}, dict(recipe.arguments)
-    if recipe.variant:
-        with ThreadPoolExecutor() as pool:
-            base = pool.submit(base_image.provide, api, text, scratch) if recipe.variant == "cpp" else None
-            _pack_toolchain(recipe.variant, scratch)
-            arguments |= {"BASE": base.result()} if base else {}
-        _send(api, recipe, _context(scratch, ["toolchain.tar"], files), arguments)
-    elif _BUILDKIT.search(text):
-        _build_with_cli(recipe)
+    if recipe.dockerfile:
+        _build_dockerfile(api, recipe, Path(recipe.dockerfile).read_text("utf-8-sig", errors="replace"))
+    elif recipe.variant:
+        _import_toolchain(api, recipe.tag, recipe.variant, scratch)
     else:
-        context = Path(recipe.context or ".")
-        ignore = context / ".dockerignore"
-        patterns = (
-            [each for line in ignore.read_text().splitlines() if (each := line.strip())] if ignore.exists() else []
-        )
-        names = sorted(exclude_paths(str(context), [each for each in patterns if not each.startswith("#")]))
-        stages = _send(api, recipe, _context(context, names, files | _network_files(text)), arguments)
-        for stage in stages[:-1] if NETWORK in text else ():
-            with suppress(APIError):  # it holds the host's settings, and perhaps a password
-                api.remove_image(stage)
+        base_image.pull_if_missing(api, recipe.tag)
+        return
     images.mark_built(recipe.tag)
 
 
-def _pack_toolchain(variant: str, scratch: Path) -> None:
-    """The packages are fetched here, on the host, so its proxy, mirror and certificates never enter the image."""
-    folder = scratch / "toolchain"
-    toolchain.install(variant, folder, PREFIX)
-    below = {pin.split("=")[0] for pin in toolchain.pins("cpp", "conda")} if variant != "cpp" else set()
-    records = [json.loads(path.read_bytes()) for path in (folder / "conda-meta").glob("*.json")]
-    in_parent = {name for record in records if record["name"] in below for name in record["files"]}
-    print("packing the toolchain", flush=True)
+def _import_toolchain(api: docker.APIClient, tag: str, variant: str, scratch: Path) -> None:
+    """An import writes each file once. A Dockerfile's ADD writes it three times, and took four times as long."""
+    with ThreadPoolExecutor() as pool:
+        base = pool.submit(base_image.fetch, api, scratch / "base.tar")
+        toolchain.install(variant, scratch / "toolchain", PREFIX)
+        base.result()
+    print(f"importing {tag}", flush=True)
+    with (scratch / "base.tar").open("rb") as system:
+        content = archives.stream(archives.from_tar(system), _toolchain_files(scratch / "toolchain"))
+        answer = api.import_image_from_stream(content, *tag.split(":"))
+    if '"error"' in answer:
+        raise BuildFailed(f"Docker could not import the toolchain: {answer.strip()[-500:]}")
 
-    def normalise(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-        name = member.name.removeprefix("./")
-        # conda-meta names the mirror that the packages came from.
-        if name == "conda-meta" or name in in_parent or _UNUSED.match(name):
-            return None
-        member.mtime, member.uid, member.gid, member.uname, member.gname = 1_700_000_000, 0, 0, "", ""
-        member.mode |= 0o055 if member.mode & 0o100 else 0o044
-        return member
 
-    with tarfile.open(scratch / "toolchain.tar", "w", copybufsize=1 << 20) as archive:  # type: ignore[call-overload]
-        archive.add(folder, ".", filter=normalise)
+def _toolchain_files(folder: Path) -> Iterator[archives.Entry]:
+    names = (str(path.relative_to(folder)) for path in sorted([folder, *folder.rglob("*")]))
+    for member, file in archives.from_folder(folder, filterfalse(_UNUSED.match, names), f"{PREFIX}/"):
+        member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+        member.mode |= 0o055 if member.mode & 0o100 else 0o044  # whatever the caller's umask
+        yield member, file
+
+
+def _build_dockerfile(api: docker.APIClient, recipe: Recipe, text: str) -> None:
+    if _BUILDKIT.search(text):
+        _build_with_cli(recipe)
+        return
+    context = Path(recipe.context or ".")
+    ignore = context / ".dockerignore"
+    patterns = [line.strip() for line in ignore.read_text().splitlines()] if ignore.exists() else []
+    names = sorted(exclude_paths(str(context), [each for each in patterns if each and not each.startswith("#")]))
+    ours = archives.from_bytes({_DOCKERFILE: text.encode(), **_network_files(text)})
+    stages = _send(api, recipe, archives.stream(ours, archives.from_folder(context, names)))
+    for stage in stages[:-1] if NETWORK in text else ():
+        with suppress(APIError):  # it holds the host's settings, and perhaps a password
+            api.remove_image(stage)
 
 
 def _network_files(dockerfile: str) -> dict[str, bytes]:
@@ -130,25 +129,7 @@ def _network_files(dockerfile: str) -> dict[str, bytes]:
     return {f"{NETWORK}/env.sh": script.encode(), f"{NETWORK}/ca.pem": Path(bundle).read_bytes() if bundle else b""}
 
 
-def _context(folder: Path, names: list[str], extra: dict[str, bytes]) -> Iterator[bytes]:
-    """A tar stream, made as it is sent: a context can be larger than the free memory or disk."""
-    describer = tarfile.open(fileobj=BytesIO(), mode="w")  # noqa: SIM115
-    for name in names:
-        if (member := describer.gettarinfo(folder / name, name)) is None:
-            continue
-        yield member.tobuf()
-        if member.isfile():
-            with open(folder / name, "rb") as file:
-                yield from iter(lambda: file.read(1 << 20), b"")
-            yield from filter(None, [bytes(-member.size % tarfile.BLOCKSIZE)])
-    for name, content in extra.items():
-        member = tarfile.TarInfo(name)
-        member.size = len(content)
-        yield member.tobuf() + content + bytes(-member.size % tarfile.BLOCKSIZE)
-    yield bytes(2 * tarfile.BLOCKSIZE)
-
-
-def _send(api: docker.APIClient, recipe: Recipe, context: Iterator[bytes], arguments: dict[str, str]) -> list[str]:
+def _send(api: docker.APIClient, recipe: Recipe, context: Iterator[bytes]) -> list[str]:
     """Returns the image of each stage."""
     print(f"building {recipe.tag}", flush=True)
     stages = []
@@ -159,7 +140,7 @@ def _send(api: docker.APIClient, recipe: Recipe, context: Iterator[bytes], argum
         tag=recipe.tag,
         target=recipe.target,
         # Docker keeps the proxy arguments out of the image and its history.
-        buildargs=variables.matching(os.environ, variables.PROXIES) | arguments,
+        buildargs=variables.matching(os.environ, variables.PROXIES) | recipe.arguments,
         network_mode="host",
         rm=True,
         forcerm=True,

@@ -1,6 +1,7 @@
 """Says which images a project needs. A tag is a hash of the image's inputs, so an existing one is up to date."""
 
 import json
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from gpumatrix import sources
 from gpumatrix.environment import toolchain
 from gpumatrix.errors import UsageError
-from gpumatrix.paths import bundled, cache, digest, read_state, write_whole
+from gpumatrix.paths import bundled, cache, digest, write_whole
 from gpumatrix.project import Project
 
 PARENT_ARGUMENT = "GPUMATRIX_IMAGE"
@@ -18,8 +19,8 @@ _COPY = re.compile(r"^\s*(?:COPY|ADD)\s+((?:--\S+\s+)*)(.*)$", re.IGNORECASE | r
 @dataclass(frozen=True)
 class Recipe:
     tag: str
-    dockerfile: str | None = None  # None: a ready image, to be pulled
-    variant: str | None = None  # of the toolchain that makes up the context of a built-in image
+    dockerfile: str | None = None  # None: the toolchain, or else a ready image
+    variant: str | None = None  # of the built-in toolchain
     context: str | None = None
     target: str | None = None
     arguments: dict[str, str] = field(default_factory=dict)
@@ -47,11 +48,20 @@ def chain(project: Project, variant: str) -> list[Recipe]:
 
 
 def built_in(variant: str) -> list[Recipe]:
-    parents = [] if variant == "cpp" else built_in("cpp")
-    dockerfile = bundled() / "docker" / ("torch.Dockerfile" if parents else "Dockerfile")
-    arguments = {PARENT_ARGUMENT: parents[-1].tag} if parents else {}
-    tag = f"gpumatrix-{variant}:{digest(dockerfile.read_text(), toolchain.identity(variant), arguments)}"
-    return [*parents, Recipe(tag, str(dockerfile), variant, arguments=arguments)]
+    tools = Recipe(f"gpumatrix-toolchain-{variant}:{digest(base()[0], toolchain.identity(variant))}", variant=variant)
+    context = bundled() / "docker"
+    text = (context / "Dockerfile").read_text()
+    tag = f"gpumatrix-{variant}:{digest(text, tools.tag, _copied(text, context))}"
+    return [
+        tools,
+        Recipe(tag, str(context / "Dockerfile"), variant, str(context), None, {"GPUMATRIX_TOOLCHAIN": tools.tag}),
+    ]
+
+
+def base() -> tuple[str, bool]:
+    """The image under the toolchain, and whether the user chose it."""
+    chosen = os.environ.get("GPUMATRIX_BASE_IMAGE")
+    return chosen or (bundled() / "constraints/base-image.txt").read_text().strip(), bool(chosen)
 
 
 def _copied(dockerfile: str, context: Path) -> dict[str, int | str]:
@@ -64,9 +74,7 @@ def _copied(dockerfile: str, context: Path) -> dict[str, int | str]:
             words = [".", ""]
         if "--from" not in flags:
             patterns += ["." if "$" in word else word.lstrip("/") for word in words[:-1]]
-    memo = cache() / "state" / f"context-{digest(context, patterns)}.json"
-    files = sources.index(sources.files_in(sources.expand(context, patterns)), read_state(memo))
-    write_whole(memo, json.dumps(files))
+    files = sources.remembered_index(sources.expand(context, patterns))
     return {str(Path(path).relative_to(context)): content for path, content in sources.contents(files).items()}
 
 

@@ -134,7 +134,7 @@ class Build:
             "CCACHE_DIR": str(workspace.ccache),
             "CCACHE_BASEDIR": workspace.build_values["source"] if moved else str(workspace.tree),
             "CCACHE_NOHASHDIR": "1",
-            "CCACHE_COMPILERCHECK": "content",  # the built-in image gives every file the same mtime
+            "CCACHE_COMPILERCHECK": "content",  # a compiler's mtime is that of its install
             "CCACHE_STATSLOG": str(statistics),
             **fill_all(self._project.manifest.project.env | self._table.env, workspace.build_values),
         }

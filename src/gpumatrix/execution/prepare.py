@@ -94,9 +94,7 @@ class Preparation:
         source = self._project.source
         values = self._workspace.on_host | plan.session.axes | {"source": str(source), "out": "", "ranks": ""}
         paths = sources.expand(source, [fill(each, values) for each in (*table.inputs, *table.requires)])
-        memo = self._workspace.tree / f"inputs-{digest(paths)}.json"
-        files = sources.index(sources.files_in(paths), read_state(memo))
-        write_whole(memo, json.dumps(files))
+        files = sources.remembered_index(paths)
         commit = table.by_commit and sources.git(source, "rev-parse", "HEAD")
         models = "models" in used(table.run, table.env, self._project.manifest.project.env) and values["models"]
         settings = (table.run, table.env, table.cwd, table.ranks, table.gpus and plan.device)

@@ -145,10 +145,9 @@ def contradiction(history: History, excused: bool) -> Failure | None:
     if status < 0:
         return Failure("crash", f"the launcher died of {_signal_name(-status)}", None, history.current_test())
     for event in history.seen["unfinalized"]:
-        rank = int(re.findall(r"process rank (\d+)", event["line"])[0])
-        return Failure(
-            "exit", "exited without MPI_Finalize, the launcher says", rank if rank < len(history.ranks) else None
-        )
+        number = int(re.findall(r"process rank (\d+)", event["line"])[0])
+        message = "exited without MPI_Finalize, the launcher says"
+        return Failure("exit", message, number if number < len(history.ranks) else None)
     return Failure("exit", f"the launcher exited with status {status}", None, history.current_test())
 
 

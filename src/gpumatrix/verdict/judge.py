@@ -3,7 +3,6 @@
 from gpumatrix import globs
 from gpumatrix.matrix import Launch
 from gpumatrix.results import Case, Failure, LaunchResult
-from gpumatrix.tables import Waiver
 from gpumatrix.verdict import cases, stacks
 from gpumatrix.verdict.failures import contradiction, failures
 from gpumatrix.verdict.history import History

@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.24)
+project(cases CXX)
+find_package(GTest REQUIRED)
+add_executable(cases cases.cpp)
+target_link_libraries(cases PRIVATE GTest::gtest_main)

@@ -1,0 +1,172 @@
+"""One function for each goal. It gets an empty folder, and yields the rows of the table."""
+
+import shlex
+import shutil
+import sys
+import time
+import tomllib
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.measure import HOST, ROOT, Row, gpumatrix, medians, pinned_tools, ratio_row, record, run
+from gpumatrix.gpus import discover
+from gpumatrix.paths import python_calling
+from gpumatrix.supervisor import mpi
+
+MAIN = "disagg-90-ucx"
+
+
+def packing(scratch: Path) -> Iterator[Row]:
+    project = ROOT / "benchmarks/packing"
+    launches = tomllib.loads((project / "gpumatrix.toml").read_text())["suites"]["pack"]["launches"]
+    limit = sum(int(each["command"].split()[1]) * each["gpus"] for each in launches) / 8
+    test = "add_test({name} {command})\nset_tests_properties({name} PROPERTIES PROCESSORS {gpus})\n"
+    (scratch / "CTestTestfile.cmake").write_text("".join(test.format(**each) for each in launches))
+    ctest = run("ctest", "-j8", cwd=scratch, env=pinned_tools())
+    arguments = (
+        "-C",
+        project,
+        "run",
+        "pack",
+        "--runtime",
+        "host",
+        "--device",
+        "cpu",
+        "--slots",
+        8,
+        "--out",
+        scratch / "out",
+    )
+    first, second = (gpumatrix(*arguments, env={"GPUMATRIX_CACHE": str(scratch / "cache")}) for _ in range(2))
+    yield ratio_row("packing, first run", first.seconds, ctest.seconds, "CTest's first", 1)
+    yield ratio_row("packing, second run", second.seconds, limit, "the limit", 1.05)
+
+
+def _shell_loop(launches: list[dict[str, Any]], settings: dict[str, str], flags: str) -> str:
+    lines = ["set -e"]
+    for launch in launches:
+        variables = " ".join(f"{name}={shlex.quote(value)}" for name, value in (settings | launch["env"]).items())
+        lines.append(f"(export {variables}; {launch['command'].replace('--bind-to none', flags)})")
+    return "\n".join(lines)
+
+
+def overhead(scratch: Path) -> Iterator[Row]:
+    on_host = partial(gpumatrix, "run", MAIN, *HOST, "--out", scratch / "host")
+    in_container = partial(
+        gpumatrix, "run", MAIN, "--runtime", "docker", "--device", "cpu", "--out", scratch / "docker"
+    )
+    on_host()
+    done = record(scratch / "host", MAIN)
+    tuned = mpi.defaults(done["machine"]["mpi"], "/dev/shm")
+    # Without these the launch that spawns its workers does not run at all.
+    needed = {name: value for name, value in tuned.items() if "ROOT" in name or "rmaps" in name}
+    scripts = _shell_loop(done["launches"], needed, ""), _shell_loop(done["launches"], tuned, "--bind-to none")
+    env = pinned_tools() | {"PYTEST_ADDOPTS": "-p no:cacheprovider"}
+    loops = [partial(run, "bash", "-c", script, env=env) for script in scripts]
+    host, container, plain, same = (each.seconds for each in medians(on_host, in_container, *loops))
+    yield ratio_row(f"warm `{MAIN}`, host", host, plain, "a loop of default mpirun", 0.7)
+    yield ratio_row(f"warm `{MAIN}`, host", host, same, "a loop with our MPI settings", 1.15)
+    more = container - host
+    yield Row(
+        "the same in a container",
+        f"{container:.2f} s",
+        f"{host:.2f} s, host",
+        f"{more:+.2f} s",
+        "at most +2 s",
+        more <= 2,
+    )
+
+
+def stranded(scratch: Path) -> Iterator[Row]:
+    command = ("-C", ROOT / "tests/runner/faults", "run", "stranded", *HOST, "--out", scratch)
+    gpumatrix(*command, "--build-only")
+    seconds = gpumatrix(*command, status=1).seconds
+    yield Row(
+        "verdict on a stranded rank",
+        f"{seconds:.1f} s",
+        "1500 s, the timeout",
+        f"{seconds:.1f} s",
+        "at most 15 s",
+        seconds <= 15,
+    )
+
+
+def listing(scratch: Path) -> Iterator[Row]:
+    (scratch / "noxfile.py").write_text("import nox\n\n@nox.session\ndef empty(session):\n    pass\n")
+    ours, empty = medians(
+        *(partial(run, sys.executable, "-m", "nox", "-l", cwd=each) for each in (ROOT, scratch)), rounds=15
+    )
+    yield ratio_row("`nox -l`", ours.seconds, empty.seconds, "one empty session", 2)
+
+
+def cold(scratch: Path) -> Iterator[Row]:
+    """In a copy whose constraints repeat a line, so that its image is a new one, and with empty caches."""
+    copy = scratch / "copy"
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "gpumatrix-results"))
+    with (copy / "constraints/cpp.conda.txt").open("a") as constraints:
+        constraints.write("ninja" + (ROOT / "constraints/cpp.conda.txt").read_text().split("\nninja")[1].split("\n")[0])
+    command, env = (
+        python_calling("gpumatrix.cli:main", sys.executable, copy / "src"),
+        {"GPUMATRIX_CACHE": f"{scratch}/ours"},
+    )
+    try:
+        ours = run(*command, "run", MAIN, "--runtime", "docker", "--device", "cpu", cwd=copy, env=env).seconds
+    finally:
+        run(*command, "clean", "--all", env=env)
+    start = time.perf_counter()
+    base = "base_image.fetch(docker.connect(), Path(sys.argv[1], 'base.tar'))"
+    tools = "toolchain.install('cpp', *[Path(sys.argv[1], 'tools')] * 2)"
+    imports = "import sys; from pathlib import Path; from gpumatrix.runtime import docker; "
+    imports += "from gpumatrix.environment import base_image, toolchain"
+    run(sys.executable, "-c", f"{imports}; {base}; {tools}", scratch, env={"GPUMATRIX_CACHE": f"{scratch}/alone"})
+    build = (
+        f"cmake -S tests/cpp -B {scratch}/b -G Ninja -DCMAKE_CUDA_ARCHITECTURES=90-real && cmake --build {scratch}/b"
+    )
+    run("bash", "-c", f"PATH={scratch}/tools/bin:$PATH; {build}")
+    yield ratio_row(
+        f"first `{MAIN}`, in a container", ours, time.perf_counter() - start, "installs and compile alone", 1.25
+    )
+
+
+def scaling(scratch: Path) -> Iterator[Row]:
+    cases = partial(gpumatrix, "-C", ROOT / "benchmarks/cases", "run", "many", *HOST, "--out", scratch / "out")
+    for count in (100, 1000):
+        (scratch / str(count)).mkdir()
+        launches = ", ".join(f'{{ name = "l{n}", gtest = "t", ranks = 8, filter = "{{family}}*" }}' for n in range(10))
+        families = [f"f{n}" for n in range(count)]
+        (scratch / f"{count}/gpumatrix.toml").write_text(f"[suites.s]\nfamily = {families}\nlaunches = [{launches}]")
+    pairs = {
+        "10,000 cases on 8 ranks": [partial(cases, f"--env=CASES={count}") for count in (1000, 10000)],
+        "1,000 sessions planned": [
+            partial(gpumatrix, "-C", scratch / str(count), "plan", "--json") for count in (100, 1000)
+        ],
+    }
+    for what, commands in pairs.items():
+        small, large = medians(*commands, rounds=3)
+        yield ratio_row(f"{what}, time", large.seconds, small.seconds, "a tenth", 12)
+        yield ratio_row(f"{what}, memory", large.mebibytes, small.mebibytes, "a tenth", 12, "MiB")
+
+
+def bandwidth(scratch: Path) -> Iterator[Row]:
+    if not (gpus := discover().gpus):
+        print("bandwidth: left out, as this host has no GPU", file=sys.stderr)
+        return
+    sm = next(each for each in ("90", "89", "86", "80") if gpus[0].runs(each))
+    gpumatrix("run", f"simple-{sm}-*", "--only", "bandwidth", "--device", "gpu", "--jobs", 1, "--out", scratch)
+    for transport in ("ucx", "mpi"):
+        rates = record(scratch, f"simple-{sm}-{transport}")["launches"][0]["cases"][0]["properties"]
+        copy = float(rates["plain_copy_GBps"])
+        for what, key in (("packed bytes", "packed_transfer_GBps"), ("with packing", "pack_transfer_unpack_GBps")):
+            rate, has_goal = float(rates[key]), (transport, what) == ("ucx", "packed bytes")
+            cells = f"{rate:.1f} GB/s", f"{copy:.1f} GB/s, a plain copy", f"{rate / copy:.3f} x"
+            yield Row(
+                f"1 GiB over {transport.upper()}, {what}",
+                *cells,
+                "at least 0.5 x" if has_goal else "none",
+                not has_goal or rate >= copy / 2,
+            )
+
+
+GOALS = {each.__name__: each for each in (packing, overhead, stranded, listing, cold, scaling, bandwidth)}

@@ -1,0 +1,67 @@
+"""Times whole commands."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpumatrix.environment import toolchain
+
+ROOT = Path(__file__).resolve().parents[1]
+HOST = ("--runtime", "host", "--toolchain", "pinned", "--device", "cpu")
+
+
+class Cost(NamedTuple):
+    seconds: float
+    mebibytes: float  # the peak of the largest process
+
+
+class Row(NamedTuple):
+    what: str
+    ours: str
+    baseline: str
+    figure: str
+    goal: str
+    met: bool
+
+
+def ratio_row(what: str, ours: float, baseline: float, of: str, most: float, unit: str = "s") -> Row:
+    ratio = ours / baseline
+    return Row(
+        what, f"{ours:.2f} {unit}", f"{baseline:.2f} {unit}, {of}", f"{ratio:.2f} x", f"at most {most} x", ratio <= most
+    )
+
+
+def run(*argv: object, cwd: Path = ROOT, env: dict[str, str] | None = None, status: int = 0) -> Cost:
+    # As on a user's machine, Python keeps its bytecode.
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"} | (env or {})
+    start = time.perf_counter()
+    with subprocess.Popen(list(map(str, argv)), cwd=cwd, env=variables, stdout=subprocess.DEVNULL) as process:
+        _, ending, usage = os.wait4(process.pid, 0)
+    if os.waitstatus_to_exitcode(ending) != status:
+        sys.exit(f"{argv} exited with {os.waitstatus_to_exitcode(ending)}, not {status}")
+    return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024)
+
+
+def gpumatrix(*arguments: object, cwd: Path = ROOT, env: dict[str, str] | None = None, status: int = 0) -> Cost:
+    return run(sys.executable, "-m", "gpumatrix", *arguments, cwd=cwd, env=env, status=status)
+
+
+def medians(*commands: Callable[[], Cost], rounds: int = 5) -> list[Cost]:
+    """The commands take turns, after one round of warming up, so that a change in load hits them all."""
+    costs = [[command() for command in commands] for _ in range(rounds + 1)][1:]
+    return [Cost(*map(statistics.median, zip(*each, strict=True))) for each in zip(*costs, strict=True)]
+
+
+def record(out: Path, session: str) -> dict[str, Any]:
+    return dict(json.loads((out / session / "run.json").read_text()))
+
+
+def pinned_tools() -> dict[str, str]:
+    toolchain.install_on_host("cpp")
+    return {"PATH": f"{toolchain.prefix('cpp')}/bin:{os.environ['PATH']}"}
