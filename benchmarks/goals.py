@@ -1,5 +1,6 @@
 """One function for each goal. It gets an empty folder, and yields the rows of the table."""
 
+import re
 import shlex
 import shutil
 import sys
@@ -61,7 +62,7 @@ def overhead(scratch: Path) -> Iterator[Row]:
     done = record(scratch / "host", MAIN)
     tuned = mpi.defaults(done["machine"]["mpi"], "/dev/shm")
     # Without these the launch that spawns its workers does not run at all.
-    needed = {name: value for name, value in tuned.items() if "ROOT" in name or "rmaps" in name}
+    needed = {name: value for name, value in tuned.items() if re.search("ROOT|rmaps|if_include", name)}
     scripts = _shell_loop(done["launches"], needed, ""), _shell_loop(done["launches"], tuned, "--bind-to none")
     env = pinned_tools() | {"PYTEST_ADDOPTS": "-p no:cacheprovider"}
     loops = [partial(run, "bash", "-c", script, env=env) for script in scripts]
