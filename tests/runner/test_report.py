@@ -112,6 +112,13 @@ def test_the_later_attempt_counts(place, report, first, second, expected):
     assert code == expected and "replaces an earlier run" in page and "attempt-9" not in page
 
 
+def test_an_attempt_of_repro_does_not_replace_the_run(place, report):
+    place("bad", ".", session="s", started=1000)
+    place("good", "repro", session="s", started=2000)
+    code, output, _ = report()
+    assert code == 1 and "s: failed" in output
+
+
 def test_only_logs_that_came_along_are_linked(place, report):
     (place("good") / "a/rank-0.log").unlink()
     place("bad")

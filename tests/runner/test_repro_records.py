@@ -93,7 +93,8 @@ def test_a_zip_is_bounded(limit, tmp_path, monkeypatch):
 
 def test_only_the_sessions_own_records_are_read(tmp_path):
     files = {"job/s/run.json": record(), "job/s/launch/run.json": "a test's own file", "job/s/data.zip": "the same"}
-    for name, content in (files | {"repro/t/run.json": record("t")}).items():
+    files["repro/t/run.json"] = record("t")
+    for name, content in files.items():
         (tmp_path / "results" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "results" / name).write_text(content)
     (tmp_path / "zips").mkdir()

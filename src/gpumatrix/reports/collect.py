@@ -46,6 +46,8 @@ def _session_folders(root: Path, problems: dict[Path, str]) -> Iterator[Path]:
         if "run.json" in files or RESULTS_MARK in files:
             subfolders.clear()  # what lies below was written by the tests
             yield Path(folder)
+        elif os.path.basename(folder) == "repro" and Path(folder) != root:
+            subfolders.clear()  # these attempts are newer than the run, but hold only some of its launches
 
 
 def _read(folder: Path) -> Record:

@@ -93,6 +93,7 @@ class _Reader:
             if path.is_absolute() or ".." in path.parts:
                 raise UsageError(f"{origin} holds {str(path)!r}, which lies outside its folder; do not use this zip")
         sessions = {path.parent for path in paths if path.name == RECORD}
+        sessions = {each for each in sessions if "repro" not in each.parent.parts} or sessions  # as in a folder
         wanted = [paths[folder / RECORD] for folder in sorted(sessions) if sessions.isdisjoint(folder.parents)]
         wanted = wanted or [member for member in members if member.filename.endswith(".zip")]
         for member in wanted:
