@@ -275,6 +275,9 @@ def test_filter_and_waivers_hold_and_a_skip_is_no_pass(gpumatrix, tmp_path, own)
     commit(folder, test_x_py="import pytest\ndef test_b(): pytest.skip()\ndef test_c(): pass\n")
     result = gpumatrix("repro", file, "--here", **settings)
     assert answer(result) == (125, "could not be repeated") and "test_b was skipped" in result.stdout, result
+    commit(folder, test_x_py="def test_other(): pass\n")  # now the filter selects nothing
+    result = gpumatrix("repro", file, "--here", **settings)
+    assert answer(result) == (125, "could not be repeated") and "test_b is not among" in result.stdout, result
 
 
 def test_a_missing_commit_comes_from_the_clones_own_remote(record, repro, repository, tmp_path):

@@ -58,14 +58,17 @@ def _gist(error: str) -> list[str]:
 
 
 def _compare_launch(label: str, recorded: LaunchResult, launch: LaunchResult, now: Record, here: bool) -> Finding:
+    cannot_test = CANNOT_TEST if here else ExitCode.ENVIRONMENT
+    untested = _not_passed(recorded, launch)
+    if untested and launch.cause == "nothing-ran":  # as when the recorded filter names a test that this tree lacks
+        return Finding(label, UNTESTED, untested, cannot_test)
     if launch.status == "failed":
         if recorded.failures and any(_is_same(recorded.failures[0], each) for each in launch.failures):
             return Finding(label, REPRODUCED, outcome(launch), ExitCode.FAILED)
         before = _describe(recorded.failures[0]) if recorded.failures else recorded.status
         return Finding(label, DIFFERENT, f"{_describe(launch.failures[0])}; recorded: {before}", ExitCode.FAILED)
-    cannot_test = CANNOT_TEST if here else ExitCode.ENVIRONMENT
     if launch.status == "passed":
-        if untested := _not_passed(recorded, launch):
+        if untested:
             return Finding(label, UNTESTED, f"the launch passed, but {untested}", cannot_test)
         return Finding(label, PASSED, outcome(launch) or "passed", ExitCode.PASSED)
     if launch.status == "skipped":
