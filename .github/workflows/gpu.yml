@@ -31,6 +31,10 @@ on:
         description: As for actions/checkout.
         type: string
         default: "false"
+      lfs:
+        description: Fetch Git LFS files on the runners.
+        type: boolean
+        default: false
       name:
         description: Starts the artifacts' names. Give each call in one workflow its own.
         type: string
@@ -56,8 +60,7 @@ jobs:
       count: ${{ steps.matrix.outputs.count }}
       sessions: ${{ steps.matrix.outputs.sessions }}
     steps:
-      - &checkout
-        uses: actions/checkout@v6
+      - uses: actions/checkout@v6
         with:
           submodules: ${{ inputs.submodules }}
           persist-credentials: false
@@ -106,7 +109,11 @@ jobs:
     env:
       GPUMATRIX_JOB: ${{ github.run_id }}-${{ github.run_attempt }}-${{ inputs.name }}-${{ strategy.job-index }}
     steps:
-      - *checkout
+      - uses: actions/checkout@v6
+        with:
+          submodules: ${{ inputs.submodules }}
+          lfs: ${{ inputs.lfs }}
+          persist-credentials: false
       - *fetch
       - *install
       - name: Run the sessions
