@@ -50,6 +50,8 @@ def test_matches_unsharded(engine, checkpoint, layout, record_property):
     error = typical_error(actual, unsharded_logits(engine, checkpoint, oracle, tokens))
     record_property("logit_error", float(f"{error:.2g}"))
     assert error < TOLERANCE[layout.quantization or layout.dtype], f"logits differ by {error:.2g}"
+    # A model that silently stayed in float32 would meet every tolerance.
+    assert layout.quantization or error > TOLERANCE["float32"], f"the model did not run in {layout.dtype}"
     assert_sharded(shares, layout.ranks)
 
     if layout.quantization in ("int8_wo", "int4_wo"):
