@@ -23,6 +23,8 @@ MAX_SESSIONS = 10_000
 MAX_LAUNCHES = 100_000
 
 _LAUNCH_TEXTS = ("gtest", "pytest", "command", "junit", "filter", "args", "env", "cwd", "mpirun_args", "must_pass")
+_RESULT_ENDINGS = (".json", ".xml", ".html", ".log")
+_BEFORE_THE_BUILD = ("source", "models", "project", "cache", *AXES)
 _STEP_TEXTS = ("run", "env", "inputs", "requires", "cwd")
 
 
@@ -117,6 +119,7 @@ def _check_steps(manifest: Manifest) -> None:
     _check_placeholders(manifest.build, ("run", "env", "inputs"), (*FOLDERS, *AXES), "build")
     for name, step in manifest.prepare.items():
         _check_placeholders(step, _STEP_TEXTS, (*FOLDERS, *AXES, "out", "ranks"), f"prepare.{name}")
+        _check_placeholders(step, ("requires",), _BEFORE_THE_BUILD, f"prepare.{name}")
         _check_known(step.needs, manifest.prepare, "prepare step", f"prepare.{name}.needs")
     try:
         steps_in_order(manifest, manifest.prepare)
@@ -165,6 +168,7 @@ def _check_launch(manifest: Manifest, suite: Suite, launch: LaunchTable, where: 
     direct = launch.start == "direct" or not launch.ranks
     programs = [kind for kind in ("gtest", "pytest", "command") if getattr(launch, kind)]
     conflicts = {
+        "its folder would replace a result file; choose another name": launch.name.endswith(_RESULT_ENDINGS),
         "give exactly one of 'gtest', 'pytest' and 'command'": len(programs) != 1,
         "'workers' is for pytest; remove it": launch.workers and not launch.pytest,
         "'workers' and several 'ranks' would deadlock; keep one": launch.workers
@@ -179,6 +183,7 @@ def _check_launch(manifest: Manifest, suite: Suite, launch: LaunchTable, where: 
     for problem, found in conflicts.items():
         if found:
             raise Invalid(f"{where} ({launch.name!r})", problem)
+    _check_placeholders(launch, ("requires",), (*_BEFORE_THE_BUILD, "ranks"), where)
     _check_known(launch.needs, manifest.prepare, "prepare step", f"{where}.needs")
     for axis in AXES:
         _check_known(getattr(launch.when, axis), getattr(suite, axis), f"{axis} of this suite", f"{where}.when.{axis}")

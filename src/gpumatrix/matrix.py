@@ -50,6 +50,10 @@ class Launch:
         """The waiver that covers the whole launch."""
         return next((each for each in self.waivers if each.action == action and each.test is None), None)
 
+    def expects_to_fail(self, test: str | None) -> Waiver | None:
+        named = (each for each in self.waivers if each.action == "xfail")
+        return next((each for each in named if test and each.test and globs.matches_case(each.test, test)), None)
+
     @property
     def skipped_tests(self) -> dict[str, str]:
         """The reasons, by glob, of the waivers that may skip some of its tests."""

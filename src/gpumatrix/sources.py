@@ -11,10 +11,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from gpumatrix.errors import UsageError
 from gpumatrix.paths import cache, digest, read_state, write_whole
 
 RESULTS_MARK = ".gpumatrix-results"
 Index = dict[str, list[int | str]]  # by path: size, mtime, ctime, and a hash of the content
+UNKNOWN: list[int | str] = [0, 0, 0, ""]
 
 _NOT_SOURCE = {".git", ".nox", ".tox", "__pycache__", ".hypothesis", "node_modules"}
 _MARKS_OF_OUTPUT = {"pyvenv.cfg", "CMakeCache.txt", "CACHEDIR.TAG", "conda-meta", RESULTS_MARK}
@@ -27,6 +29,16 @@ def expand(root: Path, patterns: Iterable[str]) -> list[Path]:
     for pattern in patterns:
         literal = [pattern] if (root / pattern).exists() else []
         found += [root / each for each in literal or sorted(glob.glob(pattern, root_dir=root, recursive=True))]
+    return found
+
+
+def expand_inputs(root: Path, patterns: Iterable[str], where: str) -> list[Path]:
+    """An input that matches nothing would never change, and so keep an old result for ever."""
+    found = []
+    for pattern in patterns:
+        if not (paths := expand(root, [pattern])) and not Path(pattern).is_relative_to(cache()):
+            raise UsageError(f"{where}: {pattern!r} matches no file under {root}; correct or remove it")
+        found += paths
     return found
 
 
@@ -104,7 +116,17 @@ def checkout_files(source: Path) -> list[str]:
         return list(files_in([source]))
     untracked = git(source, "ls-files", "-z", "--others", "--exclude-standard") or b""
     names = [os.fsdecode(name) for name in (tracked + untracked).split(b"\0") if name]
-    return [str(source / name) for name in names if not name.endswith("/")]
+    files = [str(source / name) for name in names if not name.endswith("/")]
+    return list(dict.fromkeys(files + [path for module in _submodules(source) for path in checkout_files(module)]))
+
+
+def _submodules(source: Path) -> list[Path]:
+    """Those that are checked out."""
+    entries = (
+        (git(source, "ls-files", "-z", "--stage") or b"").split(b"\0") if (source / ".gitmodules").exists() else []
+    )
+    folders = (source / os.fsdecode(entry.partition(b"\t")[2]) for entry in entries if entry.startswith(b"160000"))
+    return [folder for folder in folders if (folder / ".git").exists()]
 
 
 def mirror(source: Path, copy: Path, files: Index, before: Index) -> None:
@@ -121,11 +143,8 @@ def mirror(source: Path, copy: Path, files: Index, before: Index) -> None:
 
 def _mirror_git(source: Path, copy: Path) -> None:
     """Build scripts ask git for the commit and for submodules."""
-    modules = git(source, "ls-files", "-z", "--stage") or b""
-    for entry in modules.split(b"\0"):
-        link = os.fsdecode(entry.partition(b"\t")[2]) + "/.git"
-        if entry.startswith(b"160000") and (source / link).is_file():
-            _copy(source / link, copy / link)
+    for module in _submodules(source):
+        _mirror_git(module, copy / module.relative_to(source))
     if (source / ".git").is_file():
         _copy(source / ".git", copy / ".git")
     for folder, _, names in os.walk(source / ".git"):

@@ -167,3 +167,55 @@ def test_clean_shows_and_prunes_but_spares_what_is_in_use(gpumatrix, project, tm
     assert left_after("--older-than", "1d") == ["80", "86", "90"]
     assert left_after("--max-size", "5M") == ["86", "90"]
     assert left_after("--all") == ["90"]
+
+
+def test_a_makefile_tree_and_changed_variables_leave_no_stale_binary(gpumatrix, project):
+    manifest = 'project.env.CXXFLAGS = "-DSTATUS=0"\n' + MANIFEST.replace(" -G Ninja", "")
+    folder = project(manifest, CMakeLists_txt=CMAKE, main_cpp=program("STATUS"), other_cpp="")
+
+    def after_writing(name, text):
+        (folder / name).write_text(text)
+        return gpumatrix("run", "s-x", *HOST, "--toolchain", "pinned", cwd=folder).code
+
+    assert [after_writing("gpumatrix.toml", each) for each in (manifest.replace("=0", "=1"), manifest)] == [1, 0]
+    assert after_writing("CMakeLists.txt", CMAKE.replace("answer", "renamed")) == 1
+
+
+@pytest.mark.parametrize("source", ["read-only", "writable"])
+def test_an_edit_during_the_build_is_built_next_time(gpumatrix, project, source):
+    manifest = f"""
+        project.source = "{source}"
+        build.run = "cp t.sh {{build}} && echo 'exit 1' > t.sh"
+        suites.s.launches = {{ name = "a", command = "sh {{build}}/t.sh" }}
+    """
+    folder = project(manifest, t_sh="exit 0")
+    assert [gpumatrix("run", "s", *HOST, cwd=folder).code for _ in range(2)] == [0, 1]
+
+
+def test_an_input_that_matches_nothing_is_refused(gpumatrix, project):
+    folder = project('build = { run = "true", inputs = "scr" }\nsuites.s.launches = { name = "a", command = "true" }')
+    result = gpumatrix("run", "s", *HOST, cwd=folder)
+    assert result.code == 2 and "build.inputs: 'scr' matches no file" in result.stderr, result
+
+
+def test_steps_may_share_a_folder(gpumatrix, project):
+    manifest = """
+        prepare.p = { run = "mkdir -p {prepared}/all && cp {family}.txt {prepared}/all", inputs = "{family}.txt" }
+        suites.s.family = ["x", "y"]
+        suites.s.launches = { name = "a", command = "cmp {family}.txt {prepared}/all/{family}.txt", needs = "p" }
+    """
+    folder = project(manifest, x_txt="1", y_txt="1")
+    assert gpumatrix("run", "s-*", *HOST, cwd=folder).code == 0
+    (folder / "x.txt").write_text("2")
+    result = gpumatrix("run", "s-*", *HOST, cwd=folder)
+    assert result.code == 0 and "prepare p/y" not in result.stdout, result
+
+
+def test_what_a_step_put_in_the_build_tree_is_made_again_after_rebuild(gpumatrix, project):
+    folder = project("""
+        build.run = "true"
+        prepare.p = { run = "touch {build}/tool", by-commit = true }
+        suites.s.launches = { name = "a", command = "ls {build}/tool", needs = "p" }
+    """)
+    results = [gpumatrix("run", "s", *HOST, *more, cwd=folder) for more in ((), (), ("--rebuild",))]
+    assert [(each.code, "prepare p" in each.stdout) for each in results] == [(0, True), (0, False), (0, True)]

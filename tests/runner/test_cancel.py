@@ -182,4 +182,4 @@ def test_two_runs_of_one_session_share_the_build_and_keep_their_results_apart(gp
     ]
     results = [each.finish() for each in runs]
     assert [result.code for result in results] == [0, 0], results
-    assert {results[0].record(name)["settings"]["env"]["WHO"] for name in ("s", "s.2")} == {"1", "2"}
+    assert {results[0].record(name)["settings"]["env"]["WHO"] for name in ("s", "s@2")} == {"1", "2"}

@@ -12,6 +12,7 @@ from harness import GPUMATRIX, ROOT
 
 import docker
 from gpumatrix import paths
+from gpumatrix.environment import archives, base_image
 
 DOCKER = ("--runtime", "docker")
 TRIVIAL = 'suites.s.launches = { name = "a", command = "true" }\n'
@@ -168,3 +169,18 @@ def test_clean_removes_only_the_containers_of_the_job(gpumatrix, project, builti
     wait_until(lambda: all((each.out / "s/a/rank-0.log").exists() for each in runs))
     assert gpumatrix("clean", "--job", jobs[0]).code == 0
     assert runs[0].finish().code == 3 and containers_of(runs[1])
+
+
+@pytest.mark.slow
+def test_a_base_image_that_docker_has_is_exported(builtin_image, tmp_path, monkeypatch):
+    """As after a pull. The image for it comes from the fall-back, or from the registry where that answers."""
+    api, tag = docker.from_env().api, f"gpumatrix-test-base:{os.getpid()}"
+    base_image.fetch(api, tmp_path / "first.tar")
+    api.import_image_from_file(str(tmp_path / "first.tar"), *tag.split(":"))
+    monkeypatch.setenv("GPUMATRIX_BASE_IMAGE", tag)
+    try:
+        base_image.fetch(api, tmp_path / "second.tar")
+    finally:
+        api.remove_image(tag)
+    with (tmp_path / "second.tar").open("rb") as file:
+        assert any(member.name == "usr/bin/bash" and member.size for member, _ in archives.from_tar(file))

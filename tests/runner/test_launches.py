@@ -196,3 +196,34 @@ def test_a_terminal_gets_live_rows(project, tmp_path):
         process.wait()
     os.close(theirs)
     assert process.returncode == 0 and shown.count(b"s/napping") > 2 and b"\x1b[2K" in shown
+
+
+def test_a_launch_is_not_judged_by_another_ones_junit_file(gpumatrix, project):
+    manifest = """
+        suites.s.family = ["early", "late"]
+        [[suites.s.launches]]
+        name = "a"
+        command = "test {family} = early || sleep 0.5; cp {family}.xml {build}/r.xml; sleep 1"
+        junit = "{build}/r.xml"
+    """
+    case = '<testsuite><testcase name="t">{}</testcase></testsuite>'
+    folder = project(manifest, early_xml=case.format("<failure/>"), late_xml=case.format(""))
+    result = gpumatrix("run", "s-*", *HOST, "--slots", 2, cwd=folder)
+    assert [result.record(name)["verdict"] for name in ("s-early", "s-late")] == ["failed", "passed"]
+
+
+def test_secrets_in_pips_settings_and_in_test_names_stay_out_of_the_results(gpumatrix, project):
+    folder = project(
+        'project.pass-env = "MY_*"\nbuild.run = "env"\nsuites.s.launches = { name = "a", pytest = "test_a.py" }',
+        pip_conf="[global]\nindex-url = https://me:first-secret@index.invalid/\n",
+        test_a_py="""
+            import os, pytest
+            @pytest.mark.parametrize("token", [os.environ["MY_TOKEN"]])
+            def test_it(token):
+                assert not token
+        """,
+    )
+    env = {"PIP_CONFIG_FILE": folder / "pip.conf", "PIP_INDEX_URL": None, "MY_TOKEN": "second-secret"}
+    result = gpumatrix("run", "s", *HOST, cwd=folder, env=env)
+    written = result.stdout + "".join(path.read_text() for path in result.out.rglob("*") if path.is_file())
+    assert "***@index.invalid" in written and "test_it[***]" in written and "-secret" not in written

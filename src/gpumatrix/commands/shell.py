@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from gpumatrix.commands.choosing import choose
 from gpumatrix.commands.run import options_from, print_errors
-from gpumatrix.errors import UsageError
+from gpumatrix.errors import BuildFailed, UsageError
 from gpumatrix.execution.group import Group
 from gpumatrix.execution.jobs import as_typed, launch_job
 from gpumatrix.execution.run import Run
@@ -47,6 +47,10 @@ async def open_shell(group: Group, session: SessionRun) -> int:
     for launch, job in zip(plan.launches, jobs, strict=True):
         terminal.say(f"# {launch.name}", "dim")
         terminal.say(group.context.secrets.hide(as_typed(job)))
+    try:
+        group.require_prepared(session, plan.launches[0])
+    except BuildFailed as error:  # a shell is the place to find out why
+        terminal.say(str(error), "red")
     terminal.hand_over()
     job = jobs[0]
     env = mpi.adapt(mpi.defaults(group.mpi_version, "/dev/shm"), job["env"], job["mpirun_args"]) | job["env"]

@@ -61,11 +61,13 @@ class Group:
             for launch in () if self.context.options.build_only or session.error else session.plan.launches:
                 tasks.create_task(self._run_launch(session, launch))
 
+    def require_prepared(self, session: SessionRun, launch: Launch) -> None:
+        for error in filter(None, map(self._failed_steps.get, self._preparation.labels(session.plan, launch.needs))):
+            raise error
+
     async def _run_launch(self, session: SessionRun, launch: Launch) -> None:
-        failed = [self._failed_steps.get(label) for label in self._preparation.labels(session.plan, launch.needs)]
         try:
-            for error in filter(None, failed):
-                raise error
+            self.require_prepared(session, launch)
             await LaunchRun(self.workspace, self.agent, session, launch, self.mpi_version).run()
         except GpumatrixError as error:
             session.fail(error)
@@ -111,8 +113,11 @@ class Group:
 
     def _scan(self) -> None:
         self._build.scan()
+        self._scan_steps()
+
+    def _scan_steps(self) -> None:
         plans = [] if self.context.options.build_only else [session.plan for session in self.sessions]
-        self._preparation.scan(plans, self._build.key)
+        self._preparation.scan(plans, self._build)
 
     def _is_current(self) -> bool:
         outdated = [step for step in self._preparation.outdated() if step.label not in self._failed_steps]
@@ -130,6 +135,7 @@ class Group:
                 activity.finish("copied")
         if not self._build.is_current():
             await self._build.run(self.agent, out / "build.log", self.mpi_version)
+            await in_thread(self._scan_steps)
         for session in self.sessions:
             self._check_built(session)
         for step in self._preparation.outdated() if self._any_can_run() else ():

@@ -15,7 +15,7 @@ from gpumatrix.plan import Plan
 from gpumatrix.supervisor import mpi
 from gpumatrix.supervisor.protocol import Job
 from gpumatrix.tables import AXES
-from gpumatrix.verdict import WATCHED
+from gpumatrix.verdict import WATCHED, WATCHED_IN_COMMANDS
 
 
 def plain_job(log: Path, argv: Sequence[str] = (), shell: str | None = None, secrets: Sequence[str] = ()) -> Job:
@@ -90,10 +90,12 @@ def launch_job(
     job["mpirun_args"] = [fill(each, values) for each in launch.mpirun_args]
     job["shares_gpu"] = 0 < len(gpus) < launch.ranks
     own = {"evidence": launch.evidence, "forbid": launch.forbid, "expect": launch.expect}
-    job["watch"] = {name: pattern for name, pattern in WATCHED.items() if launch.kind == "command" or name[:3] != "no-"}
+    job["watch"] = WATCHED | (WATCHED_IN_COMMANDS if launch.kind == "command" else {})
     job["watch"] |= {name: pattern for name, pattern in own.items() if pattern}
     escaped = {name: glob.escape(value) for name, value in values.items()}
     job["junit"] = [os.path.join(glob.escape(job["cwd"]), fill(each, escaped)) for each in launch.junit]
+    if not all("{out}" in each for each in launch.junit):
+        job["holds"].append((str(workspace.tree / "junit"), True))  # another launch may write the same file
     job["skip"] = {
         "(?:.*::)?" + globs.portable_regex(test): f"waived: {reason}" for test, reason in launch.skipped_tests.items()
     }
@@ -111,8 +113,8 @@ def _gtest(launch: Launch, values: Mapping[str, str], arguments: list[str]) -> l
 def _pytest(launch: Launch, values: Mapping[str, str], arguments: list[str]) -> list[str]:
     return [
         *("python3", "-m", "pytest", os.path.join(values["source"], fill(launch.program, values))),
-        # What C code prints must reach the log at once: pytest's own capture would lose it in a crash.
-        *("-v", "--color=no", "--capture=tee-sys"),
+        # Output must reach the log at once: pytest's capture would hide the evidence, and lose the rest in a crash.
+        *("-v", "--color=no", "--capture=no"),
         *(["-k", fill(launch.filter, values)] if launch.filter else []),
         *(["-n", str(launch.workers)] if launch.workers else []),
         *arguments,

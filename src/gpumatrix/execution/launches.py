@@ -130,17 +130,19 @@ class LaunchRun:
         hide = self.context.secrets.hide
         result.command, result.env = hide(as_typed(job)), self.context.secrets.hide_env(job["env"])
         result.rerun = self._rerun_command()
-        result.notes = [*self.notes, *_gpu_notes(self.launch, len(held), job["env"]), *result.notes]
+        result.notes = [*self.notes, *_gpu_notes(self.launch, len(held), job["env"]), *map(hide, result.notes)]
+        result.test = result.test and hide(result.test)
         result.logs = [f"{result.name}/{name}" for name in result.logs]
         for group in result.stacks:
+            group.summary = hide(group.summary)
             group.files = [f"{result.name}/{name}" for name in group.files]
         for failure in result.failures:
             failure.message, failure.details = hide(failure.message), hide(failure.details)
-            failure.log_tail = hide(failure.log_tail)
+            failure.log_tail, failure.test = hide(failure.log_tail), failure.test and hide(failure.test)
             failure.log = failure.log and f"{result.name}/{failure.log}"
             failure.file = failure.file and self.workspace.relative(failure.file)
         for case in result.cases:
-            case.message = case.message and hide(case.message)
+            case.name, case.message = hide(case.name), case.message and hide(case.message)
             case.properties = {name: hide(value) for name, value in case.properties.items()}
 
     def _rerun_command(self) -> str:

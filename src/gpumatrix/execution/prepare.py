@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpumatrix import sources
 from gpumatrix.errors import Unavailable
-from gpumatrix.execution.build import remove
+from gpumatrix.execution.build import Build, remove
 from gpumatrix.execution.context import passed_variables
 from gpumatrix.execution.jobs import fill_all, session_env, workspace_job
 from gpumatrix.execution.steps import run_step
@@ -44,7 +44,7 @@ def check_requirements(project: Project, plans: Iterable[Plan]) -> None:
         names = steps_in_order(project.manifest, [name for launch in launches for name in launch.needs])
         owners: list[Prepare | Launch] = [*(project.manifest.prepare[name] for name in names), *launches]
         values = fixed_folders(project) | plan.session.axes
-        for text in (text for owner in owners for text in owner.requires if used(text) <= values.keys()):
+        for text in (text for owner in owners for text in owner.requires):
             if not (path := project.source / fill(text, values)).exists():
                 missing[path if project.models or "{models}" not in text else Path(text)] = None
     if missing:
@@ -57,11 +57,11 @@ def check_requirements(project: Project, plans: Iterable[Plan]) -> None:
 class Preparation:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._project = workspace, workspace.context.project
-        self._state = workspace.tree / "prepared.json"  # by label: the key, and the names that it made in {prepared}
+        self._state = workspace.tree / "prepared.json"  # by label: the key, and the paths that it made in {prepared}
         self._steps: dict[str, Step] = {}
         self._labels: dict[tuple[str, str], str] = {}  # by session and step
 
-    def scan(self, plans: Iterable[Plan], build_key: str) -> None:
+    def scan(self, plans: Iterable[Plan], build: Build) -> None:
         manifest = self._project.manifest
         self._steps.clear()
         for plan in plans:
@@ -73,8 +73,9 @@ class Preparation:
                 axes += [part for label in needs for part in label.split("/")[1:] if part not in axes]
                 label = self._labels[plan.session.name, name] = "/".join([name, *axes])
                 if label not in self._steps:
-                    built = build_key if "build" in mentioned and not table.by_commit else None
-                    key = digest(self._inputs(table, plan), built, [self._steps[each].key for each in needs])
+                    uses_build = "build" in mentioned | used(manifest.project.path)
+                    built = (build.generation, table.by_commit or build.key) if uses_build else None
+                    key = digest(self._inputs(name, plan), built, [self._steps[each].key for each in needs])
                     self._steps[label] = Step(label, table, plan, key, needs)
 
     def labels(self, plan: Plan, names: Iterable[str]) -> list[str]:
@@ -86,28 +87,41 @@ class Preparation:
         return [step for step in self._steps.values() if not self._is_finished(step, state.get(step.label, {}))]
 
     def _is_finished(self, step: Step, state: dict[str, list[str] | str]) -> bool:
-        return state.get("key") == step.key and all(
-            os.path.lexists(self._workspace.prepared / n) for n in state["made"]
-        )
+        there = (os.path.lexists(self._workspace.prepared / path) for path in state.get("made", ()) if "/" not in path)
+        return state.get("key") == step.key and all(there)
 
-    def _inputs(self, table: Prepare, plan: Plan) -> object:
-        source = self._project.source
+    def _inputs(self, name: str, plan: Plan) -> object:
+        source, table = self._project.source, self._project.manifest.prepare[name]
         values = self._workspace.on_host | plan.session.axes | {"source": str(source), "out": "", "ranks": ""}
-        paths = sources.expand(source, [fill(each, values) for each in (*table.inputs, *table.requires)])
+        patterns = [fill(each, values) for each in (*table.inputs, *table.requires)]
+        paths = sources.expand_inputs(source, patterns, f"{self._project.manifest.origin}: prepare.{name}.inputs")
         files = sources.remembered_index(paths)
         commit = table.by_commit and sources.git(source, "rev-parse", "HEAD")
         models = "models" in used(table.run, table.env, self._project.manifest.project.env) and values["models"]
         settings = (table.run, table.env, table.cwd, table.ranks, table.gpus and plan.device)
         return (settings, self._project.manifest.project.env, sources.contents(files), commit, models)
 
+    def _listing(self) -> set[str]:
+        return {str(path.relative_to(self._workspace.prepared)) for path in self._workspace.prepared.rglob("*")}
+
     async def run(self, step: Step, agent: Agent, out: Path, mpi_version: str) -> None:
-        context, prepared = self._workspace.context, self._workspace.prepared
-        state = {label: each for label, each in read_state(self._state).items() if label != step.label}
+        outdated = {each.label for each in self.outdated()}
+        state = {label: each for label, each in read_state(self._state).items() if label not in outdated}
         write_whole(self._state, json.dumps(state))
         # Whatever no finished step made is left from an outdated or a half-finished one.
-        kept = {name for each in state.values() for name in each["made"]}
-        for name in set(os.listdir(prepared)) - kept:
-            remove(prepared / name)
+        made = [Path(path) for each in state.values() for path in each["made"]]
+        kept = {str(each) for path in made for each in (path, *path.parents)}
+        for path in sorted(self._listing() - kept, reverse=True):
+            remove(self._workspace.prepared / path)
+        await self._run_commands(step, agent, out, mpi_version)
+        there = self._listing()
+        for each in state.values():  # a step may remove what an earlier one made
+            each["made"] = [path for path in each["made"] if path in there]
+        state[step.label] = {"key": step.key, "made": sorted(there - kept)}
+        write_whole(self._state, json.dumps(state))
+
+    async def _run_commands(self, step: Step, agent: Agent, out: Path, mpi_version: str) -> None:
+        context = self._workspace.context
         gpus = step.plan.gpus if step.table.gpus else ()
         demand = Demand(
             f"prepare {step.label}", float("inf"), min(step.table.gpus, len(gpus)), gpus, load=0 if gpus else 1
@@ -130,5 +144,3 @@ class Preparation:
                     job["shell"] = fill_shell(command, values)
                     await run_step(agent, job, f"prepare step {step.label!r}", activity)
                 activity.finish("ready")
-        state[step.label] = {"key": step.key, "made": sorted(set(os.listdir(prepared)) - kept)}
-        write_whole(self._state, json.dumps(state))

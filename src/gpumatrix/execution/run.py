@@ -29,7 +29,7 @@ from gpumatrix.results import LaunchResult, Record, Settings
 from gpumatrix.runtime import choose_runtime
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.scheduler import Limits, Scheduler
-from gpumatrix.variables import Secrets
+from gpumatrix.variables import Secrets, download_settings
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 Visit = Callable[[Group, SessionRun], Awaitable[None]]
@@ -50,7 +50,9 @@ class Run:
         self._host = inspect_host()
         self._plans = [self._plan(session) for session in sessions]
         declared = [launch.env for session in sessions for launch in session.launches]
-        self._secrets = Secrets(os.environ, options.env, project.manifest.build.env, *declared)
+        declared += [step.env for step in project.manifest.prepare.values()]
+        declared += [project.manifest.build.env, project.manifest.image.build_args, download_settings(None)]
+        self._secrets = Secrets(os.environ, options.env, *declared)
         self._durations = Durations(project.manifest.project.name)
         self._signal: int | None = None
         self._why_cancelled = "the run was interrupted"

@@ -18,9 +18,9 @@ from gpumatrix.sources import RESULTS_MARK
 
 
 def claim_folder(wanted: Path) -> tuple[Path, Lock]:
-    """Empties the folder of an earlier run's results. If a run is writing there now, takes NAME.2 instead."""
+    """Empties the folder of an earlier run's results. If a run is writing there now, takes NAME@2 instead."""
     for number in count(1):
-        folder = wanted if number == 1 else wanted.with_name(f"{wanted.name}.{number}")
+        folder = wanted if number == 1 else wanted.with_name(f"{wanted.name}@{number}")
         folder.mkdir(parents=True, exist_ok=True)
         if (names := os.listdir(folder)) and RESULTS_MARK not in names:
             raise UsageError(f"{folder} holds files that are not results of gpumatrix; choose another --out")

@@ -61,7 +61,8 @@ class Workspace:
     def _create_folders(self) -> None:
         for folder in (self.build, self.prepared, self.source, self.lasting / "home", cache() / "no-models"):
             folder.mkdir(exist_ok=True)
-        (self.tree / "busy").touch()
+        for lock in ("busy", "junit"):
+            (self.tree / lock).touch()
         if not os.path.lexists(self.tree / "source"):
             partial = self.tree / f".source-{os.getpid()}"
             partial.symlink_to(self.source)

@@ -26,6 +26,8 @@ def read_report(path: str) -> Iterator[Event]:
                     if element.tag == "testcase":
                         yield _case(element)
                         element.clear()
+                    elif element.tag == "testsuite" and element.findall("error") + element.findall("failure"):
+                        yield _case(element)  # its set-up failed
         parser.close()
     except FileNotFoundError:
         yield {"event": "report", "error": "wrote no report"}

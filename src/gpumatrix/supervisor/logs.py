@@ -21,7 +21,8 @@ class Log:
         self, path: str, watch: dict[str, str], secrets: list[str], on_seen: Callable[[str, str], None]
     ) -> None:
         self.path = path
-        self._watch = {name: re.compile(pattern, re.MULTILINE) for name, pattern in watch.items()}
+        # A leading .* finds nothing more, and makes the search of a long line quadratic.
+        self._watch = {name: re.compile(re.sub(r"^\^?\.\*\??", "", each), re.MULTILINE) for name, each in watch.items()}
         self._secrets = [os.fsencode(secret) for secret in secrets]
         self._on_seen = on_seen
         self._head = open(path, "ab", buffering=0)  # noqa: SIM115
@@ -64,7 +65,7 @@ class Log:
             return
         text = data.decode(errors="replace")
         if "\x1b" in text or "\r" in text:
-            text = _COLOUR.sub("", text).replace("\r\n", "\n")
+            text = _COLOUR.sub("", text).replace("\r", "\n")
         for name, pattern in list(self._watch.items()):
             if found := pattern.search(text):
                 del self._watch[name]

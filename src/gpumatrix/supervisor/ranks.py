@@ -28,10 +28,11 @@ class Ranks:
         self.count = job["ranks"] or 1
         self.wrappers: dict[int, int] = {}  # rank by pid
         self.endings: list[Event] = []
-        self.old_reports = self._junit_files()
+        self.old_reports: dict[str, dict[str, int]] = {}
 
     def wrap(self, argv: list[str], env: dict[str, str], output: Callable[[int], Reader]) -> list[str]:
         """The command for mpirun, which starts `argv` with each rank's own settings."""
+        self.old_reports = self._junit_files()
         self._listen("control", self._control)
         port = _free_port()
         for rank in range(self.count):
@@ -64,7 +65,7 @@ class Ranks:
         if self.job["kind"] in ("gtest", "pytest"):
             reports = [(rank, f"{self.scratch}/report-{rank}.xml") for rank in range(self.count)]
         for pattern, files in self._junit_files().items():
-            fresh = [path for path, state in files.items() if self.old_reports[pattern].get(path) != state]
+            fresh = [path for path, state in files.items() if self.old_reports.get(pattern, files).get(path) != state]
             reports += [(None, path) for path in sorted(fresh)]
             if not fresh:
                 self.emit("report", rank=None, error=f"wrote no report at {pattern}")

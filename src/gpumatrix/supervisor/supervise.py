@@ -6,7 +6,6 @@ import fcntl
 import os
 import re
 import resource
-import shlex
 import shutil
 import signal
 import subprocess
@@ -22,7 +21,10 @@ from .loop import Loop, Reader
 from .protocol import Emitter, Job
 from .ranks import Ranks
 
-_PLAIN_COMMAND = re.compile(r"[\w./@%+,:-]+( +[\w./@%+,:=-]+)*")
+# `tests | tee log` must fail when the tests do. Unlike pipefail, this lets `yes | head` pass, and changes no condition.
+_CHECK_PIPELINE = """
+set -- $? "${PIPESTATUS[@]}"; [ $1 = 0 ] || exit $1
+for status; do [ $status = 0 -o $status = 141 ] || exit $status; done"""
 
 
 def supervise(job: Job) -> None:
@@ -114,10 +116,10 @@ class Supervisor:
             program, *arguments = self.job["argv"]
             no_python3 = program == "python3" and not shutil.which(program, path=self.env["PATH"])
             return [sys.executable if no_python3 else program, *arguments]
-        # Without a shell in between, a death by signal is seen as one.
-        if _PLAIN_COMMAND.fullmatch(command) and shutil.which(command.split()[0], path=self.env["PATH"]):
-            return shlex.split(command)
-        return [shutil.which("bash") or "/bin/sh", "-c", command]
+        # A shell replaces itself with a lone command, so a death by signal is seen as one.
+        if not (bash := shutil.which("bash")):
+            return ["/bin/sh", "-c", command]
+        return [bash, "-c", command + (_CHECK_PIPELINE if re.search(r"(?<!\|)\|(?!\|)", command) else "")]
 
     def _start(self) -> None:
         job, argv = self.job, self._program()

@@ -3,8 +3,8 @@
 from gpumatrix.results import Case, Failure, Outcome
 from gpumatrix.verdict.history import Ending, History, Rank
 
-# A case fails if any rank failed it, and passes if some rank passed it and every other finished it.
-_PRECEDENCE: tuple[Outcome, ...] = ("failed", "unfinished", "passed", "skipped")
+# A case fails if any rank failed it, and otherwise passes if some rank passed it.
+_PRECEDENCE: tuple[Outcome, ...] = ("failed", "passed", "unfinished", "skipped")
 
 
 def merge(history: History, failures: list[Failure]) -> list[Case]:

@@ -25,7 +25,8 @@ def failures(history: History) -> list[Failure]:
     death = _first_death(history)
     # Losing a peer is an effect, although it may be reported before its cause.
     causes = [each for each in assertions if not _PEER_LOST.search(each.failure.message)]
-    found = [*(causes if causes or death else assertions), *([death] if death else [])]
+    explained = death or any(not history.launch.expects_to_fail(each.failure.test) for each in causes)
+    found = [*(causes if explained else assertions), *([death] if death else [])]
     if history.stopped and history.stopped["reason"] == "timeout":
         found.append(Found(LAST, _hang(history)))
     return [each.failure for each in sorted(found, key=lambda each: each.order)]
@@ -83,7 +84,9 @@ def _aborted(history: History, deaths: list[tuple[Event, int]]) -> Found | None:
             continue
         rank = history.ranks[number]
         crashed_before = any((each["status"] or 0) < 0 and each["order"] < event["order"] for each, _ in deaths)
-        if not crashed_before and (rank.ended is None or rank.ended["status"] != 0 or rank.running):
+        # A test may print this line too, but then the rank goes on.
+        went_on = event["test"] in rank.endings or (rank.ended and rank.ended["status"] == 0 and not rank.running)
+        if not crashed_before and not (went_on and event["rank"] is not None):
             order = min([event["order"], *(each["order"] for each, _ in deaths)])
             return Found(order, Failure("exit", f"called MPI_Abort {_when(history, rank)}".strip(), number, rank.test))
     return None

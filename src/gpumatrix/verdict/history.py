@@ -13,16 +13,19 @@ Event = dict[str, Any]
 STRANDED_SECONDS = 10
 AFTER_DEATH_SECONDS = 2
 
-# Lines of the output that are the only witness of something. Each starts with a literal, which keeps the search quick.
+# Lines of the output that are the only witness of something. Each starts with a literal, which is quick to find.
 WATCHED = {
     "signal": r"exited on\s+signal \d+",
     "worker-signal": r"\*\*\* Process received signal \*\*\*",
     "abort": r"MPI_ABORT was invoked on rank \d+",
     "unfinalized": r"due to process rank \d+ with PID \d+ on\s+node \S+ exiting",
-    "no-ctest": r"No tests were found!!!",
-    "no-gtest": r"\[  PASSED  \] 0 tests",
-    "no-pytest": r"no tests ran in \d",
-    "no-unittest": r"Ran 0 tests in \d",
+}
+# How ctest, gtest, pytest and unittest sum up: all that a command without `junit` tells.
+WATCHED_IN_COMMANDS = {
+    "no-tests": r"No tests were found!!!|\[  PASSED  \] 0 tests|no tests ran in \d|Ran 0 tests in \d"
+    r"|^=* ?(\d+ (skipped|deselected|warnings?)(, )?)+ in \d",
+    "some-tests": r"\[  PASSED  \] [1-9]|\[  FAILED  \]| (passed|failed|errors?)(, \d+ \w+)* in \d|Ran [1-9]\d* test"
+    r"|% tests passed",
 }
 
 
@@ -185,13 +188,21 @@ class History:
             return Patience("died", AFTER_DEATH_SECONDS if crash["rank"] is None else STRANDED_SECONDS)
         places = {rank.place for rank in self.ranks}
         together = len(places) == 1 and places != {("done", None)}
-        if not together and (self.problems or any(map(self._ended_badly, self.ranks))):
+        if not together and (any(map(self._matters, self.problems)) or any(map(self._ended_badly, self.ranks))):
             return Patience("stranded", STRANDED_SECONDS)
         return None
 
+    def _matters(self, problem: tuple[int, str | None]) -> bool:
+        """An expected failure strands nobody once every rank has left its test."""
+        _, test = problem
+        return not self.launch.expects_to_fail(test) or any(test not in rank.endings for rank in self.ranks)
+
     def _ended_badly(self, rank: Rank) -> bool:
+        if rank.ended is None:
+            return False
         silent = self.launch.kind != "command" and not rank.tests_started
-        return rank.ended is not None and (rank.ended["status"] != 0 or silent)
+        failed_tests = rank.ended["status"] == 1 and self.problems  # which count for themselves
+        return silent or (rank.ended["status"] != 0 and not failed_tests)
 
 
 _SEVERITY = ["skipped", "passed", "failed"]

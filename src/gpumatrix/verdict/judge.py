@@ -42,6 +42,8 @@ def _with_hidden_failures(history: History, found: list[Failure], merged: list[C
         return [empty]
     if found:
         return found[:MOST_FAILURES]
+    for case in (case for case in merged if case.outcome == "failed"):
+        return [Failure("assertion", "failed without a message", next(iter(case.ranks["failed"]), None), case.name)]
     hidden = contradiction(history, excused) or _nothing_ran(history, merged) or _wrong_transport(history)
     return [hidden] if hidden else []
 
@@ -50,9 +52,8 @@ def _command_ran_nothing(history: History) -> Failure | None:
     """Test runners say so when they find no test, and most then exit with 0."""
     if history.launch.kind != "command":
         return None
-    lines = [event["line"] for name, events in history.seen.items() if name.startswith("no-") for event in events]
-    if lines and not history.files.reported:
-        return Failure("nothing-ran", f"the command found no test: {lines[0].strip()}")
+    if history.seen["no-tests"] and not (history.seen["some-tests"] or history.files.reported):
+        return Failure("nothing-ran", f"the command ran no test: {history.seen['no-tests'][0]['line'].strip()}")
     return None
 
 
@@ -70,8 +71,8 @@ def _nothing_ran(history: History, merged: list[Case]) -> Failure | None:
         concerned = [case for case in merged if globs.matches_case(pattern, case.name)]
         if any(case.outcome in ("passed", "xfailed") for case in concerned):
             continue
-        names = [pattern, *(case.name for case in concerned)]
-        if not any(globs.matches_case(glob, name) for glob in launch.skipped_tests for name in names):
+        names = [case.name for case in concerned] or [pattern]
+        if not all(any(globs.matches_case(glob, name) for glob in launch.skipped_tests) for name in names):
             why = _skips(concerned) or "no case has such a name"
             return Failure("nothing-ran", f"must-pass {pattern!r} matches no case that passed: {why}")
     if launch.expect and not history.seen["expect"]:
@@ -111,16 +112,15 @@ def _apply_test_waivers(history: History, found: list[Failure], result: LaunchRe
     """The failures that no waiver expects. Only an assertion can be expected: a crash or a hang loses other tests."""
     expected: set[str | None] = set()
     _note_skipped(history.launch, result)
-    for waiver in history.launch.waivers:
-        if waiver.test is None or waiver.action != "xfail":
+    for case in result.cases:
+        if not (waiver := history.launch.expects_to_fail(case.name)):
             continue
-        for case in (case for case in result.cases if globs.matches_case(waiver.test, case.name)):
-            if case.outcome == "passed":
-                result.notes.append(f"{case.name} passed, but a waiver expects it to fail: {waiver.reason}")
-            elif case.outcome == "failed" and not history.stopped and _only_assertions(found, case.name):
-                case.outcome, case.message = "xfailed", f"expected to fail: {waiver.reason}"
-                result.notes.append(f"{case.name} failed, as a waiver expects: {waiver.reason}")
-                expected.add(case.name)
+        if case.outcome == "passed":
+            result.notes.append(f"{case.name} passed, but a waiver expects it to fail: {waiver.reason}")
+        elif case.outcome == "failed" and not history.stopped and _only_assertions(found, case.name):
+            case.outcome, case.message = "xfailed", f"expected to fail: {waiver.reason}"
+            result.notes.append(f"{case.name} failed, as a waiver expects: {waiver.reason}")
+            expected.add(case.name)
     return [failure for failure in found if failure.test not in expected]
 
 

@@ -26,9 +26,11 @@ faulthandler.register(SETTINGS["signal"], file=_stacks, all_threads=True)
 _connection = socket.socket(socket.AF_UNIX)
 atexit.register(_connection.close)
 _owner = os.getpid()
-if not WORKER:
+if WORKER:
+    os.dup2(2, 1)  # xdist throws its workers' stdout away
+else:
     _connection.connect(SETTINGS["socket"])
-elif os.environ.get("CUDA_VISIBLE_DEVICES"):
+if WORKER and os.environ.get("CUDA_VISIBLE_DEVICES"):
     # Before anything loads CUDA, or every worker would take the first GPU.
     _devices = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
     os.environ["CUDA_VISIBLE_DEVICES"] = _devices[int(WORKER[2:]) % len(_devices)]

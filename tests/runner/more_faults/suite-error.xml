@@ -1,0 +1,1 @@
+<testsuite name="s"><error>no database</error><testcase classname="s" name="passes"/></testsuite>
