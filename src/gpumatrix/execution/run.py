@@ -3,6 +3,7 @@
 import asyncio
 import os
 import platform
+import resource
 import signal
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
@@ -67,6 +68,7 @@ class Run:
     def execute(self) -> list[Record]:
         if self._project.check:
             self._project.check([plan.session for plan in self._plans])
+        _allow_open_files(len(self._plans))
         handlers = {number: signal.getsignal(number) for number in _ENDING}
         try:
             asyncio.run(self._until_done_or_cancelled())
@@ -193,8 +195,12 @@ class Run:
         try:
             write_reports(record, session.folder)
         except OSError as error:
-            record.error, record.exit_code, record.verdict = (
-                str(from_os_error(error)),
-                Unavailable.exit_code,
-                "incomplete",
-            )
+            record.error = str(from_os_error(error))
+            record.exit_code, record.verdict = Unavailable.exit_code, "incomplete"
+
+
+def _allow_open_files(sessions: int) -> None:
+    """Each session holds a lock on its results folder, and the usual limit is 1024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < sessions + 512:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(sessions + 512, hard), hard))

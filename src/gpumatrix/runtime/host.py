@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from gpumatrix import variables
@@ -70,6 +71,8 @@ def on_path(project: Project, sessions: Sequence[Session]) -> tuple[Environment,
     missing = [f"Python's {module}" for module in facts["missing"]]
     if "mpirun" in programs and facts["tools"].get("mpi") == "unknown":
         missing.append("Open MPI (its mpirun is another)")
+    if "cmake" in programs and _lacks_googletest(project.source):
+        missing.append("googletest")
     tools = {name: shutil.which(name) for name in (*_PINNED_PROGRAMS, "python3")}
     identity = digest(tools, facts["tools"], variables.matching(env, (*_FINDERS, "LD_LIBRARY_PATH"), ["PYENV_*"]))
     return Environment(identity, "the tools on PATH", False, env=env, facts=facts), missing
@@ -96,6 +99,16 @@ def requirements(project: Project, sessions: Sequence[Session]) -> tuple[set[str
             programs.add("mpirun")
             modules.add("mpi4py")
     return programs, modules
+
+
+def _lacks_googletest(source: Path) -> bool:
+    """Only a project that asks CMake to find it needs it installed: many bring their own."""
+    prefixes = ["/usr", "/usr/local", *os.environ.get("CMAKE_PREFIX_PATH", "").split(os.pathsep)]
+    prefixes += map(os.path.dirname, os.get_exec_path())
+    if any(Path(prefix, "include/gtest/gtest.h").exists() for prefix in prefixes):
+        return False
+    files = (file for depth in range(3) for file in source.glob("*/" * depth + "CMakeLists.txt"))
+    return any(re.search(rb"find_package\(\s*GTest\b[^)]*REQUIRED", file.read_bytes()) for file in files)
 
 
 def probe(python: str, modules: list[str], env: dict[str, str]) -> dict[str, Any]:
