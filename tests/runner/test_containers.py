@@ -12,7 +12,7 @@ from harness import GPUMATRIX, ROOT
 
 import docker
 from gpumatrix import paths
-from gpumatrix.environment import archives, base_image
+from gpumatrix.environment import archives, base_image, images, toolchain
 
 DOCKER = ("--runtime", "docker")
 TRIVIAL = 'suites.s.launches = { name = "a", command = "true" }\n'
@@ -184,3 +184,27 @@ def test_a_base_image_that_docker_has_is_exported(builtin_image, tmp_path, monke
         api.remove_image(tag)
     with (tmp_path / "second.tar").open("rb") as file:
         assert any(member.name == "usr/bin/bash" and member.size for member, _ in archives.from_tar(file))
+
+
+@pytest.mark.parametrize(
+    ("edited", "changed"),
+    [
+        ("docker/Dockerfile", [False, True, False, True]),
+        ("constraints/torch.pip.txt", [False, False, True, True]),
+        ("constraints/cpp.conda.txt", [True, True, True, True]),
+        ("constraints/tensorrt-llm.txt", [False, False, False, False]),
+    ],
+)
+def test_an_edit_changes_only_the_images_that_depend_on_it(tmp_path, monkeypatch, edited, changed):
+    for name in ("docker", "constraints"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    for module in (images, toolchain):
+        monkeypatch.setattr(module, "bundled", lambda: tmp_path)
+
+    def tags():
+        return [recipe.tag for variant in ("cpp", "torch-cpu") for recipe in images.built_in(variant)]
+
+    before = tags()
+    with (tmp_path / edited).open("a") as file:
+        file.write("\nmore\n")
+    assert [old != new for old, new in zip(before, tags(), strict=True)] == changed

@@ -91,7 +91,7 @@ def launch_job(
     job["shares_gpu"] = 0 < len(gpus) < launch.ranks
     own = {"evidence": launch.evidence, "forbid": launch.forbid, "expect": launch.expect}
     job["watch"] = WATCHED | (WATCHED_IN_COMMANDS if launch.kind == "command" else {})
-    job["watch"] |= {name: pattern for name, pattern in own.items() if pattern}
+    job["watch"] |= {name: (pattern, []) for name, pattern in own.items() if pattern}
     escaped = {name: glob.escape(value) for name, value in values.items()}
     job["junit"] = [os.path.join(glob.escape(job["cwd"]), fill(each, escaped)) for each in launch.junit]
     if not all("{out}" in each for each in launch.junit):

@@ -9,20 +9,22 @@ from collections import deque
 from contextlib import suppress
 from typing import BinaryIO, Callable
 
+from .protocol import Watch
+
 HEAD = 4 << 20
 TAIL = 2 << 20  # at least; at most twice that
 LONGEST_LINE = 1 << 16
 OVERLAP = 1 << 12
+_ANY_START = re.compile(r"^\^?\.\*\??")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 class Log:
-    def __init__(
-        self, path: str, watch: dict[str, str], secrets: list[str], on_seen: Callable[[str, str], None]
-    ) -> None:
+    def __init__(self, path: str, watch: Watch, secrets: list[str], on_seen: Callable[[str, str], None]) -> None:
         self.path = path
+        self._words = {name: [word.encode() for word in words] for name, (_, words) in watch.items()}
         # A leading .* finds nothing more, and makes the search of a long line quadratic.
-        self._watch = {name: re.compile(re.sub(r"^\^?\.\*\??", "", each), re.MULTILINE) for name, each in watch.items()}
+        self._watch = {name: re.compile(_ANY_START.sub("", each), re.MULTILINE) for name, (each, _) in watch.items()}
         self._secrets = [os.fsencode(secret) for secret in secrets]
         self._on_seen = on_seen
         self._head = open(path, "ab", buffering=0)  # noqa: SIM115
@@ -61,13 +63,14 @@ class Log:
                 file.close()
 
     def _search(self, data: bytes) -> None:
-        if not (data and self._watch):
+        likely = [name for name in self._watch if any(word in data for word in self._words[name] or [b""])]
+        if not (data and likely):
             return
         text = data.decode(errors="replace")
         if "\x1b" in text or "\r" in text:
             text = _COLOUR.sub("", text).replace("\r", "\n")
-        for name, pattern in list(self._watch.items()):
-            if found := pattern.search(text):
+        for name in likely:
+            if found := self._watch[name].search(text):
                 del self._watch[name]
                 line_start = max(text.rfind("\n", 0, found.start()) + 1, found.start() - 200)
                 self._on_seen(name, (text[line_start : found.end()] + text[found.end() :][:200].split("\n")[0])[:600])

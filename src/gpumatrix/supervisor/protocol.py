@@ -7,9 +7,10 @@ import os
 import time
 import zlib
 from contextlib import suppress
-from typing import Any, Dict, TypedDict
+from typing import Any, Dict, List, Tuple, TypedDict
 
 Event = Dict[str, Any]
+Watch = Dict[str, Tuple[str, List[str]]]  # by name: a regular expression, and words of which a match holds one
 MAX_MESSAGE = 8000
 
 
@@ -27,7 +28,7 @@ class Job(TypedDict):
     shares_gpu: bool
     timeout: float
     log: str  # a step's log file; a launch's folder
-    watch: dict[str, str]  # regular expressions to look for in the output, by name
+    watch: Watch
     junit: list[str]
     skip: dict[str, str]  # pytest cases to skip: reasons by regular expression
     secrets: list[str]

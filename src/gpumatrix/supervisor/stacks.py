@@ -21,6 +21,7 @@ _HELPERS = {"mpirun", "mpiexec", "orterun", "orted", "prte", "prted", "prterun",
 _THREADS = "--- all threads ---"
 _NATIVE = re.compile(r"^#\d+\s+(?:0x\w+ in )?(.+?) \([^()]*\)(?: at (\S.*:\d+)| from (\S.*))?$", re.MULTILINE)
 _FAULTHANDLER = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_DUMP_END = re.compile(r"(_run_module_as_main|<module>|\.\.\.|<no Python frame>)\n$")
 _PY_SPY = re.compile(r"^    (\S+) \((.*):(\d+)\)$", re.MULTILINE)
 
 
@@ -30,9 +31,11 @@ def take(ranks: dict[int, int | None], scratch: str, folder: str, env: dict[str,
     pids = list(programs)[:MOST_PROCESSES]
     listening = [pid for pid in pids if os.path.exists(f"{scratch}/python-{pid}") and _catches(pid, PYTHON_SIGNAL)]
     processes.send(listening, PYTHON_SIGNAL)
-    for _ in range(20):
+    dumps: list[str] = []
+    for _ in range(100):  # until each has written its outermost frame, and nothing since
         yield None
-        if all(os.path.getsize(f"{scratch}/python-{pid}") for pid in listening):
+        before, dumps = dumps, [_read(f"{scratch}/python-{pid}") for pid in listening]
+        if dumps == before and all(_DUMP_END.search(dump[-100:]) for dump in dumps):
             break
     processes.send(pids, signal.SIGSTOP)  # spinning ranks would starve the debuggers
     gdb = shutil.which("gdb", path=env["PATH"]) or shutil.which("cuda-gdb", path=env["PATH"])

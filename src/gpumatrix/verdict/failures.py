@@ -27,6 +27,9 @@ def failures(history: History) -> list[Failure]:
     causes = [each for each in assertions if not _PEER_LOST.search(each.failure.message)]
     explained = death or any(not history.launch.expects_to_fail(each.failure.test) for each in causes)
     found = [*(causes if explained else assertions), *([death] if death else [])]
+    if death and history.launch.kind == "command" and death.failure.cause == "exit":
+        for each in assertions:  # a JUnit file does not say which rank wrote it
+            each.failure.rank = death.failure.rank if len(assertions) == 1 else None
     if history.stopped and history.stopped["reason"] == "timeout":
         found.append(Found(LAST, _hang(history)))
     return [each.failure for each in sorted(found, key=lambda each: each.order)]

@@ -13,19 +13,26 @@ Event = dict[str, Any]
 STRANDED_SECONDS = 10
 AFTER_DEATH_SECONDS = 2
 
-# Lines of the output that are the only witness of something. Each starts with a literal, which is quick to find.
+# Lines of the output that are the only witness of something. Each pattern comes with words of which a match holds
+# one, since looking for those is many times quicker.
 WATCHED = {
-    "signal": r"exited on\s+signal \d+",
-    "worker-signal": r"\*\*\* Process received signal \*\*\*",
-    "abort": r"MPI_ABORT was invoked on rank \d+",
-    "unfinalized": r"due to process rank \d+ with PID \d+ on\s+node \S+ exiting",
+    "signal": (r"exited on\s+signal \d+", ["exited on"]),
+    "worker-signal": (r"\*\*\* Process received signal \*\*\*", ["Process received signal"]),
+    "abort": (r"MPI_ABORT was invoked on rank \d+", ["MPI_ABORT was invoked"]),
+    "unfinalized": (r"due to process rank \d+ with PID \d+ on\s+node \S+ exiting", ["due to process rank"]),
 }
 # How ctest, gtest, pytest and unittest sum up: all that a command without `junit` tells.
 WATCHED_IN_COMMANDS = {
-    "no-tests": r"No tests were found!!!|\[  PASSED  \] 0 tests|no tests ran in \d|Ran 0 tests in \d"
-    r"|^=* ?(\d+ (skipped|deselected|warnings?)(, )?)+ in \d",
-    "some-tests": r"\[  PASSED  \] [1-9]|\[  FAILED  \]| (passed|failed|errors?)(, \d+ \w+)* in \d|Ran [1-9]\d* test"
-    r"|% tests passed",
+    "no-tests": (
+        r"No tests were found!!!|\[  PASSED  \] 0 tests|no tests ran in \d|Ran 0 tests in \d"
+        r"|^=* ?(\d+ (skipped|deselected|warnings?)(, )?)+ in \d",
+        ["o tests ", "0 tests", " skipped", " deselected"],
+    ),
+    "some-tests": (
+        r"\[  PASSED  \] [1-9]|\[  FAILED  \]|\d (passed|failed)(, \d+ \w+)* in \d|Ran [1-9]\d* test"
+        r"|% tests passed",
+        ["ED  ]", "Ran ", " passed", " failed"],
+    ),
 }
 
 
