@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_SILENT = "does not answer"
 LEAST_MEMORY = 512  # MiB: less than this does not hold a CUDA context
 
 
@@ -35,6 +36,7 @@ class Inventory:
     driver: str | None = None
     cuda: int = 0  # the newest major version that the driver runs
     problems: tuple[str, ...] = ()  # why some GPU is missing from the list
+    lost: bool = False  # some GPU does not answer
 
 
 def discover() -> Inventory:
@@ -55,11 +57,12 @@ def discover() -> Inventory:
         try:
             found.append(_describe(pynvml.nvmlDeviceGetHandleByIndex(index)))
         except pynvml.NVMLError as error:
-            found.append(f"GPU {index} does not answer: {error}")
+            found.append(f"GPU {index} {_SILENT}: {error}")
     if visible is not None:
         found = _visible(found, visible)
     gpus = tuple(dict.fromkeys(each for each in found if isinstance(each, Gpu)))
-    return Inventory(gpus, driver, cuda, tuple(each for each in found if isinstance(each, str)))
+    problems = tuple(each for each in found if isinstance(each, str))
+    return Inventory(gpus, driver, cuda, problems, lost=any(_SILENT in each for each in problems))
 
 
 def _describe(handle: Any, parent: Any = None) -> Gpu:

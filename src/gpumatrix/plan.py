@@ -46,7 +46,7 @@ def place(manifest: Manifest, session: Session, host: Host, device: str) -> Plan
     needs_gpus = any(gpus_needed(manifest, launch) for launch in wanted)
     if fitting and (needs_gpus or device == "gpu"):
         plan = Plan(session, "gpu", fitting, host.inventory.problems)
-    elif device == "gpu":
+    elif device == "gpu" or (device == "auto" and needs_gpus and host.inventory.lost):  # the CPU would hide that
         reason = f"{_why_no_gpu(session, host, device)}; {_remedy(manifest, host)}"
         return Plan(session, "gpu", left_out={launch.name: reason for launch in wanted})
     else:
@@ -84,7 +84,7 @@ def _cannot_hold(manifest: Manifest, plan: Plan, launch: Launch, host: Host, dev
 def _why_no_gpu(session: Session, host: Host, device: str) -> str:
     if device == "cpu":
         return "--device cpu was given"
-    if host.inventory.gpus:
+    if host.inventory.gpus and not host.inventory.lost:
         return f"sm_{session.sm} code does not run on this host's {describe(host.inventory.gpus)}"
     return "; ".join(host.inventory.problems) or "this host has no GPU"
 

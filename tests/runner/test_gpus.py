@@ -214,3 +214,8 @@ def test_slots_are_the_only_limit_on_the_cpu(gpumatrix, project, tmp_path):
 def test_doctor_names_a_sick_gpu(gpumatrix):
     result = gpumatrix("doctor", gpus=made_up_gpus(1) + made_up_gpus(1, first=1, ecc=3))
     assert result.code == 3 and "GPU-0001 has 3 uncorrected ECC errors" in result.stdout, result
+
+
+def test_the_cpu_does_not_stand_in_for_a_lost_gpu(gpumatrix):
+    result = gpumatrix("run", "disagg-90-ucx", *HOST, gpus=made_up_gpus(1, lost=True))
+    assert result.code == 3 and "GPU 0 does not answer: GPU is lost" in result.stderr, result
