@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 import pytest
-from harness import git
+from harness import HERE, git, wait_until
 
 HOST = ("--runtime", "host")
 CMAKE = """
@@ -144,8 +144,6 @@ def test_a_private_copy_follows_the_source_and_never_writes_to_it(gpumatrix, pro
 
 
 def test_clean_shows_and_prunes_but_spares_what_is_in_use(gpumatrix, project, tmp_path):
-    from harness import wait_until
-
     folder = project(f"""
         build.run = "head -c 2M /dev/zero > {{build}}/large"
         [suites.s]
@@ -219,3 +217,13 @@ def test_what_a_step_put_in_the_build_tree_is_made_again_after_rebuild(gpumatrix
     """)
     results = [gpumatrix("run", "s", *HOST, *more, cwd=folder) for more in ((), (), ("--rebuild",))]
     assert [(each.code, "prepare p" in each.stdout) for each in results] == [(0, True), (0, False), (0, True)]
+
+
+@pytest.mark.slow
+def test_a_cache_whose_path_has_a_space(gpumatrix, tmp_path):
+    settings = {"env": {"GPUMATRIX_CACHE": tmp_path / "my caché"}}
+    result = gpumatrix(
+        "-C", HERE / "faults", "run", "clean", "spawn", "py-pool", *HOST, "--toolchain", "pinned", **settings
+    )
+    assert gpumatrix("clean", "--all", **settings).code == 0
+    assert result.code == 0, result

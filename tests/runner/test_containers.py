@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness import GPUMATRIX, ROOT
+from harness import GPUMATRIX, ROOT, containers_of, wait_until
 
 import docker
 from gpumatrix import paths
@@ -161,8 +161,6 @@ def test_from_inside_a_container(builtin_image, project, tmp_path, shared):
 
 
 def test_clean_removes_only_the_containers_of_the_job(gpumatrix, project, builtin_image):
-    from harness import containers_of, wait_until
-
     folder = project(TRIVIAL.replace("true", "sleep 1000"))
     jobs = [f"{paths.digest(folder)}-{number}" for number in (1, 2)]
     runs = [gpumatrix.start("run", "s", *DOCKER, cwd=folder, env={"GPUMATRIX_JOB": job}) for job in jobs]

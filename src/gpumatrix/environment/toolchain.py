@@ -2,8 +2,10 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 from gpumatrix import variables
@@ -33,6 +35,19 @@ def prefix(variant: str) -> Path:
     return cache() / "toolchains" / f"{variant}-{identity(variant)}"
 
 
+def address(folder: Path) -> Path:
+    """The path to use it by. The compilers cannot live under one with a space, so they then get a link."""
+    if re.fullmatch(r"[\w/.+-]+", str(folder), re.ASCII):
+        return folder
+    links = Path(f"/tmp/gpumatrix-{os.getuid()}")
+    links.mkdir(mode=0o700, exist_ok=True)
+    if links.is_symlink() or links.stat().st_uid != os.getuid():
+        raise Unavailable(f"{links} belongs to another user; set GPUMATRIX_CACHE to a path without spaces or accents")
+    with suppress(FileExistsError):
+        (links / digest(folder)).symlink_to(folder)
+    return links / digest(folder)
+
+
 def is_installed(folder: Path) -> bool:
     return (folder / _INSTALLED).exists()
 
@@ -42,7 +57,7 @@ def install_on_host(variant: str) -> None:
     with entry_lock(folder.with_name(f"{folder.name}.install")) as lock, using(folder):
         lock.wait()
         if not is_installed(folder):
-            install(variant, folder, folder)
+            install(variant, folder, address(folder))
             (folder / _INSTALLED).touch()
 
 

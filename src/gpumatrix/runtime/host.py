@@ -54,7 +54,10 @@ class HostRuntime:
         if not toolchain.is_installed(prefix):
             await work("toolchain", "gpumatrix.environment.toolchain:install_on_host", {"variant": variant})
         env = variables.matching(os.environ, _ALWAYS)
-        env |= {"PATH": f"{prefix}/bin{os.pathsep}{env.get('PATH', os.defpath)}", "PYTHONNOUSERSITE": "1"}
+        env |= {
+            "PATH": f"{toolchain.address(prefix)}/bin{os.pathsep}{env.get('PATH', os.defpath)}",
+            "PYTHONNOUSERSITE": "1",
+        }
         return Environment(digest(prefix), f"the pinned toolchain, {why}", True, env=env, entry=prefix)
 
     def channel(self, project: Project, environment: Environment, binds: list[Bind], gpus: Sequence[Gpu]) -> "Local":
