@@ -83,7 +83,7 @@ def _make(api: docker.APIClient, recipe: Recipe, scratch: Path) -> None:
 
 
 def _import_toolchain(api: docker.APIClient, tag: str, variant: str, scratch: Path) -> None:
-    """An import writes each file once. A Dockerfile's ADD writes it three times, and took four times as long."""
+    """An import writes each file once. A Dockerfile's ADD writes it three times, which is far slower."""
     with ThreadPoolExecutor() as pool:
         base = pool.submit(base_image.fetch, api, scratch / "base.tar")
         toolchain.install(variant, scratch / "toolchain", PREFIX)

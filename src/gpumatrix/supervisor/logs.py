@@ -40,7 +40,10 @@ class Log:
             data = data.replace(secret, b"***")
         cut = len(data) if last else data.rfind(b"\n") + 1
         overlong = len(data) - cut > LONGEST_LINE
-        self._search(data if overlong else data[:cut])
+        if new := data if overlong else data[:cut]:
+            # With the lines before: Open MPI breaks its sentences over lines, and may write them one by one.
+            before = self._recent.partition(b"\n")[2] if len(self._recent) == OVERLAP else self._recent
+            self._search(before + new)
         if overlong:
             cut = len(data) - OVERLAP
         self._unfinished = data[cut:]
@@ -64,7 +67,7 @@ class Log:
 
     def _search(self, data: bytes) -> None:
         likely = [name for name in self._watch if any(word in data for word in self._words[name] or [b""])]
-        if not (data and likely):
+        if not likely:
             return
         text = data.decode(errors="replace")
         if "\x1b" in text or "\r" in text:
