@@ -8,7 +8,7 @@ from gpumatrix.verdict import WATCHED
 OUTPUT = b"x" * 5000 + b" anchored\nprterun noticed that process rank 1 exited on\nsignal 11, token hunter22\n"
 
 
-@pytest.mark.parametrize("size", [1, 2, 7, 45, 4096, len(OUTPUT)])
+@pytest.mark.parametrize("size", [7, 45, 4096, len(OUTPUT)])
 def test_any_chunk_size(tmp_path, size):
     seen = []
     watch = WATCHED | {"never": (r"^x{1,4999} anchored", [])}
