@@ -151,3 +151,12 @@ def test_a_rank_that_lost_its_peer_is_not_blamed_even_if_it_is_heard_first():
     ]
     result = judge(history_of("pytest", 2, stream_of(events)))
     assert [(each.cause, each.rank) for each in result.failures] == [("crash", 1)]
+
+
+@seeded
+@given(st.integers(2, 8))
+def test_quoting_mpi_abort_changes_nothing_wherever_the_line_is_read(position):
+    events = events_of([["passed", "failed"]])
+    events.insert(position, {"event": "seen", "name": "abort", "rank": 0, "line": "MPI_ABORT was invoked on rank 0"})
+    result = judge(history_of("pytest", 1, stream_of(events)))
+    assert [(each.cause, each.test) for each in result.failures] == [("assertion", "S.t1")]

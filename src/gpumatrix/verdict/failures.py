@@ -88,7 +88,9 @@ def _aborted(history: History, deaths: list[tuple[Event, int]]) -> Found | None:
         rank = history.ranks[number]
         crashed_before = any((each["status"] or 0) < 0 and each["order"] < event["order"] for each, _ in deaths)
         # A test may print this line too, but then the rank goes on.
-        went_on = event["test"] in rank.endings or (rank.ended and rank.ended["status"] == 0 and not rank.running)
+        # Output may be read after the events that followed it, so the test in which it was seen is not enough.
+        exited_well = rank.ended and rank.ended["status"] == 0 and not rank.running
+        went_on = rank.finished_tests or event["test"] in rank.endings or exited_well
         if not crashed_before and not (went_on and event["rank"] is not None):
             order = min([event["order"], *(each["order"] for each, _ in deaths)])
             return Found(order, Failure("exit", f"called MPI_Abort {_when(history, rank)}".strip(), number, rank.test))
