@@ -156,17 +156,17 @@ def bandwidth(scratch: Path) -> Iterator[Row]:
         return
     sm = next(each for each in ("90", "89", "86", "80") if gpus[0].runs(each))
     gpumatrix("run", f"simple-{sm}-*", "--only", "bandwidth", "--device", "gpu", "--jobs", 1, "--out", scratch)
-    for transport in ("ucx", "mpi"):
+    for transport, goal in (("ucx", 0.5), ("mpi", 0.1)):
         rates = record(scratch, f"simple-{sm}-{transport}")["launches"][0]["cases"][0]["properties"]
         copy = float(rates["plain_copy_GBps"])
         for what, key in (("packed bytes", "packed_transfer_GBps"), ("with packing", "pack_transfer_unpack_GBps")):
-            rate, has_goal = float(rates[key]), (transport, what) == ("ucx", "packed bytes")
+            rate, has_goal = float(rates[key]), what == "packed bytes"
             cells = f"{rate:.1f} GB/s", f"{copy:.1f} GB/s, a plain copy", f"{rate / copy:.3f} x"
             yield Row(
                 f"1 GiB over {transport.upper()}, {what}",
                 *cells,
-                "at least 0.5 x" if has_goal else "none",
-                not has_goal or rate >= copy / 2,
+                f"at least {goal} x" if has_goal else "none",
+                not has_goal or rate >= copy * goal,
             )
 
 

@@ -37,6 +37,8 @@ jobs:
         with:
           python-version: "3.11"
       - run: pip install nox
+      - if: matrix.session == 'tests'
+        run: sudo apt-get update && sudo apt-get install -y docker-registry
       - env:
           SESSION: ${{ matrix.session }}
         run: exec nox -s "$SESSION"

@@ -133,11 +133,17 @@ jobs:
 
   report:
     needs: [plan, run]
-    # Also after a cancel or a failed plan: a required check that is skipped counts as passed.
-    if: always() && (needs.plan.result != 'success' || needs.run.result != 'skipped')
+    # Also after a cancel or a failed plan, and for a fork: a required check that is skipped counts as passed.
+    if: always() && (needs.plan.result != 'success' || needs.plan.outputs.count != '0')
     runs-on: ubuntu-latest
     timeout-minutes: 15
     steps:
+      - name: Require that the sessions were started
+        if: needs.plan.result == 'success' && needs.run.result == 'skipped'
+        run: |
+          echo "::error::No GPU session ran, because code from a fork must not reach the self-hosted runners." \
+            "Review it, and push it to a branch of this repository."
+          exit 1
       - *fetch
       - *install
       - uses: actions/download-artifact@v8

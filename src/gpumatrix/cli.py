@@ -9,12 +9,14 @@ from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
+from gpumatrix.account import complete_environment
 from gpumatrix.arguments import build_parser
 from gpumatrix.errors import GpumatrixError, from_os_error
 
 
 def execute(argv: Sequence[str]) -> int:
     try:
+        complete_environment()
         arguments = build_parser().parse_args(argv)
         # Imported late, so that listing does not wait for what running needs.
         return int(import_module(f"gpumatrix.commands.{arguments.module}").main(arguments))

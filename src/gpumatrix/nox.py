@@ -15,6 +15,7 @@ from pathlib import Path
 
 import nox
 
+from gpumatrix.account import complete_environment
 from gpumatrix.arguments import add_project, project_from
 from gpumatrix.errors import GpumatrixError
 from gpumatrix.manifest import FILE_NAME
@@ -36,6 +37,7 @@ def register(noxfile: str | os.PathLike[str] | None = None) -> None:
     if elsewhere:
         arguments.folder = folder
     try:
+        complete_environment()
         sessions = expand(project_from(arguments).manifest)
     except GpumatrixError as error:
         print(f"gpumatrix: error: {error}", file=sys.stderr)

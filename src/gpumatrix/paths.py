@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from gpumatrix.account import home
+
 PACKAGE = Path(__file__).resolve().parent
 
 
@@ -17,8 +19,9 @@ def bundled() -> Path:
 
 def cache() -> Path:
     # Written out, not asked of platformdirs: the noxfile needs it before any dependency is installed.
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpumatrix"
-    return Path(os.environ.get("GPUMATRIX_CACHE") or default).expanduser().resolve()
+    if chosen := os.environ.get("GPUMATRIX_CACHE"):
+        return Path(chosen).expanduser().resolve()
+    return Path(os.environ.get("XDG_CACHE_HOME") or home() / ".cache", "gpumatrix").expanduser().resolve()
 
 
 def locks() -> Path:

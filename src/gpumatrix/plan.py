@@ -25,7 +25,7 @@ class Plan:
         return [each for each in self.session.launches if each.name not in self.left_out and not each.waiver("skip")]
 
     def candidates(self, memory: int) -> tuple[Gpu, ...]:
-        return tuple(gpu for gpu in self.gpus if gpu.memory >= memory)
+        return tuple(gpu for gpu in self.gpus if gpu.holds(memory))
 
 
 def build_axes(manifest: Manifest, session: Session) -> dict[str, str]:

@@ -11,6 +11,7 @@ from functools import cache
 import pytest
 from harness import Gpumatrix
 
+import docker
 from gpumatrix import paths
 from gpumatrix.environment.images import built_in
 from gpumatrix.errors import Unavailable
@@ -72,6 +73,16 @@ def builtin_image(needs_docker, tmp_path_factory):
     result = Gpumatrix(folder)("run", "s", "--runtime", "docker")
     assert result.code == 0, result
     return built_in("cpp")[-1].tag
+
+
+@pytest.fixture
+def project_images(builtin_image):
+    """Removes the images of the project named `throw-away`."""
+    yield
+    client = docker.from_env()
+    for image in client.images.list(f"gpumatrix-project-throw-away-{os.getpid()}"):
+        for tag in image.tags:
+            client.images.remove(tag)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,7 +15,7 @@ GPUMATRIX = [sys.executable, "-m", "gpumatrix"]
 
 
 def made_up_gpus(count, sm=90, memory=81559, first=0, **state):
-    """`state` may hold lost=True, ecc=N, or held=MiB for a stranger's process."""
+    """`state` may hold lost=True, ecc=N, held=MiB for a stranger's process, a compute mode, or `mig` instances."""
     return [
         {"uuid": f"GPU-{first + index:04}", "name": f"Made-up {sm}", "sm": sm, "memory": memory, **state}
         for index in range(count)
@@ -126,6 +126,17 @@ def containers_of(started):
 
     label = f"gpumatrix.container={started.process.pid}"
     return docker.from_env().api.containers(all=True, filters={"label": label})
+
+
+def compile_library(source, path, *flags):
+    """From C, with the pinned compiler."""
+    from gpumatrix.environment import toolchain
+
+    toolchain.install_on_host("cpp")
+    path.parent.mkdir(exist_ok=True)
+    compiler = toolchain.address(toolchain.prefix("cpp")) / "bin/gcc"
+    subprocess.run([compiler, "-shared", "-fPIC", "-xc", "-", "-o", path, *flags], input=source, text=True, check=True)
+    return path
 
 
 def git(folder, *arguments):

@@ -18,16 +18,6 @@ DOCKER = ("--runtime", "docker")
 TRIVIAL = 'suites.s.launches = { name = "a", command = "true" }\n'
 
 
-@pytest.fixture
-def project_images(builtin_image):
-    """Removes the images of the project named `throw-away`."""
-    yield
-    client = docker.from_env()
-    for image in client.images.list(f"gpumatrix-project-throw-away-{os.getpid()}"):
-        for tag in image.tags:
-            client.images.remove(tag)
-
-
 def own_image(manifest=TRIVIAL):
     return f'project.name = "throw-away-{os.getpid()}"\nimage.dockerfile = "image.txt"\n{manifest}'
 

@@ -173,6 +173,50 @@ def test_a_pull_request_with_a_failing_rank_from_plan_to_report(gpumatrix, proje
     assert f"{REPRO} kv-90" in merged.read_text() and '.log"' not in merged.read_text()
 
 
+def test_whatever_the_tests_leave_can_be_uploaded(gpumatrix, project):
+    leave = """
+        cd "$1"; mkdir 'at 12:30'; echo 1 > 'at 12:30/test_a[x>1].txt'; echo 2 > a:b; echo 3 > a%3Ab
+        echo 4 > $'new\\nline'; echo 5 > $'\\xff'; echo 6 > $(printf '?%.0s' {1..200}); chmod 0 a:b 'at 12:30'
+        ln -s loop loop
+    """
+    manifest = 'suites.s.launches = { name = "a", command = "bash leave.sh {out}" }'
+    runner = Runner(gpumatrix, project(manifest, leave_sh=leave))
+    runner.plan("")
+    assert runner("run", "Run the sessions").code == 0
+    left = list((runner.temp / "results").rglob("*"))
+    assert not [path for path in left if re.search(rb'[":<>|*?\r\n]', path.name.encode())]
+    assert all(path.stat().st_mode & 0o400 for path in left)
+    assert {f"{number}\n" for number in range(1, 7)} <= {path.read_text() for path in left if path.is_file()}
+    runner.pass_on_the_artifact()
+    assert runner("report", "Merge the results").code == 0
+
+
+def holds(condition, values):
+    """For the few operators that the workflow's conditions use."""
+    python = condition.replace("always()", "True").replace("&&", " and ").replace("||", " or ")
+    return eval(re.sub(r"needs\.[\w.]+", lambda found: repr(values[found[0]]), python))
+
+
+@pytest.mark.parametrize(
+    ("plan", "count", "run", "reports", "refuses"),
+    [
+        ("success", "2", "skipped", True, True),
+        ("success", "2", "failure", True, False),
+        ("failure", "", "skipped", True, False),
+        ("success", "0", "skipped", False, None),
+    ],
+)
+def test_the_required_check_is_red_for_a_fork(gpumatrix, tmp_path, plan, count, run, reports, refuses):
+    values = {"needs.plan.result": plan, "needs.plan.outputs.count": count, "needs.run.result": run}
+    job = GPU["jobs"]["report"]
+    assert holds(job["if"], values) == reports
+    assert not reports or holds(job["steps"][0]["if"], values) == refuses
+    if refuses:
+        step = Runner(gpumatrix, tmp_path)("report", job["steps"][0]["name"])
+        ((_, reason),) = step.commands("error")
+        assert step.code == 1 and "from a fork" in reason and "push it to a branch" in reason
+
+
 def test_a_cancel_ends_the_ranks_and_still_gives_results(gpumatrix, project, tmp_path):
     mark = str(tmp_path / "started")
     command = json.dumps(f"touch {mark}; tail -f {mark}")

@@ -156,6 +156,8 @@ def test_without_gdb_a_hang_says_so_and_gives_the_python_stack(gpumatrix, projec
         ("NCCL WARN Duplicate GPU detected", "NCCL_HOSTID"),
         ("Error while creating shared memory segment /dev/shm/nccl-1", "shm-size"),
         ("torch.OutOfMemoryError: CUDA out of memory", "gpu-memory"),
+        ("torch.AcceleratorError: CUDA error: invalid device ordinal", "LOCAL_RANK % device count"),
+        ("pml_ucx.c:437  Error: ucp_ep_create(proc=0) failed: Destination is unreachable", "OMPI_MCA_pml=ob1"),
     ],
 )
 def test_well_known_errors_get_a_remedy(gpumatrix, project, error, remedy):

@@ -139,7 +139,7 @@ def gh(tmp_path, monkeypatch):
 
 def test_a_runs_url_goes_through_gh(gh):
     gh(
-        "assert sys.argv[1:-1] == ['run', 'download', '123', '--repo', 'github.com/some/project', '--dir']\n"
+        "assert sys.argv[1:6] == ['run', 'download', '123', '--repo', 'github.com/some/project']\n"
         f"(folder / 'job/s').mkdir(parents=True); (folder / 'job/s/run.json').write_text({record()!r})"
     )
     assert sessions(URL) == sessions(f"{URL}/job/456?pr=7") == ["s"]
@@ -147,6 +147,28 @@ def test_a_runs_url_goes_through_gh(gh):
         sessions("https://github.com/some/project/pull/1")
     with pytest.raises(UsageError, match="GH_HOST"):
         sessions(URL.replace("github.com", "other.invalid"))
+
+
+@pytest.mark.parametrize(
+    "artifacts",
+    [
+        ["octo~gpumatrix~A1B2.dockerbuild", "coverage", "nightly-results-0-disagg-90-attempt-2"],
+        ["named-by-another-workflow"],
+    ],
+)
+def test_only_our_artifacts_are_downloaded(gh, artifacts):
+    gh(f"""
+import fnmatch
+patterns = [each.removeprefix("--pattern=") for each in sys.argv if each.startswith("--pattern=")] or ["*"]
+names = [name for name in {artifacts} if any(fnmatch.fnmatch(name, each) for each in patterns)]
+if not names:
+    sys.exit("no artifact matches any of the names or patterns provided")
+if names != {artifacts[-1:]}:
+    sys.exit("error extracting zip archive: zip: not a valid zip file")
+(folder / names[0] / "s").mkdir(parents=True)
+(folder / names[0] / "s/run.json").write_text({record()!r})
+""")
+    assert sessions(URL) == ["s"]
 
 
 def test_trouble_with_gh(gh, monkeypatch):

@@ -6,7 +6,7 @@ import shutil
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gpumatrix import gpus, paths
 from gpumatrix.arguments import project_from
@@ -17,8 +17,10 @@ from gpumatrix.locks import GpuLocks
 from gpumatrix.matrix import Session, expand
 from gpumatrix.plan import place, plural
 from gpumatrix.project import Project
+from gpumatrix.runtime import docker_gpus, nvidia
 from gpumatrix.runtime.docker import connect, docker_errors
 from gpumatrix.runtime.host import on_path
+from gpumatrix.supervisor import yama
 
 LEAST_DISK = 10 << 30
 
@@ -55,6 +57,8 @@ def _gpus(host: Host) -> Iterator[Finding]:
         state = gpus.health(gpu)
         level: Literal["ok", "note", "problem"] = "problem" if state.fault else "note" if state.strangers else "ok"
         yield Finding(level, "GPU", f"{gpu} {gpu.uuid} {state.fault or state.strangers}".strip())
+        if state.exclusive:
+            yield Finding("note", "GPU", f"{gpu.uuid} {state.complaint(0, shared=True)}")
     if not inventory.gpus:
         return
     if inventory.cuda < toolchain.CUDA:
@@ -78,10 +82,20 @@ def _docker(host: Host) -> Iterator[Finding]:
         yield Finding("note", "Docker", str(error))
         return
     yield Finding("ok", "Docker", f"{info['ServerVersion']}, storage driver {info['Driver']}")
-    toolkit = "nvidia" in info.get("Runtimes", {}) or shutil.which("nvidia-container-runtime-hook")
-    if host.inventory.gpus and not toolkit:
-        remedy = "install the NVIDIA Container Toolkit and restart Docker, or use --runtime host"
-        yield Finding("problem", "Docker", f"cannot pass GPUs into containers; {remedy}")
+    if host.inventory.gpus:
+        yield _gpus_in_containers(host, info)
+
+
+def _gpus_in_containers(host: Host, daemon: dict[str, Any]) -> Finding:
+    if "nvidia" in daemon.get("Runtimes", {}) or shutil.which("nvidia-container-runtime-hook"):
+        return Finding("ok", "Docker", f"containers get GPUs through {docker_gpus.TOOLKIT}")
+    if any(each["ID"].startswith("nvidia.com/gpu=GPU-") for each in daemon.get("DiscoveredDevices") or []):
+        return Finding("ok", "Docker", f"containers get GPUs through {docker_gpus.CDI}")
+    try:
+        nvidia.direct_access(host.inventory.gpus)
+    except Unavailable as error:
+        return Finding("problem", "Docker", f"cannot pass GPUs into containers: {error}")
+    return Finding("ok", "Docker", f"has no NVIDIA Container Toolkit; containers get GPUs through {docker_gpus.DIRECT}")
 
 
 def _host_tools(project: Project, sessions: list[Session]) -> Finding:
@@ -102,6 +116,8 @@ def _limits() -> Iterator[Finding]:
         yield Finding("note", "locked memory", f"{locked >> 10} KiB; {remedy}")
     if os.path.isdir("/dev/shm") and (size := shutil.disk_usage("/dev/shm").total) < 1 << 30:
         yield Finding("note", "/dev/shm", f"{size >> 20} MiB; MPI and NCCL on the host runtime need 1 GiB or more")
+    if limit := yama.limit(root=os.geteuid() == 0):
+        yield Finding("note", "stacks", limit)
 
 
 def _cache() -> Finding:

@@ -53,7 +53,7 @@ async def open_shell(group: Group, session: SessionRun) -> int:
         terminal.say(str(error), "red")
     terminal.hand_over()
     job = jobs[0]
-    env = mpi.adapt(mpi.defaults(group.mpi_version, "/dev/shm"), job["env"], job["mpirun_args"]) | job["env"]
+    env = mpi.settings(job, "/dev/shm") | job["env"]
     env |= {"TERM": os.environ.get("TERM", "xterm"), "PS1": f"({plan.session.name}) \\w \\$ "}
     path = "".join(f"{shlex.quote(folder)}:" for folder in job["path"])
     flag = "-i" if sys.stdin.isatty() else ""

@@ -16,6 +16,8 @@ def from_folder(folder: Path, names: Iterable[str], under: str = "") -> Iterator
         if (member := describer.gettarinfo(folder / name, under + name)) is None:
             continue
         member.mtime = int(member.mtime)  # a fraction would cost an extra header
+        # As Docker's own client does. A rootless or remapped daemon refuses an id past its range.
+        member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
         if not member.isfile():
             yield member, None
             continue

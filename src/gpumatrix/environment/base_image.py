@@ -5,15 +5,13 @@ import shutil
 import subprocess
 import tarfile
 from collections.abc import Iterator
-from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
-
-from docker.errors import APIError, NotFound
 
 import docker
 from gpumatrix.environment import archives, images
 from gpumatrix.environment.archives import Entry
+from gpumatrix.environment.registry import NoRegistry, pull_if_missing
 from gpumatrix.errors import BuildFailed
 from gpumatrix.runtime.docker import LABEL
 
@@ -28,41 +26,25 @@ _FILES = {
 _LINKS = {**{name: f"usr/{name}" for name in _MERGED}, "usr/bin/awk": "mawk"}
 
 
-def fetch(api: docker.APIClient, archive: Path) -> None:
-    """Writes its root file system as a tar file."""
+def fetch(api: docker.APIClient, archive: Path) -> bool:
+    """Writes its root file system as a tar file. False: that came from apt, not from the image."""
     tag, chosen = images.base()
     try:
         pull_if_missing(api, tag)
-    except BuildFailed:
+    except NoRegistry as error:
         if chosen:
             raise
-        print(f"cannot pull {tag}; making a base system from this host's apt sources", flush=True)
+        print(f"{error}\nmaking a base system from this host's apt sources instead", flush=True)
         with archive.open("wb") as file:
             file.writelines(archives.stream(_unpack(_download(archive.parent / "apt"))))
-        return
+        return False
     container = api.create_container(tag, ["true"], labels={LABEL: ""})
     try:
         with archive.open("wb") as file:
             file.writelines(api.export(container))
     finally:
         api.remove_container(container, v=True)
-
-
-def pull_if_missing(api: docker.APIClient, tag: str) -> None:
-    with suppress(NotFound):
-        api.inspect_image(tag)
-        return
-    print(f"pulling {tag}", flush=True)
-    try:
-        for entry in api.pull(tag, stream=True, decode=True):
-            if "error" in entry:
-                raise APIError("", explanation=entry["error"])
-            if "progress" not in entry:
-                print(entry.get("id", ""), entry.get("status", ""), flush=True)
-    except APIError as error:
-        raise BuildFailed(
-            f"cannot pull image {tag!r}: {error.explanation}; check the name and `docker login`"
-        ) from None
+    return True
 
 
 def _download(folder: Path) -> list[Path]:

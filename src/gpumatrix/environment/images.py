@@ -13,6 +13,7 @@ from gpumatrix.paths import bundled, cache, digest, write_whole
 from gpumatrix.project import Project
 
 PARENT_ARGUMENT = "GPUMATRIX_IMAGE"
+APT_BASE_LABEL = "gpumatrix.apt-base"  # the system under the toolchain did not come from a registry
 _COPY = re.compile(r"^\s*(?:COPY|ADD)\s+((?:--\S+\s+)*)(.*)$", re.IGNORECASE | re.MULTILINE)
 
 
@@ -43,7 +44,10 @@ def chain(project: Project, variant: str) -> list[Recipe]:
     parents = built_in(variant) if re.search(rf"^\s*ARG\s+{PARENT_ARGUMENT}\b", text, re.MULTILINE) else []
     arguments = ({PARENT_ARGUMENT: parents[-1].tag} if parents else {}) | image.build_args
     name = re.sub(r"[^a-z0-9]+", "-", project.manifest.project.name.lower()).strip("-") or "project"
-    tag = f"gpumatrix-project-{name}:{digest(text, image.target, arguments, _copied(text, context))}"
+    inputs = [text, image.target, arguments, _copied(text, context)]
+    if (ignore := ignore_file(dockerfile, context)) != context / ".dockerignore":
+        inputs.append(ignore.read_text(errors="replace"))
+    tag = f"gpumatrix-project-{name}:{digest(*inputs)}"
     return [*parents, Recipe(tag, str(dockerfile), None, str(context), image.target, arguments)]
 
 
@@ -62,6 +66,12 @@ def base() -> tuple[str, bool]:
     """The image under the toolchain, and whether the user chose it."""
     chosen = os.environ.get("GPUMATRIX_BASE_IMAGE")
     return chosen or (bundled() / "constraints/base-image.txt").read_text().strip(), bool(chosen)
+
+
+def ignore_file(dockerfile: Path, context: Path) -> Path:
+    """A Dockerfile's own replaces that of the context."""
+    own = dockerfile.with_name(f"{dockerfile.name}.dockerignore")
+    return own if own.is_file() else context / ".dockerignore"
 
 
 def _copied(dockerfile: str, context: Path) -> dict[str, int | str]:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpumatrix import variables
+from gpumatrix.account import private_folder
 from gpumatrix.errors import BuildFailed, Unavailable
 from gpumatrix.locks import entry_lock, using
 from gpumatrix.paths import bundled, cache, digest
@@ -39,10 +40,7 @@ def address(folder: Path) -> Path:
     """The path to use it by. The compilers cannot live under one with a space, so they then get a link."""
     if re.fullmatch(r"[\w/.+-]+", str(folder), re.ASCII):
         return folder
-    links = Path(f"/tmp/gpumatrix-{os.getuid()}")
-    links.mkdir(mode=0o700, exist_ok=True)
-    if links.is_symlink() or links.stat().st_uid != os.getuid():
-        raise Unavailable(f"{links} belongs to another user; set GPUMATRIX_CACHE to a path without spaces or accents")
+    links = private_folder("set GPUMATRIX_CACHE to a path without spaces or accents")
     with suppress(FileExistsError):
         (links / digest(folder)).symlink_to(folder)
     return links / digest(folder)

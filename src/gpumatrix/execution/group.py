@@ -14,7 +14,7 @@ from gpumatrix.execution.build import Build
 from gpumatrix.execution.context import Context
 from gpumatrix.execution.jobs import plain_job
 from gpumatrix.execution.launches import LaunchRun
-from gpumatrix.execution.prepare import Preparation
+from gpumatrix.execution.prepare import Preparation, requirements
 from gpumatrix.execution.session import SessionRun
 from gpumatrix.execution.steps import run_step, run_worker
 from gpumatrix.execution.workspace import Workspace
@@ -47,7 +47,8 @@ class Group:
         with ExitStack() as cleanup:
             workspace = Workspace(context, environment, sessions[0].plan.session, cleanup)
             lock = cleanup.enter_context(Lock(workspace.tree / "build.lock"))
-            binds = workspace.binds([session.folder for session in sessions])
+            required = list(requirements(context.project, [session.plan for session in sessions]))
+            binds = await in_thread(partial(workspace.binds, [session.folder for session in sessions], required))
             channel = context.runtime.channel(context.project, environment, binds, gpus)
             async with Agent(channel).connected() as agent:
                 group = cls(context, sessions, workspace, agent)
@@ -75,10 +76,14 @@ class Group:
     async def _learn_facts(self) -> None:
         context, environment = self.context, self.workspace.environment
         facts = environment.facts or await self._probe()
-        self.mpi_version = facts["tools"].get("mpi", "")
+        self.mpi_version, self.workspace.mpi = facts["tools"].get("mpi", ""), facts["mpi"]
         limits = facts["limits"] if context.runtime.isolated else probe.limits()
+        if access := self.agent.channel.gpu_access:
+            context.terminal.say_once(f"GPUs: given to the container through {access}")
         for session in self.sessions:
             gpus = {"gpus": describe(session.plan.gpus) or "none"}
+            if access and session.plan.gpus:
+                gpus["gpu access"] = access
             session.record.machine |= gpus | {"environment": environment.description} | facts["tools"] | limits
             session.record.machine |= {"image": environment.image} if environment.image else {}
             session.record.packages = facts["packages"]
@@ -89,12 +94,15 @@ class Group:
             )
 
     async def _probe(self) -> dict[str, Any]:
-        """Once for each environment."""
-        key = digest(self.workspace.environment.id, self.context.project.manifest.container)
+        """Once for each environment, and once more with GPUs: parts of Open MPI load only beside the driver."""
+        script = (PACKAGE / "supervisor/probe.py").read_text()
+        with_gpus = any(session.plan.gpus for session in self.sessions)
+        key = digest(self.workspace.environment.id, self.context.project.manifest.container, script, with_gpus)
         if facts := read_state(memo := cache() / "state" / f"facts-{key}.json"):
             return facts
         log = self.sessions[0].folder / "probe.log"
-        job = plain_job(log, ["python3", "-c", (PACKAGE / "supervisor/probe.py").read_text()])
+        job = plain_job(log, ["python3", "-c", script])
+        job["without_mpi"] = True  # it would take our settings for the environment's own
         await run_step(self.agent, job, "inspecting the environment")
         write_whole(memo, log.read_text().splitlines()[-1])
         log.unlink()

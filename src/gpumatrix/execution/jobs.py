@@ -13,7 +13,7 @@ from gpumatrix.matrix import Launch, Session
 from gpumatrix.placeholders import fill, fill_shell
 from gpumatrix.plan import Plan
 from gpumatrix.supervisor import mpi
-from gpumatrix.supervisor.protocol import Job
+from gpumatrix.supervisor.protocol import UNKNOWN_MPI, Job
 from gpumatrix.tables import AXES
 from gpumatrix.verdict import WATCHED, WATCHED_IN_COMMANDS
 
@@ -30,6 +30,9 @@ def plain_job(log: Path, argv: Sequence[str] = (), shell: str | None = None, sec
         ranks=0,
         mpirun_args=[],
         mpi_version="",
+        mpi=UNKNOWN_MPI,
+        without_mpi=False,
+        on_gpu=False,
         shares_gpu=False,
         timeout=6 * 3600,
         log=str(log),
@@ -51,7 +54,7 @@ def workspace_job(workspace: Workspace, log: Path, mpi_version: str, alone: bool
     job = plain_job(log, secrets=context.secrets.values)
     job["unset"] = [*variables.TEST_SELECTORS, *transport_variables(manifest), "PYTHONDONTWRITEBYTECODE"]
     job["path"] = [fill(folder, workspace.values) for folder in manifest.project.path]
-    job["mpi_version"] = mpi_version
+    job["mpi_version"], job["mpi"], job["on_gpu"] = mpi_version, workspace.mpi, bool(gpus)
     job["holds"] = [(str(workspace.tree / "busy"), alone)]
     if context.gpu_locks:
         job["holds"] += [(str(context.gpu_locks.busy_file(uuid)), True) for uuid in sorted(gpus)]
@@ -88,7 +91,7 @@ def launch_job(
     }
     job["ranks"] = launch.ranks if launch.start == "mpirun" else 0
     job["mpirun_args"] = [fill(each, values) for each in launch.mpirun_args]
-    job["shares_gpu"] = 0 < len(gpus) < launch.ranks
+    job["shares_gpu"] = context.project.manifest.project.share_gpus and 0 < len(gpus) < job["ranks"]
     own = {"evidence": launch.evidence, "forbid": launch.forbid, "expect": launch.expect}
     job["watch"] = WATCHED | (WATCHED_IN_COMMANDS if launch.kind == "command" else {})
     job["watch"] |= {name: (pattern, []) for name, pattern in own.items() if pattern}
@@ -125,5 +128,5 @@ def as_typed(job: Job) -> str:
     """The job as a person would start it in `gpumatrix shell`."""
     program = job["argv"] if job["shell"] is None else ["bash", "-c", job["shell"]]
     if job["ranks"]:
-        program = mpi.command(job["ranks"], job["mpirun_args"], program)
+        program = mpi.launching(job, program)
     return f"cd {shlex.quote(job['cwd'])} && {shlex.join(program)}"

@@ -1,13 +1,13 @@
 """Runs one launch: gets it healthy GPUs, follows its events, and has it judged."""
 
 import asyncio
-import re
 import shlex
 import time
 from dataclasses import replace
 
 from gpumatrix import gpus as nvml
 from gpumatrix.errors import Unavailable
+from gpumatrix.execution.gpu_use import blame_on_environment, blame_on_gpus, gpu_notes, shares_gpus, usable
 from gpumatrix.execution.jobs import as_typed, launch_job
 from gpumatrix.execution.session import SessionRun
 from gpumatrix.execution.steps import supervisor_error
@@ -22,7 +22,6 @@ from gpumatrix.runtime.agent import Agent, Running, in_thread
 from gpumatrix.scheduler import Demand
 from gpumatrix.supervisor.protocol import Job
 from gpumatrix.verdict import History, judge
-from gpumatrix.verdict.remedies import OUT_OF_MEMORY
 
 HEADROOM = 10  # a launch that needs a tenth of its timeout may get
 OVERLOAD = 3  # a third of the cores that it could use
@@ -41,7 +40,7 @@ class LaunchRun:
     async def run(self) -> None:
         """A sick GPU is passed over. If too few are left, the launch is left out."""
         launch = self.launch
-        candidates = self.plan.candidates(launch.gpu_memory) if launch.gpus else ()
+        candidates = usable(self.plan, launch)
         least = 1 if self.context.project.manifest.project.share_gpus else launch.gpus
         while not self.notes or len(candidates) >= least:
             async with self.context.scheduler.claim(self._demand(candidates)) as devices:
@@ -72,10 +71,11 @@ class LaunchRun:
             with Lock(self.context.gpu_locks.busy_file(gpu.uuid)) as busy:
                 while not busy.take():
                     await asyncio.sleep(0.05)
+        needed, shared = self.launch.gpu_memory, shares_gpus(self.launch, len(held))
         for wait in (0, 1):  # and the driver frees a process's memory a moment after its end
             await asyncio.sleep(wait)
             states = await in_thread(lambda: {gpu: nvml.health(gpu) for gpu in held})
-            sick = {gpu: text for gpu, state in states.items() if (text := state.complaint(self.launch.gpu_memory))}
+            sick = {gpu: text for gpu, state in states.items() if (text := state.complaint(needed, shared))}
             if all(states[gpu].fault for gpu in sick):
                 break
         return sick
@@ -97,12 +97,17 @@ class LaunchRun:
             raise supervisor_error(event)
         if result.status == "cancelled":
             raise Unavailable(f"the supervisor of {self.label} was killed from outside; see `dmesg`, and run again")
-        if result.failures and (blame := await in_thread(lambda: _blame_on_gpus(result, held))):
+        if result.failures and held and (blame := await self._blame(result, held, job)):
             self.session.lose_to_gpu(self.launch, blame)
             return
         if result.status == "passed" and self.context.options.filter is None:
             self.context.durations.record(f"{self.label}/{self.plan.device}", result.seconds)
         self.session.finish_launch(result)
+
+    async def _blame(self, result: LaunchResult, held: list[Gpu], job: Job) -> str | None:
+        """Why the failure is the machine's, if it is."""
+        on_gpus = await in_thread(lambda: blame_on_gpus(result, held))
+        return on_gpus or await blame_on_environment(result, self.agent, job)
 
     async def _follow(self, job: Job, history: History, activity: Activity) -> None:
         """Every quarter of a second, asks the history whether the launch is still worth waiting for."""
@@ -130,7 +135,7 @@ class LaunchRun:
         hide = self.context.secrets.hide
         result.command, result.env = hide(as_typed(job)), self.context.secrets.hide_env(job["env"])
         result.rerun = self._rerun_command()
-        result.notes = [*self.notes, *_gpu_notes(self.launch, len(held), job["env"]), *map(hide, result.notes)]
+        result.notes = [*self.notes, *gpu_notes(self.launch, held, job), *map(hide, result.notes)]
         result.test = result.test and hide(result.test)
         result.logs = [f"{result.name}/{name}" for name in result.logs]
         for group in result.stacks:
@@ -159,28 +164,3 @@ class LaunchRun:
         words += [f"--filter={options.filter}"] if options.filter else []
         words += [f"--env={name}={value}" for name, value in self.context.secrets.hide_env(options.env).items()]
         return shlex.join(words)
-
-
-def _gpu_notes(launch: Launch, count: int, env: dict[str, str]) -> list[str]:
-    notes = []
-    if 0 < count < max(launch.gpus, launch.ranks):
-        sharing = f"{plural(launch.processes, 'rank')} shared" if launch.processes > 1 else "ran on"
-        asked = f" of the {launch.gpus} asked for" if count < launch.gpus else ""
-        untested = "; transfers between GPUs were not exercised" if count == 1 else ""
-        notes.append(f"{sharing} {plural(count, 'GPU')}{asked}{untested}")
-    if count and (transports := env.get("UCX_TLS")) and not re.search(r"^\^|cuda|all", transports):
-        notes.append(f"UCX_TLS={transports} lacks cuda_copy and cuda_ipc, so GPU buffers may crash UCX")
-    return notes
-
-
-def _blame_on_gpus(result: LaunchResult, held: list[Gpu]) -> str | None:
-    texts = "\n".join(f"{failure.message}\n{failure.log_tail}" for failure in result.failures)
-    for gpu in held:
-        state = nvml.health(gpu)
-        if not state.fault and state.strangers and re.search(OUT_OF_MEMORY, texts):
-            time.sleep(1)  # the driver frees our own ranks' memory a moment after their end
-            if strangers := nvml.health(gpu).strangers:
-                return f"{gpu.uuid} ran out of memory while {strangers}"
-        if state.fault:
-            return f"{gpu.uuid} {state.fault}"
-    return None

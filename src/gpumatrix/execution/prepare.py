@@ -35,9 +35,9 @@ class Step:
     needs: tuple[str, ...]  # labels
 
 
-def check_requirements(project: Project, plans: Iterable[Plan]) -> None:
-    """Lists all that is missing at once, before anything is built."""
-    missing: dict[Path, None] = {}
+def requirements(project: Project, plans: Iterable[Plan]) -> dict[Path, str]:
+    """The paths under `requires`, each with its text in the manifest."""
+    required = {}
     for plan in plans:
         # Where nothing fits this host, what else is missing is worth knowing too.
         launches = plan.launches or [each for each in plan.session.launches if each.name in plan.left_out]
@@ -45,8 +45,16 @@ def check_requirements(project: Project, plans: Iterable[Plan]) -> None:
         owners: list[Prepare | Launch] = [*(project.manifest.prepare[name] for name in names), *launches]
         values = fixed_folders(project) | plan.session.axes
         for text in (text for owner in owners for text in owner.requires):
-            if not (path := project.source / fill(text, values)).exists():
-                missing[path if project.models or "{models}" not in text else Path(text)] = None
+            required[project.source / fill(text, values)] = text
+    return required
+
+
+def check_requirements(project: Project, plans: Iterable[Plan]) -> None:
+    """Lists all that is missing at once, before anything is built."""
+    missing: dict[Path, None] = {}
+    for path, text in requirements(project, plans).items():
+        if not path.exists():
+            missing[path if project.models or "{models}" not in text else Path(text)] = None
     if missing:
         listed = "".join(f"\n  {path}" for path in missing)
         raise Unavailable(

@@ -1,6 +1,7 @@
 """The folders and variables of sessions that share an environment and a build."""
 
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from gpumatrix.placeholders import fill
 from gpumatrix.plan import build_axes
 from gpumatrix.project import Project
 from gpumatrix.runtime.base import Bind, Environment
+from gpumatrix.runtime.links import MOST_ENTRIES, LinkSearch
+from gpumatrix.supervisor.protocol import UNKNOWN_MPI
 
 
 def fixed_folders(project: Project) -> dict[str, str]:
@@ -32,6 +35,7 @@ class Workspace:
 
     def __init__(self, context: Context, environment: Environment, session: Session, cleanup: ExitStack) -> None:
         self.context, self.environment = context, environment
+        self.mpi = UNKNOWN_MPI  # until the environment has been probed
         project, manifest = context.project, context.project.manifest
         self.builds = session.table.build and bool(manifest.build.run)
         self.axes = build_axes(manifest, session)
@@ -68,23 +72,39 @@ class Workspace:
             partial.symlink_to(self.source)
             partial.replace(self.tree / "source")
 
-    def binds(self, results: list[Path]) -> list[Bind]:
+    def binds(self, results: list[Path], required: Sequence[Path] = ()) -> list[Bind]:
+        """`required` are the paths that the launches declare they need."""
         context, project = self.context, self.context.project
         if not context.runtime.isolated:
             return []
         readable = [project.root, *([project.models] if project.models and project.models.exists() else [])]
         writable = [self.tree, self.ccache, self.bytecode, self.lasting, *results]
-        return [
+        if context.gpu_locks:
+            locks = [Bind(context.gpu_locks.folder, str(context.gpu_locks.folder), writable=True, optional=True)]
+        else:
+            locks = []
+        binds = [
             *(Bind(path, str(path)) for path in readable),
             *(Bind(path, str(path), writable=True) for path in writable),
             Bind(self.source, self.values["source"], writable=project.manifest.project.source != "read-only"),
-            *(
-                [Bind(context.gpu_locks.folder, str(context.gpu_locks.folder), optional=True)]
-                if context.gpu_locks
-                else []
-            ),
+            *locks,
             *self._declared_binds(),
         ]
+        return [*self._linked_binds(binds, required), *binds]
+
+    def _linked_binds(self, binds: list[Bind], required: Sequence[Path]) -> list[Bind]:
+        """Models are often links to a shared disk or to a download cache."""
+        links = LinkSearch(binds)
+        for path in required:
+            links.require(Path(os.path.normpath(path)))
+        models = self.context.project.models
+        for bind in binds:
+            if models and bind.source.is_relative_to(models) and not links.search(Path(bind.target)):
+                self.context.terminal.say_once(
+                    f"only {MOST_ENTRIES} entries of {models} were searched for links that lead out of it; "
+                    "name a launch's models in its `requires` to have them searched for certain"
+                )
+        return links.binds()
 
     def _declared_binds(self) -> list[Bind]:
         binds = []

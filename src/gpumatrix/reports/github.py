@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from gpumatrix.reports import step_summary
+from gpumatrix.reports import artifact, step_summary
 from gpumatrix.reports.verdicts import failed_launches, is_red, red_first, why_red
 from gpumatrix.reports.wording import distinct_failures, headline, printable
 from gpumatrix.results import Failure, Record
@@ -52,6 +52,8 @@ def publish(records: list[Record], folders: Mapping[str, Path], source: Path) ->
         add_summary(step_summary.blocks(records, run_url()))
         _fold_logs(records, folders)
         _annotate(records, source)
+        for folder in folders.values():
+            artifact.make_uploadable(folder)
 
 
 def set_outputs(**values: str) -> None:

@@ -12,6 +12,8 @@ from pathlib import Path
 from gpumatrix.errors import Unavailable, UsageError
 
 MOST_BYTES = 4 << 30
+# As gpu.yml names them, and as the default of --out suggests. Others may be large, and gh stops at one that is no zip.
+_OURS = ("*-results-*-attempt-*", "gpumatrix-results*")
 _BY_HAND = "download the artifact's zip from the run's page and give that"
 _RUN = re.compile(r"https://([\w.-]+)/(\w[\w.-]*/[\w.-]+)/actions/runs/([0-9]+)(?:[/?#].*)?")
 
@@ -26,13 +28,23 @@ def downloaded(url: str) -> Iterator[Path]:
         raise UsageError(f"{host!r} is not github.com; if it is your GitHub server, set GH_HOST={host}")
     if not shutil.which("gh"):
         raise Unavailable(f"a run's URL needs GitHub's `gh` command; install it, or {_BY_HAND}")
-    with tempfile.TemporaryDirectory(prefix="gpumatrix-") as folder, tempfile.TemporaryFile() as log:
-        command = ["gh", "run", "download", run, "--repo", f"{host}/{repository}", "--dir", folder]
-        if _run_within_limit(command, Path(folder), log.fileno()):
-            log.seek(0)
-            problem = log.read().decode(errors="replace").strip()[-500:]
+    command = ["gh", "run", "download", run, "--repo", f"{host}/{repository}"]
+    with tempfile.TemporaryDirectory(prefix="gpumatrix-") as folder:
+        problem = _download([*command, *(f"--pattern={each}" for each in _OURS)], Path(folder))
+        if problem and "no artifact matches" in problem:  # a workflow of the user's own chose another name
+            problem = _download(command, Path(folder))
+        if problem:
             raise Unavailable(f"gh could not download run {run}: {problem}; check `gh auth status`, or {_BY_HAND}")
         yield Path(folder)
+
+
+def _download(command: list[str], folder: Path) -> str | None:
+    """Returns gh's complaint."""
+    with tempfile.TemporaryFile() as log:
+        if not (status := _run_within_limit([*command, "--dir", str(folder)], folder, log.fileno())):
+            return None
+        log.seek(0)
+        return log.read().decode(errors="replace").strip()[-500:] or f"it exited with {status}"
 
 
 def _run_within_limit(command: list[str], folder: Path, log: int) -> int:

@@ -34,6 +34,8 @@ class Bind(NamedTuple):
 class Channel(Protocol):
     """The standard streams of an agent. Every method but `hang_up` and `send` may block."""
 
+    gpu_access: str | None  # once connected: the way in which a container got its GPUs
+
     def connect(self) -> None: ...
 
     def receive(self) -> Iterator[tuple[int, bytes]]:

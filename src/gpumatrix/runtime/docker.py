@@ -5,13 +5,13 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from docker.errors import APIError, DockerException, NotFound
-from docker.types import DeviceRequest, Mount, Ulimit
+from docker.types import Mount, Ulimit
 from docker.utils.socket import SocketError, frames_iter
 
 import docker
@@ -21,8 +21,10 @@ from gpumatrix.gpus import Gpu
 from gpumatrix.matrix import Session
 from gpumatrix.paths import digest, python_calling
 from gpumatrix.project import Project
+from gpumatrix.runtime import docker_gpus, nvidia
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.base import Bind, Environment, Worker
+from gpumatrix.runtime.docker_gpus import Way
 from gpumatrix.runtime.mounts import LIBRARY, for_daemon, supervisor_bind
 
 LABEL = "gpumatrix.container"
@@ -40,7 +42,7 @@ def connect(timeout: int = 120) -> docker.APIClient:
         api = docker.from_env(timeout=10).api
     except (DockerException, OSError, ValueError) as error:
         denied = "Permission denied" in str(error)
-        where = os.environ.get("DOCKER_HOST", "its default socket")
+        where = os.environ.get("DOCKER_HOST", "the socket of the current Docker context")
         remedy = "add your user to the docker group" if denied else "start it"
         raise Unavailable(f"Docker does not answer at {where}; {remedy}, or use --runtime host") from None
     api.timeout = timeout
@@ -60,13 +62,19 @@ def docker_errors(doing: str) -> Iterator[None]:
 
 
 def _remedy(error: str) -> str:
-    if "device driver" in error or "nvidia-container" in error:
-        return "install the NVIDIA Container Toolkit, or use --runtime host"
+    if "nvidia-container" in error:
+        return nvidia.driver_remedy(error) or "check `nvidia-container-cli info`, or use --runtime host"
+    if "CDI" in error:
+        return "the CDI specification may be stale: run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
     if "bind source path does not exist" in error:
         return "the daemon must see the same files as gpumatrix; use --runtime host where it cannot"
     if "no space left" in error:
         return "free space with `gpumatrix clean --all`"
     return "check [container] in the manifest, or use --runtime host"
+
+
+def _has_security(daemon: Mapping[str, Any], feature: str) -> bool:
+    return any(f"name={feature}" in option.split(",") for option in daemon.get("SecurityOptions") or [])
 
 
 class DockerRuntime:
@@ -79,19 +87,23 @@ class DockerRuntime:
     async def provide(self, project: Project, sessions: Sequence[Session], variant: str, work: Worker) -> Environment:
         chain = await in_thread(lambda: images.chain(project, variant))
         final = chain[-1]
-        find = partial(self._image_id, final.tag)
-        if not (image_id := await in_thread(find)):
+        find = partial(self._inspect, final.tag)
+        if not (image := await in_thread(find)):
             await work("image", "gpumatrix.environment.image_build:build", {"recipes": [vars(each) for each in chain]})
-            image_id = await in_thread(find)
+            image = await in_thread(find)
         for recipe in chain:
             images.mark_used(recipe.tag)
-        identity = digest(final.tag if final.dockerfile else image_id)
-        return Environment(identity, f"image {final.tag}", final.variant is not None, image=final.tag)
+        identity = digest(final.tag if final.dockerfile else image.get("Id"))
+        description = f"image {final.tag}"
+        if images.APT_BASE_LABEL in (image.get("Config", {}).get("Labels") or {}):
+            identity = digest(identity, images.APT_BASE_LABEL)
+            description += ", on a base system from the host's apt sources"
+        return Environment(identity, description, final.variant is not None, image=final.tag)
 
-    def _image_id(self, tag: str) -> str | None:
+    def _inspect(self, tag: str) -> dict[str, Any]:
         with docker_errors(f"look for image {tag!r}"), suppress(NotFound):
-            return str(self.api.inspect_image(tag)["Id"])
-        return None
+            return dict(self.api.inspect_image(tag))
+        return {}
 
     def channel(
         self, project: Project, environment: Environment, binds: list[Bind], gpus: Sequence[Gpu]
@@ -106,32 +118,60 @@ class Container:
         self._api, self._project, self._image, self._binds, self._gpus = api, project, image, binds, gpus
         self._id: str | None = None
         self._stream: Any = None
+        self._hung_up = False
+        self.gpu_access: str | None = None
 
     def connect(self) -> None:
-        binds = for_daemon(self._api, [*self._binds, supervisor_bind()])
-        limits = self._project.manifest.container.ulimits
         with docker_errors("start the container"):
-            rootless = any("rootless" in each for each in self._api.info().get("SecurityOptions") or [])
-            try:
-                self._start(binds, rootless, {"memlock": -1} | limits)
-            except APIError as error:
-                # A rootless or confined daemon may not raise the locked-memory limit.
-                if "rlimit" not in str(error):
-                    raise
-                self.dispose()
-                self._start(binds, rootless, {name: size for name, size in limits.items() if name != "memlock"})
+            daemon = self._api.info()
+            for way in docker_gpus.ways(self._gpus, daemon, self._library_path()):
+                try:
+                    self._start_within_limits(way, daemon)
+                except APIError as error:
+                    if not docker_gpus.is_not_offered(way, str(error)):
+                        raise
+                    self.dispose()
+                else:
+                    self.gpu_access = way.name
+                    return
 
-    def _start(self, binds: list[Bind], rootless: bool, limits: dict[str, int]) -> None:
+    def _library_path(self) -> str:
+        if not self._gpus:
+            return ""
+        variables = self._api.inspect_image(self._image)["Config"].get("Env") or []
+        return next((each.partition("=")[2] for each in variables if each.startswith("LD_LIBRARY_PATH=")), "")
+
+    def _start_within_limits(self, way: Way, daemon: Mapping[str, Any]) -> None:
+        limits = self._project.manifest.container.ulimits
+        try:
+            self._start(way, daemon, {"memlock": -1} | limits)
+        except APIError as error:
+            # A rootless or confined daemon may not raise the locked-memory limit.
+            if "rlimit" not in str(error):
+                raise
+            self.dispose()
+            self._start(way, daemon, {name: size for name, size in limits.items() if name != "memlock"})
+
+    def _start(self, way: Way, daemon: Mapping[str, Any], limits: dict[str, int]) -> None:
+        if self._hung_up:  # a container that is made now would be removed by nobody
+            raise Unavailable("the run was cancelled")
         settings = self._project.manifest.container
-        uuids = [gpu.uuid for gpu in self._gpus]
+        binds = for_daemon(self._api, [*way.binds, *self._binds, supervisor_bind()])
+        rootless = _has_security(daemon, "rootless")
         host_config = self._api.create_host_config(
             init=True,
             auto_remove=True,
             log_config={"type": "none"},  # type: ignore[arg-type]
             mounts=[Mount(each.target, str(each.source), type="bind", read_only=not each.writable) for each in binds],
-            device_requests=[DeviceRequest(device_ids=uuids, capabilities=[["gpu"]])] if uuids else None,
-            devices=list(settings.devices),
+            device_requests=way.requests,
+            devices=[*map(str, way.devices), *settings.devices],
             cap_add=["SYS_PTRACE", *settings.cap_add],
+            # A rootless daemon maps none of the caller's other groups.
+            group_add=[] if rootless else list(map(str, os.getgroups())),
+            # Remapped, the caller's uid would own none of the mounted files, and the host's network is refused.
+            userns_mode="host" if _has_security(daemon, "userns") else None,
+            # The other way, relabelling, would change the user's source and models for good.
+            security_opt=["label=disable"] if _has_security(daemon, "selinux") else None,
             ipc_mode=settings.ipc,
             network_mode=settings.network,
             shm_size=settings.shm_size.lower().replace(" ", "").replace("i", ""),
@@ -145,9 +185,7 @@ class Container:
             command=["-B", *agent],
             # In a rootless daemon, root is the caller.
             user="0:0" if rootless else f"{os.getuid()}:{os.getgid()}",
-            environment={"NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}
-            if uuids
-            else {"NVIDIA_VISIBLE_DEVICES": "void"},
+            environment=dict(way.env),
             stdin_open=True,
             labels={LABEL: str(os.getpid()), JOB_LABEL: os.environ.get("GPUMATRIX_JOB", "")},
             host_config=host_config,
@@ -168,6 +206,7 @@ class Container:
         self._socket.sendall(data)
 
     def hang_up(self) -> None:
+        self._hung_up = True
         if self._stream:
             with suppress(OSError):
                 self._socket.shutdown(socket.SHUT_WR)

@@ -129,6 +129,7 @@ class Local:
 
     def __init__(self, env: dict[str, str]) -> None:
         self._env = env
+        self.gpu_access: str | None = None
         self._process: subprocess.Popen[bytes] | None = None
 
     def connect(self) -> None:

@@ -33,6 +33,30 @@ def tools() -> dict[str, str]:
     return found
 
 
+def open_mpi() -> dict[str, object]:
+    """As protocol.Mpi describes it."""
+    mpirun = shutil.which("mpirun")
+    ompi_info = mpirun and shutil.which("ompi_info", path=os.path.dirname(mpirun))
+    variables = {name: value for name, value in os.environ.items() if name.startswith(("OMPI_MCA_", "PRTE_MCA_"))}
+    info = ""
+    if ompi_info:
+        # Without the variables and the user's file, so that the installation's own file shows.
+        env = {name: value for name, value in os.environ.items() if name not in variables}
+        env["HOME"] = "/nonexistent"
+        argv = [ompi_info, "--parsable", "--all"]
+        info = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace").stdout
+    values = dict(re.findall(r'^mca:\w+:\w+:param:(\w+):value:"?(.*?)"?$', info, re.MULTILINE))
+    from_file = re.findall(r"^mca:\w+:\w+:param:(\w+):source:file", info, re.MULTILINE)
+    components = re.findall(r"^mca:(pml|btl):(\w+):version:", info, re.MULTILINE)
+    return {
+        "mpirun": mpirun,
+        "cuda": values.get("mpi_built_with_cuda_support") == "true",
+        "components": sorted({f"{framework}/{name}" for framework, name in components}),
+        "variables": variables,
+        "file": {f"OMPI_MCA_{name}": values[name] for name in from_file if name in values},
+    }
+
+
 def packages() -> dict[str, str]:
     """Read from folder names, which is ten times quicker than importlib.metadata."""
     entries = [name for folder in reversed(sys.path) if os.path.isdir(folder) for name in sorted(os.listdir(folder))]
@@ -58,4 +82,5 @@ def has_module(name: str) -> bool:
 if __name__ == "__main__":
     del sys.path[0]  # the modules beside this script, or in the working folder, are not the environment's
     missing = [name for name in sys.argv[1:] if not has_module(name)]
-    print(json.dumps({"tools": tools(), "packages": packages(), "limits": limits(), "missing": missing}))
+    facts = {"tools": tools(), "mpi": open_mpi(), "packages": packages(), "limits": limits(), "missing": missing}
+    print(json.dumps(facts))

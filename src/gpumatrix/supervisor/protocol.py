@@ -14,6 +14,19 @@ Watch = Dict[str, Tuple[str, List[str]]]  # by name: a regular expression, and w
 MAX_MESSAGE = 8000
 
 
+class Mpi(TypedDict):
+    """What the probe found of an environment's Open MPI."""
+
+    mpirun: str | None  # its path
+    cuda: bool  # it was built with CUDA support
+    components: list[str]  # such as pml/ucx; empty where nothing is known
+    variables: dict[str, str]  # the environment's own OMPI_MCA_* and PRTE_MCA_*
+    file: dict[str, str]  # what its parameter file sets, as such variables
+
+
+UNKNOWN_MPI = Mpi(mpirun=None, cuda=False, components=[], variables={}, file={})
+
+
 class Job(TypedDict):
     kind: str  # gtest, pytest or command: a launch; step: anything else
     argv: list[str]  # the program, or
@@ -25,7 +38,10 @@ class Job(TypedDict):
     ranks: int  # 0: no mpirun
     mpirun_args: list[str]
     mpi_version: str
-    shares_gpu: bool
+    mpi: Mpi
+    without_mpi: bool  # it gets none of our MPI settings
+    on_gpu: bool
+    shares_gpu: bool  # NCCL is to accept several ranks on one GPU
     timeout: float
     log: str  # a step's log file; a launch's folder
     watch: Watch

@@ -93,6 +93,7 @@ class Ranks:
         settings = {
             "socket": address,
             "scratch": self.scratch,
+            "supervisor": os.getpid(),
             "signal": stacks.PYTHON_SIGNAL,
             "skip": self.job["skip"],
         }
@@ -110,7 +111,8 @@ class Ranks:
         settings = {**variables, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         if self.job["shares_gpu"]:
             # NCCL refuses two ranks on one GPU unless it takes them for two hosts.
-            settings.update(NCCL_HOSTID=f"gpumatrix-{rank}", NCCL_SOCKET_IFNAME="lo")
+            settings["NCCL_HOSTID"] = f"gpumatrix-{rank}"
+            settings["NCCL_SOCKET_IFNAME"] = os.environ.get("NCCL_SOCKET_IFNAME", "lo")
         return {name: str(value) for name, value in settings.items() if name not in self.job["env"]}
 
     def _terminal(self, rank: int, reader: Reader) -> str:

@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from typing import Iterator
 
-from . import processes
+from . import processes, yama
 from .protocol import Event
 
 PYTHON_SIGNAL = signal.SIGRTMIN + 7  # the pytest plugin dumps its stacks on it
@@ -51,7 +51,8 @@ def take(ranks: dict[int, int | None], scratch: str, folder: str, env: dict[str,
         native, python = _read(f"{scratch}/native-{pid}"), _read(f"{scratch}/python-{pid}")
         frames = _native_frames(native)
         if gdb and not frames:
-            yield {"event": "note", "text": "gdb gave no stack for some process; it needs permission to ptrace"}
+            why = yama.limit(root=os.geteuid() == 0) or "it needs permission to ptrace"
+            yield {"event": "note", "text": f"gdb gave no stack for some process; {why}"}
         if native or python:
             name = f"stack-{'worker' if ranks[pid] is None else f'rank-{ranks[pid]}'}-pid-{pid}.txt"
             with open(f"{folder}/{name}", "w", encoding="utf-8") as file:

@@ -18,7 +18,7 @@ from fnmatch import fnmatchcase
 from . import mpi, processes, stacks
 from .logs import Log
 from .loop import Loop, Reader
-from .protocol import Emitter, Job
+from .protocol import UNKNOWN_MPI, Emitter, Job
 from .ranks import Ranks
 
 # `tests | tee log` must fail when the tests do. Unlike pipefail, this lets `yes | head` pass, and changes no condition.
@@ -43,6 +43,12 @@ def scratch_folder(cleanup: ExitStack, *parents: str) -> str:
     folder = tempfile.mkdtemp(prefix="gm-", dir=parent)
     cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     return folder
+
+
+def open_lock(path: str) -> int:
+    """For writing where that is allowed, because NFS grants no exclusive lock otherwise."""
+    mode = os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY
+    return os.open(path, mode | os.O_NOFOLLOW)
 
 
 class Supervisor:
@@ -95,7 +101,7 @@ class Supervisor:
         """A killed run loses its own locks at once. These keep the next run out until our processes are gone."""
         for path, alone in self.job["holds"]:
             with suppress(FileNotFoundError):
-                fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+                fd = open_lock(path)
                 while not self.stop_reason:
                     with suppress(BlockingIOError):
                         fcntl.flock(fd, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
@@ -105,11 +111,14 @@ class Supervisor:
     def _environment(self, shared_memory: str) -> dict[str, str]:
         job = self.job
         env = {name: value for name, value in os.environ.items() if not any(fnmatchcase(name, g) for g in job["unset"])}
-        env.update(mpi.adapt(mpi.defaults(job["mpi_version"], shared_memory), job["env"], job["mpirun_args"]))
         env.update(TMPDIR=self.scratch)
         env.update(job["env"])
         env["PATH"] = os.pathsep.join([*job["path"], env.get("PATH", os.defpath)])
-        return env
+        if job["without_mpi"]:
+            return env
+        if shutil.which("mpirun", path=env["PATH"]) != job["mpi"]["mpirun"]:  # the project brings its own
+            job["mpi"] = {**UNKNOWN_MPI, "variables": job["mpi"]["variables"]}
+        return {**mpi.settings(job, shared_memory), **env}
 
     def _program(self) -> list[str]:
         if (command := self.job["shell"]) is None:
@@ -126,7 +135,7 @@ class Supervisor:
         if job["kind"] != "step":
             argv = self.ranks.wrap(argv, self.env, self._output)
         if job["ranks"]:
-            argv = mpi.command(job["ranks"], job["mpirun_args"], argv)
+            argv = mpi.launching(job, argv)
         self.emit("started", ranks=self.ranks.count)
         ours, theirs = os.pipe()
         self.loop.read(ours, self._output(None))

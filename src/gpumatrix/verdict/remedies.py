@@ -8,7 +8,17 @@ OUT_OF_MEMORY = (
 
 _REMEDIES = {
     r"no kernel image": "The binary has no code for this GPU: run the session of its SM (`gpumatrix doctor` shows it).",
-    r"Duplicate GPU": "NCCL found two ranks on one GPU: raise `gpus`, or give each rank its own NCCL_HOSTID.",
+    r"Duplicate GPU": (
+        "NCCL found two ranks on one GPU: raise `gpus`, or set `share-gpus`, which gives each rank its own NCCL_HOSTID."
+    ),
+    r"invalid device ordinal|cudaErrorInvalidDevice\b|CUDA_ERROR_INVALID_DEVICE\b": (
+        "A rank chose a GPU that the launch does not have. Where ranks share GPUs, LOCAL_RANK goes past the last one: "
+        "use LOCAL_RANK % device count, or raise `gpus`."
+    ),
+    r"pml_ucx\S* +Error: ucp_ep_create": (
+        "MPI runs over UCX, which cannot reach a peer. Spawned workers need a network device other than loopback: "
+        "check UCX_NET_DEVICES and `network` under [container], or set OMPI_MCA_pml=ob1."
+    ),
     OUT_OF_MEMORY: "Memory ran out: declare `gpu-memory` or more `gpus`, and look for other users of the GPU.",
     r"/dev/shm|SIGBUS|Bus error|shared memory segment": (
         "/dev/shm may be too small: raise `shm-size` under [container], or enlarge it on the host."

@@ -31,4 +31,7 @@ class Transport {
 std::unique_ptr<Transport> makeMpiTransport(MPI_Comm comm);
 std::unique_ptr<Transport> makeUcxTransport(MPI_Comm comm);
 
+// Whether UCX, as it is built and set up here, can read and write GPU memory.
+bool ucxReachesGpu();
+
 }  // namespace kvcache

@@ -26,20 +26,27 @@ void* started(ucs_status_ptr_t request, const char* what) {
   return request;
 }
 
-Context makeContext() {
-  const bool gpu = onGpu();  // first, because UCX sets up its CUDA transports in the current context
+Context openContext() {
+  onGpu();  // first, because UCX sets up its CUDA transports in the current context
   ucp_params_t params{};
   params.field_mask = UCP_PARAM_FIELD_FEATURES;
   params.features = UCP_FEATURE_TAG;
   ucp_context_h handle = nullptr;
   if (const ucs_status_t status = ucp_init(&params, nullptr, &handle); status != UCS_OK)
     fail("ucp_init failed: ", ucs_status_string(status), "; compare UCX_TLS and UCX_NET_DEVICES with `ucx_info -d`");
-  Context context(handle, ucp_cleanup);
+  return {handle, ucp_cleanup};
+}
 
+bool reachesGpu(const Context& context) {
   ucp_context_attr_t attributes{};
   attributes.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
-  check(ucp_context_query(handle, &attributes), "ucp_context_query");
-  if (gpu && !(attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)))
+  check(ucp_context_query(context.get(), &attributes), "ucp_context_query");
+  return attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA);
+}
+
+Context makeContext() {
+  Context context = openContext();
+  if (onGpu() && !reachesGpu(context))
     fail("UCX cannot reach GPU memory; use a UCX built with CUDA, and keep cuda_copy and cuda_ipc in UCX_TLS");
   return context;
 }
@@ -190,5 +197,7 @@ class UcxTransport final : public Transport {
 }  // namespace
 
 std::unique_ptr<Transport> makeUcxTransport(MPI_Comm comm) { return std::make_unique<UcxTransport>(comm); }
+
+bool ucxReachesGpu() { return reachesGpu(openContext()); }
 
 }  // namespace kvcache

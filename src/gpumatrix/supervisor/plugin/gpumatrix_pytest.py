@@ -6,6 +6,7 @@ It lies alone in its folder, because that folder goes on the ranks' PYTHONPATH.
 from __future__ import annotations
 
 import atexit
+import ctypes
 import faulthandler
 import json
 import os
@@ -19,6 +20,17 @@ import pytest
 
 SETTINGS = json.loads(os.environ["GPUMATRIX_PYTEST"])
 WORKER = os.environ.get("PYTEST_XDIST_WORKER")
+
+PR_SET_PTRACER = 0x59616D61
+
+
+def allow_debuggers() -> None:
+    """Under Yama every process must itself let the supervisor's gdb attach. No child inherits that."""
+    ctypes.CDLL(None).prctl(PR_SET_PTRACER, SETTINGS["supervisor"], 0, 0, 0)
+
+
+allow_debuggers()
+os.register_at_fork(after_in_child=allow_debuggers)
 
 _stacks = os.open(f"{SETTINGS['scratch']}/python-{os.getpid()}", os.O_WRONLY | os.O_CREAT, 0o600)
 faulthandler.register(SETTINGS["signal"], file=_stacks, all_threads=True)

@@ -1,0 +1,100 @@
+"""Pulls images with the caller's logins, and says why a pull failed."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from docker.auth import AuthConfig, load_config
+from docker.credentials.errors import StoreError
+from docker.errors import APIError, DockerException, NotFound
+
+import docker
+from gpumatrix.errors import BuildFailed
+
+# The last two are what the SDK makes of a helper that prints nonsense.
+_HELPER_ERRORS = (DockerException, StoreError, OSError, ValueError, KeyError)
+_NO_ANSWER = re.compile(
+    r"dial tcp|proxyconnect|no such host|connection (refused|reset)|network is unreachable|timeout|deadline exceeded"
+    r'|x509:|": (Forbidden|EOF|Bad Gateway|Service Unavailable|Proxy Authentication Required)',
+    re.IGNORECASE,
+)
+_REMEDIES = {
+    r"toomanyrequests|rate limit|Too Many Requests": "wait, or raise the registry's limit with `docker login`",
+    r"unauthorized|authentication required|no basic auth|denied": "check the name, and log in with `docker login`",
+    r"manifest unknown|not found|invalid reference": "check its name and tag",
+}
+
+
+class NoRegistry(BuildFailed):
+    """No registry answers at all. One that refuses is another matter."""
+
+
+class Logins(AuthConfig):
+    """Goes on without the logins of a broken credential helper, since most images need none."""
+
+    def __init__(self) -> None:
+        super().__init__(load_config())
+        self.broken: str | None = None
+
+    def resolve_authconfig(self, registry: str | None = None) -> Any:
+        try:
+            return super().resolve_authconfig(registry)
+        except _HELPER_ERRORS as error:
+            self._note(self.get_credential_store(registry), error)
+            return None
+
+    def get_all_credentials(self) -> Any:
+        with suppress(*_HELPER_ERRORS):
+            return super().get_all_credentials()  # type: ignore[no-untyped-call]
+        logins = {registry: self.resolve_authconfig(registry) for registry in (*self.auths, *self.cred_helpers)}
+        return {registry: login for registry, login in logins.items() if login}
+
+    def _note(self, helper: str | None, error: Exception) -> None:
+        if not self.broken:
+            self.broken = f"the credential helper docker-credential-{helper} is broken"
+            print(f"{self.broken} ({error.__cause__ or error}); going on without its logins", flush=True)
+
+
+def log_in(api: docker.APIClient) -> Logins:
+    """The SDK has no public way to take other logins."""
+    api._auth_configs = logins = Logins()  # type: ignore[attr-defined]
+    return logins
+
+
+def error_in(entry: dict[str, Any]) -> str | None:
+    """The daemon's streams report failure as data. The key `error` is on its way out."""
+    return (entry.get("errorDetail") or {}).get("message") or entry.get("error")
+
+
+def remedy(error: str, logins: Logins) -> str | None:
+    """For an error of a pull, which may be a build's."""
+    found = next((each for pattern, each in _REMEDIES.items() if re.search(pattern, error, re.IGNORECASE)), None)
+    if found and logins.broken:
+        return f"{logins.broken}: mend it, or take it out of ~/.docker/config.json; or {found}"
+    return found
+
+
+def pull_if_missing(api: docker.APIClient, tag: str) -> None:
+    with suppress(NotFound):
+        api.inspect_image(tag)
+        return
+    print(f"pulling {tag}", flush=True)
+    logins = log_in(api)
+    if not (error := _pull(api, tag)):
+        return
+    problem = f"cannot pull image {tag!r}: {error}"
+    if _NO_ANSWER.search(error):
+        raise NoRegistry(f"{problem}; check the name, and the network and proxy of the Docker daemon")
+    raise BuildFailed(f"{problem}; {remedy(error, logins) or 'check the name and `docker login`'}")
+
+
+def _pull(api: docker.APIClient, tag: str) -> str | None:
+    try:
+        for entry in api.pull(tag, stream=True, decode=True):
+            if error := error_in(entry):
+                return error
+            if not entry.get("progressDetail"):  # that comes many times a second
+                print(entry.get("id", ""), entry.get("status", ""), flush=True)
+    except APIError as error:
+        return str(error.explanation)
+    return None

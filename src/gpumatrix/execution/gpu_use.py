@@ -1,0 +1,92 @@
+"""How a launch uses its GPUs: which suit it, what its report says of them, and when its failure is their fault."""
+
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from gpumatrix import gpus as nvml
+from gpumatrix.errors import BuildFailed
+from gpumatrix.execution.jobs import plain_job
+from gpumatrix.execution.steps import run_step
+from gpumatrix.gpus import Gpu
+from gpumatrix.matrix import Launch
+from gpumatrix.paths import PACKAGE
+from gpumatrix.plan import Plan, plural
+from gpumatrix.results import LaunchResult
+from gpumatrix.runtime.agent import Agent
+from gpumatrix.runtime.nvidia import driver_remedy
+from gpumatrix.supervisor.protocol import Job
+from gpumatrix.verdict.remedies import OUT_OF_MEMORY
+
+_BUSY = r"busy or unavailable|cudaErrorDevicesUnavailable|CUDA_ERROR_DEVICE_UNAVAILABLE"
+_NO_NVML = r"Failed to initialize NVML: [\w /]+"
+
+
+def usable(plan: Plan, launch: Launch) -> tuple[Gpu, ...]:
+    """Whole GPUs for a launch that needs several, where there are enough: MIG instances cannot reach each other."""
+    if not launch.gpus:
+        return ()
+    fitting = plan.candidates(launch.gpu_memory)
+    whole = tuple(gpu for gpu in fitting if not gpu.is_instance)
+    return whole if 1 < launch.gpus <= len(whole) else fitting
+
+
+def shares_gpus(launch: Launch, count: int) -> bool:
+    """A program that starts its own ranks counts itself among them, and may well stay off the GPUs."""
+    side_by_side = launch.ranks if launch.start == "mpirun" else launch.workers or 1
+    return count < max(launch.gpus, side_by_side)
+
+
+def gpu_notes(launch: Launch, held: list[Gpu], job: Job) -> list[str]:
+    notes, count, env = [], len(held), job["env"]
+    if 0 < count < max(launch.gpus, launch.ranks):
+        sharing = f"{plural(launch.processes, 'rank')} shared" if launch.processes > 1 else "ran on"
+        asked = f" of the {launch.gpus} asked for" if count < launch.gpus else ""
+        untested = "; transfers between GPUs were not exercised" if count == 1 else ""
+        notes.append(f"{sharing} {plural(count, 'GPU')}{asked}{untested}")
+    if job["shares_gpu"] and "NCCL_HOSTID" not in env:
+        notes.append("share-gpus gave each rank its own NCCL_HOSTID, so NCCL used neither NVLink nor peer-to-peer")
+    if count > 1 and any(gpu.is_instance for gpu in held):
+        notes.append("ran on MIG instances, between which neither NCCL nor CUDA IPC works")
+    if count and (transports := env.get("UCX_TLS")) and not re.search(r"^\^|cuda|all", transports):
+        notes.append(f"UCX_TLS={transports} lacks cuda_copy and cuda_ipc, so GPU buffers may crash UCX")
+    return notes
+
+
+def blame_on_gpus(result: LaunchResult, held: list[Gpu]) -> str | None:
+    texts = _texts(result)
+    for gpu in held:
+        state = nvml.health(gpu)
+        if state.fault:
+            return f"{gpu.uuid} {state.fault}"
+        if state.exclusive and re.search(_BUSY, texts):
+            return f"{gpu.uuid} {nvml.EXCLUSIVE}, and refused a second process; {nvml.EXCLUSIVE_REMEDY}"
+        if state.strangers and re.search(OUT_OF_MEMORY, texts):
+            time.sleep(1)  # the driver frees our own ranks' memory a moment after their end
+            if strangers := nvml.health(gpu).strangers:
+                return f"{gpu.uuid} ran out of memory while {strangers}"
+    return None
+
+
+async def blame_on_environment(result: LaunchResult, agent: Agent, failed: Job) -> str | None:
+    """A container can lose its GPUs while the host still has them, so this asks NVML from inside."""
+    log = Path(failed["log"], "nvml.log")
+    job = plain_job(log, ["python3", "-c", (PACKAGE / "supervisor/nvml_check.py").read_text()])
+    job["timeout"] = 30
+    with suppress(BuildFailed):  # a check that cannot be made has no answer
+        await run_step(agent, job, "asking NVML")
+    answer = re.search(r"^NVML: (.*)", log.read_text(errors="replace"), re.MULTILINE)
+    log.unlink()
+    if answer and answer[1] == "Success":
+        return None
+    printed = re.search(_NO_NVML, _texts(result))
+    problem = f"Failed to initialize NVML: {answer[1]}" if answer else printed and printed[0]
+    if not problem:
+        return None
+    remedy = driver_remedy(problem) or "check `nvidia-smi` on the host"
+    return f'the ranks cannot reach their GPUs ("{problem}"); {remedy}'
+
+
+def _texts(result: LaunchResult) -> str:
+    return "\n".join(f"{failure.message}\n{failure.log_tail}" for failure in result.failures)

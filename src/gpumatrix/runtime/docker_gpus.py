@@ -1,0 +1,55 @@
+"""The ways in which Docker can give a container its GPUs."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from docker.types import DeviceRequest
+
+from gpumatrix.gpus import Gpu
+from gpumatrix.runtime import nvidia
+from gpumatrix.runtime.base import Bind
+
+TOOLKIT = "the NVIDIA Container Toolkit"
+CDI = "CDI"
+DIRECT = "their device nodes and the host's driver libraries"
+
+# What a daemon says, at the container's start, when it has no such way. Any other error is a way that is broken.
+_NOT_OFFERED = re.compile(
+    r"could not select device driver|unresolvable CDI devices|failed to discover GPU vendor|CDI spec not found"
+    r"|Runtime Hook directly"
+)
+# Where NVIDIA's runtime is the daemon's default, many images would otherwise get every GPU from it.
+_NO_OTHERS = {"NVIDIA_VISIBLE_DEVICES": "void"}
+
+
+@dataclass(frozen=True)
+class Way:
+    name: str | None  # None: the container gets no GPU
+    env: Mapping[str, str]
+    requests: list[DeviceRequest] | None = None
+    devices: list[Path] = field(default_factory=list)
+    binds: list[Bind] = field(default_factory=list)
+
+
+def ways(gpus: Sequence[Gpu], daemon: Mapping[str, Any], library_path: str) -> Iterator[Way]:
+    """Best first. Only trying tells whether a daemon has the Toolkit. `library_path` is the image's own."""
+    if not gpus:
+        yield Way(None, _NO_OTHERS)
+        return
+    uuids = [gpu.uuid for gpu in gpus]
+    by_toolkit = DeviceRequest(device_ids=uuids, capabilities=[["gpu"]])
+    # Docker must know of the nodes too, or the next `systemctl daemon-reload` takes them from the container.
+    yield Way(TOOLKIT, {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}, [by_toolkit], nvidia.device_nodes(gpus))
+    if daemon.get("CDISpecDirs"):
+        by_cdi = DeviceRequest(driver="cdi", device_ids=[f"nvidia.com/gpu={uuid}" for uuid in uuids])
+        yield Way(CDI, _NO_OTHERS, [by_cdi])
+    access = nvidia.direct_access(gpus)
+    env = _NO_OTHERS | {"LD_LIBRARY_PATH": nvidia.library_path(library_path)}
+    yield Way(DIRECT, env, None, access.devices, access.binds)
+
+
+def is_not_offered(way: Way, error: str) -> bool:
+    return bool(way.requests and _NOT_OFFERED.search(error))

@@ -1,0 +1,137 @@
+"""What a container needs of the host's NVIDIA driver, and what to do when that fails. It knows no container engine."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpumatrix.errors import Unavailable
+from gpumatrix.gpus import Gpu, address, discover
+from gpumatrix.runtime.base import Bind
+
+DEVICES = Path("/dev")
+MIG_MINORS = Path("/proc/driver/nvidia-caps/mig-minors")
+# NVIDIA's images and ours have this folder on their library path.
+LIBRARY_FOLDER = "/usr/local/nvidia/lib64"
+# Every glibc searches one of these by itself, so the driver is found whatever a test does to LD_LIBRARY_PATH.
+_SYSTEM_FOLDERS = ("/usr/lib", "/usr/lib64")
+# The driver's libraries for computing and monitoring. Graphics and video are left out.
+_LIBRARY = re.compile(
+    r"lib(cuda|cudadebugger|nvidia-(ml|cfg|nscq|nvvm\d*|ptxjitcompiler|gpucomp|tileiras|fatbinaryloader|allocator"
+    r"|compiler|opencl|pkcs11(-openssl3)?))\.so(\.[\d.]+)?"
+)
+_ESSENTIAL = ("libcuda.so.1", "libnvidia-ml.so.1")
+_CACHE_ENTRY = re.compile(r"^\s+(\S+) \(([^)]*)\) => (.+)$", re.MULTILINE)
+_ARCHITECTURES = {"x86_64": "x86-64", "aarch64": "AArch64"}  # as ldconfig spells them
+_OTHER_WAYS = "install the NVIDIA Container Toolkit, or use --runtime host"
+
+_REMEDIES = {
+    r"unsatisfied condition|update your driver": "the NVIDIA driver is too old for this image: update it, or use an "
+    "image with an older CUDA",
+    r"version mismatch": "the NVIDIA driver was updated, and its old kernel module is still loaded: reboot the host",
+    r"driver not loaded": "the NVIDIA kernel module is not loaded: check `nvidia-smi` on the host",
+    r"load library failed|libnvidia-ml\.so": "the daemon cannot find the NVIDIA driver: use one that runs on this "
+    "host itself, not in a VM or a snap",
+    r"unknown device": "the daemon does not know this GPU: compare `nvidia-smi -L` with CUDA_VISIBLE_DEVICES",
+    r"bpf_prog_query|devices\.allow": "a rootless daemon needs `nvidia-ctk config --in-place --set "
+    "nvidia-container-cli.no-cgroups`",
+    r"NVML: Unknown Error": "`systemctl daemon-reload` can take the GPUs from a running container: run again, and "
+    "to prevent it give Docker the cgroupfs driver or CDI",
+    r"NVML: Insufficient Permissions": "give your user access to /dev/nvidia*, often through the group `video`",
+}
+
+
+@dataclass(frozen=True)
+class Access:
+    """All that a container needs to use some GPUs, and no others."""
+
+    devices: list[Path]
+    binds: list[Bind]
+
+
+def driver_remedy(error: str) -> str | None:
+    """For the errors of NVML and of the NVIDIA Container Toolkit."""
+    return next((remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, error, re.IGNORECASE)), None)
+
+
+def direct_access(gpus: Sequence[Gpu]) -> Access:
+    """For an engine that has neither the NVIDIA Container Toolkit nor CDI."""
+    if not (DEVICES / "nvidia-uvm").exists() and shutil.which("nvidia-modprobe"):
+        # The first CUDA program on a host does the same, but one in a container cannot.
+        subprocess.run(["nvidia-modprobe", "--unified-memory", "--create-nvidia-device-file=0"], capture_output=True)
+    for gpu in gpus:
+        if not _own_nodes(gpu):
+            raise Unavailable(f"the driver names no device node for {gpu.uuid}; {_OTHER_WAYS}")
+    needed = [DEVICES / "nvidiactl", DEVICES / "nvidia-uvm", *(node for gpu in gpus for node in _own_nodes(gpu))]
+    if missing := [str(node) for node in needed if not node.exists()]:
+        raise Unavailable(
+            f"this host lacks {', '.join(missing)}; run `nvidia-smi && nvidia-modprobe -u -c=0` as root, "
+            "or use --runtime host"
+        )
+    folders = (LIBRARY_FOLDER, *_SYSTEM_FOLDERS)
+    binds = [Bind(file, f"{folder}/{name}") for name, file in _libraries().items() for folder in folders]
+    if program := shutil.which("nvidia-smi"):
+        binds.append(Bind(Path(program).resolve(), "/usr/bin/nvidia-smi", optional=True))
+    return Access(device_nodes(gpus), binds)
+
+
+def device_nodes(gpus: Sequence[Gpu]) -> list[Path]:
+    """Those of these GPUs and those that all GPUs share, as far as they exist."""
+    shared = [DEVICES / name for name in ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")]
+    own = [node for gpu in gpus for node in _own_nodes(gpu)]
+    return [node for node in dict.fromkeys([*shared, *own]) if node.exists()]
+
+
+def library_path(of_image: str) -> str:
+    """The image's own folders stay, and stay first. Triton looks for the driver on this path."""
+    folders = [folder for folder in of_image.split(":") if folder]
+    return ":".join(dict.fromkeys([*folders, LIBRARY_FOLDER]))
+
+
+def _own_nodes(gpu: Gpu) -> list[Path]:
+    """A MIG instance is opened through its GPU's node, and unlocked by two nodes of its own."""
+    if not (place := address(gpu)):
+        return []
+    whole = DEVICES / f"nvidia{place.minor}"
+    if not place.instance:
+        return [whole]
+    gpu_instance = f"gpu{place.minor}/gi{place.instance[0]}"
+    compute_instance = f"{gpu_instance}/ci{place.instance[1]}"
+    try:
+        table = dict(line.split() for line in MIG_MINORS.read_text().splitlines())
+        minors = [table[f"{each}/access"] for each in (gpu_instance, compute_instance)]
+    except (OSError, KeyError):
+        return []
+    return [whole, *(DEVICES / f"nvidia-caps/nvidia-cap{minor}" for minor in minors)]
+
+
+def _libraries() -> dict[str, Path]:
+    """The files, by the names that programs ask for."""
+    version = discover().driver or ""
+    found: dict[str, Path] = {}
+    for name, path in _loader_cache():
+        file = Path(path).resolve()
+        # The cache may also hold stubs, and what is left of another driver.
+        of_this_driver = file.name.endswith(f".so.{version}") or name.startswith("libnvidia-nvvm70")
+        if _LIBRARY.fullmatch(name) and of_this_driver and file.is_file():
+            found.setdefault(name, file)
+    if missing := [name for name in _ESSENTIAL if name not in found]:
+        raise Unavailable(
+            f"the host's loader cache has no {' or '.join(missing)} of driver {version}; "
+            f"add its folder to /etc/ld.so.conf.d and run `ldconfig`, {_OTHER_WAYS}"
+        )
+    found.setdefault("libcuda.so", found["libcuda.so.1"])  # for linking
+    return found
+
+
+def _loader_cache() -> list[tuple[str, str]]:
+    """The names and paths of the libraries for this processor."""
+    if not (ldconfig := shutil.which("ldconfig", path=f"{os.environ.get('PATH', '')}:/sbin:/usr/sbin")):
+        return []
+    listing = subprocess.run([ldconfig, "-p"], capture_output=True, errors="surrogateescape").stdout
+    architecture = _ARCHITECTURES.get(platform.machine(), "64")
+    return [(name, path) for name, kind, path in _CACHE_ENTRY.findall(listing) if architecture in kind]
