@@ -10,9 +10,11 @@ from hashlib import sha256
 from pathlib import Path
 
 import pytest
+from daemons import HOLLOW_MOUNTS, import_hollow_image
 from harness import GPUMATRIX, ROOT, compile_library, made_up_gpus
 
 from gpumatrix import cli
+from gpumatrix.runtime.docker import connect
 from gpumatrix.supervisor import yama
 
 NEEDS_ROOT = pytest.mark.skipif(os.getuid() != 0, reason="only root can become another user")
@@ -135,6 +137,19 @@ def test_models_that_only_a_group_may_read(stranger, builtin_image):
     arguments, docker = ("run", "s", "--image", builtin_image, "--models", models), os.stat("/var/run/docker.sock")
     assert stranger(*arguments, groups=[docker.st_gid]).returncode == 1
     assert stranger(*arguments, groups=[docker.st_gid, 4322]).returncode == 0
+
+
+@NEEDS_ROOT
+def test_an_image_whose_tmp_only_root_may_write(stranger, needs_docker):
+    api, image = connect(), f"gpumatrix-test-hollow-{os.getpid()}"
+    manifest = 'suites.s.launches = { name = "a", command = "test ! -w /tmp && mktemp" }'
+    (stranger.folder / "gpumatrix.toml").write_text(HOLLOW_MOUNTS + manifest)
+    import_hollow_image(api, image)
+    try:
+        done = stranger("run", "s", "--image", image, groups=[os.stat("/var/run/docker.sock").st_gid])
+    finally:
+        api.remove_image(image)
+    assert done.returncode == 0, done
 
 
 def test_dockers_current_context_is_followed(gpumatrix, project, tmp_path):

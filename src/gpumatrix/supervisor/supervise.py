@@ -58,7 +58,7 @@ class Supervisor:
         self.logs: dict[int | None, Log] = {}  # by rank; None is the launcher's
         self.stop_reason: str | None = None
         self.launcher: subprocess.Popen[bytes] | None = None
-        self.scratch = scratch_folder(cleanup, "/tmp")
+        self.scratch = scratch_folder(cleanup, "/tmp", "/var/tmp", "/dev/shm")  # an image's /tmp may be root's alone
         self.env = self._environment(scratch_folder(cleanup, "/dev/shm", self.scratch))
         self.ranks = Ranks(job, self.scratch, self.loop, emit)
 
