@@ -12,6 +12,7 @@ LEAST_MEMORY = 512  # MiB: less than this does not hold a CUDA context
 EXCLUSIVE = "is in exclusive compute mode"
 EXCLUSIVE_REMEDY = "run `nvidia-smi --compute-mode=DEFAULT` as root, or give each rank a GPU of its own"
 _MIG_ENABLED, _PROHIBITED, _EXCLUSIVE = 1, 2, 3  # NVML's numbers for the MIG mode and the compute modes
+_NOT_SUPPORTED, _NO_PERMISSION = 3, 4  # and for two of its errors
 
 
 @dataclass(frozen=True)
@@ -99,9 +100,21 @@ def _describe(handle: Any, parent: Any = None) -> Gpu:
     import pynvml
 
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(parent or handle)
-    memory = _optional("nvmlDeviceGetMemoryInfo", handle)
+    memory = _memory(handle)
     size = memory.total >> 20 if memory else 0
     return Gpu(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), f"{major}{minor}", size)
+
+
+def _memory(handle: Any) -> Any:
+    """None where NVML keeps no figure, or shows it only to root. Any other error means a sick GPU."""
+    import pynvml
+
+    try:
+        return pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError as error:
+        if error.value in (_NOT_SUPPORTED, _NO_PERMISSION):
+            return None
+        raise
 
 
 def _optional(query: str, *arguments: Any) -> Any:
@@ -180,14 +193,16 @@ class Health:
     free: int | None = 0  # MiB; None where NVML does not say
     strangers: str = ""  # who holds the rest
     exclusive: bool = False  # it takes one process at a time
+    mps: bool = False  # an MPS daemon runs, through which ranks may share it all the same
 
     def complaint(self, needed: int, shared: bool = False) -> str | None:
         """`shared`: several of the launch's processes will use it."""
         if self.fault:
             return self.fault
-        if self.exclusive and shared:
+        one_process = self.exclusive and not self.mps
+        if one_process and shared:
             return f"{EXCLUSIVE}, so ranks cannot share it; {EXCLUSIVE_REMEDY}"
-        if self.exclusive and self.strangers:
+        if one_process and self.strangers:
             return f"{EXCLUSIVE}, and is taken: {self.strangers}"
         needed = max(needed, LEAST_MEMORY)
         if self.strangers and self.free is not None and self.free < needed:
@@ -201,7 +216,7 @@ def health(gpu: Gpu) -> Health:
 
     try:
         handle, whole = _handles(gpu)
-        memory = _optional("nvmlDeviceGetMemoryInfo", handle)
+        memory = _memory(handle)
         uncorrected = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
         errors = _optional("nvmlDeviceGetTotalEccErrors", whole, *uncorrected)
         processes = _optional("nvmlDeviceGetComputeRunningProcesses", handle) or []
@@ -217,10 +232,8 @@ def health(gpu: Gpu) -> Health:
     # In a container NVML does not list the processes of others. The driver itself keeps well under 2 GiB.
     if not strangers and used > 2048:
         strangers = f"other processes hold {used} MiB"
-    exclusive = mode == _EXCLUSIVE and not _mps_is_running()
-    return Health(None, memory.free >> 20 if memory else None, strangers, exclusive)
+    return Health(None, memory.free >> 20 if memory else None, strangers, mode == _EXCLUSIVE, _mps_is_running())
 
 
 def _mps_is_running() -> bool:
-    """Its clients share an exclusive GPU through one server process."""
     return os.path.exists(os.path.join(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control"))

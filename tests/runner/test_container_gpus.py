@@ -1,5 +1,6 @@
 """How containers get their GPUs: with real daemons, device nodes and loader caches, and a made-up driver."""
 
+import ctypes.util
 import json
 import os
 import shlex
@@ -11,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 from daemons import HOLLOW_MOUNTS, own_daemon
 from docker.errors import APIError
-from harness import HERE, compile_library, containers_of, made_up_gpus
+from harness import compile_library, containers_of, made_up_gpus
 
 from gpumatrix.gpus import Gpu
 from gpumatrix.project import load_project
@@ -133,15 +134,16 @@ def test_a_driver_that_is_not_whole_is_named_by_run_and_by_doctor(host, project,
 def test_nvml_is_asked_inside_the_container_whether_it_lost_its_gpus(host, project, command, code):
     result = host.start("run", "s", *DOCKER, cwd=project(manifest(f"{command}; false"))).finish()
     assert (result.code, "systemctl daemon-reload" in result.stderr) == (code, code == 3), result
-    assert not (result.out / "s/a/nvml.log").exists()
+    assert sorted(os.listdir(result.out / "s/a")) == ["launcher.log", "rank-0.log"]
 
 
-def test_where_nvml_cannot_be_asked_the_ranks_words_count(gpumatrix, project):
-    if subprocess.run(["python3", HERE / "../../src/gpumatrix/supervisor/nvml_check.py"], capture_output=True).stdout:
+@pytest.mark.parametrize(("error", "code"), [("Driver/library version mismatch", 3), ("Not Found, going on", 1)])
+def test_where_nvml_cannot_be_asked_the_ranks_words_count(gpumatrix, project, error, code):
+    if ctypes.util.find_library("nvidia-ml"):
         pytest.skip("this host has NVML")
-    folder = project(manifest("echo Failed to initialize NVML: Driver/library version mismatch; false"))
+    folder = project(manifest(f"echo Failed to initialize NVML: {error}; false"))
     result = gpumatrix("run", "s", "--runtime", "host", cwd=folder, gpus=made_up_gpus(1))
-    assert result.code == 3 and "reboot the host" in result.stderr, result
+    assert (result.code, "reboot the host" in result.stderr) == (code, code == 3), result
 
 
 @pytest.fixture(scope="module")

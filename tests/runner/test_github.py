@@ -177,12 +177,13 @@ def test_whatever_the_tests_leave_can_be_uploaded(gpumatrix, project):
     leave = """
         cd "$1"; mkdir 'at 12:30'; echo 1 > 'at 12:30/test_a[x>1].txt'; echo 2 > a:b; echo 3 > a%3Ab
         echo 4 > $'new\\nline'; echo 5 > $'\\xff'; echo 6 > $(printf '?%.0s' {1..200}); chmod 0 a:b 'at 12:30'
-        ln -s loop loop
+        ln -s loop loop; mkdir -p "$OLDPWD/outside"; touch "$OLDPWD/outside/a:b"; ln -s "$OLDPWD/outside" link
     """
     manifest = 'suites.s.launches = { name = "a", command = "bash leave.sh {out}" }'
     runner = Runner(gpumatrix, project(manifest, leave_sh=leave))
     runner.plan("")
     assert runner("run", "Run the sessions").code == 0
+    assert (runner.temp / "results/s/a/link").read_text().startswith("a link to")
     left = list((runner.temp / "results").rglob("*"))
     assert not [path for path in left if re.search(rb'[":<>|*?\r\n]', path.name.encode())]
     assert all(path.stat().st_mode & 0o400 for path in left)

@@ -22,6 +22,12 @@ def test_a_gpu_without_a_memory_figure_is_healthy(gpumatrix, project):
     assert "lost" not in doctor.stdout and "does not answer" not in doctor.stdout, doctor
 
 
+def test_a_gpu_whose_memory_query_fails_is_sick(gpumatrix, project):
+    folder = project(f'suites.s.launches = {{ name = "a", {SHOW}, gpus = 1 }}')
+    result = gpumatrix("run", "s", *HOST, cwd=folder, gpus=made_up_gpus(1, broken=True))
+    assert result.code == 3 and "does not answer: Unknown Error" in result.stderr, result
+
+
 @pytest.mark.parametrize(
     ("visible", "expected"),
     [(None, "MIG-01,MIG-03,MIG-11,MIG-13"), ("1", "MIG-11,MIG-13"), ("GPU-0000,MIG-13", "MIG-01,MIG-03,MIG-13")],
@@ -54,6 +60,7 @@ BUSY = 'command = "echo all CUDA-capable devices are busy or unavailable; false"
     [
         (f"{SHOW}, ranks = 2, gpus = 2", {"mode": "exclusive"}, 0, ""),
         (f'{SHOW}, ranks = 3, gpus = 2, start = "direct"', {"mode": "exclusive"}, 0, ""),
+        (f"{SHOW}, gpus = 4", {"mode": "exclusive"}, 0, ""),
         (f"{SHOW}, ranks = 4, gpus = 2", {"mode": "exclusive"}, 3, "ranks cannot share it; run `nvidia-smi"),
         (f"{SHOW}, ranks = 4, gpus = 4", {"mode": "exclusive"}, 3, "ranks cannot share it; run `nvidia-smi"),
         (f"{SHOW}, gpus = 1", {"mode": "exclusive", "held": 500}, 3, "is taken: process 4242"),
@@ -79,6 +86,8 @@ def test_ranks_share_an_exclusive_gpu_through_mps_or_move_to_another(gpumatrix, 
     assert used() == (0, ["GPU-0001"])
     (tmp_path / "control").touch()
     assert used() == (0, ["GPU-0000"])
+    project(f'suites.s.launches = {{ name = "a", {BUSY}, ranks = 2, gpus = 1 }}')  # the ranks did not reach MPS
+    assert used() == (3, ["GPU-0000"])
 
 
 @pytest.mark.parametrize(("share", "seen"), [("true", "gpumatrix-5 lo"), ("false", "")])

@@ -161,5 +161,5 @@ def test_dockers_current_context_is_followed(gpumatrix, project, tmp_path):
     folder = project('suites.s.launches = { name = "a", command = "true" }')
     env = {"DOCKER_CONFIG": tmp_path, "DOCKER_HOST": None}
     result = gpumatrix("run", "s", "--runtime", "docker", cwd=folder, env=env)
-    assert result.code == 3 and "the current Docker context" in result.stderr, result
+    assert result.code == 3 and "far.sock (context far)" in result.stderr, result
     assert "docker>=7.2" in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]

@@ -76,3 +76,20 @@ def test_a_required_path_is_found_where_the_search_gives_up(models, tmp_path, mo
     search.require(models / "family/llama/shard-5")
     assert not search.search(models)
     assert Bind(tmp_path / "hub/blobs/5", str(tmp_path / "disk/one/blobs/5")) in search.binds()
+
+
+def test_neither_a_home_folder_nor_a_program_is_mounted(tmp_path):
+    write(tmp_path / "home/.ssh/key")
+    (models := tmp_path / "models").mkdir()
+    for name in [*(f"{number}.bin" for number in range(20)), "conda/bin/python"]:
+        write(tmp_path / "home" / name)
+        (models / Path(name).name).symlink_to(tmp_path / "home" / name)
+    search = links.LinkSearch([Bind(models, str(models))])
+    search.search(models)
+    assert {each.source for each in search.binds()} == set((tmp_path / "home").glob("*.bin"))
+
+
+def test_a_required_link_of_the_source_may_lead_into_the_image(gpumatrix, project, builtin_image):
+    folder = project('suites.s.launches = { name = "a", command = "./env true", requires = "env" }')
+    (folder / "env").symlink_to("/usr/bin/env")
+    assert gpumatrix("run", "s", "--runtime", "docker", cwd=folder).code == 0

@@ -52,6 +52,7 @@ def job(on_gpu=True, cuda=True, components=WITH_UCX, image=(), file=(), env=(), 
         (job(env={"btl": "self,tcp"}), {"pml": "ob1"} | CUDA),
         (job(on_gpu=False, arguments="--mca pml ucx"), ANY_UCX),
         (job(on_gpu=False, arguments="-x OMPI_MCA_pml=ucx"), ANY_UCX),
+        (job(on_gpu=False, env={"pml": "ob1"}, arguments="-x OMPI_MCA_pml=ucx"), ANY_UCX),
         (job(on_gpu=False, env={"pml": "^ucx"}), {"btl": OB1["btl"]}),
     ],
 )

@@ -16,7 +16,8 @@ from docker import APIClient
 from gpumatrix.errors import Unavailable
 from gpumatrix.locks import entry_lock
 from gpumatrix.paths import cache
-from gpumatrix.runtime.docker import JOB_LABEL, LABEL, connect, docker_errors
+from gpumatrix.runtime.docker import JOB_LABEL, LABEL
+from gpumatrix.runtime.docker_client import connect, docker_errors
 
 KINDS = ("trees", "toolchains", "packages", "compiled", "projects", "repro", "scratch", "venvs")
 

@@ -18,7 +18,7 @@ from gpumatrix.matrix import Session, expand
 from gpumatrix.plan import place, plural
 from gpumatrix.project import Project
 from gpumatrix.runtime import docker_gpus, nvidia
-from gpumatrix.runtime.docker import connect, docker_errors
+from gpumatrix.runtime.docker_client import connect, docker_errors
 from gpumatrix.runtime.host import on_path
 from gpumatrix.supervisor import yama
 
@@ -57,7 +57,7 @@ def _gpus(host: Host) -> Iterator[Finding]:
         state = gpus.health(gpu)
         level: Literal["ok", "note", "problem"] = "problem" if state.fault else "note" if state.strangers else "ok"
         yield Finding(level, "GPU", f"{gpu} {gpu.uuid} {state.fault or state.strangers}".strip())
-        if state.exclusive:
+        if state.exclusive and not state.mps:
             yield Finding("note", "GPU", f"{gpu.uuid} {state.complaint(0, shared=True)}")
     if not inventory.gpus:
         return

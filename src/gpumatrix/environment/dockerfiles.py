@@ -20,10 +20,10 @@ _BUILDKIT_ONLY = (
     r"^RUN\s+--\w+",
     r"^(COPY|ADD)\s+(--(from|chown)=\S+\s+)*--(?!from=|chown=)[\w-]+",
     r"^ADD\s+(--\S+\s+)*(git@\S+|\w+://\S+\.git)(?=[#\s])",
-    r"^(?!RUN|CMD|ENTRYPOINT|HEALTHCHECK)\w+\s.*\$\{\w+[#%/]",
+    r"^(ADD|ARG|COPY|ENV|FROM|WORKDIR)\s[^'\n]*(?<!\\)\$\{\w+[#%/]",
 )
 _SYNTAX = re.compile(r"^#\s*syntax\s*=", re.IGNORECASE | re.MULTILINE)
-_HEREDOC = re.compile(r"""^(?:RUN|COPY|ADD)\b.*?(?<!<)<<-?\s*["']?(\w+)""", re.IGNORECASE | re.MULTILINE)
+_HEREDOC = re.compile(r"""^(?:RUN|COPY|ADD)\b.*?(?<!<)<<-?\s*["']?([\w.-]+)""", re.IGNORECASE | re.MULTILINE)
 _PLATFORM = re.compile(r"\$\{?((?:BUILD|TARGET)(?:PLATFORM|OS|ARCH|VARIANT)|TARGETSTAGE)\b(?!:?-)")
 
 
@@ -31,7 +31,7 @@ def buildkit_feature(text: str, arguments: Collection[str] = ()) -> str | None:
     """Something in it that only BuildKit can build. `arguments` names the build arguments that are given."""
     if _SYNTAX.search(text):
         return "# syntax="
-    lines = [line.strip() for line in text.splitlines() if not line.lstrip().startswith("#")]
+    lines = [line.strip() for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
     instructions = "\n".join(lines).replace("\\\n", " ")
     for pattern in _BUILDKIT_ONLY:
         if found := re.search(pattern, instructions, re.IGNORECASE | re.MULTILINE):
@@ -40,7 +40,8 @@ def buildkit_feature(text: str, arguments: Collection[str] = ()) -> str | None:
         if end in lines:  # otherwise it is a shift, or quoted text
             return f"<<{end}"
     for name in _PLATFORM.findall(instructions):
-        if name not in arguments and not re.search(rf"\b{name}=(?!\$)", instructions):
+        has_default = re.search(rf"""^(ARG|ENV)\b.*\s{name}=["']?\w""", instructions, re.IGNORECASE | re.MULTILINE)
+        if name not in arguments and not has_default:
             return f"${name}"
     return None
 

@@ -25,7 +25,7 @@ from gpumatrix.environment.images import Recipe
 from gpumatrix.errors import BuildFailed, Unavailable
 from gpumatrix.locks import entry_lock
 from gpumatrix.paths import cache
-from gpumatrix.runtime.docker import connect
+from gpumatrix.runtime.docker_client import connect
 
 PREFIX = Path("/opt/gpumatrix")
 _PULLING_STEP = re.compile(r"Step \S+ : (FROM |COPY --from)", re.IGNORECASE)

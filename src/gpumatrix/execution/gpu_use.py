@@ -1,5 +1,6 @@
 """How a launch uses its GPUs: which suit it, what its report says of them, and when its failure is their fault."""
 
+import os
 import re
 import time
 from contextlib import suppress
@@ -20,7 +21,8 @@ from gpumatrix.supervisor.protocol import Job
 from gpumatrix.verdict.remedies import OUT_OF_MEMORY
 
 _BUSY = r"busy or unavailable|cudaErrorDevicesUnavailable|CUDA_ERROR_DEVICE_UNAVAILABLE"
-_NO_NVML = r"Failed to initialize NVML: [\w /]+"
+# Not "Driver Not Loaded": the host's driver has just answered, so that comes from a stub in the image.
+_CUT_OFF = r"Failed to initialize NVML: (Unknown Error|Insufficient Permissions|Driver/library version mismatch)"
 
 
 def usable(plan: Plan, launch: Launch) -> tuple[Gpu, ...]:
@@ -34,8 +36,9 @@ def usable(plan: Plan, launch: Launch) -> tuple[Gpu, ...]:
 
 def shares_gpus(launch: Launch, count: int) -> bool:
     """A program that starts its own ranks counts itself among them, and may well stay off the GPUs."""
-    side_by_side = launch.ranks if launch.start == "mpirun" else launch.workers or 1
-    return count < max(launch.gpus, side_by_side)
+    if launch.start == "mpirun":
+        return count < launch.ranks
+    return count < (launch.workers or min(launch.ranks, launch.gpus))
 
 
 def gpu_notes(launch: Launch, held: list[Gpu], job: Job) -> list[str]:
@@ -71,21 +74,18 @@ def blame_on_gpus(result: LaunchResult, held: list[Gpu]) -> str | None:
 
 async def blame_on_environment(result: LaunchResult, agent: Agent, failed: Job) -> str | None:
     """A container can lose its GPUs while the host still has them, so this asks NVML from inside."""
-    log = Path(failed["log"], "nvml.log")
+    log = Path(failed["log"], f".nvml-{os.urandom(8).hex()}")
     job = plain_job(log, ["python3", "-c", (PACKAGE / "supervisor/nvml_check.py").read_text()])
     job["timeout"] = 30
     with suppress(BuildFailed):  # a check that cannot be made has no answer
         await run_step(agent, job, "asking NVML")
-    answer = re.search(r"^NVML: (.*)", log.read_text(errors="replace"), re.MULTILINE)
+    answer = log.read_text(errors="replace")
     log.unlink()
-    if answer and answer[1] == "Success":
-        return None
-    printed = re.search(_NO_NVML, _texts(result))
-    problem = f"Failed to initialize NVML: {answer[1]}" if answer else printed and printed[0]
+    # Only where NVML cannot be asked do the ranks' own words count.
+    problem = re.search(_CUT_OFF, answer if "NVML" in answer else _texts(result))
     if not problem:
         return None
-    remedy = driver_remedy(problem) or "check `nvidia-smi` on the host"
-    return f'the ranks cannot reach their GPUs ("{problem}"); {remedy}'
+    return f'the ranks cannot reach their GPUs ("{problem[0]}"); {driver_remedy(problem[0])}'
 
 
 def _texts(result: LaunchResult) -> str:

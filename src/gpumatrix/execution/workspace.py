@@ -95,9 +95,12 @@ class Workspace:
     def _linked_binds(self, binds: list[Bind], required: Sequence[Path]) -> list[Bind]:
         """Models are often links to a shared disk or to a download cache."""
         links = LinkSearch(binds)
-        for path in required:
-            links.require(Path(os.path.normpath(path)))
         models = self.context.project.models
+        for path in (Path(os.path.normpath(each)) for each in required):
+            if models and path.is_relative_to(models):
+                links.require(path)
+            else:  # where it leads into the system, the image may have that file
+                links.search(path)
         for bind in binds:
             if models and bind.source.is_relative_to(models) and not links.search(Path(bind.target)):
                 self.context.terminal.say_once(

@@ -17,7 +17,8 @@ def make_uploadable(path: Path) -> None:
     """Renames, and opens for reading, whatever the tests left in and below it. Nothing is lost."""
     with suppress(OSError):  # one file that cannot be mended must not keep the others from it
         if path.is_symlink():
-            _replace_loop(path)
+            if _cannot_be_followed(path):
+                _replace_with_note(path)
         elif path.is_dir():
             _allow(path, stat.S_IRWXU)
             for child in list(path.iterdir()):
@@ -35,14 +36,19 @@ def _allow(path: Path, bits: int) -> None:
         path.chmod(mode | bits)
 
 
-def _replace_loop(link: Path) -> None:
+def _cannot_be_followed(link: Path) -> bool:
+    """The upload follows links, and what lies behind one is not ours to rename."""
     try:
         link.stat()
     except OSError as error:
-        if error.errno == errno.ELOOP:
-            target = os.readlink(os.fsencode(link))
-            link.unlink()
-            link.write_bytes(b"a link to " + target + b"\n")
+        return error.errno == errno.ELOOP
+    return any(_REFUSED.search(name) for _, folders, files in os.walk(link) for name in (*folders, *files))
+
+
+def _replace_with_note(link: Path) -> None:
+    target = os.readlink(os.fsencode(link))
+    link.unlink()
+    link.write_bytes(b"a link to " + target + b"\n")
 
 
 def _free_name(path: Path) -> Path:

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -21,9 +21,10 @@ from gpumatrix.gpus import Gpu
 from gpumatrix.matrix import Session
 from gpumatrix.paths import digest, python_calling
 from gpumatrix.project import Project
-from gpumatrix.runtime import docker_gpus, nvidia
+from gpumatrix.runtime import docker_gpus
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.base import Bind, Environment, Worker
+from gpumatrix.runtime.docker_client import connect, docker_errors
 from gpumatrix.runtime.docker_gpus import Way
 from gpumatrix.runtime.mounts import LIBRARY, for_daemon, supervisor_bind
 
@@ -35,42 +36,6 @@ _FIND_PYTHON = (
     'for p in python3 python; do command -v $p >/dev/null && exec $p "$@"; done; echo no python >&2; exit 127'
 )
 _START = 'command -v bash >/dev/null && exec bash -c "$0" agent "$@"; eval "$0"'
-
-
-def connect(timeout: int = 120) -> docker.APIClient:
-    try:
-        api = docker.from_env(timeout=10).api
-    except (DockerException, OSError, ValueError) as error:
-        denied = "Permission denied" in str(error)
-        where = os.environ.get("DOCKER_HOST", "the socket of the current Docker context")
-        remedy = "add your user to the docker group" if denied else "start it"
-        raise Unavailable(f"Docker does not answer at {where}; {remedy}, or use --runtime host") from None
-    api.timeout = timeout
-    return api
-
-
-@contextmanager
-def docker_errors(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except APIError as error:
-        raise Unavailable(f"Docker could not {doing}: {error.explanation}; {_remedy(str(error))}") from None
-    except (DockerException, OSError):
-        raise Unavailable(
-            f"Docker stopped answering when asked to {doing}; restart it, or use --runtime host"
-        ) from None
-
-
-def _remedy(error: str) -> str:
-    if "nvidia-container" in error:
-        return nvidia.driver_remedy(error) or "check `nvidia-container-cli info`, or use --runtime host"
-    if "CDI" in error:
-        return "the CDI specification may be stale: run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
-    if "bind source path does not exist" in error:
-        return "the daemon must see the same files as gpumatrix; use --runtime host where it cannot"
-    if "no space left" in error:
-        return "free space with `gpumatrix clean --all`"
-    return "check [container] in the manifest, or use --runtime host"
 
 
 def _has_security(daemon: Mapping[str, Any], feature: str) -> bool:

@@ -13,7 +13,7 @@ MOST_ENTRIES = 20_000  # a folder of models may hold millions of files, on a slo
 MOST_FILES_OF_A_FOLDER = 16  # more of them, as in Hugging Face's blobs, share one mount
 # The host's files must never replace the image's own.
 _SYSTEM = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/opt/gpumatrix", "/proc", "/sbin", "/sys", "/usr")
-_SHARED = ("/", "/opt", "/run", "/tmp", "/var")
+_SHARED = ("/", "/opt", "/run", "/tmp", "/var", "/var/lib", "/var/tmp")
 
 
 class LinkSearch:
@@ -101,10 +101,13 @@ class LinkSearch:
 
 
 def _fewer(folder: Path, binds: list[Bind]) -> list[Bind]:
-    """One mount of a folder in place of many of its files."""
+    """One mount of a folder in place of many of its files, if it holds only such files: no home folder does."""
     source = binds[0].source.parent
-    same = all(each.source.is_file() and each.source == source / Path(each.target).name for each in binds)
-    if len(binds) > MOST_FILES_OF_A_FOLDER and same and _may_mount(folder):
+    if len(binds) <= MOST_FILES_OF_A_FOLDER or not _may_mount(folder) or not os.access(source, os.R_OK):
+        return binds
+    same = all(each.source == source / Path(each.target).name for each in binds)
+    plain = all(each.is_file() and not each.name.startswith(".") for each in source.iterdir())
+    if same and plain:
         return [Bind(source, str(folder), optional=all(each.optional for each in binds))]
     return binds
 
@@ -112,4 +115,6 @@ def _fewer(folder: Path, binds: list[Bind]) -> list[Bind]:
 def _may_mount(target: Path) -> bool:
     if Path("/dev/shm") in target.parents:
         return True
+    if target.parent.name == "bin":  # such as the Python of a virtual environment
+        return False
     return str(target) not in _SHARED and not any(map(target.is_relative_to, _SYSTEM))

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Iterable
 
 from .protocol import Job, Mpi
 
@@ -19,7 +18,6 @@ _SYNONYMS = {
     "opal_common_ucx_tls": "pml_ucx_tls",
     "opal_common_ucx_devices": "pml_ucx_devices",
     "hwloc_default_binding_policy": "hwloc_base_binding_policy",
-    "rmaps_base_no_oversubscribe": "rmaps_base_oversubscribe",
 }
 # A packager's file has no say in these: conda-forge ships CUDA support turned off, and launches share the cores.
 _OURS_OVER_FILE = ("opal_cuda_support", "hwloc_base_binding_policy", "rmaps_base_oversubscribe")
@@ -72,14 +70,14 @@ def adapt(settings: dict[str, str], chosen: dict[str, str], arguments: list[str]
     return _give_way(settings, _parameters(chosen, arguments))
 
 
-def command(ranks: int, arguments: list[str], program: list[str], variables: Iterable[str] = ()) -> list[str]:
-    """`variables` names those that others have set. A flag of ours would override them."""
+def command(ranks: int, arguments: list[str], program: list[str], variables: dict[str, str] | None = None) -> list[str]:
+    """`variables` are those that others have set. A flag of ours would override their binding."""
     given = {argument.lstrip("-").split("=")[0] for argument in arguments}
-    chosen = _parameters(dict.fromkeys(variables, ""), arguments)
+    binding = _parameters(variables or {}, arguments).get("hwloc_base_binding_policy", "none")
     flags = []
-    if "oversubscribe" not in given and "rmaps_base_oversubscribe" not in chosen:
+    if "oversubscribe" not in given:
         flags += ["--oversubscribe"]
-    if "bind-to" not in given and "hwloc_base_binding_policy" not in chosen:
+    if "bind-to" not in given and binding == "none":
         flags += ["--bind-to", "none"]
     if "allow-run-as-root" not in given and os.geteuid() == 0:
         flags += ["--allow-run-as-root"]
@@ -87,7 +85,7 @@ def command(ranks: int, arguments: list[str], program: list[str], variables: Ite
 
 
 def launching(job: Job, program: list[str]) -> list[str]:
-    return command(job["ranks"], job["mpirun_args"], program, [*job["mpi"]["variables"], *job["env"]])
+    return command(job["ranks"], job["mpirun_args"], program, {**job["mpi"]["variables"], **job["env"]})
 
 
 def _for_gpus(
@@ -134,9 +132,9 @@ def _parameters(variables: dict[str, str], arguments: list[str] | None = None) -
     for option, name, value in zip(words, words[1:], [*words[2:], ""]):
         if _OPTION.fullmatch(option):
             given[f"OMPI_MCA_{name}"] = value
-        elif option == "-x":
-            exported, _, value = name.partition("=")
-            given.setdefault(exported, value)
+        elif option == "-x" and "=" in name:
+            variable, _, setting = name.partition("=")
+            given[variable] = setting
     return {parameter: value for variable, value in given.items() if (parameter := _parameter(variable))}
 
 

@@ -6,4 +6,4 @@ if __name__ == "__main__":
     nvml = ctypes.CDLL("libnvidia-ml.so.1")
     nvml.nvmlErrorString.restype = ctypes.c_char_p
     status = nvml.nvmlInit_v2()
-    print("NVML:", nvml.nvmlErrorString(status).decode() if status else "Success")
+    print(f"Failed to initialize NVML: {nvml.nvmlErrorString(status).decode()}" if status else "NVML answers")

@@ -15,7 +15,15 @@ NVML_VOLATILE_ECC = 0
 
 class NVMLError(Exception):
     def __init__(self, value):
-        super().__init__({3: "Not Supported", 4: "Insufficient Permissions", 6: "Not Found", 15: "GPU is lost"}[value])
+        super().__init__(
+            {
+                3: "Not Supported",
+                4: "Insufficient Permissions",
+                6: "Not Found",
+                15: "GPU is lost",
+                999: "Unknown Error",
+            }[value]
+        )
         self.value = value
 
 
@@ -138,6 +146,8 @@ def nvmlDeviceGetCudaComputeCapability(gpu):
 def nvmlDeviceGetMemoryInfo(gpu):
     if "mig" in gpu:
         raise NVMLError(NVML_ERROR_NO_PERMISSION)
+    if gpu.get("broken"):
+        raise NVMLError(999)
     if gpu["memory"] is None:
         raise NVMLError(NVML_ERROR_NOT_SUPPORTED)
     return SimpleNamespace(total=gpu["memory"] << 20, free=(gpu["memory"] - gpu.get("held", 0)) << 20)
