@@ -32,17 +32,19 @@ def needs_program(name):
 
 
 def hollow_system():
+    """No two are alike. Docker would not pull a layer that another test's image has already."""
     with tarfile.open(fileobj=(content := BytesIO()), mode="w") as archive:
         for name in ("bin", "lib", "lib64"):
             link = tarfile.TarInfo(name)
             link.type, link.linkname = tarfile.SYMTYPE, f"usr/{name}"
             archive.addfile(link)
+        archive.addfile(tarfile.TarInfo(os.urandom(8).hex()))
     return content.getvalue()
 
 
-def import_hollow_image(api, repository, *changes):
+def import_hollow_image(api, repository):
     path = f"ENV PATH={sys.base_prefix}/bin:/usr/bin"
-    api.import_image_from_data(hollow_system(), repository, "latest", [path, *changes])
+    api.import_image_from_data(hollow_system(), repository, "latest", [path])
 
 
 @contextmanager
