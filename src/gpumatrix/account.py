@@ -10,7 +10,7 @@ from gpumatrix.errors import Unavailable
 def complete_environment() -> None:
     """Open MPI does not start without HOME, and getpass.getuser(), which torch calls, needs some name."""
     os.environ["HOME"] = str(home())
-    if not _entry() and not (os.environ.get("USER") or os.environ.get("LOGNAME")):
+    if not (os.environ.get("USER") or os.environ.get("LOGNAME") or _entry()):
         os.environ["USER"] = os.environ["LOGNAME"] = f"uid-{os.getuid()}"
 
 

@@ -1,6 +1,7 @@
 """Expected errors. Each says what to do next and owns its exit code."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from enum import IntEnum
 
 
@@ -44,6 +45,11 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
     if not names:
         return "none is declared"
     return f"choose from {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}"
+
+
+def find_remedy(remedies: Mapping[str, str], text: str, flags: int = 0) -> str | None:
+    """`remedies` is by regular expression. The first that matches counts."""
+    return next((remedy for pattern, remedy in remedies.items() if re.search(pattern, text, flags)), None)
 
 
 def from_os_error(error: OSError) -> Unavailable:

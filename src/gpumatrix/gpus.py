@@ -192,17 +192,20 @@ class Health:
     fault: str | None = None  # lost, an uncorrected ECC error, or closed to all programs
     free: int | None = 0  # MiB; None where NVML does not say
     strangers: str = ""  # who holds the rest
-    exclusive: bool = False  # it takes one process at a time
+    exclusive: bool = False  # its compute mode
     mps: bool = False  # an MPS daemon runs, through which ranks may share it all the same
+
+    @property
+    def takes_one_process(self) -> bool:
+        return self.exclusive and not self.mps
 
     def complaint(self, needed: int, shared: bool = False) -> str | None:
         """`shared`: several of the launch's processes will use it."""
         if self.fault:
             return self.fault
-        one_process = self.exclusive and not self.mps
-        if one_process and shared:
+        if self.takes_one_process and shared:
             return f"{EXCLUSIVE}, so ranks cannot share it; {EXCLUSIVE_REMEDY}"
-        if one_process and self.strangers:
+        if self.takes_one_process and self.strangers:
             return f"{EXCLUSIVE}, and is taken: {self.strangers}"
         needed = max(needed, LEAST_MEMORY)
         if self.strangers and self.free is not None and self.free < needed:

@@ -12,6 +12,8 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 GPUMATRIX = [sys.executable, "-m", "gpumatrix"]
+# The start of a manifest whose Dockerfile is image.txt. The fixture project_images removes its images.
+OWN_IMAGE = f'project.name = "throw-away-{os.getpid()}"\nimage.dockerfile = "image.txt"\n'
 
 
 def made_up_gpus(count, sm=90, memory=81559, first=0, **state):

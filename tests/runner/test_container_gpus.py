@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 from daemons import HOLLOW_MOUNTS, own_daemon
 from docker.errors import APIError
-from harness import compile_library, containers_of, made_up_gpus
+from harness import OWN_IMAGE, compile_library, containers_of, made_up_gpus
 
 from gpumatrix.gpus import Gpu
 from gpumatrix.project import load_project
@@ -95,9 +95,8 @@ def test_the_running_drivers_libraries_come_read_only_and_hide_nothing(host, pro
         "echo $(ls /usr/local/nvidia/lib64)",
         "! touch /usr/local/nvidia/lib64/libcuda.so.1 2>/dev/null",
     ]
-    image = f'project.name = "throw-away-{os.getpid()}"\nimage.dockerfile = "image.txt"\n'
     dockerfile = "ARG GPUMATRIX_IMAGE\nFROM ${GPUMATRIX_IMAGE}\nENV LD_LIBRARY_PATH=/own/lib\n"
-    folder = project(image + manifest(" && ".join(steps)), image_txt=dockerfile)
+    folder = project(OWN_IMAGE + manifest(" && ".join(steps)), image_txt=dockerfile)
     result = host.start("run", "s", *DOCKER, cwd=folder).finish()
     assert result.code == 0, result
     assert (result.out / "s/a/rank-0.log").read_text().splitlines() == [

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness import GPUMATRIX, ROOT, containers_of, wait_until
+from harness import GPUMATRIX, OWN_IMAGE, ROOT, containers_of, wait_until
 
 import docker
 from gpumatrix import paths
@@ -19,7 +19,7 @@ TRIVIAL = 'suites.s.launches = { name = "a", command = "true" }\n'
 
 
 def own_image(manifest=TRIVIAL):
-    return f'project.name = "throw-away-{os.getpid()}"\nimage.dockerfile = "image.txt"\n{manifest}'
+    return OWN_IMAGE + manifest
 
 
 def test_without_docker(gpumatrix, project, tmp_path):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from daemons import HOLLOW_MOUNTS, import_hollow_image
-from harness import GPUMATRIX, ROOT, compile_library, made_up_gpus
+from harness import GPUMATRIX, OWN_IMAGE, ROOT, compile_library, made_up_gpus
 
 from gpumatrix import cli
 from gpumatrix.runtime.docker import connect
@@ -43,14 +43,12 @@ int prctl(int option, unsigned long a, unsigned long b, unsigned long c, unsigne
 
 
 def test_locks_work_on_nfs_in_a_container(gpumatrix, project, project_images):
-    manifest = f"""
-        project.name = "throw-away-{os.getpid()}"
-        image.dockerfile = "image.txt"
+    manifest = """
         build.run = "true"
-        suites.s.launches = {{ name = "a", command = "grep -q nfs.so /proc/$PPID/maps", gpus = 1 }}
+        suites.s.launches = { name = "a", command = "grep -q nfs.so /proc/$PPID/maps", gpus = 1 }
     """
     dockerfile = "ARG GPUMATRIX_IMAGE\nFROM ${GPUMATRIX_IMAGE}\nCOPY nfs.so /\nENV LD_PRELOAD=/nfs.so\n"
-    folder = project(manifest, image_txt=dockerfile)
+    folder = project(OWN_IMAGE + manifest, image_txt=dockerfile)
     compile_library(NFS, folder / "nfs.so")
     result = gpumatrix("run", "s", "--runtime", "docker", cwd=folder, gpus=made_up_gpus(1))
     assert result.code == 0, result

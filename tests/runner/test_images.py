@@ -11,7 +11,7 @@ from io import BytesIO
 import pytest
 from daemons import HOLLOW_MOUNTS, LOGIN, hollow_system, import_hollow_image, needs_program, own_daemon, own_registry
 from docker.errors import NotFound
-from harness import made_up_gpus
+from harness import OWN_IMAGE, made_up_gpus
 
 from gpumatrix import paths
 from gpumatrix.environment import base_image, dockerfiles, image_build, images, registry, toolchain
@@ -21,7 +21,6 @@ from gpumatrix.runtime.docker import connect
 
 DOCKER = ("--runtime", "docker")
 TRIVIAL = 'suites.s.launches = { name = "a", command = "true" }\n'
-OWN_IMAGE = f'project.name = "throw-away-{os.getpid()}"\nimage.dockerfile = "image.txt"\n'
 
 
 def docker_config(folder, **config):
@@ -40,7 +39,7 @@ def private_image(needs_docker, tmp_path_factory):
     api = connect()
     with own_registry(tmp_path_factory.mktemp("registry")) as address:
         name = f"{address}/hollow"
-        import_hollow_image(api, name, f"LABEL registry={address}")
+        import_hollow_image(api, name)
         assert "error" not in api.push(name, auth_config=dict(zip(("username", "password"), LOGIN, strict=True)))
         api.remove_image(name)
         yield name

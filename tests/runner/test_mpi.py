@@ -1,10 +1,9 @@
 """Open MPI's settings: ours on the CPU and on GPUs, and how they give way to the environment's and the manifest's."""
 
-import os
 from pathlib import Path
 
 import pytest
-from harness import made_up_gpus
+from harness import OWN_IMAGE, made_up_gpus
 
 from gpumatrix.execution.jobs import plain_job
 from gpumatrix.supervisor import mpi
@@ -108,8 +107,7 @@ def test_an_images_own_settings_win(gpumatrix, project, project_images):
         ENV OMPI_MCA_mpi_yield_when_idle=0
         RUN echo 'btl = self,sm' >> /opt/gpumatrix/etc/openmpi-mca-params.conf
     """
-    manifest = f'project.name = "throw-away-{os.getpid()}"\nimage.dockerfile = "image.txt"\n{LAUNCHES}'
-    folder = project(manifest, test_sum_py=SUM, image_txt=dockerfile)
+    folder = project(OWN_IMAGE + LAUNCHES, test_sum_py=SUM, image_txt=dockerfile)
     result = gpumatrix("run", "s", "--runtime", "docker", cwd=folder, gpus=made_up_gpus(1))
     assert seen_by_ranks(result) == ["None None None 0", "None None 1 0"]
 

@@ -139,7 +139,8 @@ def gh(tmp_path, monkeypatch):
 
 def test_a_runs_url_goes_through_gh(gh):
     gh(
-        "assert sys.argv[1:6] == ['run', 'download', '123', '--repo', 'github.com/some/project']\n"
+        "assert sys.argv[1:-1] == ['run', 'download', '123', '--repo', 'github.com/some/project',"
+        " '--pattern=*-results-*-attempt-*', '--pattern=gpumatrix-results*', '--dir']\n"
         f"(folder / 'job/s').mkdir(parents=True); (folder / 'job/s/run.json').write_text({record()!r})"
     )
     assert sessions(URL) == sessions(f"{URL}/job/456?pr=7") == ["s"]

@@ -57,7 +57,7 @@ def _gpus(host: Host) -> Iterator[Finding]:
         state = gpus.health(gpu)
         level: Literal["ok", "note", "problem"] = "problem" if state.fault else "note" if state.strangers else "ok"
         yield Finding(level, "GPU", f"{gpu} {gpu.uuid} {state.fault or state.strangers}".strip())
-        if state.exclusive and not state.mps:
+        if state.takes_one_process:
             yield Finding("note", "GPU", f"{gpu.uuid} {state.complaint(0, shared=True)}")
     if not inventory.gpus:
         return
@@ -116,7 +116,7 @@ def _limits() -> Iterator[Finding]:
         yield Finding("note", "locked memory", f"{locked >> 10} KiB; {remedy}")
     if os.path.isdir("/dev/shm") and (size := shutil.disk_usage("/dev/shm").total) < 1 << 30:
         yield Finding("note", "/dev/shm", f"{size >> 20} MiB; MPI and NCCL on the host runtime need 1 GiB or more")
-    if limit := yama.limit(root=os.geteuid() == 0):
+    if limit := yama.limit():
         yield Finding("note", "stacks", limit)
 
 

@@ -9,7 +9,7 @@ from docker.credentials.errors import StoreError
 from docker.errors import APIError, DockerException, NotFound
 
 import docker
-from gpumatrix.errors import BuildFailed
+from gpumatrix.errors import BuildFailed, find_remedy
 
 # The last two are what the SDK makes of a helper that prints nonsense.
 _HELPER_ERRORS = (DockerException, StoreError, OSError, ValueError, KeyError)
@@ -68,7 +68,7 @@ def error_in(entry: dict[str, Any]) -> str | None:
 
 def remedy(error: str, logins: Logins) -> str | None:
     """For an error of a pull, which may be a build's."""
-    found = next((each for pattern, each in _REMEDIES.items() if re.search(pattern, error, re.IGNORECASE)), None)
+    found = find_remedy(_REMEDIES, error, re.IGNORECASE)
     if found and logins.broken:
         return f"{logins.broken}: mend it, or take it out of ~/.docker/config.json; or {found}"
     return found

@@ -87,11 +87,13 @@ class Container:
         self.gpu_access: str | None = None
 
     def connect(self) -> None:
+        binds = [*self._binds, supervisor_bind()]
         with docker_errors("start the container"):
             daemon = self._api.info()
             for way in docker_gpus.ways(self._gpus, daemon, self._library_path()):
+                mounts = for_daemon(self._api, [*way.binds, *binds])
                 try:
-                    self._start_within_limits(way, daemon)
+                    self._start_within_limits(way, mounts, daemon)
                 except APIError as error:
                     if not docker_gpus.is_not_offered(way, str(error)):
                         raise
@@ -106,22 +108,21 @@ class Container:
         variables = self._api.inspect_image(self._image)["Config"].get("Env") or []
         return next((each.partition("=")[2] for each in variables if each.startswith("LD_LIBRARY_PATH=")), "")
 
-    def _start_within_limits(self, way: Way, daemon: Mapping[str, Any]) -> None:
+    def _start_within_limits(self, way: Way, binds: list[Bind], daemon: Mapping[str, Any]) -> None:
         limits = self._project.manifest.container.ulimits
         try:
-            self._start(way, daemon, {"memlock": -1} | limits)
+            self._start(way, binds, daemon, {"memlock": -1} | limits)
         except APIError as error:
             # A rootless or confined daemon may not raise the locked-memory limit.
             if "rlimit" not in str(error):
                 raise
             self.dispose()
-            self._start(way, daemon, {name: size for name, size in limits.items() if name != "memlock"})
+            self._start(way, binds, daemon, {name: size for name, size in limits.items() if name != "memlock"})
 
-    def _start(self, way: Way, daemon: Mapping[str, Any], limits: dict[str, int]) -> None:
+    def _start(self, way: Way, binds: list[Bind], daemon: Mapping[str, Any], limits: dict[str, int]) -> None:
         if self._hung_up:  # a container that is made now would be removed by nobody
             raise Unavailable("the run was cancelled")
         settings = self._project.manifest.container
-        binds = for_daemon(self._api, [*way.binds, *self._binds, supervisor_bind()])
         rootless = _has_security(daemon, "rootless")
         host_config = self._api.create_host_config(
             init=True,

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpumatrix.errors import Unavailable
+from gpumatrix.errors import Unavailable, find_remedy
 from gpumatrix.gpus import Gpu, address, discover
 from gpumatrix.runtime.base import Bind
 
@@ -55,7 +55,7 @@ class Access:
 
 def driver_remedy(error: str) -> str | None:
     """For the errors of NVML and of the NVIDIA Container Toolkit."""
-    return next((remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, error, re.IGNORECASE)), None)
+    return find_remedy(_REMEDIES, error, re.IGNORECASE)
 
 
 def direct_access(gpus: Sequence[Gpu]) -> Access:
@@ -63,10 +63,12 @@ def direct_access(gpus: Sequence[Gpu]) -> Access:
     if not (DEVICES / "nvidia-uvm").exists() and shutil.which("nvidia-modprobe"):
         # The first CUDA program on a host does the same, but one in a container cannot.
         subprocess.run(["nvidia-modprobe", "--unified-memory", "--create-nvidia-device-file=0"], capture_output=True)
+    own: list[Path] = []
     for gpu in gpus:
-        if not _own_nodes(gpu):
+        if not (nodes := _own_nodes(gpu)):
             raise Unavailable(f"the driver names no device node for {gpu.uuid}; {_OTHER_WAYS}")
-    needed = [DEVICES / "nvidiactl", DEVICES / "nvidia-uvm", *(node for gpu in gpus for node in _own_nodes(gpu))]
+        own += nodes
+    needed = [DEVICES / "nvidiactl", DEVICES / "nvidia-uvm", *own]
     if missing := [str(node) for node in needed if not node.exists()]:
         raise Unavailable(
             f"this host lacks {', '.join(missing)}; run `nvidia-smi && nvidia-modprobe -u -c=0` as root, "
@@ -76,20 +78,23 @@ def direct_access(gpus: Sequence[Gpu]) -> Access:
     binds = [Bind(file, f"{folder}/{name}") for name, file in _libraries().items() for folder in folders]
     if program := shutil.which("nvidia-smi"):
         binds.append(Bind(Path(program).resolve(), "/usr/bin/nvidia-smi", optional=True))
-    return Access(device_nodes(gpus), binds)
+    return Access(_with_shared_nodes(own), binds)
 
 
 def device_nodes(gpus: Sequence[Gpu]) -> list[Path]:
     """Those of these GPUs and those that all GPUs share, as far as they exist."""
-    shared = [DEVICES / name for name in ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")]
-    own = [node for gpu in gpus for node in _own_nodes(gpu)]
-    return [node for node in dict.fromkeys([*shared, *own]) if node.exists()]
+    return _with_shared_nodes([node for gpu in gpus for node in _own_nodes(gpu)])
 
 
 def library_path(of_image: str) -> str:
     """The image's own folders stay, and stay first. Triton looks for the driver on this path."""
     folders = [folder for folder in of_image.split(":") if folder]
     return ":".join(dict.fromkeys([*folders, LIBRARY_FOLDER]))
+
+
+def _with_shared_nodes(own: list[Path]) -> list[Path]:
+    shared = [DEVICES / name for name in ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")]
+    return [node for node in dict.fromkeys([*shared, *own]) if node.exists()]
 
 
 def _own_nodes(gpu: Gpu) -> list[Path]:
@@ -114,10 +119,12 @@ def _libraries() -> dict[str, Path]:
     version = discover().driver or ""
     found: dict[str, Path] = {}
     for name, path in _loader_cache():
+        if not _LIBRARY.fullmatch(name):
+            continue
         file = Path(path).resolve()
         # The cache may also hold stubs, and what is left of another driver.
         of_this_driver = file.name.endswith(f".so.{version}") or name.startswith("libnvidia-nvvm70")
-        if _LIBRARY.fullmatch(name) and of_this_driver and file.is_file():
+        if of_this_driver and file.is_file():
             found.setdefault(name, file)
     if missing := [name for name in _ESSENTIAL if name not in found]:
         raise Unavailable(

@@ -51,7 +51,7 @@ def take(ranks: dict[int, int | None], scratch: str, folder: str, env: dict[str,
         native, python = _read(f"{scratch}/native-{pid}"), _read(f"{scratch}/python-{pid}")
         frames = _native_frames(native)
         if gdb and not frames:
-            why = yama.limit(root=os.geteuid() == 0) or "it needs permission to ptrace"
+            why = yama.limit() or "it needs permission to ptrace"
             yield {"event": "note", "text": f"gdb gave no stack for some process; {why}"}
         if native or python:
             name = f"stack-{'worker' if ranks[pid] is None else f'rank-{ranks[pid]}'}-pid-{pid}.txt"

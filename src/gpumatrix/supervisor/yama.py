@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 SCOPE = "/proc/sys/kernel/yama/ptrace_scope"
 _LIFT = "`sudo sysctl kernel.yama.ptrace_scope=0` on the host lifts that"
 _LIMITS = {
@@ -12,11 +14,11 @@ _LIMITS = {
 }
 
 
-def limit(root: bool) -> str | None:
+def limit() -> str | None:
     """Which native stacks cannot be had, and the remedy. SYS_PTRACE in a container helps root alone."""
     try:
         with open(SCOPE) as file:
             scope = file.read().strip()
     except OSError:
         return None
-    return None if root and scope != "3" else _LIMITS.get(scope)
+    return None if os.geteuid() == 0 and scope != "3" else _LIMITS.get(scope)

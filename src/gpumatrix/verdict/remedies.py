@@ -1,6 +1,6 @@
 """One line of help for errors that are well known."""
 
-import re
+from gpumatrix.errors import find_remedy
 
 OUT_OF_MEMORY = (
     r"CUDA (error: )?out of memory|cudaErrorMemoryAllocation|OutOfMemoryError|CUDA_ERROR_OUT_OF_MEMORY|out of memory"
@@ -34,4 +34,4 @@ _REMEDIES = {
 
 
 def remedy_for(text: str) -> str | None:
-    return next((remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, text)), None)
+    return find_remedy(_REMEDIES, text)

@@ -22,11 +22,12 @@ SETTINGS = json.loads(os.environ["GPUMATRIX_PYTEST"])
 WORKER = os.environ.get("PYTEST_XDIST_WORKER")
 
 PR_SET_PTRACER = 0x59616D61
+_prctl = ctypes.CDLL(None).prctl
 
 
 def allow_debuggers() -> None:
     """Under Yama every process must itself let the supervisor's gdb attach. No child inherits that."""
-    ctypes.CDLL(None).prctl(PR_SET_PTRACER, SETTINGS["supervisor"], 0, 0, 0)
+    _prctl(PR_SET_PTRACER, SETTINGS["supervisor"], 0, 0, 0)
 
 
 allow_debuggers()
