@@ -31,11 +31,12 @@ def tests_full(session: nox.Session) -> None:
 
 @nox.session(default=False, reuse_venv=True)
 def lint(session: nox.Session) -> None:
-    """ruff, strict mypy and actionlint."""
+    """ruff, strict mypy, the layers of the packages, and actionlint."""
     install(session, "lint")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
+    session.run("lint-imports", "--no-cache")
     tools = Path(session.create_tmp(), "tools").resolve()
     session.run("python", ".ci/install_tools.py", str(tools))
     session.run(str(tools / "bin/actionlint"), f"-shellcheck={tools}/bin/shellcheck", external=True)

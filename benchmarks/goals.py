@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import HOST, ROOT, Row, gpumatrix, medians, pinned_tools, ratio_row, record, run
-from gpumatrix.gpus import discover
-from gpumatrix.paths import python_calling
-from gpumatrix.supervisor import mpi
+from gpumatrix.machine.gpus import discover
+from gpumatrix.store.paths import python_calling
+from gpumatrix.supervisor.launchers import openmpi_settings
 
 MAIN = "disagg-90-ucx"
 
@@ -60,7 +60,7 @@ def overhead(scratch: Path) -> Iterator[Row]:
     )
     on_host()
     done = record(scratch / "host", MAIN)
-    tuned = mpi.defaults(done["machine"]["mpi"], "/dev/shm")
+    tuned = openmpi_settings.defaults(done["machine"]["mpi"], "/dev/shm")
     # Without these the launch that spawns its workers does not run at all.
     needed = {name: value for name, value in tuned.items() if re.search("ROOT|rmaps|if_include", name)}
     scripts = _shell_loop(done["launches"], needed, ""), _shell_loop(done["launches"], tuned, "--bind-to none")
@@ -81,7 +81,7 @@ def overhead(scratch: Path) -> Iterator[Row]:
 
 
 def stranded(scratch: Path) -> Iterator[Row]:
-    command = ("-C", ROOT / "tests/runner/faults", "run", "stranded", *HOST, "--out", scratch)
+    command = ("-C", ROOT / "tests/runner/fixtures/faults", "run", "stranded", *HOST, "--out", scratch)
     gpumatrix(*command, "--build-only")
     seconds = gpumatrix(*command, status=1).seconds
     yield Row(
@@ -117,10 +117,10 @@ def cold(scratch: Path) -> Iterator[Row]:
     finally:
         run(*command, "clean", "--all", env=env)
     start = time.perf_counter()
-    base = "base_image.fetch(docker.connect(), Path(sys.argv[1], 'base.tar'))"
+    base = "base_image.fetch(docker_client.connect(), Path(sys.argv[1], 'base.tar'))"
     tools = "toolchain.install('cpp', *[Path(sys.argv[1], 'tools')] * 2)"
-    imports = "import sys; from pathlib import Path; from gpumatrix.runtime import docker; "
-    imports += "from gpumatrix.environment import base_image, toolchain"
+    imports = "import sys; from pathlib import Path; "
+    imports += "from gpumatrix.environment import base_image, docker_client, toolchain"
     run(sys.executable, "-c", f"{imports}; {base}; {tools}", scratch, env={"GPUMATRIX_CACHE": f"{scratch}/alone"})
     build = (
         f"cmake -S tests/cpp -B {scratch}/b -G Ninja -DCMAKE_CUDA_ARCHITECTURES=90-real && cmake --build {scratch}/b"

@@ -26,7 +26,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, tests]
+        # The slow tests run only at night.
+        session: ${{ fromJSON(github.event_name == 'schedule' && '["lint", "tests", "tests-full"]' || '["lint", "tests"]') }}
     runs-on: ubuntu-latest
     timeout-minutes: 90
     steps:
@@ -37,7 +38,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: pip install nox
-      - if: matrix.session == 'tests'
+      - if: matrix.session != 'lint'
         run: sudo apt-get update && sudo apt-get install -y docker-registry
       - env:
           SESSION: ${{ matrix.session }}

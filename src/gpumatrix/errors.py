@@ -1,4 +1,4 @@
-"""Expected errors. Each says what to do next and owns its exit code."""
+"""Expected errors, and the phrases of their messages. Each says what to do next and owns its exit code."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -45,6 +45,18 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
     if not names:
         return "none is declared"
     return f"choose from {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}"
+
+
+def plural(count: int, noun: str) -> str:
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count} {noun}es" if noun.endswith("ch") else f"{count} {noun}s"
+
+
+def listed(words: Iterable[str]) -> str:
+    """Such as "a, b and c"."""
+    *others, last = words
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def find_remedy(remedies: Mapping[str, str], text: str, flags: int = 0) -> str | None:

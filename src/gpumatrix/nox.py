@@ -15,12 +15,12 @@ from pathlib import Path
 
 import nox
 
-from gpumatrix.account import complete_environment
-from gpumatrix.arguments import add_project, project_from
-from gpumatrix.errors import GpumatrixError
+from gpumatrix.cli.arguments import add_project, project_from
+from gpumatrix.errors import GpumatrixError, plural
 from gpumatrix.manifest import FILE_NAME
 from gpumatrix.matrix import Session, expand
-from gpumatrix.paths import python_calling
+from gpumatrix.store.account import complete_environment
+from gpumatrix.store.paths import python_calling
 
 PR_SET_PDEATHSIG = 1
 
@@ -50,20 +50,21 @@ def _add(session: Session, project: list[str]) -> None:
     def run(nox_session: nox.Session) -> None:
         _run(nox_session, [*project, "run", session.name, *nox_session.posargs])
 
-    launches = len(session.launches)
-    needs = f", up to {session.gpus} GPU{'s' * (session.gpus > 1)}" if session.gpus else ""
-    run.__doc__ = (
-        f"Not available: {session.unavailable}"
-        if session.unavailable
-        else f"{launches} launch{'es' * (launches > 1)}{needs}"
-    )
+    run.__doc__ = _description(session)
     tags = [] if session.unavailable else list(session.tags)
     nox.session(name=session.name, python=False, tags=tags, default=False)(run)
 
 
+def _description(session: Session) -> str:
+    if session.unavailable:
+        return f"Not available: {session.unavailable}"
+    launches = plural(len(session.launches), "launch")
+    return f"{launches}, up to {plural(session.gpus, 'GPU')}" if session.gpus else launches
+
+
 def _run(session: nox.Session, arguments: list[str]) -> None:
     """Not session.run: nox kills its child half a second after Ctrl-C, and does not pass SIGTERM on."""
-    from gpumatrix.bootstrap import python_with_dependencies
+    from gpumatrix.cli.bootstrap import python_with_dependencies
 
     try:
         python = python_with_dependencies(session.log)

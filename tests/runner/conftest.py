@@ -12,10 +12,10 @@ import pytest
 from harness import Gpumatrix
 
 import docker
-from gpumatrix import paths
+from gpumatrix.environment.docker_client import connect
 from gpumatrix.environment.images import built_in
 from gpumatrix.errors import Unavailable
-from gpumatrix.runtime.docker import connect
+from gpumatrix.store import paths
 
 
 @cache

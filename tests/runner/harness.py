@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
+ROOT = Path(__file__).resolve().parents[2]
+FIXTURES = ROOT / "tests/runner/fixtures"
 GPUMATRIX = [sys.executable, "-m", "gpumatrix"]
 # The start of a manifest whose Dockerfile is image.txt. The fixture project_images removes its images.
 OWN_IMAGE = f'project.name = "throw-away-{os.getpid()}"\nimage.dockerfile = "image.txt"\n'
@@ -85,7 +85,7 @@ class Gpumatrix:
         variables |= {"GPUMATRIX_LOCKS": str(self.scratch / "locks"), "GPUMATRIX_BY_NOX": None}
         if gpus is not None:
             self.set_gpus(gpus)
-            variables |= {"FAKE_GPUS": self.gpu_file, "PYTHONPATH": HERE / "fakes", "CUDA_VISIBLE_DEVICES": None}
+            variables |= {"FAKE_GPUS": self.gpu_file, "PYTHONPATH": FIXTURES / "fakes", "CUDA_VISIBLE_DEVICES": None}
         variables = {name: str(value) for name, value in (variables | (env or {})).items() if value is not None}
         logs = self.scratch / f"log-{len(self.started)}"
         self.started.append(

@@ -11,9 +11,9 @@ from pathlib import Path
 import docker
 from gpumatrix.environment import archives, images
 from gpumatrix.environment.archives import Entry
+from gpumatrix.environment.docker_client import LABEL
 from gpumatrix.environment.registry import NoRegistry, pull_if_missing
 from gpumatrix.errors import BuildFailed
-from gpumatrix.runtime.docker import LABEL
 
 _PACKAGES = ["base-files", "bash", "coreutils", "dash", "diffutils", "findutils", "grep", "gzip", "hostname"]
 _PACKAGES += ["libc-bin", "mawk", "netbase", "sed", "tar", "util-linux"]

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from docker.utils.build import exclude_paths
 
-from gpumatrix import variables
-from gpumatrix.environment import archives
+from gpumatrix.environment import archives, variables
 from gpumatrix.environment.images import ignore_file
 from gpumatrix.errors import BuildFailed
 
@@ -36,9 +35,15 @@ def buildkit_feature(text: str, arguments: Collection[str] = ()) -> str | None:
     for pattern in _BUILDKIT_ONLY:
         if found := re.search(pattern, instructions, re.IGNORECASE | re.MULTILINE):
             return found[0]
-    for end in _HEREDOC.findall(instructions):
-        if end in lines:  # otherwise it is a shift, or quoted text
-            return f"<<{end}"
+    return _heredoc(instructions, lines) or _unset_platform(instructions, arguments)
+
+
+def _heredoc(instructions: str, lines: list[str]) -> str | None:
+    # Without a line that ends it, it is a shift, or quoted text.
+    return next((f"<<{end}" for end in _HEREDOC.findall(instructions) if end in lines), None)
+
+
+def _unset_platform(instructions: str, arguments: Collection[str]) -> str | None:
     for name in _PLATFORM.findall(instructions):
         has_default = re.search(rf"""^(ARG|ENV)\b.*\s{name}=["']?\w""", instructions, re.IGNORECASE | re.MULTILINE)
         if name not in arguments and not has_default:

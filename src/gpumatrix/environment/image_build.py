@@ -18,14 +18,13 @@ from requests import RequestException
 from urllib3.exceptions import HTTPError
 
 import docker
-from gpumatrix import variables
-from gpumatrix.environment import archives, base_image, dockerfiles, images, registry, toolchain
+from gpumatrix.environment import archives, base_image, dockerfiles, images, registry, toolchain, variables
+from gpumatrix.environment.docker_client import connect
 from gpumatrix.environment.dockerfiles import NETWORK
 from gpumatrix.environment.images import Recipe
 from gpumatrix.errors import BuildFailed, Unavailable
-from gpumatrix.locks import entry_lock
-from gpumatrix.paths import cache
-from gpumatrix.runtime.docker_client import connect
+from gpumatrix.store.locks import entry_lock
+from gpumatrix.store.paths import cache
 
 PREFIX = Path("/opt/gpumatrix")
 _PULLING_STEP = re.compile(r"Step \S+ : (FROM |COPY --from)", re.IGNORECASE)

@@ -6,11 +6,11 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpumatrix import sources
 from gpumatrix.environment import toolchain
 from gpumatrix.errors import UsageError
-from gpumatrix.paths import bundled, cache, digest, write_whole
-from gpumatrix.project import Project
+from gpumatrix.projects.project import Project
+from gpumatrix.store import sources
+from gpumatrix.store.paths import bundled, cache, digest, write_whole
 
 PARENT_ARGUMENT = "GPUMATRIX_IMAGE"
 APT_BASE_LABEL = "gpumatrix.apt-base"  # the system under the toolchain did not come from a registry

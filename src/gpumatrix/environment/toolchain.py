@@ -8,11 +8,11 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from gpumatrix import variables
-from gpumatrix.account import private_folder
+from gpumatrix.environment import variables
 from gpumatrix.errors import BuildFailed, Unavailable
-from gpumatrix.locks import entry_lock, using
-from gpumatrix.paths import bundled, cache, digest
+from gpumatrix.store.account import private_folder
+from gpumatrix.store.locks import entry_lock, using
+from gpumatrix.store.paths import bundled, cache, digest
 
 CUDA = 13
 VARIANTS = {
@@ -119,7 +119,13 @@ def _install_pip(requirements: list[str], folder: Path, final: Path) -> None:
         options = ["--root-user-action=ignore", "--no-warn-script-location", f"--cache-dir={packages}"]
         if subprocess.call([*command, *options, *requirements], env=env):
             raise BuildFailed("pip cannot install the pinned packages; check the network and PIP_INDEX_URL")
-    for script in (folder / "bin").iterdir() if folder != final else ():
+    if folder != final:
+        _point_scripts_at(final, folder)
+
+
+def _point_scripts_at(final: Path, folder: Path) -> None:
+    """pip writes the path of the Python that ran it into each script."""
+    for script in (folder / "bin").iterdir():
         if script.is_file() and not script.is_symlink() and script.stat().st_size < 4096:
             text = script.read_bytes()
             if text.startswith(b"#!") and bytes(folder) in text:

@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 
-from gpumatrix.paths import cache, read_state, write_whole
+from gpumatrix.store.paths import cache, read_state, write_whole
 
 
 class Durations:

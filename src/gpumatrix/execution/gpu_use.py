@@ -6,17 +6,16 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from gpumatrix import gpus as nvml
-from gpumatrix.errors import BuildFailed
+from gpumatrix.errors import BuildFailed, plural
 from gpumatrix.execution.jobs import plain_job
 from gpumatrix.execution.steps import run_step
-from gpumatrix.gpus import Gpu
+from gpumatrix.machine.gpus import Gpu
+from gpumatrix.machine.health import EXCLUSIVE, EXCLUSIVE_REMEDY, driver_remedy, health
 from gpumatrix.matrix import Launch
-from gpumatrix.paths import PACKAGE
-from gpumatrix.plan import Plan, plural
+from gpumatrix.plan import Plan
 from gpumatrix.results import LaunchResult
 from gpumatrix.runtime.agent import Agent
-from gpumatrix.runtime.nvidia import driver_remedy
+from gpumatrix.store.paths import PACKAGE
 from gpumatrix.supervisor.protocol import Job
 from gpumatrix.verdict.remedies import OUT_OF_MEMORY
 
@@ -36,7 +35,7 @@ def usable(plan: Plan, launch: Launch) -> tuple[Gpu, ...]:
 
 def shares_gpus(launch: Launch, count: int) -> bool:
     """A program that starts its own ranks counts itself among them, and may well stay off the GPUs."""
-    if launch.start == "mpirun":
+    if launch.has_launcher:
         return count < launch.ranks
     return count < (launch.workers or min(launch.ranks, launch.gpus))
 
@@ -44,10 +43,7 @@ def shares_gpus(launch: Launch, count: int) -> bool:
 def gpu_notes(launch: Launch, held: list[Gpu], job: Job) -> list[str]:
     notes, count, env = [], len(held), job["env"]
     if 0 < count < max(launch.gpus, launch.ranks):
-        sharing = f"{plural(launch.processes, 'rank')} shared" if launch.processes > 1 else "ran on"
-        asked = f" of the {launch.gpus} asked for" if count < launch.gpus else ""
-        untested = "; transfers between GPUs were not exercised" if count == 1 else ""
-        notes.append(f"{sharing} {plural(count, 'GPU')}{asked}{untested}")
+        notes.append(_fewer_gpus(launch, count))
     if job["shares_gpu"] and "NCCL_HOSTID" not in env:
         notes.append("share-gpus gave each rank its own NCCL_HOSTID, so NCCL used neither NVLink nor peer-to-peer")
     if count > 1 and any(gpu.is_instance for gpu in held):
@@ -57,17 +53,24 @@ def gpu_notes(launch: Launch, held: list[Gpu], job: Job) -> list[str]:
     return notes
 
 
+def _fewer_gpus(launch: Launch, count: int) -> str:
+    sharing = f"{plural(launch.processes, 'rank')} shared" if launch.processes > 1 else "ran on"
+    asked = f" of the {launch.gpus} asked for" if count < launch.gpus else ""
+    untested = "; transfers between GPUs were not exercised" if count == 1 else ""
+    return f"{sharing} {plural(count, 'GPU')}{asked}{untested}"
+
+
 def blame_on_gpus(result: LaunchResult, held: list[Gpu]) -> str | None:
     texts = _texts(result)
     for gpu in held:
-        state = nvml.health(gpu)
+        state = health(gpu)
         if state.fault:
             return f"{gpu.uuid} {state.fault}"
         if state.exclusive and re.search(_BUSY, texts):
-            return f"{gpu.uuid} {nvml.EXCLUSIVE}, and refused a second process; {nvml.EXCLUSIVE_REMEDY}"
+            return f"{gpu.uuid} {EXCLUSIVE}, and refused a second process; {EXCLUSIVE_REMEDY}"
         if state.strangers and re.search(OUT_OF_MEMORY, texts):
             time.sleep(1)  # the driver frees our own ranks' memory a moment after their end
-            if strangers := nvml.health(gpu).strangers:
+            if strangers := health(gpu).strangers:
                 return f"{gpu.uuid} ran out of memory while {strangers}"
     return None
 

@@ -1,25 +1,25 @@
 """Runs one launch: gets it healthy GPUs, follows its events, and has it judged."""
 
 import asyncio
-import shlex
 import time
-from dataclasses import replace
+from typing import NamedTuple
 
-from gpumatrix import gpus as nvml
-from gpumatrix.errors import Unavailable
+from gpumatrix._released import once_took
+from gpumatrix.errors import Unavailable, plural
+from gpumatrix.execution.circumstances import Circumstances
+from gpumatrix.execution.context import Activity
 from gpumatrix.execution.gpu_use import blame_on_environment, blame_on_gpus, gpu_notes, shares_gpus, usable
-from gpumatrix.execution.jobs import as_typed, launch_job
+from gpumatrix.execution.jobs import launch_job
 from gpumatrix.execution.session import SessionRun
 from gpumatrix.execution.steps import supervisor_error
 from gpumatrix.execution.workspace import Workspace
-from gpumatrix.gpus import Gpu
-from gpumatrix.locks import Lock
+from gpumatrix.machine.gpus import Gpu
+from gpumatrix.machine.health import health
+from gpumatrix.machine.scheduler import Demand
 from gpumatrix.matrix import Launch
-from gpumatrix.plan import plural
-from gpumatrix.reports.terminal import Activity
 from gpumatrix.results import LaunchResult
 from gpumatrix.runtime.agent import Agent, Running, in_thread
-from gpumatrix.scheduler import Demand
+from gpumatrix.store.locks import Lock
 from gpumatrix.supervisor.protocol import Job
 from gpumatrix.verdict import History, judge
 
@@ -27,13 +27,16 @@ HEADROOM = 10  # a launch that needs a tenth of its timeout may get
 OVERLOAD = 3  # a third of the cores that it could use
 
 
+class _Complaint(NamedTuple):
+    text: str
+    is_fault: bool  # otherwise it may pass
+
+
 class LaunchRun:
-    def __init__(
-        self, workspace: Workspace, agent: Agent, session: SessionRun, launch: Launch, mpi_version: str
-    ) -> None:
+    @once_took("mpi_version", 5)
+    def __init__(self, workspace: Workspace, agent: Agent, session: SessionRun, launch: Launch) -> None:
         self.workspace, self.context, self.agent, self.session = workspace, workspace.context, agent, session
-        self.launch = replace(launch, timeout=launch.timeout * self.context.options.timeout_scale)
-        self.plan, self.mpi_version = session.plan, mpi_version
+        self.plan, self.launch = session.plan, launch
         self.label = f"{self.plan.session.name}/{launch.name}"
         self.notes: list[str] = []
 
@@ -71,30 +74,36 @@ class LaunchRun:
             with Lock(self.context.gpu_locks.busy_file(gpu.uuid)) as busy:
                 while not busy.take():
                     await asyncio.sleep(0.05)
-        needed, shared = self.launch.gpu_memory, shares_gpus(self.launch, len(held))
-        for wait in (0, 1):  # and the driver frees a process's memory a moment after its end
-            await asyncio.sleep(wait)
-            states = await in_thread(lambda: {gpu: nvml.health(gpu) for gpu in held})
-            sick = {gpu: text for gpu, state in states.items() if (text := state.complaint(needed, shared))}
-            if all(states[gpu].fault for gpu in sick):
-                break
-        return sick
+        sick = await in_thread(lambda: self._complaints(held))
+        if any(not complaint.is_fault for complaint in sick.values()):
+            await asyncio.sleep(1)  # and the driver frees a process's memory a moment after its end
+            sick = await in_thread(lambda: self._complaints(held))
+        return {gpu: complaint.text for gpu, complaint in sick.items()}
+
+    def _complaints(self, held: list[Gpu]) -> dict[Gpu, _Complaint]:
+        shared = shares_gpus(self.launch, len(held))
+        complaints = {}
+        for gpu in held:
+            state = health(gpu)
+            if text := state.complaint(self.launch.gpu_memory, shared):
+                complaints[gpu] = _Complaint(text, is_fault=bool(state.fault))
+        return complaints
 
     async def _run_on(self, devices: list[str], held: list[Gpu]) -> None:
         out = self.session.folder / self.launch.name
         out.mkdir(exist_ok=True)
-        job = launch_job(self.workspace, self.plan, self.launch, out, self.mpi_version, [gpu.uuid for gpu in held])
-        history, started = History(self.launch), time.time()
-        with self.context.terminal.activity(self.label, announce=False) as activity:
+        job = launch_job(self.workspace, self.plan, self.launch, out, [gpu.uuid for gpu in held])
+        notes = [*self.notes, *gpu_notes(self.launch, held, job)]
+        circumstances = Circumstances(self.workspace, self.plan.session.name, job, time.time(), devices, notes)
+        history = History(self.launch, self.workspace.launcher)
+        with self.context.activity(self.label, announce=False) as activity:
             try:
                 await self._follow(job, history, activity)
             finally:
-                result = judge(history)
-                result.started, result.gpus = started, devices
-                self._describe(result, job, held)
+                result = circumstances.describe(judge(history))
                 self.session.results[result.name] = result
-        for event in history.other["error"]:
-            raise supervisor_error(event)
+        if history.errors:
+            raise supervisor_error(history.errors[0])
         if result.status == "cancelled":
             raise Unavailable(f"the supervisor of {self.label} was killed from outside; see `dmesg`, and run again")
         if result.failures and held and (blame := await self._blame(result, held, job)):
@@ -129,38 +138,3 @@ class LaunchRun:
             activity.show("ending the ranks")
 
         await self.agent.run(job, on_line, watch)
-
-    def _describe(self, result: LaunchResult, job: Job, held: list[Gpu]) -> None:
-        """Adds what the events do not know, and takes out what is secret."""
-        hide = self.context.secrets.hide
-        result.command, result.env = hide(as_typed(job)), self.context.secrets.hide_env(job["env"])
-        result.rerun = self._rerun_command()
-        result.notes = [*self.notes, *gpu_notes(self.launch, held, job), *map(hide, result.notes)]
-        result.test = result.test and hide(result.test)
-        result.logs = [f"{result.name}/{name}" for name in result.logs]
-        for group in result.stacks:
-            group.summary = hide(group.summary)
-            group.files = [f"{result.name}/{name}" for name in group.files]
-        for failure in result.failures:
-            failure.message, failure.details = hide(failure.message), hide(failure.details)
-            failure.log_tail, failure.test = hide(failure.log_tail), failure.test and hide(failure.test)
-            failure.log = failure.log and f"{result.name}/{failure.log}"
-            failure.file = failure.file and self.workspace.relative(failure.file)
-        for case in result.cases:
-            case.name, case.message = hide(case.name), case.message and hide(case.message)
-            case.properties = {name: hide(value) for name, value in case.properties.items()}
-
-    def _rerun_command(self) -> str:
-        options, session = self.context.options, self.plan.session.name
-        start = ["nox", "-s", session, "--"] if options.by_nox else ["gpumatrix", "run", session]
-        words = [*start, *options.project_arguments, "--only", self.launch.name, "--seed", str(options.seed)]
-        given = {
-            "--runtime": options.runtime,
-            "--device": options.device != "auto" and options.device,
-            "--toolchain": options.toolchain != "auto" and options.toolchain,
-            "--timeout-scale": options.timeout_scale != 1 and options.timeout_scale,
-        }
-        words += [word for name, value in given.items() if value for word in (name, str(value))]
-        words += [f"--filter={options.filter}"] if options.filter else []
-        words += [f"--env={name}={value}" for name, value in self.context.secrets.hide_env(options.env).items()]
-        return shlex.join(words)

@@ -6,22 +6,22 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpumatrix import sources
+from gpumatrix._released import once_took
 from gpumatrix.errors import Unavailable
-from gpumatrix.execution.build import Build, remove
-from gpumatrix.execution.context import passed_variables
+from gpumatrix.execution.build import Build
 from gpumatrix.execution.jobs import fill_all, session_env, workspace_job
 from gpumatrix.execution.steps import run_step
 from gpumatrix.execution.workspace import Workspace, fixed_folders
-from gpumatrix.manifest import steps_in_order
-from gpumatrix.matrix import Launch
-from gpumatrix.paths import digest, read_state, write_whole
-from gpumatrix.placeholders import fill, fill_shell, used
-from gpumatrix.plan import Plan
-from gpumatrix.project import Project
+from gpumatrix.machine.scheduler import Demand
+from gpumatrix.manifest.placeholders import fill, fill_shell, used
+from gpumatrix.manifest.tables import Prepare
+from gpumatrix.plan import Plan, prepare_steps
+from gpumatrix.projects import Project
 from gpumatrix.runtime.agent import Agent
-from gpumatrix.scheduler import Demand
-from gpumatrix.tables import Prepare
+from gpumatrix.store import sources
+from gpumatrix.store.git import git
+from gpumatrix.store.paths import digest, read_state, remove, write_whole
+from gpumatrix.supervisor.protocol import Job
 
 
 @dataclass(frozen=True)
@@ -39,24 +39,29 @@ def requirements(project: Project, plans: Iterable[Plan]) -> dict[Path, str]:
     """The paths under `requires`, each with its text in the manifest."""
     required = {}
     for plan in plans:
-        # Where nothing fits this host, what else is missing is worth knowing too.
-        launches = plan.launches or [each for each in plan.session.launches if each.name in plan.left_out]
-        names = steps_in_order(project.manifest, [name for launch in launches for name in launch.needs])
-        owners: list[Prepare | Launch] = [*(project.manifest.prepare[name] for name in names), *launches]
         values = fixed_folders(project) | plan.session.axes
-        for text in (text for owner in owners for text in owner.requires):
+        for text in _required_texts(project, plan):
             required[project.source / fill(text, values)] = text
     return required
 
 
+def _required_texts(project: Project, plan: Plan) -> list[str]:
+    # Where nothing fits this host, what else is missing is worth knowing too.
+    launches = plan.launches or [each for each in plan.session.launches if each.name in plan.left_out]
+    steps = [project.manifest.prepare[name] for name in prepare_steps(project.manifest, launches)]
+    of_steps = [text for step in steps for text in step.requires]
+    return of_steps + [text for launch in launches for text in launch.requires]
+
+
 def check_requirements(project: Project, plans: Iterable[Plan]) -> None:
     """Lists all that is missing at once, before anything is built."""
-    missing: dict[Path, None] = {}
+    missing = []
     for path, text in requirements(project, plans).items():
         if not path.exists():
-            missing[path if project.models or "{models}" not in text else Path(text)] = None
+            has_no_folder = "{models}" in text and not project.models
+            missing.append(Path(text) if has_no_folder else path)
     if missing:
-        listed = "".join(f"\n  {path}" for path in missing)
+        listed = "".join(f"\n  {path}" for path in dict.fromkeys(missing))
         raise Unavailable(
             f"the chosen launches need files that are missing:{listed}\nFetch them, or name their folder with --models."
         )
@@ -70,21 +75,24 @@ class Preparation:
         self._labels: dict[tuple[str, str], str] = {}  # by session and step
 
     def scan(self, plans: Iterable[Plan], build: Build) -> None:
-        manifest = self._project.manifest
         self._steps.clear()
         for plan in plans:
-            for name in steps_in_order(manifest, [name for launch in plan.launches for name in launch.needs]):
-                table = manifest.prepare[name]
-                needs = tuple(self.labels(plan, table.needs))
-                mentioned = used(table.run, table.env, table.inputs, table.requires, table.cwd)
-                axes = [value for axis, value in plan.session.axes.items() if axis in mentioned and axis != "sm"]
-                axes += [part for label in needs for part in label.split("/")[1:] if part not in axes]
-                label = self._labels[plan.session.name, name] = "/".join([name, *axes])
-                if label not in self._steps:
-                    uses_build = "build" in mentioned | used(manifest.project.path)
-                    built = (build.generation, table.by_commit or build.key) if uses_build else None
-                    key = digest(self._inputs(name, plan), built, [self._steps[each].key for each in needs])
-                    self._steps[label] = Step(label, table, plan, key, needs)
+            for name in prepare_steps(self._project.manifest, plan.launches):
+                self._add(name, plan, build)
+
+    def _add(self, name: str, plan: Plan, build: Build) -> None:
+        manifest = self._project.manifest
+        table = manifest.prepare[name]
+        needs = tuple(self.labels(plan, table.needs))
+        mentioned = used(table.run, table.env, table.inputs, table.requires, table.cwd)
+        label = _label(name, plan, mentioned, needs)
+        self._labels[plan.session.name, name] = label
+        if label in self._steps:
+            return
+        uses_build = "build" in mentioned | used(manifest.project.path)
+        built = (build.generation, table.by_commit or build.key) if uses_build else None
+        key = digest(self._inputs(name, plan), built, [self._steps[each].key for each in needs])
+        self._steps[label] = Step(label, table, plan, key, needs)
 
     def labels(self, plan: Plan, names: Iterable[str]) -> list[str]:
         return [self._labels[plan.session.name, name] for name in names]
@@ -104,7 +112,7 @@ class Preparation:
         patterns = [fill(each, values) for each in (*table.inputs, *table.requires)]
         paths = sources.expand_inputs(source, patterns, f"{self._project.manifest.origin}: prepare.{name}.inputs")
         files = sources.remembered_index(paths)
-        commit = table.by_commit and sources.git(source, "rev-parse", "HEAD")
+        commit = table.by_commit and git(source, "rev-parse", "HEAD")
         models = "models" in used(table.run, table.env, self._project.manifest.project.env) and values["models"]
         settings = (table.run, table.env, table.cwd, table.ranks, table.gpus and plan.device)
         return (settings, self._project.manifest.project.env, sources.contents(files), commit, models)
@@ -112,43 +120,57 @@ class Preparation:
     def _listing(self) -> set[str]:
         return {str(path.relative_to(self._workspace.prepared)) for path in self._workspace.prepared.rglob("*")}
 
-    async def run(self, step: Step, agent: Agent, out: Path, mpi_version: str) -> None:
+    @once_took("mpi_version", 4)
+    async def run(self, step: Step, agent: Agent, out: Path) -> None:
         outdated = {each.label for each in self.outdated()}
         state = {label: each for label, each in read_state(self._state).items() if label not in outdated}
         write_whole(self._state, json.dumps(state))
-        # Whatever no finished step made is left from an outdated or a half-finished one.
-        made = [Path(path) for each in state.values() for path in each["made"]]
-        kept = {str(each) for path in made for each in (path, *path.parents)}
-        for path in sorted(self._listing() - kept, reverse=True):
-            remove(self._workspace.prepared / path)
-        await self._run_commands(step, agent, out, mpi_version)
+        kept = self._keep_only([Path(path) for each in state.values() for path in each["made"]])
+        await self._run_commands(step, agent, out)
         there = self._listing()
         for each in state.values():  # a step may remove what an earlier one made
             each["made"] = [path for path in each["made"] if path in there]
         state[step.label] = {"key": step.key, "made": sorted(there - kept)}
         write_whole(self._state, json.dumps(state))
 
-    async def _run_commands(self, step: Step, agent: Agent, out: Path, mpi_version: str) -> None:
+    def _keep_only(self, made: list[Path]) -> set[str]:
+        """Whatever no finished step made is left from an outdated or a half-finished one. Returns what stays."""
+        kept = {str(each) for path in made for each in (path, *path.parents)}
+        for path in sorted(self._listing() - kept, reverse=True):
+            remove(self._workspace.prepared / path)
+        return kept
+
+    async def _run_commands(self, step: Step, agent: Agent, out: Path) -> None:
         context = self._workspace.context
+        values = self._workspace.values | step.plan.session.axes
+        values |= {"out": str(out), "ranks": str(step.table.ranks or 1)}
         gpus = step.plan.gpus if step.table.gpus else ()
-        demand = Demand(
-            f"prepare {step.label}", float("inf"), min(step.table.gpus, len(gpus)), gpus, load=0 if gpus else 1
-        )
+        count = min(step.table.gpus, len(gpus))
+        demand = Demand(f"prepare {step.label}", float("inf"), count, gpus, load=0 if gpus else 1)
         async with context.scheduler.claim(demand) as devices:
-            with context.terminal.activity(demand.label) as activity:
-                values = self._workspace.values | step.plan.session.axes
-                values |= {"out": str(out), "ranks": str(step.table.ranks or 1)}
-                log = out / f"prepare-{step.label.replace('/', '-')}.log"
-                job = workspace_job(self._workspace, log, mpi_version, alone=True, gpus=devices)
-                job["cwd"] = os.path.join(values["source"], fill(step.table.cwd or "", values))
-                job["ranks"], job["timeout"] = step.table.ranks or 0, step.table.timeout * context.options.timeout_scale
-                job["env"] = {
-                    **self._workspace.step_env(),
-                    **session_env(step.plan.session, step.plan.device, devices),
-                    **passed_variables(self._project.manifest, context.options.passed_env),
-                    **fill_all(self._project.manifest.project.env | step.table.env, values),
-                }
+            with context.activity(demand.label) as activity:
+                job = self._job(step, out / f"prepare-{step.label.replace('/', '-')}.log", values, devices)
                 for command in step.table.run:
                     job["shell"] = fill_shell(command, values)
-                    await run_step(agent, job, f"prepare step {step.label!r}", activity)
+                    await run_step(agent, job, f"prepare step {step.label!r}", activity, kind="prepare")
                 activity.finish("ready")
+
+    def _job(self, step: Step, log: Path, values: dict[str, str], devices: list[str]) -> Job:
+        context = self._workspace.context
+        job = workspace_job(self._workspace, log, alone=True, gpus=devices)
+        job["cwd"] = os.path.join(values["source"], fill(step.table.cwd or "", values))
+        job["ranks"], job["timeout"] = step.table.ranks or 0, step.table.timeout * context.options.timeout_scale
+        job["env"] = {
+            **self._workspace.step_env(),
+            **session_env(step.plan.session, step.plan.device, devices),
+            **context.passed_env,
+            **fill_all(self._project.manifest.project.env | step.table.env, values),
+        }
+        return job
+
+
+def _label(name: str, plan: Plan, mentioned: set[str], needs: Iterable[str]) -> str:
+    """The step's name and the values of the axes on which it, or a step that it needs, depends."""
+    values = [value for axis, value in plan.session.axes.items() if axis in mentioned and axis != "sm"]
+    inherited = [part for label in needs for part in label.split("/")[1:] if part not in values]
+    return "/".join([name, *values, *inherited])

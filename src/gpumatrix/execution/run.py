@@ -10,60 +10,57 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-from gpumatrix import paths
-from gpumatrix.errors import GpumatrixError, Unavailable, from_os_error
-from gpumatrix.execution.context import Context, passed_variables
+from gpumatrix.environment.variables import download_settings
+from gpumatrix.errors import GpumatrixError, from_os_error
+from gpumatrix.execution.context import Context
 from gpumatrix.execution.durations import Durations
 from gpumatrix.execution.group import Group
 from gpumatrix.execution.prepare import check_requirements
 from gpumatrix.execution.session import SessionRun
-from gpumatrix.host import inspect_host
-from gpumatrix.locks import GpuLocks
+from gpumatrix.execution.variables import passed_variables
+from gpumatrix.machine.host import inspect_host
+from gpumatrix.machine.locks import GpuLocks
+from gpumatrix.machine.scheduler import Limits, Scheduler
 from gpumatrix.matrix import Session
-from gpumatrix.options import Options
-from gpumatrix.plan import Plan, build_key, place
-from gpumatrix.project import Project
-from gpumatrix.provenance import describe_source
+from gpumatrix.plan import Options, build_key, plan_session
+from gpumatrix.projects import Project
 from gpumatrix.reports import write_reports
-from gpumatrix.reports.terminal import Terminal
 from gpumatrix.results import LaunchResult, Record, Settings
+from gpumatrix.results.progress import LaunchEnded, Listener, Noted
+from gpumatrix.results.provenance import describe_source
+from gpumatrix.results.secrets import Secrets
 from gpumatrix.runtime import choose_runtime
 from gpumatrix.runtime.agent import in_thread
-from gpumatrix.scheduler import Limits, Scheduler
-from gpumatrix.variables import Secrets, download_settings
+from gpumatrix.runtime.base import Runtime
+from gpumatrix.store import paths
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 Visit = Callable[[Group, SessionRun], Awaitable[None]]
 
 
 class Run:
-    """`visit` says what to do with each session once it is built: by default, run its launches."""
+    """It tells `terminal`, which may be any listener, what happens.
+
+    `visit` says what to do with each session once it is built: by default, run its launches.
+    """
 
     def __init__(
         self,
         project: Project,
         sessions: Sequence[Session],
         options: Options,
-        terminal: Terminal,
+        terminal: Listener,
         visit: Visit = Group.run_session,
     ) -> None:
-        self._project, self._options, self._terminal, self._visit = project, options, terminal, visit
+        self._project, self._options, self._emit, self._visit = project, options, terminal, visit
         self._host = inspect_host()
-        self._plans = [self._plan(session) for session in sessions]
-        declared = [launch.env for session in sessions for launch in session.launches]
-        declared += [step.env for step in project.manifest.prepare.values()]
-        declared += [project.manifest.build.env, project.manifest.image.build_args, download_settings(None)]
-        self._secrets = Secrets(os.environ, options.env, *declared)
+        self._plans = [plan_session(project.manifest, session, self._host, options) for session in sessions]
+        self._secrets = _find_secrets(project, sessions, options)
         self._durations = Durations(project.manifest.project.name)
         self._signal: int | None = None
         self._why_cancelled = "the run was interrupted"
         self._work: asyncio.Task[None] | None = None
         self.sessions: list[SessionRun] = []
-
-    def _plan(self, session: Session) -> Plan:
-        if self._options.build_only:
-            return Plan(session, "gpu" if self._options.device == "gpu" else "cpu")
-        return place(self._project.manifest, session, self._host, self._options.device)
 
     def execute(self) -> list[Record]:
         if self._project.check:
@@ -84,7 +81,8 @@ class Run:
         with ExitStack() as cleanup:
             cleanup.callback(self._durations.save)
             for plan in self._plans:
-                self.sessions.append(session := SessionRun(plan, self._options, self._on_launch))
+                session = SessionRun(plan, self._options, self._on_launch, self._secrets)
+                self.sessions.append(session)
                 cleanup.callback(session.release)
                 cleanup.callback(self._report, session)
             self._describe()
@@ -92,10 +90,13 @@ class Run:
             with suppress(asyncio.CancelledError):
                 await self._work
 
+    def _note(self, text: str) -> None:
+        self._emit(Noted(text))
+
     def _interrupt(self, number: int) -> None:
         if self._signal is None:
             self._signal = number
-            self._terminal.say(f"{signal.Signals(number).name}: ending everything")
+            self._note(f"{signal.Signals(number).name}: ending everything")
             self._cancel()
 
     def _cancel(self) -> None:
@@ -103,7 +104,7 @@ class Run:
             self._work.cancel()
 
     def _on_launch(self, session: str, result: LaunchResult) -> None:
-        self._terminal.launch_ended(session, result)
+        self._emit(LaunchEnded(session, result))
         only_filtered = self._options.filter is not None and result.cause == "nothing-ran"
         if result.status == "failed" and self._options.fail_fast and not only_filtered:
             self._why_cancelled = f"--fail-fast, after {session}/{result.name}"
@@ -124,13 +125,12 @@ class Run:
         machine = {"cores": str(host.cores), "memory": f"{round(host.memory / 1024)} GiB", "kernel": platform.release()}
         for session in self.sessions:
             waivers = dict.fromkeys(waiver for launch in session.plan.session.launches for waiver in launch.waivers)
-            session.record.source, session.record.settings = source, replace(settings, waivers=list(map(vars, waivers)))
+            session.record.source = source
+            session.record.settings = replace(settings, waivers=[vars(waiver) for waiver in waivers])
             session.record.machine = machine | {"driver": host.inventory.driver or "none"}
             session.record.runtime = options.runtime or "host"
             if session.folder.name != session.record.session:
-                self._terminal.say(
-                    f"another run is writing {session.record.session}; these results go to {session.folder}"
-                )
+                self._note(f"another run is writing {session.record.session}; these results go to {session.folder}")
 
     async def _run_groups(self, cleanup: ExitStack) -> None:
         groups = self._groups()
@@ -140,24 +140,31 @@ class Run:
         if not groups:
             return
         runtime, line = await in_thread(lambda: choose_runtime(self._options))
-        self._terminal.say(line)
-        for session in self.sessions:
-            session.record.runtime = runtime.name
-            for note in session.plan.notes if session.plan.launches else ():
-                self._terminal.say_once(note)
-        uuids = {gpu.uuid for plan in self._plans for gpu in plan.gpus}
-        locks = GpuLocks(paths.locks(), uuids) if uuids else None
-        if locks:
-            cleanup.callback(locks.close)
-        options, terminal = self._options, self._terminal
-        scheduler = Scheduler(Limits(self._host.free_memory, options.jobs, options.slots), locks, terminal.say)
-        context = Context(
-            self._project, options, self._host, runtime, scheduler, locks, terminal, self._secrets, self._durations
-        )
+        self._note(line)
+        self._announce(runtime)
+        context = self._context(runtime, cleanup)
         providing = asyncio.Lock()
         async with asyncio.TaskGroup() as tasks:
             for sessions in groups:
                 tasks.create_task(self._guarded(self._run_group(context, sessions, providing), sessions))
+
+    def _announce(self, runtime: Runtime) -> None:
+        for session in self.sessions:
+            session.record.runtime = runtime.name
+            if session.plan.launches:
+                for note in session.plan.notes:
+                    self._emit(Noted(note, once=True))
+
+    def _context(self, runtime: Runtime, cleanup: ExitStack) -> Context:
+        locks = None
+        if uuids := {gpu.uuid for plan in self._plans for gpu in plan.gpus}:
+            locks = GpuLocks(paths.locks(), uuids)
+            cleanup.callback(locks.close)
+        options = self._options
+        scheduler = Scheduler(Limits(self._host.free_memory, options.jobs, options.slots), locks, self._note)
+        return Context(
+            self._project, options, self._host, runtime, scheduler, locks, self._emit, self._secrets, self._durations
+        )
 
     def _groups(self) -> list[list[SessionRun]]:
         groups = defaultdict(list)
@@ -177,26 +184,34 @@ class Run:
 
     async def _guarded(self, work: Awaitable[None], sessions: Sequence[SessionRun]) -> None:
         """An expected error ends the sessions that it concerns, and no others."""
-        error: BaseException | None = None
         try:
             await work
         except* (GpumatrixError, OSError) as errors:
-            error = errors
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        for session in sessions if error else ():
-            session.fail(from_os_error(error) if isinstance(error, OSError) else error)  # type: ignore[arg-type]
+            for session in sessions:
+                session.fail(_first_error(errors))
 
     def _report(self, session: SessionRun) -> None:
         if session.closed:
             return
-        record = session.close(self._signal, self._why_cancelled)
-        record.error = record.error and self._secrets.hide(record.error)
         try:
-            write_reports(record, session.folder)
+            write_reports(session.close(self._signal, self._why_cancelled), session.folder)
         except OSError as error:
-            record.error = str(from_os_error(error))
-            record.exit_code, record.verdict = Unavailable.exit_code, "incomplete"
+            session.close(self._signal, self._why_cancelled, write_error=from_os_error(error))
+
+
+def _find_secrets(project: Project, sessions: Sequence[Session], options: Options) -> Secrets:
+    manifest = project.manifest
+    declared = [launch.env for session in sessions for launch in session.launches]
+    declared += [step.env for step in manifest.prepare.values()]
+    declared += [manifest.build.env, manifest.image.build_args, download_settings(None)]
+    return Secrets(os.environ, options.env, *declared)
+
+
+def _first_error(errors: ExceptionGroup[GpumatrixError | OSError]) -> GpumatrixError:
+    first = errors.exceptions[0]
+    if isinstance(first, ExceptionGroup):
+        return _first_error(first)
+    return from_os_error(first) if isinstance(first, OSError) else first
 
 
 def _allow_open_files(sessions: int) -> None:

@@ -1,20 +1,23 @@
 """One session's results folder and record, from the start of a run to its reports."""
 
 import os
-import shutil
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from gpumatrix import __version__
-from gpumatrix.errors import ExitCode, GpumatrixError, Unavailable, UsageError
-from gpumatrix.locks import Lock
+from gpumatrix.errors import BuildFailed, GpumatrixError, Unavailable, UsageError
+from gpumatrix.execution.steps import StepFailed
 from gpumatrix.matrix import Launch
-from gpumatrix.options import Options
-from gpumatrix.plan import Plan
-from gpumatrix.results import LaunchResult, Record
-from gpumatrix.sources import RESULTS_MARK
+from gpumatrix.plan import Options, Plan
+from gpumatrix.results import FailedStep, LaunchResult, Record
+from gpumatrix.results.secrets import Secrets
+from gpumatrix.store.locks import Lock
+from gpumatrix.store.paths import remove
+from gpumatrix.store.sources import RESULTS_MARK
+from gpumatrix.verdict.session import SessionFacts, judge_session, launch_result
 
 
 def claim_folder(wanted: Path) -> tuple[Path, Lock]:
@@ -29,96 +32,84 @@ def claim_folder(wanted: Path) -> tuple[Path, Lock]:
             break
         lock.close()
     for path in folder.iterdir():
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        elif path.name != RESULTS_MARK:
-            path.unlink()
+        if path.name != RESULTS_MARK:
+            remove(path)
     (folder / ".gitignore").write_text("*\n")
     return folder, lock
 
 
 class SessionRun:
-    def __init__(self, plan: Plan, options: Options, on_launch: Callable[[str, LaunchResult], None]) -> None:
+    """It only collects facts. `judge_session` says what they mean."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        options: Options,
+        on_launch: Callable[[str, LaunchResult], None],
+        secrets: Secrets | None = None,
+    ) -> None:
         self.plan, self._options, self._on_launch = plan, options, on_launch
-        session = plan.session
-        self.folder, self._lock = claim_folder(options.out.resolve() / session.name)
-        self.record = Record(session.name, "incomplete", device=plan.device, suite=session.suite, version=__version__)
-        self.record.sm, self.record.transport, self.record.family = session.sm, session.transport, session.family
-        self.record.started, self.record.notes = time.time(), list(plan.notes)
-        self.results: dict[str, LaunchResult] = {}
+        self._hide = (secrets or Secrets()).hide
+        self.folder, self._lock = claim_folder(options.out.resolve() / plan.session.name)
+        self.record = _first_record(plan)
+        self.results: dict[str, LaunchResult] = {}  # by launch
         self.error: GpumatrixError | None = None
         self.closed = False
-        for launch in session.launches:
-            if waiver := launch.waiver("skip"):
-                self._skip(launch, f"waived: {waiver.reason}")
-            elif options.build_only:
-                self._skip(launch, "--build-only was given")
-            elif reason := plan.left_out.get(launch.name):
-                self._skip(launch, reason).left_out = True
-
-    def _skip(self, launch: Launch, reason: str) -> LaunchResult:
-        self.results[launch.name] = LaunchResult(launch.name, launch.ranks, "skipped", reason=reason, kind=launch.kind)
-        return self.results[launch.name]
+        self._machine_faults: dict[str, str] = {}
 
     def finish_launch(self, result: LaunchResult) -> None:
         self._on_launch(self.record.session, result)
 
     def lose_to_gpu(self, launch: Launch, reason: str) -> None:
-        """Whatever the launch showed, it is no verdict on the tests."""
-        result = self.results.get(launch.name) or self._skip(launch, reason)
-        result.status, result.reason, result.cases = "cancelled", reason, []
-        result.cause = result.rank = result.test = None
+        self._machine_faults[launch.name] = reason
         self.fail(Unavailable(reason))
-        self.finish_launch(result)
+        self.finish_launch(launch_result(self.plan, launch, self._facts()))
 
     def fail(self, error: GpumatrixError) -> None:
         self.error = self.error or error
 
-    def close(self, signal: int | None, why_cancelled: str) -> Record:
+    def close(self, signal: int | None, why_cancelled: str, write_error: GpumatrixError | None = None) -> Record:
         """Completes the record."""
-        record, self.closed = self.record, True
-        reason = "an error kept it from running" if self.error else why_cancelled
-        record.launches = [
-            self.results.get(each.name) or LaunchResult(each.name, each.ranks, "cancelled", kind=each.kind)
-            for each in self.plan.session.launches
-        ]
-        for launch in record.launches:
-            if launch.status == "cancelled" and not launch.reason:
-                launch.reason = reason
-        if self._options.filter is not None:
-            _excuse_filtered(record.launches)
-        record.seconds, record.error = round(time.time() - record.started, 3), str(self.error) if self.error else None
-        record.exit_code = 128 + signal if signal else int(self._exit_code())
-        ran = any(launch.status == "passed" or launch.failures for launch in record.launches)
-        cut_short = any(launch.status == "cancelled" for launch in record.launches)
-        if record.exit_code in (ExitCode.FAILED, ExitCode.BUILD):
-            record.verdict = "failed"
-        elif record.exit_code == ExitCode.PASSED and ran and not cut_short:
-            record.verdict = "passed"
-        return record
+        facts = replace(self._facts(), signal=signal, why_cancelled=why_cancelled, write_error=write_error)
+        judged = judge_session(self.plan, self._options, facts)
+        self.closed = True
+        self.record = replace(
+            self.record,
+            verdict=judged.verdict,
+            exit_code=judged.exit_code,
+            launches=judged.launches,
+            error=self._hide(str(judged.error)) if judged.error else None,
+            failed_step=self._failed_step(judged.error),
+            seconds=round(time.time() - self.record.started, 3),
+        )
+        return self.record
 
     def release(self) -> None:
         self._lock.close()
 
-    def _exit_code(self) -> int:
-        launches = self.record.launches
-        if self.error:
-            return self.error.exit_code
-        if any(launch.status == "failed" for launch in launches):
-            return ExitCode.FAILED
-        if any(each.status == "cancelled" or (each.left_out and not self._options.allow_skips) for each in launches):
-            return ExitCode.ENVIRONMENT
-        return ExitCode.PASSED
+    def _facts(self) -> SessionFacts:
+        return SessionFacts(self.results, self._machine_faults, self.error)
+
+    def _failed_step(self, error: GpumatrixError | None) -> FailedStep | None:
+        if isinstance(error, StepFailed):
+            return FailedStep(error.step.kind, self._hide(error.step.summary), self._hide(error.step.complaint))
+        if isinstance(error, BuildFailed):  # an image that was refused before any step could start
+            return FailedStep("environment", self._hide(str(error)))
+        return None
 
 
-def _excuse_filtered(launches: list[LaunchResult]) -> None:
-    """--filter may leave some launches without a case, as long as it leaves some other launch one."""
-    empty = [launch for launch in launches if launch.cause == "nothing-ran" and not launch.cases]
-    if any(launch.cases for launch in launches):
-        for launch in empty:
-            launch.status, launch.reason, launch.cause, launch.failures = (
-                "skipped",
-                "--filter selects none of its cases",
-                None,
-                [],
-            )
+def _first_record(plan: Plan) -> Record:
+    session = plan.session
+    return Record(
+        session.name,
+        "incomplete",
+        device=plan.device,
+        suite=session.suite,
+        sm=session.sm,
+        transport=session.transport,
+        family=session.family,
+        axes=dict(session.axes),
+        started=time.time(),
+        version=__version__,
+        notes=list(plan.notes),
+    )

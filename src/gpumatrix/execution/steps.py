@@ -5,18 +5,21 @@ import json
 import os
 import re
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from gpumatrix.environment.worker import ERROR
 from gpumatrix.errors import BuildFailed, ExitCode, GpumatrixError, Unavailable, from_os_error
-from gpumatrix.execution.context import Context
+from gpumatrix.execution.context import Activity, Context
 from gpumatrix.execution.jobs import plain_job
-from gpumatrix.paths import python_calling
-from gpumatrix.reports.terminal import Activity
+from gpumatrix.results import FailedStep
 from gpumatrix.runtime.agent import Agent
-from gpumatrix.runtime.host import Local
+from gpumatrix.runtime.local import Local
+from gpumatrix.store.paths import python_calling
+from gpumatrix.supervisor import events
 from gpumatrix.supervisor.protocol import Job
+from gpumatrix.verdict.stream import decode
 
 # In this order: a compiler's own message says more than the build tool's.
 _ERRORS = (
@@ -25,44 +28,84 @@ _ERRORS = (
 )
 
 
-def supervisor_error(event: dict[str, Any]) -> Unavailable:
+class StepFailed(BuildFailed):
+    def __init__(self, message: str, step: FailedStep) -> None:
+        super().__init__(message)
+        self.step = step
+
+
+@dataclass
+class _Ending:
+    """What a step's events say of its end."""
+
+    error: events.Error | None = None
+    stop_reason: events.StopReason | None = None
+    status: int | None = None
+    complete: bool = False
+
+    def take(self, event: events.Event) -> None:
+        match event["event"]:
+            case "error":
+                self.error = event
+            case "stopping":
+                self.stop_reason = event["reason"]
+            case "launcher-ended":
+                self.status = event["status"]
+            case "end":
+                self.complete = True
+
+
+def supervisor_error(event: events.Error) -> Unavailable:
     if event["errno"] is None:
         return Unavailable(event["text"])
     return from_os_error(OSError(event["errno"], event["text"], event["path"]))
 
 
-async def run_step(agent: Agent, job: Job, what: str, activity: Activity | None = None) -> None:
-    events: dict[str, dict[str, Any]] = {}
+async def run_step(
+    agent: Agent, job: Job, what: str, activity: Activity | None = None, kind: str = "environment"
+) -> None:
+    """`what` names it for people, and `kind` for the record."""
+    ending = _Ending()
 
     def on_line(line: bytes) -> None:
-        event = json.loads(line)
-        events[event["event"]] = event
-        if activity and event["event"] == "progress":
-            activity.show(event["line"])
+        if event := decode(line):
+            ending.take(event)
+            if activity and event["event"] == "progress":
+                activity.show(event["line"])
 
     log = Path(job["log"])
-    start = log.stat().st_size if log.exists() else 0
+    earlier_output = log.stat().st_size if log.exists() else 0
     await agent.run(job, on_line)
-    if "error" in events:
-        raise supervisor_error(events["error"])
-    if "end" not in events or events.get("stopping", {}).get("reason") == "cancelled":
+    if ending.error:
+        raise supervisor_error(ending.error)
+    if ending.complete and ending.stop_reason == "timeout":
+        summary = f"{what} passed its timeout of {job['timeout']:g} s; raise `timeout`"
+        raise StepFailed(f"{summary}\nThe whole log: {log}", FailedStep(kind, summary))
+    if not ending.complete or ending.stop_reason or ending.status is None:
         raise Unavailable(f"{what} was killed from outside; see `dmesg`, and run again")
-    if "stopping" in events:
-        raise BuildFailed(f"{what} passed its timeout of {job['timeout']:g} s; raise `timeout`\nThe whole log: {log}")
-    if status := events["launcher-ended"]["status"]:
-        raise _failure(what, status, log, log.read_bytes()[start:].decode(errors="replace"))
+    if ending.status:
+        raise _failure(kind, what, ending.status, log, log.read_bytes()[earlier_output:].decode(errors="replace"))
 
 
-def _failure(what: str, status: int, log: Path, output: str) -> GpumatrixError:
+def _failure(kind: str, what: str, status: int, log: Path, output: str) -> GpumatrixError:
     if re.search("no space left on device|disk quota exceeded", output, re.IGNORECASE):
         return from_os_error(OSError(errno.ENOSPC, ""))
-    _, ours, message = output.rpartition(ERROR)
-    if ours and status == ExitCode.ENVIRONMENT:
-        return Unavailable(message.strip())
-    found = next(filter(None, (re.search(pattern, output, re.MULTILINE) for pattern in _ERRORS)), None)
-    lines = output[found.start() :].splitlines()[:6] if found and not ours else output.splitlines()[-8:]
-    excerpt = "".join(f"\n  {line[:400].removeprefix(ERROR)}" for line in lines if line.strip())
-    return BuildFailed(f"{what} failed with status {status}:{excerpt}\nThe whole log: {log}")
+    if ERROR in output and status == ExitCode.ENVIRONMENT:
+        return Unavailable(output.rpartition(ERROR)[2].strip())
+    lines = [line[:400].removeprefix(ERROR) for line in _telling_lines(output) if line.strip()]
+    summary = f"{what} failed with status {status}"
+    excerpt = "".join(f"\n  {line}" for line in lines)
+    step = FailedStep(kind, summary, complaint=lines[0] if lines else "")
+    return StepFailed(f"{summary}:{excerpt}\nThe whole log: {log}", step)
+
+
+def _telling_lines(output: str) -> list[str]:
+    """From the first error on; or the last lines, which is where a worker of ours says why it failed."""
+    if ERROR not in output:
+        for pattern in _ERRORS:
+            if found := re.search(pattern, output, re.MULTILINE):
+                return output[found.start() :].splitlines()[:6]
+    return output.splitlines()[-8:]
 
 
 async def run_worker(context: Context, folder: Path, label: str, function: str, arguments: dict[str, Any]) -> None:
@@ -70,7 +113,7 @@ async def run_worker(context: Context, folder: Path, label: str, function: str, 
     argv = [*python_calling("gpumatrix.environment.worker:main", sys.executable), function, json.dumps(arguments)]
     job = plain_job(folder / f"{label}.log", argv, secrets=context.secrets.values)
     job["cwd"], job["env"] = os.getcwd(), {"PYTHONUNBUFFERED": "1"}
-    with context.terminal.activity(label) as activity:
+    with context.activity(label) as activity:
         async with Agent(Local(dict(os.environ))).connected() as agent:
             await run_step(agent, job, f"making the {label}", activity)
         activity.finish("ready")

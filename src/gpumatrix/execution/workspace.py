@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from gpumatrix import variables
+from gpumatrix.environment import variables
 from gpumatrix.errors import Unavailable
 from gpumatrix.execution.context import Context
-from gpumatrix.locks import using
+from gpumatrix.manifest.placeholders import fill
 from gpumatrix.matrix import Session
-from gpumatrix.paths import cache, digest, write_whole
-from gpumatrix.placeholders import fill
 from gpumatrix.plan import build_axes
-from gpumatrix.project import Project
+from gpumatrix.projects.project import Project
 from gpumatrix.runtime.base import Bind, Environment
 from gpumatrix.runtime.links import MOST_ENTRIES, LinkSearch
+from gpumatrix.store.locks import using
+from gpumatrix.store.paths import cache, digest, write_whole
+from gpumatrix.supervisor import launchers
 from gpumatrix.supervisor.protocol import UNKNOWN_MPI
 
 
@@ -35,27 +36,23 @@ class Workspace:
 
     def __init__(self, context: Context, environment: Environment, session: Session, cleanup: ExitStack) -> None:
         self.context, self.environment = context, environment
-        self.mpi = UNKNOWN_MPI  # until the environment has been probed
+        self.launcher, self.mpi_version, self.mpi = launchers.DEFAULT, "", UNKNOWN_MPI  # until it has been probed
         project, manifest = context.project, context.project.manifest
         self.builds = session.table.build and bool(manifest.build.run)
         self.axes = build_axes(manifest, session)
         key = digest(project.source, environment.id, self.axes, self.builds, manifest.project.source)
         name = "-".join([manifest.project.name, *self.axes.values(), key])
-        self.tree, self.ccache, self.bytecode, self.lasting = (
-            cleanup.enter_context(using(cache() / path))
-            for path in (
-                f"trees/{name}",
-                "compiled/ccache",
-                f"compiled/python-{environment.id}",
-                f"projects/{manifest.project.name}",
-            )
-        )
+        fixed = fixed_folders(project)
+        self.tree = cleanup.enter_context(using(cache() / "trees" / name))
+        self.ccache = cleanup.enter_context(using(cache() / "compiled/ccache"))
+        self.bytecode = cleanup.enter_context(using(cache() / f"compiled/python-{environment.id}"))
+        self.lasting = cleanup.enter_context(using(Path(fixed["cache"])))
         if environment.entry:
             cleanup.enter_context(using(environment.entry))
         self.build, self.prepared = self.tree / "build", self.tree / "prepared"
         self.source = self.tree / "source" if manifest.project.source == "copy" else project.source
-        self.on_host = fixed_folders(project) | {"source": str(self.source), "build": str(self.build)}
-        self.on_host |= {"prepared": str(self.prepared), **self.axes}
+        self.on_host = fixed | {"source": str(self.source), "build": str(self.build), "prepared": str(self.prepared)}
+        self.on_host |= self.axes
         moved = context.runtime.isolated and manifest.container.source_at
         self.values = self.on_host | ({"source": moved} if moved else {})
         # The build sees the source beside its tree. Relative paths, and so ccache's keys, are then those of any clone.
@@ -77,19 +74,15 @@ class Workspace:
         context, project = self.context, self.context.project
         if not context.runtime.isolated:
             return []
-        readable = [project.root, *([project.models] if project.models and project.models.exists() else [])]
-        writable = [self.tree, self.ccache, self.bytecode, self.lasting, *results]
-        if context.gpu_locks:
-            locks = [Bind(context.gpu_locks.folder, str(context.gpu_locks.folder), writable=True, optional=True)]
-        else:
-            locks = []
-        binds = [
-            *(Bind(path, str(path)) for path in readable),
-            *(Bind(path, str(path), writable=True) for path in writable),
-            Bind(self.source, self.values["source"], writable=project.manifest.project.source != "read-only"),
-            *locks,
-            *self._declared_binds(),
-        ]
+        binds = [Bind(project.root, str(project.root))]
+        if project.models and project.models.exists():
+            binds.append(Bind(project.models, str(project.models)))
+        for folder in (self.tree, self.ccache, self.bytecode, self.lasting, *results):
+            binds.append(Bind(folder, str(folder), writable=True))
+        binds.append(Bind(self.source, self.values["source"], writable=project.manifest.project.source != "read-only"))
+        if locks := context.gpu_locks:
+            binds.append(Bind(locks.folder, str(locks.folder), writable=True, optional=True))
+        binds += self._declared_binds()
         return [*self._linked_binds(binds, required), *binds]
 
     def _linked_binds(self, binds: list[Bind], required: Sequence[Path]) -> list[Bind]:
@@ -103,7 +96,7 @@ class Workspace:
                 links.search(path)
         for bind in binds:
             if models and bind.source.is_relative_to(models) and not links.search(Path(bind.target)):
-                self.context.terminal.say_once(
+                self.context.note_once(
                     f"only {MOST_ENTRIES} entries of {models} were searched for links that lead out of it; "
                     "name a launch's models in its `requires` to have them searched for certain"
                 )

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from gpumatrix.paths import write_whole
 from gpumatrix.results import Record, dump_record
+from gpumatrix.store.paths import write_whole
 
 
 def write_reports(record: Record, folder: Path) -> None:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from gpumatrix.reports import artifact, step_summary
 from gpumatrix.reports.verdicts import failed_launches, is_red, red_first, why_red
@@ -94,21 +95,30 @@ def _say(text: str) -> None:
         print(text, flush=True)
 
 
+class _Annotation(NamedTuple):
+    position: int  # among the failures of its launch
+    text: str
+    properties: dict[str, object]
+
+
 def _annotate(records: list[Record], source: Path) -> None:
     """Each launch's cause comes before any launch's further failures."""
-    errors: list[tuple[int, str, dict[str, object]]] = []
-    for record in filter(is_red, records):
-        if record.error or not failed_launches(record):
-            errors.append((0, record.error or why_red(record), {"title": record.session}))
-        for launch in failed_launches(record):
-            for number, (failure, ranks) in enumerate(distinct_failures(launch)[:MOST_ANNOTATIONS]):
-                title = f"{record.session}/{launch.name}: {headline(failure, ranks)}"[:250]
-                text = "\n".join(filter(None, (failure.message, failure.remedy)))
-                errors.append((number, text, {**_place(failure, source), "title": title}))
-    for _, text, properties in sorted(errors, key=lambda each: each[0])[:MOST_ANNOTATIONS]:
-        _command("error", text[:LONGEST_ANNOTATION], **properties)
+    errors = [error for record in filter(is_red, records) for error in _annotations(record, source)]
+    errors.sort(key=lambda error: error.position)
+    for error in errors[:MOST_ANNOTATIONS]:
+        _command("error", error.text[:LONGEST_ANNOTATION], **error.properties)
     if len(errors) > MOST_ANNOTATIONS:
         _command("notice", f"GitHub shows {MOST_ANNOTATIONS} errors of a step; the summary has more")
+
+
+def _annotations(record: Record, source: Path) -> Iterator[_Annotation]:
+    if record.error or not failed_launches(record):
+        yield _Annotation(0, record.error or why_red(record), {"title": record.session})
+    for launch in failed_launches(record):
+        for position, (failure, ranks) in enumerate(distinct_failures(launch)[:MOST_ANNOTATIONS]):
+            title = f"{record.session}/{launch.name}: {headline(failure, ranks)}"[:250]
+            text = "\n".join(filter(None, (failure.message, failure.remedy)))
+            yield _Annotation(position, text, {**_place(failure, source), "title": title})
 
 
 def _place(failure: Failure, source: Path) -> dict[str, object]:
@@ -120,9 +130,15 @@ def _place(failure: Failure, source: Path) -> dict[str, object]:
     return {}
 
 
+class _LogGroup(NamedTuple):
+    title: str
+    paths: list[Path]
+    size: int  # how much to show of each
+
+
 def _fold_logs(records: list[Record], folders: Mapping[str, Path]) -> None:
     room = ALL_TAILS
-    for title, paths, size in sorted(_log_groups(records, folders), key=lambda group: -group[2]):
+    for title, paths, size in sorted(_log_groups(records, folders), key=lambda group: -group.size):
         if room <= 0:
             _say("The remaining logs are only in the artifact.")
             break
@@ -135,15 +151,15 @@ def _fold_logs(records: list[Record], folders: Mapping[str, Path]) -> None:
             _command("endgroup")
 
 
-def _log_groups(records: list[Record], folders: Mapping[str, Path]) -> Iterator[tuple[str, list[Path], int]]:
-    """A title, the logs, and how much to show of each."""
+def _log_groups(records: list[Record], folders: Mapping[str, Path]) -> Iterator[_LogGroup]:
     for record in red_first(records):
         folder = folders[record.session]
         for path in sorted(folder.glob("*.log")):
-            yield f"{record.session}: {path.name}", [path], FAILED_TAIL if record.error else OTHER_TAIL
+            yield _LogGroup(f"{record.session}: {path.name}", [path], FAILED_TAIL if record.error else OTHER_TAIL)
         for launch in record.launches:
             size = OTHER_TAIL if launch.status in ("passed", "skipped") else FAILED_TAIL
-            yield f"{record.session}/{launch.name}: {launch.status}", [folder / name for name in launch.logs], size
+            logs = [folder / name for name in launch.logs]
+            yield _LogGroup(f"{record.session}/{launch.name}: {launch.status}", logs, size)
 
 
 def _tail(path: Path, size: int) -> str:

@@ -13,9 +13,10 @@ from urllib.parse import quote
 import jinja2
 from jinja2.bccache import Bucket
 
-from gpumatrix import __version__, paths
+from gpumatrix import __version__
 from gpumatrix.reports import github, layout, verdicts, wording
 from gpumatrix.results import Record
+from gpumatrix.store import paths
 
 TEMPLATES = Path(__file__).with_name("templates")
 

@@ -33,14 +33,15 @@ def _add_suite(root: Element, record: Record, launch: LaunchResult, number: int)
     for key, value in _properties(record, launch):
         _add(properties, "property", name=key, value=value)
     failures: dict[str | None, list[Failure]] = defaultdict(list)
-    for failure in launch.failures if launch.status == "failed" else ():
-        failures[failure.test].append(failure)
+    if launch.status == "failed":  # otherwise a waiver expects them
+        for failure in launch.failures:
+            failures[failure.test].append(failure)
     for case in launch.cases:
-        # A plain command is its own one case.
-        own = failures.pop(case.name, []) or (failures.pop(None, []) if case.name == launch.name else [])
-        _add_result(
-            _add(suite, "testcase", name=case.name, classname=name, time=f"{case.seconds:.3f}"), case, own, launch
-        )
+        own = failures.pop(case.name, [])
+        if not own and case.name == launch.name:  # a plain command is its own one case
+            own = failures.pop(None, [])
+        element = _add(suite, "testcase", name=case.name, classname=name, time=f"{case.seconds:.3f}")
+        _add_result(element, case, own, launch)
     _add_launch_case(suite, record, launch, failures.get(None, []))
     counts = {
         key: len(suite.findall(f"testcase/{tag}"))
@@ -72,10 +73,9 @@ def _add_result(element: Element, case: Case, failures: list[Failure], launch: L
 
 def _add_launch_case(suite: Element, record: Record, launch: LaunchResult, failures: list[Failure]) -> None:
     """What belongs to no test needs a case too, or a reader of this file alone would see green."""
-    unfinished = launch.status == "cancelled" or (
-        not launch.started and (record.error or (launch.left_out and record.exit_code))
-    )
-    if not (failures or unfinished or (launch.status == "skipped" and not launch.cases)):
+    unfinished = _is_unfinished(record, launch)
+    wholly_skipped = launch.status == "skipped" and not launch.cases
+    if not (failures or unfinished or wholly_skipped):
         return
     element = _add(suite, "testcase", name="(launch)", classname=suite.get("name"), time="0")
     if failures:
@@ -84,6 +84,13 @@ def _add_launch_case(suite: Element, record: Record, launch: LaunchResult, failu
         _add(element, "error", record.error, type="incomplete", message=launch.reason)
     else:
         _add(element, "skipped", message=launch.reason)
+
+
+def _is_unfinished(record: Record, launch: LaunchResult) -> bool:
+    if launch.status == "cancelled":
+        return True
+    was_wanted = launch.left_out and record.exit_code != 0  # no --allow-skips
+    return not launch.started and (bool(record.error) or was_wanted)
 
 
 def _add_failure(element: Element, failures: list[Failure], launch: LaunchResult) -> None:

@@ -18,7 +18,8 @@ class Matrix:
 
 def matrix(records: list[Record]) -> Matrix:
     def order(column: tuple[str | None, str | None]) -> tuple[int, str, str]:
-        return len((column[0] or "").rstrip("af")), column[0] or "", column[1] or ""  # 90 before 100
+        sm, transport = (value or "" for value in column)
+        return len(sm.rstrip("af")), sm, transport  # 90 before 100
 
     grid = Matrix(sorted({(record.sm, record.transport) for record in records}, key=order), defaultdict(int), {})
     for sm, _ in grid.columns:
@@ -42,14 +43,19 @@ def case_grid(launch: LaunchResult) -> CaseGrid:
     order = ("failed", "unfinished", "xfailed", "skipped", "passed")
     cases = sorted(launch.cases, key=lambda case: (order.index(case.outcome), not case.properties))
     shown = cases[: sum(case.outcome != "passed" for case in cases) + MOST_PASSED]
-    seen = {rank for case in cases for ranks in case.ranks.values() for rank in ranks}
-    failed = {rank for case in cases for rank in case.ranks.get("failed", ())}
-    ranks = sorted(sorted(seen, key=lambda rank: (rank not in failed, rank))[:MOST_RANKS])
+    seen = _ranks_failed_first(cases)
+    ranks = sorted(seen[:MOST_RANKS])
     rows = []
     for case in shown:
         outcomes = {rank: outcome for outcome in order for rank in case.ranks.get(outcome, ())}
         rows.append((case, [outcomes.get(rank, "absent") for rank in ranks]))
     return CaseGrid(ranks, rows, len(cases) - len(shown), len(seen) - len(ranks))
+
+
+def _ranks_failed_first(cases: list[Case]) -> list[int]:
+    seen = {rank for case in cases for ranks in case.ranks.values() for rank in ranks}
+    failed = {rank for case in cases for rank in case.ranks.get("failed", ())}
+    return sorted(seen, key=lambda rank: (rank not in failed, rank))
 
 
 @dataclass
@@ -67,16 +73,31 @@ class Timeline:
 
 
 def timeline(records: list[Record]) -> Timeline:
-    ran = [(launch.started, record, launch) for record in records for launch in record.launches if launch.started]
-    ran.sort(key=lambda each: each[0])
-    seconds = max([0.001, *(started + launch.seconds - ran[0][0] for started, _, launch in ran)])
+    seconds, bars = _bars(records)
     devices: dict[str, list[list[Bar]]] = defaultdict(list)
-    for started, record, launch in ran:
-        bar = Bar(record, launch, 100 * (started - ran[0][0]) / seconds, 100 * launch.seconds / seconds)
-        for lanes in (devices[name] for name in launch.gpus or ["CPU"]):
-            free = next((lane for lane in lanes if lane[-1].left + lane[-1].width <= bar.left + 0.1), None)
-            if free is None:
-                lanes.append(free := [])
-            free.append(bar)
+    for bar in bars:
+        for name in bar.launch.gpus or ["CPU"]:
+            _add_to_a_lane(devices[name], bar)
     names = sorted(devices, key=lambda name: (len(name), name))
     return Timeline(seconds, [(name, lane) for name in names for lane in devices[name]])
+
+
+def _bars(records: list[Record]) -> tuple[float, list[Bar]]:
+    """The timeline's length in seconds, and its bars from left to right."""
+    ran = [(launch.started, record, launch) for record in records for launch in record.launches if launch.started]
+    begin = min((started for started, _, _ in ran), default=0)
+    seconds = max([0.001, *(started + launch.seconds - begin for started, _, launch in ran)])
+    bars = [
+        Bar(record, launch, 100 * (started - begin) / seconds, 100 * launch.seconds / seconds)
+        for started, record, launch in ran
+    ]
+    return seconds, sorted(bars, key=lambda bar: bar.left)
+
+
+def _add_to_a_lane(lanes: list[list[Bar]], bar: Bar) -> None:
+    for lane in lanes:
+        last = lane[-1]
+        if last.left + last.width <= bar.left + 0.1:
+            lane.append(bar)
+            return
+    lanes.append([bar])

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gpumatrix.reports.verdicts import conclusion, failed_launches, is_red, red_first, state, why_red
 from gpumatrix.reports.wording import distinct_failures, duration, figures, headline, outcome, printable
-from gpumatrix.results import LaunchResult, Record
+from gpumatrix.results import Failure, LaunchResult, Record
 
 MOST_FAILURES = 5
 MOST_FIGURES = 12
@@ -34,17 +34,26 @@ def _failures(record: Record, url: str | None) -> Iterator[str]:
     if record.error or not failed_launches(record):
         yield _block(record.error or why_red(record), lines=60)
     for launch in failed_launches(record):
-        failures = distinct_failures(launch)
-        for failure, ranks in failures[:MOST_FAILURES]:
-            place = failure.file and f" at {_span(failure.file + (f':{failure.line}' if failure.line else ''))}"
-            text = "\n".join(filter(None, (failure.message, failure.remedy and f"remedy: {failure.remedy}")))
-            yield f"{_span(launch.name)}: {_span(headline(failure, ranks))}{place or ''}\n\n{_block(text)}"
-        if len(failures) > MOST_FAILURES:
-            yield f"{len(failures) - MOST_FAILURES} more failures of {_span(launch.name)} are in report.html.\n\n"
-        if launch.stacks:
-            yield _block("\n".join(group.summary for group in launch.stacks))
-        if failures and (tail := failures[0][0].log_tail):
-            yield f"<details><summary>The end of its log</summary>\n\n{_block(tail, lines=60)}</details>\n\n"
+        yield from _failed_launch(launch)
+
+
+def _failed_launch(launch: LaunchResult) -> Iterator[str]:
+    failures = distinct_failures(launch)
+    for failure, ranks in failures[:MOST_FAILURES]:
+        text = "\n".join(filter(None, (failure.message, failure.remedy and f"remedy: {failure.remedy}")))
+        yield f"{_span(launch.name)}: {_span(headline(failure, ranks))}{_place(failure)}\n\n{_block(text)}"
+    if len(failures) > MOST_FAILURES:
+        yield f"{len(failures) - MOST_FAILURES} more failures of {_span(launch.name)} are in report.html.\n\n"
+    if launch.stacks:
+        yield _block("\n".join(group.summary for group in launch.stacks))
+    if launch.failures and (tail := launch.failures[0].log_tail):
+        yield f"<details><summary>The end of its log</summary>\n\n{_block(tail, lines=60)}</details>\n\n"
+
+
+def _place(failure: Failure) -> str:
+    if not failure.file:
+        return ""
+    return " at " + _span(f"{failure.file}:{failure.line}" if failure.line else failure.file)
 
 
 def _row(record: Record, launch: LaunchResult) -> str:

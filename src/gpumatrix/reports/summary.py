@@ -59,10 +59,18 @@ def table(record: Record, folder: Path) -> Iterator[Line]:
         time = duration(launch.seconds) if launch.started else "-"
         row = f"{launch.name:{width}}  {launch.ranks:5}  {len(launch.gpus) or '-':>4}  {time:>9}"
         yield f"  {row}  {launch.status}: {outcome(launch)}", STYLES[launch.status]
-        shown = list(figures(launch))
-        more = [f"and {len(shown) - MOST_FIGURES} more figures in the reports"] if len(shown) > MOST_FIGURES else []
-        yield from ((f"      {line[:300]}", "dim") for line in (*launch.notes, *shown[:MOST_FIGURES], *more))
-    yield from ((f"  {note}", "yellow") for note in record.notes if any(each.started for each in record.launches))
-    built = record.verdict == "incomplete" and not record.exit_code
-    verdict = "ran no launch" if built else record.verdict
+        for line in _notes_and_figures(launch):
+            yield f"      {line[:300]}", "dim"
+    if any(launch.started for launch in record.launches):
+        yield from ((f"  {note}", "yellow") for note in record.notes)
+    only_built = record.verdict == "incomplete" and not record.exit_code
+    verdict = "ran no launch" if only_built else record.verdict
     yield f"{record.session} {verdict} in {duration(record.seconds)}; results in {folder}", STYLES[record.verdict]
+
+
+def _notes_and_figures(launch: LaunchResult) -> list[str]:
+    shown = list(figures(launch))
+    lines = [*launch.notes, *shown[:MOST_FIGURES]]
+    if len(shown) > MOST_FIGURES:
+        lines.append(f"and {len(shown) - MOST_FIGURES} more figures in the reports")
+    return lines

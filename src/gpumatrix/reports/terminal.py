@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from gpumatrix.reports.summary import STYLES, Line
-from gpumatrix.reports.wording import distinct_failures, duration, outcome, printable
-from gpumatrix.results import LaunchResult
+from gpumatrix.reports.wording import duration, outcome, printable
+from gpumatrix.results import LaunchResult, progress
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -42,8 +42,10 @@ class Activity:
 
 
 class Terminal:
+    """It is also the listener for a run's events."""
+
     def __init__(self) -> None:
-        self._activities: list[Activity] = []
+        self._activities: dict[progress.ActivityStarted, Activity] = {}
         self._said: set[str] = set()
         self._live: Live | None = None
         if sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
@@ -64,6 +66,25 @@ class Terminal:
 
     def __exit__(self, *_: object) -> None:
         self.hand_over()
+
+    def __call__(self, event: progress.RunEvent) -> None:
+        match event:
+            case progress.Noted(text, once=True):
+                self.say_once(text)
+            case progress.Noted(text):
+                self.say(text)
+            case progress.ActivityStarted():
+                self._start_activity(event)
+            case progress.ActivityProgressed(started, detail):
+                self._activities[started].show(detail)
+            case progress.ActivityEnded(started, result):
+                activity = self._activities.pop(started)
+                if result:
+                    activity.finish(result)
+            case progress.LaunchEnded(session, launch):
+                self.launch_ended(session, launch)
+            case progress.ShellOpening():
+                self._open_shell(event)
 
     def hand_over(self) -> None:
         """Stops redrawing, so that something else can use the terminal."""
@@ -91,19 +112,33 @@ class Terminal:
 
     @contextmanager
     def activity(self, label: str, announce: bool = True) -> Iterator[Activity]:
-        if announce and not self._live:
-            self.say(f"{label}: started")
-        self._activities.append(activity := Activity(self, label))
+        started = progress.ActivityStarted(label, announce)
         try:
-            yield activity
+            yield self._start_activity(started)
         finally:
-            self._activities.remove(activity)
+            del self._activities[started]
+
+    def _start_activity(self, started: progress.ActivityStarted) -> Activity:
+        if started.announce and not self._live:
+            self.say(f"{started.label}: started")
+        self._activities[started] = Activity(self, started.label)
+        return self._activities[started]
 
     def launch_ended(self, session: str, result: LaunchResult) -> None:
         text = f"{session}/{result.name}: {result.status}: {outcome(result)} ({duration(result.seconds)})"
         self.say(text, STYLES[result.status])
-        for failure, _ in distinct_failures(result)[:1] if result.status == "failed" else ():
-            self.say(f"    {' '.join(failure.message.split())[:200]}", "red")
+        if result.status == "failed" and result.failures:
+            self.say(f"    {' '.join(result.failures[0].message.split())[:200]}", "red")
+
+    def _open_shell(self, event: progress.ShellOpening) -> None:
+        first = next(iter(event.commands))
+        self.say(f"\nThe shell has the variables of launch {first}; --only chooses another.")
+        for launch, command in event.commands.items():
+            self.say(f"# {launch}", "dim")
+            self.say(command)
+        if event.problem:
+            self.say(event.problem, "red")
+        self.hand_over()
 
     def _rows(self) -> "RenderableType":
         from rich.table import Table
@@ -111,7 +146,7 @@ class Terminal:
 
         rows = Table.grid(padding=(0, 1))
         frame = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"[int(time.monotonic() * 8) % 10]
-        for each in list(self._activities):
+        for each in list(self._activities.values()):
             parts = [(f"{frame} ", "cyan"), (each.label, "bold"), f"  {duration(each.seconds)}  ", (each.detail, "dim")]
             rows.add_row(Text.assemble(*parts, no_wrap=True, overflow="ellipsis"))  # type: ignore[arg-type]
         return rows

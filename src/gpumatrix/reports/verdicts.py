@@ -32,9 +32,8 @@ def why_red(record: Record) -> str:
     if record.error:
         return record.error.partition("\n")[0]
     unfinished = [launch for launch in record.launches if launch.status == "cancelled" or launch.left_out]
-    for launch in failed_launches(record) or unfinished:
-        return f"{launch.name}: {outcome(launch)}"
-    return f"exit code {record.exit_code}"
+    first = next(iter(failed_launches(record) or unfinished), None)
+    return f"{first.name}: {outcome(first)}" if first else f"exit code {record.exit_code}"
 
 
 def conclusion(records: list[Record]) -> str:

@@ -33,7 +33,8 @@ def distinct_failures(launch: LaunchResult) -> list[tuple[Failure, list[int]]]:
     for failure in launch.failures:
         place = (failure.file, failure.line) if failure.file else failure.message
         _, ranks = grouped.setdefault((failure.cause, failure.test, place), (replace(failure), []))
-        ranks += [] if failure.rank is None else [failure.rank]
+        if failure.rank is not None:
+            ranks.append(failure.rank)
     return list(grouped.values())
 
 

@@ -4,22 +4,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gpumatrix.commands.run import print_errors
-from gpumatrix.commands.shell import open_shell
 from gpumatrix.errors import Unavailable
 from gpumatrix.execution.group import Group
 from gpumatrix.execution.run import Run
 from gpumatrix.execution.session import SessionRun
-from gpumatrix.host import Host, inspect_host
+from gpumatrix.execution.shell import open_shell
+from gpumatrix.machine.host import Host, inspect_host
 from gpumatrix.matrix import Session
-from gpumatrix.options import Options
-from gpumatrix.paths import cache
 from gpumatrix.plan import Plan, place
-from gpumatrix.project import Project
+from gpumatrix.plan.options import Options
+from gpumatrix.projects.project import Project
+from gpumatrix.reports.errors import print_errors
 from gpumatrix.reports.summary import summarise
 from gpumatrix.reports.terminal import Terminal, short_path
 from gpumatrix.repro import differences
 from gpumatrix.results import Record
+from gpumatrix.store.paths import cache
 
 
 @dataclass
@@ -37,16 +37,15 @@ class Attempts:
         plan = place(self.project.manifest, self.session, host, self.options.device)
         terminal.say_all(differences.of_host(self.recorded, host, plan))
         if plan.left_out and not plan.launches and not self.options.build_only:
-            name, reason = next(iter(plan.left_out.items()))
-            # After the semicolon stands the remedy for `run`.
-            problem = reason.rpartition("; ")[0] or reason
+            name, obstacle = next(iter(plan.obstacles.items()))
             raise Unavailable(
-                f"{self.session.name}/{name} does not fit this host: {problem}; {self._offers(host, plan)}"
+                f"{self.session.name}/{name} does not fit this host: {obstacle}; {self._offers(host, plan)}"
             )
 
     def _offers(self, host: Host, plan: Plan) -> str:
-        offers = [f"--sm {sm} to build it for this GPU" for sm in sorted({gpu.sm for gpu in host.inventory.gpus})]
-        offers = [] if plan.gpus or plan.device == "cpu" else offers
+        offers = []
+        if plan.device == "gpu" and not plan.gpus:
+            offers += [f"--sm {sm} to build it for this GPU" for sm in sorted({gpu.sm for gpu in host.inventory.gpus})]
         if place(self.project.manifest, self.session, host, "cpu").launches:
             offers.append("--device cpu to run it without a GPU")
         if offers:
@@ -60,7 +59,8 @@ class Attempts:
                 if times > 1:
                     terminal.say(f"\nattempt {number} of {times}", "bold")
                 record = self._attempt(out / f"attempt-{number}" if times > 1 else out, terminal, times == 1)
-            print_errors([record] if record.error else [])
+            if record.error:
+                print_errors([record])
             yield record
             if record.error or record.exit_code > 128:
                 return
@@ -89,8 +89,10 @@ class Attempts:
         with Terminal() as terminal:
             options = replace(self.options, out=cache() / "shell")
             (record,) = Run(self.project, [self.session], options, terminal, visit).execute()
-        print_errors([] if statuses else [record])
-        return statuses[0] if statuses else record.exit_code
+        if statuses:
+            return statuses[0]
+        print_errors([record])
+        return record.exit_code
 
     def _compare_once(self, now: Record, terminal: Terminal) -> None:
         if not self._compared:

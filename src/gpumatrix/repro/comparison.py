@@ -9,7 +9,7 @@ from gpumatrix.errors import ExitCode
 from gpumatrix.reports.summary import Line
 from gpumatrix.reports.wording import headline, outcome
 from gpumatrix.repro.targets import Target
-from gpumatrix.results import Failure, LaunchResult, Record
+from gpumatrix.results import FailedStep, Failure, LaunchResult, Record
 
 REPRODUCED, DIFFERENT, UNTESTED, PASSED = "reproduced", "failed differently", "could not be repeated", "not reproduced"
 _STYLES = {REPRODUCED: "bold red", DIFFERENT: "bold red", UNTESTED: "bold yellow", PASSED: "bold green"}  # by weight
@@ -30,9 +30,12 @@ def compare(target: Target, now: Record, here: bool) -> Iterator[Finding]:
     recorded, results = target.record, {launch.name: launch for launch in now.launches}
     if target.step_failed:
         yield _compare_steps(recorded, now, here)
-    for launch in () if target.build_only else target.launches:
+    if target.build_only:
+        return
+    still_fails = target.step_failed and now.error
+    for launch in target.launches:
         # A launch that had only waited for the failed step is no finding while that step still fails.
-        if launch.status == "failed" or not (target.step_failed and now.error):
+        if launch.status == "failed" or not still_fails:
             yield _compare_launch(f"{recorded.session}/{launch.name}", launch, results[launch.name], now, here)
 
 
@@ -42,19 +45,20 @@ def _compare_steps(recorded: Record, now: Record, here: bool) -> Finding:
         return Finding(label, PASSED, "every step succeeded", ExitCode.PASSED)
     if now.exit_code != ExitCode.BUILD:
         return Finding(label, UNTESTED, detail, now.exit_code)
-    if _gist(now.error) == _gist(recorded.error or ""):
+    if now.failed_step and recorded.failed_step and _gist(now.failed_step) == _gist(recorded.failed_step):
         return Finding(label, REPRODUCED, detail, ExitCode.FAILED)
-    return Finding(label, UNTESTED, detail, CANNOT_TEST) if here else Finding(label, DIFFERENT, detail, ExitCode.FAILED)
+    if here:
+        return Finding(label, UNTESTED, detail, CANNOT_TEST)
+    return Finding(label, DIFFERENT, detail, ExitCode.FAILED)
 
 
-def _first_line(error: str) -> str:
-    return error.partition("\n")[0].removesuffix(":")
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0].removesuffix(":")
 
 
-def _gist(error: str) -> list[str]:
-    """Which step failed and its first complaint, without the folders and numbers that differ between machines."""
-    lines = error.partition("\nThe whole log")[0].split("\n")[:2]
-    return [re.sub(r"/.*/|\S*/|\d+", "", line[:500]) for line in lines]
+def _gist(step: FailedStep) -> list[str]:
+    """Without the folders and numbers that differ between machines."""
+    return [re.sub(r"/.*/|\S*/|\d+", "", text[:500]) for text in (step.summary, step.complaint)]
 
 
 def _compare_launch(label: str, recorded: LaunchResult, launch: LaunchResult, now: Record, here: bool) -> Finding:
@@ -63,10 +67,7 @@ def _compare_launch(label: str, recorded: LaunchResult, launch: LaunchResult, no
     if untested and launch.cause == "nothing-ran":  # as when the recorded filter names a test that this tree lacks
         return Finding(label, UNTESTED, untested, cannot_test)
     if launch.status == "failed":
-        if recorded.failures and any(_is_same(recorded.failures[0], each) for each in launch.failures):
-            return Finding(label, REPRODUCED, outcome(launch), ExitCode.FAILED)
-        before = _describe(recorded.failures[0]) if recorded.failures else recorded.status
-        return Finding(label, DIFFERENT, f"{_describe(launch.failures[0])}; recorded: {before}", ExitCode.FAILED)
+        return _compare_failures(label, recorded, launch)
     if launch.status == "passed":
         if untested:
             return Finding(label, UNTESTED, f"the launch passed, but {untested}", cannot_test)
@@ -75,6 +76,13 @@ def _compare_launch(label: str, recorded: LaunchResult, launch: LaunchResult, no
         return Finding(label, UNTESTED, outcome(launch), ExitCode.ENVIRONMENT if launch.left_out else cannot_test)
     code = CANNOT_TEST if here and now.exit_code == ExitCode.BUILD else now.exit_code
     return Finding(label, UNTESTED, _first_line(now.error or outcome(launch)), code)
+
+
+def _compare_failures(label: str, recorded: LaunchResult, launch: LaunchResult) -> Finding:
+    if recorded.failures and any(_is_same(recorded.failures[0], each) for each in launch.failures):
+        return Finding(label, REPRODUCED, outcome(launch), ExitCode.FAILED)
+    before = _describe(recorded.failures[0]) if recorded.failures else recorded.status
+    return Finding(label, DIFFERENT, f"{_describe(launch.failures[0])}; recorded: {before}", ExitCode.FAILED)
 
 
 def _describe(failure: Failure) -> str:
@@ -87,16 +95,19 @@ def _is_same(before: Failure, now: Failure) -> bool:
         return False
     if before.cause == "assertion":  # a message may hold addresses, and an edit moves lines
         return before.line == now.line or _first_line(before.message) == _first_line(now.message)
-    endings = [re.findall(r"SIG[A-Z]+|status \d+", each.message)[:1] for each in (before, now)]
-    return endings[0] == endings[1]
+    return before.exit_status == now.exit_status
 
 
 def _not_passed(recorded: LaunchResult, launch: LaunchResult) -> str | None:
     """A test that failed then and did not pass now. Cases without ranks stand for errors outside any test."""
     outcomes = {case.name: case.outcome for case in launch.cases}
-    for name in (case.name for case in recorded.cases if case.outcome == "failed" and case.ranks):
-        if outcomes.get(name) != "passed":
-            return f"{name} {f'was {outcomes[name]}' if name in outcomes else 'is not among its cases'}"
+    for case in recorded.cases:
+        if case.outcome != "failed" or not case.ranks:
+            continue
+        if case.name not in outcomes:
+            return f"{case.name} is not among its cases"
+        if outcomes[case.name] != "passed":
+            return f"{case.name} was {outcomes[case.name]}"
     return None
 
 

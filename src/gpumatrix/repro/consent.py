@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from gpumatrix.errors import UsageError
 from gpumatrix.reports.terminal import Terminal
-from gpumatrix.results import Record
-from gpumatrix.variables import HIDDEN
+from gpumatrix.results import Record, Settings
+from gpumatrix.results.secrets import HIDDEN
 
 
 class Consent:
@@ -48,18 +48,25 @@ def recorded_models(record: Record) -> str | None:
 
 def brought(record: Record, arguments: Namespace) -> Iterator[str]:
     """Leaves out what the user has replaced by an option, or has set to the same value."""
-    settings, own = record.settings, dict(arguments.env)
+    settings = record.settings
     if settings.image and not arguments.image:
         yield f"the image {settings.image}"
     if recorded_models(record) and not arguments.models:
         yield f"the models folder {settings.models!r}"
-    passed = {name: value for name, value in known(settings.passed_env).items() if os.environ.get(name) != value}
-    from_option = {name: value for name, value in known(settings.env).items() if name not in own}
-    for name, value in [*passed.items(), *from_option.items()]:
+    for name, value in _brought_variables(settings, dict(arguments.env)):
         yield f"the variable {name}={value}".replace("\n", "\\n")
     if record.source.diff and not arguments.here and record.source.kind != "bundled":
-        unreadable = (
-            ", some in binary form that cannot be read here" if "GIT binary patch" in record.source.diff else ""
-        )
-        yield f"uncommitted changes{unreadable}:"
-        yield from (f"| {line}" for line in record.source.diff.removesuffix("\n").split("\n"))
+        yield from _diff_lines(record.source.diff)
+
+
+def _brought_variables(settings: Settings, own: dict[str, str]) -> list[tuple[str, str]]:
+    passed = [(name, value) for name, value in known(settings.passed_env).items() if os.environ.get(name) != value]
+    from_option = [(name, value) for name, value in known(settings.env).items() if name not in own]
+    return passed + from_option
+
+
+def _diff_lines(diff: str) -> Iterator[str]:
+    unreadable = ", some in binary form that cannot be read here" if "GIT binary patch" in diff else ""
+    yield f"uncommitted changes{unreadable}:"
+    for line in diff.removesuffix("\n").split("\n"):
+        yield f"| {line}"

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 
 from gpumatrix import __version__
-from gpumatrix.host import Host
+from gpumatrix.machine.host import Host
 from gpumatrix.plan import Plan, describe
 from gpumatrix.reports.summary import Line
 from gpumatrix.results import Record
 
 MOST_PACKAGES = 30
 _OF_HOST = ("gpus", "driver")
+_TOOLCHAINS = {"pinned": "the pinned toolchain", "path": "the tools on PATH"}
 
 
 def of_host(recorded: Record, host: Host, plan: Plan) -> Iterator[Line]:
@@ -33,8 +34,8 @@ def of_environment(recorded: Record, now: Record) -> Iterator[Line]:
 
 def _environment(record: Record) -> dict[str, str]:
     facts = {"runtime": record.runtime} | {name: each for name, each in record.machine.items() if name not in _OF_HOST}
-    # After the comma stands why it was chosen.
-    facts["environment"] = "an image" if "image" in facts else facts["environment"].partition(",")[0]
+    # Its description also says why it was chosen, which is no difference.
+    facts["environment"] = "an image" if "image" in facts else _TOOLCHAINS.get(record.toolchain or "", "unknown")
     return facts
 
 

@@ -5,7 +5,7 @@ import os
 import stat
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
@@ -78,9 +78,10 @@ class _Reader:
                     name, is_zip = f"{origin}/{member.filename}", member.filename.endswith(".zip")
                     with archive.open(member) as inner:
                         content = self._read(inner, name, MOST_BYTES if is_zip else LARGEST_RECORD)
-                    yield from (
-                        self._zip(io.BytesIO(content), name, depth + 1) if is_zip else [load_record(content, name)]
-                    )
+                    if is_zip:
+                        yield from self._zip(io.BytesIO(content), name, depth + 1)
+                    else:
+                        yield load_record(content, name)
         except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
             raise UsageError(f"{origin} is cut off or is no readable zip ({error}); fetch it again") from None
 
@@ -92,16 +93,10 @@ class _Reader:
         for path in paths:
             if path.is_absolute() or ".." in path.parts:
                 raise UsageError(f"{origin} holds {str(path)!r}, which lies outside its folder; do not use this zip")
-        sessions = {path.parent for path in paths if path.name == RECORD}
-        sessions = {each for each in sessions if "repro" not in each.parent.parts} or sessions  # as in a folder
-        wanted = [paths[folder / RECORD] for folder in sorted(sessions) if sessions.isdisjoint(folder.parents)]
+        wanted = [paths[path] for path in _outermost_records(paths)]
         wanted = wanted or [member for member in members if member.filename.endswith(".zip")]
         for member in wanted:
-            if stat.S_ISLNK(member.external_attr >> 16):
-                raise UsageError(f"{origin}: {member.filename!r} is a symbolic link; do not use this zip")
-            # Python expands bzip2 and LZMA a block at a time, however large that turns out.
-            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                raise UsageError(f"{origin}: {member.filename!r} is not stored or deflated; zip the results again")
+            _check_member(member, origin)
         return wanted
 
     def _read(self, file: IO[bytes], origin: str, limit: int) -> bytes:
@@ -114,3 +109,18 @@ class _Reader:
             limits = f"{MOST_BYTES >> 20} MiB or {MOST_FILES_READ} files"
             raise UsageError(f"{origin}: the records pass the limit of {limits}; give one session's {RECORD}")
         return content
+
+
+def _outermost_records(paths: Iterable[PurePosixPath]) -> list[PurePosixPath]:
+    """As in a folder, the tests' own output and our own earlier attempts are passed over."""
+    folders = {path.parent for path in paths if path.name == RECORD}
+    folders = {folder for folder in folders if "repro" not in folder.parent.parts} or folders
+    return [folder / RECORD for folder in sorted(folders) if folders.isdisjoint(folder.parents)]
+
+
+def _check_member(member: zipfile.ZipInfo, origin: str) -> None:
+    if stat.S_ISLNK(member.external_attr >> 16):
+        raise UsageError(f"{origin}: {member.filename!r} is a symbolic link; do not use this zip")
+    # Python expands bzip2 and LZMA a block at a time, however large that turns out.
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise UsageError(f"{origin}: {member.filename!r} is not stored or deflated; zip the results again")

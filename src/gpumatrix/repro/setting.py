@@ -8,17 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpumatrix.errors import UsageError, suggest
-from gpumatrix.execution.context import passed_variables
+from gpumatrix.execution.variables import passed_variables
 from gpumatrix.manifest import FILE_NAME
-from gpumatrix.matrix import Selection, Session, expand, select
-from gpumatrix.options import Options
-from gpumatrix.paths import bundled
-from gpumatrix.project import Project, load_project
+from gpumatrix.manifest.tables import Manifest
+from gpumatrix.matrix import Selection, Session, expand, select, session_at
+from gpumatrix.plan.command_line import ProjectChoice, project_arguments
+from gpumatrix.plan.options import Options
+from gpumatrix.projects import Project, load_project
 from gpumatrix.reports.terminal import Terminal
 from gpumatrix.repro.checkout import repository_of, restored
 from gpumatrix.repro.consent import Consent, known, recorded_models
 from gpumatrix.repro.targets import Target
 from gpumatrix.results import Record, Source
+from gpumatrix.store.paths import bundled
 
 
 def find_source(source: Source, arguments: Namespace, consent: Consent, terminal: Terminal, cleanup: ExitStack) -> Path:
@@ -31,8 +33,7 @@ def find_source(source: Source, arguments: Namespace, consent: Consent, terminal
         raise UsageError(f"{str(start)!r} is not a folder; name a clone of the project with -C or --source")
     repository = repository_of(start)
     if arguments.here:
-        folder = repository / source.subfolder if repository else start
-        folder = folder if source.kind == "checkout" or os.path.exists(folder / FILE_NAME) else start
+        folder = _in_working_tree(source, start, repository)
         terminal.say_once(f"source: the working tree, {folder}")
         return folder
     if not source.commit:
@@ -44,18 +45,30 @@ def find_source(source: Source, arguments: Namespace, consent: Consent, terminal
         raise UsageError(f"{start} is not in a git repository; run this in a clone of the project, or give {option}")
     copy = cleanup.enter_context(restored(repository, source.commit, source.diff, consent, terminal))
     terminal.say_once(f"source: commit {source.commit[:12]}{' and the diff' if source.diff else ''}, in {copy}")
+    return _in_copy(source, source.commit, copy, terminal)
+
+
+def _in_working_tree(source: Source, start: Path, repository: Path | None) -> Path:
+    recorded = repository / source.subfolder if repository else start
+    is_there = source.kind == "checkout" or os.path.exists(recorded / FILE_NAME)
+    return recorded if is_there else start
+
+
+def _in_copy(source: Source, commit: str, copy: Path, terminal: Terminal) -> Path:
     if source.omitted:
         names = ", ".join(map(repr, source.omitted[:10])) + (", ..." if len(source.omitted) > 10 else "")
         terminal.say_once(f"the record omits the changes to {names} (private, too large, or in a submodule)")
     folder = Path(os.path.realpath(copy / source.subfolder))
     if not (folder.is_relative_to(copy) and os.path.isdir(folder)):
-        raise UsageError(f"commit {source.commit[:12]} has no folder {source.subfolder!r}; use --here in the project")
+        raise UsageError(f"commit {commit[:12]} has no folder {source.subfolder!r}; use --here in the project")
     return folder
 
 
 def project_in(folder: Path, target: Target, arguments: Namespace) -> Project:
     record = target.record
-    models = arguments.models or (Path(recorded) if (recorded := recorded_models(record)) else None)
+    models = arguments.models
+    if not models and (recorded := recorded_models(record)):
+        models = Path(recorded)
     checkout = folder if record.source.kind == "checkout" else None
     project = load_project(folder, checkout, models, arguments.image or record.settings.image, arguments.waivers)
     # The record's include those that came from --waivers.
@@ -70,29 +83,30 @@ def session_in(project: Project, target: Target, sm: str | None) -> Session:
     if not (session := sessions.get(record.session)):
         raise UsageError(f"{manifest.origin} has no session {record.session!r}; {suggest(record.session, sessions)}")
     if sm and session.sm:  # any SM will do, also one that the suite does not list
-        axes = {"transport": session.transport, "family": session.family}
-        suite = replace(session.table, sm=(sm,), **{axis: (each,) for axis, each in axes.items() if each})  # type: ignore[arg-type]
-        (session,) = expand(replace(manifest, suites={session.suite: suite}))
-    names, declared = [each.name for each in target.launches], [each.name for each in session.launches]
-    for name in () if session.unavailable else names:
+        session = session_at(manifest, session.suite, session.axes | {"sm": sm})
+    names = [launch.name for launch in target.launches]
+    if not session.unavailable:  # which `select` will say
+        _require_launches(manifest, session, names)
+    (chosen,) = select([session], Selection([session.name], only=names, filter=record.settings.filter))
+    return chosen
+
+
+def _require_launches(manifest: Manifest, session: Session, names: list[str]) -> None:
+    declared = [launch.name for launch in session.launches]
+    for name in names:
         if name not in declared:
             raise UsageError(f"{manifest.origin}: {session.name} has no launch {name!r}; {suggest(name, declared)}")
-    return select([session], Selection([session.name], only=names, filter=record.settings.filter))[0]
 
 
 def options_for(project: Project, target: Target, arguments: Namespace) -> Options:
     """As recorded, except for what the command line sets."""
     record, settings = target.record, target.record.settings
-    was_pinned = record.machine.get("environment", "").startswith("the pinned toolchain")
     image = arguments.image or settings.image
-    where = ("--source" if record.source.kind == "checkout" else "-C", project.source)
-    chosen = [where, ("--models", project.models), ("--image", image)]
     own_secrets = {name: os.environ[name] for name in settings.passed_env if name in os.environ}
     return Options(
-        # None is Docker if it answers.
-        runtime=arguments.runtime or ("host" if record.runtime == "host" and not arguments.image else None),
+        runtime=_runtime(record, arguments),
         device=arguments.device or ("gpu" if record.device == "gpu" else "cpu"),
-        toolchain="pinned" if was_pinned and arguments.toolchain == "auto" else arguments.toolchain,
+        toolchain="pinned" if record.toolchain == "pinned" and arguments.toolchain == "auto" else arguments.toolchain,
         filter=settings.filter,
         env=known(settings.env) | dict(arguments.env),
         passed_env=own_secrets | known(settings.passed_env),
@@ -100,8 +114,21 @@ def options_for(project: Project, target: Target, arguments: Namespace) -> Optio
         timeout_scale=arguments.timeout_scale or settings.timeout_scale,
         build_only=target.build_only and not arguments.shell,
         image=image,
-        project_arguments=tuple(word for name, value in chosen if value for word in (name, str(value))),
+        project_arguments=project_arguments(_choice(project, record, image)),
     )
+
+
+def _runtime(record: Record, arguments: Namespace) -> str | None:
+    """None leaves the choice to the run."""
+    if arguments.runtime:
+        return str(arguments.runtime)
+    return "host" if record.runtime == "host" and not arguments.image else None
+
+
+def _choice(project: Project, record: Record, image: str | None) -> ProjectChoice:
+    if record.source.kind == "checkout":
+        return ProjectChoice(source=project.source, models=project.models, image=image)
+    return ProjectChoice(folder=project.source, models=project.models, image=image)
 
 
 def departures(project: Project, session: Session, target: Target, options: Options) -> Iterator[str]:

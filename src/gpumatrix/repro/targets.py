@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from gpumatrix import globs
 from gpumatrix.errors import ExitCode, UsageError, suggest
-from gpumatrix.placeholders import used
-from gpumatrix.provenance import LARGEST_DIFF
-from gpumatrix.results import LaunchResult, Record
-from gpumatrix.schema import SECONDS, VARIABLE, Invalid, count, shown
-from gpumatrix.tables import WAIVERS, Waiver
+from gpumatrix.frameworks import globs
+from gpumatrix.manifest.placeholders import used
+from gpumatrix.manifest.schema import SECONDS, VARIABLE, Invalid, count, shown
+from gpumatrix.manifest.tables import WAIVERS, Waiver
+from gpumatrix.repro.older import upgraded
+from gpumatrix.results import LaunchResult, Record, Settings, Source
+from gpumatrix.results.provenance import LARGEST_DIFF
 
 _NAME = r"(?!.*\.\.)\w[\w.+ -]{0,399}"
 _IMAGE = r"\w[\w.:/@-]{0,399}"
@@ -35,7 +36,8 @@ class Target:
     @property
     def build_only(self) -> bool:
         """A prepare step is repeated through the launches that need it; a build needs no launch, and so no GPU."""
-        return self.step_failed and not (self.record.error or "").startswith("prepare step")
+        step = self.record.failed_step
+        return self.step_failed and not (step and step.kind == "prepare")
 
 
 def choose_targets(records: Sequence[Record], sessions: Sequence[str], only: Sequence[str]) -> list[Target]:
@@ -44,17 +46,29 @@ def choose_targets(records: Sequence[Record], sessions: Sequence[str], only: Seq
     records = [each for each in records if _any_matches(sessions or ["*"], each.session)]
     _check_patterns("--only", only, [launch.name for each in records for launch in each.launches])
     targets: dict[str, Target] = {}
-    for record in sorted(records, key=lambda each: each.started):
+    for record in sorted(map(upgraded, records), key=lambda each: each.started):
         if launches := tuple(each for each in record.launches if _is_wanted(record, each, only)):
-            try:
-                _check(record)
-                targets[record.session] = Target(record, launches, _waivers(record))
-            except Invalid as error:
-                raise UsageError(f"the record is damaged: {error}; fetch it again") from None
+            targets[record.session] = _checked_target(record, launches)
     if not targets:
-        errors = "".join(f" ({each.session} ended with: {each.error:.200})" for each in records[:1] if each.error)
-        raise UsageError(f"no launch or build of this record failed{errors}; --only names a launch to run all the same")
+        raise _nothing_failed(records)
     return [targets[name] for name in sorted(targets)]
+
+
+def _checked_target(record: Record, launches: tuple[LaunchResult, ...]) -> Target:
+    try:
+        _check_names(record)
+        _check_source(record.source)
+        _check_settings(record.settings)
+        return Target(record, launches, _waivers(record))
+    except Invalid as error:
+        raise UsageError(f"the record is damaged: {error}; fetch it again") from None
+
+
+def _nothing_failed(records: Sequence[Record]) -> UsageError:
+    hint = ""
+    if records and records[0].error:
+        hint = f" ({records[0].session} ended with: {records[0].error:.200})"
+    return UsageError(f"no launch or build of this record failed{hint}; --only names a launch to run all the same")
 
 
 def _check_patterns(option: str, patterns: Sequence[str], names: list[str]) -> None:
@@ -76,28 +90,35 @@ def _is_wanted(record: Record, launch: LaunchResult, only: Sequence[str]) -> boo
     return launch.status == "failed"
 
 
-def _check(record: Record) -> None:
-    source, settings = record.source, record.settings
-    shapes = [("session", record.session, _NAME), ("commit", source.commit, _COMMIT), ("image", settings.image, _IMAGE)]
-    for what, value, pattern in [*shapes, *(("launch", each.name, _NAME) for each in record.launches)]:
+def _check_names(record: Record) -> None:
+    shapes = [("session", record.session, _NAME), ("commit", record.source.commit, _COMMIT)]
+    shapes.append(("image", record.settings.image, _IMAGE))
+    shapes += [("launch", launch.name, _NAME) for launch in record.launches]
+    for what, value, pattern in shapes:
         if value is not None and not re.fullmatch(pattern, value):
             raise Invalid("", f"{shown(value)} is no valid {what}")
+
+
+def _check_source(source: Source) -> None:
     folder = PurePosixPath(source.subfolder)
     if folder.is_absolute() or {"..", ".git"} & set(folder.parts):
         raise Invalid("subfolder", f"{shown(source.subfolder)} lies outside the repository's files")
     if len(source.diff) > LARGEST_DIFF:
         raise Invalid("diff", f"it is larger than {LARGEST_DIFF >> 20} MiB")
+    _check_text(source.subfolder)
+    _check_text(source.diff.replace("\0", ""))  # git takes a file for text if its start has no NUL, so it may hold one
+
+
+def _check_settings(settings: Settings) -> None:
     if used(settings.filter):
         raise Invalid("filter", f"{shown(settings.filter)} holds a placeholder")
     count(0, 99999).read(settings.seed, "seed")
     SECONDS.read(settings.timeout_scale, "timeout_scale")
-    variables = [*settings.env.items(), *settings.passed_env.items()]
-    for name, _ in variables:
+    _check_text(settings.filter or "")
+    _check_text(settings.models or "")
+    for name, value in [*settings.env.items(), *settings.passed_env.items()]:
         VARIABLE.read(name, "variables")
-    # git takes a file for text if its start has no NUL, so a diff may hold one.
-    texts = [source.subfolder, source.diff.replace("\0", ""), settings.filter or "", settings.models or ""]
-    for text in [*texts, *map("=".join, variables)]:
-        _check_text(text)
+        _check_text(f"{name}={value}")
 
 
 def _check_text(text: str) -> None:

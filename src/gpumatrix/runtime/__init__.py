@@ -1,20 +1,34 @@
 """A runtime provides an environment, and a channel to an agent inside it. Nothing above assumes a local process."""
 
+from collections.abc import Callable
+
 from gpumatrix.errors import Unavailable
-from gpumatrix.options import Options
-from gpumatrix.runtime.base import Runtime
-from gpumatrix.runtime.host import HostRuntime
+from gpumatrix.plan import Options
+from gpumatrix.runtime.base import Engine, Runtime
+
+
+def _docker() -> Engine:
+    from gpumatrix.runtime.docker import DockerRuntime
+
+    return DockerRuntime()
+
+
+# The container engines, by their name in --runtime. Each function reaches its engine, or raises Unavailable.
+# They import late, because the command line reads this table, and an engine's client is slow to load.
+ENGINES: dict[str, Callable[[], Engine]] = {"docker": _docker}
+DEFAULT_ENGINE = "docker"
 
 
 def choose_runtime(options: Options) -> tuple[Runtime, str]:
     """The runtime, and a line that says which and why."""
+    from gpumatrix.runtime.host import HostRuntime
+
     if options.runtime == "host":
         return HostRuntime(options.toolchain), "runtime: host"
-    from gpumatrix.runtime.docker import DockerRuntime
-
+    name = options.runtime or DEFAULT_ENGINE
     try:
-        return DockerRuntime(), "runtime: docker"
+        return ENGINES[name](), f"runtime: {name}"
     except Unavailable:
-        if options.runtime == "docker" or options.image:
+        if options.runtime or options.image:
             raise
-        return HostRuntime(options.toolchain), "runtime: host, because Docker does not answer"
+        return HostRuntime(options.toolchain), f"runtime: host, because {name.title()} does not answer"

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from gpumatrix.errors import Unavailable
 from gpumatrix.runtime.base import Channel
+from gpumatrix.supervisor.events import StopReason
 from gpumatrix.supervisor.protocol import Job, Lines
 
 T = TypeVar("T")
@@ -40,7 +41,7 @@ class Running:
         self.number, self.channel, self.on_line = number, channel, on_line
         self.closed = asyncio.Event()
 
-    def stop(self, reason: str) -> None:
+    def stop(self, reason: StopReason) -> None:
         with suppress(OSError):
             self.channel.send(f"{self.number} stop {reason}\n".encode())
 
@@ -101,9 +102,11 @@ class Agent:
             number, _, rest = line.partition(b" ")
             if line.endswith(b"0 alive"):  # an image's start-up files may print before it
                 self._greeted.set()
-            elif not number.isdigit() or not (running := self._jobs.get(int(number))):
                 continue
-            elif rest == b"closed":
+            running = self._jobs.get(int(number)) if number.isdigit() else None
+            if running is None:
+                continue
+            if rest == b"closed":
                 self._jobs.pop(running.number).closed.set()
             else:
                 running.on_line(rest)

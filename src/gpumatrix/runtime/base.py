@@ -1,13 +1,17 @@
-"""What every runtime offers."""
+"""What every runtime offers, and what a container engine offers besides."""
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from gpumatrix.gpus import Gpu
+from gpumatrix.machine.gpus import Gpu
 from gpumatrix.matrix import Session
-from gpumatrix.project import Project
+from gpumatrix.projects.project import Project
+from gpumatrix.store.paths import python_calling
+
+if TYPE_CHECKING:
+    from gpumatrix.supervisor.probe import Facts
 
 # Runs `module:function` of gpumatrix with a JSON argument on the host, as a step that can be cancelled.
 Worker = Callable[[str, str, dict[str, Any]], Awaitable[None]]
@@ -21,7 +25,13 @@ class Environment:
     image: str | None = None
     env: dict[str, str] = field(default_factory=dict)  # what finds the tools
     entry: Path | None = None  # its folder in the cache
-    facts: dict[str, Any] | None = None  # from the probe, where the runtime has run it already
+    facts: "Facts | None" = None  # from the probe, where the runtime has run it already
+
+
+def probe_command(python: str, library: Path) -> list[str]:
+    """Prints the Facts of that Python's environment, as its last line."""
+    _, *arguments = python_calling("gpumatrix.supervisor.probe:main", python, library)
+    return [python, "-B", *arguments]
 
 
 class Bind(NamedTuple):
@@ -58,6 +68,7 @@ class Channel(Protocol):
 class Runtime(Protocol):
     name: str
     isolated: bool  # it sees only what is mounted
+    library: Path  # where its Python finds gpumatrix.supervisor
 
     async def provide(self, project: Project, sessions: Sequence[Session], variant: str, work: Worker) -> Environment:
         """Builds or finds the environment. `variant` is that of the built-in toolchain."""
@@ -65,3 +76,29 @@ class Runtime(Protocol):
     def channel(
         self, project: Project, environment: Environment, binds: list[Bind], gpus: Sequence[Gpu]
     ) -> Channel: ...
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Something that takes room on the disk."""
+
+    name: str
+    size: int
+    used: float  # Unix time
+    remove: Callable[[], bool]  # False: it is in use
+
+
+class Engine(Runtime, Protocol):
+    """A runtime whose `provide` builds an image, and whose `channel` starts a container and gives it its GPUs."""
+
+    def describe(self) -> str:
+        """Its version and set-up, for `doctor`."""
+
+    def describe_gpu_access(self, gpus: Sequence[Gpu]) -> str:
+        """How its containers would get these GPUs. Raises Unavailable where they cannot."""
+
+    def remove_containers(self, job: str | None) -> list[str]:
+        """Those of that job; without one, those that runs left behind. Returns their ids."""
+
+    def images(self) -> list[Stored]:
+        """Those that gpumatrix built."""

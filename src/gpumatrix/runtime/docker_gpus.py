@@ -1,6 +1,7 @@
 """The ways in which Docker can give a container its GPUs."""
 
 import re
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from docker.types import DeviceRequest
 
-from gpumatrix.gpus import Gpu
+from gpumatrix.machine.gpus import Gpu
 from gpumatrix.runtime import nvidia
 from gpumatrix.runtime.base import Bind
 
@@ -49,6 +50,16 @@ def ways(gpus: Sequence[Gpu], daemon: Mapping[str, Any], library_path: str) -> I
     access = nvidia.direct_access(gpus)
     env = _NO_OTHERS | {"LD_LIBRARY_PATH": nvidia.library_path(library_path)}
     yield Way(DIRECT, env, None, access.devices, access.binds)
+
+
+def expected_way(gpus: Sequence[Gpu], daemon: Mapping[str, Any]) -> str:
+    """As far as that shows without starting a container."""
+    if "nvidia" in daemon.get("Runtimes", {}) or shutil.which("nvidia-container-runtime-hook"):
+        return f"containers get GPUs through {TOOLKIT}"
+    if any(each["ID"].startswith("nvidia.com/gpu=GPU-") for each in daemon.get("DiscoveredDevices") or []):
+        return f"containers get GPUs through {CDI}"
+    nvidia.direct_access(gpus)
+    return f"has no NVIDIA Container Toolkit; containers get GPUs through {DIRECT}"
 
 
 def is_not_offered(way: Way, error: str) -> bool:

@@ -9,8 +9,8 @@ from docker.errors import DockerException
 
 import docker
 from gpumatrix.errors import Unavailable
-from gpumatrix.paths import PACKAGE, cache, digest
 from gpumatrix.runtime.base import Bind
+from gpumatrix.store.paths import PACKAGE, cache, digest
 
 LIBRARY = Path("/opt/gpumatrix-supervisor")
 

@@ -1,4 +1,4 @@
-"""What a container needs of the host's NVIDIA driver, and what to do when that fails. It knows no container engine."""
+"""What a container needs of the host's NVIDIA driver. It knows no container engine."""
 
 import os
 import platform
@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpumatrix.errors import Unavailable, find_remedy
-from gpumatrix.gpus import Gpu, address, discover
+from gpumatrix.errors import Unavailable
+from gpumatrix.machine.gpus import Gpu, address, discover
 from gpumatrix.runtime.base import Bind
 
 DEVICES = Path("/dev")
@@ -29,21 +29,6 @@ _CACHE_ENTRY = re.compile(r"^\s+(\S+) \(([^)]*)\) => (.+)$", re.MULTILINE)
 _ARCHITECTURES = {"x86_64": "x86-64", "aarch64": "AArch64"}  # as ldconfig spells them
 _OTHER_WAYS = "install the NVIDIA Container Toolkit, or use --runtime host"
 
-_REMEDIES = {
-    r"unsatisfied condition|update your driver": "the NVIDIA driver is too old for this image: update it, or use an "
-    "image with an older CUDA",
-    r"version mismatch": "the NVIDIA driver was updated, and its old kernel module is still loaded: reboot the host",
-    r"driver not loaded": "the NVIDIA kernel module is not loaded: check `nvidia-smi` on the host",
-    r"load library failed|libnvidia-ml\.so": "the daemon cannot find the NVIDIA driver: use one that runs on this "
-    "host itself, not in a VM or a snap",
-    r"unknown device": "the daemon does not know this GPU: compare `nvidia-smi -L` with CUDA_VISIBLE_DEVICES",
-    r"bpf_prog_query|devices\.allow": "a rootless daemon needs `nvidia-ctk config --in-place --set "
-    "nvidia-container-cli.no-cgroups`",
-    r"NVML: Unknown Error": "`systemctl daemon-reload` can take the GPUs from a running container: run again, and "
-    "to prevent it give Docker the cgroupfs driver or CDI",
-    r"NVML: Insufficient Permissions": "give your user access to /dev/nvidia*, often through the group `video`",
-}
-
 
 @dataclass(frozen=True)
 class Access:
@@ -51,11 +36,6 @@ class Access:
 
     devices: list[Path]
     binds: list[Bind]
-
-
-def driver_remedy(error: str) -> str | None:
-    """For the errors of NVML and of the NVIDIA Container Toolkit."""
-    return find_remedy(_REMEDIES, error, re.IGNORECASE)
 
 
 def direct_access(gpus: Sequence[Gpu]) -> Access:

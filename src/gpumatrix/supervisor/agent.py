@@ -40,8 +40,10 @@ class Agent:
         self.say(b"0 alive\n")
         while self.listening or self.children:
             poll = select.poll()
-            for fd in [*self.children, *([0] if self.listening else [])]:
+            for fd in self.children:
                 poll.register(fd, select.POLLIN)
+            if self.listening:
+                poll.register(0, select.POLLIN)
             ready = poll.poll(HEARTBEAT * 1000)
             for fd, _ in ready:
                 if fd:
@@ -67,15 +69,21 @@ class Agent:
     def take_requests(self) -> None:
         if not (data := os.read(0, 1 << 16)):
             self.wind_up()
-        for line in self.requests.feed(data) if self.listening else ():
+        if not self.listening:
+            return
+        for line in self.requests.feed(data):
             job, _, request = line.partition(b" ")
-            if not request.startswith(b"stop"):
+            verb, _, reason = request.partition(b" ")
+            if verb == b"stop":
+                self.stop(job, reason)
+            else:
                 self.start(job, request)
-                continue
-            for child in self.children.values():
-                if child.job == job:
-                    with suppress(BrokenPipeError):
-                        os.write(child.stdin, request[5:])
+
+    def stop(self, job: bytes, reason: bytes) -> None:
+        for child in self.children.values():
+            if child.job == job:
+                with suppress(BrokenPipeError):
+                    os.write(child.stdin, reason)
 
     def start(self, job: bytes, request: bytes) -> None:
         (their_stdin, stdin), (events, their_stdout) = os.pipe(), os.pipe()
@@ -105,7 +113,8 @@ class Agent:
         os.close(fd)
         if self.listening:
             os.close(child.stdin)
-        if os.waitpid(child.pid, 0)[1]:
+        _, status = os.waitpid(child.pid, 0)
+        if status:
             # A supervisor that was killed leaves its ranks to us.
             living = [each.pid for each in self.children.values()]
             processes.send(processes.descendants(os.getpid(), spare=living), signal.SIGKILL)

@@ -10,8 +10,10 @@ from __future__ import annotations
 import re
 from typing import Callable, Iterator
 
-from .protocol import Event, shorten
+from .events import Acquitted, Problem, TestEnded, TestEvent, TestOutcome, TestsEnded, TestsStarted, TestStarted
+from .protocol import shorten
 
+MOST_PROBLEMS = 5  # of one test
 _FAILURE = re.compile(
     r"(Expected equality of these values:|Expected: |Value of: |Failed(\n|$)|The difference between |Death test: "
     r"|(Unknown )?C\+\+ exception |Actual function call count |\s*(Unexpected|Uninteresting) mock function call"
@@ -22,13 +24,24 @@ _ESCAPE = re.compile(rb"%([0-9A-Fa-f]{2})")
 
 
 def _fields(line: bytes) -> dict[str, str]:
-    pairs = (field.partition(b"=") for field in line.split(b"&"))
-    return {
-        name.decode(errors="replace"): _ESCAPE.sub(lambda code: bytes([int(code[1], 16)]), value).decode(
-            errors="backslashreplace"
-        )
-        for name, _, value in pairs
-    }
+    fields = {}
+    for field in line.split(b"&"):
+        name, _, escaped = field.partition(b"=")
+        value = _ESCAPE.sub(lambda code: bytes([int(code[1], 16)]), escaped)
+        fields[name.decode(errors="replace")] = value.decode(errors="backslashreplace")
+    return fields
+
+
+def _problem(test: str | None, message: str) -> Problem:
+    return Problem(event="problem", cause="assertion", test=test, message=message)
+
+
+def _is_failure(message: str, code: str) -> bool:
+    """`code` is the source line that the message came from, if that could be read."""
+    skips, asserts = "GTEST_SKIP" in code, bool(_ASSERTION.search(code))
+    if skips != asserts:
+        return asserts
+    return bool(_FAILURE.match(message))
 
 
 class GtestStream:
@@ -37,66 +50,79 @@ class GtestStream:
         self.suite = ""
         self.test: str | None = None
         self.problems = 0  # in this test
-        self.unclear: Event | None = None  # this test's message, if it may be a skip's
-        self.doubts: list[Event] = []  # those of this suite's tests
+        self.unclear: Problem | None = None  # this test's message, if it may be a skip's
+        self.doubts: list[Problem] = []  # those of this suite's tests
         self.blamed: list[str | None] = []  # this suite's tests that we called failed
         self.any_failed = False
 
-    def feed(self, line: bytes) -> Iterator[Event]:
+    def feed(self, line: bytes) -> Iterator[TestEvent]:
         fields = _fields(line)
         event, passed = fields.get("event"), fields.get("passed") == "1"
         if event == "TestProgramStart":
-            yield {"event": "tests-started"}
+            yield TestsStarted(event="tests-started")
         elif event == "TestCaseStart":
             self.suite, self.doubts, self.blamed = fields.get("name", ""), [], []
         elif event == "TestStart":
             self.test, self.problems, self.unclear = f"{self.suite}.{fields.get('name')}", 0, None
-            yield {"event": "test-started", "test": self.test}
+            yield TestStarted(event="test-started", test=self.test)
         elif event == "TestPartResult":
             yield from self._message(fields)
         elif event == "TestEnd":
-            yield self._test_ended(passed, fields.get("elapsed_time", ""))
+            yield from self._test_ended(passed, fields.get("elapsed_time", ""))
         elif event == "TestCaseEnd":
             yield from self._suite_ended(passed)
         elif event == "TestProgramEnd":
-            if not passed and not self.any_failed:
-                yield self._blame(self.unclear or {"test": None, "message": "gtest failed outside any test"})
-            yield {"event": "tests-ended"}
+            yield from self._program_ended(passed)
 
-    def _message(self, fields: dict[str, str]) -> Iterator[Event]:
-        message, line = fields.get("message", ""), fields.get("line", "")
+    def _message(self, fields: dict[str, str]) -> Iterator[Problem]:
+        message, file, line = fields.get("message", ""), fields.get("file", ""), fields.get("line", "")
         if message.startswith("Succeeded"):
             return
-        details = {"test": self.test, "message": shorten(message.strip()), "file": fields.get("file") or None}
-        problem = {**details, "line": int(line) if line.isdigit() else None}
-        code = self.source_line(fields.get("file", ""), int(line)) if line.isdigit() else ""
-        skips, asserts = "GTEST_SKIP" in code, _ASSERTION.search(code)
-        if not (asserts if bool(asserts) != skips else _FAILURE.match(message)):
+        problem = _problem(self.test, shorten(message.strip()))
+        problem["file"] = file or None
+        problem["line"] = int(line) if line.isdigit() else None
+        code = self.source_line(file, int(line)) if line.isdigit() else ""
+        if not _is_failure(message, code):
             self.unclear = self.unclear or problem
-        elif self.problems < 5:
+        elif self.problems < MOST_PROBLEMS:
             self.problems += 1
             yield self._blame(problem)
 
-    def _blame(self, problem: Event) -> Event:
+    def _blame(self, problem: Problem) -> Problem:
         self.blamed.append(problem["test"])
         self.any_failed = True
-        return {"event": "problem", "cause": "assertion", **problem}
+        return problem
 
-    def _test_ended(self, passed: bool, elapsed: str) -> Event:
-        outcome = "passed" if passed else "failed" if self.problems else "skipped"
-        unclear = self.unclear or {"test": self.test, "message": ""}
-        if outcome == "skipped":
-            self.doubts.append(unclear)
+    def _test_ended(self, passed: bool, elapsed: str) -> Iterator[TestEnded]:
+        if self.test is None:
+            return  # a forked child has ended it already
+        outcome: TestOutcome = "passed" if passed else "failed"
+        message = ""
+        if not passed and not self.problems:
+            doubt = self.unclear or _problem(self.test, "")
+            self.doubts.append(doubt)
+            outcome, message = "skipped", doubt["message"]
+        milliseconds = elapsed[: -len("ms")]
+        seconds = int(milliseconds) / 1000 if milliseconds.isdigit() else 0
         test, self.test, self.problems, self.unclear = self.test, None, 0, None
-        seconds = int(elapsed[:-2]) / 1000 if elapsed[:-2].isdigit() else 0
-        message = unclear["message"] if outcome == "skipped" else ""
-        return {"event": "test-ended", "test": test, "outcome": outcome, "seconds": seconds, "message": message}
+        yield TestEnded(event="test-ended", test=test, outcome=outcome, seconds=seconds, message=message)
 
-    def _suite_ended(self, passed: bool) -> Iterator[Event]:
+    def _suite_ended(self, passed: bool) -> Iterator[Acquitted | Problem]:
         if passed:
-            yield from ({"event": "acquitted", "test": test} for test in self.blamed)
+            yield from (Acquitted(event="acquitted", test=test) for test in self.blamed)
         elif not self.blamed:
-            # Something here failed. If we pick a skip by mistake, the rank's XML report corrects us.
-            outside = self.unclear or {"test": None, "message": f"the set-up or teardown of {self.suite} failed"}
-            yield self._blame(self.doubts[-1] if self.doubts and not self.unclear else outside)
+            yield self._blame(self._suspect())
         self.unclear = None
+
+    def _suspect(self) -> Problem:
+        """Something in the suite failed. If we pick a skip by mistake, the rank's XML report corrects us."""
+        if self.unclear:
+            return self.unclear
+        if self.doubts:
+            return self.doubts[-1]
+        return _problem(None, f"the set-up or teardown of {self.suite} failed")
+
+    def _program_ended(self, passed: bool) -> Iterator[Problem | TestsEnded]:
+        if not passed and not self.any_failed:
+            yield self._blame(self.unclear or _problem(None, "gtest failed outside any test"))
+        yield TestsEnded(event="tests-ended")

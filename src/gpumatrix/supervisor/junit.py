@@ -6,13 +6,14 @@ import codecs
 import re
 from typing import Any, Iterator
 
-from .protocol import Event, shorten
+from .events import CaseReported, ReportEvent, ReportRead, TestOutcome
+from .protocol import shorten
 
 _FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|&#(?:x0*1?[0-8B-F]|0*(?:[0-8]|1[124-9]|2\\d|3[01]));")
 _ALLOWED = {"&#x0D;", "&#xD;"}
 
 
-def read_report(path: str) -> Iterator[Event]:
+def read_report(path: str) -> Iterator[ReportEvent]:
     """One `case` for each test, then `report`, which has an `error` unless the file was whole."""
     from xml.etree.ElementTree import ParseError, XMLPullParser
 
@@ -26,32 +27,44 @@ def read_report(path: str) -> Iterator[Event]:
                     if element.tag == "testcase":
                         yield _case(element)
                         element.clear()
-                    elif element.tag == "testsuite" and element.findall("error") + element.findall("failure"):
+                    elif element.tag == "testsuite" and _failures(element):
                         yield _case(element)  # its set-up failed
         parser.close()
     except FileNotFoundError:
-        yield {"event": "report", "error": "wrote no report"}
+        yield ReportRead(event="report", error="wrote no report")
     except (OSError, ParseError) as error:
-        yield {"event": "report", "error": f"left a report that is not whole ({error})"}
+        yield ReportRead(event="report", error=f"left a report that is not whole ({error})")
     else:
-        yield {"event": "report", "error": None}
+        yield ReportRead(event="report", error=None)
 
 
-def _case(element: Any) -> Event:
-    failures = element.findall("failure") + element.findall("error")
-    skips = element.findall("skipped")
-    not_run = element.get("status") in ("notrun", "disabled") or element.get("result") in ("skipped", "suppressed")
-    failed = failures or element.get("status") in ("fail", "failed")
+def _case(element: Any) -> CaseReported:
     suite, name = element.get("classname", ""), element.get("name", "")
+    reasons = _failures(element) or element.findall("skipped")
+    return CaseReported(
+        event="case",
+        test=f"{suite}.{name}" if suite and suite != name else name,
+        outcome=_outcome(element),
+        seconds=_seconds(element),
+        message=shorten("\n".join((each.text or each.get("message", "")).strip() for each in reasons)),
+        properties={each.get("name", ""): each.get("value", "")[:200] for each in element.findall("*/property")},
+    )
+
+
+def _failures(element: Any) -> list[Any]:
+    return [*element.findall("failure"), *element.findall("error")]
+
+
+def _outcome(element: Any) -> TestOutcome:
+    if _failures(element) or element.get("status") in ("fail", "failed"):
+        return "failed"
+    not_run = element.get("status") in ("notrun", "disabled") or element.get("result") in ("skipped", "suppressed")
+    return "skipped" if not_run or element.findall("skipped") else "passed"
+
+
+def _seconds(element: Any) -> float:
     try:
         seconds = float(element.get("time", 0))
     except ValueError:
-        seconds = 0
-    return {
-        "event": "case",
-        "test": f"{suite}.{name}" if suite and suite != name else name,
-        "outcome": "failed" if failed else "skipped" if skips or not_run else "passed",
-        "seconds": seconds if 0 <= seconds < 1e9 else 0,
-        "message": shorten("\n".join((each.text or each.get("message", "")).strip() for each in failures or skips)),
-        "properties": {each.get("name", ""): each.get("value", "")[:200] for each in element.findall("*/property")},
-    }
+        return 0
+    return seconds if 0 <= seconds < 1e9 else 0

@@ -9,6 +9,7 @@ from collections import deque
 from contextlib import suppress
 from typing import BinaryIO, Callable
 
+from .events import Sign
 from .protocol import Watch
 
 HEAD = 4 << 20
@@ -20,7 +21,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 class Log:
-    def __init__(self, path: str, watch: Watch, secrets: list[str], on_seen: Callable[[str, str], None]) -> None:
+    def __init__(self, path: str, watch: Watch, secrets: list[str], on_seen: Callable[[Sign, str], None]) -> None:
         self.path = path
         self._words = {name: [word.encode() for word in words] for name, (_, words) in watch.items()}
         # A leading .* finds nothing more, and makes the search of a long line quadratic.
@@ -40,8 +41,9 @@ class Log:
             data = data.replace(secret, b"***")
         cut = len(data) if last else data.rfind(b"\n") + 1
         overlong = len(data) - cut > LONGEST_LINE
-        if new := data if overlong else data[:cut]:
-            # With the lines before: Open MPI breaks its sentences over lines, and may write them one by one.
+        new = data if overlong else data[:cut]
+        if new:
+            # With the lines before: a launcher breaks its sentences over lines, and may write them one by one.
             before = self._recent.partition(b"\n")[2] if len(self._recent) == OVERLAP else self._recent
             self._search(before + new)
         if overlong:
@@ -76,7 +78,8 @@ class Log:
             if found := self._watch[name].search(text):
                 del self._watch[name]
                 line_start = max(text.rfind("\n", 0, found.start()) + 1, found.start() - 200)
-                self._on_seen(name, (text[line_start : found.end()] + text[found.end() :][:200].split("\n")[0])[:600])
+                line_end = text[found.end() : found.end() + 200].partition("\n")[0]
+                self._on_seen(name, (text[line_start : found.end()] + line_end)[:600])
 
     def _store(self, data: bytes) -> None:
         if not self._tails and self._head.tell() < HEAD:

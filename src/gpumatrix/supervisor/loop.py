@@ -54,6 +54,11 @@ class Loop:
         server.listen(4096)
         self._add(server.fileno(), handle)
 
+    def listen_at(self, path: str, on_connection: Callable[[], Reader]) -> None:
+        server = socket.socket(socket.AF_UNIX)
+        server.bind(path)
+        self.listen(server, on_connection)
+
     def run_once(self, seconds: float) -> bool:
         """Waits for input and handles it; says whether there was any."""
         ready = [fd for fd, _ in self._poll.poll(max(0, seconds) * 1000)]

@@ -1,4 +1,4 @@
-"""Prints, as JSON, what an environment holds. Run as a script by that environment's own Python."""
+"""Prints, as JSON, what an environment holds. That environment's own Python runs it."""
 
 from __future__ import annotations
 
@@ -10,51 +10,56 @@ import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
+from typing import TypedDict
 
+from .launchers import DEFAULT, LAUNCHERS, Launcher
+from .protocol import Mpi
+
+# The command that prints a tool's version, and the pattern that finds it.
 VERSIONS = {
-    "mpi": (["mpirun", "--version"], r"Open (?:MPI|RTE)\) (\S+)"),
+    "mpi": ([DEFAULT.program, "--version"], "|".join(each.version_pattern for each in LAUNCHERS.values())),
     "cuda": (["nvcc", "--version"], r"release [\d.]+, V(\S+)"),
     "ucx": (["ucx_info", "-v"], r"[Vv]ersion[:=] ?(\d\S*)"),
     "c++": ([os.environ.get("CXX") or "c++", "--version"], r"(\d+\.\d+\.\d+)"),
     "cmake": (["cmake", "--version"], r"version (\S+)"),
 }
+UNKNOWN = "unknown"  # the version of a tool that is there, but answers in a way that we do not know
+
+
+class Facts(TypedDict):
+    tools: dict[str, str]  # versions
+    launcher: str  # the name of the one that the environment has; without any, that of the default
+    mpi: Mpi
+    packages: dict[str, str]
+    limits: dict[str, str]
+    missing: list[str]  # of the Python modules that were asked about
 
 
 def tools() -> dict[str, str]:
+    return _versions(_ask_tools())
+
+
+def _ask_tools() -> dict[str, str]:
+    """What each says of its version. They run side by side."""
     running = {
         name: subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         for name, (argv, _) in VERSIONS.items()
         if shutil.which(argv[0])
     }
-    found = {"python": sys.version.split()[0]}
-    for name, process in running.items():
-        version = re.search(VERSIONS[name][1], process.communicate()[0].decode(errors="replace"))
-        found[name] = version[1] if version else "unknown"
-    return found
+    return {name: process.communicate()[0].decode(errors="replace") for name, process in running.items()}
 
 
-def open_mpi() -> dict[str, object]:
-    """As protocol.Mpi describes it."""
-    mpirun = shutil.which("mpirun")
-    ompi_info = mpirun and shutil.which("ompi_info", path=os.path.dirname(mpirun))
-    variables = {name: value for name, value in os.environ.items() if name.startswith(("OMPI_MCA_", "PRTE_MCA_"))}
-    info = ""
-    if ompi_info:
-        # Without the variables and the user's file, so that the installation's own file shows.
-        env = {name: value for name, value in os.environ.items() if name not in variables}
-        env["HOME"] = "/nonexistent"
-        argv = [ompi_info, "--parsable", "--all"]
-        info = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace").stdout
-    values = dict(re.findall(r'^mca:\w+:\w+:param:(\w+):value:"?(.*?)"?$', info, re.MULTILINE))
-    from_file = re.findall(r"^mca:\w+:\w+:param:(\w+):source:file", info, re.MULTILINE)
-    components = re.findall(r"^mca:(pml|btl):(\w+):version:", info, re.MULTILINE)
-    return {
-        "mpirun": mpirun,
-        "cuda": values.get("mpi_built_with_cuda_support") == "true",
-        "components": sorted({f"{framework}/{name}" for framework, name in components}),
-        "variables": variables,
-        "file": {f"OMPI_MCA_{name}": values[name] for name in from_file if name in values},
-    }
+def _versions(answers: dict[str, str]) -> dict[str, str]:
+    versions = {"python": sys.version.split()[0]}
+    for name, answer in answers.items():
+        _, pattern = VERSIONS[name]
+        found = re.search(pattern, answer)
+        versions[name] = next(filter(None, found.groups())) if found else UNKNOWN
+    return versions
+
+
+def _launcher(answer: str) -> Launcher:
+    return next((each for each in LAUNCHERS.values() if re.search(each.version_pattern, answer)), DEFAULT)
 
 
 def packages() -> dict[str, str]:
@@ -79,8 +84,17 @@ def has_module(name: str) -> bool:
         return False
 
 
-if __name__ == "__main__":
-    del sys.path[0]  # the modules beside this script, or in the working folder, are not the environment's
-    missing = [name for name in sys.argv[1:] if not has_module(name)]
-    facts = {"tools": tools(), "mpi": open_mpi(), "packages": packages(), "limits": limits(), "missing": missing}
+def main() -> None:
+    """Its arguments are the names of Python modules to look for."""
+    del sys.path[0]  # where gpumatrix lies, which is not the environment's
+    answers = _ask_tools()
+    launcher = _launcher(answers.get("mpi", ""))
+    facts = Facts(
+        tools=_versions(answers),
+        launcher=launcher.name,
+        mpi=launcher.inspect(),
+        packages=packages(),
+        limits=limits(),
+        missing=[name for name in sys.argv[1:] if not has_module(name)],
+    )
     print(json.dumps(facts))

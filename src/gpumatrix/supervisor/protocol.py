@@ -7,20 +7,23 @@ import os
 import time
 import zlib
 from contextlib import suppress
-from typing import Any, Dict, List, Tuple, TypedDict
+from typing import Any, List, Mapping, Tuple, TypedDict
 
-Event = Dict[str, Any]
-Watch = Dict[str, Tuple[str, List[str]]]  # by name: a regular expression, and words of which a match holds one
+from .events import End, Event, ReportEvent, Sign, TestEvent
+
+# A regular expression for each sign, with words of which a match holds one: looking for those is many times quicker.
+Watch = Mapping[Sign, Tuple[str, List[str]]]
+STEP = "step"  # the kind of a job that is no launch
 MAX_MESSAGE = 8000
 
 
 class Mpi(TypedDict):
-    """What the probe found of an environment's Open MPI."""
+    """What the probe found of an environment's MPI."""
 
     mpirun: str | None  # its path
     cuda: bool  # it was built with CUDA support
     components: list[str]  # such as pml/ucx; empty where nothing is known
-    variables: dict[str, str]  # the environment's own OMPI_MCA_* and PRTE_MCA_*
+    variables: dict[str, str]  # the settings that the environment's own variables make
     file: dict[str, str]  # what its parameter file sets, as such variables
 
 
@@ -28,25 +31,25 @@ UNKNOWN_MPI = Mpi(mpirun=None, cuda=False, components=[], variables={}, file={})
 
 
 class Job(TypedDict):
-    kind: str  # gtest, pytest or command: a launch; step: anything else
+    kind: str  # a launch's framework, or STEP
     argv: list[str]  # the program, or
     shell: str | None  # a shell command
     cwd: str
     env: dict[str, str]
     unset: list[str]  # globs over the environment's own variables
     path: list[str]  # folders to put in front of PATH
-    ranks: int  # 0: no mpirun
+    launcher: str | None  # a name in launchers.LAUNCHERS; None: the job gets none of its settings
+    ranks: int  # 0: the program is started directly
     mpirun_args: list[str]
     mpi_version: str
     mpi: Mpi
-    without_mpi: bool  # it gets none of our MPI settings
     on_gpu: bool
     shares_gpu: bool  # NCCL is to accept several ranks on one GPU
     timeout: float
     log: str  # a step's log file; a launch's folder
     watch: Watch
     junit: list[str]
-    skip: dict[str, str]  # pytest cases to skip: reasons by regular expression
+    skip: dict[str, str]  # tests for the framework's listener to skip: reasons by regular expression
     secrets: list[str]
     holds: list[tuple[str, bool]]  # lock files to hold until the last process is gone, and whether alone
 
@@ -71,7 +74,15 @@ class Emitter:
         self._pending: list[bytes] = []
         self.start = time.monotonic()
 
+    def send(self, event: Event) -> None:
+        self(**event)
+
+    def relay(self, event: TestEvent | ReportEvent, rank: int | None) -> None:
+        details: dict[str, Any] = {**event, "rank": rank}
+        self(**details)
+
     def __call__(self, event: str, **details: Any) -> None:
+        """Unchecked: `send` and `relay` take only what events.py defines."""
         line = json.dumps({"event": event, "t": round(time.monotonic() - self.start, 3), **details}).encode() + b"\n"
         self._checksum = zlib.crc32(line, self._checksum)
         self._pending.append(line)
@@ -84,7 +95,7 @@ class Emitter:
             write_all(self._fd, data)
 
     def finish(self) -> None:
-        self._pending.append(json.dumps({"event": "end", "checksum": self._checksum}).encode() + b"\n")
+        self._pending.append(json.dumps(End(event="end", checksum=self._checksum)).encode() + b"\n")
         self.flush()
 
 

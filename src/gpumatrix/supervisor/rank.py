@@ -33,8 +33,9 @@ def become_rank(argv: list[str], env: dict[str, str], output: str, supervisor: i
         os.write(2, os.fsencode(f"gpumatrix: cannot start {argv[0]}: {error.strerror}\n"))
 
 
-def main(folder: str, under_mpirun: bool) -> None:
-    rank = int(os.environ["OMPI_COMM_WORLD_RANK"]) if under_mpirun else 0
+def main(folder: str, rank_variable: str) -> None:
+    """`rank_variable` is the launcher's; it is empty where there is none."""
+    rank = int(os.environ[rank_variable]) if rank_variable else 0
     with open(f"{folder}/start-{rank}", "rb") as file:
         start = marshal.load(file)
     control = _socket.socket(_socket.AF_UNIX)
@@ -54,9 +55,9 @@ def main(folder: str, under_mpirun: bool) -> None:
     while True:
         info = signal.sigwaitinfo({signal.SIGCHLD, *ENDING})
         # mpirun signals our whole process group, and the lower number comes first: we hear of it before SIGCHLD.
-        if info.si_signo != signal.SIGCHLD and info.si_pid == launcher:
-            tell("rank-taken-down")
         if info.si_signo != signal.SIGCHLD:
+            if info.si_pid == launcher:
+                tell("rank-taken-down")
             continue
         pid, status = os.waitpid(child, os.WNOHANG)
         if pid:
@@ -66,5 +67,5 @@ def main(folder: str, under_mpirun: bool) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2] == "mpirun")
+    main(*sys.argv[1:])
     os._exit(0)

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import glob
 import json
-import linecache
 import marshal
 import os
 import socket
 import sys
 import tty
-from contextlib import suppress
+from functools import partial
 from typing import Callable
 
-from . import processes, stacks
-from .gtest_stream import GtestStream
+from . import processes
+from .events import LauncherEnded, RankEnded, RankStarted, RankTakenDown, ReportRead
 from .junit import read_report
+from .launchers import LAUNCHERS
+from .listeners import LISTENERS, Additions, Listening
 from .loop import Loop, Reader, by_line
-from .protocol import Emitter, Event, Job
+from .protocol import Emitter, Job
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 
@@ -27,23 +28,25 @@ class Ranks:
         self.job, self.scratch, self.loop, self.emit = job, scratch, loop, emit
         self.count = job["ranks"] or 1
         self.wrappers: dict[int, int] = {}  # rank by pid
-        self.endings: list[Event] = []
+        self.endings: list[RankTakenDown | RankEnded | LauncherEnded] = []  # not yet announced
         self.old_reports: dict[str, dict[str, int]] = {}
+        self._reports: dict[int, str] = {}  # where each rank was told to write its own
 
     def wrap(self, argv: list[str], env: dict[str, str], output: Callable[[int], Reader]) -> list[str]:
-        """The command for mpirun, which starts `argv` with each rank's own settings."""
+        """The command for the launcher, which starts `argv` with each rank's own settings."""
         self.old_reports = self._junit_files()
-        self._listen("control", self._control)
+        self.loop.listen_at(f"{self.scratch}/control", self._control)
         port = _free_port()
         for rank in range(self.count):
-            arguments, variables = self._reporting(rank, env)
+            arguments, variables = self._listen_to(rank, env)
             if self.job["ranks"]:
                 variables.update(self._distributed(rank, port))
             start = (argv + arguments, variables, self._terminal(rank, output(rank)), os.getpid())
             with open(f"{self.scratch}/start-{rank}", "wb") as file:
                 marshal.dump(start, file)
-        mode = "mpirun" if self.job["ranks"] else "direct"
-        return [sys.executable, "-I", "-S", f"{HERE}/rank.py", self.scratch, mode]
+        launcher = self.job["launcher"]
+        rank_variable = LAUNCHERS[launcher].rank_variable if launcher and self.job["ranks"] else ""
+        return [sys.executable, "-I", "-S", f"{HERE}/rank.py", self.scratch, rank_variable]
 
     def announce_endings(self) -> None:
         """What any rank said before an ending is passed on before it, so that the first failure comes first."""
@@ -51,7 +54,7 @@ class Ranks:
             endings, self.endings = self.endings, []
             self.loop.drain(rounds=8)
             for ending in endings:
-                self.emit(**ending)
+                self.emit.send(ending)
 
     def processes(self) -> dict[int, int | None]:
         """Every process of the launch but our wrappers, with its rank if it is or descends from one."""
@@ -61,17 +64,16 @@ class Ranks:
         return {pid: rank for pid, rank in found.items() if pid not in self.wrappers}
 
     def read_reports(self) -> None:
-        reports: list[tuple[int | None, str]] = []
-        if self.job["kind"] in ("gtest", "pytest"):
-            reports = [(rank, f"{self.scratch}/report-{rank}.xml") for rank in range(self.count)]
+        reports: list[tuple[int | None, str]] = list(self._reports.items())
         for pattern, files in self._junit_files().items():
-            fresh = [path for path, state in files.items() if self.old_reports.get(pattern, files).get(path) != state]
-            reports += [(None, path) for path in sorted(fresh)]
+            before = self.old_reports.get(pattern, files)
+            fresh = sorted(path for path, changed in files.items() if before.get(path) != changed)
+            reports += [(None, path) for path in fresh]
             if not fresh:
-                self.emit("report", rank=None, error=f"wrote no report at {pattern}")
+                self.emit.send(ReportRead(event="report", rank=None, error=f"wrote no report at {pattern}"))
         for rank, path in reports:
             for event in read_report(path):
-                self.emit(rank=rank, **event)
+                self.emit.relay(event, rank)
 
     def _junit_files(self) -> dict[str, dict[str, int]]:
         """With their change times, so that an earlier run's report is never judged."""
@@ -80,31 +82,13 @@ class Ranks:
             for pattern in self.job["junit"]
         }
 
-    def _reporting(self, rank: int, env: dict[str, str]) -> tuple[list[str], dict[str, str]]:
-        report = f"{self.scratch}/report-{rank}.xml"
-        if self.job["kind"] == "gtest":
-            server = socket.socket()
-            server.bind(("127.0.0.1", 0))
-            self.loop.listen(server, lambda: self._gtest(rank))
-            return [f"--gtest_output=xml:{report}", f"--gtest_stream_result_to=127.0.0.1:{server.getsockname()[1]}"], {}
-        if self.job["kind"] != "pytest":
-            return [], {}
-        address = self._listen(f"pytest-{rank}", lambda: by_line(lambda line: self._pytest(rank, line)))
-        settings = {
-            "socket": address,
-            "scratch": self.scratch,
-            "supervisor": os.getpid(),
-            "signal": stacks.PYTHON_SIGNAL,
-            "skip": self.job["skip"],
-        }
-        variables = {
-            "GPUMATRIX_PYTEST": json.dumps(settings),
-            "PYTHONPATH": os.pathsep.join(filter(None, (env.get("PYTHONPATH"), f"{HERE}/plugin"))),
-        }
-        return [
-            *("-p", "gpumatrix_pytest", "-o", f"cache_dir={self.scratch}/cache-{rank}", "-o", "junit_family=legacy"),
-            *(f"--junitxml={report}", f"--basetemp={self.scratch}/t{rank}"),
-        ], variables
+    def _listen_to(self, rank: int, env: dict[str, str]) -> Additions:
+        listen = LISTENERS.get(self.job["kind"])
+        if not listen:
+            return Additions([], {})
+        report = self._reports[rank] = f"{self.scratch}/report-{rank}.xml"
+        tell = partial(self.emit.relay, rank=rank)
+        return listen(Listening(self.job, rank, env, self.scratch, report, self.loop, tell))
 
     def _distributed(self, rank: int, port: int) -> dict[str, str]:
         variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": self.count, "LOCAL_WORLD_SIZE": self.count}
@@ -128,45 +112,24 @@ class Ranks:
         self.loop.read(ours, reader)
         return path
 
-    def _listen(self, name: str, on_connection: Callable[[], Reader]) -> str:
-        server = socket.socket(socket.AF_UNIX)
-        server.bind(f"{self.scratch}/{name}")
-        self.loop.listen(server, on_connection)
-        return f"{self.scratch}/{name}"
-
-    def _gtest(self, rank: int) -> Reader:
-        stream = GtestStream(self._source_line)
-
-        def on_line(line: bytes) -> None:
-            for event in stream.feed(line):
-                self.emit(rank=rank, **event)
-
-        return by_line(on_line)
-
-    def _source_line(self, file: str, line: int) -> str:
-        with suppress(SyntaxError, ValueError):  # not UTF-8
-            return linecache.getline(os.path.join(self.job["cwd"], file), line)
-        return ""
-
-    def _pytest(self, rank: int, line: bytes) -> None:
-        with suppress(ValueError):  # a rank may die in the middle of a line
-            self.emit(rank=rank, **json.loads(line))
-
     def _control(self) -> Reader:
-        last: Event = {}
+        """Reads what one rank's wrapper says."""
+        running: int | None = None  # its rank, from its start until its end
 
         def on_line(line: bytes) -> None:
-            last.clear()
-            last.update(json.loads(line))
-            if last["event"] == "rank-started":
-                self.wrappers[last["wrapper"]] = last["rank"]
-                self.emit("rank-started", rank=last["rank"])
-            else:
-                self.endings.append(dict(last))
+            nonlocal running
+            said = json.loads(line)
+            if said["event"] == "rank-started":
+                running = self.wrappers[said["wrapper"]] = said["rank"]
+                self.emit.send(RankStarted(event="rank-started", rank=said["rank"]))
+                return
+            self.endings.append(said)
+            if said["event"] == "rank-ended":
+                running = None
 
         def on_end() -> None:
-            if last and last["event"] != "rank-ended":
-                self.endings.append({"event": "rank-ended", "rank": last["rank"], "status": None})
+            if running is not None:
+                self.endings.append(RankEnded(event="rank-ended", rank=running, status=None))
 
         return by_line(on_line, on_end)
 

@@ -9,55 +9,91 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
-from typing import Iterator
+from typing import Iterable, Iterator
 
 from . import processes, yama
-from .protocol import Event
+from .events import Note, Stack
+from .launchers import LAUNCHERS
 
 PYTHON_SIGNAL = signal.SIGRTMIN + 7  # the pytest plugin dumps its stacks on it
 MOST_PROCESSES = 64
 SECONDS = 40
-_HELPERS = {"mpirun", "mpiexec", "orterun", "orted", "prte", "prted", "prterun", "sh", "bash", "dash"}
+_HELPERS = {"sh", "bash", "dash"}.union(*(launcher.helpers for launcher in LAUNCHERS.values()))
 _THREADS = "--- all threads ---"
 _NATIVE = re.compile(r"^#\d+\s+(?:0x\w+ in )?(.+?) \([^()]*\)(?: at (\S.*:\d+)| from (\S.*))?$", re.MULTILINE)
+_LIBC_SOURCE = re.compile(r"sysdeps/|^\./nptl/")
 _FAULTHANDLER = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _DUMP_END = re.compile(r"(_run_module_as_main|<module>|\.\.\.|<no Python frame>)\n$")
 _PY_SPY = re.compile(r"^    (\S+) \((.*):(\d+)\)$", re.MULTILINE)
 
 
-def take(ranks: dict[int, int | None], scratch: str, folder: str, env: dict[str, str]) -> Iterator[Event | None]:
+def take(ranks: dict[int, int | None], scratch: str, folder: str, env: dict[str, str]) -> Iterator[Stack | Note | None]:
     """Yields an event for each stack, and None whenever the caller should wait a moment. `ranks` is by pid."""
-    programs = {pid: name for pid in ranks if (name := _program(pid)) and name not in _HELPERS}
-    pids = list(programs)[:MOST_PROCESSES]
-    listening = [pid for pid in pids if os.path.exists(f"{scratch}/python-{pid}") and _catches(pid, PYTHON_SIGNAL)]
-    processes.send(listening, PYTHON_SIGNAL)
-    dumps: list[str] = []
-    for _ in range(100):  # until each has written its outermost frame, and nothing since
-        yield None
-        before, dumps = dumps, [_read(f"{scratch}/python-{pid}") for pid in listening]
-        if dumps == before and all(_DUMP_END.search(dump[-100:]) for dump in dumps):
-            break
-    processes.send(pids, signal.SIGSTOP)  # spinning ranks would starve the debuggers
+    programs = _programs(ranks)
+    listening = [pid for pid in programs if os.path.exists(f"{scratch}/python-{pid}") and _catches(pid, PYTHON_SIGNAL)]
+    yield from _have_python_dump(listening, scratch)
+    processes.send(programs, signal.SIGSTOP)  # spinning ranks would starve the debuggers
     gdb = shutil.which("gdb", path=env["PATH"]) or shutil.which("cuda-gdb", path=env["PATH"])
-    py_spy = shutil.which("py-spy", path=env["PATH"])
-    commands = {f"{scratch}/native-{pid}": _gdb(gdb, pid) for pid in pids if gdb}
-    for pid in pids:
-        if py_spy and programs[pid].startswith("python") and pid not in listening:
-            commands[f"{scratch}/python-{pid}"] = [py_spy, "dump", "--nonblocking", "--pid", str(pid)]
+    commands = {f"{scratch}/native-{pid}": _gdb(gdb, pid) for pid in programs} if gdb else {}
+    commands.update(_py_spy_commands(programs, listening, scratch, env))
     yield from _run_all(commands, env)
+    stacks = [_collect(pid, program, ranks[pid], scratch, folder) for pid, program in programs.items()]
+    yield from filter(None, stacks)
+    if note := _why_incomplete(stacks, gdb):
+        yield Note(event="note", text=note)
+
+
+def _why_incomplete(stacks: list[Stack | None], gdb: str | None) -> str | None:
     if not gdb:
-        yield {"event": "note", "text": "gdb is not installed in this environment, so there are no native stacks"}
+        return "gdb is not installed in this environment, so there are no native stacks"
+    if all(stack and stack["native"] for stack in stacks):
+        return None
+    return f"gdb gave no stack for some process; {yama.limit() or 'it needs permission to ptrace'}"
+
+
+def _programs(pids: Iterable[int]) -> dict[int, str]:
+    """The processes whose stacks are worth taking, with their programs' names."""
+    programs: dict[int, str] = {}
     for pid in pids:
-        native, python = _read(f"{scratch}/native-{pid}"), _read(f"{scratch}/python-{pid}")
-        frames = _native_frames(native)
-        if gdb and not frames:
-            why = yama.limit() or "it needs permission to ptrace"
-            yield {"event": "note", "text": f"gdb gave no stack for some process; {why}"}
-        if native or python:
-            name = f"stack-{'worker' if ranks[pid] is None else f'rank-{ranks[pid]}'}-pid-{pid}.txt"
-            with open(f"{folder}/{name}", "w", encoding="utf-8") as file:
-                file.write(f"{programs[pid]}, pid {pid}\n\n{python}\n{native}")
-            yield {"event": "stack", "rank": ranks[pid], "file": name, "native": frames, "python": _python(python)}
+        name = _program(pid)
+        if name and name not in _HELPERS and len(programs) < MOST_PROCESSES:
+            programs[pid] = name
+    return programs
+
+
+def _have_python_dump(pids: list[int], scratch: str) -> Iterator[None]:
+    """Waits until each has written its outermost frame, and nothing since."""
+    processes.send(pids, PYTHON_SIGNAL)
+    before: list[str] = []
+    for _ in range(100):
+        yield None
+        dumps = [_read(f"{scratch}/python-{pid}") for pid in pids]
+        if dumps == before and all(_DUMP_END.search(dump[-100:]) for dump in dumps):
+            return
+        before = dumps
+
+
+def _py_spy_commands(
+    programs: dict[int, str], dumped: list[int], scratch: str, env: dict[str, str]
+) -> dict[str, list[str]]:
+    """For each Python that has not dumped its own stack, by the file for its output."""
+    py_spy = shutil.which("py-spy", path=env["PATH"])
+    if not py_spy:
+        return {}
+    pids = [pid for pid, program in programs.items() if program.startswith("python") and pid not in dumped]
+    return {f"{scratch}/python-{pid}": [py_spy, "dump", "--nonblocking", "--pid", str(pid)] for pid in pids}
+
+
+def _collect(pid: int, program: str, rank: int | None, scratch: str, folder: str) -> Stack | None:
+    """Puts a process's two stacks into one file among the results."""
+    native, python = _read(f"{scratch}/native-{pid}"), _read(f"{scratch}/python-{pid}")
+    if not native and not python:
+        return None
+    who = "worker" if rank is None else f"rank-{rank}"
+    name = f"stack-{who}-pid-{pid}.txt"
+    with open(f"{folder}/{name}", "w", encoding="utf-8") as file:
+        file.write(f"{program}, pid {pid}\n\n{python}\n{native}")
+    return Stack(event="stack", rank=rank, file=name, native=_native_frames(native), python=_python(python))
 
 
 def _program(pid: int) -> str | None:
@@ -105,14 +141,19 @@ def _run_all(commands: dict[str, list[str]], env: dict[str, str]) -> Iterator[No
 
 def _native_frames(text: str) -> list[list[str]]:
     """The main thread as [function, place], innermost first. The place is file:line where that is known."""
-    found = _NATIVE.findall(text.partition(_THREADS)[0])
-    places = ("libc" if re.search(r"sysdeps/|^\./nptl/", line) else line or library for _, line, library in found)
-    return [[frame[0][:1000], os.path.basename(place)] for frame, place in zip(found, places)]
+    main_thread, _, _ = text.partition(_THREADS)
+    frames = []
+    for function, line, library in _NATIVE.findall(main_thread):
+        place = "libc" if _LIBC_SOURCE.search(line) else line or library
+        frames.append([function[:1000], os.path.basename(place)])
+    return frames
 
 
 def _python(text: str) -> list[list[str]]:
-    # faulthandler prints the main thread last, py-spy first.
-    main = _FAULTHANDLER.findall(text.strip().rpartition("\n\n")[2])
-    frames = [[function, f"{file}:{line}"] for file, line, function in main]
-    spied = _PY_SPY.findall(text.partition("\nThread ")[2].partition("\nThread ")[0])
-    return frames or [[function, f"{file}:{line}"] for function, file, line in spied]
+    """Likewise. faulthandler prints the main thread last, py-spy first."""
+    _, _, last_thread = text.strip().rpartition("\n\n")
+    if found := _FAULTHANDLER.findall(last_thread):
+        return [[function, f"{file}:{line}"] for file, line, function in found]
+    _, _, threads = text.partition("\nThread ")
+    first_thread, _, _ = threads.partition("\nThread ")
+    return [[function, f"{file}:{line}"] for function, file, line in _PY_SPY.findall(first_thread)]

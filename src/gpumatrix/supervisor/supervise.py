@@ -14,17 +14,22 @@ import tempfile
 import time
 from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
+from typing import get_args
 
-from . import mpi, processes, stacks
+from . import processes, stacks
+from .events import WITH_STACKS, Error, LauncherEnded, LogClosed, Progress, Seen, Sign, Started, Stopping, StopReason
+from .launchers import LAUNCHERS
 from .logs import Log
 from .loop import Loop, Reader
-from .protocol import UNKNOWN_MPI, Emitter, Job
+from .protocol import STEP, UNKNOWN_MPI, Emitter, Job
 from .ranks import Ranks
 
 # `tests | tee log` must fail when the tests do. Unlike pipefail, this lets `yes | head` pass, and changes no condition.
 _CHECK_PIPELINE = """
 set -- $? "${PIPESTATUS[@]}"; [ $1 = 0 ] || exit $1
 for status; do [ $status = 0 -o $status = 141 ] || exit $status; done"""
+_BASH = shutil.which("bash")
+_STOP_REASONS: dict[bytes, StopReason] = {reason.encode(): reason for reason in get_args(StopReason)}
 
 
 def supervise(job: Job) -> None:
@@ -33,7 +38,7 @@ def supervise(job: Job) -> None:
         with ExitStack() as cleanup:
             Supervisor(job, emit, cleanup).run()
     except OSError as error:
-        emit("error", errno=error.errno, text=error.strerror or str(error), path=error.filename)
+        emit.send(Error(event="error", errno=error.errno, text=error.strerror or str(error), path=error.filename))
     emit.finish()
 
 
@@ -56,8 +61,10 @@ class Supervisor:
         self.job, self.emit, self.cleanup = job, emit, cleanup
         self.loop = Loop()
         self.logs: dict[int | None, Log] = {}  # by rank; None is the launcher's
-        self.stop_reason: str | None = None
-        self.launcher: subprocess.Popen[bytes] | None = None
+        self.stop_reason: StopReason | None = None
+        self.is_step = job["kind"] == STEP
+        self.launcher: subprocess.Popen[bytes] | None = None  # or the program itself, where it is started directly
+        self._shown, self._next_look = "", 0.0  # for a step's progress
         self.scratch = scratch_folder(cleanup, "/tmp", "/var/tmp", "/dev/shm")  # an image's /tmp may be root's alone
         self.env = self._environment(scratch_folder(cleanup, "/dev/shm", self.scratch))
         self.ranks = Ranks(job, self.scratch, self.loop, emit)
@@ -72,13 +79,15 @@ class Supervisor:
                 self._follow()
         finally:
             if not processes.end_descendants(self._reap, self._wait_come_what_may):
-                self.emit("error", errno=None, text="a process survived SIGKILL; check the GPU driver", path=None)
+                text = "a process survived SIGKILL; check the GPU driver"
+                self.emit.send(Error(event="error", errno=None, text=text, path=None))
         self.loop.drain(rounds=1000)
         self.ranks.announce_endings()
         self.ranks.read_reports()
         for rank, log in self.logs.items():
             log.close()
-            self.emit("log", rank=rank, file=os.path.basename(log.path), tail="\n".join(log.last_lines(15)))
+            tail = "\n".join(log.last_lines(15))
+            self.emit.send(LogClosed(event="log", rank=rank, file=os.path.basename(log.path), tail=tail))
 
     def _take_control(self) -> None:
         processes.adopt_orphans()
@@ -95,7 +104,7 @@ class Supervisor:
         self.loop.read(0, self._ask_to_stop)
 
     def _ask_to_stop(self, reason: bytes) -> None:
-        self.stop_reason = reason.decode() or "cancelled"
+        self.stop_reason = _STOP_REASONS.get(reason, "cancelled")
 
     def _hold_locks(self) -> None:
         """A killed run loses its own locks at once. These keep the next run out until our processes are gone."""
@@ -114,11 +123,12 @@ class Supervisor:
         env.update(TMPDIR=self.scratch)
         env.update(job["env"])
         env["PATH"] = os.pathsep.join([*job["path"], env.get("PATH", os.defpath)])
-        if job["without_mpi"]:
+        if not job["launcher"]:
             return env
-        if shutil.which("mpirun", path=env["PATH"]) != job["mpi"]["mpirun"]:  # the project brings its own
+        launcher = LAUNCHERS[job["launcher"]]
+        if shutil.which(launcher.program, path=env["PATH"]) != job["mpi"]["mpirun"]:  # the project brings its own
             job["mpi"] = {**UNKNOWN_MPI, "variables": job["mpi"]["variables"]}
-        return {**mpi.settings(job, shared_memory), **env}
+        return {**launcher.settings(job, shared_memory), **env}
 
     def _program(self) -> list[str]:
         if (command := self.job["shell"]) is None:
@@ -126,17 +136,18 @@ class Supervisor:
             no_python3 = program == "python3" and not shutil.which(program, path=self.env["PATH"])
             return [sys.executable if no_python3 else program, *arguments]
         # A shell replaces itself with a lone command, so a death by signal is seen as one.
-        if not (bash := shutil.which("bash")):
+        if not _BASH:
             return ["/bin/sh", "-c", command]
-        return [bash, "-c", command + (_CHECK_PIPELINE if re.search(r"(?<!\|)\|(?!\|)", command) else "")]
+        has_pipeline = re.search(r"(?<!\|)\|(?!\|)", command)
+        return [_BASH, "-c", command + _CHECK_PIPELINE if has_pipeline else command]
 
     def _start(self) -> None:
         job, argv = self.job, self._program()
-        if job["kind"] != "step":
+        if not self.is_step:
             argv = self.ranks.wrap(argv, self.env, self._output)
-        if job["ranks"]:
-            argv = mpi.launching(job, argv)
-        self.emit("started", ranks=self.ranks.count)
+        if job["launcher"] and job["ranks"]:
+            argv = LAUNCHERS[job["launcher"]].command(job, argv)
+        self.emit.send(Started(event="started", ranks=self.ranks.count))
         ours, theirs = os.pipe()
         self.loop.read(ours, self._output(None))
         try:
@@ -151,21 +162,21 @@ class Supervisor:
             )
         except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
             os.write(theirs, os.fsencode(f"gpumatrix: cannot start: {error.filename}: {error.strerror}\n"))
-            self.emit("launcher-ended", status=127)
+            self.emit.send(LauncherEnded(event="launcher-ended", status=127))
         os.close(theirs)
 
     def _output(self, rank: int | None) -> Reader:
+        def on_seen(name: Sign, line: str) -> None:
+            self.emit.send(Seen(event="seen", name=name, rank=rank, line=line))
+
         path = self.job["log"]
-        if self.job["kind"] != "step":
+        if not self.is_step:
             path += "/launcher.log" if rank is None else f"/rank-{rank}.log"
-        watch, secrets = self.job["watch"], self.job["secrets"]
-        log = Log(path, watch, secrets, lambda name, line: self.emit("seen", name=name, rank=rank, line=line))
-        self.logs[rank] = log
-        return log.write
+        self.logs[rank] = Log(path, self.job["watch"], self.job["secrets"], on_seen)
+        return self.logs[rank].write
 
     def _follow(self) -> None:
         deadline = time.monotonic() + self.job["timeout"]
-        shown, next_look = "", 0.0
         while self.launcher and self.launcher.returncode is None:
             if time.monotonic() > deadline:
                 self.stop_reason = self.stop_reason or "timeout"
@@ -173,27 +184,34 @@ class Supervisor:
                 self._stop(self.stop_reason)
                 return
             self._wait(min(0.25, deadline - time.monotonic()))
-            if self.job["kind"] == "step" and time.monotonic() > next_look:
-                line, next_look = "".join(self.logs[None].last_lines(1)), time.monotonic() + 0.2
-                if line != shown:
-                    self.emit("progress", line=(shown := line))
+            if self.is_step:
+                self._show_progress()
             self._reap()
 
-    def _stop(self, reason: str) -> None:
+    def _show_progress(self) -> None:
+        if time.monotonic() <= self._next_look:
+            return
+        self._next_look = time.monotonic() + 0.2
+        line = "".join(self.logs[None].last_lines(1))
+        if line != self._shown:
+            self._shown = line
+            self.emit.send(Progress(event="progress", line=line))
+
+    def _stop(self, reason: StopReason) -> None:
         self.loop.drain(rounds=8)
         self.ranks.announce_endings()
-        self.emit("stopping", reason=reason)
-        if reason not in ("timeout", "stranded") or self.job["kind"] == "step":
+        self.emit.send(Stopping(event="stopping", reason=reason))
+        if self.is_step or reason not in WITH_STACKS:
             return
         for event in stacks.take(self.ranks.processes(), self.scratch, self.job["log"], self.env):
             if self.stop_reason == "cancelled":
                 return
             if event:
-                self.emit(**event)
+                self.emit.send(event)
             else:
                 time.sleep(0.03)
                 self._wait(0)
-        # They have told us all they can. Stopped ranks would only keep mpirun waiting.
+        # They have told us all they can. Stopped ranks would only keep the launcher waiting.
         processes.send(processes.descendants(os.getpid()), signal.SIGKILL)
 
     def _wait(self, seconds: float) -> None:
@@ -209,7 +227,7 @@ class Supervisor:
         def on_exit(pid: int, status: int) -> None:
             if self.launcher and pid == self.launcher.pid:
                 self.launcher.returncode = status
-                self.ranks.endings.append({"event": "launcher-ended", "status": status})
+                self.ranks.endings.append(LauncherEnded(event="launcher-ended", status=status))
 
         left = processes.reap(on_exit)
         with suppress(OSError):

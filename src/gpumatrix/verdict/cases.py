@@ -1,40 +1,58 @@
 """Merges each test's outcomes over the ranks."""
 
+from collections import defaultdict
+from dataclasses import replace
+
 from gpumatrix.results import Case, Failure, Outcome
 from gpumatrix.verdict.history import Ending, History, Rank
 
 # A case fails if any rank failed it, and otherwise passes if some rank passed it.
 _PRECEDENCE: tuple[Outcome, ...] = ("failed", "passed", "unfinished", "skipped")
 
+Endings = dict[int | None, Ending]  # of one test, by rank; None is a JUnit file
+
 
 def merge(history: History, failures: list[Failure]) -> list[Case]:
-    cases: dict[str, Case] = {}
-    failed = {(failure.rank, failure.test) for failure in failures}
-    for number, rank in [*enumerate(history.ranks), (None, history.files)]:
-        for test, ending in _endings(history, rank).items():
-            case = cases.setdefault(test, Case(test, "skipped"))
-            outcome = "failed" if (number, test) in failed else ending.outcome
-            case.ranks.setdefault(outcome, []).extend([] if number is None else [number])
-            case.seconds = round(max(case.seconds, ending.seconds), 3)
-            case.message = case.message or (ending.message if outcome == "skipped" else "")
-            case.properties = (ending.properties or {}) | case.properties
-    for case in cases.values():
-        case.outcome = next(outcome for outcome in _PRECEDENCE if outcome in case.ranks)
-        case.message = case.message if case.outcome == "skipped" else ""
-    for failure in reversed(failures):
+    cases = {test: _merged(test, endings) for test, endings in _by_test(history, failures).items()}
+    for failure in reversed(failures):  # so that the first gives the message
         if failure.test:
-            case = cases.setdefault(failure.test, Case(failure.test, "failed"))
-            case.outcome, case.message = "failed", failure.message
+            case = cases.get(failure.test) or Case(failure.test, "failed")
+            cases[failure.test] = replace(case, outcome="failed", message=failure.message)
     return list(cases.values())
 
 
+def _by_test(history: History, failures: list[Failure]) -> dict[str, Endings]:
+    failed = {(failure.rank, failure.test) for failure in failures}
+    by_test: dict[str, Endings] = defaultdict(dict)
+    for number, rank in [*enumerate(history.ranks), (None, history.files)]:
+        for test, ending in _endings(history, rank).items():
+            by_test[test][number] = ending._replace(outcome="failed") if (number, test) in failed else ending
+    return by_test
+
+
 def _endings(history: History, rank: Rank) -> dict[str, Ending]:
+    """By the rank's stream, corrected by its report."""
     endings = rank.endings | dict.fromkeys(rank.running, Ending("unfinished"))
-    if history.launch.kind == "pytest":
+    if not history.framework.report_matches_stream:
         return endings
     for test, reported in rank.reported.items():
         streamed = endings.get(test)
-        if streamed is None and history.launch.kind == "gtest" and reported.outcome == "passed":
+        if streamed is None and history.framework.streams and reported.outcome == "passed":
             continue  # one witness is not enough for a pass
         endings[test] = reported._replace(message=streamed.message) if streamed and streamed.message else reported
     return endings
+
+
+def _merged(test: str, endings: Endings) -> Case:
+    ranks: dict[str, list[int]] = {}
+    properties: dict[str, str] = {}
+    for number, ending in endings.items():
+        with_outcome = ranks.setdefault(ending.outcome, [])
+        if number is not None:
+            with_outcome.append(number)
+        if ending.properties:
+            properties = ending.properties | properties  # the lowest rank's figures count
+    outcome = next(outcome for outcome in _PRECEDENCE if outcome in ranks)
+    seconds = round(max(ending.seconds for ending in endings.values()), 3)
+    reason = next((ending.message for ending in endings.values() if ending.message), "") if outcome == "skipped" else ""
+    return Case(test, outcome, seconds, ranks, reason, properties)

@@ -1,6 +1,9 @@
 """One line of help for errors that are well known."""
 
 from gpumatrix.errors import find_remedy
+from gpumatrix.frameworks import FRAMEWORKS
+from gpumatrix.supervisor import launchers
+from gpumatrix.supervisor.launchers import Launcher
 
 OUT_OF_MEMORY = (
     r"CUDA (error: )?out of memory|cudaErrorMemoryAllocation|OutOfMemoryError|CUDA_ERROR_OUT_OF_MEMORY|out of memory"
@@ -15,23 +18,23 @@ _REMEDIES = {
         "A rank chose a GPU that the launch does not have. Where ranks share GPUs, LOCAL_RANK goes past the last one: "
         "use LOCAL_RANK % device count, or raise `gpus`."
     ),
-    r"pml_ucx\S* +Error: ucp_ep_create": (
-        "MPI runs over UCX, which cannot reach a peer. Spawned workers need a network device other than loopback: "
-        "check UCX_NET_DEVICES and `network` under [container], or set OMPI_MCA_pml=ob1."
-    ),
     OUT_OF_MEMORY: "Memory ran out: declare `gpu-memory` or more `gpus`, and look for other users of the GPU.",
     r"/dev/shm|SIGBUS|Bus error|shared memory segment": (
         "/dev/shm may be too small: raise `shm-size` under [container], or enlarge it on the host."
     ),
     r"died of SIGKILL|std::bad_alloc": "The host's memory may have run out: see `dmesg`, and declare `host-memory`.",
     r"driver version is insufficient": "The NVIDIA driver is older than this CUDA: update it, or use an older image.",
-    r"Read -1, expected": "Single-copy transfers were denied: allow ptrace, or set OMPI_MCA_smsc=^cma.",
+}
+# These may be mere warnings, or effects, so they count last.
+_VAGUER_REMEDIES = {
     r"RLIMIT_MEMLOCK|max locked memory": "The locked-memory limit is too low for RDMA: set `ulimit -l unlimited`.",
     r"gpumatrix: cannot start": "Check the launch's program and `cwd`, and that the build or the image provides them.",
-    r"No module named pytest|unrecognized arguments: -n": "Install pytest in the image, and xdist for `workers`.",
     r"Read-only file system": 'The source is read-only: write under {out}, or set source = "writable" in [project].',
 }
 
 
-def remedy_for(text: str) -> str | None:
-    return find_remedy(_REMEDIES, text)
+def remedy_for(text: str, launcher: Launcher = launchers.DEFAULT) -> str | None:
+    remedies = {**_REMEDIES, **launcher.remedies}
+    for framework in FRAMEWORKS.values():  # a shell command may run any of them
+        remedies.update(framework.remedies)
+    return find_remedy(remedies | _VAGUER_REMEDIES, text)

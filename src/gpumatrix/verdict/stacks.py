@@ -1,79 +1,141 @@
 """Groups the ranks that were in the same place, and says where in a line."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from posixpath import basename
+from typing import NamedTuple
 
+from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.results import StackGroup
-from gpumatrix.verdict.history import Event, History
+from gpumatrix.supervisor.events import WITH_STACKS, Stack
+from gpumatrix.supervisor.launchers import Launcher
+from gpumatrix.verdict.history import History
 
-_BLOCKING_CALL = re.compile(r"P?(MPI_[A-Z]\w+)|(nccl[A-Z]\w+|cuda[A-Z]\w+|cu[A-Z]\w+|ucp_\w+)")
-_TAIL_CALLED = {"ompi_mpi_finalize": "MPI_Finalize", "ompi_mpi_init": "MPI_Init"}
-_POLLING = re.compile(r"MPI_(Test|Iprobe|Improbe|Request_get)|ucp_worker_progress|Query$")
-_SYSTEM = re.compile(r"_|\?\?|std::|testing::")
-_FRAMEWORK = re.compile(r"/(_pytest|pluggy|xdist|execnet)/|<frozen |/pytest/__main__")
-_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3")
+MOST_FRAMES = 8
+
+_GPU_OR_NETWORK_CALL = re.compile(r"nccl[A-Z]\w+|cuda[A-Z]\w+|cu[A-Z]\w+|ucp_\w+")
+_POLLING_CALL = re.compile(r"ucp_worker_progress|Query$")
+# Of every framework, not only the launch's: a shell command may run any of them.
+_RUNNER_FUNCTIONS = [each.own_functions for each in FRAMEWORKS.values() if each.own_functions]
+_RUNNER_FILES = [each.own_files for each in FRAMEWORKS.values() if each.own_files]
+_SYSTEM_FUNCTION = re.compile("|".join([r"_|\?\?|std::", *_RUNNER_FUNCTIONS]))
+_RUNNER_FILE = re.compile("|".join([r"<frozen ", *_RUNNER_FILES]))
+_LIBRARY_FILE = re.compile(r"/(site|dist)-packages/|/lib/python3")
+
+
+class _Frame(NamedTuple):
+    function: str
+    place: str  # file:line, a library, or nothing
+
+    @property
+    def has_line(self) -> bool:
+        return ":" in self.place
+
+    def __str__(self) -> str:
+        return f"{self.function} ({basename(self.place)})" if self.place else self.function
+
+
+class _Process(NamedTuple):
+    rank: int | None  # None: a spawned worker
+    place: str = ""  # in words
+    frames: tuple[str, ...] = ()
+    file: str | None = None
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
     numbers = sorted(set(ranks))
     if len(numbers) > 4 and numbers[-1] - numbers[0] == len(numbers) - 1:
         return f"ranks {numbers[0]} to {numbers[-1]}"
-    return f"rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+    noun = "ranks" if len(numbers) > 1 else "rank"
+    return f"{noun} {', '.join(map(str, numbers))}"
 
 
 def group(history: History, test: str | None) -> list[StackGroup]:
-    """`test` is the one in which the launch failed."""
-    if not history.stopped or history.stopped["reason"] not in ("timeout", "stranded"):
+    """`test` is the one in which the launch failed. The largest group comes first."""
+    if history.stop_reason not in WITH_STACKS:
         return []
-    stacks = history.other["stack"]
-    missing = [{"rank": number} for number in set(range(len(history.ranks))) - {each["rank"] for each in stacks}]
-    groups: dict[tuple[object, ...], StackGroup] = {}
-    for stack in stacks + missing:
-        place, frames = _place(stack)
-        words = ", ".join(filter(None, (_progress(history, stack["rank"], test, bool(place)), place)))
-        found = groups.setdefault((stack["rank"] is None, words, *frames[1:]), StackGroup([], words, frames))
-        found.files += [stack["file"]] if "file" in stack else []
-        if stack["rank"] not in (None, *found.ranks):
-            found.ranks = sorted([*found.ranks, stack["rank"]])
-    for each in groups.values():
-        each.summary = f"{name_ranks(each.ranks) if each.ranks else 'workers'} {each.summary}"
-    return sorted(groups.values(), key=lambda each: (-len(each.ranks), each.ranks))
+    alike: dict[tuple[bool, str, tuple[str, ...]], list[_Process]] = {}
+    for process in _processes(history):
+        words = ", ".join(filter(None, (_progress(history, process, test), process.place)))
+        callers = process.frames[1:]  # the innermost frame's line differs by the moment
+        alike.setdefault((process.rank is None, words, callers), []).append(process)
+    groups = [_as_group(words, processes) for (_, words, _), processes in alike.items()]
+    return sorted(groups, key=lambda each: (-len(each.ranks), each.ranks))
 
 
-def _progress(history: History, number: int | None, test: str | None, has_place: bool) -> str:
-    if number is None:
+def _processes(history: History) -> Iterator[_Process]:
+    """Also one for each rank that gave no stack."""
+    for stack in history.stacks:
+        call, own = _call_and_frames(stack, history.started_by)
+        frames = tuple(map(str, own[:MOST_FRAMES]))
+        yield _Process(stack["rank"], _in_words(call, own, history.started_by), frames, stack["file"])
+    with_stack = {stack["rank"] for stack in history.stacks}
+    yield from (_Process(number) for number in range(len(history.ranks)) if number not in with_stack)
+
+
+def _as_group(words: str, processes: list[_Process]) -> StackGroup:
+    ranks = sorted({process.rank for process in processes if process.rank is not None})
+    who = name_ranks(ranks) if ranks else "workers"
+    files = [process.file for process in processes if process.file]
+    return StackGroup(ranks, f"{who} {words}", list(processes[0].frames), files)
+
+
+def _progress(history: History, process: _Process, test: str | None) -> str:
+    """How far its rank had come, unless its place says that."""
+    if process.rank is None:
         return ""
-    rank = history.ranks[number]
+    rank = history.ranks[process.rank]
     if rank.ended:
         return "had exited"
     if rank.test:
-        return "" if rank.test == test and has_place else f"in {rank.test}"
+        return "" if rank.test == test and process.place else f"in {rank.test}"
     if test in rank.endings:
         return "had left the test"
     if rank.finished_tests:
         return "had finished its tests"
-    return "" if has_place else "in no test"
+    return "" if process.place else "in no test"
 
 
-def _place(stack: Event) -> tuple[str, list[str]]:
-    """Where a process is, and its frames. Those inside MPI or CUDA are left out: they differ by the moment."""
-    native = [[_TAIL_CALLED.get(name) or _plain(name), where] for name, where in stack.get("native", [])]
-    calls = [(index, found) for index, (name, _) in enumerate(native) if (found := _BLOCKING_CALL.fullmatch(name))]
-    call = calls[-1][1][1] or calls[-1][1][2] if calls else None
-    callers = native[calls[-1][0] + 1 :] if calls else native
-    own = [frame for frame in callers if not _SYSTEM.match(frame[0])]
-    if python := stack.get("python"):
-        callers = [frame for frame in python if not _FRAMEWORK.search(frame[1])]
-        own = [frame for frame in callers if not _LIBRARY.search(frame[1])]
-        call = call or (callers[0][0] if callers and callers[:1] != own[:1] else None)
-    own = [frame for frame in own if ":" in frame[1]] or own
-    frames = [f"{name} ({basename(where)})" if where else name for name, where in own[:8]]
-    if call and not _POLLING.search(call):
-        caller = own and (basename(own[0][1]) if ":" in own[0][1] else own[0][0])
-        return f"in {call}" + (f", called from {caller}" if caller else ""), frames
+def _call_and_frames(stack: Stack, launcher: Launcher) -> tuple[str | None, list[_Frame]]:
+    """The library's call that a process is in, and the user's own frames. Those inside it differ by the moment."""
+    call, own = _in_native_stack(stack["native"], launcher)
+    if stack["python"]:
+        python_call, own = _in_python_stack(stack["python"])
+        call = call or python_call
+    return call, [frame for frame in own if frame.has_line] or own
+
+
+def _in_native_stack(stack: list[list[str]], launcher: Launcher) -> tuple[str | None, list[_Frame]]:
+    call: str | None = None
+    own: list[_Frame] = []
+    for function, place in stack:  # outwards, so the outermost call counts
+        name = _plain(function)
+        found = name if _GPU_OR_NETWORK_CALL.fullmatch(name) else launcher.call_of(name)
+        if found:
+            call, own = found, []
+        elif not _SYSTEM_FUNCTION.match(name):
+            own.append(_Frame(name, place))
+    return call, own
+
+
+def _in_python_stack(stack: list[list[str]]) -> tuple[str | None, list[_Frame]]:
+    frames = [_Frame(function, place) for function, place in stack if not _RUNNER_FILE.search(place)]
+    own = [frame for frame in frames if not _LIBRARY_FILE.search(frame.place)]
+    in_a_library = frames and frames[0] not in own
+    return frames[0].function if in_a_library else None, own
+
+
+def _in_words(call: str | None, own: list[_Frame], launcher: Launcher) -> str:
+    caller = next(iter(own), None)
+    if call and not (_POLLING_CALL.search(call) or launcher.polling_call.search(call)):
+        if caller is None:
+            return f"in {call}"
+        return f"in {call}, called from {basename(caller.place) if caller.has_line else caller.function}"
+    if caller is None:
+        return ""
     # No line: ranks that spin in the same loop are on different ones.
-    return (f"in {own[0][0]} ({basename(own[0][1]).partition(':')[0]})".replace(" ()", "") if own else ""), frames
+    file, _, _ = basename(caller.place).partition(":")
+    return f"in {caller.function} ({file})" if file else f"in {caller.function}"
 
 
 def _plain(function: str) -> str:

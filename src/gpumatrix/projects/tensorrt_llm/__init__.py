@@ -9,9 +9,9 @@ from typing import Any
 from gpumatrix.errors import UsageError
 from gpumatrix.manifest import parse_manifest, read_toml
 from gpumatrix.matrix import Session
-from gpumatrix.paths import bundled
-from gpumatrix.project import Project
+from gpumatrix.projects.project import Project
 from gpumatrix.projects.tensorrt_llm.checkout import Checkout, check_buildable, read_checkout
+from gpumatrix.store.paths import bundled
 
 Table = dict[str, Any]
 

@@ -14,9 +14,12 @@ import re
 import signal
 import socket
 from contextlib import suppress
-from typing import Any, Generator
+from typing import TYPE_CHECKING, Any, Generator
 
 import pytest
+
+if TYPE_CHECKING:
+    from gpumatrix.supervisor.events import Problem, TestEnded, TestEvent
 
 SETTINGS = json.loads(os.environ["GPUMATRIX_PYTEST"])
 WORKER = os.environ.get("PYTEST_XDIST_WORKER")
@@ -49,10 +52,10 @@ if WORKER and os.environ.get("CUDA_VISIBLE_DEVICES"):
     os.environ["CUDA_VISIBLE_DEVICES"] = _devices[int(WORKER[2:]) % len(_devices)]
 
 
-def tell(event: str, **details: Any) -> None:
+def tell(event: TestEvent) -> None:
     """xdist's workers say nothing, and neither does a forked child: their parent hears it all."""
     if not WORKER and os.getpid() == _owner:
-        _connection.sendall(json.dumps({"event": event, **details}).encode() + b"\n")
+        _connection.sendall(json.dumps(event).encode() + b"\n")
 
 
 def tell_problem(report: Any) -> None:
@@ -63,31 +66,44 @@ def tell_problem(report: Any) -> None:
     text = report.longreprtext[-8000:]
     errors = "\n".join(line[1:].strip() for line in text.splitlines() if line.startswith("E "))
     message = (crash.message if crash else errors or text)[:8000]
-    tell(
-        "problem",
-        cause="assertion",
-        test=report.nodeid or None,
-        message=message,
-        details=text,
-        file=os.path.abspath(place.path) if place else crash and str(crash.path),
-        line=getattr(place or crash, "lineno", None),
-    )
+    problem = _assertion(report.nodeid or None, message)
+    problem["details"] = text
+    if place:
+        problem["file"], problem["line"] = os.path.abspath(place.path), getattr(place, "lineno", None)
+    elif crash:
+        problem["file"], problem["line"] = str(crash.path), getattr(crash, "lineno", None)
+    tell(problem)
+
+
+def _assertion(test: str | None, message: str) -> Problem:
+    return {"event": "problem", "cause": "assertion", "test": test, "message": message}
+
+
+def _skipped(test: str, reason: str) -> TestEnded:
+    return {
+        "event": "test-ended",
+        "test": test,
+        "outcome": "skipped",
+        "seconds": 0,
+        "message": reason,
+        "properties": {},
+    }
 
 
 class Reporter:
     def __init__(self) -> None:
-        self.results: dict[str, dict[str, Any]] = {}
+        self.results: dict[str, TestEnded] = {}  # of the tests that are running
         self.collected = 0
         self.worker_status: int | None = None
 
     def pytest_sessionstart(self) -> None:
-        tell("tests-started")
+        tell({"event": "tests-started"})
 
     def pytest_collectreport(self, report: Any) -> None:
         if report.failed:
             tell_problem(report)
         elif report.skipped:
-            tell("test-ended", test=report.nodeid, outcome="skipped", seconds=0, message=_skip_reason(report))
+            tell(_skipped(report.nodeid, _skip_reason(report)))
 
     def pytest_collection_finish(self, session: Any) -> None:
         self.collected = len(session.items)
@@ -104,8 +120,8 @@ class Reporter:
                 self.worker_status = node.gateway._io.popen.wait(2)
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
-        self.results[nodeid] = {"outcome": "skipped", "seconds": 0, "message": "", "properties": {}}
-        tell("test-started", test=nodeid)
+        self.results[nodeid] = _skipped(nodeid, "")
+        tell({"event": "test-started", "test": nodeid})
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         if report.nodeid not in self.results:
@@ -119,25 +135,31 @@ class Reporter:
             result["outcome"] = "failed"
             tell_problem(report)
         elif result["outcome"] != "failed" and (report.skipped or (report.passed and report.when == "call")):
-            result.update(outcome=report.outcome, message=_skip_reason(report) if report.skipped else "")
+            result["outcome"] = report.outcome
+            result["message"] = _skip_reason(report) if report.skipped else ""
 
     def _tell_death(self, report: Any) -> None:
         status = self.worker_status
-        if status is not None and status >= 0:
-            cause, how = "exit", f"exited with status {status}"
-        else:
-            cause, how = "crash", f"died of {signal.Signals(-status).name}" if status and status > -32 else "died"
-        tell("problem", cause=cause, test=report.nodeid, message=f"the xdist worker {how} in the middle of the test")
+        problem = _assertion(report.nodeid, f"the xdist worker {_how_it_ended(status)} in the middle of the test")
+        problem["cause"] = "crash" if status is None or status < 0 else "exit"
+        problem["status"] = status
+        tell(problem)
         self.results[report.nodeid]["outcome"] = "failed"
         self.pytest_runtest_logfinish(report.nodeid)
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
         if nodeid in self.results:
-            tell("test-ended", test=nodeid, **self.results.pop(nodeid))
+            tell(self.results.pop(nodeid))
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self) -> None:
-        tell("tests-ended", collected=self.collected)
+        tell({"event": "tests-ended", "collected": self.collected})
+
+
+def _how_it_ended(status: int | None) -> str:
+    if status is None or status <= -32:  # real-time signals have no name
+        return "died"
+    return f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
 
 
 def _skip_reason(report: Any) -> str:
@@ -156,7 +178,9 @@ def pytest_load_initial_conftests() -> Generator[None, Any, None]:
     outcome = yield
     if outcome.excinfo and hasattr(outcome.excinfo[1], "path"):
         error = outcome.excinfo[1]
-        tell("problem", cause="assertion", test=None, message=str(error)[:8000], file=str(error.path), line=None)
+        problem = _assertion(None, str(error)[:8000])
+        problem["file"] = str(error.path)
+        tell(problem)
 
 
 def pytest_collection_modifyitems(items: list[Any]) -> None:

@@ -1,0 +1,199 @@
+"""The command line. It needs only the standard library, as the noxfile reads it too."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+from gpumatrix import __version__
+from gpumatrix.errors import UsageError
+from gpumatrix.manifest.schema import SECONDS, count, read_sm
+from gpumatrix.manifest.tables import AXES
+from gpumatrix.plan.command_line import ProjectChoice
+from gpumatrix.projects import Project, load_project
+from gpumatrix.runtime import DEFAULT_ENGINE, ENGINES
+
+T = TypeVar("T")
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`")
+
+
+def _checked(read: Callable[[str, str], T]) -> Callable[[str], T]:
+    def convert(text: str) -> T:
+        try:
+            return read(text, "")
+        except UsageError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+def _listed(read: Callable[[str], str]) -> Callable[[str], list[str]]:
+    return lambda text: [read(each.strip()) for each in text.split(",")]
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    if not (found := re.fullmatch(r"([^=\s]+)=(.*)", text, re.DOTALL)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    return found[1], found[2]
+
+
+def _quantity(units: dict[str, int], example: str) -> Callable[[str], float]:
+    def convert(text: str) -> float:
+        found = re.fullmatch(r"(\d+\.?\d*) ?([a-z]?)(?:i?b|ays?|ours?|eeks?)?", text.lower())
+        if not found or found[2] not in units or not math.isfinite(float(found[1])):
+            raise argparse.ArgumentTypeError(f"{text!r} is not valid; write it as in {example}")
+        return float(found[1]) * units[found[2]]
+
+    return convert
+
+
+def add_project(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("project")
+    group.add_argument(
+        "-C", dest="folder", type=Path, metavar="DIR", default=argparse.SUPPRESS, help="the folder of gpumatrix.toml"
+    )
+    group.add_argument(
+        "--source", type=Path, metavar="DIR", help="a TensorRT-LLM checkout: selects that built-in project"
+    )
+    group.add_argument("--models", type=Path, metavar="DIR", help="the folder that {models} stands for")
+    group.add_argument("--image", metavar="NAME", help="a ready image, in place of the project's")
+    group.add_argument(
+        "--waivers", type=Path, metavar="FILE", action="append", default=[], help="a file of further [[waivers]]"
+    )
+
+
+def project_choice(arguments: argparse.Namespace) -> ProjectChoice:
+    folder = getattr(arguments, "folder", None)
+    return ProjectChoice(folder, arguments.source, arguments.models, arguments.image, arguments.waivers)
+
+
+def project_from(arguments: argparse.Namespace) -> Project:
+    return load_project(*project_choice(arguments))
+
+
+def _add_selection(parser: argparse.ArgumentParser, sessions: str | int) -> None:
+    parser.add_argument("sessions", nargs=sessions, metavar="SESSION", help="a name or a glob")
+    add_project(parser)
+    group = parser.add_argument_group("narrowing")
+    for name in (*AXES, "tag"):
+        read = _checked(read_sm) if name == "sm" else str.lower
+        group.add_argument(f"--{name}", type=_listed(read), action="extend", default=[], help=f"only this {name}")
+    group.add_argument("--only", metavar="LAUNCH", action="append", default=[], help="only this launch")
+    group.add_argument("--filter", metavar="PATTERN", help="only these cases: a gtest filter or a pytest -k")
+
+
+def _add_environment(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("environment")
+    group.add_argument(
+        "--runtime", type=str.lower, choices=[*ENGINES, "host"], help=f"default: {DEFAULT_ENGINE} if it answers"
+    )
+    group.add_argument("--device", type=str.lower, choices=["auto", "gpu", "cpu"], default="auto")
+    group.add_argument(
+        "--toolchain", choices=["auto", "path", "pinned"], default="auto", help="the host runtime's tools"
+    )
+    group.add_argument(
+        "--env", type=_assignment, metavar="NAME=VALUE", action="append", default=[], help="for every rank"
+    )
+    group.add_argument(
+        "--timeout-scale", type=_checked(SECONDS.read), metavar="X", default=1, help="multiplies timeouts"
+    )
+    group.add_argument(
+        "--out", type=Path, metavar="DIR", default=Path("gpumatrix-results"), help="default: %(default)s"
+    )
+
+
+def _add_running(parser: argparse.ArgumentParser) -> None:
+    _add_environment(parser)
+    group, positive = parser.add_argument_group("running"), _checked(count(1, 99999).read)
+    group.add_argument("--slots", type=positive, metavar="N", help="on the CPU, pack launches as on N GPUs")
+    group.add_argument("-j", "--jobs", type=positive, metavar="N", help="at most N launches at a time")
+    group.add_argument("-x", "--fail-fast", action="store_true", help="stop at the first failure")
+    group.add_argument("--seed", type=positive, metavar="N", help="the ranks' hash and shuffle seed; default: random")
+    group.add_argument("--build-only", action="store_true", help="stop after the build; needs no GPU")
+    group.add_argument("--rebuild", action="store_true", help="build from an empty tree")
+    group.add_argument("--allow-skips", action="store_true", help="a launch that does not fit this host is no error")
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="gpumatrix", description="Run multi-GPU tests as a matrix of sessions.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"gpumatrix {__version__}")
+    parser.add_argument("-C", dest="folder", type=Path, metavar="DIR", help="the folder of gpumatrix.toml")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, module: str, summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.set_defaults(module=module)
+        return added
+
+    run = command("run", "run", "run sessions")
+    _add_selection(run, "+")
+    _add_running(run)
+    _add_listing(command("list", "listing", "list the sessions"))
+    plan = command("plan", "listing", "show what would be built and launched")
+    _add_listing(plan)
+    _add_running(plan)  # so that `plan` can stand in for `run` in any command line
+    shell = command("shell", "shell", "open a shell in a session's environment, built and ready")
+    _add_selection(shell, 1)
+    _add_running(shell)
+    add_project(command("doctor", "doctor", "check this host, and say how to mend it"))
+    _add_clean(command("clean", "clean", "show what the caches hold, prune them, and remove leftover containers"))
+    _add_repro(command("repro", "repro", "repeat a recorded failure"))
+    init = command("init", "init", "start a manifest for an existing project")
+    init.add_argument("-C", dest="folder", type=Path, metavar="DIR", default=argparse.SUPPRESS, help="the project")
+    init.add_argument("--kind", choices=["cmake", "pytest"], help="default: by what the folder holds")
+    command("schema", "schema", "print the manifest's JSON Schema")
+    _add_matrix(command("matrix", "matrix", "print a GitHub Actions job matrix"))
+    _add_report(command("report", "report", "merge results into one report, and fail if any is red or missing"))
+    return parser
+
+
+def _add_listing(parser: argparse.ArgumentParser) -> None:
+    _add_selection(parser, "*")
+    parser.add_argument("--json", action="store_true")
+
+
+def _add_repro(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("record", metavar="RECORD", help="a run.json, a results folder, a zip, or a GitHub run's URL")
+    parser.add_argument("--session", action="append", default=[], help="only this session of the record")
+    parser.add_argument("--only", metavar="LAUNCH", action="append", default=[], help="only this launch")
+    parser.add_argument("--here", action="store_true", help="use the working tree; exit 125 if it cannot be built")
+    parser.add_argument("--repeat", type=_checked(count(1, 99999).read), metavar="N", default=1, help="run N times")
+    parser.add_argument("--shell", action="store_true", help="open the environment instead of running")
+    parser.add_argument("-y", "--yes", action="store_true", help="accept the record's diff, image and variables")
+    parser.add_argument("--sm", type=_checked(read_sm), help="another SM than the recorded one")
+    add_project(parser)
+    _add_environment(parser)
+    parser.set_defaults(device=None, timeout_scale=None, out=Path("gpumatrix-results/repro"))
+
+
+def _add_matrix(parser: argparse.ArgumentParser) -> None:
+    _add_selection(parser, "*")
+    parser.add_argument("--labels", metavar="LIST", help="runner labels, with {sm} and {gpus} to fill in")
+    parser.add_argument("--runner-gpus", metavar="LIST", help="the GPU counts that runners have, such as 1,4,8")
+
+
+def _add_report(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="results, at any depth")
+    parser.add_argument("--expect", metavar="NAMES", action="append", default=[], help="sessions that must be there")
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", default=Path("gpumatrix-report"), help="default: %(default)s"
+    )
+
+
+def _add_clean(parser: argparse.ArgumentParser) -> None:
+    age = _quantity({"s": 1, "m": 60, "h": 3600, "d": 86400, "": 86400, "w": 604800}, "12h, 7d or 2w")
+    size = _quantity({"": 1, "b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}, "500M or 20G")
+    parser.add_argument("--older-than", type=age, metavar="AGE", help="remove what was last used before, such as 7d")
+    parser.add_argument(
+        "--max-size", type=size, metavar="SIZE", help="remove the least recently used, down to such as 20G"
+    )
+    parser.add_argument("--all", action="store_true", help="remove all that is not in use")
+    parser.add_argument(
+        "--job", metavar="LABEL", help="only remove the containers of runs that had GPUMATRIX_JOB=LABEL"
+    )

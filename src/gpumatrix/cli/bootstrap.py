@@ -1,0 +1,36 @@
+"""Lets the noxfile of a checkout run gpumatrix where only nox is installed."""
+
+import subprocess
+import sys
+import tomllib
+from collections.abc import Callable
+from importlib.util import find_spec
+
+from gpumatrix.errors import Unavailable
+from gpumatrix.store.locks import entry_lock
+from gpumatrix.store.paths import bundled, cache, digest
+
+_MODULES = ("docker", "jinja2", "msgspec", "pynvml", "rattler", "rich")
+
+
+def python_with_dependencies(log: Callable[[str], None]) -> str:
+    """This Python if it has gpumatrix's dependencies; otherwise that of one environment that all sessions share."""
+    pyproject = bundled() / "pyproject.toml"
+    if not pyproject.exists() or all(map(find_spec, _MODULES)):
+        return sys.executable
+    requirements = tomllib.loads(pyproject.read_text())["project"]["dependencies"]
+    folder = cache() / "venvs" / digest(requirements, sys.version, sys.base_prefix)
+    python, finished = str(folder / "bin/python"), folder / "finished"
+    with entry_lock(folder) as lock:
+        lock.wait()
+        lock.sign("nox")
+        if not finished.exists():
+            log(f"installing gpumatrix's dependencies in {folder}")
+            # virtualenv comes with nox, and works where the distribution has split ensurepip off.
+            create = [sys.executable, "-m", "virtualenv", "--quiet", "--clear", "--no-periodic-update", str(folder)]
+            if subprocess.call(create) or subprocess.call([python, "-m", "pip", "install", "--quiet", *requirements]):
+                raise Unavailable(
+                    "cannot install gpumatrix's dependencies; check pip's index, or `pip install .` yourself"
+                )
+            finished.touch()
+    return python

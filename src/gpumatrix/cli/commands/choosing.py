@@ -1,0 +1,48 @@
+"""From a command line to the project, the sessions and the options that it chooses."""
+
+import os
+import sys
+from argparse import Namespace
+from dataclasses import replace
+
+from gpumatrix.cli.arguments import project_choice, project_from
+from gpumatrix.manifest.tables import AXES
+from gpumatrix.matrix import Selection, Session, expand, passed_over, select
+from gpumatrix.plan import Options
+from gpumatrix.plan.command_line import project_arguments
+from gpumatrix.projects import Project
+
+
+def choose(arguments: Namespace) -> tuple[Project, list[Session]]:
+    project = project_from(arguments)
+    sessions = expand(project.manifest)
+    axes = {axis: getattr(arguments, axis) for axis in AXES}
+    selection = Selection(
+        arguments.sessions, axes=axes, tags=arguments.tag, only=arguments.only, filter=arguments.filter
+    )
+    chosen = select(sessions, selection)
+    for reason in passed_over(sessions, selection.patterns):
+        print(f"gpumatrix: {reason}", file=sys.stderr)
+    return project, chosen
+
+
+def options_from(arguments: Namespace) -> Options:
+    options = Options(
+        runtime=arguments.runtime,
+        device=arguments.device,
+        toolchain=arguments.toolchain,
+        slots=arguments.slots,
+        jobs=arguments.jobs,
+        fail_fast=arguments.fail_fast,
+        filter=arguments.filter,
+        env=dict(arguments.env),
+        timeout_scale=arguments.timeout_scale,
+        out=arguments.out.expanduser(),
+        build_only=arguments.build_only,
+        rebuild=arguments.rebuild,
+        allow_skips=arguments.allow_skips,
+        image=arguments.image,
+        project_arguments=project_arguments(project_choice(arguments)),
+        by_nox="GPUMATRIX_BY_NOX" in os.environ,
+    )
+    return replace(options, seed=arguments.seed) if arguments.seed else options

@@ -1,0 +1,150 @@
+"""`doctor`: checks this host, and says how to mend it. Exits with 3 if something would stop every run."""
+
+import os
+import resource
+import shutil
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from gpumatrix.cli.arguments import project_from
+from gpumatrix.environment import toolchain
+from gpumatrix.errors import ExitCode, Unavailable, plural
+from gpumatrix.machine.gpus import Gpu, Inventory
+from gpumatrix.machine.health import health
+from gpumatrix.machine.host import Host, inspect_host
+from gpumatrix.machine.locks import GpuLocks
+from gpumatrix.matrix import Session, expand
+from gpumatrix.plan import place
+from gpumatrix.projects.project import Project
+from gpumatrix.runtime import ENGINES
+from gpumatrix.runtime.host import on_path
+from gpumatrix.store import paths
+from gpumatrix.supervisor import yama
+
+LEAST_DISK = 10 << 30
+_PLACES = {"gpu": "run on a GPU", "cpu": "run on the CPU", "left out": "do not fit in full"}
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "note", "problem"]
+    subject: str
+    text: str
+
+
+def main(arguments: Namespace) -> int:
+    project, host = project_from(arguments), inspect_host()
+    sessions = [session for session in expand(project.manifest) if session.launches]
+    findings = [
+        Finding("ok", "host", f"{plural(host.cores, 'core')}, {host.memory / 1024:.0f} GiB"),
+        *_gpus(host),
+        *(finding for name in ENGINES for finding in _engine(name, host)),
+        _host_tools(project, sessions),
+        *_limits(),
+        _cache(),
+        _sessions(project, sessions, host),
+    ]
+    for finding in findings:
+        print(f"{finding.level:8} {finding.subject:13} {finding.text}")
+    return ExitCode.ENVIRONMENT if any(each.level == "problem" for each in findings) else ExitCode.PASSED
+
+
+def _gpus(host: Host) -> Iterator[Finding]:
+    inventory = host.inventory
+    for problem in inventory.problems:
+        if inventory.driver:
+            yield Finding("problem", "GPU", f"{problem}; check `nvidia-smi`")
+        else:
+            yield Finding("note", "GPU", f"{problem}; without a GPU, only projects with `cpu = true` run")
+    for gpu in inventory.gpus:
+        yield from _gpu(gpu)
+    if inventory.gpus:
+        yield _driver(inventory)
+        yield _locks(inventory)
+
+
+def _gpu(gpu: Gpu) -> Iterator[Finding]:
+    state = health(gpu)
+    if state.fault:
+        yield Finding("problem", "GPU", f"{gpu} {gpu.uuid} {state.fault}")
+    elif state.strangers:
+        yield Finding("note", "GPU", f"{gpu} {gpu.uuid} {state.strangers}")
+    else:
+        yield Finding("ok", "GPU", f"{gpu} {gpu.uuid}")
+    if state.takes_one_process:
+        yield Finding("note", "GPU", f"{gpu.uuid} {state.complaint(0, shared=True)}")
+
+
+def _driver(inventory: Inventory) -> Finding:
+    if inventory.cuda < toolchain.CUDA:
+        remedy = "update it to 580 or later"
+        return Finding("note", "driver", f"{inventory.driver} is too old for the built-in image; {remedy}")
+    return Finding("ok", "driver", f"{inventory.driver}, CUDA {inventory.cuda}")
+
+
+def _locks(inventory: Inventory) -> Finding:
+    try:
+        GpuLocks(paths.locks(), (gpu.uuid for gpu in inventory.gpus)).close()
+    except Unavailable as error:
+        return Finding("problem", "locks", str(error))
+    return Finding("ok", "locks", str(paths.locks()))
+
+
+def _engine(name: str, host: Host) -> Iterator[Finding]:
+    subject = name.title()
+    try:
+        engine = ENGINES[name]()
+        yield Finding("ok", subject, engine.describe())
+    except Unavailable as error:
+        yield Finding("note", subject, str(error))
+        return
+    if host.inventory.gpus:
+        try:
+            yield Finding("ok", subject, engine.describe_gpu_access(host.inventory.gpus))
+        except Unavailable as error:
+            yield Finding("problem", subject, f"cannot pass GPUs into containers: {error}")
+
+
+def _host_tools(project: Project, sessions: list[Session]) -> Finding:
+    environment, missing = on_path(project, sessions)
+    if missing:
+        return Finding("note", "host runtime", f"PATH lacks {', '.join(missing)}; it will use the pinned toolchain")
+    assert environment.facts
+    tools = ", ".join(f"{name} {version}" for name, version in environment.facts["tools"].items())
+    if shutil.which("gdb") or shutil.which("cuda-gdb"):
+        return Finding("ok", "host runtime", tools)
+    return Finding("note", "host runtime", f"{tools}; install gdb for stacks")
+
+
+def _limits() -> Iterator[Finding]:
+    locked, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    if locked != resource.RLIM_INFINITY:
+        remedy = "RDMA on the host runtime needs `ulimit -l unlimited`"
+        yield Finding("note", "locked memory", f"{locked >> 10} KiB; {remedy}")
+    if os.path.isdir("/dev/shm") and (size := shutil.disk_usage("/dev/shm").total) < 1 << 30:
+        yield Finding("note", "/dev/shm", f"{size >> 20} MiB; MPI and NCCL on the host runtime need 1 GiB or more")
+    if limit := yama.limit():
+        yield Finding("note", "stacks", limit)
+
+
+def _cache() -> Finding:
+    existing = next(path for path in (paths.cache(), *paths.cache().parents, Path("/")) if path.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        return Finding("problem", "cache", f"{paths.cache()} cannot be written; set GPUMATRIX_CACHE")
+    free = shutil.disk_usage(existing).free
+    remedy = "" if free >= LEAST_DISK else "; a first run needs about 10: see `gpumatrix clean`"
+    return Finding("note" if remedy else "ok", "cache", f"{paths.cache()}, {free >> 30} GiB free{remedy}")
+
+
+def _sessions(project: Project, sessions: list[Session], host: Host) -> Finding:
+    plans = [place(project.manifest, session, host, "auto") for session in sessions]
+    counts = Counter("left out" if plan.left_out else plan.device for plan in plans)
+    text = ", ".join(f"{counts[where]} {words}" for where, words in _PLACES.items() if counts[where])
+    reasons = [reason for plan in plans for reason in plan.left_out.values()]
+    if reasons:
+        text += f"; one {reasons[0]}"
+    if not any(plan.launches for plan in plans):
+        return Finding("problem", "sessions", text)
+    return Finding("note" if reasons else "ok", "sessions", text)

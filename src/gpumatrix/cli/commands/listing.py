@@ -1,0 +1,100 @@
+"""`list` and `plan`. Neither needs Docker, a GPU or MPI."""
+
+import json
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from gpumatrix.cli.commands.choosing import choose, options_from
+from gpumatrix.frameworks import FRAMEWORKS
+from gpumatrix.machine.host import inspect_host
+from gpumatrix.manifest.placeholders import fill_some
+from gpumatrix.manifest.tables import AXES, Manifest
+from gpumatrix.matrix import Launch, Session
+from gpumatrix.plan import Plan, build_commands, plan_session, prepare_steps
+
+_SHOWN_KEYS = ("skip", "left-out", *FRAMEWORKS, "filter", "args", "mpirun-args", "env", "must-pass", "evidence")
+
+
+def main(arguments: Namespace) -> int:
+    project, sessions = choose(arguments)
+    if arguments.command == "list":
+        rows = [_identity(session) for session in sessions]
+        print(json.dumps({"sessions": rows}) if arguments.json else "\n".join(_table(rows)))
+        return 0
+    manifest, host, options = project.manifest, inspect_host(), options_from(arguments)
+    plans = [_plan_as_json(manifest, plan_session(manifest, session, host, options)) for session in sessions]
+    if arguments.json:
+        print(json.dumps({"sessions": plans}))
+    else:
+        print("\n\n".join("\n".join(_describe(plan)) for plan in plans))
+    return 0
+
+
+def _identity(session: Session) -> dict[str, Any]:
+    axes = dict.fromkeys(AXES) | session.axes
+    return {"name": session.name, "suite": session.suite, **axes, "gpus": session.gpus, "tags": session.tags}
+
+
+def _table(rows: list[dict[str, Any]]) -> Iterator[str]:
+    columns = [key for key in ("name", *AXES, "gpus") if any(row[key] is not None for row in rows)]
+    lines = [columns]
+    for row in rows:
+        lines.append(["-" if row[key] is None else str(row[key]) for key in columns])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
+
+
+def _plan_as_json(manifest: Manifest, plan: Plan) -> dict[str, Any]:
+    session, image = plan.session, manifest.image
+    return {
+        **_identity(session),
+        "device": plan.device,
+        "notes": plan.notes,
+        "image": image.name or image.dockerfile or f"built-in ({session.table.stage})",
+        "build": [fill_some(command, session.axes) for command in build_commands(manifest, session)],
+        "prepare": [
+            {"name": name, "run": [fill_some(command, session.axes) for command in manifest.prepare[name].run]}
+            # Also for the launches that are left out: a plan is often read on another host than the one that runs it.
+            for name in prepare_steps(manifest, session.unwaived)
+        ],
+        "launches": [_launch_as_json(plan, launch) for launch in session.launches],
+    }
+
+
+def _launch_as_json(plan: Plan, launch: Launch) -> dict[str, Any]:
+    keys = replace(launch, env=launch.env | plan.env).as_json()
+    if launch.name in plan.left_out:
+        keys["left-out"] = plan.left_out[launch.name]
+    return keys
+
+
+def _describe(plan: dict[str, Any]) -> Iterator[str]:
+    yield plan["name"]
+    yield f"  device: {plan['device']}"
+    for note in plan["notes"]:
+        yield f"  note: {note}"
+    yield f"  image: {plan['image']}"
+    for command in plan["build"]:
+        yield f"  build: {command}"
+    for step in plan["prepare"]:
+        for command in step["run"]:
+            yield f"  prepare {step['name']}: {command}"
+    for launch in plan["launches"]:
+        yield from _describe_launch(launch)
+
+
+def _describe_launch(launch: dict[str, Any]) -> Iterator[str]:
+    start = "started directly" if launch["start"] == "direct" else f"{launch['ranks']} ranks"
+    yield f"  launch {launch['name']}: {start}, {launch['gpus']} GPUs, timeout {launch['timeout']:g} s"
+    for key in _SHOWN_KEYS:
+        if value := launch.get(key):
+            yield f"    {key}: {_as_words(value)}"
+
+
+def _as_words(value: str | tuple[str, ...] | dict[str, str]) -> str:
+    if isinstance(value, dict):
+        return " ".join(f"{name}={each}" for name, each in value.items())
+    return value if isinstance(value, str) else " ".join(value)

@@ -1,0 +1,107 @@
+"""`matrix`: the jobs of a GitHub Actions workflow, one for each build."""
+
+import json
+import re
+import sys
+from argparse import Namespace
+from collections import defaultdict
+from typing import Any
+
+from gpumatrix.cli.arguments import project_choice
+from gpumatrix.cli.commands.choosing import choose
+from gpumatrix.errors import UsageError
+from gpumatrix.frameworks import globs
+from gpumatrix.manifest.tables import Manifest
+from gpumatrix.matrix import Selection, Session
+from gpumatrix.plan import build_axes, build_key, gpus_needed
+from gpumatrix.plan.command_line import selection_arguments
+from gpumatrix.reports import github
+
+MOST_JOBS = 256
+LABELS = "self-hosted,sm{sm},gpus-{gpus}"
+RUNNER_GPUS = "1,2,4,8"
+
+
+def main(arguments: Namespace) -> int:
+    labels, sizes = _read_labels(arguments.labels or LABELS), _read_sizes(arguments.runner_gpus or RUNNER_GPUS)
+    project, sessions = choose(arguments)
+    groups = _by_build(project.manifest, sessions)
+    if len(groups) > MOST_JOBS:
+        raise UsageError(
+            f"these sessions need {len(groups)} jobs, and a GitHub matrix holds {MOST_JOBS}; "
+            "split them over several calls of the workflow, with --sm or with session names"
+        )
+    jobs = [_job(project.manifest, group, labels, sizes, arguments) for group in groups]
+    matrix = json.dumps({"include": jobs}).replace("#", r"\u0023")  # "##[" would start a workflow command
+    print(matrix)
+    expected = ",".join(session.name for group in groups for session in group)
+    github.set_outputs(matrix=matrix, count=str(len(jobs)), sessions=expected)
+    return 0
+
+
+def _read_labels(text: str) -> list[str]:
+    labels = [label.strip() for label in text.split(",")]
+    if not all(re.fullmatch(r"([^{}]|\{sm\}|\{gpus\})+", label) for label in labels):
+        raise UsageError(f"--labels {text!r} is not a list of labels with {{sm}} and {{gpus}}; write it as in {LABELS}")
+    return labels
+
+
+def _read_sizes(text: str) -> list[int]:
+    if not re.fullmatch(r" *[1-9][0-9]{0,3} *(, *[1-9][0-9]{0,3} *)*", text):
+        raise UsageError(f"--runner-gpus {text!r} is not a list of GPU counts; write it as in {RUNNER_GPUS}")
+    return sorted(map(int, text.split(",")))
+
+
+def _by_build(manifest: Manifest, sessions: list[Session]) -> list[list[Session]]:
+    groups = defaultdict(list)
+    for session in sessions:
+        if not session.unwaived:
+            print(f"gpumatrix: {session.name} gets no job: every launch is waived", file=sys.stderr)
+        else:
+            groups[build_key(manifest, session)].append(session)
+    return list(groups.values())
+
+
+def _job(
+    manifest: Manifest, sessions: list[Session], labels: list[str], sizes: list[int], arguments: Namespace
+) -> dict[str, Any]:
+    name = _job_name(manifest, sessions)
+    gpus, sm = _runner_size(manifest, sessions, sizes, name), sessions[0].sm
+    filled = [label.format(sm=sm, gpus=gpus) for label in labels if sm or "{sm}" not in label]
+    if not filled:
+        raise UsageError(f"{sessions[0].name} has no SM, so --labels leaves it no label; add one without {{sm}}")
+    return {
+        "name": name,
+        "labels": filled,
+        "sessions": [session.name for session in sessions],
+        "arguments": " ".join(map(_quote, _run_arguments(sessions, arguments))),
+    }
+
+
+def _job_name(manifest: Manifest, sessions: list[Session]) -> str:
+    suites = list(dict.fromkeys(session.suite for session in sessions))
+    shown = suites if len(suites) <= 4 else [*suites[:3], f"{len(suites) - 3}more"]
+    return "-".join(["+".join(shown), *build_axes(manifest, sessions[0]).values()])
+
+
+def _runner_size(manifest: Manifest, sessions: list[Session], sizes: list[int], job: str) -> int:
+    needed = max(gpus_needed(manifest, launch) for session in sessions for launch in session.unwaived)
+    gpus = next((size for size in sizes if size >= needed), sizes[-1])
+    if gpus < needed:
+        then = "its ranks will share them" if manifest.project.share_gpus else "its larger launches will be left out"
+        print(f"gpumatrix: {job} asks for {needed} GPUs, and the largest runner has {gpus}: {then}", file=sys.stderr)
+    return gpus
+
+
+def _run_arguments(sessions: list[Session], arguments: Namespace) -> list[str]:
+    """What makes `run` choose the same launches. It refuses an --only that matches none of this job's."""
+    launches = [launch.name for session in sessions for launch in session.launches]
+    only = [pattern for pattern in arguments.only if any(globs.matches(pattern, name) for name in launches)]
+    names = [session.name for session in sessions]
+    selection = Selection(names, tags=arguments.tag, only=only, filter=arguments.filter)
+    return selection_arguments(project_choice(arguments), selection)
+
+
+def _quote(word: str) -> str:
+    """For `env -S`, which, unlike a shell, reads backslashes inside single quotes."""
+    return word if re.fullmatch(r"[\w=,./:+-]+", word) else "'" + re.sub(r"['\\]", r"\\\g<0>", word) + "'"

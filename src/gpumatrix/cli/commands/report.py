@@ -1,0 +1,54 @@
+"""`report`: merges the results of many runs."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+
+from gpumatrix.errors import ExitCode
+from gpumatrix.reports import github, html, junit, step_summary
+from gpumatrix.reports.errors import print_error
+from gpumatrix.reports.verdicts import conclusion, is_red, state, why_red
+from gpumatrix.reports.wording import printable
+from gpumatrix.results import LaunchResult, Record
+from gpumatrix.results.collect import Collection, collect
+from gpumatrix.store.paths import write_whole
+
+
+def main(arguments: Namespace) -> int:
+    found = collect([folder.expanduser() for folder in arguments.folders])
+    absent = _absent(found, arguments.expect)
+    records = found.records + absent
+    out = arguments.out.expanduser()
+    write_whole(out / "junit.xml", junit.render(records))
+    write_whole(out / "report.html", html.render(records, _linked_folders(found, out)))
+    github.add_summary(step_summary.blocks(records, github.run_url()))
+    with github.guard():
+        for record in found.records:
+            why = f": {why_red(record)}" if is_red(record) else ""
+            print(printable(f"{record.session}: {state(record)}{why}"))
+        print(f"{conclusion(records)}; see {out / 'report.html'}", flush=True)
+        for record in absent:
+            print_error(f"{record.session}: {record.error}")
+    return ExitCode.FAILED if any(map(is_red, records)) else ExitCode.PASSED
+
+
+def _absent(found: Collection, expect: list[str]) -> list[Record]:
+    expected = dict.fromkeys(name.strip() for names in expect for name in names.split(",") if name.strip())
+    missing = [_stand_in(name, "no run.json of it was found") for name in expected if name not in found.folders]
+    unreadable = [_stand_in(str(path), problem) for path, problem in found.problems.items()]
+    if found.records or missing or unreadable:
+        return missing + unreadable
+    return [_stand_in("results", "no run.json was found")]
+
+
+def _stand_in(name: str, problem: str) -> Record:
+    """Gives results that are not there a place in every report, so that none of them looks green."""
+    launch = LaunchResult("results", 0, "cancelled", reason="no results")
+    return Record(name, "incomplete", exit_code=ExitCode.ENVIRONMENT, error=problem, launches=[launch])
+
+
+def _linked_folders(found: Collection, out: Path) -> dict[str, str]:
+    """On GitHub the report is an artifact of its own, from which no link to a log would resolve."""
+    if github.active():
+        return {}
+    return {name: os.path.relpath(path, out.resolve()) for name, path in found.folders.items()}

@@ -1,0 +1,94 @@
+"""`repro`."""
+
+import re
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from gpumatrix.errors import GpumatrixError, UsageError
+from gpumatrix.reports import github
+from gpumatrix.reports.errors import print_error
+from gpumatrix.reports.terminal import Terminal
+from gpumatrix.repro import setting
+from gpumatrix.repro.attempts import Attempts
+from gpumatrix.repro.comparison import CANNOT_TEST, UNTESTED, Finding, compare, conclude
+from gpumatrix.repro.consent import Consent, brought
+from gpumatrix.repro.reading import Found, read_records
+from gpumatrix.repro.targets import Target, choose_targets
+
+
+class NotInTree(GpumatrixError):
+    """The working tree has no such test, as happens in the course of a bisection."""
+
+    exit_code = CANNOT_TEST
+
+
+class Interrupted(Exception):
+    """By the signal whose exit code it carries."""
+
+
+def main(arguments: Namespace) -> int:
+    found = read_records(arguments.record)
+    targets = choose_targets([each.record for each in found], arguments.session, arguments.only)
+    if arguments.shell and len(targets) > 1:
+        names = ", ".join(each.record.session for each in targets[:10])
+        raise UsageError(f"{len(targets)} sessions failed ({names}); choose the shell's with --session")
+    terminal = Terminal()
+    consent = Consent(arguments.yes, terminal)
+    with github.guard(), ExitStack() as cleanup:
+        for target in targets:  # every question comes before the first wait
+            consent.require(list(brought(target.record, arguments)))
+        folders = [setting.find_source(each.record.source, arguments, consent, terminal, cleanup) for each in targets]
+        if arguments.shell:
+            return _set_up(targets[0], folders[0], arguments, terminal).shell()
+        out = _beside_records(arguments.out.expanduser().resolve(), found, targets)
+        findings: list[Finding] = []
+        try:
+            for target, folder in zip(targets, folders, strict=True):
+                findings += _repeat(target, folder, out, arguments, terminal)
+        except Interrupted as interruption:
+            return int(interruption.args[0])
+        lines, exit_code = conclude(findings)
+        terminal.say_all(lines)
+    return exit_code
+
+
+def _set_up(target: Target, folder: Path, arguments: Namespace, terminal: Terminal) -> Attempts:
+    record = target.record
+    try:
+        project = setting.project_in(folder, target, arguments)
+        session = setting.session_in(project, target, arguments.sm)
+    except UsageError as error:
+        raise NotInTree(str(error)) if arguments.here else error from None
+    options = setting.options_for(project, target, arguments)
+    if project.manifest.project.notice:
+        terminal.say_once(project.manifest.project.notice)
+    what = "the build" if options.build_only else ", ".join(launch.name for launch in session.launches)
+    cases = f" and filter {options.filter!r}" if options.filter else ""
+    terminal.say(f"\nrepeating {what} of {record.session}, with seed {options.seed}{cases}", "bold")
+    terminal.say_all((f"note: {each}", "yellow") for each in setting.departures(project, session, target, options))
+    attempts = Attempts(record, project, session, options)
+    attempts.check_host(terminal)
+    return attempts
+
+
+def _repeat(target: Target, folder: Path, out: Path, arguments: Namespace, terminal: Terminal) -> Iterator[Finding]:
+    """An error ends this session, and no other."""
+    try:
+        for record in _set_up(target, folder, arguments, terminal).repeat(arguments.repeat, out):
+            if record.exit_code > 128:
+                raise Interrupted(record.exit_code)
+            yield from compare(target, record, arguments.here)
+    except GpumatrixError as error:
+        print_error(str(error))
+        yield Finding(target.record.session, UNTESTED, str(error).partition(";")[0], error.exit_code)
+
+
+def _beside_records(out: Path, found: Sequence[Found], targets: Sequence[Target]) -> Path:
+    """A session's folder is emptied before it runs, so the results move down until none of ours holds a record."""
+    suites = "|".join(re.escape(each.record.session.partition("-")[0]) for each in targets)
+    ours = re.compile(rf"(attempt-\d+/)?({suites})([-.][^/]*)?/")  # --sm changes the rest of a session's name
+    while any(each.file.is_relative_to(out) and ours.match(str(each.file.relative_to(out))) for each in found):
+        out /= "repro"
+    return out

@@ -1,0 +1,64 @@
+"""Makes a launch's result fit to keep: with what its events do not know, and without what is secret."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from gpumatrix.execution.jobs import as_typed
+from gpumatrix.execution.workspace import Workspace
+from gpumatrix.plan.command_line import rerun_command
+from gpumatrix.results import Case, Failure, LaunchResult, StackGroup
+from gpumatrix.supervisor.protocol import Job
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    """Of one launch. They change no verdict."""
+
+    workspace: Workspace
+    session: str
+    job: Job
+    started: float  # Unix time
+    devices: list[str]
+    notes: Sequence[str]
+
+    def describe(self, result: LaunchResult) -> LaunchResult:
+        context = self.workspace.context
+        options = replace(context.options, env=context.secrets.hide_env(context.options.env))
+        folder = result.name  # under the session's
+        return replace(
+            result,
+            started=self.started,
+            gpus=self.devices,
+            command=self._hide(as_typed(self.job)),
+            env=context.secrets.hide_env(self.job["env"]),
+            rerun=shlex.join(rerun_command(self.session, result.name, options)),
+            notes=[*self.notes, *map(self._hide, result.notes)],
+            test=result.test and self._hide(result.test),
+            logs=[f"{folder}/{name}" for name in result.logs],
+            stacks=[self._stack_group(group, folder) for group in result.stacks],
+            failures=[self._failure(failure, folder) for failure in result.failures],
+            cases=[self._case(case) for case in result.cases],
+        )
+
+    def _stack_group(self, group: StackGroup, folder: str) -> StackGroup:
+        return replace(group, summary=self._hide(group.summary), files=[f"{folder}/{name}" for name in group.files])
+
+    def _failure(self, failure: Failure, folder: str) -> Failure:
+        return replace(
+            failure,
+            message=self._hide(failure.message),
+            details=self._hide(failure.details),
+            log_tail=self._hide(failure.log_tail),
+            test=failure.test and self._hide(failure.test),
+            log=failure.log and f"{folder}/{failure.log}",
+            file=failure.file and self.workspace.relative(failure.file),
+        )
+
+    def _case(self, case: Case) -> Case:
+        name, message = self._hide(case.name), case.message and self._hide(case.message)
+        properties = {key: self._hide(value) for key, value in case.properties.items()}
+        return Case(name, case.outcome, case.seconds, case.ranks, message, properties)
+
+    def _hide(self, text: str) -> str:
+        return self.workspace.context.secrets.hide(text)

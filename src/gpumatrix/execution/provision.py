@@ -1,0 +1,101 @@
+"""Provides the environment of a group of sessions, and finds out what it holds."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from typing import cast
+
+from gpumatrix.environment import toolchain
+from gpumatrix.errors import Unavailable
+from gpumatrix.execution.context import Context
+from gpumatrix.execution.jobs import plain_job
+from gpumatrix.execution.session import SessionRun
+from gpumatrix.execution.steps import run_step, run_worker
+from gpumatrix.execution.workspace import Workspace
+from gpumatrix.plan import describe
+from gpumatrix.runtime.agent import Agent
+from gpumatrix.runtime.base import Environment, probe_command
+from gpumatrix.store.paths import PACKAGE, cache, digest, read_state, write_whole
+from gpumatrix.supervisor import probe
+from gpumatrix.supervisor.launchers import LAUNCHERS
+from gpumatrix.supervisor.probe import Facts
+
+
+async def provide(context: Context, sessions: Sequence[SessionRun]) -> Environment:
+    stage = sessions[0].plan.session.table.stage
+    on_gpu = any(session.plan.device == "gpu" for session in sessions)
+    variant = stage if stage == "cpp" else f"{stage}-{'gpu' if on_gpu else 'cpu'}"
+    work = partial(run_worker, context, sessions[0].folder)
+    environment = await context.runtime.provide(
+        context.project, [each.plan.session for each in sessions], variant, work
+    )
+    context.note_once(f"environment: {environment.description}")
+    inventory = context.host.inventory
+    if on_gpu and environment.pinned and inventory.cuda < toolchain.CUDA:
+        raise Unavailable(
+            f"driver {inventory.driver} runs CUDA {inventory.cuda}, and the pinned toolchain has {toolchain.CUDA}; "
+            "update the driver to 580 or later, or use your own [image] or tools"
+        )
+    return environment
+
+
+async def learn_facts(workspace: Workspace, agent: Agent, sessions: Sequence[SessionRun]) -> None:
+    """They go into the workspace, for its jobs, and into each session's record."""
+    facts = workspace.environment.facts or await _probe(workspace, agent, sessions)
+    workspace.launcher = LAUNCHERS[facts["launcher"]]
+    workspace.mpi_version, workspace.mpi = facts["tools"].get("mpi", ""), facts["mpi"]
+    gpu_access = agent.channel.gpu_access
+    if gpu_access:
+        workspace.context.note_once(f"GPUs: given to the container through {gpu_access}")
+    for session in sessions:
+        _record(session, workspace, facts, gpu_access)
+    _require_launcher(workspace, sessions)
+
+
+async def _probe(workspace: Workspace, agent: Agent, sessions: Sequence[SessionRun]) -> Facts:
+    """Once for each environment, and once more with GPUs: parts of MPI load only beside the driver."""
+    context = workspace.context
+    with_gpus = any(session.plan.gpus for session in sessions)
+    key = digest(workspace.environment.id, context.project.manifest.container, _probe_source(), with_gpus)
+    memo = cache() / "state" / f"facts-{key}.json"
+    if known := read_state(memo):
+        return cast(Facts, known)
+    log = sessions[0].folder / "probe.log"
+    job = plain_job(log, probe_command("python3", context.runtime.library))
+    job["launcher"] = None  # it would take our settings for the environment's own
+    await run_step(agent, job, "inspecting the environment")
+    answer = log.read_text().splitlines()[-1]
+    write_whole(memo, answer)
+    log.unlink()
+    return cast(Facts, json.loads(answer))
+
+
+def _probe_source() -> list[str]:
+    """Another release may ask for other facts."""
+    folder = PACKAGE / "supervisor"
+    return [path.read_text() for path in (folder / "probe.py", *sorted(folder.glob("launchers/*.py")))]
+
+
+def _record(session: SessionRun, workspace: Workspace, facts: Facts, gpu_access: str | None) -> None:
+    record, environment, isolated = session.record, workspace.environment, workspace.context.runtime.isolated
+    record.machine["gpus"] = describe(session.plan.gpus) or "none"
+    if gpu_access and session.plan.gpus:
+        record.machine["gpu access"] = gpu_access
+    record.machine["environment"] = environment.description
+    record.machine |= facts["tools"]
+    record.machine |= facts["limits"] if isolated else probe.limits()  # the host's may have changed since the probe
+    if environment.image:
+        record.machine["image"] = environment.image
+    if not isolated:
+        record.toolchain = "pinned" if environment.pinned else "path"
+    record.packages = facts["packages"]
+
+
+def _require_launcher(workspace: Workspace, sessions: Sequence[SessionRun]) -> None:
+    needed = any(launch.has_launcher for session in sessions for launch in session.plan.launches)
+    may_bring_its_own = bool(workspace.context.project.manifest.project.path)
+    if needed and workspace.mpi_version in ("", probe.UNKNOWN) and not may_bring_its_own:
+        titles = " or ".join(launcher.title for launcher in LAUNCHERS.values())
+        raise Unavailable(
+            f"{workspace.environment.description} has no {titles}, which launches with `ranks` need; install it"
+        )

@@ -1,0 +1,15 @@
+"""The test frameworks: one module each, and this table. No other part of the core tells them apart by name."""
+
+from gpumatrix.frameworks.base import Framework
+from gpumatrix.frameworks.command import Command
+from gpumatrix.frameworks.gtest import Gtest
+from gpumatrix.frameworks.pytest import Pytest
+
+__all__ = ["FRAMEWORKS", "Framework", "taking"]
+
+FRAMEWORKS: dict[str, Framework] = {each.name: each for each in (Gtest(), Pytest(), Command())}
+
+
+def taking(key: str) -> list[str]:
+    """The names of those that take this key of a launch."""
+    return [name for name, framework in FRAMEWORKS.items() if key in framework.keys]

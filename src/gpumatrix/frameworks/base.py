@@ -1,0 +1,86 @@
+"""What gpumatrix must know of a test framework."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import MappingProxyType
+from typing import NamedTuple
+
+from gpumatrix.supervisor.protocol import Watch
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a launch asks its framework to run, with every placeholder filled."""
+
+    program: str  # an absolute path, or a shell command
+    arguments: Sequence[str] = ()
+    filter: str | None = None
+    workers: int | None = None
+    skipped: Mapping[str, str] = field(default_factory=dict)  # the reasons of waivers, by glob
+
+
+@dataclass(frozen=True)
+class Start:
+    """How the supervisor is to start each rank. The fields are those of its Job."""
+
+    argv: Sequence[str] = ()
+    shell: str | None = None
+    skip: Mapping[str, str] = field(default_factory=dict)
+
+
+class Needs(NamedTuple):
+    """What the host runtime must find."""
+
+    programs: frozenset[str] = frozenset()
+    modules: frozenset[str] = frozenset()  # of Python
+    launcher: bool = False
+
+
+class Exit(NamedTuple):
+    rank: int
+    status: int | None  # negative: a signal; None: it vanished
+
+
+class Framework(ABC):
+    name: str  # also the launch's key in the manifest
+
+    # The manifest
+    folder = "source"  # the placeholder under which the program lies, and its default `cwd`
+    is_shell = False  # the program is a shell command, not a path
+    keys: frozenset[str] = frozenset()  # which of `filter`, `workers` and `junit` it takes
+
+    # Starting it
+    selectors: tuple[str, ...] = ()  # globs: variables that drop or reorder its tests
+    seed_variables: tuple[str, ...] = ()
+    watched: Watch = MappingProxyType({})  # lines of output that are the only witness of something
+
+    # Judging it
+    streams = True  # each rank tells of its tests as they run; see supervisor/listeners.py
+    report_matches_stream = True  # its XML report names the tests as its stream does
+    reports_waived_tests = True  # a test that a waiver skips still gets a result
+    # The statuses with which it may end when it has found no test. pytest has 5 for that; gtest answers an unknown
+    # flag with its help and 0.
+    empty_statuses: tuple[int, ...] = (0, 5)
+    own_functions: str | None = None  # regular expressions for its frames in a stack, which are not the user's
+    own_files: str | None = None
+    remedies: Mapping[str, str] = MappingProxyType({})  # by regular expression
+
+    @abstractmethod
+    def start(self, call: Call) -> Start: ...
+
+    def narrow(self, own: str | None, wanted: str) -> str | None:
+        """A filter for the tests that both the launch's own filter and --filter select."""
+        return own
+
+    def may_have(self, own_filter: str | None, glob: str) -> bool:
+        """Whether a waiver could skip a test of such a name."""
+        return False
+
+    def needs(self, program: Path, workers: int | None) -> Needs:
+        return Needs()
+
+    def true_exit(self, seen: Exit, log_tail: str) -> Exit:
+        """Who ended and how, where the program only passes on the end of another process."""
+        return seen

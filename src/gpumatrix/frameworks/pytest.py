@@ -1,0 +1,48 @@
+"""pytest, with xdist for `workers`."""
+
+import re
+from pathlib import Path
+
+from gpumatrix.frameworks.base import Call, Framework, Needs, Start
+from gpumatrix.frameworks.globs import portable_regex
+
+_IMPORTS_MPI = re.compile(rb"^\s*(from|import) mpi4py", re.MULTILINE)
+_REMEDIES = {
+    r"No module named pytest|unrecognized arguments: -n": "Install pytest in the image, and xdist for `workers`.",
+}
+
+
+class Pytest(Framework):
+    name = "pytest"
+    keys = frozenset({"filter", "workers"})
+    selectors = ("PYTEST_*",)
+    report_matches_stream = False
+    own_files = r"/(_pytest|pluggy|xdist|execnet)/|/pytest/__main__"
+    remedies = _REMEDIES
+
+    def start(self, call: Call) -> Start:
+        # Output must reach the log at once: pytest's capture would hide the evidence, and lose the rest in a crash.
+        argv = ["python3", "-m", "pytest", call.program, "-v", "--color=no", "--capture=no"]
+        if call.filter:
+            argv += ["-k", call.filter]
+        if call.workers:
+            argv += ["-n", str(call.workers)]
+        skip = {f"(?:.*::)?{portable_regex(glob)}": f"waived: {reason}" for glob, reason in call.skipped.items()}
+        return Start([*argv, *call.arguments], skip=skip)
+
+    def narrow(self, own: str | None, wanted: str) -> str | None:
+        # In -k a word matches any part of a name, so gtest's stars around it add nothing.
+        words = wanted.replace("*", "")
+        return " and ".join(f"({each})" for each in (own, words) if each) or None
+
+    def may_have(self, own_filter: str | None, glob: str) -> bool:
+        return True
+
+    def needs(self, program: Path, workers: int | None) -> Needs:
+        modules = {"pytest", "xdist"} if workers else {"pytest"}
+        path = Path(str(program).partition("::")[0])
+        files = [path] if path.is_file() else path.glob("*.py")
+        uses_mpi = any(_IMPORTS_MPI.search(file.read_bytes()) for file in files)
+        if uses_mpi:
+            modules.add("mpi4py")
+        return Needs(frozenset({"python3"}), frozenset(modules), launcher=uses_mpi)

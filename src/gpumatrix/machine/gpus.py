@@ -1,0 +1,157 @@
+"""The host's GPUs, by UUID, as NVML lists them."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from gpumatrix.machine import nvml
+
+_MIG_ENABLED = 1  # NVML's number for that mode
+
+
+@dataclass(frozen=True)
+class Gpu:
+    uuid: str
+    name: str
+    sm: str
+    memory: int  # MiB; 0 where NVML does not say, as on a GB10, which shares the host's
+
+    @property
+    def is_instance(self) -> bool:
+        """It is a MIG instance: a part of a GPU."""
+        return self.uuid.startswith("MIG-")
+
+    def holds(self, memory: int) -> bool:
+        return not self.memory or self.memory >= memory
+
+    def runs(self, sm: str | None) -> bool:
+        """Code for one SM runs on later ones of the same major version; with an `a` suffix, on that one alone."""
+        if sm is None:
+            return True
+        code, own = int(sm.rstrip("af")), int(self.sm)
+        if sm.endswith("a"):
+            return code == own
+        return code // 10 == own // 10 and code <= own
+
+    def __str__(self) -> str:
+        size = f", {self.memory} MiB" if self.memory else ""
+        return f"{self.name} (sm_{self.sm}{size})"
+
+
+@dataclass(frozen=True)
+class Inventory:
+    gpus: tuple[Gpu, ...] = ()
+    driver: str | None = None
+    cuda: int = 0  # the newest major version that the driver runs
+    problems: tuple[str, ...] = ()  # why some GPU is missing from the list
+    lost: bool = False  # some GPU does not answer
+
+
+def discover() -> Inventory:
+    """The GPUs that the caller may use."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None and not visible.strip():
+        return Inventory(problems=("CUDA_VISIBLE_DEVICES is empty",))
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        driver, cuda = pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlSystemGetCudaDriverVersion() // 1000
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        return Inventory(problems=(f"no NVIDIA driver answers: {error}",))
+    # NVML counts in PCI order, as CUDA does with CUDA_DEVICE_ORDER=PCI_BUS_ID.
+    cards = [_card(index) for index in range(count)]
+    if visible is not None:
+        cards = _visible(cards, visible)
+    gpus = tuple(dict.fromkeys(gpu for card in cards for gpu in card.gpus))
+    problems = tuple(card.problem for card in cards if card.problem)
+    return Inventory(gpus, driver, cuda, problems, lost=any(card.lost for card in cards))
+
+
+@dataclass(frozen=True)
+class _Card:
+    uuid: str
+    gpus: Sequence[Gpu] = ()  # itself, or its MIG instances
+    problem: str | None = None  # why it has none
+    lost: bool = False
+
+
+def _card(index: int) -> _Card:
+    import pynvml
+
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        uuid = pynvml.nvmlDeviceGetUUID(handle)
+        current_mode, _ = nvml.optional("nvmlDeviceGetMigMode", handle) or (0, 0)
+        if current_mode != _MIG_ENABLED:
+            return _Card(uuid, [_describe(handle)])
+        slots = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle))
+        handles = [nvml.optional("nvmlDeviceGetMigDeviceHandleByIndex", handle, slot) for slot in slots]
+        instances = [_describe(each, handle) for each in handles if each is not None]
+    except pynvml.NVMLError as error:
+        return _Card("", problem=f"GPU {index} does not answer: {error}", lost=True)
+    if instances:
+        return _Card(uuid, instances)
+    empty = f"GPU {index} is in MIG mode and has no instance; create one with `nvidia-smi mig`, or turn MIG off"
+    return _Card(uuid, problem=empty)
+
+
+def _describe(handle: Any, parent: Any = None) -> Gpu:
+    import pynvml
+
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(parent or handle)
+    memory = nvml.memory(handle)
+    size = memory.total >> 20 if memory else 0
+    return Gpu(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), f"{major}{minor}", size)
+
+
+def _visible(cards: Sequence[_Card], variable: str) -> list[_Card]:
+    """Like CUDA, stops at the first entry that names no device. A GPU in MIG mode stands for its instances."""
+    chosen: list[_Card] = []
+    for entry in filter(None, map(str.strip, variable.split(","))):
+        matches = _named(entry, cards)
+        if len(matches) != 1:
+            return [*chosen, _Card("", problem=f"CUDA_VISIBLE_DEVICES holds {entry!r}, which names no single GPU")]
+        chosen += matches
+    return chosen
+
+
+def _named(entry: str, cards: Sequence[_Card]) -> Sequence[_Card]:
+    """By an index, or by the start of a UUID."""
+    import pynvml
+
+    if re.fullmatch(r"[0-9]+", entry):
+        return cards[int(entry) : int(entry) + 1]
+    if not entry.startswith("MIG-"):
+        return [card for card in cards if card.uuid.startswith(entry)]
+    with suppress(pynvml.NVMLError):  # NVML also knows the older spelling, MIG-GPU-UUID/1/0
+        entry = pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByUUID(entry))
+    return [_Card(gpu.uuid, [gpu]) for card in cards for gpu in card.gpus if gpu.uuid.startswith(entry)]
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where the driver keeps a GPU."""
+
+    minor: int  # of /dev/nvidiaN
+    instance: tuple[int, int] | None = None  # the ids of a GPU instance and of its compute instance
+
+
+def address(gpu: Gpu) -> Address | None:
+    """None where GPUs have no device nodes of their own, as under WSL."""
+    import pynvml
+
+    try:
+        handle, whole = nvml.handles(gpu.uuid, gpu.is_instance)
+        if (minor := nvml.optional("nvmlDeviceGetMinorNumber", whole)) is None:
+            return None
+        if not gpu.is_instance:
+            return Address(minor)
+        ids = pynvml.nvmlDeviceGetGpuInstanceId(handle), pynvml.nvmlDeviceGetComputeInstanceId(handle)
+        return Address(minor, ids)
+    except pynvml.NVMLError:
+        return None

@@ -1,0 +1,31 @@
+"""The facts about this machine that planning needs."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpumatrix.machine.gpus import Inventory, discover
+
+
+@dataclass(frozen=True)
+class Host:
+    cores: int
+    memory: int  # MiB
+    free_memory: int
+    inventory: Inventory
+
+
+def inspect_host() -> Host:
+    """Within the limits of our cgroup, since many runners are containers."""
+    meminfo = {
+        line.split(":")[0]: int(line.split()[1]) >> 10 for line in Path("/proc/meminfo").read_text().splitlines()
+    }
+    cores, memory = len(os.sched_getaffinity(0)), meminfo["MemTotal"]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            memory = min(memory, int(Path("/sys/fs/cgroup", name).read_text()) >> 20)
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, max(1, quota // period))
+    return Host(cores, memory, min(memory, meminfo.get("MemAvailable", memory)), discover())

@@ -1,0 +1,28 @@
+"""Reads gpumatrix.toml and checks it once, so that nothing later has to."""
+
+from gpumatrix.manifest.checks import MAX_LAUNCHES, MAX_SESSIONS
+from gpumatrix.manifest.reading import (
+    FILE_NAME,
+    MAX_BYTES,
+    json_schema,
+    parse_manifest,
+    read_manifest,
+    read_toml,
+    read_waivers,
+)
+from gpumatrix.manifest.steps import steps_in_order
+from gpumatrix.manifest.tables import Manifest
+
+__all__ = [
+    "FILE_NAME",
+    "MAX_BYTES",
+    "MAX_LAUNCHES",
+    "MAX_SESSIONS",
+    "Manifest",
+    "json_schema",
+    "parse_manifest",
+    "read_manifest",
+    "read_toml",
+    "read_waivers",
+    "steps_in_order",
+]

@@ -1,0 +1,188 @@
+"""The rules of a manifest that concern more than one key."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+from graphlib import CycleError
+from math import prod
+
+from gpumatrix import frameworks
+from gpumatrix.errors import listed, suggest
+from gpumatrix.frameworks import FRAMEWORKS
+from gpumatrix.manifest import placeholders
+from gpumatrix.manifest.placeholders import FOLDERS
+from gpumatrix.manifest.schema import Invalid, toml_name
+from gpumatrix.manifest.steps import steps_in_order
+from gpumatrix.manifest.tables import AXES, Container, Image, LaunchTable, Manifest, Suite
+
+MAX_SESSIONS = 10_000
+MAX_LAUNCHES = 100_000
+
+_RESULT_ENDINGS = (".json", ".xml", ".html", ".log")
+# The keys that may hold placeholders.
+_LAUNCH_TEXTS = (*FRAMEWORKS, "junit", "filter", "args", "env", "cwd", "mpirun_args", "must_pass", "requires")
+_STEP_TEXTS = ("run", "env", "inputs", "requires", "cwd")
+# The placeholders that have a value at each point of a run.
+_BEFORE_THE_BUILD = ("source", "models", "project", "cache", *AXES)
+_IN_THE_ENVIRONMENT = (*FOLDERS, "sm")
+_IN_THE_BUILD = (*FOLDERS, *AXES)
+_IN_A_LAUNCH = (*FOLDERS, *AXES, "out", "ranks")
+
+
+def check_manifest(manifest: Manifest) -> None:
+    _check_size(manifest)
+    _check_image(manifest.image)
+    _check_container(manifest.container)
+    _check_placeholders(manifest.project, ("env", "path"), _IN_THE_ENVIRONMENT, "project")
+    for name, transport in manifest.transports.items():
+        _check_placeholders(transport, ("env",), _IN_A_LAUNCH, f"transports.{name}")
+        _check_placeholders(transport, ("built",), _IN_THE_BUILD, f"transports.{name}")
+    _check_steps(manifest)
+    for name, suite in manifest.suites.items():
+        _check_suite(manifest, suite, f"suites.{name}")
+
+
+def _check_size(manifest: Manifest) -> None:
+    if not manifest.suites:
+        raise Invalid("suites", "there is none; add a [suites.NAME] table with launches")
+    sessions = launches = 0
+    for suite in manifest.suites.values():
+        combinations = prod(map(len, suite.axes.values()))
+        sessions += combinations
+        launches += combinations * sum(len(launch.ranks) or 1 for launch in suite.launches)
+    for what, number, limit in (("sessions", sessions, MAX_SESSIONS), ("launches", launches, MAX_LAUNCHES)):
+        if number > limit:
+            raise Invalid("suites", f"they make {number} {what}, past the limit of {limit}; shorten the axes")
+
+
+def _check_image(image: Image) -> None:
+    if image.name and image.dockerfile:
+        raise Invalid("image", "both 'name' and 'dockerfile' are set; keep one")
+    if not image.dockerfile and (image.target or image.context or image.build_args):
+        raise Invalid("image", "'target', 'context' and 'build-args' belong to a Dockerfile; add 'dockerfile'")
+
+
+def _check_container(container: Container) -> None:
+    if not re.fullmatch(r"\d+ ?([kmg]i?)?b?", container.shm_size.lower()):
+        raise Invalid("container.shm-size", f'{container.shm_size!r} is not a size; write one such as "4g"')
+    for index, mount in enumerate(container.mounts):
+        _check_placeholders(mount, ("from_", "to"), _IN_THE_ENVIRONMENT, f"container.mounts[{index}]")
+        if not mount.to.startswith(("/", "{")):
+            raise Invalid(f"container.mounts[{index}].to", f"{mount.to!r} is not absolute; start it with '/'")
+
+
+def _check_steps(manifest: Manifest) -> None:
+    _check_placeholders(manifest.build, ("run", "env", "inputs"), _IN_THE_BUILD, "build")
+    for name, step in manifest.prepare.items():
+        _check_placeholders(step, _STEP_TEXTS, _IN_A_LAUNCH, f"prepare.{name}")
+        _check_placeholders(step, ("requires",), _BEFORE_THE_BUILD, f"prepare.{name}")
+        _check_known(step.needs, manifest.prepare, "prepare step", f"prepare.{name}.needs")
+    try:
+        steps_in_order(manifest, manifest.prepare)
+    except CycleError as error:
+        _, cycle = error.args
+        raise Invalid("prepare", f"{' -> '.join(cycle)} need each other; remove one 'needs'") from None
+
+
+def _check_suite(manifest: Manifest, suite: Suite, where: str) -> None:
+    _check_known(suite.transport, manifest.transports, "transport", f"{where}.transport")
+    _check_known(suite.needs, manifest.prepare, "prepare step", f"{where}.needs")
+    if suite.unavailable:
+        return
+    if not suite.launches:
+        raise Invalid(f"{where}.launches", "there is none; add a launch")
+    for axis, values in suite.axes.items():
+        for value, times in Counter(values).items():
+            if times > 1:
+                raise Invalid(f"{where}.{axis}", f"{value!r} is listed twice, so two sessions share a name; remove one")
+    known = (*FOLDERS, *suite.axes, "out", "ranks")
+    _check_placeholders(suite, ("env",), known, where)
+    for index, launch in enumerate(suite.launches):
+        _check_launch(manifest, suite, launch, f"{where}.launches[{index}]")
+        _check_placeholders(launch, _LAUNCH_TEXTS, known, f"{where}.launches[{index}]")
+    _check_shared_texts(manifest, suite, known, where)
+
+
+def _check_shared_texts(manifest: Manifest, suite: Suite, known: Collection[str], where: str) -> None:
+    """What the suite takes from other tables may name only the axes that it has."""
+    for owner, texts in _shared_texts(manifest, suite).items():
+        if axis := _first_unknown(texts, known):
+            remedy = f"add '{axis}' to it"
+            if owner == "build":
+                remedy += ", or 'build = false'"
+            raise Invalid(where, f"{owner} uses {{{axis}}}, which this suite does not list; {remedy}")
+
+
+def _shared_texts(manifest: Manifest, suite: Suite) -> dict[str, object]:
+    """By the table that holds them."""
+    texts: dict[str, object] = {
+        "project": (manifest.project.env, manifest.project.path),
+        "container.mounts": [(mount.from_, mount.to) for mount in manifest.container.mounts],
+    }
+    if suite.build:
+        texts["build"] = (manifest.build.run, manifest.build.env, manifest.build.inputs)
+    for name in suite.transport:
+        transport = manifest.transports[name]
+        texts[f"transports.{name}"] = (transport.env, transport.built)
+    needs = [*suite.needs, *(name for launch in suite.launches for name in launch.needs)]
+    for name in steps_in_order(manifest, needs):
+        texts[f"prepare.{name}"] = [getattr(manifest.prepare[name], key) for key in _STEP_TEXTS]
+    return texts
+
+
+def _check_launch(manifest: Manifest, suite: Suite, launch: LaunchTable, where: str) -> None:
+    if problem := _wrong_program(launch) or _wrong_start(launch):
+        raise Invalid(f"{where} ({launch.name!r})", problem)
+    _check_placeholders(launch, ("requires",), (*_BEFORE_THE_BUILD, "ranks"), where)
+    _check_known(launch.needs, manifest.prepare, "prepare step", f"{where}.needs")
+    for axis, values in launch.when.axes.items():
+        _check_known(values, suite.axes.get(axis, ()), f"{axis} of this suite", f"{where}.when.{axis}")
+
+
+def _wrong_program(launch: LaunchTable) -> str | None:
+    if launch.name.endswith(_RESULT_ENDINGS):
+        return "its folder would replace a result file; choose another name"
+    if len(launch.programs) != 1:
+        return f"give exactly one of {listed(map(repr, FRAMEWORKS))}"
+    (kind,) = launch.programs
+    keys = FRAMEWORKS[kind].keys
+    if launch.workers and "workers" not in keys:
+        return f"'workers' is for {listed(frameworks.taking('workers'))}; remove it"
+    if launch.junit and "junit" not in keys:
+        reporting = listed(name for name, framework in FRAMEWORKS.items() if framework.streams)
+        return f"'junit' is for a 'command', as {reporting} report by themselves; remove it"
+    if launch.filter and "filter" not in keys:
+        return f"'filter' is for {listed(frameworks.taking('filter'))}; put it in the {kind!r}"
+    return None
+
+
+def _wrong_start(launch: LaunchTable) -> str | None:
+    direct = launch.start == "direct" or not launch.ranks
+    if launch.workers and not direct and launch.ranks != (1,):
+        return "'workers' and several 'ranks' would deadlock; keep one"
+    if launch.mpirun_args and direct:
+        return "'mpirun-args' needs mpirun; add 'ranks' and leave 'start' out"
+    if launch.start == "mpirun" and not launch.ranks:
+        return "start = \"mpirun\" needs a number of processes; add 'ranks'"
+    return None
+
+
+def _check_known(names: Iterable[str], known: Collection[str], what: str, where: str) -> None:
+    for name in names:
+        if name not in known:
+            raise Invalid(where, f"{name!r} is no declared {what}; {suggest(name, known)}")
+
+
+def _check_placeholders(table: object, attributes: Iterable[str], known: Collection[str], where: str) -> None:
+    for attribute in attributes:
+        if name := _first_unknown(getattr(table, attribute), known):
+            suite_lacks_axis = name in AXES and "ranks" in known
+            remedy = f"list '{name}' on the suite." if suite_lacks_axis else suggest(name, known)
+            raise Invalid(
+                f"{where}.{toml_name(attribute)}",
+                f"unknown placeholder {{{name}}}; {remedy} (A literal is written {{{{{name}}}}}.)",
+            )
+
+
+def _first_unknown(texts: object, known: Collection[str]) -> str | None:
+    return min(placeholders.used(texts).difference(known), default=None)

@@ -1,0 +1,57 @@
+"""Reads gpumatrix.toml and waiver files."""
+
+import codecs
+import re
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gpumatrix.errors import UsageError
+from gpumatrix.manifest.checks import check_manifest
+from gpumatrix.manifest.schema import Invalid
+from gpumatrix.manifest.tables import MANIFEST, WAIVERS, Manifest, Waiver
+
+FILE_NAME = "gpumatrix.toml"
+MAX_BYTES = 2 << 20
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+        if len(raw) > MAX_BYTES:
+            raise UsageError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB; use axes instead of repeating")
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return tomllib.loads(re.sub(r"\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig")))
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}; `gpumatrix init` starts a manifest") from None
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path}: not valid TOML: {error}; mend that place") from None
+
+
+def parse_manifest(data: dict[str, Any], origin: str) -> Manifest:
+    try:
+        manifest: Manifest = replace(MANIFEST.read(data, ""), origin=origin)
+        check_manifest(manifest)
+    except Invalid as error:
+        raise UsageError(f"{origin}: {error}") from None
+    return manifest
+
+
+def read_manifest(path: Path) -> Manifest:
+    return parse_manifest(read_toml(path), str(path))
+
+
+def read_waivers(path: Path) -> tuple[Waiver, ...]:
+    data = read_toml(path)
+    if unknown := data.keys() - {"waivers"}:
+        raise UsageError(f"{path}: unknown key {min(unknown)!r}; this file holds only [[waivers]]")
+    return tuple(WAIVERS.read(data.get("waivers", []), f"{path}: waivers"))
+
+
+def json_schema() -> dict[str, Any]:
+    return {"$schema": "http://json-schema.org/draft-07/schema#", "title": FILE_NAME, **MANIFEST.schema}

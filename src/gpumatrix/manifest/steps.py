@@ -1,0 +1,18 @@
+"""The order of the prepare steps."""
+
+from collections.abc import Iterable
+from graphlib import TopologicalSorter
+
+from gpumatrix.manifest.tables import Manifest
+
+
+def steps_in_order(manifest: Manifest, names: Iterable[str]) -> list[str]:
+    """The named prepare steps and all that they need, each after its needs."""
+    needs: dict[str, tuple[str, ...]] = {}
+    pending = list(names)
+    while pending:
+        name = pending.pop(0)
+        if name not in needs:
+            needs[name] = manifest.prepare[name].needs
+            pending += needs[name]
+    return list(TopologicalSorter(needs).static_order())

@@ -1,0 +1,213 @@
+"""The tables and keys of gpumatrix.toml."""
+
+import shlex
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gpumatrix.frameworks import FRAMEWORKS
+from gpumatrix.manifest.schema import (
+    FILLED,
+    FLAG,
+    LOWER_NAME,
+    NAME,
+    PATTERN,
+    SECONDS,
+    SETTING,
+    SM,
+    TEXT,
+    VARIABLE,
+    Invalid,
+    Kind,
+    choice,
+    count,
+    key,
+    many,
+    mapping,
+    or_exactly,
+    table,
+)
+
+MAX_RANKS = 1024
+AXES = ("sm", "transport", "family")
+
+
+def _arguments(value: Any, where: str) -> tuple[str, ...]:
+    """A list is taken word for word; a single text is split as a shell would."""
+    if not isinstance(value, str):
+        return tuple(many(TEXT).read(value, where))
+    try:
+        return tuple(shlex.split(TEXT.read(value, where)))
+    except ValueError as error:
+        raise Invalid(where, f"{value!r} cannot be split ({error}); write a list of arguments") from None
+
+
+ARGUMENTS = Kind(_arguments, many(TEXT).schema)
+ENV = mapping(VARIABLE, SETTING)
+TEXTS = many(FILLED)
+NAMES = many(NAME)
+RANKS = count(1, MAX_RANKS)
+GPUS = count(0, MAX_RANKS)
+MEBIBYTES = count(0, 1 << 30)
+
+
+@dataclass(frozen=True)
+class ProjectTable:
+    name: str = key(NAME, "Names the project in reports and in the cache.", "project")
+    notice: str = key(TEXT, "The first line of every run's output.", "")
+    cpu: bool = key(FLAG, "Launches that ask for GPUs can run without.", False)
+    share_gpus: bool = key(FLAG, "Launches can run on fewer GPUs than they ask for.", False)
+    pass_env: tuple[str, ...] = key(TEXTS, "Globs: the caller's variables that ranks get.", ())
+    env: dict[str, str] = key(ENV, "Variables for the build, the prepare steps and every launch.", dict)
+    source: str = key(choice("read-only", "writable", "copy"), "What {source} is.", "read-only")
+    path: tuple[str, ...] = key(TEXTS, "Folders to put in front of the environment's PATH.", ())
+    tools: tuple[str, ...] = key(TEXTS, "Programs that the host runtime must find on PATH.", ())
+
+
+@dataclass(frozen=True)
+class Image:
+    name: str | None = key(FILLED, "A ready image.", None)
+    dockerfile: str | None = key(FILLED, "A Dockerfile to build, relative to the manifest.", None)
+    context: str | None = key(FILLED, "The build context; default: the manifest's folder.", None)
+    target: str | None = key(FILLED, "The Dockerfile's stage.", None)
+    build_args: dict[str, str] = key(ENV, "Values for the Dockerfile's ARG lines.", dict)
+
+
+@dataclass(frozen=True)
+class Mount:
+    from_: str = key(FILLED, "A path on the host.")
+    to: str = key(FILLED, "An absolute path in the container.")
+    writable: bool = key(FLAG, "Mounts are read-only otherwise.", False)
+
+
+@dataclass(frozen=True)
+class Container:
+    mounts: tuple[Mount, ...] = key(many(table(Mount)), "Further folders and files of the host.", ())
+    devices: tuple[str, ...] = key(TEXTS, "Host devices, such as /dev/infiniband.", ())
+    cap_add: tuple[str, ...] = key(TEXTS, "Capabilities besides SYS_PTRACE.", ())
+    ipc: str | None = key(FILLED, "The IPC mode, such as host.", None)
+    network: str = key(FILLED, "The network mode.", "host")
+    shm_size: str = key(TEXT, "The size of /dev/shm.", "2g")
+    ulimits: dict[str, int] = key(mapping(NAME, count(-1, 1 << 52)), "Limits by name; -1 is unlimited.", dict)
+    tmpfs: dict[str, str] = key(mapping(FILLED, TEXT), "In-memory folders, with their mount options.", dict)
+    source_at: str | None = key(FILLED, "Where {source} is mounted; default: its path on the host.", None)
+
+
+@dataclass(frozen=True)
+class Build:
+    run: tuple[str, ...] = key(TEXTS, "Shell commands, run in order in {source}.", ())
+    env: dict[str, str] = key(ENV, "Variables for these commands.", dict)
+    inputs: tuple[str, ...] = key(TEXTS, "Paths or globs that the build reads; default: all of {source}.", ())
+    timeout: float = key(SECONDS, "Seconds for each command.", 6 * 3600)
+
+
+@dataclass(frozen=True)
+class Prepare:
+    run: tuple[str, ...] = key(many(FILLED, least=1), "Shell commands, run in order.")
+    inputs: tuple[str, ...] = key(TEXTS, "Paths or globs; a change in them runs the step again.", ())
+    requires: tuple[str, ...] = key(TEXTS, "Paths that must exist before anything is built.", ())
+    needs: tuple[str, ...] = key(NAMES, "Steps that run first.", ())
+    by_commit: bool = key(FLAG, "Another commit of the source runs the step again.", False)
+    ranks: int | None = key(RANKS, "Run each command under mpirun.", None)
+    gpus: int = key(GPUS, "The GPUs that it needs.", 0)
+    env: dict[str, str] = key(ENV, "Variables for these commands.", dict)
+    cwd: str | None = key(FILLED, "The working folder; default {source}.", None)
+    timeout: float = key(SECONDS, "Seconds for each command.", 3600)
+
+
+@dataclass(frozen=True)
+class Transport:
+    env: dict[str, str] = key(ENV, "Variables that select it.", dict)
+    evidence: str | None = key(PATTERN, "A regular expression that some rank must print.", None)
+    forbid: str | None = key(PATTERN, "A regular expression that no rank may print.", None)
+    built: tuple[str, ...] = key(TEXTS, "Paths or globs that the build must have made for it.", ())
+    unavailable: str | None = key(FILLED, "Why its sessions do not exist here.", None)
+
+
+class _WithAxes:
+    @property
+    def axes(self) -> dict[str, tuple[str, ...]]:
+        """The values of each axis that has any."""
+        return {axis: values for axis in AXES if (values := getattr(self, axis))}
+
+
+@dataclass(frozen=True)
+class When(_WithAxes):
+    sm: tuple[str, ...] = key(many(SM, least=1), "Only for these architectures.", ())
+    transport: tuple[str, ...] = key(many(LOWER_NAME, least=1), "Only for these transports.", ())
+    family: tuple[str, ...] = key(many(LOWER_NAME, least=1), "Only for these families.", ())
+
+
+@dataclass(frozen=True)
+class LaunchTable:
+    name: str = key(NAME, "Unique within a session.")
+    gtest: str | None = key(FILLED, "A gtest binary under {build}.", None)
+    pytest: str | None = key(FILLED, "A pytest path under {source}.", None)
+    command: str | None = key(FILLED, "Any shell command.", None)
+    expect: str | None = key(PATTERN, "A regular expression that the launch must print.", None)
+    junit: tuple[str, ...] = key(TEXTS, "Globs: JUnit files that the command writes.", ())
+    filter: str | None = key(FILLED, "A gtest filter or a pytest -k expression.", None)
+    args: tuple[str, ...] = key(ARGUMENTS, "Further arguments of the program.", ())
+    env: dict[str, str] = key(ENV, "Variables for every rank.", dict)
+    cwd: str | None = key(FILLED, "The working folder; default {build} for gtest, else {source}.", None)
+    mpirun_args: tuple[str, ...] = key(ARGUMENTS, "Further arguments of mpirun.", ())
+    ranks: tuple[int, ...] = key(many(RANKS, least=1), "Processes under mpirun; a list makes a launch of each.", ())
+    start: str | None = key(choice("mpirun", "direct"), "direct: the program starts its own ranks.", None)
+    workers: int | None = key(RANKS, "pytest-xdist workers.", None)
+    gpus: int | Literal["{ranks}"] = key(or_exactly("{ranks}", GPUS), "The GPUs that it needs.", 0)
+    gpu_memory: int = key(MEBIBYTES, "MiB that it needs on each GPU.", 0)
+    host_memory: int = key(MEBIBYTES, "MiB that it needs on the host.", 0)
+    timeout: float = key(SECONDS, "Seconds.", 300)
+    must_pass: tuple[str, ...] = key(TEXTS, "Globs; each must match a case that passed.", ())
+    evidence: str | Literal[False] | None = key(or_exactly(False, PATTERN), "Replaces the transport's.", None)
+    needs: tuple[str, ...] = key(NAMES, "Prepare steps that run first.", ())
+    requires: tuple[str, ...] = key(TEXTS, "Paths that must exist before anything is built.", ())
+    tags: tuple[str, ...] = key(many(LOWER_NAME), "Labels for --tag.", ())
+    when: When = key(table(When), "Only for these axis values.", When)
+
+    @property
+    def programs(self) -> dict[str, str]:
+        """By framework. In a checked manifest there is exactly one."""
+        return {kind: program for kind in FRAMEWORKS if (program := getattr(self, kind))}
+
+
+@dataclass(frozen=True)
+class Suite(_WithAxes):
+    sm: tuple[str, ...] = key(many(SM, least=1), "SM architectures.", ())
+    transport: tuple[str, ...] = key(many(LOWER_NAME, least=1), "Names from [transports].", ())
+    family: tuple[str, ...] = key(many(LOWER_NAME, least=1), "Model families.", ())
+    launches: tuple[LaunchTable, ...] = key(many(table(LaunchTable)), "What each session runs.", ())
+    needs: tuple[str, ...] = key(NAMES, "Prepare steps for every launch.", ())
+    tags: tuple[str, ...] = key(many(LOWER_NAME), "Labels for every launch.", ())
+    env: dict[str, str] = key(ENV, "Variables for every launch.", dict)
+    build: bool = key(FLAG, "false: these sessions do not need [build].", True)
+    stage: str = key(choice("cpp", "torch"), "The stage of the built-in environment.", "cpp")
+    modules: tuple[str, ...] = key(NAMES, "Python modules that the host runtime must find.", ())
+    unavailable: str | None = key(FILLED, "Why these sessions do not exist here.", None)
+
+
+@dataclass(frozen=True)
+class Waiver:
+    action: str = key(choice("skip", "xfail"), "Leave it out, or run it and expect it to fail.")
+    reason: str = key(FILLED, "The reason shows in every report.")
+    session: str = key(FILLED, "A glob.", "*")
+    launch: str = key(FILLED, "A glob.", "*")
+    test: str | None = key(FILLED, "A glob; without it the waiver covers whole launches.", None)
+
+
+WAIVERS = many(table(Waiver))
+
+
+@dataclass(frozen=True)
+class Manifest:
+    project: ProjectTable = key(table(ProjectTable), "The project as a whole.", ProjectTable)
+    image: Image = key(table(Image), "Omit it for the built-in image.", Image)
+    container: Container = key(table(Container), "Settings of the docker runtime.", Container)
+    build: Build = key(table(Build), "Run once for each SM.", Build)
+    prepare: dict[str, Prepare] = key(mapping(NAME, table(Prepare)), "Cached steps that launches need.", dict)
+    transports: dict[str, Transport] = key(mapping(LOWER_NAME, table(Transport)), "The transport axis.", dict)
+    suites: dict[str, Suite] = key(mapping(NAME, table(Suite)), "Each makes a session per axis value.", dict)
+    waivers: tuple[Waiver, ...] = key(WAIVERS, "Known failures.", ())
+    origin: str = "gpumatrix.toml"
+
+
+MANIFEST = table(Manifest)

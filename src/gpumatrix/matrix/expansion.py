@@ -1,0 +1,117 @@
+"""Makes a session of each combination of a suite's axes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import product
+
+from gpumatrix.errors import UsageError
+from gpumatrix.frameworks import FRAMEWORKS, globs
+from gpumatrix.manifest.placeholders import fill_some
+from gpumatrix.manifest.tables import LaunchTable, Manifest, Transport, Waiver
+from gpumatrix.matrix.sessions import Launch, Session
+
+
+def expand(manifest: Manifest) -> list[Session]:
+    """Every session, also those of unavailable suites."""
+    sessions: dict[str, Session] = {}
+    for suite_name, suite in manifest.suites.items():
+        for values in product(*suite.axes.values()):
+            session = _bare_session(manifest, suite_name, dict(zip(suite.axes, values, strict=True)))
+            if other := sessions.get(session.name):
+                raise UsageError(
+                    f"{manifest.origin}: suites.{suite_name}: session {session.name!r} is also made by "
+                    f"suites.{other.suite}; rename one suite"
+                )
+            sessions[session.name] = _with_launches(manifest, session)
+    return list(sessions.values())
+
+
+def session_at(manifest: Manifest, suite_name: str, axes: Mapping[str, str]) -> Session:
+    """The suite's session for these values, also for an SM that the suite does not list."""
+    return _with_launches(manifest, _bare_session(manifest, suite_name, axes))
+
+
+def _bare_session(manifest: Manifest, suite_name: str, axes: Mapping[str, str]) -> Session:
+    suite = manifest.suites[suite_name]
+    unavailable = suite.unavailable or _transport(manifest, axes).unavailable
+    return Session("-".join([suite_name, *axes.values()]), suite_name, axes=axes, table=suite, unavailable=unavailable)
+
+
+def _transport(manifest: Manifest, axes: Mapping[str, str]) -> Transport:
+    return manifest.transports[axes["transport"]] if "transport" in axes else Transport()
+
+
+def _with_launches(manifest: Manifest, session: Session) -> Session:
+    if session.unavailable:
+        return session
+    where = f"{manifest.origin}: suites.{session.suite}.launches"
+    launches: dict[str, Launch] = {}
+    for launch in _launches(manifest, session):
+        if launch.name in launches:
+            raise UsageError(f"{where}: two launches are named {launch.name!r}; give each its own name")
+        launches[launch.name] = launch
+    if not launches:
+        raise UsageError(f"{where}: 'when' leaves {session.name!r} without a launch; add one, or shorten the axes")
+    return replace(session, launches=tuple(launches.values()))
+
+
+def _launches(manifest: Manifest, session: Session) -> Iterator[Launch]:
+    for table in session.table.launches:
+        if all(session.axes.get(axis) in values for axis, values in table.when.axes.items()):
+            for ranks in table.ranks or (1,):
+                yield _launch(manifest, session, table, ranks)
+
+
+def _launch(manifest: Manifest, session: Session, table: LaunchTable, ranks: int) -> Launch:
+    values = {**session.axes, "ranks": str(ranks)}
+
+    def filled(texts: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(fill_some(text, values) for text in texts)
+
+    suite, transport = session.table, _transport(manifest, session.axes)
+    ((kind, program),) = table.programs.items()
+    framework = FRAMEWORKS[kind]
+    name = f"{table.name}-{ranks}" if len(table.ranks) > 1 else table.name
+    env = {**manifest.project.env, **transport.env, **suite.env, **table.env}
+    evidence, forbid = _transport_checks(table, transport)
+    return Launch(
+        name=name,
+        kind=kind,
+        program=program if framework.is_shell else fill_some(program, values),  # a shell needs its values quoted
+        filter=table.filter and fill_some(table.filter, values),
+        args=filled(table.args),
+        env={variable: fill_some(value, values) for variable, value in env.items()},
+        cwd=fill_some(table.cwd or f"{{{framework.folder}}}", values),
+        mpirun_args=filled(table.mpirun_args),
+        ranks=ranks,
+        start=table.start or ("mpirun" if table.ranks else "direct"),
+        workers=table.workers,
+        gpus=ranks if table.gpus == "{ranks}" else table.gpus,
+        gpu_memory=table.gpu_memory,
+        host_memory=table.host_memory,
+        timeout=table.timeout,
+        must_pass=filled(table.must_pass),
+        evidence=evidence,
+        forbid=forbid,
+        expect=table.expect,
+        junit=table.junit,
+        needs=tuple(dict.fromkeys(suite.needs + table.needs)),
+        requires=filled(table.requires),
+        tags=tuple(dict.fromkeys(suite.tags + table.tags)),
+        waivers=_waivers(manifest, session.name, name),
+    )
+
+
+def _transport_checks(table: LaunchTable, transport: Transport) -> tuple[str | None, str | None]:
+    """What some rank must print, and what none may. `evidence = false` turns both off."""
+    if table.evidence is False:
+        return None, None
+    return table.evidence or transport.evidence, transport.forbid
+
+
+def _waivers(manifest: Manifest, session: str, launch: str) -> tuple[Waiver, ...]:
+    return tuple(
+        waiver
+        for waiver in manifest.waivers
+        if globs.matches(waiver.session, session) and globs.matches(waiver.launch, launch)
+    )

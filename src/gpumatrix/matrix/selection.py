@@ -1,0 +1,140 @@
+"""Chooses sessions and launches by their names, axes and tags."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+from gpumatrix import frameworks
+from gpumatrix.errors import UsageError, listed, suggest
+from gpumatrix.frameworks import globs
+from gpumatrix.matrix.sessions import Launch, Session
+
+
+@dataclass(frozen=True, init=False)
+class Selection:
+    """Values of one option are alternatives; the options, and several tags, intersect."""
+
+    patterns: Sequence[str]
+    axes: Mapping[str, Sequence[str]]  # only those that narrow it
+    tags: Sequence[str]
+    only: Sequence[str]
+    filter: str | None
+
+    def __init__(
+        self,
+        patterns: Sequence[str] = (),
+        sm: Sequence[str] = (),
+        transport: Sequence[str] = (),
+        family: Sequence[str] = (),
+        tags: Sequence[str] = (),
+        only: Sequence[str] = (),
+        filter: str | None = None,
+        axes: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
+        """The three built-in axes may also be given by name."""
+        given = [*(axes or {}).items(), ("sm", sm), ("transport", transport), ("family", family)]
+        axes = {axis: values for axis, values in given if values}
+        vars(self).update(patterns=patterns, axes=axes, tags=tags, only=only, filter=filter)
+
+    @property
+    def sm(self) -> Sequence[str]:
+        return self.axes.get("sm", ())
+
+    @property
+    def transport(self) -> Sequence[str]:
+        return self.axes.get("transport", ())
+
+    @property
+    def family(self) -> Sequence[str]:
+        return self.axes.get("family", ())
+
+
+def select(sessions: Sequence[Session], selection: Selection) -> list[Session]:
+    """The chosen sessions, each with only its chosen launches. Choosing nothing is an error, never a pass."""
+    named = _by_name(sessions, selection.patterns)
+    _check_axes_and_tags(named, selection)
+    on_axes = [session for session in named if _is_on_axes(session, selection)]
+    if on_axes:
+        _check_launch_patterns(on_axes, selection.only)
+    chosen = []
+    for session in on_axes:
+        if launches := tuple(_chosen_launches(session, selection)):
+            chosen.append(replace(session, launches=launches))
+    if not chosen:
+        hint = f" (--filter applies only to {listed(frameworks.taking('filter'))} launches)" if selection.filter else ""
+        raise UsageError(f"together, the names and options select nothing{hint}; see `gpumatrix list`")
+    return chosen
+
+
+def passed_over(sessions: Sequence[Session], patterns: Sequence[str]) -> list[str]:
+    """Why some of the globs gave no session."""
+    reasons = []
+    for pattern in patterns:
+        found = _matching(sessions, pattern)
+        if all(session.unavailable for session in found):
+            reasons.append(_why_unavailable(found[0]))
+    return reasons
+
+
+def _matching(sessions: Sequence[Session], pattern: str) -> list[Session]:
+    if exact := [session for session in sessions if session.name == pattern]:
+        return exact
+    if found := [session for session in sessions if fnmatchcase(session.name.lower(), pattern.lower())]:
+        return found
+    raise UsageError(f"no session is named {pattern!r}; {suggest(pattern, (each.name for each in sessions))}")
+
+
+def _by_name(sessions: Sequence[Session], patterns: Sequence[str]) -> list[Session]:
+    chosen: dict[str, Session] = {}
+    for pattern in patterns or ["*"]:
+        found = _matching(sessions, pattern)
+        available = {session.name: session for session in found if not session.unavailable}
+        # A glob may pass over sessions that do not exist here; a session named outright may not.
+        is_glob = "*" in pattern or "?" in pattern
+        if not available and not is_glob:
+            raise UsageError(_why_unavailable(found[0]))
+        chosen |= available
+    if not chosen:
+        raise UsageError(_why_unavailable(found[0]))
+    return list(chosen.values())
+
+
+def _why_unavailable(session: Session) -> str:
+    return f"session {session.name!r} is not available: {session.unavailable}"
+
+
+def _check_axes_and_tags(sessions: Sequence[Session], selection: Selection) -> None:
+    for axis, values in selection.axes.items():
+        _check_values(axis, values, [session.axes[axis] for session in sessions if axis in session.axes])
+    if selection.tags:
+        _check_values("tag", selection.tags, [tag.lower() for session in sessions for tag in session.tags])
+
+
+def _check_values(option: str, wanted: Iterable[str], known: list[str]) -> None:
+    for value in wanted:
+        if value not in known:
+            raise UsageError(f"--{option} {value!r} matches no session; {suggest(value, known)}")
+
+
+def _is_on_axes(session: Session, selection: Selection) -> bool:
+    return all(session.axes.get(axis) in values for axis, values in selection.axes.items())
+
+
+def _check_launch_patterns(sessions: Sequence[Session], patterns: Sequence[str]) -> None:
+    names = [launch.name for session in sessions for launch in session.launches]
+    for pattern in patterns:
+        if not any(globs.matches(pattern, name) for name in names):
+            raise UsageError(f"--only {pattern!r} matches no launch; {suggest(pattern, names)}")
+
+
+def _chosen_launches(session: Session, selection: Selection) -> Iterator[Launch]:
+    session_tags = {part.lower() for part in session.parts}
+    for launch in session.launches:
+        if not set(selection.tags) <= session_tags.union(launch.tags):
+            continue
+        if selection.only and not any(globs.matches(pattern, launch.name) for pattern in selection.only):
+            continue
+        if selection.filter is None:
+            yield launch
+        elif "filter" in launch.framework.keys:
+            yield replace(launch, filter=launch.framework.narrow(launch.filter, selection.filter), must_pass=())

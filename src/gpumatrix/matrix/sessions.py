@@ -1,0 +1,146 @@
+"""A session and its launches: one point of the matrix."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from gpumatrix.frameworks import FRAMEWORKS, Framework, globs
+from gpumatrix.manifest.schema import toml_name
+from gpumatrix.manifest.tables import Suite, Waiver
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One start of one program, with its defaults, its transport and the axes filled in."""
+
+    name: str
+    kind: str
+    program: str
+    filter: str | None
+    args: tuple[str, ...]
+    env: dict[str, str]
+    cwd: str
+    mpirun_args: tuple[str, ...]
+    ranks: int
+    start: str
+    workers: int | None
+    gpus: int
+    gpu_memory: int
+    host_memory: int
+    timeout: float
+    must_pass: tuple[str, ...]
+    evidence: str | None
+    forbid: str | None
+    expect: str | None
+    junit: tuple[str, ...]
+    needs: tuple[str, ...]
+    requires: tuple[str, ...]
+    tags: tuple[str, ...]
+    waivers: tuple[Waiver, ...]
+
+    @property
+    def framework(self) -> Framework:
+        return FRAMEWORKS[self.kind]
+
+    @property
+    def has_launcher(self) -> bool:
+        """Otherwise its program is started once, and may start ranks by itself."""
+        return self.start == "mpirun"
+
+    @property
+    def processes(self) -> int:
+        return max(self.ranks, self.workers or 0)
+
+    def waiver(self, action: str) -> Waiver | None:
+        """The waiver that covers the whole launch."""
+        return next((each for each in self.waivers if each.action == action and each.test is None), None)
+
+    def expects_to_fail(self, test: str | None) -> Waiver | None:
+        if not test:
+            return None
+        for waiver in self.waivers:
+            if waiver.action == "xfail" and waiver.test and globs.matches_case(waiver.test, test):
+                return waiver
+        return None
+
+    @property
+    def skipped_tests(self) -> dict[str, str]:
+        """The reasons, by glob, of the waivers that may skip some of its tests."""
+        reasons = {}
+        for waiver in self.waivers:
+            if waiver.action == "skip" and waiver.test and self.framework.may_have(self.filter, waiver.test):
+                reasons[waiver.test] = waiver.reason
+        return reasons
+
+    def as_json(self) -> dict[str, Any]:
+        keys = {toml_name(each.name): getattr(self, each.name) for each in fields(self)}
+        del keys["kind"], keys["program"]
+        skip = self.waiver("skip")
+        return {
+            "name": self.name,
+            self.kind: self.program,
+            **keys,
+            "evidence": self.evidence or False,
+            "waivers": [vars(each) for each in self.waivers],
+            **({"skip": skip.reason} if skip else {}),
+        }
+
+
+@dataclass(frozen=True, init=False)
+class Session:
+    name: str
+    suite: str
+    axes: dict[str, str]  # only those that its suite lists
+    table: Suite
+    unavailable: str | None
+    launches: tuple[Launch, ...]
+
+    def __init__(
+        self,
+        name: str,
+        suite: str,
+        sm: str | None = None,
+        transport: str | None = None,
+        family: str | None = None,
+        table: Suite | None = None,
+        unavailable: str | None = None,
+        launches: tuple[Launch, ...] = (),
+        axes: Mapping[str, str] | None = None,
+    ) -> None:
+        """The three built-in axes may also be given by name."""
+        named = {"sm": sm, "transport": transport, "family": family}
+        axes = {**(axes or {}), **{axis: value for axis, value in named.items() if value}}
+        vars(self).update(
+            name=name, suite=suite, axes=axes, table=table or Suite(), unavailable=unavailable, launches=launches
+        )
+
+    @property
+    def sm(self) -> str | None:
+        return self.axes.get("sm")
+
+    @property
+    def transport(self) -> str | None:
+        return self.axes.get("transport")
+
+    @property
+    def family(self) -> str | None:
+        return self.axes.get("family")
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """Those of its name, as tags."""
+        return (self.suite, *(f"sm{value}" if axis == "sm" else value for axis, value in self.axes.items()))
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        of_launches = [tag for launch in self.launches for tag in launch.tags]
+        return tuple(dict.fromkeys([*self.parts, *of_launches]))
+
+    @property
+    def unwaived(self) -> list[Launch]:
+        """The launches that no waiver skips."""
+        return [launch for launch in self.launches if not launch.waiver("skip")]
+
+    @property
+    def gpus(self) -> int:
+        return max((launch.gpus for launch in self.unwaived), default=0)

@@ -1,0 +1,59 @@
+"""Turns options back into arguments, for the commands that gpumatrix gives people and workflows to run."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from gpumatrix.matrix import Selection
+from gpumatrix.plan.options import Options
+
+Given = tuple[str, object]  # an option and its value; None leaves it out
+
+
+class ProjectChoice(NamedTuple):
+    """The options that choose the project, as `load_project` takes them."""
+
+    folder: Path | None = None
+    source: Path | None = None
+    models: Path | None = None
+    image: str | None = None
+    waivers: Sequence[Path] = ()
+
+
+def project_arguments(choice: ProjectChoice) -> tuple[str, ...]:
+    return (*_apart([("-C", choice.folder)]), *_apart(_long_options(choice)))
+
+
+def selection_arguments(choice: ProjectChoice, selection: Selection) -> list[str]:
+    """What makes `gpumatrix run` choose these launches."""
+    narrowing: list[Given] = [(f"--{axis}", value) for axis, values in selection.axes.items() for value in values]
+    narrowing += [("--tag", tag) for tag in selection.tags]
+    narrowing += [("--only", pattern) for pattern in selection.only]
+    narrowing.append(("--filter", selection.filter))
+    return [*selection.patterns, *_apart([("-C", choice.folder)]), *_joined([*_long_options(choice), *narrowing])]
+
+
+def rerun_command(session: str, launch: str, options: Options) -> list[str]:
+    """Runs that one launch as it ran now. The caller takes the secrets out of `options.env`."""
+    start = ["nox", "-s", session, "--"] if options.by_nox else ["gpumatrix", "run", session]
+    settings: list[Given] = [("--only", launch), ("--seed", options.seed)]
+    for name in ("runtime", "device", "toolchain", "timeout_scale"):
+        if getattr(options, name) != getattr(Options, name):  # the default
+            settings.append((f"--{name.replace('_', '-')}", getattr(options, name)))
+    texts: list[Given] = [("--filter", options.filter or None)]
+    texts += [("--env", f"{name}={value}") for name, value in options.env.items()]
+    return [*start, *options.project_arguments, *_apart(settings), *_joined(texts)]
+
+
+def _long_options(choice: ProjectChoice) -> list[Given]:
+    waivers = [("--waivers", path) for path in choice.waivers]
+    return [("--source", choice.source), ("--models", choice.models), ("--image", choice.image or None), *waivers]
+
+
+def _apart(options: Iterable[Given]) -> list[str]:
+    return [word for name, value in options if value is not None for word in (name, str(value))]
+
+
+def _joined(options: Iterable[Given]) -> list[str]:
+    """For values that may start with a dash."""
+    return [f"{name}={value}" for name, value in options if value is not None]

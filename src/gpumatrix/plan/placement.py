@@ -1,0 +1,144 @@
+"""Decides, from a session and the host's facts, where its launches run and which cannot."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from gpumatrix.errors import plural
+from gpumatrix.machine.gpus import Gpu
+from gpumatrix.machine.host import Host
+from gpumatrix.manifest.tables import Manifest
+from gpumatrix.matrix import Launch, Session
+from gpumatrix.plan.options import Options
+from gpumatrix.plan.work import build_commands, gpus_needed
+
+
+@dataclass(frozen=True)
+class Plan:
+    session: Session
+    device: str
+    gpus: tuple[Gpu, ...] = ()  # those that run the session's SM
+    notes: tuple[str, ...] = ()
+    left_out: dict[str, str] = field(default_factory=dict)  # by launch: why, and what to do about it
+    obstacles: dict[str, str] = field(default_factory=dict)  # by launch: only why
+    env: dict[str, str] = field(default_factory=dict)  # from --env: over each launch's own, and with no placeholders
+    build_only: bool = False
+
+    @property
+    def launches(self) -> list[Launch]:
+        """Those that will be made ready, and unless `build_only` will run."""
+        return [launch for launch in self.session.unwaived if launch.name not in self.left_out]
+
+    def candidates(self, memory: int) -> tuple[Gpu, ...]:
+        return tuple(gpu for gpu in self.gpus if gpu.holds(memory))
+
+    def why_not_run(self, launch: Launch) -> str | None:
+        if waiver := launch.waiver("skip"):
+            return f"waived: {waiver.reason}"
+        if self.build_only:
+            return "--build-only was given"
+        return self.left_out.get(launch.name)
+
+
+class _Misfit(NamedTuple):
+    obstacle: str
+    remedy: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.obstacle}; {self.remedy}" if self.remedy else self.obstacle
+
+
+def plan_session(manifest: Manifest, session: Session, host: Host, options: Options) -> Plan:
+    """What `run` carries out, and `plan` shows."""
+    if options.timeout_scale != 1:
+        launches = (replace(each, timeout=each.timeout * options.timeout_scale) for each in session.launches)
+        session = replace(session, launches=tuple(launches))
+    if options.build_only:
+        return Plan(session, "gpu" if options.device == "gpu" else "cpu", env=options.env, build_only=True)
+    return replace(place(manifest, session, host, options.device), env=options.env)
+
+
+def place(manifest: Manifest, session: Session, host: Host, device: str) -> Plan:
+    """`device` is the value of --device."""
+    return _Placement(manifest, session, host, device).plan()
+
+
+@dataclass(frozen=True)
+class _Placement:
+    manifest: Manifest
+    session: Session
+    host: Host
+    device: str
+
+    def plan(self) -> Plan:
+        inventory = self.host.inventory
+        needs_gpus = any(gpus_needed(self.manifest, launch) for launch in self.session.unwaived)
+        wants_gpus = self.device == "gpu" or (needs_gpus and self.device != "cpu")
+        if not wants_gpus:
+            return self._on_cpu(needs_gpus)
+        if fitting := tuple(gpu for gpu in inventory.gpus if gpu.runs(self.session.sm)):
+            return self._leave_out_misfits(Plan(self.session, "gpu", fitting, inventory.problems))
+        if self.device == "gpu" or inventory.lost:  # running on the CPU would hide a lost GPU
+            misfit = _Misfit(self._why_no_gpu(), self._remedy())
+            return _leave_out(Plan(self.session, "gpu"), {launch.name: misfit for launch in self.session.unwaived})
+        return self._on_cpu(needs_gpus)
+
+    def _on_cpu(self, needs_gpus: bool) -> Plan:
+        notes = []
+        if needs_gpus and self.manifest.project.cpu:
+            compiles = self.session.sm and build_commands(self.manifest, self.session)
+            what = f"sm_{self.session.sm} compiled, not executed" if compiles else "no GPU code is executed"
+            notes.append(f"{what}: running on the CPU ({self._why_no_gpu()})")
+        return self._leave_out_misfits(Plan(self.session, "cpu", notes=tuple(notes)))
+
+    def _leave_out_misfits(self, plan: Plan) -> Plan:
+        misfits = {}
+        for launch in self.session.unwaived:
+            if misfit := self._misfit(plan, launch):
+                misfits[launch.name] = misfit
+        return _leave_out(plan, misfits)
+
+    def _misfit(self, plan: Plan, launch: Launch) -> _Misfit | None:
+        if launch.host_memory > self.host.memory:
+            return _Misfit(f"needs {launch.host_memory} MiB of host memory, and this host has {self.host.memory}")
+        needed = gpus_needed(self.manifest, launch)
+        if not needed:
+            return None
+        if plan.device == "gpu":
+            return self._too_few_gpus(plan, launch, needed)
+        if self.manifest.project.cpu:
+            return None
+        return _Misfit(f"needs {plural(needed, 'GPU')}: {self._why_no_gpu()}", self._remedy())
+
+    def _too_few_gpus(self, plan: Plan, launch: Launch, needed: int) -> _Misfit | None:
+        available = len(plan.candidates(launch.gpu_memory))
+        if available >= needed or (available and self.manifest.project.share_gpus):
+            return None
+        size = f" of {launch.gpu_memory} MiB" if available < len(plan.gpus) else ""
+        has = f"this host has {available} (it has {describe(plan.gpus)})"
+        return _Misfit(f"needs {plural(needed, 'GPU')}{size}, and {has}")
+
+    def _why_no_gpu(self) -> str:
+        inventory = self.host.inventory
+        if self.device == "cpu":
+            return "--device cpu was given"
+        if inventory.gpus and not inventory.lost:
+            return f"sm_{self.session.sm} code does not run on this host's {describe(inventory.gpus)}"
+        return "; ".join(inventory.problems) or "this host has no GPU"
+
+    def _remedy(self) -> str:
+        gpus = self.host.inventory.gpus
+        first = f"choose a session for SM {gpus[0].sm}" if gpus else "use a host with a GPU (see `gpumatrix doctor`)"
+        return f"{first}, or use {'--device cpu' if self.manifest.project.cpu else '--build-only'}"
+
+
+def _leave_out(plan: Plan, misfits: dict[str, _Misfit]) -> Plan:
+    return replace(
+        plan,
+        left_out={name: str(misfit) for name, misfit in misfits.items()},
+        obstacles={name: misfit.obstacle for name, misfit in misfits.items()},
+    )
+
+
+def describe(gpus: tuple[Gpu, ...]) -> str:
+    return ", ".join(f"{count} x {name}" for name, count in Counter(map(str, gpus)).items())

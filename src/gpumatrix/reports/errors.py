@@ -1,0 +1,33 @@
+"""Prints errors, on stderr."""
+
+import sys
+from contextlib import suppress
+
+from gpumatrix.errors import ExitCode
+from gpumatrix.reports.github import inert
+from gpumatrix.reports.wording import printable
+from gpumatrix.results import Record
+
+
+def print_error(message: str) -> None:
+    with suppress(OSError):
+        print(f"gpumatrix: error: {inert(printable(message))}", file=sys.stderr, flush=True)
+
+
+def print_errors(records: list[Record]) -> None:
+    """What kept these sessions from running in full, each once."""
+    errors = [record.error for record in records] + [_left_out(record) for record in records]
+    for error in dict.fromkeys(filter(None, errors)):
+        print_error(error)
+
+
+def _left_out(record: Record) -> str | None:
+    launches = [launch for launch in record.launches if launch.left_out]
+    if not launches or record.exit_code != ExitCode.ENVIRONMENT:
+        return None
+    first, *others = launches
+    if len(launches) == len(record.launches):
+        what = "every launch"
+    else:
+        what = f"{first.name} and {len(others)} more" if others else first.name
+    return f"{record.session} left out {what}: {first.reason} (--allow-skips accepts that)"

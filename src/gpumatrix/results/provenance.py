@@ -1,0 +1,84 @@
+"""Records which code ran, so that `repro` can restore it."""
+
+import os
+import re
+import tempfile
+from fnmatch import fnmatch
+from pathlib import Path
+
+from gpumatrix.projects.project import Project
+from gpumatrix.results.record import Source
+from gpumatrix.results.secrets import Secrets
+from gpumatrix.store.git import git, split_paths
+from gpumatrix.store.paths import bundled
+
+LARGEST_FILE = 1 << 20
+LARGEST_DIFF = 4 << 20
+MOST_FILES = 1000
+_PRIVATE_FILES = (
+    *(".env*", "*.env", ".netrc", ".pypirc", ".npmrc", ".git-credentials", ".htpasswd", ".secrets*", "*.tfvars"),
+    *("*.pem", "*.key", "*.p12", "*.pfx", "id_rsa*", "id_ecdsa*", "id_ed25519*"),
+    *("credentials", "credentials.json", "token", "*.token", "token.txt", "secrets.*ml", "secrets.json"),
+)
+_PRIVATE_TEXT = re.compile(
+    r"PRIVATE KEY-----|(token|secret|password|passwd|api_?key)[\"']?\s*[:=]\s*"
+    r"(\"[^\"\s]{6,}\"|'[^'\s]{6,}'|[\w/+=-]{12,}$)",
+    re.IGNORECASE | re.MULTILINE,
+)
+
+
+def describe_source(project: Project, secrets: Secrets) -> Source:
+    source = Source(project.manifest.project.name)
+    if project.root != project.source:
+        source.kind = "checkout"
+    elif project.root == bundled() and not (project.root / ".git").exists():
+        source.kind = "bundled"
+        return source
+    head = git(project.source, "rev-parse", "HEAD", "--show-toplevel", "--show-prefix")
+    if head is None:
+        return source
+    source.commit, top, source.subfolder = os.fsdecode(head).split("\n")[:3]
+    status = git(Path(top), "status", "--porcelain", "-z", "--untracked-files=all", "--no-renames")
+    if changed := sorted({entry[len("XY ") :] for entry in split_paths(status)}):
+        source.diff, source.omitted = _diff(Path(top), changed, secrets)
+    return source
+
+
+def _diff(top: Path, changed: list[str], secrets: Secrets) -> tuple[str, list[str]]:
+    """Uses an index and an object store of its own, so that nothing in the user's repository is written."""
+    wanted = [name for name in changed if _may_record(top, name, secrets)][:MOST_FILES]
+    objects = top / os.fsdecode(git(top, "rev-parse", "--git-path", "objects") or b"").strip()
+    with tempfile.TemporaryDirectory() as scratch:
+        env = {
+            "GIT_INDEX_FILE": f"{scratch}/index",
+            "GIT_OBJECT_DIRECTORY": scratch,
+            "GIT_ALTERNATE_OBJECT_DIRECTORIES": str(objects),
+        }
+        git(top, "read-tree", "HEAD", env=env)
+        git(top, "update-index", "--add", "--remove", "--replace", "--", *wanted, env=env)
+        raw = git(top, "diff-index", "--cached", "--patch", "--binary", "HEAD", env=env)
+    diff = os.fsdecode(raw or b"")
+    if raw is None or len(raw) > LARGEST_DIFF or secrets.hide(diff) != diff:
+        return "", changed[:MOST_FILES]
+    return diff, sorted(set(changed) - set(wanted))[:MOST_FILES]
+
+
+def _may_record(top: Path, name: str, secrets: Secrets) -> bool:
+    path = top / name
+    if any(fnmatch(path.name, pattern) for pattern in _PRIVATE_FILES):
+        return False
+    if path.is_symlink() or not path.exists():
+        return True
+    if not path.is_file() or not os.access(path, os.R_OK) or path.stat().st_size > LARGEST_FILE:
+        return False
+    text = os.fsdecode(path.read_bytes())
+    return secrets.hide(text) == text and not _adds_private_text(top, name, text)
+
+
+def _adds_private_text(top: Path, name: str, text: str) -> bool:
+    suspects = {found[0] for found in _PRIVATE_TEXT.finditer(text)}
+    if not suspects:
+        return False
+    # What the commit holds already is no secret: a model's source is full of `eos_token = "..."`.
+    committed = os.fsdecode(git(top, "cat-file", "blob", f"HEAD:{name}") or b"")
+    return any(suspect not in committed or "KEY---" in suspect for suspect in suspects)

@@ -1,0 +1,151 @@
+"""The content of run.json, from which every report is made.
+
+Earlier releases must be able to read it: add keys, but no values to the Literal types. A new key defaults to None,
+which is not written, so that an older record stays as it was.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gpumatrix.errors import ExitCode
+
+FORMAT = 1
+
+Verdict = Literal["passed", "failed", "incomplete"]
+Cause = Literal["assertion", "crash", "exit", "hang", "nothing-ran", "transport"]
+Status = Literal["passed", "failed", "skipped", "cancelled"]
+Outcome = Literal["passed", "failed", "skipped", "xfailed", "unfinished"]
+
+
+@dataclass
+class Failure:
+    cause: Cause
+    message: str
+    rank: int | None = None
+    test: str | None = None
+    file: str | None = None  # relative to the source where it lies in it
+    line: int | None = None
+    details: str = ""  # a traceback
+    log: str | None = None  # relative to the session's folder
+    log_tail: str = ""
+    remedy: str | None = None
+    exit_status: int | None = None  # of the process that it concerns; negative: a signal
+
+
+@dataclass
+class Case:
+    """One test, merged over the ranks."""
+
+    name: str
+    outcome: Outcome
+    seconds: float = 0
+    ranks: dict[str, list[int]] = field(default_factory=dict)  # the ranks, by their outcome
+    message: str = ""
+    properties: dict[str, str] = field(default_factory=dict)  # figures that the test recorded
+
+
+@dataclass
+class StackGroup:
+    """Ranks that were in the same place."""
+
+    ranks: list[int]
+    summary: str
+    frames: list[str] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)  # the whole stacks, relative to the session's folder
+
+
+@dataclass
+class LaunchResult:
+    name: str
+    ranks: int
+    status: Status
+    seconds: float = 0
+    cause: Cause | None = None
+    rank: int | None = None
+    test: str | None = None
+    reason: str | None = None  # why it was skipped or cancelled
+    left_out: bool = False  # skipped because this host cannot hold it
+    kind: str = "command"
+    started: float | None = None  # Unix time
+    gpus: list[str] = field(default_factory=list)  # UUIDs, or slot-N
+    failures: list[Failure] = field(default_factory=list)  # the first is the cause
+    stacks: list[StackGroup] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    rerun: str = ""
+    command: str = ""
+    env: dict[str, str] = field(default_factory=dict)
+    logs: list[str] = field(default_factory=list)
+    cases: list[Case] = field(default_factory=list)
+
+
+@dataclass
+class Source:
+    """The code that ran."""
+
+    project: str = ""
+    kind: Literal["manifest", "bundled", "checkout"] = "manifest"  # checkout: chosen with --source
+    commit: str | None = None
+    subfolder: str = ""  # of the repository
+    diff: str = ""  # uncommitted changes, as `git apply` takes them
+    omitted: list[str] = field(default_factory=list)  # changed files that the diff leaves out
+
+
+@dataclass
+class Settings:
+    """The options that change what ranks do."""
+
+    seed: int = 0
+    env: dict[str, str] = field(default_factory=dict)  # from --env
+    passed_env: dict[str, str] = field(default_factory=dict)  # from the caller, by pass-env
+    filter: str | None = None
+    timeout_scale: float = 1
+    image: str | None = None  # from --image
+    models: str | None = None
+    waivers: list[dict[str, str | None]] = field(default_factory=list)
+
+
+@dataclass
+class FailedStep:
+    """The step before the launches that the record's `error` is about."""
+
+    kind: str  # environment, build or prepare
+    summary: str  # which one, and how it ended
+    complaint: str = ""  # the first line of its output that says why
+
+
+@dataclass
+class Record:
+    """One session."""
+
+    session: str
+    verdict: Verdict
+    format: int = FORMAT
+    exit_code: int = 0
+    runtime: str = "host"
+    device: str = "cpu"
+    suite: str = ""
+    sm: str | None = None
+    transport: str | None = None
+    family: str | None = None
+    started: float = 0
+    seconds: float = 0
+    version: str = ""
+    error: str | None = None  # what kept the launches from running
+    notes: list[str] = field(default_factory=list)
+    source: Source = field(default_factory=Source)
+    settings: Settings = field(default_factory=Settings)
+    machine: dict[str, str] = field(default_factory=dict)  # GPUs, driver, image, tools and limits
+    packages: dict[str, str] = field(default_factory=dict)
+    launches: list[LaunchResult] = field(default_factory=list)
+    axes: dict[str, str] | None = None  # all of them; None only in the records of the first release
+    toolchain: str | None = None  # of the host runtime: pinned or path
+    failed_step: FailedStep | None = None
+
+
+def overall_exit_code(records: list[Record]) -> int:
+    codes = {record.exit_code for record in records}
+    signals = sorted(code for code in codes if code > 128)
+    for code in (*signals, ExitCode.USAGE, ExitCode.BUILD, ExitCode.FAILED, ExitCode.ENVIRONMENT):
+        if code in codes:
+            return int(code)
+    return max(codes, default=0)

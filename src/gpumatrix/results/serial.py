@@ -1,0 +1,29 @@
+"""Writes a record as JSON, and reads it back."""
+
+import json
+from typing import Any
+
+from gpumatrix.errors import UsageError
+from gpumatrix.results.record import FORMAT, Record
+
+
+def dump_record(record: Record) -> str:
+    def known(value: object) -> dict[str, Any]:
+        return {name: each for name, each in vars(value).items() if each is not None}
+
+    return json.dumps({"format": record.format, **known(record)}, default=known) + "\n"
+
+
+def load_record(text: str | bytes, origin: str) -> Record:
+    """Reads a run.json that may come from anywhere: every value is checked against its type."""
+    import msgspec
+
+    try:
+        # Not msgspec's own parser, which refuses the lone surrogates that stand for bytes in a file's name.
+        data = json.loads(text)
+        version = data["format"]
+        if isinstance(version, int) and version > FORMAT:
+            raise UsageError(f"{origin} has format {version}, and this gpumatrix reads {FORMAT}; upgrade gpumatrix")
+        return msgspec.convert(data, Record)
+    except (msgspec.ValidationError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UsageError(f"{origin} is cut off or is no run.json ({error}); fetch it again") from None

@@ -1,0 +1,80 @@
+"""File locks that hold across processes and users. The kernel frees them when their process dies."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+
+def whoami(doing: str) -> str:
+    return f"{doing} (pid {os.getpid()}, user {os.environ.get('USER') or os.getuid()})"
+
+
+class Lock:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._fd = _open_for_all(path)
+
+    def take(self, alone: bool = True, holder: str | None = None) -> bool:
+        """Never waits."""
+        try:
+            fcntl.flock(self._fd, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        if holder:
+            self.sign(holder)
+        return True
+
+    def sign(self, holder: str) -> None:
+        """Also marks the time of the last use."""
+        with suppress(OSError):
+            os.pwrite(self._fd, os.fsencode(holder[:250]).ljust(256), 0)
+
+    def holder(self) -> str:
+        return os.pread(self._fd, 256, 0).decode(errors="replace").strip() or "another run"
+
+    def wait(self, alone: bool = True) -> None:
+        fcntl.flock(self._fd, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+
+    def release(self) -> None:
+        fcntl.flock(self._fd, fcntl.LOCK_UN)
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _open_for_all(path: Path) -> int:
+    # In a sticky folder the kernel refuses O_CREAT on another user's file, so create and open are two calls.
+    try:
+        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+    except FileExistsError:
+        try:
+            return os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+        except PermissionError:
+            return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    os.fchmod(fd, 0o666)
+    return fd
+
+
+def entry_lock(entry: Path) -> Lock:
+    """Guards an entry of the cache. It lies beside the entry, so that it outlives the entry's removal."""
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    return Lock(entry.with_name(f"{entry.name}.lock"))
+
+
+@contextmanager
+def using(entry: Path) -> Iterator[Path]:
+    """A folder of the cache, which `clean` leaves alone meanwhile."""
+    with entry_lock(entry) as lock:
+        lock.wait(alone=False)
+        lock.sign(whoami("a run"))
+        entry.mkdir(exist_ok=True)
+        yield entry

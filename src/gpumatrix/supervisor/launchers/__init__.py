@@ -1,0 +1,11 @@
+"""The programs that start ranks: one module each, and this table."""
+
+from __future__ import annotations
+
+from .base import Launcher
+from .openmpi import OpenMpi
+
+__all__ = ["DEFAULT", "LAUNCHERS", "Launcher"]
+
+LAUNCHERS: dict[str, Launcher] = {each.name: each for each in (OpenMpi(),)}
+DEFAULT = LAUNCHERS["openmpi"]  # that of the built-in environment

@@ -1,0 +1,52 @@
+"""What gpumatrix must know of the program that starts a launch's ranks."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from typing import Mapping
+
+from ..protocol import Job, Mpi, Watch
+
+
+class Launcher(ABC):
+    name: str  # as a job names it
+    title: str  # as people do
+
+    # Finding it
+    program = "mpirun"
+    version_pattern: str  # finds the version in what `program --version` prints
+    tool_variables: tuple[str, ...] = ()  # those that say where it is installed
+
+    # Starting ranks
+    rank_variable: str  # tells a process its rank
+    job_variables: tuple[str, ...] = ()  # globs: the identity of a job, with which it would refuse to start another
+    helpers: frozenset[str] = frozenset()  # its own programs, whose stacks say nothing
+
+    # Its messages. The patterns for "abort" and "unfinalized" have a group `rank`.
+    watched: Watch
+    remedies: Mapping[str, str]  # by regular expression
+
+    # What is the same in every MPI
+    aborted = "called MPI_Abort"
+    unfinalized = "exited without MPI_Finalize"
+    peer_lost = re.compile(r"MPI_ERR_PROC_")
+    call = re.compile(r"P?(?P<name>MPI_[A-Z]\w+)")
+    polling_call = re.compile(r"MPI_(Test|Iprobe|Improbe|Request_get)")
+
+    @abstractmethod
+    def inspect(self) -> Mpi:
+        """What `settings` must know of the installation. It runs inside the environment."""
+
+    @abstractmethod
+    def settings(self, job: Job, shared_memory: str) -> dict[str, str]:
+        """The variables to put under the job's own."""
+
+    @abstractmethod
+    def command(self, job: Job, program: list[str]) -> list[str]:
+        """Starts the program on each of the job's ranks."""
+
+    def call_of(self, function: str) -> str | None:
+        """The call of the library that this function in a stack stands for."""
+        found = self.call.fullmatch(function)
+        return found["name"] if found else None

@@ -1,0 +1,148 @@
+"""Finds the process whose end brought a launch down, among the others that followed it."""
+
+import re
+import signal
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpumatrix.frameworks.base import Exit
+from gpumatrix.results import Failure
+from gpumatrix.supervisor.events import Sign
+from gpumatrix.verdict.history import History, Rank, Sighting
+
+# No rank answers the loss of a peer with one of these.
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGKILL}
+_SAME_MOMENT = 1  # seconds
+
+
+class Found(NamedTuple):
+    order: int  # in the stream
+    failure: Failure
+
+
+class _Death(NamedTuple):
+    order: int
+    seconds: float
+    rank: int
+    status: int | None  # None: it vanished
+
+    @property
+    def by_signal(self) -> bool:
+        return self.status is not None and self.status < 0
+
+    @property
+    def by_fault(self) -> bool:
+        return self.status is not None and -self.status in _FAULTS
+
+
+def first_death(history: History) -> Found | None:
+    deaths = _deaths(history)
+    return _abort(history, deaths) or _worker_crash(history, deaths) or _rank_death(history, deaths)
+
+
+def _deaths(history: History) -> list[_Death]:
+    """The earliest first."""
+    deaths = []
+    for number, rank in enumerate(history.ranks):
+        if rank.ended and not rank.taken_down:
+            death = _Death(rank.ended["order"], rank.ended["t"], number, rank.status)
+            if history.died(rank) or death.by_signal:
+                deaths.append(death)
+    return sorted(deaths, key=lambda death: death.order)
+
+
+def _abort(history: History, deaths: list[_Death]) -> Found | None:
+    for sighting in history.seen["abort"]:
+        number = rank_named(history, "abort", sighting)
+        if number is None or sighting.rank not in (None, number):
+            continue
+        rank = history.ranks[number]
+        crashed_before = any(death.by_signal and death.order < sighting.order for death in deaths)
+        if crashed_before or _is_only_quoted(sighting, rank):
+            continue
+        order = min([sighting.order, *(death.order for death in deaths)])
+        return Found(order, Failure("exit", _with_moment(history.started_by.aborted, history, rank), number, rank.test))
+    return None
+
+
+def _is_only_quoted(sighting: Sighting, rank: Rank) -> bool:
+    """A test may print the launcher's line too, but then its rank goes on."""
+    if sighting.rank is None:
+        return False
+    # Output may be read after the events that followed it, so the test in which it was seen is not enough.
+    exited_well = rank.status == 0 and not rank.running
+    return rank.finished_tests or sighting.test in rank.endings or exited_well
+
+
+def _worker_crash(history: History, deaths: list[_Death]) -> Found | None:
+    crash = history.worker_crash()
+    if crash is None:
+        return None
+    if deaths:
+        first_witnessed = next((death for death in deaths if death.status is not None), None)
+        if first_witnessed is None or first_witnessed.order < crash.order:
+            return None  # the line is about that rank
+    message = f"a spawned worker crashed: {' '.join(crash.line.split())}"
+    return Found(crash.order, with_launcher_log(history, Failure("crash", message, None, crash.test)))
+
+
+def _rank_death(history: History, deaths: list[_Death]) -> Found | None:
+    witnessed = [death for death in deaths if death.status is not None]
+    if witnessed:
+        first = witnessed[0]
+        # Ranks that lose a peer abort or exit, and may be heard before it.
+        faults = (death for death in witnessed if death.by_fault and death.seconds - first.seconds < _SAME_MOMENT)
+        return Found(first.order, _describe(history, next(faults, first)))
+    # The launcher's own way of ending ranks makes them vanish, so that is blamed only for want of anything else.
+    launcher_failed = (history.launcher_status or 0) > 0
+    if not deaths or (launcher_failed and len(deaths) > 1):
+        return None
+    return Found(deaths[0].order, _describe(history, deaths[0]))
+
+
+def _describe(history: History, death: _Death) -> Failure:
+    rank, log = history.ranks[death.rank], history.logs.get(death.rank)
+    who, status = history.framework.true_exit(Exit(death.rank, death.status), log["tail"] if log else "")
+    if status is None:
+        status = -signal.SIGKILL.value
+    if status < 0:
+        message = _with_moment(f"died of {signal_name(-status)}", history, rank)
+        return Failure("crash", message, who, rank.test, exit_status=status)
+    message = _with_moment(f"exited with status {status}", history, rank)
+    return Failure("exit", message, who, rank.test, exit_status=status)
+
+
+def _with_moment(what: str, history: History, rank: Rank) -> str:
+    if not history.framework.streams:
+        return what
+    if rank.running:
+        return f"{what} in the middle of the test"
+    if rank.tests_ended:
+        return f"{what} after its last test"
+    if rank.last_test:
+        return f"{what} between tests, after {rank.last_test}"
+    return f"{what} before its first test"
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in tuple(signal.Signals) else f"signal {number}"
+
+
+def rank_named(history: History, sign: Sign, sighting: Sighting) -> int | None:
+    """The rank that a line of the launcher is about, if this launch has it."""
+    pattern, _ = history.started_by.watched[sign]
+    found = re.search(pattern, sighting.line)
+    return int(found["rank"]) if found and int(found["rank"]) < len(history.ranks) else None
+
+
+def with_launcher_log(history: History, failure: Failure) -> Failure:
+    return with_log(history, failure, [None, 0])
+
+
+def with_log(history: History, failure: Failure, choices: list[int | None]) -> Failure:
+    """Shows the first of these ranks' logs that is not empty. None is the launcher's."""
+    for rank in choices:
+        log = history.logs.get(rank)
+        if log and log["tail"]:
+            return replace(failure, log=log["file"], log_tail=log["tail"])
+    return failure

@@ -1,0 +1,79 @@
+"""The verdict on one session, and its exit code."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from gpumatrix.errors import ExitCode, GpumatrixError
+from gpumatrix.matrix import Launch
+from gpumatrix.plan import Options, Plan
+from gpumatrix.results import LaunchResult, Verdict
+
+
+@dataclass(frozen=True)
+class SessionFacts:
+    """All that became of a session."""
+
+    results: Mapping[str, LaunchResult] = field(default_factory=dict)  # of the launches that were started
+    machine_faults: Mapping[str, str] = field(default_factory=dict)  # by the launch that they kept from a verdict
+    error: GpumatrixError | None = None  # the first that kept some launch from running
+    signal: int | None = None  # that ended the run
+    why_cancelled: str = "the run was interrupted"
+    write_error: GpumatrixError | None = None  # its reports could not be written
+
+
+@dataclass(frozen=True)
+class SessionVerdict:
+    verdict: Verdict
+    exit_code: int
+    error: GpumatrixError | None
+    launches: list[LaunchResult]
+
+
+def judge_session(plan: Plan, options: Options, facts: SessionFacts) -> SessionVerdict:
+    launches = [launch_result(plan, launch, facts) for launch in plan.session.launches]
+    if options.filter is not None and any(launch.cases for launch in launches):
+        launches = [_excuse_filtered(launch) for launch in launches]
+    exit_code = _exit_code(launches, options, facts)
+    return SessionVerdict(_verdict(launches, exit_code), exit_code, facts.write_error or facts.error, launches)
+
+
+def launch_result(plan: Plan, launch: Launch, facts: SessionFacts) -> LaunchResult:
+    """Every launch gets one, whether it ran or not."""
+    result = facts.results.get(launch.name) or LaunchResult(launch.name, launch.ranks, "cancelled", kind=launch.kind)
+    if reason := plan.why_not_run(launch):
+        return replace(result, status="skipped", reason=reason, left_out=launch.name in plan.left_out)
+    if fault := facts.machine_faults.get(launch.name):  # whatever the launch showed, it is no verdict on the tests
+        return replace(result, status="cancelled", reason=fault, cases=[], cause=None, rank=None, test=None)
+    if result.status == "cancelled" and not result.reason:
+        return replace(result, reason="an error kept it from running" if facts.error else facts.why_cancelled)
+    return result
+
+
+def _excuse_filtered(launch: LaunchResult) -> LaunchResult:
+    """--filter may leave a launch without a case, as long as it leaves some other launch one."""
+    if launch.cause != "nothing-ran" or launch.cases:
+        return launch
+    return replace(launch, status="skipped", reason="--filter selects none of its cases", cause=None, failures=[])
+
+
+def _exit_code(launches: list[LaunchResult], options: Options, facts: SessionFacts) -> int:
+    if facts.write_error:
+        return int(facts.write_error.exit_code)
+    if facts.signal:
+        return 128 + facts.signal
+    if facts.error:
+        return int(facts.error.exit_code)
+    statuses = {launch.status for launch in launches}
+    if "failed" in statuses:
+        return ExitCode.FAILED.value
+    left_out = any(launch.left_out for launch in launches)
+    if "cancelled" in statuses or (left_out and not options.allow_skips):
+        return ExitCode.ENVIRONMENT.value
+    return ExitCode.PASSED.value
+
+
+def _verdict(launches: list[LaunchResult], exit_code: int) -> Verdict:
+    if exit_code in (ExitCode.FAILED, ExitCode.BUILD):
+        return "failed"
+    ran = any(launch.status == "passed" or launch.failures for launch in launches)  # a waiver may expect those
+    return "passed" if exit_code == ExitCode.PASSED and ran else "incomplete"

@@ -1,0 +1,113 @@
+"""Every session of the two fault projects, against the answers in their expected.toml."""
+
+import tomllib
+from functools import cache
+from xml.etree import ElementTree
+
+import pytest
+import xmlschema
+from harness import FIXTURES, Gpumatrix, containers_of, processes_with
+
+from gpumatrix.environment.toolchain import install_conda
+from gpumatrix.store.paths import cache as gpumatrix_cache
+
+PROJECTS = ("faults", "more_faults")
+EXPECTED = {project: tomllib.loads((FIXTURES / project / "expected.toml").read_text()) for project in PROJECTS}
+SESSIONS = [(project, session) for project in PROJECTS for session in EXPECTED[project]]
+JUNIT = xmlschema.XMLSchema(FIXTURES / "data/junit-10.xsd")
+
+
+def run_all(scratch, project, *options):
+    """In one run, several at a time: most of them spend their time waiting."""
+    callers = {name: value for want in EXPECTED[project].values() for name, value in want.get("caller", {}).items()}
+    arguments = ("-C", FIXTURES / project, "run", "*", "--slots", 1, "--jobs", 3, "--timeout-scale", 2, *options)
+    started = Gpumatrix(scratch).start(*arguments, env=callers)
+    return started, started.finish()
+
+
+@pytest.fixture(scope="module")
+def faults(runtime, tmp_path_factory):
+    return cache(lambda project: run_all(tmp_path_factory.mktemp(project), project, "--runtime", runtime))
+
+
+def check(result, session, want):
+    record, launch = result.record(session), result.launches(session)["a"]
+    fails = "cause" in want
+    assert (record["verdict"], record["exit_code"]) == (("failed", 1) if fails else ("passed", 0)), launch
+    assert launch.get("cause") == want.get("cause"), launch
+    assert "rank" not in want or launch.get("rank") == want["rank"], launch
+    assert launch.get("test", "").endswith(want.get("test", "")), launch
+    assert launch["seconds"] < 300  # none waits out its timeout of 1500 s
+    folder = result.out / session
+    JUNIT.validate(folder / "junit.xml")
+    cases = list(ElementTree.parse(folder / "junit.xml").iter("testcase"))
+    assert fails == any(child.tag in ("failure", "error") for case in cases for child in case)
+    for name in want.get("passed", []):
+        assert any(name in case.get("name") and len(case) == 0 for case in cases), name
+    if "shows" in want:
+        assert any(want["shows"].encode() in path.read_bytes() for path in folder.rglob("*") if path.is_file())
+
+
+@pytest.mark.xdist_group("faults")
+@pytest.mark.parametrize(("project", "session"), SESSIONS)
+def test_verdict(faults, project, session):
+    check(faults(project)[1], session, EXPECTED[project][session])
+
+
+@pytest.mark.xdist_group("faults")
+def test_nothing_is_left_behind(faults, runtime):
+    started, _ = faults("faults")
+    assert not processes_with("sleep 31415")
+    assert runtime == "host" or not containers_of(started)
+
+
+@pytest.mark.xdist_group("faults")
+def test_the_explanation_names_rank_place_stacks_and_rerun(faults):
+    _, result = faults("faults")
+    text = result.stdout.partition("FAILED stranded/a: ")[2].partition("\n\n")[0]
+    assert text.startswith("assertion on rank 1 in Stranded.LeavesBeforeBarrier\n  faults.cpp:48\n")
+    for line in (
+        "Expected: (rank()) != (1), actual: 1 vs 1",
+        "rank-1.log ends:",
+        "ranks 0, 2, 3 in MPI_Barrier, called from faults.cpp:21",
+        "rank 1 had left the test",
+        "--only a",
+    ):
+        assert line in text
+
+
+@pytest.mark.xdist_group("faults")
+def test_a_flood_keeps_its_head_and_tail_and_stays_text(faults):
+    _, result = faults("faults")
+    log = (result.out / "flood/a/rank-1.log").read_bytes()
+    assert len(log) < 10 << 20 and b"bytes left out]" in log
+    assert b"[ RUN      ] Flood.PrintsAndFails" in log[:1000] and b"1 FAILED TEST" in log[-100:]
+    assert "\x1b" not in result.stdout and "\n::error::" not in result.stdout
+
+
+@pytest.fixture(scope="module")
+def old_tools(builtin_image, tmp_path_factory):
+    """An image whose Python is 3.8 and whose Open MPI is 4.1."""
+    import docker
+
+    folder = gpumatrix_cache() / "projects/faults/old-tools"
+    if not (folder / "bin/pytest").exists():
+        packages = ["python=3.8.20", "openmpi=4.1.6", "mpi4py=3.1.6", "pytest=8.3.4", "pytest-xdist=3.6.1"]
+        install_conda(packages, folder, folder)
+    context = tmp_path_factory.mktemp("old-tools")
+    (context / "Dockerfile").write_text(
+        f"FROM {builtin_image}\nENV PATH={folder}/bin:$PATH OMPI_CC=gcc OMPI_CXX=g++ OMPI_MCA_plm_rsh_agent=false\n"
+    )
+    client = docker.from_env()
+    image, _ = client.images.build(path=str(context), rm=True)
+    yield image.id
+    client.images.remove(image.id)
+
+
+@pytest.mark.slow
+def test_python_3_8_and_open_mpi_4(old_tools, tmp_path):
+    _, result = run_all(tmp_path, "faults", "--runtime", "docker", "--image", old_tools)
+    machine = result.record("clean")["machine"]
+    assert (machine["python"][:4], machine["mpi"][:4]) == ("3.8.", "4.1."), result
+    for session, want in EXPECTED["faults"].items():
+        check(result, session, want)

@@ -1,0 +1,76 @@
+"""Open MPI behind the launcher seam: its command line, its settings and its messages."""
+
+from pathlib import Path
+
+import pytest
+
+from gpumatrix.execution.jobs import plain_job
+from gpumatrix.supervisor.launchers import LAUNCHERS
+from gpumatrix.supervisor.protocol import UNKNOWN_MPI
+
+OPEN_MPI = LAUNCHERS["openmpi"]
+WITH_UCX = ["pml/ob1", "pml/ucx", "btl/sm", "btl/smcuda"]
+WITHOUT_UCX = ["pml/ob1", "btl/sm", "btl/smcuda"]
+OVER_UCX = {"pml": "^cm", "pml_ucx_tls": "cuda_copy", "pml_ucx_devices": "any", "btl": "self,sm,tcp"}
+OB1 = {"pml": "ob1", "btl": "self,sm,tcp"}
+SMCUDA = {"pml": "ob1", "btl": "self,sm,tcp,smcuda"}
+ANY_UCX = {"pml_ucx_tls": "any", "pml_ucx_devices": "any", "btl": "self,sm,tcp"}
+CUDA = {"opal_cuda_support": "1"}
+
+
+def as_variables(parameters):
+    return {f"OMPI_MCA_{name}": value for name, value in dict(parameters).items()}
+
+
+def job(on_gpu=True, cuda=True, components=WITH_UCX, image=(), file=(), env=(), arguments=""):
+    found = {"cuda": cuda, "components": components, "variables": as_variables(image), "file": as_variables(file)}
+    launch = {"on_gpu": on_gpu, "env": as_variables(env), "mpirun_args": arguments.split(), "ranks": 2}
+    return plain_job(Path()) | launch | {"mpi_version": "5.0.10", "mpi": UNKNOWN_MPI | found}
+
+
+@pytest.mark.parametrize(
+    ("given", "ours"),
+    [
+        (job(on_gpu=False), OB1),
+        (job(), OVER_UCX | CUDA),
+        (job(cuda=False), OVER_UCX),
+        (job(components=WITHOUT_UCX), SMCUDA | CUDA),
+        (job(cuda=False, components=["pml/ob1"]), OB1),
+        (job(cuda=False, components=[]), {}),
+        # conda-forge's file, Debian's, and HPC-X's
+        (job(file={"opal_cuda_support": "false", "mpi_cuda_support": "false"}), OVER_UCX | CUDA),
+        (job(file={"pml": "^ucx", "btl": "^uct,openib,ofi"}), SMCUDA | CUDA),
+        (job(on_gpu=False, file={"btl": "^sm"}), OB1 | {"btl": "self,tcp"}),
+        (job(file={"btl": "self"}), CUDA),
+        (job(on_gpu=False, file={"btl": "self"}), {}),
+        (job(image={"pml": "ucx"}), ANY_UCX | CUDA),
+        (job(image={"pml": "ucx", "opal_common_ucx_tls": "rc"}), {"pml_ucx_devices": "any", "btl": OB1["btl"]} | CUDA),
+        (job(image={"btl": "^openib", "coll_hcoll_enable": "0"}), OVER_UCX | CUDA | {"btl": None}),
+        (job(image={"mpi_cuda_support": "0"}), OVER_UCX),
+        (job(env={"pml": "ob1"}), {"btl": SMCUDA["btl"]} | CUDA),
+        (job(env={"btl": "self,tcp"}), {"pml": "ob1"} | CUDA),
+        (job(on_gpu=False, arguments="--mca pml ucx"), ANY_UCX),
+        (job(on_gpu=False, arguments="-x OMPI_MCA_pml=ucx"), ANY_UCX),
+        (job(on_gpu=False, env={"pml": "ob1"}, arguments="-x OMPI_MCA_pml=ucx"), ANY_UCX),
+        (job(on_gpu=False, env={"pml": "^ucx"}), {"btl": OB1["btl"]}),
+    ],
+)
+def test_the_path_that_mpi_takes(given, ours):
+    settings = OPEN_MPI.settings(given, "/dev/shm")
+    path = {name: settings.get(f"OMPI_MCA_{name}") for name in OVER_UCX | CUDA}
+    assert path == dict.fromkeys(path) | ours
+
+
+@pytest.mark.parametrize("where", ["image", "file", "env"])
+def test_loopback_gives_way_to_a_list_of_excluded_devices(where):
+    assert "OMPI_MCA_btl_tcp_if_include" in OPEN_MPI.settings(job(), "/dev/shm")
+    assert "OMPI_MCA_btl_tcp_if_include" not in OPEN_MPI.settings(
+        job(**{where: {"btl_tcp_if_exclude": "ib0"}}), "/dev/shm"
+    )
+
+
+@pytest.mark.parametrize(("where", "ours"), [("image", False), ("env", False), ("file", True)])
+def test_no_flag_of_ours_overrides_a_variable(where, ours):
+    given = job(**{where: {"hwloc_base_binding_policy": "core"}})
+    assert ("--bind-to" in OPEN_MPI.command(given, ["true"])) == ours
+    assert ("PRTE_MCA_hwloc_default_binding_policy" in OPEN_MPI.settings(given, "/dev/shm")) == ours
