@@ -63,5 +63,6 @@ def record(out: Path, session: str) -> dict[str, Any]:
 
 
 def pinned_tools() -> dict[str, str]:
-    toolchain.install_on_host("cpp")
+    # Not in this process: a child starts with our peak memory as its own, which would drown the figures of `scaling`.
+    run(sys.executable, "-c", "from gpumatrix.environment import toolchain; toolchain.install_on_host('cpp')")
     return {"PATH": f"{toolchain.prefix('cpp')}/bin:{os.environ['PATH']}"}
