@@ -74,7 +74,7 @@ def ignore_file(dockerfile: Path, context: Path) -> Path:
     return own if own.is_file() else context / ".dockerignore"
 
 
-def _copied(dockerfile: str, context: Path) -> dict[str, int | str]:
+def _copied(dockerfile: str, context: Path) -> dict[str, str]:
     """The content of what the Dockerfile takes from its context; all of it, where that is not plain to see."""
     patterns = [".dockerignore", *(["."] if "--mount" in dockerfile else [])]
     for flags, operands in _COPY.findall(re.sub(r"\\\s*\n", " ", dockerfile)):

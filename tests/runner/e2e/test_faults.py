@@ -1,5 +1,7 @@
 """Every session of the two fault projects, against the answers in their expected.toml."""
 
+import re
+import signal
 import tomllib
 from functools import cache
 from xml.etree import ElementTree
@@ -38,6 +40,8 @@ def check(result, session, want):
     assert "rank" not in want or launch.get("rank") == want["rank"], launch
     assert launch.get("test", "").endswith(want.get("test", "")), launch
     assert launch["seconds"] < 300  # none waits out its timeout of 1500 s
+    for failure in launch.get("failures", []):  # `repro` compares this field, and people read the message
+        check_exit_status(failure)
     folder = result.out / session
     JUNIT.validate(folder / "junit.xml")
     cases = list(ElementTree.parse(folder / "junit.xml").iter("testcase"))
@@ -46,6 +50,14 @@ def check(result, session, want):
         assert any(name in case.get("name") and len(case) == 0 for case in cases), name
     if "shows" in want:
         assert any(want["shows"].encode() in path.read_bytes() for path in folder.rglob("*") if path.is_file())
+
+
+def check_exit_status(failure):
+    status = failure.get("exit_status")
+    if failure["cause"] in ("crash", "exit") and (said := re.search(r"SIG[A-Z]+|status \d+", failure["message"])):
+        assert said[0] == (signal.Signals(-status).name if status < 0 else f"status {status}"), failure
+    else:
+        assert status is None, failure
 
 
 @pytest.mark.xdist_group("faults")
@@ -104,7 +116,15 @@ def old_tools(builtin_image, tmp_path_factory):
     client.images.remove(image.id)
 
 
+@pytest.mark.xdist_group("old tools")
+def test_one_fault_on_python_3_8(old_tools, gpumatrix):
+    result = gpumatrix("-C", FIXTURES / "faults", "run", "py-early-exit", "--runtime", "docker", "--image", old_tools)
+    assert result.record("py-early-exit")["machine"]["python"].startswith("3.8."), result
+    check(result, "py-early-exit", EXPECTED["faults"]["py-early-exit"])
+
+
 @pytest.mark.slow
+@pytest.mark.xdist_group("old tools")
 def test_python_3_8_and_open_mpi_4(old_tools, tmp_path):
     _, result = run_all(tmp_path, "faults", "--runtime", "docker", "--image", old_tools)
     machine = result.record("clean")["machine"]

@@ -392,3 +392,10 @@ def test_shell_has_the_recorded_code_and_the_command(record, repro, repository, 
         result = repro(file, "--shell", stdin=stdin)
     assert result.code == 9 and "exit 3, seed 77" in result.stdout and "/build/check.sh" in result.stdout, result
     assert answer(result := repro(file)) == (1, "reproduced"), result  # the edit in the shell is undone
+
+
+@pytest.mark.parametrize("session", ["crash", "exit", "unbuilt", "unprepared"])
+def test_a_record_of_the_first_release_is_repeated(gpumatrix, session):
+    release = FIXTURES / "first_release"
+    result = gpumatrix("repro", release / f"records/{session}.json", "--here", "--yes", cwd=release / "project")
+    assert (result.code, result.stdout.splitlines()[-1]) == (1, "reproduced"), result

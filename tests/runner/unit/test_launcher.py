@@ -1,5 +1,6 @@
 """Open MPI behind the launcher seam: its command line, its settings and its messages."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -74,3 +75,40 @@ def test_no_flag_of_ours_overrides_a_variable(where, ours):
     given = job(**{where: {"hwloc_base_binding_policy": "core"}})
     assert ("--bind-to" in OPEN_MPI.command(given, ["true"])) == ours
     assert ("PRTE_MCA_hwloc_default_binding_policy" in OPEN_MPI.settings(given, "/dev/shm")) == ours
+
+
+def test_the_command_line(monkeypatch):
+    monkeypatch.setattr("os.geteuid", lambda: 1000)
+    assert OPEN_MPI.command(job(), ["a b"]) == ["mpirun", "-n", "2", "--oversubscribe", "--bind-to", "none", "a b"]
+    own = ["--bind-to", "core", "--oversubscribe"]
+    assert OPEN_MPI.command(job(arguments=" ".join(own)), ["a"]) == ["mpirun", "-n", "2", *own, "a"]
+    monkeypatch.setattr("os.geteuid", lambda: 0)
+    assert "--allow-run-as-root" in OPEN_MPI.command(job(), ["a"])
+
+
+def test_open_mpi_4_has_other_names_for_our_settings():
+    settings = OPEN_MPI.settings(job(on_gpu=False) | {"mpi_version": "4.1.6"}, "/shm")
+    assert (settings["OMPI_MCA_btl"], settings["OMPI_MCA_btl_vader_backing_directory"]) == ("self,vader,tcp", "/shm")
+    assert settings["OMPI_MCA_rmaps_base_oversubscribe"] == "1"
+
+
+@pytest.mark.parametrize(
+    ("sign", "line", "rank"),
+    [
+        ("abort", "MPI_ABORT was invoked on rank 3 in communicator MPI_COMM_WORLD", "3"),
+        ("unfinalized", "prterun has exited due to process rank 12 with PID 0 on node a exiting", "12"),
+        ("signal", "prterun noticed that process rank 1 with PID 7 on node a exited on signal 11", None),
+        ("worker-signal", "[a:7] *** Process received signal ***", None),
+    ],
+)
+def test_each_message_is_one_sign(sign, line, rank):
+    found = {name: re.search(pattern, line) for name, (pattern, _) in OPEN_MPI.watched.items()}
+    assert [name for name in found if found[name]] == [sign]
+    assert found[sign].groupdict().get("rank") == rank
+    _, words = OPEN_MPI.watched[sign]
+    assert any(word in line for word in words)
+
+
+def test_the_calls_in_a_stack():
+    functions = ["PMPI_Barrier", "MPI_Recv", "ompi_mpi_finalize", "ompi_request_default_wait", "my_MPI_Send"]
+    assert list(map(OPEN_MPI.call_of, functions)) == ["MPI_Barrier", "MPI_Recv", "MPI_Finalize", None, None]

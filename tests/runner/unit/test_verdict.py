@@ -1,7 +1,9 @@
 """Properties of the pure verdict, on event streams as the supervisor writes them."""
 
+import re
 import tempfile
 
+from harness import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -160,3 +162,19 @@ def test_quoting_mpi_abort_changes_nothing_wherever_the_line_is_read(position):
     events.insert(position, {"event": "seen", "name": "abort", "rank": 0, "line": "MPI_ABORT was invoked on rank 0"})
     result = judge(history_of("pytest", 1, stream_of(events)))
     assert [(each.cause, each.test) for each in result.failures] == [("assertion", "S.t1")]
+
+
+def test_an_unknown_or_incomplete_event_is_no_progress_and_no_pass():
+    for odd in ({"event": "heartbeat", "rank": 0}, {"event": "test-started", "rank": 0}):
+        events = events_of([["passed"]])
+        events.insert(1, odd)
+        history = History(launch_of("gtest", 1))
+        progress = [history.feed(line) for line in stream_of(events).splitlines()]
+        assert progress[:3] == [True, False, True]
+        assert judge(history).status == "cancelled"
+
+
+def test_the_verdict_names_no_framework_and_no_mpi():
+    names = re.compile("|".join(["gtest", "pytest", "xdist", "torchrun", r"(?<![a-z])o?mpi"]), re.IGNORECASE)
+    files = list((ROOT / "src/gpumatrix/verdict").glob("*.py"))
+    assert files and not [line for file in files for line in file.read_text().splitlines() if names.search(line)]
