@@ -75,6 +75,13 @@ class MovedModules:
             vars(module).update({name: value for name, value in vars(home).items() if not name.startswith("__")})
 
 
+def moved_module(name: str) -> ModuleType:
+    """The package's `__getattr__`: a program may have reached a module as `gpumatrix.paths` without importing it."""
+    if name not in MOVED:
+        raise AttributeError(f"module 'gpumatrix' has no attribute {name!r}")
+    return import_module(f"gpumatrix.{name}")
+
+
 def moved_names(module: str) -> Callable[[str], Any]:
     """A `__getattr__` for a module of MOVED_NAMES."""
     homes = MOVED_NAMES[module.partition(".")[2]]
@@ -89,7 +96,10 @@ def moved_names(module: str) -> Callable[[str], Any]:
 
 
 def once_took(name: str, position: int) -> Callable[[Function], Function]:
-    """Accepts, and drops, a text argument that a function has stopped taking. No other text may stand there now."""
+    """Accepts, and drops, a text argument that a function has stopped taking.
+
+    `position` is where it stood, counted from 0 and with `self`. No other text may stand there now.
+    """
     from functools import wraps
 
     def decorate(function: Function) -> Function:

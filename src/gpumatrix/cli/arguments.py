@@ -37,6 +37,14 @@ def _listed(read: Callable[[str], str]) -> Callable[[str], list[str]]:
     return lambda text: [read(each.strip()) for each in text.split(",")]
 
 
+def _path(text: str) -> Path:
+    try:
+        Path(text).expanduser()
+    except RuntimeError:
+        raise argparse.ArgumentTypeError(f"{text!r} starts with no known user's home; give the whole path") from None
+    return Path(text)
+
+
 def _assignment(text: str) -> tuple[str, str]:
     if not (found := re.fullmatch(r"([^=\s]+)=(.*)", text, re.DOTALL)):
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
@@ -56,15 +64,15 @@ def _quantity(units: dict[str, int], example: str) -> Callable[[str], float]:
 def add_project(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("project")
     group.add_argument(
-        "-C", dest="folder", type=Path, metavar="DIR", default=argparse.SUPPRESS, help="the folder of gpumatrix.toml"
+        "-C", dest="folder", type=_path, metavar="DIR", default=argparse.SUPPRESS, help="the folder of gpumatrix.toml"
     )
     group.add_argument(
-        "--source", type=Path, metavar="DIR", help="a TensorRT-LLM checkout: selects that built-in project"
+        "--source", type=_path, metavar="DIR", help="a TensorRT-LLM checkout: selects that built-in project"
     )
-    group.add_argument("--models", type=Path, metavar="DIR", help="the folder that {models} stands for")
+    group.add_argument("--models", type=_path, metavar="DIR", help="the folder that {models} stands for")
     group.add_argument("--image", metavar="NAME", help="a ready image, in place of the project's")
     group.add_argument(
-        "--waivers", type=Path, metavar="FILE", action="append", default=[], help="a file of further [[waivers]]"
+        "--waivers", type=_path, metavar="FILE", action="append", default=[], help="a file of further [[waivers]]"
     )
 
 
@@ -104,7 +112,7 @@ def _add_environment(parser: argparse.ArgumentParser) -> None:
         "--timeout-scale", type=_checked(SECONDS.read), metavar="X", default=1, help="multiplies timeouts"
     )
     group.add_argument(
-        "--out", type=Path, metavar="DIR", default=Path("gpumatrix-results"), help="default: %(default)s"
+        "--out", type=_path, metavar="DIR", default=Path("gpumatrix-results"), help="default: %(default)s"
     )
 
 
@@ -123,7 +131,7 @@ def _add_running(parser: argparse.ArgumentParser) -> None:
 def build_parser() -> Parser:
     parser = Parser(prog="gpumatrix", description="Run multi-GPU tests as a matrix of sessions.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"gpumatrix {__version__}")
-    parser.add_argument("-C", dest="folder", type=Path, metavar="DIR", help="the folder of gpumatrix.toml")
+    parser.add_argument("-C", dest="folder", type=_path, metavar="DIR", help="the folder of gpumatrix.toml")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     def command(name: str, module: str, summary: str) -> argparse.ArgumentParser:
@@ -145,7 +153,7 @@ def build_parser() -> Parser:
     _add_clean(command("clean", "clean", "show what the caches hold, prune them, and remove leftover containers"))
     _add_repro(command("repro", "repro", "repeat a recorded failure"))
     init = command("init", "init", "start a manifest for an existing project")
-    init.add_argument("-C", dest="folder", type=Path, metavar="DIR", default=argparse.SUPPRESS, help="the project")
+    init.add_argument("-C", dest="folder", type=_path, metavar="DIR", default=argparse.SUPPRESS, help="the project")
     init.add_argument("--kind", choices=["cmake", "pytest"], help="default: by what the folder holds")
     command("schema", "schema", "print the manifest's JSON Schema")
     _add_matrix(command("matrix", "matrix", "print a GitHub Actions job matrix"))
@@ -179,10 +187,10 @@ def _add_matrix(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_report(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="results, at any depth")
+    parser.add_argument("folders", nargs="+", type=_path, metavar="DIR", help="results, at any depth")
     parser.add_argument("--expect", metavar="NAMES", action="append", default=[], help="sessions that must be there")
     parser.add_argument(
-        "--out", type=Path, metavar="DIR", default=Path("gpumatrix-report"), help="default: %(default)s"
+        "--out", type=_path, metavar="DIR", default=Path("gpumatrix-report"), help="default: %(default)s"
     )
 
 

@@ -64,7 +64,7 @@ class Build:
         values = self._workspace.on_host | {"source": str(self._project.source)}
         patterns = [fill(each, values) for each in self._table.inputs or ["."]]
         inputs = sources.expand_inputs(self._project.source, patterns, f"{self._project.manifest.origin}: build.inputs")
-        return sources.index(sources.files_in(inputs), sources.as_index(read_state(self._state).get("files", {})))
+        return sources.index(sources.files_in(inputs), read_state(self._state).get("files", {}))
 
     def is_current(self) -> bool:
         if not self._workspace.builds:

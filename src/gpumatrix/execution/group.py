@@ -83,7 +83,11 @@ class Group:
         holder = whoami(self.sessions[0].record.session)
         await in_thread(self._scan)
         scan_is_fresh = True
-        while not (lock.take(alone=False) and self._is_current()):
+        while True:
+            is_shared = lock.take(alone=False)
+            if is_shared and self._is_current():
+                lock.sign(holder)
+                return
             if lock.take(holder=holder):
                 if not scan_is_fresh:  # the source may have changed meanwhile
                     await in_thread(self._scan)
@@ -92,7 +96,6 @@ class Group:
                 self.context.note_once(f"waiting for the build tree, which {lock.holder()} is using")
                 await asyncio.sleep(0.1)
             scan_is_fresh = False
-        lock.sign(holder)
 
     def _scan(self) -> None:
         self._build.scan()

@@ -45,7 +45,7 @@ class LaunchRun:
         launch = self.launch
         candidates = usable(self.plan, launch)
         least = 1 if self.context.project.manifest.project.share_gpus else launch.gpus
-        while not self.notes or len(candidates) >= least:
+        while True:
             async with self.context.scheduler.claim(self._demand(candidates)) as devices:
                 held = [gpu for gpu in candidates if gpu.uuid in devices]
                 if not (sick := await self._sick(held)):
@@ -53,7 +53,9 @@ class LaunchRun:
                     return
             self.notes += [f"{gpu.uuid} {complaint}" for gpu, complaint in sick.items()]
             candidates = tuple(gpu for gpu in candidates if gpu not in sick)
-        self.session.lose_to_gpu(launch, "; ".join(self.notes))
+            if len(candidates) < least:
+                self.session.lose_to_gpu(launch, "; ".join(self.notes))
+                return
 
     def _demand(self, candidates: tuple[Gpu, ...]) -> Demand:
         launch, cores = self.launch, self.context.host.cores

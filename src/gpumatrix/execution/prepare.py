@@ -107,6 +107,7 @@ class Preparation:
         return state.get("key") == step.key and all(there)
 
     def _inputs(self, name: str, plan: Plan) -> object:
+        """All on which a step's result depends, only to be hashed. A change of its shape makes every step run again."""
         source, table = self._project.source, self._project.manifest.prepare[name]
         values = self._workspace.on_host | plan.session.axes | {"source": str(source), "out": "", "ranks": ""}
         patterns = [fill(each, values) for each in (*table.inputs, *table.requires)]

@@ -72,17 +72,12 @@ class SessionRun:
         """Completes the record."""
         facts = replace(self._facts(), signal=signal, why_cancelled=why_cancelled, write_error=write_error)
         judged = judge_session(self.plan, self._options, facts)
-        self.closed = True
-        self.record = replace(
-            self.record,
-            verdict=judged.verdict,
-            exit_code=judged.exit_code,
-            launches=judged.launches,
-            error=self._hide(str(judged.error)) if judged.error else None,
-            failed_step=self._failed_step(judged.error),
-            seconds=round(time.time() - self.record.started, 3),
-        )
-        return self.record
+        record, self.closed = self.record, True
+        record.verdict, record.exit_code, record.launches = judged.verdict, judged.exit_code, judged.launches
+        record.error = self._hide(str(judged.error)) if judged.error else None
+        record.failed_step = self._failed_step(judged.error)
+        record.seconds = round(time.time() - record.started, 3)
+        return record
 
     def release(self) -> None:
         self._lock.close()

@@ -91,7 +91,8 @@ def _failure(kind: str, what: str, status: int, log: Path, output: str) -> Gpuma
     if re.search("no space left on device|disk quota exceeded", output, re.IGNORECASE):
         return from_os_error(OSError(errno.ENOSPC, ""))
     if ERROR in output and status == ExitCode.ENVIRONMENT:
-        return Unavailable(output.rpartition(ERROR)[2].strip())
+        _, _, message = output.rpartition(ERROR)
+        return Unavailable(message.strip())
     lines = [line[:400].removeprefix(ERROR) for line in _telling_lines(output) if line.strip()]
     summary = f"{what} failed with status {status}"
     excerpt = "".join(f"\n  {line}" for line in lines)

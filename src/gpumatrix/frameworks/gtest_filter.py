@@ -37,10 +37,10 @@ def _globs(text: str) -> list[str]:
 @cache
 def _intersection(a: str, b: str) -> frozenset[str]:
     """Globs that together match exactly what both a and b match."""
-    for one, other in ((a, b), (b, a)):
-        is_literal = "*" not in one and "?" not in one
-        if is_literal or other == "*":
-            return frozenset([one] if matches(other, one) else [])
+    if _is_literal(a) or b == "*":
+        return frozenset([a] if matches(b, a) else [])
+    if _is_literal(b) or a == "*":
+        return frozenset([b] if matches(a, b) else [])
     if a.startswith("*"):
         return _after_star(a, b)
     if b.startswith("*"):
@@ -49,6 +49,10 @@ def _intersection(a: str, b: str) -> frozenset[str]:
         return frozenset()
     first = b[0] if a[0] == "?" else a[0]
     return frozenset(first + rest for rest in _intersection(a[1:], b[1:]))
+
+
+def _is_literal(glob: str) -> bool:
+    return "*" not in glob and "?" not in glob
 
 
 def _after_star(starred: str, other: str) -> frozenset[str]:

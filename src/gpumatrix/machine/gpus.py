@@ -125,7 +125,8 @@ def _named(entry: str, cards: Sequence[_Card]) -> Sequence[_Card]:
     import pynvml
 
     if re.fullmatch(r"[0-9]+", entry):
-        return cards[int(entry) : int(entry) + 1]
+        index = int(entry)
+        return [cards[index]] if index < len(cards) else []
     if not entry.startswith("MIG-"):
         return [card for card in cards if card.uuid.startswith(entry)]
     with suppress(pynvml.NVMLError):  # NVML also knows the older spelling, MIG-GPU-UUID/1/0

@@ -34,7 +34,7 @@ def session_at(manifest: Manifest, suite_name: str, axes: Mapping[str, str]) -> 
 def _bare_session(manifest: Manifest, suite_name: str, axes: Mapping[str, str]) -> Session:
     suite = manifest.suites[suite_name]
     unavailable = suite.unavailable or _transport(manifest, axes).unavailable
-    return Session("-".join([suite_name, *axes.values()]), suite_name, axes=axes, table=suite, unavailable=unavailable)
+    return Session.at(suite_name, axes, suite, unavailable)
 
 
 def _transport(manifest: Manifest, axes: Mapping[str, str]) -> Transport:
@@ -56,8 +56,9 @@ def _with_launches(manifest: Manifest, session: Session) -> Session:
 
 
 def _launches(manifest: Manifest, session: Session) -> Iterator[Launch]:
+    axes = session.axes
     for table in session.table.launches:
-        if all(session.axes.get(axis) in values for axis, values in table.when.axes.items()):
+        if all(axes.get(axis) in values for axis, values in table.when.axes.items()):
             for ranks in table.ranks or (1,):
                 yield _launch(manifest, session, table, ranks)
 

@@ -1,7 +1,7 @@
 """Chooses sessions and launches by their names, axes and tags."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from gpumatrix import frameworks
@@ -10,43 +10,23 @@ from gpumatrix.frameworks import globs
 from gpumatrix.matrix.sessions import Launch, Session
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class Selection:
     """Values of one option are alternatives; the options, and several tags, intersect."""
 
-    patterns: Sequence[str]
-    axes: Mapping[str, Sequence[str]]  # only those that narrow it
-    tags: Sequence[str]
-    only: Sequence[str]
-    filter: str | None
-
-    def __init__(
-        self,
-        patterns: Sequence[str] = (),
-        sm: Sequence[str] = (),
-        transport: Sequence[str] = (),
-        family: Sequence[str] = (),
-        tags: Sequence[str] = (),
-        only: Sequence[str] = (),
-        filter: str | None = None,
-        axes: Mapping[str, Sequence[str]] | None = None,
-    ) -> None:
-        """The three built-in axes may also be given by name."""
-        given = [*(axes or {}).items(), ("sm", sm), ("transport", transport), ("family", family)]
-        axes = {axis: values for axis, values in given if values}
-        vars(self).update(patterns=patterns, axes=axes, tags=tags, only=only, filter=filter)
+    patterns: Sequence[str] = ()
+    sm: Sequence[str] = ()
+    transport: Sequence[str] = ()
+    family: Sequence[str] = ()
+    tags: Sequence[str] = ()
+    only: Sequence[str] = ()
+    filter: str | None = None
+    axes: Mapping[str, Sequence[str]] = field(default_factory=dict, hash=False)  # any, also the three above
 
     @property
-    def sm(self) -> Sequence[str]:
-        return self.axes.get("sm", ())
-
-    @property
-    def transport(self) -> Sequence[str]:
-        return self.axes.get("transport", ())
-
-    @property
-    def family(self) -> Sequence[str]:
-        return self.axes.get("family", ())
+    def narrowed_axes(self) -> dict[str, Sequence[str]]:
+        given = [("sm", self.sm), ("transport", self.transport), ("family", self.family), *self.axes.items()]
+        return {axis: values for axis, values in given if values}
 
 
 def select(sessions: Sequence[Session], selection: Selection) -> list[Session]:
@@ -86,6 +66,7 @@ def _matching(sessions: Sequence[Session], pattern: str) -> list[Session]:
 
 def _by_name(sessions: Sequence[Session], patterns: Sequence[str]) -> list[Session]:
     chosen: dict[str, Session] = {}
+    found: list[Session] = []  # by the last pattern
     for pattern in patterns or ["*"]:
         found = _matching(sessions, pattern)
         available = {session.name: session for session in found if not session.unavailable}
@@ -104,7 +85,7 @@ def _why_unavailable(session: Session) -> str:
 
 
 def _check_axes_and_tags(sessions: Sequence[Session], selection: Selection) -> None:
-    for axis, values in selection.axes.items():
+    for axis, values in selection.narrowed_axes.items():
         _check_values(axis, values, [session.axes[axis] for session in sessions if axis in session.axes])
     if selection.tags:
         _check_values("tag", selection.tags, [tag.lower() for session in sessions for tag in session.tags])
@@ -117,7 +98,7 @@ def _check_values(option: str, wanted: Iterable[str], known: list[str]) -> None:
 
 
 def _is_on_axes(session: Session, selection: Selection) -> bool:
-    return all(session.axes.get(axis) in values for axis, values in selection.axes.items())
+    return all(session.axes.get(axis) in values for axis, values in selection.narrowed_axes.items())
 
 
 def _check_launch_patterns(sessions: Sequence[Session], patterns: Sequence[str]) -> None:

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Self
 
 from gpumatrix.frameworks import FRAMEWORKS, Framework, globs
 from gpumatrix.manifest.schema import toml_name
-from gpumatrix.manifest.tables import Suite, Waiver
+from gpumatrix.manifest.tables import AXES, Suite, Waiver
 
 
 @dataclass(frozen=True)
@@ -86,45 +86,32 @@ class Launch:
         }
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class Session:
+    """Make one with `at`, and read its place in the matrix from `axes`."""
+
     name: str
     suite: str
-    axes: dict[str, str]  # only those that its suite lists
+    sm: str | None
+    transport: str | None
+    family: str | None
     table: Suite
-    unavailable: str | None
-    launches: tuple[Launch, ...]
+    unavailable: str | None = None
+    launches: tuple[Launch, ...] = ()
+    other_axes: tuple[tuple[str, str], ...] = ()  # those that have no field of their own
 
-    def __init__(
-        self,
-        name: str,
-        suite: str,
-        sm: str | None = None,
-        transport: str | None = None,
-        family: str | None = None,
-        table: Suite | None = None,
-        unavailable: str | None = None,
-        launches: tuple[Launch, ...] = (),
-        axes: Mapping[str, str] | None = None,
-    ) -> None:
-        """The three built-in axes may also be given by name."""
-        named = {"sm": sm, "transport": transport, "family": family}
-        axes = {**(axes or {}), **{axis: value for axis, value in named.items() if value}}
-        vars(self).update(
-            name=name, suite=suite, axes=axes, table=table or Suite(), unavailable=unavailable, launches=launches
-        )
+    @classmethod
+    def at(cls, suite: str, axes: Mapping[str, str], table: Suite, unavailable: str | None = None) -> Self:
+        name = "-".join([suite, *axes.values()])
+        sm, transport, family = map(axes.get, AXES)
+        others = tuple((axis, value) for axis, value in axes.items() if axis not in AXES)
+        return cls(name, suite, sm, transport, family, table, unavailable, other_axes=others)
 
     @property
-    def sm(self) -> str | None:
-        return self.axes.get("sm")
-
-    @property
-    def transport(self) -> str | None:
-        return self.axes.get("transport")
-
-    @property
-    def family(self) -> str | None:
-        return self.axes.get("family")
+    def axes(self) -> dict[str, str]:
+        """Only those that its suite lists."""
+        built_in = {"sm": self.sm, "transport": self.transport, "family": self.family}
+        return {axis: value for axis, value in built_in.items() if value} | dict(self.other_axes)
 
     @property
     def parts(self) -> tuple[str, ...]:

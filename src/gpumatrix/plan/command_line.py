@@ -26,7 +26,9 @@ def project_arguments(choice: ProjectChoice) -> tuple[str, ...]:
 
 def selection_arguments(choice: ProjectChoice, selection: Selection) -> list[str]:
     """What makes `gpumatrix run` choose these launches."""
-    narrowing: list[Given] = [(f"--{axis}", value) for axis, values in selection.axes.items() for value in values]
+    narrowing: list[Given] = [
+        (f"--{axis}", value) for axis, values in selection.narrowed_axes.items() for value in values
+    ]
     narrowing += [("--tag", tag) for tag in selection.tags]
     narrowing += [("--only", pattern) for pattern in selection.only]
     narrowing.append(("--filter", selection.filter))
@@ -37,8 +39,9 @@ def rerun_command(session: str, launch: str, options: Options) -> list[str]:
     """Runs that one launch as it ran now. The caller takes the secrets out of `options.env`."""
     start = ["nox", "-s", session, "--"] if options.by_nox else ["gpumatrix", "run", session]
     settings: list[Given] = [("--only", launch), ("--seed", options.seed)]
+    defaults = Options()
     for name in ("runtime", "device", "toolchain", "timeout_scale"):
-        if getattr(options, name) != getattr(Options, name):  # the default
+        if getattr(options, name) != getattr(defaults, name):
             settings.append((f"--{name.replace('_', '-')}", getattr(options, name)))
     texts: list[Given] = [("--filter", options.filter or None)]
     texts += [("--env", f"{name}={value}") for name, value in options.env.items()]

@@ -75,7 +75,8 @@ class Terminal:
                 self.say(text)
             case progress.ActivityStarted():
                 self._start_activity(event)
-            case progress.ActivityProgressed(started, detail):
+            # A step that was given up may still report.
+            case progress.ActivityProgressed(started, detail) if started in self._activities:
                 self._activities[started].show(detail)
             case progress.ActivityEnded(started, result):
                 activity = self._activities.pop(started)

@@ -5,9 +5,9 @@ import signal
 from dataclasses import replace
 
 from gpumatrix.errors import ExitCode
-from gpumatrix.results import FailedStep, Failure, Record
+from gpumatrix.results import FailedStep, Failure, LaunchResult, Record
 
-_ENDING = re.compile(r"(?P<signal>SIG[A-Z]+\d?)|status (?P<status>\d{1,9})")
+_ENDING = re.compile(r"died of (?:(?P<name>SIG\w+)|signal (?P<number>\d{1,3}))|with status (?P<status>\d{1,9})")
 
 
 def upgraded(record: Record) -> Record:
@@ -19,11 +19,12 @@ def upgraded(record: Record) -> Record:
         axes={axis: value for axis, value in axes.items() if value},
         toolchain=_toolchain(record),
         failed_step=_failed_step(record),
-        launches=[
-            replace(launch, failures=[_with_exit_status(failure) for failure in launch.failures])
-            for launch in record.launches
-        ],
+        launches=[_with_exit_statuses(launch) for launch in record.launches],
     )
+
+
+def _with_exit_statuses(launch: LaunchResult) -> LaunchResult:
+    return replace(launch, failures=[replace(each, exit_status=_exit_status(each)) for each in launch.failures])
 
 
 def _toolchain(record: Record) -> str | None:
@@ -44,11 +45,11 @@ def _failed_step(record: Record) -> FailedStep | None:
     return FailedStep(kind, summary.removesuffix(":"), excerpt[0].removeprefix("  ") if excerpt else "")
 
 
-def _with_exit_status(failure: Failure) -> Failure:
+def _exit_status(failure: Failure) -> int | None:
     ending = _ENDING.search(failure.message)
     if not ending or failure.cause not in ("crash", "exit"):
-        return failure
+        return None
     if ending["status"]:
-        return replace(failure, exit_status=int(ending["status"]))
-    number = signal.Signals.__members__.get(ending["signal"])
-    return replace(failure, exit_status=-number if number else None)
+        return int(ending["status"])
+    number = ending["number"] or signal.Signals.__members__.get(ending["name"])
+    return -int(number) if number else None

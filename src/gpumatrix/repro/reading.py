@@ -30,7 +30,7 @@ def read_records(given: str) -> list[Found]:
     if "://" in given:
         with downloaded(given) as folder:
             found = list(_Reader().folder(folder))
-    elif (path := Path(given).expanduser()).is_dir():
+    elif (path := Path(os.path.expanduser(given))).is_dir():
         found = list(_Reader().folder(path))
     elif path.exists():
         found = list(_Reader().file(path))

@@ -1,6 +1,7 @@
 """Writes a record as JSON, and reads it back."""
 
 import json
+from dataclasses import fields
 from typing import Any
 
 from gpumatrix.errors import UsageError
@@ -8,8 +9,9 @@ from gpumatrix.results.record import FORMAT, Record
 
 
 def dump_record(record: Record) -> str:
-    def known(value: object) -> dict[str, Any]:
-        return {name: each for name, each in vars(value).items() if each is not None}
+    def known(table: Any) -> dict[str, Any]:
+        values = {each.name: getattr(table, each.name) for each in fields(table)}
+        return {name: value for name, value in values.items() if value is not None}
 
     return json.dumps({"format": record.format, **known(record)}, default=known) + "\n"
 
@@ -26,4 +28,4 @@ def load_record(text: str | bytes, origin: str) -> Record:
             raise UsageError(f"{origin} has format {version}, and this gpumatrix reads {FORMAT}; upgrade gpumatrix")
         return msgspec.convert(data, Record)
     except (msgspec.ValidationError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise UsageError(f"{origin} is cut off or is no run.json ({error}); fetch it again") from None
+        raise UsageError(f"{origin} is cut off or is no run.json ({error!s:.200}); fetch it again") from None

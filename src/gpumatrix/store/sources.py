@@ -69,15 +69,16 @@ def files_in(paths: Iterable[Path]) -> Iterator[str]:
             yield from (os.path.join(folder, name) for name in sorted(files))
 
 
-def index(files: Iterable[str], before: Index) -> Index:
-    """Reads only the files whose size or times differ from `before`."""
+def index(files: Iterable[str], before: Mapping[str, Sequence[Any]]) -> Index:
+    """Reads only the files whose size or times differ from `before`, which may come straight from JSON."""
+    known = as_index(before)
     found: Index = {}
     for path in files:
         with suppress(OSError):
             status = os.stat(path)
             size_and_times = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            old = FileState(*before.get(path, UNKNOWN))
-            if (old.size, old.mtime, old.ctime) == size_and_times:
+            old = known.get(path)
+            if old and (old.size, old.mtime, old.ctime) == size_and_times:
                 found[path] = old
             elif stat.S_ISREG(status.st_mode):
                 found[path] = FileState(*size_and_times, _content(path, status))
@@ -85,8 +86,9 @@ def index(files: Iterable[str], before: Index) -> Index:
 
 
 def as_index(stored: Mapping[str, Sequence[Any]]) -> Index:
-    """From JSON, which holds each state as a list."""
-    return {path: FileState(*state) for path, state in stored.items()}
+    """From JSON, which holds each state as a list. A damaged one counts as unknown."""
+    size = len(UNKNOWN)
+    return {path: FileState(*state) if len(state) == size else UNKNOWN for path, state in stored.items()}
 
 
 def remembered_index(paths: list[Path]) -> Index:
@@ -109,4 +111,4 @@ def _content(path: str, status: os.stat_result) -> str:
 
 
 def contents(files: Index) -> dict[str, str]:
-    return {path: content for path, (_, _, _, content) in files.items()}
+    return {path: content for path, (_size, _mtime, _ctime, content) in files.items()}

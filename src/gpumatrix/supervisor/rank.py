@@ -48,7 +48,7 @@ def main(folder: str, rank_variable: str) -> None:
     launcher = os.getppid()
     if not (child := os.fork()):
         try:
-            become_rank(*start)
+            become_rank(**start)
         finally:
             os._exit(127)
     tell("rank-started", f', "pid": {child}, "wrapper": {os.getpid()}')

@@ -41,7 +41,9 @@ class Ranks:
             arguments, variables = self._listen_to(rank, env)
             if self.job["ranks"]:
                 variables.update(self._distributed(rank, port))
-            start = (argv + arguments, variables, self._terminal(rank, output(rank)), os.getpid())
+            terminal = self._terminal(rank, output(rank))
+            # The arguments of become_rank in rank.py.
+            start = {"argv": argv + arguments, "env": variables, "output": terminal, "supervisor": os.getpid()}
             with open(f"{self.scratch}/start-{rank}", "wb") as file:
                 marshal.dump(start, file)
         launcher = self.job["launcher"]
@@ -120,7 +122,8 @@ class Ranks:
             nonlocal running
             said = json.loads(line)
             if said["event"] == "rank-started":
-                running = self.wrappers[said["wrapper"]] = said["rank"]
+                running = said["rank"]
+                self.wrappers[said["wrapper"]] = said["rank"]
                 self.emit.send(RankStarted(event="rank-started", rank=said["rank"]))
                 return
             self.endings.append(said)

@@ -138,8 +138,9 @@ class Supervisor:
         # A shell replaces itself with a lone command, so a death by signal is seen as one.
         if not _BASH:
             return ["/bin/sh", "-c", command]
-        has_pipeline = re.search(r"(?<!\|)\|(?!\|)", command)
-        return [_BASH, "-c", command + _CHECK_PIPELINE if has_pipeline else command]
+        if re.search(r"(?<!\|)\|(?!\|)", command):  # a pipeline
+            command += _CHECK_PIPELINE
+        return [_BASH, "-c", command]
 
     def _start(self) -> None:
         job, argv = self.job, self._program()

@@ -39,7 +39,9 @@ def _endings(history: History, rank: Rank) -> dict[str, Ending]:
         streamed = endings.get(test)
         if streamed is None and history.framework.streams and reported.outcome == "passed":
             continue  # one witness is not enough for a pass
-        endings[test] = reported._replace(message=streamed.message) if streamed and streamed.message else reported
+        if streamed and streamed.message:
+            reported = reported._replace(message=streamed.message)
+        endings[test] = reported
     return endings
 
 
@@ -54,5 +56,7 @@ def _merged(test: str, endings: Endings) -> Case:
             properties = ending.properties | properties  # the lowest rank's figures count
     outcome = next(outcome for outcome in _PRECEDENCE if outcome in ranks)
     seconds = round(max(ending.seconds for ending in endings.values()), 3)
-    reason = next((ending.message for ending in endings.values() if ending.message), "") if outcome == "skipped" else ""
+    reason = ""
+    if outcome == "skipped":
+        reason = next((ending.message for ending in endings.values() if ending.message), "")
     return Case(test, outcome, seconds, ranks, reason, properties)

@@ -10,6 +10,7 @@ from gpumatrix.results import Failure
 from gpumatrix.supervisor.events import Sign
 from gpumatrix.verdict.history import History, Rank, Sighting
 
+LAUNCHER = None  # in place of a rank, for the launcher's own log
 # No rank answers the loss of a peer with one of these.
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGKILL}
 _SAME_MOMENT = 1  # seconds
@@ -136,11 +137,11 @@ def rank_named(history: History, sign: Sign, sighting: Sighting) -> int | None:
 
 
 def with_launcher_log(history: History, failure: Failure) -> Failure:
-    return with_log(history, failure, [None, 0])
+    return with_log(history, failure, [LAUNCHER, 0])
 
 
 def with_log(history: History, failure: Failure, choices: list[int | None]) -> Failure:
-    """Shows the first of these ranks' logs that is not empty. None is the launcher's."""
+    """Shows the first of these ranks' logs that is not empty."""
     for rank in choices:
         log = history.logs.get(rank)
         if log and log["tail"]:

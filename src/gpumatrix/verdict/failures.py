@@ -69,7 +69,8 @@ def _attribute(found: list[Found], exited: int | None) -> list[Found]:
     """A JUnit file does not say which rank wrote it. A lone failure is that of the rank that exited."""
     if len(found) != 1:
         return found
-    return [Found(order, replace(failure, rank=exited)) for order, failure in found]
+    (only,) = found
+    return [Found(only.order, replace(only.failure, rank=exited))]
 
 
 def _without_effects(history: History, found: list[Found], explained: bool) -> list[Found]:

@@ -6,7 +6,7 @@ from gpumatrix.matrix import Launch
 from gpumatrix.results import Case, Failure, LaunchResult
 from gpumatrix.verdict import proof, stacks
 from gpumatrix.verdict.cases import merge
-from gpumatrix.verdict.deaths import with_log
+from gpumatrix.verdict.deaths import LAUNCHER, with_log
 from gpumatrix.verdict.failures import contradiction, failures
 from gpumatrix.verdict.history import History
 from gpumatrix.verdict.remedies import remedy_for
@@ -21,21 +21,21 @@ def judge(history: History) -> LaunchResult:
     if not history.whole or history.errors:
         return replace(unjudged, reason="its events were cut off or damaged")
     found = failures(history)
-    unjudged = replace(
+    observed = replace(
         unjudged,
         cases=merge(history, found),
         logs=sorted(log["file"] for log in history.logs.values()),
         notes=list(dict.fromkeys(history.notes)),
     )
     if history.stop_reason == "cancelled":
-        return replace(unjudged, reason="the run was interrupted")
-    cases = [Case(launch.name, "passed", unjudged.seconds)] if _is_its_own_case(launch) else unjudged.cases
+        return replace(observed, reason="the run was interrupted")
+    cases = [Case(launch.name, "passed", observed.seconds)] if _is_its_own_case(launch) else observed.cases
     waived = waive_tests(history, cases, found)
-    unjudged = replace(unjudged, cases=waived.cases, notes=unjudged.notes + waived.notes)
+    with_waivers = replace(observed, cases=waived.cases, notes=observed.notes + waived.notes)
     excused = len(waived.failures) < len(found)
     if real := _with_hidden_failures(history, waived.failures, waived.cases, excused):
-        return _failed(history, unjudged, real)
-    return _passed(launch, unjudged)
+        return _failed(history, with_waivers, real)
+    return _passed(launch, with_waivers)
 
 
 def _is_its_own_case(launch: Launch) -> bool:
@@ -89,5 +89,5 @@ def _failed(history: History, unjudged: LaunchResult, found: list[Failure]) -> L
 
 def _explain(history: History, failure: Failure) -> Failure:
     if not failure.log:
-        failure = with_log(history, failure, [failure.rank or 0, 0, None])
+        failure = with_log(history, failure, [failure.rank or 0, 0, LAUNCHER])
     return replace(failure, remedy=remedy_for(f"{failure.message}\n{failure.log_tail}", history.started_by))

@@ -35,6 +35,14 @@ class _Frame(NamedTuple):
         return f"{self.function} ({basename(self.place)})" if self.place else self.function
 
 
+class _Likeness(NamedTuple):
+    """Processes that share this are shown as one."""
+
+    is_worker: bool
+    words: str
+    callers: tuple[str, ...]
+
+
 class _Process(NamedTuple):
     rank: int | None  # None: a spawned worker
     place: str = ""  # in words
@@ -54,12 +62,12 @@ def group(history: History, test: str | None) -> list[StackGroup]:
     """`test` is the one in which the launch failed. The largest group comes first."""
     if history.stop_reason not in WITH_STACKS:
         return []
-    alike: dict[tuple[bool, str, tuple[str, ...]], list[_Process]] = {}
+    alike: dict[_Likeness, list[_Process]] = {}
     for process in _processes(history):
         words = ", ".join(filter(None, (_progress(history, process, test), process.place)))
         callers = process.frames[1:]  # the innermost frame's line differs by the moment
-        alike.setdefault((process.rank is None, words, callers), []).append(process)
-    groups = [_as_group(words, processes) for (_, words, _), processes in alike.items()]
+        alike.setdefault(_Likeness(process.rank is None, words, callers), []).append(process)
+    groups = [_as_group(likeness.words, processes) for likeness, processes in alike.items()]
     return sorted(groups, key=lambda each: (-len(each.ranks), each.ranks))
 
 
@@ -122,7 +130,8 @@ def _in_python_stack(stack: list[list[str]]) -> tuple[str | None, list[_Frame]]:
     frames = [_Frame(function, place) for function, place in stack if not _RUNNER_FILE.search(place)]
     own = [frame for frame in frames if not _LIBRARY_FILE.search(frame.place)]
     in_a_library = frames and frames[0] not in own
-    return frames[0].function if in_a_library else None, own
+    call = frames[0].function if in_a_library else None
+    return call, own
 
 
 def _in_words(call: str | None, own: list[_Frame], launcher: Launcher) -> str:

@@ -6,10 +6,14 @@ from typing import get_args, get_type_hints
 
 from gpumatrix.supervisor.events import Event
 
+
+def _name_of(kind: type) -> str:
+    (name,) = get_args(get_type_hints(kind)["event"])  # the one value of its Literal
+    return str(name)
+
+
 # The keys that each kind of event must have.
-_REQUIRED: dict[str, frozenset[str]] = {
-    get_args(get_type_hints(kind)["event"])[0]: kind.__required_keys__ for kind in get_args(Event)
-}
+_REQUIRED: dict[str, frozenset[str]] = {_name_of(kind): kind.__required_keys__ for kind in get_args(Event)}
 
 
 def decode(line: bytes) -> Event | None:
@@ -35,14 +39,15 @@ class Stream:
 
     def read(self, line: bytes) -> Event | None:
         """None for the last line, and for a damaged one."""
-        event, checksum = decode(line), self._checksum
-        self._checksum = zlib.crc32(line + b"\n", checksum)
+        checksum_before = self._checksum
+        self._checksum = zlib.crc32(line + b"\n", checksum_before)
+        event = decode(line)
         if event is None or self._ended:
             self.damaged = True
             return None
         if event["event"] == "end":
             self._ended = True
-            self.damaged |= event["checksum"] != checksum
+            self.damaged |= event["checksum"] != checksum_before
             return None
         self._count += 1
         event["order"] = self._count

@@ -5,6 +5,7 @@ import inspect
 import json
 import subprocess
 import sys
+from dataclasses import asdict, replace
 from functools import reduce
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from harness import FIXTURES
 
 from gpumatrix._released import once_took
 from gpumatrix.manifest import read_manifest
+from gpumatrix.manifest.tables import Suite
 from gpumatrix.matrix import Selection, Session, expand
 from gpumatrix.reports import html, junit
 from gpumatrix.repro.older import upgraded
@@ -55,6 +57,21 @@ def test_what_a_record_said_in_words_becomes_fields():
     ]
 
 
+@pytest.mark.parametrize(
+    ("message", "status"),
+    [
+        ("died of signal 35", -35),
+        ("the xdist worker died of SIGUSR1 in the middle of the test", -10),
+        ("stopped after 1 of its 3 tests, with status 0", 0),
+        ("called MPI_Abort between tests, after Signals.HandlesSIGTERM", None),
+    ],
+)
+def test_every_wording_of_an_ending_is_understood(message, status):
+    old = record("crash")
+    old.launches[0].failures[0].message = message
+    assert upgraded(old).launches[0].failures[0].exit_status == status
+
+
 def test_a_manifest_with_every_key_is_planned_as_it_was(gpumatrix):
     result = gpumatrix("plan", "--json", "--waivers", "waivers.toml", cwd=RELEASE / "every_key")
     then = json.loads((RELEASE / "every_key/plan.json").read_text())
@@ -79,8 +96,6 @@ def test_its_own_manifest_has_its_sessions():
 @pytest.mark.parametrize("module", NAMES)
 def test_a_module_offers_its_names_with_their_parameters(module):
     for name, parameters in NAMES[module].items():
-        if name == "Session.axes":  # a field now; see below
-            continue
         offered = reduce(getattr, name.split("."), importlib.import_module(module))
         if parameters is None:
             continue
@@ -101,10 +116,12 @@ def test_an_argument_that_was_dropped_is_still_accepted():
     assert calls == [job(Path(), True, ["a"])] * 2
 
 
-def test_the_three_axes_can_still_be_given_by_position():
-    session = Session("s-90-gpt", "s", "90", None, "gpt")
-    assert (session.axes, session.sm, session.transport) == ({"sm": "90", "family": "gpt"}, "90", None)
-    assert Selection(["s-*"], ["90"], [], ["gpt"]).axes == {"sm": ["90"], "family": ["gpt"]}
+def test_the_three_axes_are_still_fields_beside_any_others():
+    session = Session.at("s", {"sm": "90", "family": "gpt", "config": "debug"}, Suite())
+    assert (session.name, asdict(session)["sm"], session.transport) == ("s-90-gpt-debug", "90", None)
+    assert replace(session, sm=None).axes == {"family": "gpt", "config": "debug"}
+    selection = Selection(["s-*"], ["90"], [], ["gpt"], axes={"config": ["debug"]})
+    assert replace(selection, sm=()).narrowed_axes == {"family": ["gpt"], "config": ["debug"]}
 
 
 def test_an_old_path_leads_to_the_same_objects_as_the_new_one():
@@ -116,6 +133,6 @@ def test_an_old_path_leads_to_the_same_objects_as_the_new_one():
         from gpumatrix.projects import Project
         from gpumatrix.store import mirror, paths as new_paths
         print(paths is new_paths, gpumatrix.commands.run is run, gpumatrix.project.Project is Project)
-        print(sources.mirror is mirror.mirror)
+        print(sources.mirror is mirror.mirror, gpumatrix.options.Options is gpumatrix.plan.Options)
     """
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["True"] * 4
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["True"] * 5

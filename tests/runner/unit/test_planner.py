@@ -108,3 +108,9 @@ def test_the_command_shows_what_the_planner_decided(gpumatrix, project):
     text = gpumatrix(*arguments, **settings).stdout
     assert "  device: gpu\n" in text and "    mpirun-args: --map-by ppr:2:node\n" in text
     assert f"    left-out: {two['left-out']}\n" in text
+
+
+@pytest.mark.parametrize("option", ["--out", "--models", "--waivers", "--source", "-C"])
+def test_the_home_of_an_unknown_user_is_a_usage_error(gpumatrix, option):
+    result = gpumatrix("plan", option, "~no-such-user/x")
+    assert result.code == 2 and "no known user's home" in result.stderr, result

@@ -27,6 +27,9 @@ class NotInTree(GpumatrixError):
 class Interrupted(Exception):
     """By the signal whose exit code it carries."""
 
+    def __init__(self, exit_code: int) -> None:
+        self.exit_code = exit_code
+
 
 def main(arguments: Namespace) -> int:
     found = read_records(arguments.record)
@@ -48,7 +51,7 @@ def main(arguments: Namespace) -> int:
             for target, folder in zip(targets, folders, strict=True):
                 findings += _repeat(target, folder, out, arguments, terminal)
         except Interrupted as interruption:
-            return int(interruption.args[0])
+            return interruption.exit_code
         lines, exit_code = conclude(findings)
         terminal.say_all(lines)
     return exit_code

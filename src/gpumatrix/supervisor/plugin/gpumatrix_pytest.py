@@ -66,7 +66,7 @@ def tell_problem(report: Any) -> None:
     text = report.longreprtext[-8000:]
     errors = "\n".join(line[1:].strip() for line in text.splitlines() if line.startswith("E "))
     message = (crash.message if crash else errors or text)[:8000]
-    problem = _assertion(report.nodeid or None, message)
+    problem = _problem(report.nodeid or None, message)
     problem["details"] = text
     if place:
         problem["file"], problem["line"] = os.path.abspath(place.path), getattr(place, "lineno", None)
@@ -75,7 +75,7 @@ def tell_problem(report: Any) -> None:
     tell(problem)
 
 
-def _assertion(test: str | None, message: str) -> Problem:
+def _problem(test: str | None, message: str) -> Problem:
     return {"event": "problem", "cause": "assertion", "test": test, "message": message}
 
 
@@ -120,7 +120,7 @@ class Reporter:
                 self.worker_status = node.gateway._io.popen.wait(2)
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
-        self.results[nodeid] = _skipped(nodeid, "")
+        self.results[nodeid] = _skipped(nodeid, "")  # until one of its phases says otherwise
         tell({"event": "test-started", "test": nodeid})
 
     def pytest_runtest_logreport(self, report: Any) -> None:
@@ -140,7 +140,7 @@ class Reporter:
 
     def _tell_death(self, report: Any) -> None:
         status = self.worker_status
-        problem = _assertion(report.nodeid, f"the xdist worker {_how_it_ended(status)} in the middle of the test")
+        problem = _problem(report.nodeid, f"the xdist worker {_how_it_ended(status)} in the middle of the test")
         problem["cause"] = "crash" if status is None or status < 0 else "exit"
         problem["status"] = status
         tell(problem)
@@ -178,7 +178,7 @@ def pytest_load_initial_conftests() -> Generator[None, Any, None]:
     outcome = yield
     if outcome.excinfo and hasattr(outcome.excinfo[1], "path"):
         error = outcome.excinfo[1]
-        problem = _assertion(None, str(error)[:8000])
+        problem = _problem(None, str(error)[:8000])
         problem["file"] = str(error.path)
         tell(problem)
 
