@@ -26,9 +26,9 @@ def project_arguments(choice: ProjectChoice) -> tuple[str, ...]:
 
 def selection_arguments(choice: ProjectChoice, selection: Selection) -> list[str]:
     """What makes `gpumatrix run` choose these launches."""
-    narrowing: list[Given] = [
-        (f"--{axis}", value) for axis, values in selection.narrowed_axes.items() for value in values
-    ]
+    narrowing: list[Given] = []
+    for axis, values in selection.narrowed_axes.items():
+        narrowing += [(f"--{axis}", value) for value in values]
     narrowing += [("--tag", tag) for tag in selection.tags]
     narrowing += [("--only", pattern) for pattern in selection.only]
     narrowing.append(("--filter", selection.filter))
