@@ -395,7 +395,9 @@ def test_shell_has_the_recorded_code_and_the_command(record, repro, repository, 
 
 
 @pytest.mark.parametrize("session", ["crash", "exit", "unbuilt", "unprepared"])
-def test_a_record_of_the_first_release_is_repeated(gpumatrix, session):
+def test_a_record_of_the_first_release_is_repeated(gpumatrix, tmp_path, session):
     release = FIXTURES / "first_release"
-    result = gpumatrix("repro", release / f"records/{session}.json", "--here", "--yes", cwd=release / "project")
+    # The records say that the manifest is at the top of its repository.
+    clone = new_repository(shutil.copytree(release / "project", tmp_path / "clone"))
+    result = gpumatrix("repro", release / f"records/{session}.json", "--here", "--yes", cwd=clone)
     assert (result.code, result.stdout.splitlines()[-1]) == (1, "reproduced"), result
