@@ -96,9 +96,21 @@ def _rank_death(history: History, deaths: list[_Death]) -> Found | None:
         return Found(first.order, _describe(history, next(faults, first)))
     # The launcher's own way of ending ranks makes them vanish, so that is blamed only for want of anything else.
     launcher_failed = (history.launcher_status or 0) > 0
-    if not deaths or (launcher_failed and len(deaths) > 1):
+    if launcher_failed and len(deaths) > 1:
+        killed = _killed_rank(history)
+        deaths = [death for death in deaths if death.rank == killed]
+    if not deaths:
         return None
     return Found(deaths[0].order, _describe(history, deaths[0]))
+
+
+def _killed_rank(history: History) -> int | None:
+    """The one for whose death by SIGKILL the launcher ended the others."""
+    for sighting in history.seen["signal"]:
+        found = history.started_by.killed.search(sighting.line)
+        if found and sighting.rank is LAUNCHER:
+            return int(found["rank"])
+    return None
 
 
 def _describe(history: History, death: _Death) -> Failure:

@@ -3,6 +3,7 @@
 import re
 import tempfile
 
+import pytest
 from harness import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -178,3 +179,24 @@ def test_the_verdict_names_no_framework_and_no_mpi():
     names = re.compile("|".join(["gtest", "pytest", "xdist", "torchrun", r"(?<![a-z])o?mpi"]), re.IGNORECASE)
     files = list((ROOT / "src/gpumatrix/verdict").glob("*.py"))
     assert files and not [line for file in files for line in file.read_text().splitlines() if names.search(line)]
+
+
+@pytest.mark.parametrize(
+    ("named", "ending", "expected"),
+    [
+        (2, "exited on\nsignal 9 (Killed).", ("crash", 2)),  # Open MPI 5
+        (1, "exited on signal 9 (Killed).", ("crash", 1)),  # Open MPI 4.1
+        (2, "exited on\nsignal 11 (Segmentation fault).", ("exit", None)),  # a rank's own fault has a witness
+        (7, "exited on\nsignal 9 (Killed).", ("exit", None)),  # a spawned worker
+    ],
+)
+def test_of_ranks_that_all_vanish_the_launcher_names_the_one_that_was_killed(named, ending, expected):
+    """On a busy host, the launcher kills the other ranks before they can say that it is ending them."""
+    events = [event for rank in range(3) for event in list(rank_events(rank, ["passed"]))[:3]]
+    events += [{"event": "rank-ended", "rank": rank, "status": None} for rank in range(3)]
+    line = f"mpirun noticed that process rank {named} with PID 186 on node host {ending}"
+    events.append({"event": "seen", "name": "signal", "rank": None, "line": line})
+    events.append({"event": "launcher-ended", "status": 137})
+    result = judge(history_of("gtest", 3, stream_of(events)))
+    assert (result.cause, result.rank) == expected
+    assert result.test == "S.t0"

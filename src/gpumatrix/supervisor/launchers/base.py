@@ -25,6 +25,7 @@ class Launcher(ABC):
 
     # Its messages. The patterns for "abort" and "unfinalized" have a group `rank`.
     watched: Watch
+    killed: re.Pattern[str]  # finds, in a "signal" line, the `rank` that died of SIGKILL
     remedies: Mapping[str, str]  # by regular expression
 
     # What is the same in every MPI

@@ -40,6 +40,7 @@ class OpenMpi(Launcher):
     job_variables = ("OMPI_COMM_WORLD_*", "PMIX_RANK", "PMIX_SERVER*")
     helpers = frozenset({"mpirun", "mpiexec", "orterun", "orted", "prte", "prted", "prterun"})
     watched = WATCHED
+    killed = re.compile(r"process rank (?P<rank>\d+) .*exited on\s+signal 9\b")
     remedies = _REMEDIES
 
     def inspect(self) -> Mpi:
