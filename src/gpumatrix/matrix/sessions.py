@@ -73,7 +73,7 @@ class Launch:
         return reasons
 
     def as_json(self) -> dict[str, Any]:
-        keys = {toml_name(each.name): getattr(self, each.name) for each in fields(self)}
+        keys = {key: getattr(self, name) for name, key in _LAUNCH_KEYS.items()}
         del keys["kind"], keys["program"]
         skip = self.waiver("skip")
         return {
@@ -84,6 +84,9 @@ class Launch:
             "waivers": [vars(each) for each in self.waivers],
             **({"skip": skip.reason} if skip else {}),
         }
+
+
+_LAUNCH_KEYS = {each.name: toml_name(each.name) for each in fields(Launch)}
 
 
 @dataclass(frozen=True)

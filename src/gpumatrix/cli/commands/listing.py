@@ -3,7 +3,6 @@
 import json
 from argparse import Namespace
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from gpumatrix.cli.commands.choosing import choose, options_from
@@ -65,7 +64,8 @@ def _plan_as_json(manifest: Manifest, plan: Plan) -> dict[str, Any]:
 
 
 def _launch_as_json(plan: Plan, launch: Launch) -> dict[str, Any]:
-    keys = replace(launch, env=launch.env | plan.env).as_json()
+    keys = launch.as_json()
+    keys["env"] = launch.env | plan.env
     if launch.name in plan.left_out:
         keys["left-out"] = plan.left_out[launch.name]
     return keys
