@@ -1,5 +1,6 @@
 """Folds a supervisor's events into what each rank did, and says when waiting longer is pointless."""
 
+import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -257,7 +258,8 @@ class History:
 
 def _record(endings: dict[str, Ending], event: events.TestEnded | events.CaseReported) -> None:
     """A test that is repeated keeps its worst outcome."""
+    test = sys.intern(event["test"])  # one copy of the name, however many ranks report it
     ending = Ending(event["outcome"], float(event["seconds"]), str(event["message"]), event.get("properties") or None)
-    before = endings.get(event["test"], ending)
+    before = endings.get(test, ending)
     if _SEVERITY.index(ending.outcome) >= _SEVERITY.index(before.outcome):
-        endings[event["test"]] = ending
+        endings[test] = ending
