@@ -48,7 +48,7 @@ MOVED_NAMES = {
     "cli.commands.clean": {"Entry": "runtime.base:Stored"},
     "execution.context": {"transport_variables": "execution.variables:transport_variables"},
     "verdict": _WATCHED,
-    "verdict.history": _WATCHED,
+    "verdict.history": {**_WATCHED, "Ending": "verdict.rank:Ending"},
 }
 
 

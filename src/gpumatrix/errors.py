@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from enum import IntEnum
 
+TOO_FEW_FILES = "ran out of file descriptors; raise their limit with `ulimit -n`, or with `ulimits` under [container]"
+
 
 class ExitCode(IntEnum):
     PASSED = 0
@@ -73,6 +75,8 @@ def from_os_error(error: OSError) -> Unavailable:
             f"the disk is full{where}; free space with `gpumatrix clean --all`, "
             "or use another disk with GPUMATRIX_CACHE and --out"
         )
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        return Unavailable(f"gpumatrix {TOO_FEW_FILES}")
     return Unavailable(
         f"{error.strerror or error}{where}; check that path, or move the cache and the results "
         "with GPUMATRIX_CACHE and --out"

@@ -121,7 +121,12 @@ def _add_running(parser: argparse.ArgumentParser) -> None:
     group, positive = parser.add_argument_group("running"), _checked(count(1, 99999).read)
     group.add_argument("--slots", type=positive, metavar="N", help="on the CPU, pack launches as on N GPUs")
     group.add_argument("-j", "--jobs", type=positive, metavar="N", help="at most N launches at a time")
-    group.add_argument("-x", "--fail-fast", action="store_true", help="stop at the first failure")
+    group.add_argument("-x", "--fail-fast", action="store_true", help="stop at the first failure; implies --no-resume")
+    group.add_argument(
+        "--test-timeout", type=_checked(SECONDS.read), metavar="S", help="seconds without a test starting or ending"
+    )
+    group.add_argument("--no-resume", action="store_true", help="after a crash or a hang, leave the other tests unrun")
+    group.add_argument("--no-diagnose", action="store_true", help="do not run a test that crashed again under gdb")
     group.add_argument("--seed", type=positive, metavar="N", help="the ranks' hash and shuffle seed; default: random")
     group.add_argument("--build-only", action="store_true", help="stop after the build; needs no GPU")
     group.add_argument("--rebuild", action="store_true", help="build from an empty tree")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from gpumatrix.execution.jobs import as_typed
 from gpumatrix.execution.workspace import Workspace
 from gpumatrix.plan.command_line import rerun_command
-from gpumatrix.results import Case, Failure, LaunchResult, StackGroup
+from gpumatrix.results import AttemptResult, Case, Failure, Finding, LaunchResult, StackGroup
 from gpumatrix.supervisor.protocol import Job
 
 
@@ -22,7 +22,7 @@ class Circumstances:
     devices: list[str]
     notes: Sequence[str]
 
-    def describe(self, result: LaunchResult) -> LaunchResult:
+    def describe(self, result: LaunchResult, attempts: Sequence[AttemptResult] = ()) -> LaunchResult:
         context = self.workspace.context
         options = replace(context.options, env=context.secrets.hide_env(context.options.env))
         folder = result.name  # under the session's
@@ -39,7 +39,12 @@ class Circumstances:
             stacks=[self._stack_group(group, folder) for group in result.stacks],
             failures=[self._failure(failure, folder) for failure in result.failures],
             cases=[self._case(case) for case in result.cases],
+            attempts=[self._attempt(attempt, folder) for attempt in attempts],
         )
+
+    def _attempt(self, attempt: AttemptResult, folder: str) -> AttemptResult:
+        logs = [f"{folder}/{name}" for name in attempt.logs]
+        return replace(attempt, logs=logs, test=attempt.test and self._hide(attempt.test))
 
     def _stack_group(self, group: StackGroup, folder: str) -> StackGroup:
         return replace(group, summary=self._hide(group.summary), files=[f"{folder}/{name}" for name in group.files])
@@ -53,12 +58,16 @@ class Circumstances:
             test=failure.test and self._hide(failure.test),
             log=failure.log and f"{folder}/{failure.log}",
             file=failure.file and self.workspace.relative(failure.file),
+            finding=failure.finding and self._finding(failure.finding),
         )
+
+    def _finding(self, finding: Finding) -> Finding:
+        return replace(finding, file=finding.file and self.workspace.relative(finding.file))
 
     def _case(self, case: Case) -> Case:
         name, message = self._hide(case.name), case.message and self._hide(case.message)
         properties = {key: self._hide(value) for key, value in case.properties.items()}
-        return Case(name, case.outcome, case.seconds, case.ranks, message, properties)
+        return Case(name, case.outcome, case.seconds, case.ranks, message, properties, case.flaky)
 
     def _hide(self, text: str) -> str:
         return self.workspace.context.secrets.hide(text)

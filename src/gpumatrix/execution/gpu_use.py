@@ -44,6 +44,8 @@ def gpu_notes(launch: Launch, held: list[Gpu], job: Job) -> list[str]:
     notes, count, env = [], len(held), job["env"]
     if 0 < count < max(launch.gpus, launch.ranks):
         notes.append(_fewer_gpus(launch, count))
+    if count and (visible := env["CUDA_VISIBLE_DEVICES"]) != ",".join(gpu.uuid for gpu in held):
+        notes.append(_own_choice(visible, held))
     if job["shares_gpu"] and "NCCL_HOSTID" not in env:
         notes.append("share-gpus gave each rank its own NCCL_HOSTID, so NCCL used neither NVLink nor peer-to-peer")
     if count > 1 and any(gpu.is_instance for gpu in held):
@@ -51,6 +53,13 @@ def gpu_notes(launch: Launch, held: list[Gpu], job: Job) -> list[str]:
     if count and (transports := env.get("UCX_TLS")) and not re.search(r"^\^|cuda|all", transports):
         notes.append(f"UCX_TLS={transports} lacks cuda_copy and cuda_ipc, so GPU buffers may crash UCX")
     return notes
+
+
+def _own_choice(visible: str, held: list[Gpu]) -> str:
+    entries = [entry for entry in visible.split(",") if entry not in ("", "-1")]
+    if strangers := [entry for entry in entries if not any(gpu.uuid.startswith(entry) for gpu in held)]:
+        return f"its own CUDA_VISIBLE_DEVICES names {', '.join(strangers)}, which it has no lock on; use indexes"
+    return f"its own CUDA_VISIBLE_DEVICES counts within its {plural(len(held), 'GPU')}, and shows it {len(entries)}"
 
 
 def _fewer_gpus(launch: Launch, count: int) -> str:

@@ -15,7 +15,8 @@ from gpumatrix.matrix import Launch, Session
 from gpumatrix.plan import Plan
 from gpumatrix.supervisor import launchers
 from gpumatrix.supervisor.events import Sign
-from gpumatrix.supervisor.protocol import STEP, UNKNOWN_MPI, Job, Watch
+from gpumatrix.supervisor.protocol import STEP, UNKNOWN_MPI, Code, Job, Watch
+from gpumatrix.supervisor.shell import for_bash
 
 
 def plain_job(log: Path, argv: Sequence[str] = (), shell: str | None = None, secrets: Sequence[str] = ()) -> Job:
@@ -37,7 +38,12 @@ def plain_job(log: Path, argv: Sequence[str] = (), shell: str | None = None, sec
         timeout=6 * 3600,
         log=str(log),
         watch={},
+        tallies={},
         junit=[],
+        part=None,
+        lists=False,
+        debugged=None,
+        code=Code(folders=[], tree="/"),
         skip={},
         secrets=list(secrets),
         holds=[],
@@ -88,6 +94,10 @@ def launch_job(workspace: Workspace, plan: Plan, launch: Launch, out: Path, gpus
         **fill_all(launch.env, values),
         **plan.env,
     }
+    job["env"]["CUDA_VISIBLE_DEVICES"] = _among(gpus, job["env"]["CUDA_VISIBLE_DEVICES"])
+    folders = [values["source"], workspace.build_values["source"], values["build"]]
+    job["code"] = Code(folders=folders, tree=str(workspace.tree))
+    job["tallies"] = dict(launch.framework.tallies)
     job["ranks"] = launch.ranks if launch.has_launcher else 0
     job["mpirun_args"] = [fill(each, values) for each in launch.mpirun_args]
     job["shares_gpu"] = context.project.manifest.project.share_gpus and 0 < len(gpus) < job["ranks"]
@@ -97,6 +107,14 @@ def launch_job(workspace: Workspace, plan: Plan, launch: Launch, out: Path, gpus
     if not all("{out}" in each for each in launch.junit):
         job["holds"].append((str(workspace.tree / "junit"), True))  # another launch may write the same file
     return job
+
+
+def _among(gpus: Sequence[str], wanted: str) -> str:
+    """Where a launch chooses GPUs itself, its indexes count within those that it was given."""
+    entries = [entry.strip() for entry in wanted.split(",")]
+    if not gpus or not all(entry.isdecimal() for entry in entries):
+        return wanted
+    return ",".join(gpus[int(entry)] for entry in entries if int(entry) < len(gpus))
 
 
 def _call(launch: Launch, values: Mapping[str, str]) -> Call:
@@ -116,7 +134,7 @@ def _own_watch(launch: Launch) -> Watch:
 
 def as_typed(job: Job) -> str:
     """The job as a person would start it in `gpumatrix shell`."""
-    program = job["argv"] if job["shell"] is None else ["bash", "-c", job["shell"]]
+    program = job["argv"] if job["shell"] is None else ["bash", "-c", for_bash(job["shell"])]
     if job["launcher"] and job["ranks"]:
         program = launchers.LAUNCHERS[job["launcher"]].command(job, program)
     return f"cd {shlex.quote(job['cwd'])} && {shlex.join(program)}"

@@ -1,27 +1,28 @@
-"""Runs one launch: gets it healthy GPUs, follows its events, and has it judged."""
+"""Runs one launch: gets it healthy GPUs, makes its attempts, and has it judged."""
 
 import asyncio
 import time
+from dataclasses import replace
 from typing import NamedTuple
 
 from gpumatrix._released import once_took
-from gpumatrix.errors import Unavailable, plural
+from gpumatrix.errors import GpumatrixError, Unavailable
+from gpumatrix.execution.attempts import Attempts
 from gpumatrix.execution.circumstances import Circumstances
-from gpumatrix.execution.context import Activity
 from gpumatrix.execution.gpu_use import blame_on_environment, blame_on_gpus, gpu_notes, shares_gpus, usable
 from gpumatrix.execution.jobs import launch_job
+from gpumatrix.execution.own_reports import write_own_reports
 from gpumatrix.execution.session import SessionRun
-from gpumatrix.execution.steps import supervisor_error
 from gpumatrix.execution.workspace import Workspace
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.machine.health import health
 from gpumatrix.machine.scheduler import Demand
 from gpumatrix.matrix import Launch
 from gpumatrix.results import LaunchResult
-from gpumatrix.runtime.agent import Agent, Running, in_thread
+from gpumatrix.runtime.agent import Agent, in_thread
 from gpumatrix.store.locks import Lock
 from gpumatrix.supervisor.protocol import Job
-from gpumatrix.verdict import History, judge
+from gpumatrix.verdict import judge_launch
 
 HEADROOM = 10  # a launch that needs a tenth of its timeout may get
 OVERLOAD = 3  # a third of the cores that it could use
@@ -97,46 +98,40 @@ class LaunchRun:
         job = launch_job(self.workspace, self.plan, self.launch, out, [gpu.uuid for gpu in held])
         notes = [*self.notes, *gpu_notes(self.launch, held, job)]
         circumstances = Circumstances(self.workspace, self.plan.session.name, job, time.time(), devices, notes)
-        history = History(self.launch, self.workspace.launcher)
-        with self.context.activity(self.label, announce=False) as activity:
-            try:
-                await self._follow(job, history, activity)
-            finally:
-                result = circumstances.describe(judge(history))
-                self.session.results[result.name] = result
-        if history.errors:
-            raise supervisor_error(history.errors[0])
-        if result.status == "cancelled":
-            raise Unavailable(f"the supervisor of {self.label} was killed from outside; see `dmesg`, and run again")
-        if result.failures and held and (blame := await self._blame(result, held, job)):
+        attempts = Attempts(self.workspace, self.agent, self.label, self.launch, job)
+        error = None
+        try:
+            with self.context.activity(self.label, announce=False) as activity:
+                await attempts.make_all(activity)
+        except GpumatrixError as lost:
+            error = lost
+        finally:
+            result = circumstances.describe(judge_launch(attempts.ledger), attempts.results)
+            self.session.results[result.name] = result
+        if result.failures and (blame := await self._blame(result, held, job)):
             self.session.lose_to_gpu(self.launch, blame)
+            return
+        self._conclude(result, attempts, error)
+
+    def _conclude(self, result: LaunchResult, attempts: Attempts, error: GpumatrixError | None) -> None:
+        """Failures that came before a fault of the machine still count."""
+        if fault := attempts.ledger.machine_fault:
+            error = Unavailable(f"{self.label}: {fault}")
+        if error:
+            self.session.fail(error)
+        if error and result.status == "cancelled":
+            self.session.results[result.name] = replace(result, cases=[] if fault else result.cases)
             return
         if result.status == "passed" and self.context.options.filter is None:
             self.context.durations.record(f"{self.label}/{self.plan.device}", result.seconds)
+        result.notes += write_own_reports(self.workspace, self.session, result, attempts.wanted_reports)
         self.session.finish_launch(result)
 
     async def _blame(self, result: LaunchResult, held: list[Gpu], job: Job) -> str | None:
         """Why the failure is the machine's, if it is."""
+        if not (self.workspace.tree / "busy").exists():
+            return f"the cache was deleted during the run ({self.workspace.tree}); run again"
+        if not held or self.agent.lost:
+            return None
         on_gpus = await in_thread(lambda: blame_on_gpus(result, held))
         return on_gpus or await blame_on_environment(result, self.agent, job)
-
-    async def _follow(self, job: Job, history: History, activity: Activity) -> None:
-        """Every quarter of a second, asks the history whether the launch is still worth waiting for."""
-        progressed = time.monotonic()
-
-        def on_line(line: bytes) -> None:
-            nonlocal progressed
-            if history.feed(line):
-                progressed = time.monotonic()
-
-        async def watch(running: Running) -> None:
-            while not history.stopped:
-                await asyncio.sleep(0.25)
-                done = max(len(rank.endings) for rank in history.ranks)
-                activity.show(f"{plural(self.launch.ranks, 'rank')}, {done} done  {history.current_test() or ''}")
-                if (patience := history.patience()) and time.monotonic() - progressed >= patience.seconds:
-                    running.stop(patience.reason)
-                    break
-            activity.show("ending the ranks")
-
-        await self.agent.run(job, on_line, watch)

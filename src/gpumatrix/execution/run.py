@@ -121,6 +121,8 @@ class Run:
             timeout_scale=options.timeout_scale,
             image=options.image,
             models=str(self._project.models) if self._project.models else None,
+            test_timeout=options.test_timeout,
+            resume=None if options.resumes else False,
         )
         machine = {"cores": str(host.cores), "memory": f"{round(host.memory / 1024)} GiB", "kernel": platform.release()}
         for session in self.sessions:

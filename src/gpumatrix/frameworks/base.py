@@ -7,7 +7,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
-from gpumatrix.supervisor.protocol import Watch
+from gpumatrix.supervisor.protocol import Tallies, Watch
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,13 @@ class Framework(ABC):
     selectors: tuple[str, ...] = ()  # globs: variables that drop or reorder its tests
     seed_variables: tuple[str, ...] = ()
     watched: Watch = MappingProxyType({})  # lines of output that are the only witness of something
+    tallies: Tallies = MappingProxyType({})  # those of which the number counts
 
     # Judging it
     streams = True  # each rank tells of its tests as they run; see supervisor/listeners.py
     report_matches_stream = True  # its XML report names the tests as its stream does
+    one_report_suffices = False  # a program may turn the XML report off on some of its ranks
+    tells_its_tests = True  # as it starts; otherwise it is started once more to list them, when that matters
     reports_waived_tests = True  # a test that a waiver skips still gets a result
     # The statuses with which it may end when it has found no test. pytest has 5 for that; gtest answers an unknown
     # flag with its help and 0.
@@ -77,6 +80,14 @@ class Framework(ABC):
     def may_have(self, own_filter: str | None, glob: str) -> bool:
         """Whether a waiver could skip a test of such a name."""
         return False
+
+    def suite_of(self, test: str) -> str | None:
+        """The key of the set-up that a test needs. None leaves it to the listener to pass over such tests."""
+        return None
+
+    def function_of(self, test: str) -> str | None:
+        """Its name in a stack. It is needed only where workers run the tests."""
+        return None
 
     def needs(self, program: Path, workers: int | None) -> Needs:
         return Needs()

@@ -151,6 +151,8 @@ def _wrong_program(launch: LaunchTable) -> str | None:
     if launch.junit and "junit" not in keys:
         reporting = listed(name for name, framework in FRAMEWORKS.items() if framework.streams)
         return f"'junit' is for a 'command', as {reporting} report by themselves; remove it"
+    if launch.test_timeout and not FRAMEWORKS[kind].streams:
+        return f"a {kind!r} does not tell when its tests start and end; use 'timeout' instead of 'test-timeout'"
     if launch.filter and "filter" not in keys:
         return f"'filter' is for {listed(frameworks.taking('filter'))}; put it in the {kind!r}"
     return None

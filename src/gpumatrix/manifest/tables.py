@@ -163,6 +163,9 @@ class LaunchTable:
     requires: tuple[str, ...] = key(TEXTS, "Paths that must exist before anything is built.", ())
     tags: tuple[str, ...] = key(many(LOWER_NAME), "Labels for --tag.", ())
     when: When = key(table(When), "Only for these axis values.", When)
+    test_timeout: float | None = key(SECONDS, "Seconds without a test starting or ending.", None)
+    resume: bool | None = key(FLAG, "false: after a crash or a hang, the tests that are left do not run.", None)
+    diagnose: bool | None = key(FLAG, "false: a test that crashed is not run again under gdb.", None)
 
     @property
     def programs(self) -> dict[str, str]:
@@ -183,6 +186,9 @@ class Suite(_WithAxes):
     stage: str = key(choice("cpp", "torch"), "The stage of the built-in environment.", "cpp")
     modules: tuple[str, ...] = key(NAMES, "Python modules that the host runtime must find.", ())
     unavailable: str | None = key(FILLED, "Why these sessions do not exist here.", None)
+    test_timeout: float | None = key(SECONDS, "For every launch that does not set its own.", None)
+    resume: bool = key(FLAG, "For every launch that does not set its own.", True)
+    diagnose: bool = key(FLAG, "For every launch that does not set its own.", True)
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,9 @@ def _launch(manifest: Manifest, session: Session, table: LaunchTable, ranks: int
         requires=filled(table.requires),
         tags=tuple(dict.fromkeys(suite.tags + table.tags)),
         waivers=_waivers(manifest, session.name, name),
+        test_timeout=table.test_timeout or suite.test_timeout,
+        resume=suite.resume if table.resume is None else table.resume,
+        diagnose=suite.diagnose if table.diagnose is None else table.diagnose,
     )
 
 

@@ -11,7 +11,7 @@ from gpumatrix.manifest.tables import AXES, Suite, Waiver
 
 @dataclass(frozen=True)
 class Launch:
-    """One start of one program, with its defaults, its transport and the axes filled in."""
+    """One program on one set of ranks, with its defaults, its transport and the axes filled in."""
 
     name: str
     kind: str
@@ -37,6 +37,9 @@ class Launch:
     requires: tuple[str, ...]
     tags: tuple[str, ...]
     waivers: tuple[Waiver, ...]
+    test_timeout: float | None = None
+    resume: bool = True
+    diagnose: bool = True
 
     @property
     def framework(self) -> Framework:

@@ -40,12 +40,15 @@ def rerun_command(session: str, launch: str, options: Options) -> list[str]:
     start = ["nox", "-s", session, "--"] if options.by_nox else ["gpumatrix", "run", session]
     settings: list[Given] = [("--only", launch), ("--seed", options.seed)]
     defaults = Options()
-    for name in ("runtime", "device", "toolchain", "timeout_scale"):
+    for name in ("runtime", "device", "toolchain", "timeout_scale", "test_timeout"):
         if getattr(options, name) != getattr(defaults, name):
             settings.append((f"--{name.replace('_', '-')}", getattr(options, name)))
     texts: list[Given] = [("--filter", options.filter or None)]
     texts += [("--env", f"{name}={value}") for name, value in options.env.items()]
-    return [*start, *options.project_arguments, *_apart(settings), *_joined(texts)]
+    flags = [
+        flag for flag, is_on in (("--no-resume", options.resume), ("--no-diagnose", options.diagnose)) if not is_on
+    ]
+    return [*start, *options.project_arguments, *_apart(settings), *flags, *_joined(texts)]
 
 
 def _long_options(choice: ProjectChoice) -> list[Given]:

@@ -25,3 +25,10 @@ class Options:
     image: str | None = None
     project_arguments: tuple[str, ...] = ()  # those that chose the project, to repeat in a rerun command
     by_nox: bool = False
+    test_timeout: float | None = None
+    resume: bool = True
+    diagnose: bool = True
+
+    @property
+    def resumes(self) -> bool:
+        return self.resume and not self.fail_fast

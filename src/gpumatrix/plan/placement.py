@@ -50,12 +50,22 @@ class _Misfit(NamedTuple):
 
 def plan_session(manifest: Manifest, session: Session, host: Host, options: Options) -> Plan:
     """What `run` carries out, and `plan` shows."""
-    if options.timeout_scale != 1:
-        launches = (replace(each, timeout=each.timeout * options.timeout_scale) for each in session.launches)
-        session = replace(session, launches=tuple(launches))
+    if options.timeout_scale != 1 or options.test_timeout or not (options.resumes and options.diagnose):
+        session = replace(session, launches=tuple(_with_options(each, options) for each in session.launches))
     if options.build_only:
         return Plan(session, "gpu" if options.device == "gpu" else "cpu", env=options.env, build_only=True)
     return replace(place(manifest, session, host, options.device), env=options.env)
+
+
+def _with_options(launch: Launch, options: Options) -> Launch:
+    test_timeout = options.test_timeout or launch.test_timeout
+    return replace(
+        launch,
+        timeout=launch.timeout * options.timeout_scale,
+        test_timeout=test_timeout and test_timeout * options.timeout_scale,
+        resume=launch.resume and options.resumes,
+        diagnose=launch.diagnose and options.diagnose,
+    )
 
 
 def place(manifest: Manifest, session: Session, host: Host, device: str) -> Plan:

@@ -11,4 +11,4 @@ def write_reports(record: Record, folder: Path) -> None:
 
     write_whole(folder / "run.json", dump_record(record))
     write_whole(folder / "junit.xml", junit.render([record]))
-    write_whole(folder / "report.html", html.render([record]))
+    write_whole(folder / "report.html", html.render([record], out=folder))

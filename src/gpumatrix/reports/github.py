@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpumatrix.reports import artifact, step_summary
 from gpumatrix.reports.verdicts import failed_launches, is_red, red_first, why_red
-from gpumatrix.reports.wording import distinct_failures, headline, printable
+from gpumatrix.reports.wording import distinct_failures, headline, printable, story
 from gpumatrix.results import Failure, Record
 
 MOST_ANNOTATIONS = 10  # GitHub's limit for one step
@@ -117,7 +117,7 @@ def _annotations(record: Record, source: Path) -> Iterator[_Annotation]:
     for launch in failed_launches(record):
         for position, (failure, ranks) in enumerate(distinct_failures(launch)[:MOST_ANNOTATIONS]):
             title = f"{record.session}/{launch.name}: {headline(failure, ranks)}"[:250]
-            text = "\n".join(filter(None, (failure.message, failure.remedy)))
+            text = "\n".join(filter(None, (story(failure), failure.remedy)))
             yield _Annotation(position, text, {**_place(failure, source), "title": title})
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import os
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,8 +22,11 @@ from gpumatrix.store import paths
 TEMPLATES = Path(__file__).with_name("templates")
 
 
-def render(records: list[Record], folders: Mapping[str, str] | None = None) -> str:
-    """`folders` lead from the page to each session's results. By default, the page of one session lies among them."""
+def render(records: list[Record], folders: Mapping[str, str] | None = None, out: Path | None = None) -> str:
+    """`folders` lead from the page to each session's results. By default, the page of one session lies among them.
+
+    `out` is the page's own folder, from which its commands get their paths.
+    """
     if folders is None:
         folders = {records[0].session: "."} if len(records) == 1 else {}
     places = [each for record in records for each in (record, *record.launches)]
@@ -30,6 +34,7 @@ def render(records: list[Record], folders: Mapping[str, str] | None = None) -> s
     return _template().render(
         records=records,
         folders=folders,
+        typed={name: os.path.relpath(out / folder) for name, folder in folders.items()} if out else {},
         run_url=github.run_url(),
         anchor=lambda each: anchors[id(each)],
         style=_asset("report.css"),

@@ -4,7 +4,7 @@ from collections import defaultdict
 from datetime import UTC, datetime
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from gpumatrix.reports.wording import headline, printable
+from gpumatrix.reports.wording import headline, printable, story
 from gpumatrix.results import Case, Failure, LaunchResult, Record
 
 
@@ -95,12 +95,12 @@ def _is_unfinished(record: Record, launch: LaunchResult) -> bool:
 
 def _add_failure(element: Element, failures: list[Failure], launch: LaunchResult) -> None:
     first = failures[0]
-    parts = [f"{headline(each)}\n{each.details or each.message}" for each in failures]
-    parts += [group.summary for group in launch.stacks]
+    parts = [f"{headline(each)}\n{each.details or story(each)}" for each in failures]
+    parts += [group.summary for group in launch.stacks if group.attempt == first.attempt]
     parts += filter(
         None, (first.remedy, first.log_tail and f"{first.log} ends:\n{first.log_tail}", f"rerun: {launch.rerun}")
     )
-    summary = f"{headline(first)}: {first.message.partition(chr(10))[0]}"[:300]
+    summary = f"{headline(first)}: {story(first).partition(chr(10))[0]}"[:300]
     _add(
         element,
         "failure" if first.cause == "assertion" else "error",

@@ -1,11 +1,12 @@
 """Arranges records into the grids and the timeline of report.html."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpumatrix.results import Case, LaunchResult, Record
 
-MOST_PASSED = 300  # rows of one launch; every case that did not pass has a row
+MOST_PASSED = 300  # rows of one launch; every case that failed has a row
+MOST_FOLDED = 2000
 MOST_RANKS = 64
 
 
@@ -36,20 +37,26 @@ class CaseGrid:
     rows: list[tuple[Case, list[str]]]  # with its outcome on each of those ranks
     more_cases: int
     more_ranks: int
+    folded: list[tuple[Case, list[str]]] = field(default_factory=list)  # those that were skipped or did not run
+    more_folded: int = 0
 
 
 def case_grid(launch: LaunchResult) -> CaseGrid:
     """Failures first. Where there is no room for all, passed cases with figures and ranks that failed are kept."""
     order = ("failed", "unfinished", "xfailed", "skipped", "passed")
     cases = sorted(launch.cases, key=lambda case: (order.index(case.outcome), not case.properties))
-    shown = cases[: sum(case.outcome != "passed" for case in cases) + MOST_PASSED]
+    idle = [case for case in cases if case.outcome in ("unfinished", "skipped")]
+    ran = [case for case in cases if case.outcome not in ("unfinished", "skipped")]
+    shown = ran[: sum(case.outcome != "passed" for case in ran) + MOST_PASSED]
     seen = _ranks_failed_first(cases)
     ranks = sorted(seen[:MOST_RANKS])
-    rows = []
-    for case in shown:
+
+    def row(case: Case) -> tuple[Case, list[str]]:
         outcomes = {rank: outcome for outcome in order for rank in case.ranks.get(outcome, ())}
-        rows.append((case, [outcomes.get(rank, "absent") for rank in ranks]))
-    return CaseGrid(ranks, rows, len(cases) - len(shown), len(seen) - len(ranks))
+        return case, [outcomes.get(rank, "absent") for rank in ranks]
+
+    rows, folded = list(map(row, shown)), list(map(row, idle[:MOST_FOLDED]))
+    return CaseGrid(ranks, rows, len(ran) - len(shown), len(seen) - len(ranks), folded, len(idle) - len(folded))
 
 
 def _ranks_failed_first(cases: list[Case]) -> list[int]:

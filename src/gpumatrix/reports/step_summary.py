@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 
 from gpumatrix.reports.verdicts import conclusion, failed_launches, is_red, red_first, state, why_red
-from gpumatrix.reports.wording import distinct_failures, duration, figures, headline, outcome, printable
+from gpumatrix.reports.wording import duration, figures, headline, leading_failures, not_run, outcome, printable, story
 from gpumatrix.results import Failure, LaunchResult, Record
 
 MOST_FAILURES = 5
@@ -38,14 +38,16 @@ def _failures(record: Record, url: str | None) -> Iterator[str]:
 
 
 def _failed_launch(launch: LaunchResult) -> Iterator[str]:
-    failures = distinct_failures(launch)
-    for failure, ranks in failures[:MOST_FAILURES]:
-        text = "\n".join(filter(None, (failure.message, failure.remedy and f"remedy: {failure.remedy}")))
+    failures, more = leading_failures(launch, MOST_FAILURES)
+    for failure, ranks in failures:
+        text = "\n".join(filter(None, (story(failure), failure.remedy and f"remedy: {failure.remedy}")))
         yield f"{_span(launch.name)}: {_span(headline(failure, ranks))}{_place(failure)}\n\n{_block(text)}"
-    if len(failures) > MOST_FAILURES:
-        yield f"{len(failures) - MOST_FAILURES} more failures of {_span(launch.name)} are in report.html.\n\n"
+    if more:
+        yield f"{more} more failures of {_span(launch.name)} are in report.html.\n\n"
     if launch.stacks:
         yield _block("\n".join(group.summary for group in launch.stacks))
+    if left := list(not_run(launch)):
+        yield _block("\n".join(left))
     if launch.failures and (tail := launch.failures[0].log_tail):
         yield f"<details><summary>The end of its log</summary>\n\n{_block(tail, lines=60)}</details>\n\n"
 

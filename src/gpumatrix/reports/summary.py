@@ -3,8 +3,17 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from gpumatrix.reports.wording import distinct_failures, duration, figures, headline, outcome, tally
-from gpumatrix.results import Failure, LaunchResult, Record
+from gpumatrix.reports.wording import (
+    brief_outcome,
+    duration,
+    figures,
+    finding_lines,
+    headline,
+    leading_failures,
+    not_run,
+    tally,
+)
+from gpumatrix.results import Failure, LaunchResult, Record, StackGroup
 
 Line = tuple[str, str]  # text, style
 STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow", "cancelled": "yellow", "incomplete": "yellow"}
@@ -24,27 +33,39 @@ def summarise(records: list[Record], folders: Mapping[str, Path]) -> Iterator[Li
 
 
 def explain(record: Record, launch: LaunchResult, folder: Path) -> Iterator[Line]:
-    failures = distinct_failures(launch)
-    for number, (failure, ranks) in enumerate(failures[:MOST_FAILURES]):
+    failures, more = leading_failures(launch, MOST_FAILURES)
+    stacks = list(launch.stacks)
+    for number, (failure, ranks) in enumerate(failures):
+        earlier = [group for group in stacks if (group.attempt or 1) < (failure.attempt or 1)]
+        stacks = stacks[len(earlier) :]
+        yield from _stacks(earlier, folder)
         start = "then" if number else f"\nFAILED {record.session}/{launch.name}:"
         yield f"{start} {headline(failure, ranks)}", "bold red"
-        yield from _details(failure, folder, with_log=not number)
-    if len(failures) > MOST_FAILURES:
-        yield f"and {len(failures) - MOST_FAILURES} more, in {folder / 'report.html'}", ""
-    for group in launch.stacks:
-        yield f"  {group.summary}", "bold"
-        yield from ((f"      {frame}", "dim") for frame in group.frames[:4])
-    if any(group.files for group in launch.stacks):
-        yield f"  whole stacks: {folder / launch.name}/stack-*.txt", "dim"
+        yield from _details(failure, folder, with_log=not number or failure.cause in ("crash", "exit"))
+    yield from _stacks(stacks, folder)
+    if more:
+        yield f"and {more} more, in {folder / 'report.html'}", ""
+    yield from ((f"  {line}", "yellow") for line in not_run(launch))
     yield from ((f"  note: {note}", "yellow") for note in launch.notes)
     yield f"  rerun: {launch.rerun}", "cyan"
 
 
+def _stacks(groups: list[StackGroup], folder: Path) -> Iterator[Line]:
+    for group in groups:
+        yield f"  {group.summary}", "bold"
+        yield from ((f"      {frame}", "dim") for frame in group.frames[:4])
+    for place in dict.fromkeys((folder / file).parent for group in groups for file in group.files):
+        yield f"  whole stacks: {place}/stack-*.txt", "dim"
+
+
 def _details(failure: Failure, folder: Path, with_log: bool) -> Iterator[Line]:
-    if failure.file:
+    if found := finding_lines(failure):
+        yield f"  {found[0]}", "bold"
+        yield from ((f"  {line}", "") for line in found[1:])
+    elif failure.file:
         yield f"  {failure.file}" + (f":{failure.line}" if failure.line else ""), ""
     yield from ((f"    {line[:300]}", "") for line in failure.message.split("\n")[:20])
-    if with_log and failure.log:
+    if with_log and failure.log and failure.log_tail:
         yield f"  {folder / failure.log} ends:", "dim"
         yield from ((f"    | {line[:200]}", "dim") for line in failure.log_tail.split("\n")[-10:])
     if failure.remedy:
@@ -58,7 +79,7 @@ def table(record: Record, folder: Path) -> Iterator[Line]:
     for launch in record.launches:
         time = duration(launch.seconds) if launch.started else "-"
         row = f"{launch.name:{width}}  {launch.ranks:5}  {len(launch.gpus) or '-':>4}  {time:>9}"
-        yield f"  {row}  {launch.status}: {outcome(launch)}", STYLES[launch.status]
+        yield f"  {row}  {launch.status}: {brief_outcome(launch)}", STYLES[launch.status]
         for line in _notes_and_figures(launch):
             yield f"      {line[:300]}", "dim"
     if any(launch.started for launch in record.launches):
@@ -70,7 +91,8 @@ def table(record: Record, folder: Path) -> Iterator[Line]:
 
 def _notes_and_figures(launch: LaunchResult) -> list[str]:
     shown = list(figures(launch))
-    lines = [*launch.notes, *shown[:MOST_FIGURES]]
+    notes = [] if launch.status == "failed" else launch.notes  # those stand with its failures
+    lines = [*notes, *shown[:MOST_FIGURES]]
     if len(shown) > MOST_FIGURES:
         lines.append(f"and {len(shown) - MOST_FIGURES} more figures in the reports")
     return lines

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from gpumatrix.reports.summary import STYLES, Line
-from gpumatrix.reports.wording import duration, outcome, printable
-from gpumatrix.results import LaunchResult, progress
+from gpumatrix.reports.wording import brief_outcome, duration, printable
+from gpumatrix.results import Failure, LaunchResult, progress
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -47,6 +47,7 @@ class Terminal:
     def __init__(self) -> None:
         self._activities: dict[progress.ActivityStarted, Activity] = {}
         self._said: set[str] = set()
+        self._failed: set[tuple[str, str | None]] = set()  # launches and tests
         self._live: Live | None = None
         if sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
             from rich import console, live
@@ -82,6 +83,8 @@ class Terminal:
                 activity = self._activities.pop(started)
                 if result:
                     activity.finish(result)
+            case progress.FailureSeen(label, failure):
+                self._show_failure(label, failure)
             case progress.LaunchEnded(session, launch):
                 self.launch_ended(session, launch)
             case progress.ShellOpening():
@@ -126,10 +129,19 @@ class Terminal:
         return self._activities[started]
 
     def launch_ended(self, session: str, result: LaunchResult) -> None:
-        text = f"{session}/{result.name}: {result.status}: {outcome(result)} ({duration(result.seconds)})"
-        self.say(text, STYLES[result.status])
+        label = f"{session}/{result.name}"
         if result.status == "failed" and result.failures:
-            self.say(f"    {' '.join(result.failures[0].message.split())[:200]}", "red")
+            self._show_failure(label, result.failures[0])
+        self.say(
+            f"{label}: {result.status}: {brief_outcome(result)} ({duration(result.seconds)})", STYLES[result.status]
+        )
+
+    def _show_failure(self, label: str, failure: Failure) -> None:
+        """In a line, and once. The whole explanation comes at the end of the run."""
+        if (label, failure.test) not in self._failed:
+            self._failed.add((label, failure.test))
+            who = ", ".join(filter(None, (failure.test, None if failure.rank is None else f"rank {failure.rank}")))
+            self.say(f"{label}: {f'{who}: ' if who else ''}{' '.join(failure.message.split())[:200]}", "red")
 
     def _open_shell(self, event: progress.ShellOpening) -> None:
         first = next(iter(event.commands))

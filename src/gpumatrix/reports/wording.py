@@ -8,6 +8,7 @@ from dataclasses import replace
 from gpumatrix.results import Failure, LaunchResult, Record
 from gpumatrix.verdict.stacks import name_ranks
 
+MOST_NAMES = 3
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\ud800-\udfff\ufffe\uffff]")
 
 
@@ -31,19 +32,66 @@ def distinct_failures(launch: LaunchResult) -> list[tuple[Failure, list[int]]]:
     """A test that failed at one place on several ranks is one failure, with those ranks."""
     grouped: dict[object, tuple[Failure, list[int]]] = {}
     for failure in launch.failures:
-        place = (failure.file, failure.line) if failure.file else failure.message
-        _, ranks = grouped.setdefault((failure.cause, failure.test, place), (replace(failure), []))
+        _, ranks = grouped.setdefault(failure.likeness, (replace(failure), []))
         if failure.rank is not None:
             ranks.append(failure.rank)
     return list(grouped.values())
+
+
+def leading_failures(launch: LaunchResult, most: int) -> tuple[list[tuple[Failure, list[int]]], int]:
+    """The first few assertions and the first few other failures, in their order; and how many more there are."""
+    failures = distinct_failures(launch)
+    counts: Counter[bool] = Counter()
+    shown = []
+    for failure, ranks in failures:
+        counts[failure.cause == "assertion"] += 1
+        if counts[failure.cause == "assertion"] <= most:
+            shown.append((failure, ranks))
+    return shown, len(failures) - len(shown) + (launch.more_failures or 0)
+
+
+def finding_lines(failure: Failure) -> list[str]:
+    """Such as "SIGSEGV in unpack (cache.cpp:16)", and then its callers."""
+    if not failure.finding or not failure.finding.frames:
+        return []
+    innermost, *callers = failure.finding.frames
+    return [f"{failure.finding.kind} in {innermost}", *(f"  called from {frame}" for frame in callers)]
+
+
+def story(failure: Failure) -> str:
+    """Its message, led by what is known of its place."""
+    return "\n".join([*finding_lines(failure), failure.message])
 
 
 def outcome(launch: LaunchResult) -> str:
     """What became of a launch, in a line."""
     if launch.status == "failed" and launch.failures:
         return headline(*distinct_failures(launch)[0])
-    counts = Counter(case.outcome for case in launch.cases)
-    return launch.reason or ", ".join(f"{count} {name}" for name, count in sorted(counts.items()))
+    return launch.reason or case_counts(launch)
+
+
+def case_counts(launch: LaunchResult) -> str:
+    counts = Counter("flaky" if case.flaky else case.outcome for case in launch.cases)
+    return ", ".join(f"{count} {name}" for name, count in sorted(counts.items()))
+
+
+def brief_outcome(launch: LaunchResult) -> str:
+    """For where the headline of a failure stands nearby."""
+    if launch.status != "failed":
+        return outcome(launch)
+    has_tests = [case.name for case in launch.cases] not in ([], [launch.name])
+    return f"{launch.cause}; {case_counts(launch)}" if has_tests else str(launch.cause)
+
+
+def not_run(launch: LaunchResult) -> Iterator[str]:
+    """The tests without a result, by their reason."""
+    by_reason: dict[str, list[str]] = {}
+    for case in launch.cases:
+        if case.outcome == "unfinished":
+            by_reason.setdefault(case.message or "did not finish", []).append(case.name)
+    for reason, names in by_reason.items():
+        more = f" and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else ""
+        yield f"{reason}: {', '.join(names[:MOST_NAMES])}{more}"
 
 
 def figures(launch: LaunchResult) -> Iterator[str]:

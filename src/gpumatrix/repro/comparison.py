@@ -91,7 +91,8 @@ def _describe(failure: Failure) -> str:
 
 def _is_same(before: Failure, now: Failure) -> bool:
     """The rank is left aside: which of them fails first is often a race."""
-    if (before.cause, before.test) != (now.cause, now.test):
+    # The first release gave no name to a failure in the set-up of a suite.
+    if before.cause != now.cause or (before.test != now.test and (before.test or before.cause != "assertion")):
         return False
     if before.cause == "assertion":  # a message may hold addresses, and an edit moves lines
         return before.line == now.line or _first_line(before.message) == _first_line(now.message)
@@ -102,7 +103,7 @@ def _not_passed(recorded: LaunchResult, launch: LaunchResult) -> str | None:
     """A test that failed then and did not pass now. Cases without ranks stand for errors outside any test."""
     outcomes = {case.name: case.outcome for case in launch.cases}
     for case in recorded.cases:
-        if case.outcome != "failed" or not case.ranks:
+        if case.outcome != "failed" or not (case.ranks and case.name):
             continue
         if case.name not in outcomes:
             return f"{case.name} is not among its cases"

@@ -115,6 +115,8 @@ def options_for(project: Project, target: Target, arguments: Namespace) -> Optio
         build_only=target.build_only and not arguments.shell,
         image=image,
         project_arguments=project_arguments(_choice(project, record, image)),
+        test_timeout=settings.test_timeout,
+        resume=settings.resume is not False,
     )
 
 

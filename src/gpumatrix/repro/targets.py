@@ -114,6 +114,8 @@ def _check_settings(settings: Settings) -> None:
         raise Invalid("filter", f"{shown(settings.filter)} holds a placeholder")
     count(0, 99999).read(settings.seed, "seed")
     SECONDS.read(settings.timeout_scale, "timeout_scale")
+    if settings.test_timeout is not None:
+        SECONDS.read(settings.test_timeout, "test_timeout")
     _check_text(settings.filter or "")
     _check_text(settings.models or "")
     for name, value in [*settings.env.items(), *settings.passed_env.items()]:

@@ -2,10 +2,12 @@
 
 from gpumatrix.results.record import (
     FORMAT,
+    AttemptResult,
     Case,
     Cause,
     FailedStep,
     Failure,
+    Finding,
     LaunchResult,
     Outcome,
     Record,
@@ -14,16 +16,19 @@ from gpumatrix.results.record import (
     StackGroup,
     Status,
     Verdict,
+    attempt_folder,
     overall_exit_code,
 )
 from gpumatrix.results.serial import dump_record, load_record
 
 __all__ = [
     "FORMAT",
+    "AttemptResult",
     "Case",
     "Cause",
     "FailedStep",
     "Failure",
+    "Finding",
     "LaunchResult",
     "Outcome",
     "Record",
@@ -32,6 +37,7 @@ __all__ = [
     "StackGroup",
     "Status",
     "Verdict",
+    "attempt_folder",
     "dump_record",
     "load_record",
     "overall_exit_code",

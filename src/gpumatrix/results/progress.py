@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from gpumatrix.results.record import LaunchResult
+from gpumatrix.results.record import Failure, LaunchResult
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,14 @@ class ActivityEnded:
 
 
 @dataclass(frozen=True)
+class FailureSeen:
+    """While its launch goes on."""
+
+    launch: str  # with its session
+    failure: Failure
+
+
+@dataclass(frozen=True)
 class LaunchEnded:
     session: str
     result: LaunchResult
@@ -46,5 +54,5 @@ class ShellOpening:
     problem: str | None  # why that launch is not ready
 
 
-RunEvent = Noted | ActivityStarted | ActivityProgressed | ActivityEnded | LaunchEnded | ShellOpening
+RunEvent = Noted | ActivityStarted | ActivityProgressed | ActivityEnded | FailureSeen | LaunchEnded | ShellOpening
 Listener = Callable[[RunEvent], None]

@@ -18,6 +18,18 @@ Outcome = Literal["passed", "failed", "skipped", "xfailed", "unfinished"]
 
 
 @dataclass
+class Finding:
+    """Where a process was when it failed, as far as that is known."""
+
+    tool: str | None = None  # that has told it
+    kind: str | None = None  # such as SIGSEGV
+    function: str | None = None
+    file: str | None = None  # relative to the source where it lies in it
+    line: int | None = None
+    frames: list[str] = field(default_factory=list)  # the innermost of the user's own code
+
+
+@dataclass
 class Failure:
     cause: Cause
     message: str
@@ -30,6 +42,13 @@ class Failure:
     log_tail: str = ""
     remedy: str | None = None
     exit_status: int | None = None  # of the process that it concerns; negative: a signal
+    finding: Finding | None = None
+    attempt: int | None = None  # counted from 1
+
+    @property
+    def likeness(self) -> object:
+        """The same for one failure on several ranks."""
+        return (self.cause, self.test, (self.file, self.line) if self.file else self.message)
 
 
 @dataclass
@@ -42,6 +61,7 @@ class Case:
     ranks: dict[str, list[int]] = field(default_factory=dict)  # the ranks, by their outcome
     message: str = ""
     properties: dict[str, str] = field(default_factory=dict)  # figures that the test recorded
+    flaky: bool | None = None  # it failed, and passed when it was run again
 
 
 @dataclass
@@ -52,6 +72,23 @@ class StackGroup:
     summary: str
     frames: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)  # the whole stacks, relative to the session's folder
+    attempt: int | None = None
+
+
+@dataclass
+class AttemptResult:
+    """One start of a launch's ranks."""
+
+    purpose: str  # first, resume or diagnosis
+    started: float  # Unix time
+    seconds: float
+    logs: list[str] = field(default_factory=list)  # relative to the session's folder
+    test: str | None = None  # that it diagnosed
+
+
+def attempt_folder(number: int) -> str:
+    """Where its logs lie, within the launch's folder."""
+    return f"attempt-{number}" if number > 1 else ""
 
 
 @dataclass
@@ -63,7 +100,7 @@ class LaunchResult:
     cause: Cause | None = None
     rank: int | None = None
     test: str | None = None
-    reason: str | None = None  # why it was skipped or cancelled
+    reason: str | None = None  # why it was skipped or cancelled, or how little is known of its pass
     left_out: bool = False  # skipped because this host cannot hold it
     kind: str = "command"
     started: float | None = None  # Unix time
@@ -76,6 +113,8 @@ class LaunchResult:
     env: dict[str, str] = field(default_factory=dict)
     logs: list[str] = field(default_factory=list)
     cases: list[Case] = field(default_factory=list)
+    attempts: list[AttemptResult] | None = None
+    more_failures: int | None = None  # how many `failures` leaves out; `cases` has them all
 
 
 @dataclass
@@ -102,6 +141,8 @@ class Settings:
     image: str | None = None  # from --image
     models: str | None = None
     waivers: list[dict[str, str | None]] = field(default_factory=list)
+    test_timeout: float | None = None  # from --test-timeout
+    resume: bool | None = None  # false with --no-resume or --fail-fast
 
 
 @dataclass

@@ -12,11 +12,12 @@ from typing import TypeVar
 from gpumatrix.errors import Unavailable
 from gpumatrix.runtime.base import Channel
 from gpumatrix.supervisor.events import StopReason
+from gpumatrix.supervisor.processes import GRACE_SECONDS
 from gpumatrix.supervisor.protocol import Job, Lines
 
 T = TypeVar("T")
 SILENCE_SECONDS = 30  # the agent speaks every 2 s
-CANCEL_SECONDS = 3
+CANCEL_SECONDS = GRACE_SECONDS + 1
 
 
 def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:

@@ -5,10 +5,12 @@ import selectors
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 
 from gpumatrix.store.paths import python_calling
+from gpumatrix.supervisor import processes, scratch
 
 
 class Local:
@@ -16,6 +18,7 @@ class Local:
 
     def __init__(self, env: dict[str, str]) -> None:
         self._env = env
+        self._label = os.urandom(4).hex()
         self.gpu_access: str | None = None
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -28,7 +31,7 @@ class Local:
             stdin=pipe,
             stdout=pipe,
             stderr=pipe,
-            env=self._env,
+            env=self._env | {scratch.LABEL: self._label},
             start_new_session=True,
         )
 
@@ -57,7 +60,21 @@ class Local:
     def dispose(self) -> None:
         if self._process:
             self._process.send_signal(signal.SIGCONT)
-            self._process.wait()
+            if self._process.wait():
+                self._clean_up_after_it()
+
+    def _clean_up_after_it(self) -> None:
+        """An agent that was killed has left its jobs, whose supervisors may be gone too."""
+        deadline = time.monotonic() + 10
+        while (left := self._labelled()) and time.monotonic() < deadline:
+            processes.send(left, signal.SIGKILL)
+            time.sleep(0.05)
+        scratch.remove_all(scratch.of_agent(self._label))
+
+    def _labelled(self) -> list[int]:
+        """With their descendants, which may have dropped their variables."""
+        pids = [pid for pid in processes.parents() if processes.variables(pid).get(scratch.LABEL) == self._label]
+        return pids + [each for pid in pids for each in processes.descendants(pid)]
 
     def explain_loss(self, stderr: str, greeted: bool) -> str:
         why = f" ({stderr})" if stderr else ""

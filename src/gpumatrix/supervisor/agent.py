@@ -16,7 +16,7 @@ import traceback
 from contextlib import suppress
 from typing import NamedTuple
 
-from . import processes
+from . import processes, scratch
 from .protocol import Lines, write_all
 from .supervise import supervise
 
@@ -50,6 +50,10 @@ class Agent:
                     self.relay(fd)
                 else:
                     self.take_requests()
+            # A supervisor that something has stopped could neither keep its timeout nor end its ranks.
+            for child in self.children.values():
+                if processes.is_stopped(child.pid):
+                    processes.send([child.pid], signal.SIGCONT)
             if not ready:
                 self.say(b"0 alive\n")
         processes.end_descendants(processes.reap, time.sleep, grace=0)
@@ -118,11 +122,13 @@ class Agent:
             # A supervisor that was killed leaves its ranks to us.
             living = [each.pid for each in self.children.values()]
             processes.send(processes.descendants(os.getpid(), spare=living), signal.SIGKILL)
+            scratch.remove_all(scratch.of_supervisor(child.pid))
         self.say(child.job + b" closed\n")
 
 
 def main() -> None:
     if sys.version_info < (3, 8):  # noqa: UP036
         sys.exit(f"Python {sys.version.split()[0]} is too old")
+    os.environ.setdefault(scratch.LABEL, os.urandom(4).hex())
     processes.adopt_orphans()
     Agent().serve()

@@ -6,11 +6,14 @@ from typing import Literal, TypedDict, Union
 
 StopReason = Literal[
     "timeout",  # the job's
+    "test-timeout",  # no test has started or ended for too long
+    "deadlock",  # the ranks provably wait for each other
     "stranded",  # a rank has failed, and the others wait for it in vain
     "died",  # a rank or a worker has ended with its work undone
+    "mismatch",  # the program is not made for this launcher
     "cancelled",  # the run is ending
 ]
-WITH_STACKS: tuple[StopReason, ...] = ("timeout", "stranded")
+WITH_STACKS: tuple[StopReason, ...] = ("timeout", "test-timeout", "deadlock", "stranded")
 
 TestOutcome = Literal["passed", "failed", "skipped"]
 
@@ -29,6 +32,9 @@ Sign = Literal[
     "forbid",
     "expect",
 ]
+
+# Lines of the output that are counted: a framework's.
+Tally = Literal["runs-begun", "runs-ended", "tests", "skipped-tests"]
 
 
 class _Event(TypedDict, total=False):
@@ -84,14 +90,51 @@ class Stopping(_Event):
     reason: StopReason
 
 
-class Stack(_Event):
+class _Whose(_Event, total=False):
+    inner_rank: int  # its rank in a job that the program started by itself
+    is_child: bool  # of the rank's own process
+
+
+class Stack(_Whose):
     """Of one process's main thread. A frame is [function, place], and the innermost comes first."""
 
     event: Literal["stack"]
     rank: int | None  # None: a spawned worker
-    file: str
+    file: str | None
     native: list[list[str]]
     python: list[list[str]]
+
+
+class Whereabouts(_Event):
+    """No test has started or ended for a while, and the ranks go on."""
+
+    event: Literal["whereabouts"]
+    quiet: float  # seconds
+    stacks: list[Stack]
+
+
+class Deadlocked(_Event):
+    event: Literal["deadlocked"]
+
+
+class Trace(_Event):
+    """Where a process was when it got a fatal signal, as a rank's log shows it."""
+
+    event: Literal["trace"]
+    rank: int | None
+    tool: str  # that wrote it
+    signal: int | None  # None: it was about to exit
+    is_own: bool  # it is that of the rank's own process, as far as the trace tells
+    frames: list[tuple[str, str | None, int | None]]  # function, file and line of the user's code, innermost first
+
+
+class Excerpt(_Event):
+    """The end of what a rank printed in a test that did not end well."""
+
+    event: Literal["excerpt"]
+    rank: int
+    test: str
+    text: str
 
 
 class Note(_Event):
@@ -99,7 +142,11 @@ class Note(_Event):
     text: str
 
 
-class LogClosed(_Event):
+class _WithCounts(_Event, total=False):
+    counts: dict[Tally, int]
+
+
+class LogClosed(_WithCounts):
     event: Literal["log"]
     rank: int | None
     file: str
@@ -140,11 +187,33 @@ class RankEnded(_FromRank):
     status: int | None  # negative: a signal; None: it vanished, with its wrapper
 
 
+class Linked(_FromRank):
+    """It uses this MPI library."""
+
+    event: Literal["linked"]
+    library: str
+
+
 # A rank's tests, as they run
+
+
+class TestsListed(_FromRank):
+    """Some of the tests that it means to run."""
+
+    event: Literal["tests-listed"]
+    tests: list[str]
 
 
 class TestsStarted(_FromRank):
     event: Literal["tests-started"]
+
+
+class SettingUp(_FromRank):
+    """What several tests need. It is over when a test starts or ends, or with another such event."""
+
+    event: Literal["setting-up"]
+    suite: str | None  # the framework's key for those tests
+    name: str | None  # for reports, where it is not part of a test
 
 
 class TestStarted(_FromRank):
@@ -157,12 +226,22 @@ class _ProblemDetails(_FromRank, total=False):
     line: int | None
     details: str  # a traceback
     status: int | None  # of a worker process that died
+    suite: str  # whose set-up it lies in
+    retried: bool  # the framework will run the test again
 
 
 class Problem(_ProblemDetails):
     event: Literal["problem"]
     cause: Literal["assertion", "crash", "exit"]
     test: str | None
+    message: str
+
+
+class Skipping(_FromRank):
+    """It is leaving the test, probably by a skip."""
+
+    event: Literal["skipping"]
+    test: str
     message: str
 
 
@@ -181,18 +260,26 @@ class TestEnded(_FromRank, _WithFigures):
     message: str
 
 
-class _Counted(_FromRank, total=False):
-    collected: int  # the tests that it meant to run
-
-
-class TestsEnded(_Counted):
+class TestsEnded(_FromRank):
     event: Literal["tests-ended"]
+
+
+class ReportWanted(_FromRank):
+    """The user's own options ask for a JUnit file there."""
+
+    event: Literal["report-wanted"]
+    path: str
 
 
 # The XML reports, after the ranks have ended
 
 
-class CaseReported(_FromReport, _WithFigures):
+class _CaseDetails(_FromReport, _WithFigures, total=False):
+    output: str  # of one that failed
+    outside: bool  # it stands for a failure outside any test
+
+
+class CaseReported(_CaseDetails):
     event: Literal["case"]
     test: str
     outcome: TestOutcome
@@ -200,13 +287,21 @@ class CaseReported(_FromReport, _WithFigures):
     message: str
 
 
-class ReportRead(_FromReport):
+class _ReportDetails(_FromReport, total=False):
+    missing: bool  # there is no such file
+
+
+class ReportRead(_ReportDetails):
     event: Literal["report"]
     error: str | None
 
 
 ProcessEvent = Union[RankStarted, RankTakenDown, RankEnded]
-TestEvent = Union[TestsStarted, TestStarted, Problem, Acquitted, TestEnded, TestsEnded]
+TestEvent = Union[
+    TestsListed, TestsStarted, SettingUp, TestStarted, Problem, Skipping, Acquitted, TestEnded, TestsEnded
+]
+RankEvent = Union[TestEvent, Linked, ReportWanted, Note]  # all that a listener may tell
 ReportEvent = Union[CaseReported, ReportRead]
-JobEvent = Union[Started, Progress, Seen, LauncherEnded, Stopping, Stack, Note, LogClosed, Error, End]
-Event = Union[JobEvent, ProcessEvent, TestEvent, ReportEvent]
+Exhibit = Union[Stack, Trace, Excerpt, LogClosed, Note, Error, Linked, ReportWanted]  # these count after a stop too
+JobEvent = Union[Started, Progress, Seen, Whereabouts, Deadlocked, LauncherEnded, Stopping, End]
+Event = Union[JobEvent, Exhibit, ProcessEvent, TestEvent, ReportEvent]

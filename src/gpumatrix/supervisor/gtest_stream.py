@@ -10,7 +10,18 @@ from __future__ import annotations
 import re
 from typing import Callable, Iterator
 
-from .events import Acquitted, Problem, TestEnded, TestEvent, TestOutcome, TestsEnded, TestsStarted, TestStarted
+from .events import (
+    Acquitted,
+    Problem,
+    SettingUp,
+    Skipping,
+    TestEnded,
+    TestEvent,
+    TestOutcome,
+    TestsEnded,
+    TestsStarted,
+    TestStarted,
+)
 from .protocol import shorten
 
 MOST_PROBLEMS = 5  # of one test
@@ -20,6 +31,7 @@ _FAILURE = re.compile(
     r"|Mock function called more times|.{1,2000}? evaluates to false, where\n)"
 )
 _ASSERTION = re.compile(r"\b((ASSERT|EXPECT)_PRED_FORMAT\d|GTEST_(NON)?FATAL_FAILURE_)\(")
+_GLOBAL_SET_UP, _GLOBAL_TEARDOWN = "Environment.SetUp", "Environment.TearDown"
 _ESCAPE = re.compile(rb"%([0-9A-Fa-f]{2})")
 
 
@@ -49,7 +61,8 @@ class GtestStream:
         self.source_line = source_line
         self.suite = ""
         self.test: str | None = None
-        self.problems = 0  # in this test
+        self.step = _GLOBAL_SET_UP  # the name of what runs when no test does
+        self.problems = 0  # in this test or step
         self.unclear: Problem | None = None  # this test's message, if it may be a skip's
         self.doubts: list[Problem] = []  # those of this suite's tests
         self.blamed: list[str | None] = []  # this suite's tests that we called failed
@@ -60,10 +73,15 @@ class GtestStream:
         event, passed = fields.get("event"), fields.get("passed") == "1"
         if event == "TestProgramStart":
             yield TestsStarted(event="tests-started")
+        elif event == "TestIterationStart":
+            self.step = _GLOBAL_SET_UP
         elif event == "TestCaseStart":
-            self.suite, self.doubts, self.blamed = fields.get("name", ""), [], []
+            self.suite, self.doubts, self.blamed, self.problems = fields.get("name", ""), [], [], 0
+            self.step = self._set_up
+            yield SettingUp(event="setting-up", suite=self.suite, name=self.step)
         elif event == "TestStart":
             self.test, self.problems, self.unclear = f"{self.suite}.{fields.get('name')}", 0, None
+            self.step = f"{self.suite}.TearDownTestSuite"
             yield TestStarted(event="test-started", test=self.test)
         elif event == "TestPartResult":
             yield from self._message(fields)
@@ -74,19 +92,27 @@ class GtestStream:
         elif event == "TestProgramEnd":
             yield from self._program_ended(passed)
 
-    def _message(self, fields: dict[str, str]) -> Iterator[Problem]:
+    @property
+    def _set_up(self) -> str:
+        return f"{self.suite}.SetUpTestSuite"
+
+    def _message(self, fields: dict[str, str]) -> Iterator[Problem | Skipping]:
         message, file, line = fields.get("message", ""), fields.get("file", ""), fields.get("line", "")
         if message.startswith("Succeeded"):
             return
-        problem = _problem(self.test, shorten(message.strip()))
+        problem = _problem(self.test or self.step, shorten(message.strip()))
+        if problem["test"] == self._set_up:
+            problem["suite"] = self.suite
         problem["file"] = file or None
         problem["line"] = int(line) if line.isdigit() else None
         code = self.source_line(file, int(line)) if line.isdigit() else ""
-        if not _is_failure(message, code):
-            self.unclear = self.unclear or problem
-        elif self.problems < MOST_PROBLEMS:
+        if _is_failure(message, code):
             self.problems += 1
-            yield self._blame(problem)
+            if self.problems <= MOST_PROBLEMS:
+                yield self._blame(problem)
+        elif not self.unclear:
+            self.unclear = problem
+            yield Skipping(event="skipping", test=self.test or self.step, message=problem["message"])
 
     def _blame(self, problem: Problem) -> Problem:
         self.blamed.append(problem["test"])
@@ -107,12 +133,14 @@ class GtestStream:
         test, self.test, self.problems, self.unclear = self.test, None, 0, None
         yield TestEnded(event="test-ended", test=test, outcome=outcome, seconds=seconds, message=message)
 
-    def _suite_ended(self, passed: bool) -> Iterator[Acquitted | Problem]:
+    def _suite_ended(self, passed: bool) -> Iterator[TestEvent]:
+        if self.step == self._set_up:  # no test has followed it
+            yield SettingUp(event="setting-up", suite=None, name=None)
         if passed:
             yield from (Acquitted(event="acquitted", test=test) for test in self.blamed)
         elif not self.blamed:
             yield self._blame(self._suspect())
-        self.unclear = None
+        self.step, self.unclear, self.problems = _GLOBAL_TEARDOWN, None, 0
 
     def _suspect(self) -> Problem:
         """Something in the suite failed. If we pick a skip by mistake, the rank's XML report corrects us."""
@@ -120,7 +148,7 @@ class GtestStream:
             return self.unclear
         if self.doubts:
             return self.doubts[-1]
-        return _problem(None, f"the set-up or teardown of {self.suite} failed")
+        return _problem(f"{self.suite} (set-up or teardown)", f"the set-up or teardown of {self.suite} failed")
 
     def _program_ended(self, passed: bool) -> Iterator[Problem | TestsEnded]:
         if not passed and not self.any_failed:

@@ -8,6 +8,7 @@ from typing import Any, Iterator
 
 from .events import CaseReported, ReportEvent, ReportRead, TestOutcome
 from .protocol import shorten
+from .traces import without_traces
 
 _FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|&#(?:x0*1?[0-8B-F]|0*(?:[0-8]|1[124-9]|2\\d|3[01]));")
 _ALLOWED = {"&#x0D;", "&#xD;"}
@@ -17,31 +18,35 @@ def read_report(path: str) -> Iterator[ReportEvent]:
     """One `case` for each test, then `report`, which has an `error` unless the file was whole."""
     from xml.etree.ElementTree import ParseError, XMLPullParser
 
-    parser: Any = XMLPullParser(["end"])
+    parser: Any = XMLPullParser(["start", "end"])
+    suite = ""
     decoder = codecs.getincrementaldecoder("utf-8-sig")("backslashreplace")
     try:
         with open(path, "rb") as file:
             for chunk in iter(lambda: file.read(1 << 20), b""):
                 parser.feed(_FORBIDDEN.sub(lambda bad: bad[0] if bad[0] in _ALLOWED else "?", decoder.decode(chunk)))
-                for _, element in parser.read_events():
-                    if element.tag == "testcase":
-                        yield _case(element)
+                for moment, element in parser.read_events():
+                    if moment == "start":
+                        suite = element.get("name", "") if element.tag == "testsuite" else suite
+                    elif element.tag == "testcase":
+                        yield _case(element, suite)
                         element.clear()
                     elif element.tag == "testsuite" and _failures(element):
-                        yield _case(element)  # its set-up failed
+                        yield _case(element, suite)
         parser.close()
     except FileNotFoundError:
-        yield ReportRead(event="report", error="wrote no report")
+        yield ReportRead(event="report", error="wrote no report", missing=True)
     except (OSError, ParseError) as error:
         yield ReportRead(event="report", error=f"left a report that is not whole ({error})")
     else:
         yield ReportRead(event="report", error=None)
 
 
-def _case(element: Any) -> CaseReported:
+def _case(element: Any, within: str) -> CaseReported:
+    """`within` names the testsuite element around it."""
     suite, name = element.get("classname", ""), element.get("name", "")
     reasons = _failures(element) or element.findall("skipped")
-    return CaseReported(
+    case = CaseReported(
         event="case",
         test=f"{suite}.{name}" if suite and suite != name else name,
         outcome=_outcome(element),
@@ -49,6 +54,13 @@ def _case(element: Any) -> CaseReported:
         message=shorten("\n".join((each.text or each.get("message", "")).strip() for each in reasons)),
         properties={each.get("name", ""): each.get("value", "")[:200] for each in element.findall("*/property")},
     )
+    if not name or element.tag == "testsuite":
+        case["test"], case["outside"] = f"{within} (set-up or teardown)".lstrip(), True
+    if case["outcome"] == "failed":
+        case["output"] = shorten(
+            without_traces(element.findtext("system-out", "") + element.findtext("system-err", ""))
+        )
+    return case
 
 
 def _failures(element: Any) -> list[Any]:

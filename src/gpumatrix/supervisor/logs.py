@@ -9,8 +9,8 @@ from collections import deque
 from contextlib import suppress
 from typing import BinaryIO, Callable
 
-from .events import Sign
-from .protocol import Watch
+from .events import Sign, Tally
+from .protocol import Tallies, Watch
 
 HEAD = 4 << 20
 TAIL = 2 << 20  # at least; at most twice that
@@ -20,9 +20,26 @@ _ANY_START = re.compile(r"^\^?\.\*\??")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
+def _plain(data: bytes) -> str:
+    return _COLOUR.sub("", data.decode(errors="backslashreplace"))
+
+
+def last_lines(text: str, count: int) -> list[str]:
+    return [line[:300] for line in text[-LONGEST_LINE:].splitlines() if line.strip()][-count:]
+
+
 class Log:
-    def __init__(self, path: str, watch: Watch, secrets: list[str], on_seen: Callable[[Sign, str], None]) -> None:
+    def __init__(
+        self,
+        path: str,
+        watch: Watch,
+        secrets: list[str],
+        on_seen: Callable[[Sign, str], None],
+        tallies: Tallies | None = None,
+    ) -> None:
         self.path = path
+        self.counts: dict[Tally, int] = {}
+        self._tallies = tallies or {}
         self._words = {name: [word.encode() for word in words] for name, (_, words) in watch.items()}
         # A leading .* finds nothing more, and makes the search of a long line quadratic.
         self._watch = {name: re.compile(_ANY_START.sub("", each), re.MULTILINE) for name, (each, _) in watch.items()}
@@ -50,11 +67,16 @@ class Log:
             cut = len(data) - OVERLAP
         self._unfinished = data[cut:]
         self._recent = (self._recent + data[max(0, cut - OVERLAP) : cut])[-OVERLAP:]
+        self._count(data[:cut])
         self._store(data[:cut])
 
     def last_lines(self, count: int) -> list[str]:
-        text = _COLOUR.sub("", (self._recent + self._unfinished[-OVERLAP:]).decode(errors="backslashreplace"))
-        return [line[:300] for line in text.splitlines() if line.strip()][-count:]
+        return last_lines(_plain(self._recent + self._unfinished[-OVERLAP:]), count)
+
+    def text(self) -> str:
+        """All that it has kept, once it is closed."""
+        with open(self.path, "rb") as file:
+            return _plain(file.read())
 
     def close(self) -> None:
         self.write(b"", last=True)
@@ -80,6 +102,13 @@ class Log:
                 line_start = max(text.rfind("\n", 0, found.start()) + 1, found.start() - 200)
                 line_end = text[found.end() : found.end() + 200].partition("\n")[0]
                 self._on_seen(name, (text[line_start : found.end()] + line_end)[:600])
+
+    def _count(self, data: bytes) -> None:
+        for name, (pattern, words) in self._tallies.items():
+            if any(word.encode() in data for word in words):
+                matches = re.finditer(pattern, _plain(data), re.MULTILINE)
+                found = sum(int(each.groupdict().get("count", 1)) for each in matches)
+                self.counts[name] = self.counts.get(name, 0) + found
 
     def _store(self, data: bytes) -> None:
         if not self._tails and self._head.tell() < HEAD:

@@ -6,9 +6,10 @@ import os
 import signal
 import time
 from contextlib import suppress
-from typing import Callable, Iterable
+from typing import Callable, Container, Iterable
 
 PR_SET_CHILD_SUBREAPER = 36
+GRACE_SECONDS = 3  # for a process to clean up
 
 
 def adopt_orphans() -> None:
@@ -56,17 +57,59 @@ def reap(on_exit: Callable[[int, int], object] = lambda pid, status: None) -> bo
         on_exit(pid, -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status))
 
 
-def end_descendants(any_left: Callable[[], bool], wait: Callable[[float], object], grace: float = 1.5) -> bool:
-    """SIGTERM, a short wait, then SIGKILL until none is left. False if some process outlives even that."""
+def read(pid: int | str, name: str) -> str:
+    """A file of the process in /proc; empty once it is gone."""
+    with suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
+        return os.fsdecode(file.read())
+    return ""
+
+
+def program(pid: int) -> str | None:
+    """None once it has ended."""
+    with suppress(OSError):
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    return None
+
+
+def is_stopped(pid: int) -> bool:
+    return read(pid, "stat").rpartition(")")[2].startswith(" T")
+
+
+def threads(pid: int) -> list[int]:
+    with suppress(OSError):
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    return []
+
+
+def variables(pid: int) -> dict[str, str]:
+    """Those that it was started with."""
+    entries = (entry.partition("=") for entry in read(pid, "environ").split("\0"))
+    return {name: value for name, _, value in entries}
+
+
+def end_descendants(
+    any_left: Callable[[], bool],
+    wait: Callable[[float], object],
+    grace: float = GRACE_SECONDS,
+    launchers: Container[str | None] = (),
+) -> bool:
+    """SIGTERM, a short wait, then SIGKILL until none is left. False if some process outlives even that.
+
+    The programs in `launchers` are stopped instead, or they would kill their ranks before the wait is over.
+    """
     if not any_left():
         return True
     start = time.monotonic()
-    send(descendants(os.getpid()), signal.SIGTERM, signal.SIGCONT)
+    everyone = descendants(os.getpid())
+    stopped = [pid for pid in everyone if program(pid) in launchers]
+    send(stopped, signal.SIGSTOP)
+    send(set(everyone) - set(stopped), signal.SIGTERM, signal.SIGCONT)
     while any_left():
         waited = time.monotonic() - start
         if waited > grace + 30:
             return False
-        if waited > grace:
-            send(descendants(os.getpid()), signal.SIGKILL)
+        everyone = descendants(os.getpid())
+        if waited > grace or not any(program(pid) for pid in everyone if pid not in stopped):
+            send(everyone, signal.SIGKILL)
         wait(0.02)
     return True

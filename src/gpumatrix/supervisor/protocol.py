@@ -9,10 +9,12 @@ import zlib
 from contextlib import suppress
 from typing import Any, List, Mapping, Tuple, TypedDict
 
-from .events import End, Event, ReportEvent, Sign, TestEvent
+from .events import End, Event, RankEvent, ReportEvent, Sign, Tally
 
 # A regular expression for each sign, with words of which a match holds one: looking for those is many times quicker.
 Watch = Mapping[Sign, Tuple[str, List[str]]]
+# Likewise. A match counts as one, or as the number in its group `count`.
+Tallies = Mapping[Tally, Tuple[str, List[str]]]
 STEP = "step"  # the kind of a job that is no launch
 MAX_MESSAGE = 8000
 
@@ -28,6 +30,21 @@ class Mpi(TypedDict):
 
 
 UNKNOWN_MPI = Mpi(mpirun=None, cuda=False, components=[], variables={}, file={})
+
+
+class Part(TypedDict):
+    """Which of a launch's tests a job is to run. It comes in a file, because there may be many."""
+
+    tests: list[str]
+    others: list[str]
+    broken: list[str]  # suites whose set-up has failed, which are left out
+
+
+class Code(TypedDict):
+    """Where the user's own code lies."""
+
+    folders: list[str]
+    tree: str  # the build tree. A compiler cache may have put the path of a neighbouring one into the binaries.
 
 
 class Job(TypedDict):
@@ -48,7 +65,12 @@ class Job(TypedDict):
     timeout: float
     log: str  # a step's log file; a launch's folder
     watch: Watch
+    tallies: Tallies
     junit: list[str]
+    part: str | None  # a JSON file with a Part
+    lists: bool  # the ranks only list their tests
+    debugged: int | None  # the rank that runs under a debugger
+    code: Code
     skip: dict[str, str]  # tests for the framework's listener to skip: reasons by regular expression
     secrets: list[str]
     holds: list[tuple[str, bool]]  # lock files to hold until the last process is gone, and whether alone
@@ -77,7 +99,7 @@ class Emitter:
     def send(self, event: Event) -> None:
         self(**event)
 
-    def relay(self, event: TestEvent | ReportEvent, rank: int | None) -> None:
+    def relay(self, event: RankEvent | ReportEvent, rank: int | None) -> None:
         details: dict[str, Any] = {**event, "rank": rank}
         self(**details)
 

@@ -12,10 +12,13 @@ import os
 import sys
 
 PR_SET_PTRACER = 0x59616D61
+LINGER_SECONDS = 3
 ENDING = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 
 
-def become_rank(argv: list[str], env: dict[str, str], output: str, supervisor: int) -> None:
+def become_rank(argv: list[str], env: dict[str, str], output: str, supervisor: int, apart: bool = False) -> None:
+    if apart:  # from the launcher's signals
+        os.setsid()
     fd = os.open(output, os.O_WRONLY | os.O_NOCTTY)
     os.dup2(fd, 1)
     os.dup2(fd, 2)
@@ -46,6 +49,7 @@ def main(folder: str, rank_variable: str) -> None:
 
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *ENDING})
     launcher = os.getppid()
+    ended_from_above = False
     if not (child := os.fork()):
         try:
             become_rank(**start)
@@ -56,6 +60,7 @@ def main(folder: str, rank_variable: str) -> None:
         info = signal.sigwaitinfo({signal.SIGCHLD, *ENDING})
         # mpirun signals our whole process group, and the lower number comes first: we hear of it before SIGCHLD.
         if info.si_signo != signal.SIGCHLD:
+            ended_from_above |= info.si_pid in (launcher, start["supervisor"])
             if info.si_pid == launcher:
                 tell("rank-taken-down")
             continue
@@ -64,6 +69,9 @@ def main(folder: str, rank_variable: str) -> None:
             break
     # We exit with 0 whatever the rank did, or mpirun would end the other ranks before they have reported.
     tell("rank-ended", f', "status": {-os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)}')
+    if rank_variable and os.WIFSIGNALED(status) and not ended_from_above:
+        # mpirun still takes our exit for a failure. Ranks that lag get time to reach the test that this one died in.
+        signal.sigtimedwait(ENDING, LINGER_SECONDS)
 
 
 if __name__ == "__main__":

@@ -6,49 +6,67 @@ import glob
 import json
 import marshal
 import os
-import socket
 import sys
+import time
 import tty
 from functools import partial
 from typing import Callable
 
-from . import processes
-from .events import LauncherEnded, RankEnded, RankStarted, RankTakenDown, ReportRead
+from . import gdb, processes, stacks
+from .events import LauncherEnded, RankEnded, RankEvent, RankStarted, RankTakenDown, ReportRead, TestsListed
 from .junit import read_report
 from .launchers import LAUNCHERS
 from .listeners import LISTENERS, Additions, Listening
 from .loop import Loop, Reader, by_line
+from .plugin import gpumatrix_ports
 from .protocol import Emitter, Job
 
 HERE = os.path.dirname(os.path.abspath(__file__))
+MOST_TROUBLED = 200  # failed tests of one rank whose own output is looked for
+LISTED_AT_ONCE = 1000
 
 
 class Ranks:
     def __init__(self, job: Job, scratch: str, loop: Loop, emit: Emitter) -> None:
         self.job, self.scratch, self.loop, self.emit = job, scratch, loop, emit
         self.count = job["ranks"] or 1
+        self.listener = LISTENERS.get(job["kind"])
         self.wrappers: dict[int, int] = {}  # rank by pid
+        self.pids: dict[int, int] = {}  # by rank
+        self.progressed = time.monotonic()  # when a rank last started, or started or ended a test
+        self.any_ended_badly = False
         self.endings: list[RankTakenDown | RankEnded | LauncherEnded] = []  # not yet announced
         self.old_reports: dict[str, dict[str, int]] = {}
-        self._reports: dict[int, str] = {}  # where each rank was told to write its own
+        self._listening: list[Listening] = []
+        self._failed: list[dict[str, None]] = [{} for _ in range(self.count)]  # each rank's tests
+        self._running: list[dict[str, None]] = [{} for _ in range(self.count)]
 
     def wrap(self, argv: list[str], env: dict[str, str], output: Callable[[int], Reader]) -> list[str]:
         """The command for the launcher, which starts `argv` with each rank's own settings."""
         self.old_reports = self._junit_files()
         self.loop.listen_at(f"{self.scratch}/control", self._control)
-        port = _free_port()
+        launcher = LAUNCHERS[self.job["launcher"]] if self.job["launcher"] and self.job["ranks"] else None
+        shared = launcher.rank_settings(self.job, env, self.scratch) if launcher else {}
+        port = gpumatrix_ports.reserve()
         for rank in range(self.count):
             arguments, variables = self._listen_to(rank, env)
-            if self.job["ranks"]:
-                variables.update(self._distributed(rank, port))
-            terminal = self._terminal(rank, output(rank))
             # The arguments of become_rank in rank.py.
-            start = {"argv": argv + arguments, "env": variables, "output": terminal, "supervisor": os.getpid()}
+            start = {
+                "argv": argv + arguments,
+                "env": {**shared, **variables, **self._distributed(rank, port)},
+                "output": self._terminal(rank, output(rank)),
+                "supervisor": os.getpid(),
+            }
+            if rank == self.job["debugged"] and (debugger := gdb.find(env)):
+                start.update(argv=self._under(debugger, argv + arguments), apart=True)
             with open(f"{self.scratch}/start-{rank}", "wb") as file:
                 marshal.dump(start, file)
-        launcher = self.job["launcher"]
-        rank_variable = LAUNCHERS[launcher].rank_variable if launcher and self.job["ranks"] else ""
-        return [sys.executable, "-I", "-S", f"{HERE}/rank.py", self.scratch, rank_variable]
+        return [sys.executable, "-I", "-S", f"{HERE}/rank.py", self.scratch, launcher.rank_variable if launcher else ""]
+
+    def _under(self, debugger: str, argv: list[str]) -> list[str]:
+        dumps_python = self.listener and self.listener.dumps_python
+        then = ["delete", f"signal SIG{stacks.PYTHON_SIGNAL}"] if dumps_python else []
+        return ["env", "SHELL=/bin/sh", *gdb.until_fault(debugger, argv, then)]
 
     def announce_endings(self) -> None:
         """What any rank said before an ending is passed on before it, so that the first failure comes first."""
@@ -65,8 +83,31 @@ class Ranks:
             found.update(dict.fromkeys(processes.descendants(wrapper), rank))
         return {pid: rank for pid, rank in found.items() if pid not in self.wrappers}
 
+    def lone_pids(self) -> list[int]:
+        """Those of the living ranks, if all have started and the launch has no other process but the launcher's."""
+        ours = {*LAUNCHERS[str(self.job["launcher"])].helpers, None}
+        living = [pid for pid in self.pids.values() if processes.program(pid)]
+        for pid, rank in self.processes().items():
+            is_ours = rank is None and (processes.program(pid) in ours or _is_our_debugger(pid))
+            if pid not in living and not is_ours and processes.program(pid):
+                return []
+        return living if len(self.pids) == self.count else []
+
+    def troubled_tests(self, rank: int) -> list[str]:
+        return list({**self._failed[rank], **self._running[rank]})
+
+    @property
+    def had_trouble(self) -> bool:
+        return self.any_ended_badly or any(self._failed) or any(self._running)
+
+    def read_list(self) -> None:
+        """Every rank has listed its tests, and the first speaks for all."""
+        tests = self.listener.listed(self._listening[0]) if self.listener and self._listening else []
+        for start in range(0, len(tests), LISTED_AT_ONCE):
+            self.emit.send(TestsListed(event="tests-listed", rank=0, tests=tests[start : start + LISTED_AT_ONCE]))
+
     def read_reports(self) -> None:
-        reports: list[tuple[int | None, str]] = list(self._reports.items())
+        reports: list[tuple[int | None, str]] = [(each.rank, each.report) for each in self._listening]
         for pattern, files in self._junit_files().items():
             before = self.old_reports.get(pattern, files)
             fresh = sorted(path for path, changed in files.items() if before.get(path) != changed)
@@ -76,6 +117,7 @@ class Ranks:
         for rank, path in reports:
             for event in read_report(path):
                 self.emit.relay(event, rank)
+                self.any_ended_badly |= event.get("outcome") == "failed"
 
     def _junit_files(self) -> dict[str, dict[str, int]]:
         """With their change times, so that an earlier run's report is never judged."""
@@ -85,16 +127,29 @@ class Ranks:
         }
 
     def _listen_to(self, rank: int, env: dict[str, str]) -> Additions:
-        listen = LISTENERS.get(self.job["kind"])
-        if not listen:
+        if not self.listener:
             return Additions([], {})
-        report = self._reports[rank] = f"{self.scratch}/report-{rank}.xml"
-        tell = partial(self.emit.relay, rank=rank)
-        return listen(Listening(self.job, rank, env, self.scratch, report, self.loop, tell))
+        report = f"{self.scratch}/report-{rank}.xml"
+        self._listening.append(
+            Listening(self.job, rank, env, self.scratch, report, self.loop, partial(self._tell, rank))
+        )
+        return self.listener.listen(self._listening[-1])
+
+    def _tell(self, rank: int, event: RankEvent) -> None:
+        self.emit.relay(event, rank)
+        if event["event"] == "test-started":
+            self._running[rank][event["test"]] = None
+        elif event["event"] == "test-ended":
+            self._running[rank].pop(event["test"], None)
+        elif event["event"] == "problem" and event["test"] and len(self._failed[rank]) < MOST_TROUBLED:
+            self._failed[rank][event["test"]] = None
+        if event["event"] in ("tests-started", "test-started", "test-ended"):
+            self.progressed = time.monotonic()
 
     def _distributed(self, rank: int, port: int) -> dict[str, str]:
-        variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": self.count, "LOCAL_WORLD_SIZE": self.count}
-        settings = {**variables, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        settings = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        if self.job["ranks"]:
+            settings.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=self.count, LOCAL_WORLD_SIZE=self.count)
         if self.job["shares_gpu"]:
             # NCCL refuses two ranks on one GPU unless it takes them for two hosts.
             settings["NCCL_HOSTID"] = f"gpumatrix-{rank}"
@@ -124,20 +179,22 @@ class Ranks:
             if said["event"] == "rank-started":
                 running = said["rank"]
                 self.wrappers[said["wrapper"]] = said["rank"]
+                self.pids[said["rank"]] = said["pid"]
+                self.progressed = time.monotonic()
                 self.emit.send(RankStarted(event="rank-started", rank=said["rank"]))
                 return
             self.endings.append(said)
             if said["event"] == "rank-ended":
                 running = None
+                self.any_ended_badly |= said["status"] != 0
 
         def on_end() -> None:
             if running is not None:
+                self.any_ended_badly = True
                 self.endings.append(RankEnded(event="rank-ended", rank=running, status=None))
 
         return by_line(on_line, on_end)
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        return int(probe.getsockname()[1])
+def _is_our_debugger(pid: int) -> bool:
+    return "gdb" in (processes.program(pid) or "") and processes.parents().get(pid) == os.getpid()

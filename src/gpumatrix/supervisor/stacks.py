@@ -1,7 +1,8 @@
-"""Takes the native and Python stacks of a launch's processes."""
+"""Takes the native and Python stacks of a launch's processes. Each function yields None when its caller should wait."""
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shutil
@@ -9,53 +10,69 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
-from typing import Iterable, Iterator
+from typing import Iterable, Iterator, Mapping
 
-from . import processes, yama
+from . import gdb, processes, yama
 from .events import Note, Stack
 from .launchers import LAUNCHERS
 
 PYTHON_SIGNAL = signal.SIGRTMIN + 7  # the pytest plugin dumps its stacks on it
 MOST_PROCESSES = 64
 SECONDS = 40
+MOST_FOR_ONE_GDB = 16
 _HELPERS = {"sh", "bash", "dash"}.union(*(launcher.helpers for launcher in LAUNCHERS.values()))
-_THREADS = "--- all threads ---"
-_NATIVE = re.compile(r"^#\d+\s+(?:0x\w+ in )?(.+?) \([^()]*\)(?: at (\S.*:\d+)| from (\S.*))?$", re.MULTILINE)
 _LIBC_SOURCE = re.compile(r"sysdeps/|^\./nptl/")
 _FAULTHANDLER = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_ESCAPE = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}")
 _DUMP_END = re.compile(r"(_run_module_as_main|<module>|\.\.\.|<no Python frame>)\n$")
 _PY_SPY = re.compile(r"^    (\S+) \((.*):(\d+)\)$", re.MULTILINE)
+# Where the kernel has a thread wait in a call that fails with EINTR once a debugger has stopped it.
+_EASILY_WOKEN = re.compile(r"ep_?poll|sigtimedwait|semtimedop|sk_wait|skb_|unix_stream|accept|wait_woken|read_events")
 
 
 def take(ranks: dict[int, int | None], scratch: str, folder: str, env: dict[str, str]) -> Iterator[Stack | Note | None]:
-    """Yields an event for each stack, and None whenever the caller should wait a moment. `ranks` is by pid."""
+    """For processes that are about to be ended: they stay stopped. `ranks` is by pid."""
     programs = _programs(ranks)
     listening = [pid for pid in programs if os.path.exists(f"{scratch}/python-{pid}") and _catches(pid, PYTHON_SIGNAL)]
     yield from _have_python_dump(listening, scratch)
-    processes.send(programs, signal.SIGSTOP)  # spinning ranks would starve the debuggers
-    gdb = shutil.which("gdb", path=env["PATH"]) or shutil.which("cuda-gdb", path=env["PATH"])
-    commands = {f"{scratch}/native-{pid}": _gdb(gdb, pid) for pid in programs} if gdb else {}
-    commands.update(_py_spy_commands(programs, listening, scratch, env))
-    yield from _run_all(commands, env)
-    stacks = [_collect(pid, program, ranks[pid], scratch, folder) for pid, program in programs.items()]
-    yield from filter(None, stacks)
-    if note := _why_incomplete(stacks, gdb):
-        yield Note(event="note", text=note)
+    processes.send([pid for pid in ranks if processes.program(pid) not in _HELPERS], signal.SIGSTOP)  # they may spin
+    spied = _py_spy_commands({pid: programs[pid] for pid in programs if pid not in listening}, f"{scratch}/python", env)
+    debugged = _gdb_commands(list(programs), scratch, env)
+    yield from _run_all({**debugged, **spied}, env)
+    threads = gdb.threads("".join(map(_read, debugged)))
+    stacks = []
+    for pid, program in programs.items():
+        python = _read(f"{scratch}/python-{pid}")
+        stack = _stack(pid, ranks, threads, python)
+        stacks.append(stack)
+        if stack["native"] or python:
+            stack["file"] = _save(pid, stack, f"{program}, pid {pid}\n\n{python}\n{_texts(pid, threads)}", folder)
+            yield stack
+    if not gdb.find(env):
+        yield Note(event="note", text=f"{gdb.MISSING}, so there are no native stacks")
+    elif not all(stack["native"] for stack in stacks):
+        why = yama.limit() or "it needs permission to ptrace"
+        yield Note(event="note", text=f"gdb gave no stack for some process; {why}")
 
 
-def _why_incomplete(stacks: list[Stack | None], gdb: str | None) -> str | None:
-    if not gdb:
-        return "gdb is not installed in this environment, so there are no native stacks"
-    if all(stack and stack["native"] for stack in stacks):
-        return None
-    return f"gdb gave no stack for some process; {yama.limit() or 'it needs permission to ptrace'}"
+def glance(ranks: dict[int, int | None], scratch: str, env: dict[str, str]) -> Iterator[Stack | None]:
+    """For processes that go on: they get no signal, and gdb stops them only where no call of theirs fails for it."""
+    programs = _programs(ranks)
+    spied = _py_spy_commands(programs, f"{scratch}/spied", env)
+    others = [pid for pid in programs if f"{scratch}/spied-{pid}" not in spied]
+    sturdy = [pid for pid in others if not _EASILY_WOKEN.search(processes.read(pid, "wchan"))]
+    debugged = _gdb_commands(sturdy, scratch, env)
+    yield from _run_all({**debugged, **spied}, env)
+    threads = gdb.threads("".join(map(_read, debugged)))
+    for pid in programs:
+        yield _stack(pid, ranks, threads, _read(f"{scratch}/spied-{pid}"))
 
 
 def _programs(pids: Iterable[int]) -> dict[int, str]:
     """The processes whose stacks are worth taking, with their programs' names."""
     programs: dict[int, str] = {}
     for pid in pids:
-        name = _program(pid)
+        name = processes.program(pid)
         if name and name not in _HELPERS and len(programs) < MOST_PROCESSES:
             programs[pid] = name
     return programs
@@ -73,87 +90,110 @@ def _have_python_dump(pids: list[int], scratch: str) -> Iterator[None]:
         before = dumps
 
 
-def _py_spy_commands(
-    programs: dict[int, str], dumped: list[int], scratch: str, env: dict[str, str]
-) -> dict[str, list[str]]:
-    """For each Python that has not dumped its own stack, by the file for its output."""
+def _py_spy_commands(programs: dict[int, str], prefix: str, env: dict[str, str]) -> dict[str, list[str]]:
+    """For each Python, by the file for its output."""
     py_spy = shutil.which("py-spy", path=env["PATH"])
     if not py_spy:
         return {}
-    pids = [pid for pid, program in programs.items() if program.startswith("python") and pid not in dumped]
-    return {f"{scratch}/python-{pid}": [py_spy, "dump", "--nonblocking", "--pid", str(pid)] for pid in pids}
+    pids = [pid for pid, program in programs.items() if program.startswith("python")]
+    return {f"{prefix}-{pid}": [py_spy, "dump", "--nonblocking", "--pid", str(pid)] for pid in pids}
 
 
-def _collect(pid: int, program: str, rank: int | None, scratch: str, folder: str) -> Stack | None:
-    """Puts a process's two stacks into one file among the results."""
-    native, python = _read(f"{scratch}/native-{pid}"), _read(f"{scratch}/python-{pid}")
-    if not native and not python:
-        return None
-    who = "worker" if rank is None else f"rank-{rank}"
-    name = f"stack-{who}-pid-{pid}.txt"
+def _gdb_commands(pids: list[int], scratch: str, env: dict[str, str]) -> dict[str, list[str]]:
+    """By the file for their output."""
+    program = gdb.find(env)
+    if not program or not pids:
+        return {}
+    size = min(MOST_FOR_ONE_GDB, math.ceil(len(pids) / len(os.sched_getaffinity(0))))
+    batches = [pids[start : start + size] for start in range(0, len(pids), size)]
+    return {
+        f"{scratch}/native-{each[0]}": gdb.batch(program, [*gdb.attaching(each), gdb.ALL_THREADS]) for each in batches
+    }
+
+
+def _stack(pid: int, ranks: Mapping[int, int | None], threads: dict[int, gdb.Thread], python: str) -> Stack:
+    native = []
+    for frame in threads[pid].frames if pid in threads else []:
+        place = f"{frame.file}:{frame.line}" if frame.file else frame.library
+        native.append([frame.function, "libc" if _LIBC_SOURCE.search(place) else os.path.basename(place)])
+    stack = Stack(event="stack", rank=ranks[pid], file=None, native=native, python=_main_python_thread(python))
+    stack["is_child"] = _has_ancestor(pid, ranks)
+    if stack["is_child"] and (inner := _inner_rank(pid)) is not None:
+        stack["inner_rank"] = inner
+    return stack
+
+
+def _has_ancestor(pid: int, among: Mapping[int, object]) -> bool:
+    """Whether some program of the launch has started it. A shell around a command is none."""
+    parents = processes.parents()
+    while (pid := parents.get(pid, 0)) in among:
+        if processes.program(pid) not in ("sh", "bash", "dash"):
+            return True
+    return False
+
+
+def _inner_rank(pid: int) -> int | None:
+    variables = processes.variables(pid)
+    if "TORCHELASTIC_RUN_ID" in variables and variables.get("RANK", "").isdigit():
+        return int(variables["RANK"])
+    numbers = (launcher.rank_of(variables) for launcher in LAUNCHERS.values())
+    return next((number for number in numbers if number is not None), None)
+
+
+def _texts(pid: int, threads: dict[int, gdb.Thread]) -> str:
+    """Of all its threads, the main one first."""
+    own = sorted(processes.threads(pid), key=lambda thread: thread != pid)
+    return "\n".join(threads[thread].text for thread in own if thread in threads)
+
+
+def _save(pid: int, stack: Stack, text: str, folder: str) -> str:
+    rank = stack.get("inner_rank", stack["rank"])
+    name = f"stack-{'worker' if rank is None else f'rank-{rank}'}-pid-{pid}.txt"
     with open(f"{folder}/{name}", "w", encoding="utf-8") as file:
-        file.write(f"{program}, pid {pid}\n\n{python}\n{native}")
-    return Stack(event="stack", rank=rank, file=name, native=_native_frames(native), python=_python(python))
-
-
-def _program(pid: int) -> str | None:
-    try:
-        return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
-    except OSError:
-        return None
+        file.write(text)
+    return name
 
 
 def _catches(pid: int, number: int) -> bool:
     """A Python that is shutting down has dropped its handler, and the signal would kill it."""
-    mask = re.search(r"^SigCgt:\s*(\w+)", _read(f"/proc/{pid}/status"), re.MULTILINE)
+    mask = re.search(r"^SigCgt:\s*(\w+)", processes.read(pid, "status"), re.MULTILINE)
     return not mask or bool(int(mask[1], 16) >> (number - 1) & 1)
 
 
 def _read(path: str) -> str:
     with suppress(OSError), open(path, encoding="utf-8", errors="backslashreplace") as file:
-        return file.read(1 << 21)
+        return file.read(1 << 25)
     return ""
-
-
-def _gdb(gdb: str, pid: int) -> list[str]:
-    # Arguments are left out because they may hold secrets.
-    settings = ["set auto-load off", "set debuginfod enabled off", "set print frame-arguments presence", "set width 0"]
-    commands = ["bt 200", f"echo {_THREADS}\\n", "thread apply all bt 200"]
-    return [
-        *(gdb, "-nx", "-batch", "-p", str(pid)),
-        *(word for setting in settings for word in ("-iex", setting)),
-        *(word for command in commands for word in ("-ex", command)),
-    ]
 
 
 def _run_all(commands: dict[str, list[str]], env: dict[str, str]) -> Iterator[None]:
     waiting, deadline = list(commands.items()), time.monotonic() + SECONDS
     running: list[subprocess.Popen[bytes]] = []
-    while (waiting or running) and time.monotonic() < deadline:
-        if waiting and len(running) < 8:
-            path, argv = waiting.pop(0)
-            with open(path, "wb") as file:
-                running.append(subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=env))
-        else:
-            yield None
-        running = [each for each in running if each.poll() is None]
+    try:
+        while (waiting or running) and time.monotonic() < deadline:
+            if waiting and len(running) < 8:
+                path, argv = waiting.pop(0)
+                with open(path, "wb") as file:
+                    running.append(subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=env))
+            else:
+                yield None
+            running = [each for each in running if each.poll() is None]
+    finally:
+        for each in running:
+            each.terminate()
 
 
-def _native_frames(text: str) -> list[list[str]]:
-    """The main thread as [function, place], innermost first. The place is file:line where that is known."""
-    main_thread, _, _ = text.partition(_THREADS)
-    frames = []
-    for function, line, library in _NATIVE.findall(main_thread):
-        place = "libc" if _LIBC_SOURCE.search(line) else line or library
-        frames.append([function[:1000], os.path.basename(place)])
-    return frames
+def faulthandler_frames(text: str) -> list[tuple[str, str, int]]:
+    """Function, file and line, innermost first. It escapes whatever is not ASCII."""
+    text = _ESCAPE.sub(lambda found: chr(int(found[0][2:], 16)), text)
+    return [(function, file, int(line)) for file, line, function in _FAULTHANDLER.findall(text)]
 
 
-def _python(text: str) -> list[list[str]]:
-    """Likewise. faulthandler prints the main thread last, py-spy first."""
+def _main_python_thread(text: str) -> list[list[str]]:
+    """As [function, place], innermost first. faulthandler prints the main thread last, py-spy first."""
     _, _, last_thread = text.strip().rpartition("\n\n")
-    if found := _FAULTHANDLER.findall(last_thread):
-        return [[function, f"{file}:{line}"] for file, line, function in found]
+    if found := faulthandler_frames(last_thread):
+        return [[function, f"{file}:{line}"] for function, file, line in found]
     _, _, threads = text.partition("\nThread ")
     first_thread, _, _ = threads.partition("\nThread ")
     return [[function, f"{file}:{line}"] for function, file, line in _PY_SPY.findall(first_thread)]

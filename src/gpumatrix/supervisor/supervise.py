@@ -4,30 +4,28 @@ from __future__ import annotations
 
 import fcntl
 import os
-import re
 import resource
 import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from fnmatch import fnmatchcase
 from typing import get_args
 
-from . import processes, stacks
-from .events import WITH_STACKS, Error, LauncherEnded, LogClosed, Progress, Seen, Sign, Started, Stopping, StopReason
+from . import exhibits, gdb, libraries, processes, scratch, shell, stacks
+from .events import WITH_STACKS, Error, LauncherEnded, Linked, Note, Progress, Seen, Sign, Started, Stopping, StopReason
 from .launchers import LAUNCHERS
 from .logs import Log
 from .loop import Loop, Reader
 from .protocol import STEP, UNKNOWN_MPI, Emitter, Job
 from .ranks import Ranks
+from .shared_memory import SharedMemory
+from .stalls import StallWatch
 
-# `tests | tee log` must fail when the tests do. Unlike pipefail, this lets `yes | head` pass, and changes no condition.
-_CHECK_PIPELINE = """
-set -- $? "${PIPESTATUS[@]}"; [ $1 = 0 ] || exit $1
-for status; do [ $status = 0 -o $status = 141 ] || exit $status; done"""
+FILES_FOR_EACH_RANK, OTHER_FILES = 16, 256  # that we, or the launcher, may keep open
+DEBUGGER_SECONDS = 20  # that it may outlast the launcher
 _BASH = shutil.which("bash")
 _STOP_REASONS: dict[bytes, StopReason] = {reason.encode(): reason for reason in get_args(StopReason)}
 
@@ -43,11 +41,7 @@ def supervise(job: Job) -> None:
 
 
 def scratch_folder(cleanup: ExitStack, *parents: str) -> str:
-    """Its path is short, as sockets need."""
-    parent = next((each for each in parents if os.access(each, os.W_OK)), None)
-    folder = tempfile.mkdtemp(prefix="gm-", dir=parent)
-    cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-    return folder
+    return scratch.make(cleanup, scratch.of_supervisor(os.getpid()), *parents)
 
 
 def open_lock(path: str) -> int:
@@ -64,36 +58,58 @@ class Supervisor:
         self.stop_reason: StopReason | None = None
         self.is_step = job["kind"] == STEP
         self.launcher: subprocess.Popen[bytes] | None = None  # or the program itself, where it is started directly
-        self._shown, self._next_look = "", 0.0  # for a step's progress
-        self.scratch = scratch_folder(cleanup, "/tmp", "/var/tmp", "/dev/shm")  # an image's /tmp may be root's alone
+        self._shown = ""  # of a step's output
+        self._next_look = 0.0
+        self.scratch = scratch_folder(cleanup, *scratch.PARENTS)
         self.env = self._environment(scratch_folder(cleanup, "/dev/shm", self.scratch))
         self.ranks = Ranks(job, self.scratch, self.loop, emit)
+        self.shared_memory = SharedMemory()
 
     def run(self) -> None:
         self._take_control()
         self._hold_locks()
         self.emit.start = time.monotonic()
         try:
-            if not self.stop_reason:
+            if not self.stop_reason and self._has_its_tools():
                 self._start()
                 self._follow()
         finally:
-            if not processes.end_descendants(self._reap, self._wait_come_what_may):
-                text = "a process survived SIGKILL; check the GPU driver"
-                self.emit.send(Error(event="error", errno=None, text=text, path=None))
+            self._end_processes()
         self.loop.drain(rounds=1000)
         self.ranks.announce_endings()
-        self.ranks.read_reports()
+        if self.job["lists"]:
+            self.ranks.read_list()
+        else:
+            self.ranks.read_reports()
+        self._close_logs()
+
+    def _has_its_tools(self) -> bool:
+        if self.job["debugged"] is not None and not gdb.find(self.env):
+            self.emit.send(Note(event="note", text=gdb.MISSING))
+            return False
+        return True
+
+    def _end_processes(self) -> None:
+        self.shared_memory.notice()
+        launchers = frozenset().union(*(launcher.helpers for launcher in LAUNCHERS.values()))
+        if not processes.end_descendants(self._reap, self._wait_come_what_may, launchers=launchers):
+            text = "a process survived SIGKILL; check the GPU driver"
+            self.emit.send(Error(event="error", errno=None, text=text, path=None))
+        if self.stop_reason or self.ranks.any_ended_badly:
+            self.shared_memory.remove()
+
+    def _close_logs(self) -> None:
         for rank, log in self.logs.items():
             log.close()
-            tail = "\n".join(log.last_lines(15))
-            self.emit.send(LogClosed(event="log", rank=rank, file=os.path.basename(log.path), tail=tail))
+            for event in exhibits.of_log(log, rank, self.ranks, self.env):
+                self.emit.send(event)
 
     def _take_control(self) -> None:
         processes.adopt_orphans()
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if self.job["ranks"] > 100:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        needed = OTHER_FILES + FILES_FOR_EACH_RANK * self.job["ranks"]
+        if soft < needed:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, needed), hard))
         wake_up, alarm = os.pipe()
         os.set_blocking(alarm, False)
         signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
@@ -135,12 +151,7 @@ class Supervisor:
             program, *arguments = self.job["argv"]
             no_python3 = program == "python3" and not shutil.which(program, path=self.env["PATH"])
             return [sys.executable if no_python3 else program, *arguments]
-        # A shell replaces itself with a lone command, so a death by signal is seen as one.
-        if not _BASH:
-            return ["/bin/sh", "-c", command]
-        if re.search(r"(?<!\|)\|(?!\|)", command):  # a pipeline
-            command += _CHECK_PIPELINE
-        return [_BASH, "-c", command]
+        return [_BASH, "-c", shell.for_bash(command)] if _BASH else ["/bin/sh", "-c", command]
 
     def _start(self) -> None:
         job, argv = self.job, self._program()
@@ -165,6 +176,9 @@ class Supervisor:
             os.write(theirs, os.fsencode(f"gpumatrix: cannot start: {error.filename}: {error.strerror}\n"))
             self.emit.send(LauncherEnded(event="launcher-ended", status=127))
         os.close(theirs)
+        if job["ranks"] > 1 and not self.is_step:
+            for library in libraries.mpi_of(job, self.env):
+                self.emit.send(Linked(event="linked", rank=0, library=library))
 
     def _output(self, rank: int | None) -> Reader:
         def on_seen(name: Sign, line: str) -> None:
@@ -173,26 +187,45 @@ class Supervisor:
         path = self.job["log"]
         if not self.is_step:
             path += "/launcher.log" if rank is None else f"/rank-{rank}.log"
-        self.logs[rank] = Log(path, self.job["watch"], self.job["secrets"], on_seen)
+        self.logs[rank] = Log(path, self.job["watch"], self.job["secrets"], on_seen, self.job["tallies"])
         return self.logs[rank].write
 
     def _follow(self) -> None:
         deadline = time.monotonic() + self.job["timeout"]
-        while self.launcher and self.launcher.returncode is None:
-            if time.monotonic() > deadline:
-                self.stop_reason = self.stop_reason or "timeout"
-            if self.stop_reason:
-                self._stop(self.stop_reason)
-                return
-            self._wait(min(0.25, deadline - time.monotonic()))
+        with closing(StallWatch(self.ranks, self.env)) as stalls:
+            while self._is_running() and not self.stop_reason:
+                self._wait(min(0.03 if stalls.is_looking else 0.25, deadline - time.monotonic()))
+                if not self.is_step:
+                    stalls.step()
+                self._look_around()
+                self._reap()
+                if time.monotonic() > deadline:
+                    self.stop_reason = self.stop_reason or "timeout"
+        if self.stop_reason and self._is_running():
+            self._stop(self.stop_reason)
+        self._wait_for_debugger()
+
+    def _is_running(self) -> bool:
+        return self.launcher is not None and self.launcher.returncode is None
+
+    def _look_around(self) -> None:
+        """Not at every turn of the loop, which a flood of output makes many."""
+        if time.monotonic() > self._next_look:
+            self._next_look = time.monotonic() + 0.2
+            self.shared_memory.notice()
             if self.is_step:
                 self._show_progress()
-            self._reap()
+
+    def _wait_for_debugger(self) -> None:
+        """Another rank may have ended the job while it was reading its own."""
+        pid = self.ranks.pids.get(-1 if self.job["debugged"] is None else self.job["debugged"])
+        deadline = time.monotonic() + DEBUGGER_SECONDS
+        while pid and processes.program(pid) and time.monotonic() < deadline:
+            if self.stop_reason not in (None, "died"):
+                return
+            self._wait(0.05)
 
     def _show_progress(self) -> None:
-        if time.monotonic() <= self._next_look:
-            return
-        self._next_look = time.monotonic() + 0.2
         line = "".join(self.logs[None].last_lines(1))
         if line != self._shown:
             self._shown = line
@@ -202,7 +235,7 @@ class Supervisor:
         self.loop.drain(rounds=8)
         self.ranks.announce_endings()
         self.emit.send(Stopping(event="stopping", reason=reason))
-        if self.is_step or reason not in WITH_STACKS:
+        if self.is_step or reason not in WITH_STACKS or self.job["lists"] or self.job["debugged"] is not None:
             return
         for event in stacks.take(self.ranks.processes(), self.scratch, self.job["log"], self.env):
             if self.stop_reason == "cancelled":
@@ -212,6 +245,7 @@ class Supervisor:
             else:
                 time.sleep(0.03)
                 self._wait(0)
+        self.shared_memory.notice()
         # They have told us all they can. Stopped ranks would only keep the launcher waiting.
         processes.send(processes.descendants(os.getpid()), signal.SIGKILL)
 

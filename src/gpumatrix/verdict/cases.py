@@ -1,28 +1,44 @@
-"""Merges each test's outcomes over the ranks."""
+"""Merges each test's outcomes over the ranks of one attempt."""
 
 from collections import defaultdict
 from dataclasses import replace
 
 from gpumatrix.results import Case, Failure, Outcome
-from gpumatrix.verdict.history import Ending, History, Rank
+from gpumatrix.verdict.history import History
+from gpumatrix.verdict.rank import Ending, Rank
 
-# A case fails if any rank failed it, and otherwise passes if some rank passed it.
-_PRECEDENCE: tuple[Outcome, ...] = ("failed", "passed", "unfinished", "skipped")
+# A case fails if any rank failed it, and otherwise passes if some rank passed it and none is still to run it.
+_PRECEDENCE: tuple[Outcome, ...] = ("failed", "unfinished", "passed", "skipped")
 
 Endings = dict[int | None, Ending]  # of one test, by rank; None is a JUnit file
 
 
 def merge(history: History, failures: list[Failure]) -> list[Case]:
     cases = {test: _merged(test, endings) for test, endings in _by_test(history, failures).items()}
+    for test in lacking_a_rank(history):
+        if cases[test].outcome != "failed":
+            cases[test] = replace(cases[test], outcome="unfinished", message="")
+    for (_, retried), (first, *_) in history.retried.items():
+        if retried in cases and cases[retried].outcome == "passed":
+            cases[retried] = replace(cases[retried], flaky=True, message=first["message"])
     for failure in reversed(failures):  # so that the first gives the message
         if failure.test:
             case = cases.get(failure.test) or Case(failure.test, "failed")
-            cases[failure.test] = replace(case, outcome="failed", message=failure.message)
+            cases[failure.test] = replace(case, outcome="failed", message=failure.message, flaky=None)
     return list(cases.values())
 
 
+def lacking_a_rank(history: History) -> set[str]:
+    """The tests that some rank has started, and that it or another has not ended."""
+    cut_short = [rank for rank in history.ranks if not rank.finished_tests or rank.stopped_early]
+    if not cut_short:
+        return set()
+    started = {test for rank in history.ranks for test in (*rank.endings, *rank.running)}
+    return {test for test in started if any(rank.owes(test) for rank in cut_short)}
+
+
 def _by_test(history: History, failures: list[Failure]) -> dict[str, Endings]:
-    failed = {(failure.rank, failure.test) for failure in failures}
+    failed = {(failure.rank if history.launch.has_launcher else 0, failure.test) for failure in failures}
     by_test: dict[str, Endings] = defaultdict(dict)
     for number, rank in [*enumerate(history.ranks), (None, history.files)]:
         for test, ending in _endings(history, rank).items():

@@ -6,9 +6,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpumatrix.frameworks.base import Exit
+from gpumatrix.frameworks.inner_ranks import blamed_in
 from gpumatrix.results import Failure
 from gpumatrix.supervisor.events import Sign
-from gpumatrix.verdict.history import History, Rank, Sighting
+from gpumatrix.verdict.history import History, Sighting
+from gpumatrix.verdict.rank import Rank
 
 LAUNCHER = None  # in place of a rank, for the launcher's own log
 # No rank answers the loss of a peer with one of these.
@@ -53,7 +55,7 @@ def _deaths(history: History) -> list[_Death]:
 
 
 def _abort(history: History, deaths: list[_Death]) -> Found | None:
-    for sighting in history.seen["abort"]:
+    for sighting in history.seen["abort"] if history.launch.has_launcher or history.framework.streams else ():
         number = rank_named(history, "abort", sighting)
         if number is None or sighting.rank not in (None, number):
             continue
@@ -62,7 +64,8 @@ def _abort(history: History, deaths: list[_Death]) -> Found | None:
         if crashed_before or _is_only_quoted(sighting, rank):
             continue
         order = min([sighting.order, *(death.order for death in deaths)])
-        return Found(order, Failure("exit", _with_moment(history.started_by.aborted, history, rank), number, rank.test))
+        message = _with_moment(history.started_by.aborted, history, rank)
+        return Found(order, Failure("exit", message, number if history.launch.has_launcher else None, rank.test))
     return None
 
 
@@ -115,7 +118,10 @@ def _killed_rank(history: History) -> int | None:
 
 def _describe(history: History, death: _Death) -> Failure:
     rank, log = history.ranks[death.rank], history.logs.get(death.rank)
+    who: int | None
     who, status = history.framework.true_exit(Exit(death.rank, death.status), log["tail"] if log else "")
+    if not history.launch.has_launcher:
+        who, status = _inner_exit(history, status)
     if status is None:
         status = -signal.SIGKILL.value
     if status < 0:
@@ -125,9 +131,22 @@ def _describe(history: History, death: _Death) -> Failure:
     return Failure("exit", message, who, rank.test, exit_status=status)
 
 
+def _inner_exit(history: History, status: int | None) -> tuple[int | None, int | None]:
+    """A command may pass on the end of a rank that it has started itself."""
+    if history.framework.streams:
+        return None, status
+    lines = [each.line for sign in ("signal", "abort") for each in history.seen[sign]]
+    blamed = blamed_in("\n".join([*lines, *(log["tail"] for log in history.logs.values())]), history.started_by)
+    if blamed is None:
+        return None, status
+    return blamed.rank, status if blamed.status is None else blamed.status
+
+
 def _with_moment(what: str, history: History, rank: Rank) -> str:
     if not history.framework.streams:
         return what
+    if rank.setting_up:
+        return f"{what} in the set-up of a suite"
     if rank.running:
         return f"{what} in the middle of the test"
     if rank.tests_ended:

@@ -1,35 +1,26 @@
 """Folds a supervisor's events into what each rank did, and says when waiting longer is pointless."""
 
-import sys
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from posixpath import basename
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpumatrix import _released
 from gpumatrix.matrix import Launch
-from gpumatrix.results import Outcome
+from gpumatrix.results import Failure
 from gpumatrix.supervisor import events, launchers
-from gpumatrix.supervisor.events import Event, Sign, StopReason
+from gpumatrix.supervisor.events import Event, Sign, StopReason, Tally
 from gpumatrix.supervisor.launchers import Launcher
+from gpumatrix.verdict.rank import DONE, Rank
 from gpumatrix.verdict.stream import Stream
 
 STRANDED_SECONDS = 10
-AFTER_DEATH_SECONDS = 2
-
-_DONE = ("done", None)
-_SEVERITY = ["skipped", "passed", "failed"]
+AFTER_DEATH_SECONDS = 2  # for the other ranks to reach the same test
+LAST_WORDS_SECONDS = 0.3  # once they have: a rank that exits may only be answering another's crash
 
 if not TYPE_CHECKING:
     __getattr__ = _released.moved_names(__name__)
 
-
-class Ending(NamedTuple):
-    """How one test ended on one rank."""
-
-    outcome: Outcome
-    seconds: float = 0
-    message: str = ""
-    properties: dict[str, str] | None = None
+Where = tuple[int, str | None]  # a rank and a test
 
 
 class Sighting(NamedTuple):
@@ -41,48 +32,6 @@ class Sighting(NamedTuple):
     test: str | None  # the one that most ranks were in
 
 
-@dataclass
-class Rank:
-    started: bool = False
-    tests_started: bool = False
-    tests_ended: bool = False
-    collected: int = 0
-    running: dict[str, None] = field(default_factory=dict)  # several where it has workers
-    last_test: str | None = None
-    endings: dict[str, Ending] = field(default_factory=dict)  # by the stream
-    reported: dict[str, Ending] = field(default_factory=dict)  # by the XML report
-    report_error: str | None = "wrote no report"
-    ended: events.RankEnded | None = None
-    taken_down: bool = False  # by us or by the launcher
-
-    @property
-    def test(self) -> str | None:
-        return next(iter(self.running), None)
-
-    @property
-    def status(self) -> int | None:
-        """None while it runs, and where it vanished."""
-        return self.ended["status"] if self.ended else None
-
-    @property
-    def ended_by_itself(self) -> bool:
-        return self.ended is not None and not self.taken_down
-
-    @property
-    def finished_tests(self) -> bool:
-        return self.tests_ended and not self.running
-
-    @property
-    def done(self) -> bool:
-        return self.ended is not None or self.finished_tests
-
-    @property
-    def place(self) -> tuple[str, str | None]:
-        if self.done:
-            return _DONE
-        return ("in", self.test) if self.running else ("after", self.last_test)
-
-
 class Patience(NamedTuple):
     """Stop the launch for this reason once no rank has made progress for so long."""
 
@@ -91,16 +40,26 @@ class Patience(NamedTuple):
 
 
 class History:
+    """Of one attempt."""
+
     def __init__(self, launch: Launch, started_by: Launcher = launchers.DEFAULT) -> None:
         self.launch, self.framework, self.started_by = launch, launch.framework, started_by
         self.ranks = [Rank() for _ in range(launch.ranks if launch.has_launcher else 1)]
         self.files = Rank(report_error=None)  # the launch's JUnit files, which belong to no rank
-        self.problems: dict[tuple[int, str | None], list[events.Problem]] = {}  # by rank and test
+        self.problems: dict[Where, list[events.Problem]] = {}
+        self.repeated: set[Where] = set()  # those with a problem in an earlier round of the same test
+        self.retried: dict[Where, list[events.Problem]] = {}  # after which the framework ran the test again
         self.seen: dict[Sign, list[Sighting]] = defaultdict(list)
+        self.counts: Counter[Tally] = Counter()
         self.stacks: list[events.Stack] = []
+        self.worker_traces: list[events.Trace] = []
+        self.whereabouts: list[events.Whereabouts] = []
         self.logs: dict[int | None, events.LogClosed] = {}  # by rank; None is the launcher's
         self.notes: list[str] = []
         self.errors: list[events.Error] = []
+        self.wanted_reports: dict[str, None] = {}  # paths
+        self.foreign_library: str | None = None  # with which the ranks cannot have formed one job
+        self.deadlocked = False
         self.stopped: events.Stopping | None = None
         self.launcher: events.LauncherEnded | None = None
         self.seconds = 0.0
@@ -135,22 +94,22 @@ class History:
         match event["event"]:
             case "case" | "report":
                 self._take_report(event)
-            case "stack" | "log" | "note" | "error":
+            case "stack" | "trace" | "excerpt" | "log" | "note" | "error" | "linked" | "report-wanted":
                 self._keep(event)
             case "stopping":
                 self.stopped = event
+            case "tests-listed":
+                self.ranks[event["rank"]].follow(event)
             case _ if self.stopped:
                 pass  # what follows is our own doing
-            case "launcher-ended":
-                self.launcher = event
-            case "seen":
-                sighting = Sighting(event["line"], event["rank"], event["order"], self.current_test())
-                self.seen[event["name"]].append(sighting)
-                return event["name"] in ("signal", "worker-signal")
+            case "launcher-ended" | "seen" | "whereabouts" | "deadlocked":
+                return self._follow_job(event)
             case "rank-started" | "rank-taken-down" | "rank-ended":
                 self._follow_process(self.ranks[event["rank"]], event)
                 return True
-            case "tests-started" | "test-started" | "problem" | "acquitted" | "test-ended" | "tests-ended":
+            case "started" | "progress" | "end":
+                pass
+            case _:
                 self._follow_tests(self.ranks[event["rank"]], event)
                 return True
         return False
@@ -159,22 +118,46 @@ class History:
         number = event.get("rank")
         rank = self.files if number is None else self.ranks[number]
         if event["event"] == "case":
-            _record(rank.reported, event)
+            rank.take_case(event)
         elif rank is self.files:  # there may be several
             rank.report_error = rank.report_error or event["error"]
         else:
-            rank.report_error = event["error"]
+            rank.report_error, rank.lacks_report = event["error"], event.get("missing", False)
 
-    def _keep(self, event: events.Stack | events.LogClosed | events.Note | events.Error) -> None:
+    def _keep(self, event: events.Exhibit) -> None:
         match event["event"]:
             case "stack":
                 self.stacks.append(event)
+            case "trace":
+                number = event["rank"]
+                (self.worker_traces if number is None else self.ranks[number].traces).append(event)
+            case "excerpt":
+                self.ranks[event["rank"]].outputs[event["test"]] = event["text"]
             case "log":
                 self.logs[event["rank"]] = event
+                self.counts.update(event.get("counts", {}))
             case "note":
                 self.notes.append(event["text"])
             case "error":
                 self.errors.append(event)
+            case "linked" if len(self.ranks) > 1 and not self.started_by.library.match(basename(event["library"])):
+                self.foreign_library = event["library"]
+            case "report-wanted":
+                self.wanted_reports[event["path"]] = None
+
+    def _follow_job(self, event: events.LauncherEnded | events.Seen | events.Whereabouts | events.Deadlocked) -> bool:
+        match event["event"]:
+            case "launcher-ended":
+                self.launcher = event
+            case "seen":
+                sighting = Sighting(event["line"], event["rank"], event["order"], self.current_test())
+                self.seen[event["name"]].append(sighting)
+                return event["name"] in ("signal", "worker-signal")
+            case "whereabouts":
+                self.whereabouts.append(event)
+            case "deadlocked":
+                self.deadlocked = True
+        return False
 
     def _follow_process(self, rank: Rank, event: events.ProcessEvent) -> None:
         match event["event"]:
@@ -187,29 +170,40 @@ class History:
                 rank.taken_down |= self.launcher is not None and event["status"] is None
 
     def _follow_tests(self, rank: Rank, event: events.TestEvent) -> None:
+        self.deadlocked = False
         match event["event"]:
-            case "tests-started":
-                rank.tests_started, rank.tests_ended = True, False
-            case "test-started":
-                rank.running[event["test"]] = None
+            case "test-started" if (event["rank"], event["test"]) in self.problems:
+                self.repeated.add((event["rank"], event["test"]))
             case "problem" if not rank.taken_down:
-                self.problems.setdefault((event["rank"], event["test"]), []).append(event)
-            case "acquitted":
+                kept = self.retried if event.get("retried") else self.problems
+                kept.setdefault((event["rank"], event["test"]), []).append(event)
+            case "acquitted" if (event["rank"], event["test"]) not in self.repeated:
                 test = event["test"]
                 self.problems.pop((event["rank"], test), None)
                 if test and test in rank.endings:
                     rank.endings[test] = rank.endings[test]._replace(outcome="skipped")
-            case "test-ended":
-                rank.running.pop(event["test"], None)
-                rank.last_test = event["test"]
-                _record(rank.endings, event)
-            case "tests-ended":
-                rank.tests_ended, rank.collected = True, event.get("collected", 0)
+        rank.follow(event)
 
     def current_test(self) -> str | None:
         """The test that most ranks are in."""
         tests = [rank.test for rank in self.ranks if rank.test]
         return max(dict.fromkeys(tests), key=tests.count, default=None)
+
+    def hindmost(self) -> Rank | None:
+        """Of the ranks that are not done. Where a launch hangs, the others wait for it in later tests."""
+        return min((rank for rank in self.ranks if not rank.done), key=lambda rank: rank.distance, default=None)
+
+    def rank_of(self, failure: Failure) -> Rank | None:
+        """Ours. Without a launcher there is one, and a failure's `rank` is among those that the program started."""
+        if not self.launch.has_launcher:
+            return self.ranks[0]
+        return self.ranks[failure.rank] if failure.rank is not None and failure.rank < len(self.ranks) else None
+
+    def output_of(self, failure: Failure) -> str | None:
+        """What its test has printed, where that can be told from the rest."""
+        rank = self.rank_of(failure)
+        holder = rank if rank and failure.test in rank.outputs else self.files
+        return holder.outputs.get(failure.test or "")
 
     def died(self, rank: Rank) -> bool:
         """It ended by itself, with its work undone."""
@@ -230,15 +224,30 @@ class History:
         return next((each for each in suspicions if each.test in self.ranks[0].running), None)
 
     def patience(self) -> Patience | None:
-        if any(self.died(rank) for rank in self.ranks):
-            return Patience("died", AFTER_DEATH_SECONDS)
+        """The shortest that applies."""
+        if self.foreign_library:
+            return Patience("mismatch", 0)
+        if self.deadlocked:
+            return Patience("deadlock", 0)
+        reasons = [self._after_death(), self._for_stranded_ranks()]
+        if self.launch.test_timeout and self.framework.streams:
+            reasons.append(Patience("test-timeout", self.launch.test_timeout))
+        return min(filter(None, reasons), key=lambda each: each.seconds, default=None)
+
+    def _after_death(self) -> Patience | None:
+        if dead := [rank for rank in self.ranks if self.died(rank) or _was_killed(rank)]:
+            hindmost = self.hindmost()
+            if not self.framework.streams or (hindmost and hindmost.distance < dead[0].distance):
+                return Patience("died", AFTER_DEATH_SECONDS)
+            return Patience("died", 0 if any(map(_was_killed, dead)) else LAST_WORDS_SECONDS)
         if crash := self.worker_crash():
             return Patience("died", AFTER_DEATH_SECONDS if crash.rank is None else STRANDED_SECONDS)
-        places = {rank.place for rank in self.ranks}
-        together = len(places) == 1 and places != {_DONE}
-        if not together and self._any_has_failed():
-            return Patience("stranded", STRANDED_SECONDS)
         return None
+
+    def _for_stranded_ranks(self) -> Patience | None:
+        places = {rank.place for rank in self.ranks}
+        together = len(places) == 1 and places != {DONE}
+        return Patience("stranded", STRANDED_SECONDS) if not together and self._any_has_failed() else None
 
     def _any_has_failed(self) -> bool:
         return any(self._matters(test) for _, test in self.problems) or any(map(self._ended_badly, self.ranks))
@@ -256,10 +265,5 @@ class History:
         return rank.status != 0 and not failed_tests
 
 
-def _record(endings: dict[str, Ending], event: events.TestEnded | events.CaseReported) -> None:
-    """A test that is repeated keeps its worst outcome."""
-    test = sys.intern(event["test"])  # one copy of the name, however many ranks report it
-    ending = Ending(event["outcome"], float(event["seconds"]), str(event["message"]), event.get("properties") or None)
-    before = endings.get(test, ending)
-    if _SEVERITY.index(ending.outcome) >= _SEVERITY.index(before.outcome):
-        endings[test] = ending
+def _was_killed(rank: Rank) -> bool:
+    return rank.ended_by_itself and (rank.status or 0) < 0

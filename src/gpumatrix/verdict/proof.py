@@ -1,5 +1,6 @@
 """Green means it ran: what a launch without failures must still show."""
 
+from gpumatrix.errors import plural
 from gpumatrix.frameworks import globs
 from gpumatrix.matrix import Launch
 from gpumatrix.results import Case, Failure
@@ -9,13 +10,22 @@ from gpumatrix.verdict.history import History
 def said_it_ran_nothing(history: History) -> Failure | None:
     """Test runners say so when they find no test, and most then exit with 0."""
     sighting = next(iter(history.seen["no-tests"]), None)
-    if sighting is None or history.seen["some-tests"] or history.files.reported:
+    ran_some = history.seen["some-tests"] or history.counts["tests"] > history.counts["skipped-tests"]
+    if sighting is None or ran_some or history.files.reported:
         return None
-    return Failure("nothing-ran", f"the command ran no test: {sighting.line.strip()}")
+    return Failure("nothing-ran", f"the command ran no test: {' '.join(sighting.line.split())}")
 
 
-def nothing_ran(history: History, cases: list[Case]) -> Failure | None:
-    launch = history.launch
+def left_in_the_middle(history: History) -> Failure | None:
+    """Test runners also say when they begin, and sum up at their end."""
+    if history.counts["runs-begun"] <= history.counts["runs-ended"]:
+        return None
+    return Failure("exit", "a test program of the command ended in the middle of its tests, without a summary")
+
+
+def nothing_ran(histories: list[History], cases: list[Case]) -> Failure | None:
+    """`histories` are those of the attempts that ran tests."""
+    history, launch = histories[0], histories[0].launch
     if history.files.report_error:
         return Failure("nothing-ran", f"the command {history.files.report_error}")
     if not _any_ran(cases):
@@ -23,16 +33,19 @@ def nothing_ran(history: History, cases: list[Case]) -> Failure | None:
     for pattern in launch.must_pass:
         if why := _why_not_passed(launch, pattern, cases):
             return Failure("nothing-ran", f"must-pass {pattern!r} matches no case that passed: {why}")
-    if launch.expect and not history.seen["expect"]:
+    if launch.expect and not any(each.seen["expect"] for each in histories):
         return Failure("nothing-ran", f"nothing that it printed matches expect = {launch.expect!r}")
+    if unfinished := [case for case in cases if case.outcome == "unfinished"]:
+        return Failure("exit", f"{plural(len(unfinished), 'test')} got no result, such as {unfinished[0].name}")
     return None
 
 
-def wrong_transport(history: History) -> Failure | None:
-    if forbidden := next(iter(history.seen["forbid"]), None):
+def wrong_transport(histories: list[History]) -> Failure | None:
+    evidence = histories[0].launch.evidence
+    if forbidden := next((sighting for each in histories for sighting in each.seen["forbid"]), None):
         return Failure("transport", f"printed what the transport forbids: {forbidden.line.strip()}", forbidden.rank)
-    if history.launch.evidence and not history.seen["evidence"]:
-        return Failure("transport", f"no rank printed the transport's evidence {history.launch.evidence!r}")
+    if evidence and not any(each.seen["evidence"] for each in histories):
+        return Failure("transport", f"no rank printed the transport's evidence {evidence!r}")
     return None
 
 
@@ -43,6 +56,8 @@ def _any_ran(cases: list[Case]) -> bool:
 def _why_no_case(history: History) -> str:
     if history.framework.streams and not any(rank.tests_started for rank in history.ranks):
         return "the program ended before its tests; check `args`"
+    if any(rank.listed for rank in history.ranks) or history.ranks[0].reported:
+        return "the program ran none of the tests that it selects; check `args`"
     if history.launch.filter:
         return f"filter {history.launch.filter!r} selects no test"
     return "the program selects no test"
@@ -62,6 +77,7 @@ def _is_waived(launch: Launch, name: str) -> bool:
 
 
 def _skips(cases: list[Case]) -> str:
+    cases = [case for case in cases if case.outcome != "unfinished"]
     if not cases:
         return ""
     reasons = list(dict.fromkeys(case.message or "no reason given" for case in cases))

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.results import StackGroup
-from gpumatrix.supervisor.events import WITH_STACKS, Stack
+from gpumatrix.supervisor.events import WITH_STACKS, Stack, Whereabouts
 from gpumatrix.supervisor.launchers import Launcher
 from gpumatrix.verdict.history import History
 
 MOST_FRAMES = 8
+LONGEST_REMARK = 200
 
 _GPU_OR_NETWORK_CALL = re.compile(r"nccl[A-Z]\w+|cuda[A-Z]\w+|cu[A-Z]\w+|ucp_\w+")
 _POLLING_CALL = re.compile(r"ucp_worker_progress|Query$")
@@ -38,13 +39,15 @@ class _Frame(NamedTuple):
 class _Likeness(NamedTuple):
     """Processes that share this are shown as one."""
 
-    is_worker: bool
+    who: str
     words: str
     callers: tuple[str, ...]
 
 
 class _Process(NamedTuple):
-    rank: int | None  # None: a spawned worker
+    rank: int | None  # ours; None: a spawned worker
+    number: int | None  # by which people know it
+    title: str = "workers"  # where it has none
     place: str = ""  # in words
     frames: tuple[str, ...] = ()
     file: str | None = None
@@ -62,30 +65,69 @@ def group(history: History, test: str | None) -> list[StackGroup]:
     """`test` is the one in which the launch failed. The largest group comes first."""
     if history.stop_reason not in WITH_STACKS:
         return []
+    return _groups(history, history.stacks, test)
+
+
+def describe(history: History, seen: Whereabouts) -> str:
+    """Where the ranks of a running launch are."""
+    hindmost = history.hindmost()
+    test = hindmost.test if hindmost else None
+    places = "; ".join(each.summary for each in _groups(history, seen["stacks"], test))
+    return f"no progress for {seen['quiet']:.0f} s{f' in {test}' if test else ''}, and still waiting: {places}"
+
+
+def _groups(history: History, stacks: list[Stack], test: str | None) -> list[StackGroup]:
     alike: dict[_Likeness, list[_Process]] = {}
-    for process in _processes(history):
+    for process in _processes(history, stacks):
         words = ", ".join(filter(None, (_progress(history, process, test), process.place)))
         callers = process.frames[1:]  # the innermost frame's line differs by the moment
-        alike.setdefault(_Likeness(process.rank is None, words, callers), []).append(process)
-    groups = [_as_group(likeness.words, processes) for likeness, processes in alike.items()]
+        who = process.title if process.number is None else "ranks"
+        alike.setdefault(_Likeness(who, words, callers), []).append(process)
+    groups = [
+        _as_group(likeness.words + _remark(history, processes, test), processes)
+        for likeness, processes in alike.items()
+    ]
     return sorted(groups, key=lambda each: (-len(each.ranks), each.ranks))
 
 
-def _processes(history: History) -> Iterator[_Process]:
+def _processes(history: History, stacks: list[Stack]) -> Iterator[_Process]:
     """Also one for each rank that gave no stack."""
-    for stack in history.stacks:
+    has_launcher = history.launch.has_launcher
+    for stack in stacks:
         call, own = _call_and_frames(stack, history.started_by)
-        frames = tuple(map(str, own[:MOST_FRAMES]))
-        yield _Process(stack["rank"], _in_words(call, own, history.started_by), frames, stack["file"])
-    with_stack = {stack["rank"] for stack in history.stacks}
-    yield from (_Process(number) for number in range(len(history.ranks)) if number not in with_stack)
+        place, frames = _in_words(call, own, history.started_by), tuple(map(str, own[:MOST_FRAMES]))
+        if has_launcher:
+            yield _Process(stack["rank"], stack["rank"], "workers", place, frames, stack["file"])
+        elif stack.get("is_child") or stack["rank"] is None:
+            yield _Process(None, stack.get("inner_rank"), "workers", place, frames, stack["file"])
+        else:
+            yield _Process(0, None, "the program", place, frames, stack["file"])
+    with_stack = {stack["rank"] for stack in stacks}
+    for number in range(len(history.ranks)):
+        if number not in with_stack:
+            yield _Process(number, number if has_launcher else None, "the program")
 
 
 def _as_group(words: str, processes: list[_Process]) -> StackGroup:
-    ranks = sorted({process.rank for process in processes if process.rank is not None})
-    who = name_ranks(ranks) if ranks else "workers"
+    ranks = sorted({process.number for process in processes if process.number is not None})
+    who = name_ranks(ranks) if ranks else processes[0].title
     files = [process.file for process in processes if process.file]
     return StackGroup(ranks, f"{who} {words}", list(processes[0].frames), files)
+
+
+def _remark(history: History, processes: list[_Process], test: str | None) -> str:
+    """A rank's failure or skip in that test, which is often why the others wait."""
+    for number in (process.rank for process in processes if process.rank is not None):
+        skipping = history.ranks[number].skipping
+        if problems := history.problems.get((number, test)) or history.retried.get((number, test)):
+            what, message = "failed", problems[0]["message"]
+        elif skipping and skipping["test"] == test:
+            what, message = "skipped", skipping["message"]
+        else:
+            continue
+        who = "it" if len(processes) == 1 else f"rank {number}"
+        return f"; {who} had {what}: {' '.join(message.split())[:LONGEST_REMARK]}".removesuffix(": ")
+    return ""
 
 
 def _progress(history: History, process: _Process, test: str | None) -> str:
@@ -117,11 +159,11 @@ def _in_native_stack(stack: list[list[str]], launcher: Launcher) -> tuple[str | 
     call: str | None = None
     own: list[_Frame] = []
     for function, place in stack:  # outwards, so the outermost call counts
-        name = _plain(function)
+        name = plain_name(function)
         found = name if _GPU_OR_NETWORK_CALL.fullmatch(name) else launcher.call_of(name)
         if found:
             call, own = found, []
-        elif not _SYSTEM_FUNCTION.match(name):
+        elif not is_system_function(name):
             own.append(_Frame(name, place))
     return call, own
 
@@ -147,7 +189,12 @@ def _in_words(call: str | None, own: list[_Frame], launcher: Launcher) -> str:
     return f"in {caller.function} ({file})" if file else f"in {caller.function}"
 
 
-def _plain(function: str) -> str:
+def is_system_function(name: str) -> bool:
+    """Of the compiler, the standard library or a test framework."""
+    return bool(_SYSTEM_FUNCTION.match(name))
+
+
+def plain_name(function: str) -> str:
     """Without template arguments and parameters, which can fill a screen."""
     function = function.replace("(anonymous namespace)::", "")
     while (shorter := re.sub(r"<[^<>]*>|\([^()]*\)", "", function)) != function:

@@ -6,40 +6,42 @@ from typing import NamedTuple
 from gpumatrix.frameworks import globs
 from gpumatrix.manifest.tables import Waiver
 from gpumatrix.matrix import Launch
-from gpumatrix.results import Case, Failure
-from gpumatrix.verdict.history import History
+from gpumatrix.results import Case
+from gpumatrix.verdict.ledger import Ledger
 
 
 class Waived(NamedTuple):
     cases: list[Case]
-    failures: list[Failure]  # those that no waiver expects
+    expected: set[str]  # the tests that have failed as a waiver expects
     notes: list[str]
 
 
-def waive_tests(history: History, cases: list[Case], failures: list[Failure]) -> Waived:
-    launch = history.launch
+def waive_tests(ledger: Ledger, cases: list[Case]) -> Waived:
+    launch = ledger.launch
     cases = [*cases, *_stand_ins(launch)]
     notes = _notes_on_skips(launch, cases)
-    expectable = _expectable(history, cases, failures)
+    inexcusable = _inexcusable(ledger, cases)
     judged = []
-    expected: set[str | None] = set()
+    expected: set[str] = set()
     for case in cases:
         waiver = launch.expects_to_fail(case.name)
         if waiver and case.outcome == "passed":
             notes.append(f"{case.name} passed, but a waiver expects it to fail: {waiver.reason}")
-        elif waiver and case.outcome == "failed" and case.name in expectable:
+        elif waiver and case.outcome == "failed" and case.name not in inexcusable:
             notes.append(f"{case.name} failed, as a waiver expects: {waiver.reason}")
             expected.add(case.name)
             case = as_expected(case, waiver)
         judged.append(case)
-    return Waived(judged, [failure for failure in failures if failure.test not in expected], notes)
+    return Waived(judged, expected, notes)
 
 
-def _expectable(history: History, cases: list[Case], failures: list[Failure]) -> set[str]:
-    """Only an assertion can be expected: a crash or a hang loses other tests."""
-    if history.stopped:
-        return set()
-    return {case.name for case in cases} - {failure.test for failure in failures if failure.cause != "assertion"}
+def _inexcusable(ledger: Ledger, cases: list[Case]) -> set[str | None]:
+    """Only an assertion can be expected, and only if it has cost no other test its result."""
+    accounts = ledger.accounts.values()
+    tests = {failure.test for each in accounts for failure in each.failures if failure.cause != "assertion"}
+    if any(case.outcome == "unfinished" for case in cases):
+        tests.update(test for each in accounts for test in each.guilty)
+    return tests
 
 
 def as_expected(case: Case, waiver: Waiver) -> Case:

@@ -44,5 +44,8 @@ def options_from(arguments: Namespace) -> Options:
         image=arguments.image,
         project_arguments=project_arguments(project_choice(arguments)),
         by_nox="GPUMATRIX_BY_NOX" in os.environ,
+        test_timeout=arguments.test_timeout,
+        resume=not arguments.no_resume,
+        diagnose=not arguments.no_diagnose,
     )
     return replace(options, seed=arguments.seed) if arguments.seed else options

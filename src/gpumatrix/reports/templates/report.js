@@ -1,11 +1,3 @@
-// Only the browser knows where the results lie now.
-if (location.protocol === "file:") {
-  for (const span of document.querySelectorAll("[data-folder]")) {
-    const path = decodeURIComponent(new URL(span.dataset.folder, location.href).pathname).slice(0, -1);
-    span.textContent = /^[\w.\/+-]+$/.test(path) ? path : `'${path.replaceAll("'", "'\\''")}'`;
-  }
-}
-
 function reveal(hash) {
   const target = document.getElementById(hash.slice(1));
   for (let each = target; each; each = each.parentElement) if (each.localName === "details") each.open = true;

@@ -23,9 +23,14 @@ class Launcher(ABC):
     job_variables: tuple[str, ...] = ()  # globs: the identity of a job, with which it would refuse to start another
     helpers: frozenset[str] = frozenset()  # its own programs, whose stacks say nothing
 
+    # Its library
+    library: re.Pattern[str]  # the file name of the MPI library that it can start
+    own_libraries: re.Pattern[str]  # the file names of all whose threads only serve MPI
+
     # Its messages. The patterns for "abort" and "unfinalized" have a group `rank`.
     watched: Watch
     killed: re.Pattern[str]  # finds, in a "signal" line, the `rank` that died of SIGKILL
+    blames: tuple[re.Pattern[str], ...]  # each finds the `rank` that ended a job, and perhaps its `signal`
     remedies: Mapping[str, str]  # by regular expression
 
     # What is the same in every MPI
@@ -34,6 +39,13 @@ class Launcher(ABC):
     peer_lost = re.compile(r"MPI_ERR_PROC_")
     call = re.compile(r"P?(?P<name>MPI_[A-Z]\w+)")
     polling_call = re.compile(r"MPI_(Test|Iprobe|Improbe|Request_get)")
+    # Those that return only when another rank acts. Not MPI_Init, in which a busy host may keep every rank for long.
+    blocking_call = re.compile(
+        r"MPI_(Recv|Mrecv|S?[Ss]end|Sendrecv(_replace)?|Wait(all|any|some)?|M?[Pp]robe|Barrier|Bcast|Finalize"
+        r"|(All)?[Rr]educe|Reduce_scatter(_block)?|(Ex)?[Ss]can|(All)?[Gg]atherv?|Scatterv?|Alltoall[vw]?|Neighbor_\w+"
+        r"|Comm_(dup|split|create)\w*|(Cart|Graph|Intercomm)_create|Win_(create|allocate|fence|free|wait)\w*)"
+    )
+    last_call = "MPI_Finalize"
 
     @abstractmethod
     def inspect(self) -> Mpi:
@@ -46,6 +58,15 @@ class Launcher(ABC):
     @abstractmethod
     def command(self, job: Job, program: list[str]) -> list[str]:
         """Starts the program on each of the job's ranks."""
+
+    def rank_settings(self, job: Job, env: Mapping[str, str], scratch: str) -> dict[str, str]:
+        """The variables with which a rank can start a job of its own, as it could outside this one."""
+        return {}
+
+    def rank_of(self, env: Mapping[str, str]) -> int | None:
+        """Of a process with these variables, if this launcher started it as a rank."""
+        number = env.get(self.rank_variable, "")
+        return int(number) if number.isdigit() else None
 
     def call_of(self, function: str) -> str | None:
         """The call of the library that this function in a stack stands for."""

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
+from typing import Mapping
 
 from ..protocol import Job, Mpi, Watch
 from . import openmpi_settings
@@ -27,6 +29,20 @@ _REMEDIES = {
     ),
     r"Read -1, expected": "Single-copy transfers were denied: allow ptrace, or set OMPI_MCA_smsc=^cma.",
 }
+_BLAMES = (
+    r"process rank (?P<rank>\d+) with PID \d+ on\s+node \S+\s+exited on\s+signal (?P<signal>\d+)",
+    WATCHED["abort"][0],
+    r"Process name: \[\[?[^\]\s]*\]?,(?P<rank>\d+)\]\s+Exit code",
+    r"due to process rank (?P<rank>\d+) with PID",
+)
+# Version 4 refuses to start a job while it sees the variables of another.
+_FRESH_MPIRUN = """#!/bin/sh
+job='OMPI_(COMM_WORLD_|UNIVERSE_|APP_CTX_|NUM_APP_|FIRST_|FILE_|MCA_(orte_|ess|pmix|initial_|shmem_RUNTIME))|PMIX_'
+for name in $(env | grep -E "^($job)" | cut -d= -f1); do
+  case " {given} " in *" $name "*) ;; *) unset "$name" ;; esac
+done
+exec {program} "$@"
+"""
 # These calls end in a jump, so they are not in the stack under their own names.
 _TAIL_CALLED = {"ompi_mpi_finalize": "MPI_Finalize", "ompi_mpi_init": "MPI_Init"}
 
@@ -41,7 +57,10 @@ class OpenMpi(Launcher):
     helpers = frozenset({"mpirun", "mpiexec", "orterun", "orted", "prte", "prted", "prterun"})
     watched = WATCHED
     killed = re.compile(r"process rank (?P<rank>\d+) .*exited on\s+signal 9\b")
+    blames = tuple(map(re.compile, _BLAMES))
     remedies = _REMEDIES
+    library = re.compile(r"libmpi\.so\.[2-9]0\b")
+    own_libraries = re.compile(r"(lib(mpi|open-pal|open-rte|pmix|event\w*|uc[mpstc]\w*|fabric|mca_\w+)|mca_\w+)[.-]")
 
     def inspect(self) -> Mpi:
         mpirun = shutil.which(self.program)
@@ -64,6 +83,20 @@ class OpenMpi(Launcher):
     def command(self, job: Job, program: list[str]) -> list[str]:
         variables = {**job["mpi"]["variables"], **job["env"]}
         return openmpi_settings.command(job["ranks"], job["mpirun_args"], program, variables)
+
+    def rank_settings(self, job: Job, env: Mapping[str, str], scratch: str) -> dict[str, str]:
+        if not job["mpi_version"].startswith(("3.", "4.")):  # version 5 only keeps its own settings from the ranks
+            return {name: value for name, value in env.items() if name.startswith("PRTE_MCA_")}
+        given = " ".join(name for name in env if re.fullmatch(r"(OMPI|PMIX)_\w+", name))
+        os.mkdir(f"{scratch}/bin")
+        for name in ("mpirun", "mpiexec"):
+            if program := shutil.which(name, path=env["PATH"]):
+                with open(os.open(f"{scratch}/bin/{name}", os.O_WRONLY | os.O_CREAT, 0o700), "w") as file:
+                    file.write(_FRESH_MPIRUN.format(given=given, program=shlex.quote(program)))
+        return {"PATH": f"{scratch}/bin{os.pathsep}{env['PATH']}"}
+
+    def rank_of(self, env: Mapping[str, str]) -> int | None:
+        return None if "OMPI_PARENT_PORT" in env else super().rank_of(env)  # a spawned worker
 
     def call_of(self, function: str) -> str | None:
         return _TAIL_CALLED.get(function) or super().call_of(function)

@@ -1,6 +1,6 @@
-"""A pytest plugin that tells the supervisor of each test and failure as it happens.
+"""A pytest plugin that fits a rank into its launch, and connects it to the supervisor.
 
-It lies alone in its folder, because that folder goes on the ranks' PYTHONPATH.
+Its folder goes on the ranks' PYTHONPATH, so every module there has our name in its own.
 """
 
 from __future__ import annotations
@@ -11,15 +11,17 @@ import faulthandler
 import json
 import os
 import re
-import signal
 import socket
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Generator
 
 import pytest
 
 if TYPE_CHECKING:
-    from gpumatrix.supervisor.events import Problem, TestEnded, TestEvent
+    from gpumatrix.supervisor.events import RankEvent
+    from gpumatrix.supervisor.plugin import gpumatrix_ports, gpumatrix_reporter
+else:
+    import gpumatrix_ports
+    import gpumatrix_reporter
 
 SETTINGS = json.loads(os.environ["GPUMATRIX_PYTEST"])
 WORKER = os.environ.get("PYTEST_XDIST_WORKER")
@@ -50,127 +52,52 @@ if WORKER and os.environ.get("CUDA_VISIBLE_DEVICES"):
     # Before anything loads CUDA, or every worker would take the first GPU.
     _devices = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
     os.environ["CUDA_VISIBLE_DEVICES"] = _devices[int(WORKER[2:]) % len(_devices)]
+if WORKER and not SETTINGS["own_port"]:
+    os.environ["MASTER_PORT"] = str(gpumatrix_ports.reserve())
 
 
-def tell(event: TestEvent) -> None:
+def tell(event: RankEvent) -> None:
     """xdist's workers say nothing, and neither does a forked child: their parent hears it all."""
     if not WORKER and os.getpid() == _owner:
         _connection.sendall(json.dumps(event).encode() + b"\n")
 
 
-def tell_problem(report: Any) -> None:
-    crash = getattr(report.longrepr, "reprcrash", None)
-    # The line of the test itself, not that of the library in which the error arose.
-    entries = getattr(getattr(report.longrepr, "reprtraceback", None), "reprentries", [])
-    place = getattr(entries[0], "reprfileloc", None) if entries else None
-    text = report.longreprtext[-8000:]
-    errors = "\n".join(line[1:].strip() for line in text.splitlines() if line.startswith("E "))
-    message = (crash.message if crash else errors or text)[:8000]
-    problem = _problem(report.nodeid or None, message)
-    problem["details"] = text
-    if place:
-        problem["file"], problem["line"] = os.path.abspath(place.path), getattr(place, "lineno", None)
-    elif crash:
-        problem["file"], problem["line"] = str(crash.path), getattr(crash, "lineno", None)
-    tell(problem)
+@pytest.hookimpl(hookwrapper=True)
+def pytest_cmdline_main(config: Any) -> Generator[None, Any, None]:
+    """Before other plugins read their options."""
+    options = config.option
+    if not WORKER:
+        _take_over_report(options)
+        _share_seed(options)
+        if SETTINGS["ranks"] > 1 or SETTINGS["alone"]:
+            _turn_workers_off(options)
+    yield
 
 
-def _problem(test: str | None, message: str) -> Problem:
-    return {"event": "problem", "cause": "assertion", "test": test, "message": message}
+def _take_over_report(options: Any) -> None:
+    if getattr(options, "xmlpath", None):
+        path = os.path.abspath(os.path.expanduser(os.path.expandvars(options.xmlpath)))
+        tell({"event": "report-wanted", "path": path})
+    options.xmlpath = SETTINGS["report"]
 
 
-def _skipped(test: str, reason: str) -> TestEnded:
-    return {
-        "event": "test-ended",
-        "test": test,
-        "outcome": "skipped",
-        "seconds": 0,
-        "message": reason,
-        "properties": {},
-    }
+def _share_seed(options: Any) -> None:
+    """pytest-randomly and pytest-random-order would draw one for each rank."""
+    seed = os.environ["GPUMATRIX_SEED"]
+    if getattr(options, "randomly_seed", None) in ("default", "last"):
+        options.randomly_seed = int(seed)
+    if str(getattr(options, "random_order_seed", "")).startswith("default:"):
+        options.random_order_seed = f"default:{seed}"
 
 
-class Reporter:
-    def __init__(self) -> None:
-        self.results: dict[str, TestEnded] = {}  # of the tests that are running
-        self.collected = 0
-        self.worker_status: int | None = None
-
-    def pytest_sessionstart(self) -> None:
-        tell({"event": "tests-started"})
-
-    def pytest_collectreport(self, report: Any) -> None:
-        if report.failed:
-            tell_problem(report)
-        elif report.skipped:
-            tell(_skipped(report.nodeid, _skip_reason(report)))
-
-    def pytest_collection_finish(self, session: Any) -> None:
-        self.collected = len(session.items)
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
-        self.collected = len(ids)
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any, error: object) -> None:
-        self.worker_status = None
-        if error:
-            with suppress(Exception):  # xdist has no public way to say how a worker ended
-                self.worker_status = node.gateway._io.popen.wait(2)
-
-    def pytest_runtest_logstart(self, nodeid: str) -> None:
-        self.results[nodeid] = _skipped(nodeid, "")  # until one of its phases says otherwise
-        tell({"event": "test-started", "test": nodeid})
-
-    def pytest_runtest_logreport(self, report: Any) -> None:
-        if report.nodeid not in self.results:
-            self.pytest_runtest_logstart(report.nodeid)
-        result = self.results[report.nodeid]
-        result["seconds"] += report.duration
-        result["properties"].update({str(name): str(value)[:200] for name, value in report.user_properties})
-        if report.when == "???":  # xdist's word for a worker that died
-            self._tell_death(report)
-        elif report.failed:
-            result["outcome"] = "failed"
-            tell_problem(report)
-        elif result["outcome"] != "failed" and (report.skipped or (report.passed and report.when == "call")):
-            result["outcome"] = report.outcome
-            result["message"] = _skip_reason(report) if report.skipped else ""
-
-    def _tell_death(self, report: Any) -> None:
-        status = self.worker_status
-        problem = _problem(report.nodeid, f"the xdist worker {_how_it_ended(status)} in the middle of the test")
-        problem["cause"] = "crash" if status is None or status < 0 else "exit"
-        problem["status"] = status
-        tell(problem)
-        self.results[report.nodeid]["outcome"] = "failed"
-        self.pytest_runtest_logfinish(report.nodeid)
-
-    def pytest_runtest_logfinish(self, nodeid: str) -> None:
-        if nodeid in self.results:
-            tell(self.results.pop(nodeid))
-
-    @pytest.hookimpl(trylast=True)
-    def pytest_sessionfinish(self) -> None:
-        tell({"event": "tests-ended", "collected": self.collected})
-
-
-def _how_it_ended(status: int | None) -> str:
-    if status is None or status <= -32:  # real-time signals have no name
-        return "died"
-    return f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-
-
-def _skip_reason(report: Any) -> str:
-    if hasattr(report, "wasxfail"):
-        return f"expected to fail: {report.wasxfail}"
-    reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
-    return re.sub("^Skipped: ", "", str(reason))[:2000]
+def _turn_workers_off(options: Any) -> None:
+    if getattr(options, "numprocesses", None) or getattr(options, "tx", None):
+        options.numprocesses, options.dist, options.distload, options.tx = 0, "no", False, []
+        tell({"event": "note", "text": "pytest's -n was turned off, because every rank must run each test itself"})
 
 
 def pytest_configure(config: Any) -> None:
-    config.pluginmanager.register(Reporter(), "gpumatrix-reporter")
+    config.pluginmanager.register(gpumatrix_reporter.Reporter(tell), "gpumatrix-reporter")
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -178,13 +105,45 @@ def pytest_load_initial_conftests() -> Generator[None, Any, None]:
     outcome = yield
     if outcome.excinfo and hasattr(outcome.excinfo[1], "path"):
         error = outcome.excinfo[1]
-        problem = _problem(None, str(error)[:8000])
+        problem = gpumatrix_reporter.problem_of(None, str(error)[:8000])
         problem["file"] = str(error.path)
         tell(problem)
 
 
-def pytest_collection_modifyitems(items: list[Any]) -> None:
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_collection_modifyitems(config: Any, items: list[Any]) -> Generator[None, Any, None]:
     for pattern, reason in SETTINGS["skip"].items():
         for item in items:
             if re.fullmatch(pattern, item.nodeid, re.DOTALL):
                 item.add_marker(pytest.mark.skip(reason=reason))
+    yield
+    if SETTINGS["part"]:  # last, so that the order is that of the first attempt
+        _keep_part(config, items)
+
+
+def _keep_part(config: Any, items: list[Any]) -> None:
+    with open(SETTINGS["part"], "rb") as file:
+        part = json.load(file)
+    tests, broken = set(part["tests"]), set(part["broken"])
+    kept = {item: None for item in items if item.nodeid in tests and not (broken and broken & _suites(item))}
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = kept
+
+
+def _suites(item: Any) -> set[str | None]:
+    fixtures = item._fixtureinfo.name2fixturedefs if hasattr(item, "_fixtureinfo") else {}
+    return {gpumatrix_reporter.suite_of(item, fixture) for definitions in fixtures.values() for fixture in definitions}
+
+
+def pytest_collection_finish() -> None:
+    _tell_mpi_library()
+
+
+def pytest_sessionfinish() -> None:
+    _tell_mpi_library()
+
+
+def _tell_mpi_library() -> None:
+    with open("/proc/self/maps", errors="replace") as maps:
+        for library in set(re.findall(r"/.*/libmpi(?:ch\w*)?\.so[.\d]*", maps.read())):
+            tell({"event": "linked", "library": library})

@@ -1,0 +1,140 @@
+"""Starts a launch's ranks as often as `next_attempt` asks, and follows their events."""
+
+import asyncio
+import json
+import time
+from itertools import islice
+from pathlib import Path
+from posixpath import join
+
+from gpumatrix.errors import Unavailable, plural
+from gpumatrix.execution.context import Activity
+from gpumatrix.execution.steps import supervisor_error
+from gpumatrix.execution.workspace import Workspace
+from gpumatrix.matrix import Launch
+from gpumatrix.plan.attempts import Attempt, next_attempt
+from gpumatrix.results import AttemptResult, Failure, attempt_folder
+from gpumatrix.results.progress import FailureSeen, Noted
+from gpumatrix.runtime.agent import Agent, Running
+from gpumatrix.store.paths import remove
+from gpumatrix.supervisor.protocol import Job, Part
+from gpumatrix.verdict import History, Ledger, stacks
+from gpumatrix.verdict.history import Patience
+
+TICK = 0.1  # seconds between two looks at an attempt
+MOST_SHOWN = 10  # failures of one launch, before it ends
+
+
+class Attempts:
+    def __init__(self, workspace: Workspace, agent: Agent, label: str, launch: Launch, job: Job) -> None:
+        self._workspace, self._agent, self._label, self._launch, self._job = workspace, agent, label, launch, job
+        self._context = workspace.context
+        self.ledger = Ledger(launch)
+        self.results: list[AttemptResult] = []
+        self.wanted_reports: dict[str, None] = {}  # paths in the environment
+        self._shown: set[str | None] = set()  # the tests whose failure has been
+
+    async def make_all(self, activity: Activity) -> None:
+        while attempt := next_attempt(self._launch, self.ledger.standing):
+            if attempt.purpose != "first":
+                self._show_faults()
+            history = await self._make(attempt, activity)
+            if history.errors:
+                raise supervisor_error(history.errors[0])
+            if self.ledger.interruption:
+                raise Unavailable(
+                    f"the supervisor of {self._label} was killed from outside; see `dmesg`, and run again"
+                )
+
+    async def _make(self, attempt: Attempt, activity: Activity) -> History:
+        number, started = self.ledger.next_number, time.time()
+        name = "listing" if attempt.purpose == "listing" else attempt_folder(number)
+        folder = Path(self._job["log"], name)
+        folder.mkdir(exist_ok=True)
+        history = History(self._launch, self._workspace.launcher)
+        try:
+            await self._follow(attempt, self._job_for(attempt, folder), history, activity)
+        finally:
+            (folder / ".part.json").unlink(missing_ok=True)
+            self.ledger.add(attempt, history)
+            self.wanted_reports |= history.wanted_reports
+            if attempt.purpose != "listing":
+                logs = [join(name, each) for each in self.ledger.logs[number]]
+                test = attempt.tests[0] if attempt.tests and attempt.purpose == "diagnosis" else None
+                self.results.append(AttemptResult(attempt.purpose, started, history.seconds, logs, test))
+            elif history.ranks[0].listed:  # otherwise its logs say why not
+                remove(folder)
+        return history
+
+    def _job_for(self, attempt: Attempt, folder: Path) -> Job:
+        job = self._job.copy()
+        job["log"], job["timeout"] = str(folder), attempt.timeout
+        job["lists"], job["debugged"] = attempt.purpose == "listing", attempt.rank
+        if attempt.tests is not None:
+            wanted = set(attempt.tests)
+            others = [test for test in self.ledger.tests if test not in wanted]
+            part = Part(tests=list(attempt.tests), others=others, broken=list(attempt.broken))
+            (folder / ".part.json").write_text(json.dumps(part))
+            job["part"] = str(folder / ".part.json")
+        return job
+
+    async def _follow(self, attempt: Attempt, job: Job, history: History, activity: Activity) -> None:
+        progressed = time.monotonic()
+
+        def on_line(line: bytes) -> None:
+            nonlocal progressed
+            if history.feed(line):
+                progressed = time.monotonic()
+
+        async def watch(running: Running) -> None:
+            while not history.stopped:
+                await asyncio.sleep(TICK)
+                activity.show(self._progress(attempt, history))
+                if attempt.purpose in ("first", "resume"):
+                    self._show_news(history)
+                if (patience := _patience(attempt, history)) and time.monotonic() - progressed >= patience.seconds:
+                    running.stop(patience.reason)
+                    break
+            activity.show("ending the ranks")
+
+        await self._agent.run(job, on_line, watch)
+
+    def _progress(self, attempt: Attempt, history: History) -> str:
+        if attempt.purpose == "listing":
+            return "listing its tests"
+        if attempt.purpose == "diagnosis":
+            return f"running {self._context.secrets.hide(', '.join(attempt.tests or ()))} under the debugger"
+        done = max(len(rank.endings) for rank in history.ranks)
+        of = "" if attempt.tests is None else f" of the {len(attempt.tests)} that were left"
+        test = self._context.secrets.hide(history.current_test() or "")
+        return f"{plural(self._launch.ranks, 'rank')}, {done} done{of}  {test}"
+
+    def _show_news(self, history: History) -> None:
+        while history.whereabouts:
+            where = stacks.describe(history, history.whereabouts.pop(0))
+            self._context.emit(Noted(f"{self._label}: {self._context.secrets.hide(where)}"))
+        for (rank, test), (problem, *_) in islice(history.problems.items(), MOST_SHOWN * len(history.ranks)):
+            self._show(Failure(problem["cause"], problem["message"], rank if self._launch.has_launcher else None, test))
+
+    def _show_faults(self) -> None:
+        """Those of the last attempt that ran tests."""
+        for failure in self.ledger.failures_of(max(self.ledger.accounts)):
+            self._show(failure)
+
+    def _show(self, failure: Failure) -> None:
+        if failure.test in self._shown or len(self._shown) >= MOST_SHOWN or self._launch.waiver("xfail"):
+            return
+        if failure.cause == "assertion" and self._launch.expects_to_fail(failure.test):
+            return
+        self._shown.add(failure.test)
+        hide = self._context.secrets.hide
+        shown = Failure(failure.cause, hide(failure.message), failure.rank, failure.test and hide(failure.test))
+        self._context.emit(FailureSeen(self._label, shown))
+
+
+def _patience(attempt: Attempt, history: History) -> Patience | None:
+    """A listing has only its timeout. A debugger slows its rank down, so only the end of some rank ends a diagnosis."""
+    patience = history.patience()
+    if attempt.purpose == "listing" or (attempt.purpose == "diagnosis" and patience and patience.reason != "died"):
+        return None
+    return patience

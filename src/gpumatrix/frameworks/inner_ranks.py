@@ -1,0 +1,24 @@
+"""Finds the rank that a test blames, where the test has started ranks of its own."""
+
+import re
+import signal
+
+from gpumatrix.frameworks.base import Exit
+from gpumatrix.supervisor.launchers import Launcher
+
+TORCHRUN = re.compile(r"Root Cause.*?rank\s*: (?P<rank>\d+).*?exitcode\s*: (?P<status>-?\d+)", re.DOTALL)
+_TORCH_SPAWN = re.compile(r"[Pp]rocess (?P<rank>\d+) terminated with (signal (?P<name>SIG\w+)|exit code|the following)")
+
+
+def blamed_in(output: str, launcher: Launcher) -> Exit | None:
+    """Its status is None where the output does not tell it."""
+    if found := TORCHRUN.search(output):
+        return Exit(int(found["rank"]), int(found["status"]))
+    if found := _TORCH_SPAWN.search(output):
+        known = signal.Signals.__members__.get(found["name"] or "")
+        return Exit(int(found["rank"]), -known.value if known else None)
+    for pattern in launcher.blames:
+        if found := pattern.search(output):
+            number = found.groupdict().get("signal")
+            return Exit(int(found["rank"]), -int(number) if number else None)
+    return None

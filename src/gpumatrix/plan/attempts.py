@@ -1,0 +1,80 @@
+"""Decides what a launch does next. An attempt is one start of its ranks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from gpumatrix.matrix import Launch
+
+MOST_DIAGNOSES = 3
+DIAGNOSED_WITHIN = 60  # seconds from a test's start to its crash
+DIAGNOSIS_SECONDS = 180  # for that, and for the debugger
+LISTING_SECONDS = 30
+LEAST_SECONDS = 1  # that an attempt is worth starting for
+
+# A listing is no attempt of the record's: it runs no test.
+Purpose = Literal["first", "listing", "resume", "diagnosis"]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    purpose: Purpose
+    timeout: float
+    tests: Sequence[str] | None = None  # None: all that the launch selects
+    broken: Sequence[str] = ()  # suites whose set-up has failed
+    rank: int | None = None  # to run under the debugger
+
+
+class Suspect(NamedTuple):
+    """A process's end in a test, of which no source line is known."""
+
+    test: str
+    rank: int
+    seconds: float  # after the test's start
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What the attempts so far have come to."""
+
+    made: Sequence[Attempt] = ()
+    seconds: float = 0
+    needs_listing: bool = False  # tests may be left whose names nobody has told
+    left: Sequence[str] = ()  # the tests that have no result, and may get one
+    gained: bool = False  # the last run of tests has made them fewer
+    gave_up: bool = False  # its framework chose to stop
+    broken: Sequence[str] = ()
+    suspects: Sequence[Suspect] = ()
+    is_over: bool = False  # the last attempt was cancelled, or the machine has failed it
+
+
+def next_attempt(launch: Launch, standing: Standing) -> Attempt | None:
+    """Results come before explanations."""
+    if not standing.made:
+        return Attempt("first", launch.timeout)
+    if standing.is_over:
+        return None
+    time_left = launch.timeout - standing.seconds
+    if standing.needs_listing:  # also past the timeout, so that the tests that never ran are known
+        return Attempt("listing", LISTING_SECONDS)
+    if standing.left and not why_not_resumed(launch, standing):
+        return Attempt("resume", time_left, standing.left, standing.broken)
+    if not launch.diagnose or time_left < LEAST_SECONDS:
+        return None
+    diagnosed = [test for each in standing.made if each.purpose == "diagnosis" for test in each.tests or ()]
+    for suspect in standing.suspects if len(diagnosed) < MOST_DIAGNOSES else ():
+        if suspect.test not in diagnosed and suspect.seconds <= DIAGNOSED_WITHIN:
+            return Attempt("diagnosis", min(time_left, DIAGNOSIS_SECONDS), [suspect.test], rank=suspect.rank)
+    return None
+
+
+def why_not_resumed(launch: Launch, standing: Standing) -> str | None:
+    if standing.is_over:
+        return "the launch was interrupted"
+    if launch.timeout - standing.seconds < LEAST_SECONDS:
+        return "the launch's timeout had passed"
+    if standing.gave_up:
+        return "the test framework stopped early"
+    if not launch.resume:
+        return "resuming is turned off"
+    return None if standing.gained else "the last attempt gave no new result"

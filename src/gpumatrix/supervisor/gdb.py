@@ -1,0 +1,93 @@
+"""Commands for gdb, and what its backtraces say."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from typing import Iterable, Mapping, NamedTuple, Sequence
+
+MISSING = "gdb is not installed in this environment"
+ALL_THREADS = "thread apply all -c bt 200"
+_SETTINGS = (
+    "set auto-load off",
+    "set debuginfod enabled off",
+    "set debug-file-directory /nonexistent",  # that of the system's libraries takes seconds to read
+    "set print frame-arguments presence",  # arguments may hold secrets
+    "set print frame-info location-and-address",
+    "set filename-display absolute",
+    "set print thread-events off",
+    "set width 0",
+    "set height 0",
+    "set confirm off",
+)
+_FRAME = re.compile(r"^#\d+\s+(?:(0x\w+) in )?(.+?) \([^()]*\)(?: at (\S.*):(\d+)| from (\S.*))?$", re.MULTILINE)
+_THREAD = re.compile(r"^(?=Thread [\d.]+ \()", re.MULTILINE)
+_THREAD_ID = re.compile(r"Thread ([\d.]+) \(.*?(?:LWP|process) (\d+)")
+
+
+class Frame(NamedTuple):
+    address: int
+    function: str
+    file: str
+    line: int | None
+    library: str  # only where the file is not known
+
+
+class Thread(NamedTuple):
+    name: str  # gdb's
+    text: str
+    frames: list[Frame]  # innermost first
+
+
+def find(env: Mapping[str, str]) -> str | None:
+    return shutil.which("gdb", path=env["PATH"]) or shutil.which("cuda-gdb", path=env["PATH"])
+
+
+def interactive(gdb: str) -> list[str]:
+    """It reads its commands from stdin, and lets go of every process at their end."""
+    return [gdb, "-nx", "-q", *(word for setting in _SETTINGS for word in ("-iex", setting))]
+
+
+def batch(gdb: str, commands: Iterable[str]) -> list[str]:
+    return [*interactive(gdb), "-batch", *(word for command in commands for word in ("-ex", command))]
+
+
+def attaching(pids: Iterable[int]) -> list[str]:
+    """One gdb reads each library once for all its processes."""
+    commands = []
+    for number, pid in enumerate(pids, start=2):
+        commands += ["add-inferior", f"inferior {number}", f"attach {pid}"]
+    return commands
+
+
+def frames(text: str) -> list[Frame]:
+    return [
+        Frame(int(address or "0", 16), function[:1000], file, int(line) if line else None, library)
+        for address, function, file, line, library in _FRAME.findall(text)
+    ]
+
+
+def threads(text: str) -> dict[int, Thread]:
+    """From the output of ALL_THREADS, by the kernel's id. A process's main thread has its pid."""
+    found = {}
+    for block in _THREAD.split(text):
+        if heading := _THREAD_ID.match(block):
+            own = "".join(re.findall(r"^(?:Thread|#).*\n", block, re.MULTILINE))
+            found[int(heading[2])] = Thread(heading[1], own, frames(own))
+    return found
+
+
+def until_fault(gdb: str, argv: Sequence[str], then: Sequence[str]) -> list[str]:
+    """Runs a program, and prints its stack at a fatal signal, before any handler of its own, or where it exits."""
+    commands = [
+        "set disable-randomization off",
+        "set breakpoint pending on",
+        "handle all nostop noprint pass",
+        "handle SIGSEGV SIGBUS SIGFPE SIGILL SIGABRT stop print",
+        *(f"break -qualified {function}" for function in ("MPI_Abort", "exit", "_exit")),
+        "run",
+        "bt 100",
+        *then,
+    ]
+    # Through a shell, because the program may be a script.
+    return [*batch(gdb, commands), "--args", "/bin/sh", "-c", 'exec "$@"', "sh", *argv]

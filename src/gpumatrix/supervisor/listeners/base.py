@@ -1,0 +1,45 @@
+"""What the supervisor must know of a test framework."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Callable, NamedTuple
+
+from ..events import RankEvent
+from ..loop import Loop
+from ..protocol import Job
+
+
+class Listening(NamedTuple):
+    """What a listener has to work with, for one rank."""
+
+    job: Job
+    rank: int
+    env: dict[str, str]  # that of every rank
+    scratch: str  # a folder that the ranks share
+    report: str  # where the rank is to write its JUnit XML
+    loop: Loop
+    tell: Callable[[RankEvent], None]
+
+
+class Additions(NamedTuple):
+    """To the rank's command."""
+
+    arguments: list[str]
+    variables: dict[str, str]
+
+
+class Listener(ABC):
+    dumps_python = False  # its ranks write their Python stacks on stacks.PYTHON_SIGNAL
+
+    @abstractmethod
+    def listen(self, to: Listening) -> Additions:
+        """Also narrows the rank to the job's `part`, or has it only list its tests where the job `lists`."""
+
+    def listed(self, to: Listening) -> list[str]:
+        """After a job that `lists`: the tests that the rank would have run. Only for ranks that do not tell them."""
+        return []
+
+    def own_output(self, log: str, test: str) -> str | None:
+        """What a rank printed during a test; None where the log does not show that."""
+        return None

@@ -1,0 +1,118 @@
+"""GoogleTest streams its results to a socket."""
+
+from __future__ import annotations
+
+import json
+import linecache
+import os
+import re
+import socket
+from contextlib import suppress
+from fnmatch import fnmatchcase
+
+from ..events import Note, ReportWanted
+from ..gtest_stream import GtestStream
+from ..loop import Reader, by_line
+from ..protocol import Part
+from .base import Additions, Listener, Listening
+
+LONGEST_ARGUMENT = 100_000  # bytes; Linux allows 128 KiB
+_DISABLED = re.compile(r"(^|[/.])DISABLED_")
+_ONE_SHARD = {"GTEST_TOTAL_SHARDS": "1", "GTEST_SHARD_INDEX": "0"}
+
+
+class GtestListener(Listener):
+    def listen(self, to: Listening) -> Additions:
+        output = f"--gtest_output=xml:{to.report}"
+        if to.job["lists"]:
+            return Additions([output, "--gtest_list_tests"], {})
+        _pass_on_own_output(to)
+        arguments = [output, f"--gtest_stream_result_to=127.0.0.1:{_serve(to)}"]
+        if not to.job["part"]:
+            return Additions(arguments, {})
+        return Additions([*arguments, _selecting(to.job["part"], to.scratch)], _ONE_SHARD)
+
+    def listed(self, to: Listening) -> list[str]:
+        """gtest's list has the disabled tests too, and those of every shard."""
+        from xml.etree.ElementTree import ParseError, parse
+
+        try:
+            suites = parse(to.report).iter("testsuite")
+        except (OSError, ParseError):
+            return []
+        tests = [f"{suite.get('name')}.{case.get('name')}" for suite in suites for case in suite.iter("testcase")]
+        if _flag(to, "also_run_disabled_tests") in (None, "0", "false"):
+            tests = [test for test in tests if not _DISABLED.search(test)]
+        shards = {**_ONE_SHARD, **to.env}
+        return tests[int(shards["GTEST_SHARD_INDEX"]) :: int(shards["GTEST_TOTAL_SHARDS"])]
+
+    def own_output(self, log: str, test: str) -> str | None:
+        _, started, rest = log.rpartition(f"[ RUN      ] {test}\n")
+        if not started:
+            return None
+        return re.split(rf"\[(?:  FAILED  |       OK |  SKIPPED )\] {re.escape(test)}", rest, maxsplit=1)[0]
+
+
+def _serve(to: Listening) -> int:
+    """Returns the port."""
+
+    def source_line(file: str, line: int) -> str:
+        with suppress(SyntaxError, ValueError):  # not UTF-8
+            return linecache.getline(os.path.join(to.job["cwd"], file), line)
+        return ""
+
+    def on_connection() -> Reader:
+        stream = GtestStream(source_line)
+
+        def on_line(line: bytes) -> None:
+            for event in stream.feed(line):
+                to.tell(event)
+
+        return by_line(on_line)
+
+    server = socket.socket()
+    server.bind(("127.0.0.1", 0))
+    to.loop.listen(server, on_connection)
+    return int(server.getsockname()[1])
+
+
+def _flag(to: Listening, name: str) -> str | None:
+    """As the user has set it, by an argument or a variable."""
+    for argument in reversed(to.job["argv"]):
+        flag, _, value = argument.partition("=")
+        if flag == f"--gtest_{name}":
+            return value
+    return to.env.get(f"GTEST_{name.upper()}")
+
+
+def _pass_on_own_output(to: Listening) -> None:
+    """Our --gtest_output replaces the user's."""
+    kind, _, path = (_flag(to, "output") or "").partition(":")
+    if kind == "xml":
+        if path.endswith("/"):
+            path += f"{os.path.basename(to.job['argv'][0])}.xml"
+        to.tell(ReportWanted(event="report-wanted", path=os.path.join(to.job["cwd"], path or "test_detail.xml")))
+    elif kind:
+        to.tell(Note(event="note", text=f"--gtest_output={kind} was not written; ask for xml, or read run.json"))
+
+
+def _selecting(part_file: str, scratch: str) -> str:
+    """The argument that selects those tests. It comes last, so it replaces the user's filter."""
+    flag_file = f"{scratch}/gtest-flags"
+    if not os.path.exists(flag_file):
+        with open(part_file, "rb") as part, open(flag_file, "w", encoding="utf-8") as flags:
+            flags.write(f"--gtest_filter={exact_filter(json.load(part))}")
+    if os.path.getsize(flag_file) > LONGEST_ARGUMENT:
+        return f"--gtest_flagfile={flag_file}"
+    with open(flag_file, encoding="utf-8") as flags:
+        return flags.read()
+
+
+def exact_filter(part: Part) -> str:
+    """A filter cannot quote its own punctuation. `?` stands in for it, and what that lets in besides is ruled out."""
+    wanted = [re.sub(r"[-:*\n]", "?", test) for test in part["tests"]]
+    loose = [pattern.replace("[", "[[]") for pattern in wanted if "?" in pattern]
+    lengths = {len(pattern) for pattern in wanted if "?" in pattern}
+    suspects = [test for test in part["others"] if len(test) in lengths and not re.search(r"[:*?\n]", test)]
+    unwanted = [test for test in suspects if any(fnmatchcase(test, pattern) for pattern in loose)]
+    return f"{':'.join(wanted)}-{':'.join(unwanted)}"

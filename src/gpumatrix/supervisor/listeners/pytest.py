@@ -1,0 +1,58 @@
+"""pytest gets our plugin, which sends events as they are."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from contextlib import suppress
+
+from .. import stacks
+from ..loop import by_line
+from .base import Additions, Listener, Listening
+
+_PLUGIN_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "plugin")
+_OUTCOME = r"(?:PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS)"
+_ABOUT_WORKERS = re.compile(r"^(\[gw\d+\] .*|\S+\.py::.* |replacing crashed worker .*)\n", re.MULTILINE)
+
+
+class PytestListener(Listener):
+    dumps_python = True
+
+    def listen(self, to: Listening) -> Additions:
+        def on_line(line: bytes) -> None:
+            with suppress(ValueError):  # a rank may die in the middle of a line
+                to.tell(json.loads(line))
+
+        address = f"{to.scratch}/pytest-{to.rank}"
+        to.loop.listen_at(address, lambda: by_line(on_line))
+        settings = {
+            "socket": address,
+            "scratch": to.scratch,
+            "supervisor": os.getpid(),
+            "signal": stacks.PYTHON_SIGNAL,
+            "skip": to.job["skip"],
+            "part": to.job["part"],
+            "report": to.report,
+            "ranks": to.job["ranks"],
+            "alone": to.job["debugged"] is not None,
+            "own_port": "MASTER_PORT" in to.job["env"],
+        }
+        arguments = [
+            *("-p", "gpumatrix_pytest", "-o", f"cache_dir={to.scratch}/cache-{to.rank}", "-o", "junit_family=legacy"),
+            f"--basetemp={to.scratch}/t{to.rank}",
+        ]
+        path = os.pathsep.join(filter(None, (to.env.get("PYTHONPATH"), _PLUGIN_FOLDER)))
+        return Additions(arguments, {"GPUMATRIX_PYTEST": json.dumps(settings), "PYTHONPATH": path})
+
+    def own_output(self, log: str, test: str) -> str | None:
+        """pytest prints a test's name before it, with the file's path from the working folder, and then its outcome."""
+        file, _, name = test.partition("::")
+        label = f"{os.path.basename(file)}::{name} "
+        _, started, rest = log.partition(label)
+        if not started:
+            return None
+        if "\n[gw" in rest:  # the output of xdist's workers is mixed
+            text = re.split(rf"\[gw\d+\] .*{_OUTCOME} .*{re.escape(label)}", rest, maxsplit=1)[0]
+            return _ABOUT_WORKERS.sub("", text)
+        return re.split(rf"{_OUTCOME}(?: \(.*\))?\n", rest, maxsplit=1)[0]

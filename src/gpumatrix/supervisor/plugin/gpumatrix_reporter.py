@@ -1,0 +1,203 @@
+"""Turns pytest's reports into the supervisor's events."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Callable, Generator, Iterable
+
+import pytest
+
+if TYPE_CHECKING:
+    from gpumatrix.supervisor.events import Problem, RankEvent, TestEnded
+
+LISTED_AT_ONCE = 20_000  # characters of names; an event's line is limited
+
+
+def problem_of(test: str | None, message: str) -> Problem:
+    return {"event": "problem", "cause": "assertion", "test": test, "message": message}
+
+
+def suite_of(item: Any, fixture: Any) -> str | None:
+    """A key that the tests share which get this fixture from one set-up. None for a fixture of each test."""
+    kinds = {"class": pytest.Class, "module": pytest.Module, "package": pytest.Package, "session": pytest.Session}
+    if fixture.scope not in kinds:
+        return None
+    holder = item.getparent(kinds[fixture.scope]) or item.session
+    parameter = item.callspec.indices.get(fixture.argname) if hasattr(item, "callspec") else None
+    return f"{holder.nodeid} {fixture.baseid} {fixture.argname} {parameter}"
+
+
+class Reporter:
+    def __init__(self, tell: Callable[[RankEvent], None]) -> None:
+        self.tell = tell
+        self.results: dict[str, TestEnded] = {}  # of the tests that are running
+        self.subtests: dict[str, list[Any]] = {}  # their subtests' reports
+        self.to_be_retried: set[str] = set()
+        self.item: Any = None
+        self.suites: list[str | None] = []  # that are being set up: one fixture may ask for another
+        self.broken_suite: str | None = None
+        self.listed = False
+        self.worker_status: int | None = None
+
+    def pytest_sessionstart(self) -> None:
+        self.tell({"event": "tests-started"})
+
+    def pytest_collectreport(self, report: Any) -> None:
+        if report.failed:
+            self.tell(_problem(report))
+        elif report.skipped:
+            self.tell(_skipped(report.nodeid, _skip_reason(report)))
+
+    def pytest_collection_finish(self, session: Any) -> None:
+        self._list(item.nodeid for item in session.items)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
+        self._list(ids)
+
+    def _list(self, tests: Iterable[str]) -> None:
+        if self.listed:  # by another worker
+            return
+        self.listed = True
+        some: list[str] = []
+        size = 0
+        for test in tests:
+            some.append(test)
+            size += len(test)
+            if size > LISTED_AT_ONCE:
+                self.tell({"event": "tests-listed", "tests": some})
+                some, size = [], 0
+        self.tell({"event": "tests-listed", "tests": some})
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        self.worker_status = None
+        if error:
+            with suppress(Exception):  # xdist has no public way to say how a worker ended
+                self.worker_status = node.gateway._io.popen.wait(2)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: Any) -> None:
+        self.item, self.broken_suite = item, None
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, None]:
+        suite = self.item and suite_of(self.item, fixturedef)
+        if not suite:
+            yield
+            return
+        self.suites.append(suite)
+        self.tell({"event": "setting-up", "suite": suite, "name": None})
+        outcome = yield
+        if outcome.excinfo:
+            self.broken_suite = self.broken_suite or suite
+        self.suites.pop()
+        self.tell({"event": "setting-up", "suite": self.suites[-1] if self.suites else None, "name": None})
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self.results[nodeid] = _skipped(nodeid, "")  # until one of its phases says otherwise
+        self.subtests[nodeid] = []
+        self.to_be_retried.discard(nodeid)
+        self.tell({"event": "test-started", "test": nodeid})
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if report.nodeid not in self.results:
+            self.pytest_runtest_logstart(report.nodeid)
+        result = self.results[report.nodeid]
+        is_subtest = hasattr(report, "context")
+        if is_subtest:
+            self.subtests[report.nodeid].append(report)
+        else:
+            result["seconds"] += report.duration
+        result["properties"].update({str(name): str(value)[:200] for name, value in report.user_properties})
+        if report.when == "???":  # xdist's word for a worker that died
+            self._tell_death(report)
+        elif report.outcome == "rerun":  # pytest-rerunfailures' word for a failure that gets another try
+            self.to_be_retried.add(report.nodeid)
+            self.tell({**_problem(report), "retried": True})
+        elif report.failed:
+            self._tell_failure(report)
+        elif result["outcome"] != "failed" and not is_subtest and (report.skipped or report.when == "call"):
+            self._pass_or_skip(report)
+
+    def _tell_failure(self, report: Any) -> None:
+        self.results[report.nodeid]["outcome"] = "failed"
+        problem = _problem(report)
+        if self.broken_suite:
+            problem["suite"] = self.broken_suite
+        self.tell(problem)
+
+    def _pass_or_skip(self, report: Any) -> None:
+        """pytest passes a test whose subtests all skip, although nothing of it ran."""
+        result, subtests = self.results[report.nodeid], self.subtests[report.nodeid]
+        if report.passed and subtests and all(each.skipped for each in subtests):
+            report = subtests[0]
+        result["outcome"] = report.outcome
+        if report.skipped:
+            result["message"] = _skip_reason(report)
+            self.tell({"event": "skipping", "test": report.nodeid, "message": result["message"]})
+
+    def _tell_death(self, report: Any) -> None:
+        status = self.worker_status
+        problem = problem_of(report.nodeid, f"the xdist worker {_how_it_ended(status)} in the middle of the test")
+        problem["cause"] = "crash" if status is None or status < 0 else "exit"
+        problem["status"] = status
+        if report.outcome == "rerun":
+            self.tell({**problem, "retried": True})
+            return
+        self.tell(problem)
+        self.results[report.nodeid]["outcome"] = "failed"
+        self.pytest_runtest_logfinish(report.nodeid)
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        if nodeid in self.results and nodeid not in self.to_be_retried:
+            del self.subtests[nodeid]
+            self.tell(self.results.pop(nodeid))
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self) -> None:
+        self.tell({"event": "tests-ended"})
+
+
+def _problem(report: Any) -> Problem:
+    crash = getattr(report.longrepr, "reprcrash", None)
+    # The line of the test itself, not that of the library in which the error arose.
+    entries = getattr(getattr(report.longrepr, "reprtraceback", None), "reprentries", [])
+    place = getattr(entries[0], "reprfileloc", None) if entries else None
+    text = report.longreprtext[-8000:]
+    errors = "\n".join(line[1:].strip() for line in text.splitlines() if line.startswith("E "))
+    message = (crash.message if crash else errors or text)[:8000]
+    problem = problem_of(report.nodeid or None, message)
+    problem["details"] = text
+    if place:
+        problem["file"], problem["line"] = os.path.abspath(place.path), getattr(place, "lineno", None)
+    elif crash:
+        problem["file"], problem["line"] = str(crash.path), getattr(crash, "lineno", None)
+    return problem
+
+
+def _skipped(test: str, reason: str) -> TestEnded:
+    return {
+        "event": "test-ended",
+        "test": test,
+        "outcome": "skipped",
+        "seconds": 0,
+        "message": reason,
+        "properties": {},
+    }
+
+
+def _how_it_ended(status: int | None) -> str:
+    if status is None or status <= -32:  # real-time signals have no name
+        return "died"
+    return f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+
+
+def _skip_reason(report: Any) -> str:
+    if hasattr(report, "wasxfail"):
+        return f"expected to fail: {report.wasxfail}"
+    reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
+    return re.sub("^Skipped: ", "", str(reason))[:2000]

@@ -1,0 +1,58 @@
+"""What one attempt has settled, and what it leaves for the next."""
+
+from dataclasses import dataclass
+
+from gpumatrix.results import Case, Failure
+from gpumatrix.verdict.cases import lacking_a_rank, merge
+from gpumatrix.verdict.failures import failures
+from gpumatrix.verdict.history import History
+
+
+@dataclass(frozen=True)
+class Account:
+    history: History
+    failures: list[Failure]
+    cases: list[Case]
+    unsettled: set[str]  # of those cases: fresh ranks may judge them otherwise
+    guilty: set[str]  # the tests that have cost others their turn
+    broken: list[str]  # suites whose set-up has
+
+    @property
+    def tests(self) -> list[str] | None:
+        """All that its ranks meant to run, where they have told."""
+        lists = [rank.listed for rank in self.history.ranks if rank.listed is not None]
+        return list(dict.fromkeys(test for listed in lists for test in listed)) if lists else None
+
+    @property
+    def gave_up(self) -> bool:
+        """Its framework has chosen to stop after a failure."""
+        only_assertions = {failure.cause for failure in self.failures} == {"assertion"}
+        return only_assertions and any(rank.stopped_early for rank in self.history.ranks)
+
+
+def account_of(history: History) -> Account:
+    found = failures(history)
+    lacking = lacking_a_rank(history)
+    guilty = _guilty(found, lacking)
+    return Account(history, found, merge(history, found), lacking - guilty, guilty, _broken(history, found, guilty))
+
+
+def _guilty(found: list[Failure], lacking: set[str]) -> set[str]:
+    """A rank that has left its peers behind may fail later tests only for that, so they are not guilty."""
+    guilty = {failure.test for failure in found if failure.cause != "assertion"}
+    first = next((failure for failure in found if failure.test in lacking or failure.cause != "assertion"), None)
+    return {test for test in (*guilty, first and first.test) if test}
+
+
+def _broken(history: History, found: list[Failure], guilty: set[str]) -> list[str]:
+    was_cut_short = not all(rank.finished_tests for rank in history.ranks)
+    suites = []
+    for (_, test), (problem, *_) in history.problems.items():
+        is_outside_tests = all(test not in rank.endings for rank in history.ranks)
+        if "suite" in problem and was_cut_short and (test in guilty or is_outside_tests):
+            suites.append(problem["suite"])
+    for failure in found:
+        rank = history.hindmost() if failure.cause == "hang" else history.rank_of(failure)
+        if failure.cause != "assertion" and rank and rank.setting_up and rank.setting_up["suite"] is not None:
+            suites.append(rank.setting_up["suite"])
+    return suites

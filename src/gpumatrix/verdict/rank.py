@@ -1,0 +1,126 @@
+"""What one rank has done in one attempt."""
+
+import sys
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gpumatrix.results import Outcome
+from gpumatrix.supervisor import events
+
+DONE = ("done", None)
+_SEVERITY = ["skipped", "passed", "failed"]
+
+
+class Ending(NamedTuple):
+    """How one test ended on one rank."""
+
+    outcome: Outcome
+    seconds: float = 0
+    message: str = ""
+    properties: dict[str, str] | None = None
+
+
+@dataclass(eq=False)
+class Rank:
+    started: bool = False
+    tests_started: bool = False
+    tests_ended: bool = False
+    collected: int = 0  # the tests that it has listed
+    running: dict[str, float] = field(default_factory=dict)  # since when; several where it has workers
+    last_test: str | None = None
+    endings: dict[str, Ending] = field(default_factory=dict)  # by the stream
+    reported: dict[str, Ending] = field(default_factory=dict)  # by the XML report
+    report_error: str | None = "wrote no report"
+    ended: events.RankEnded | None = None
+    taken_down: bool = False  # by us or by the launcher
+    listed: dict[str, None] | None = None  # the tests that it means to run, where it tells them
+    setting_up: events.SettingUp | None = None
+    skipping: events.Skipping | None = None  # its last
+    lacks_report: bool = False  # as opposed to a broken one
+    outside: dict[str, str] = field(default_factory=dict)  # its report's failures outside any test, by name
+    outputs: dict[str, str] = field(default_factory=dict)  # of the tests that did not end well
+    traces: list[events.Trace] = field(default_factory=list)
+
+    @property
+    def test(self) -> str | None:
+        """Or the name of the set-up that it is in."""
+        return next(iter(self.running), self.setting_up["name"] if self.setting_up else None)
+
+    @property
+    def status(self) -> int | None:
+        """None while it runs, and where it vanished."""
+        return self.ended["status"] if self.ended else None
+
+    @property
+    def ended_by_itself(self) -> bool:
+        return self.ended is not None and not self.taken_down
+
+    @property
+    def finished_tests(self) -> bool:
+        return self.tests_ended and not self.running
+
+    @property
+    def done(self) -> bool:
+        return self.ended is not None or self.finished_tests
+
+    @property
+    def place(self) -> tuple[str, str | None]:
+        if self.done:
+            return DONE
+        return ("in", self.test) if self.running else ("after", self.last_test)
+
+    @property
+    def distance(self) -> tuple[int, int]:
+        """How far it has come, to compare it with other ranks."""
+        return len(self.endings), 2 if self.running else int(self.setting_up is not None)
+
+    @property
+    def stopped_early(self) -> bool:
+        """It has finished, but not all that it had listed."""
+        return self.finished_tests and any(test not in self.endings for test in self.listed or ())
+
+    def owes(self, test: str) -> bool:
+        """Whether that test still lacks this rank's result."""
+        if test in self.running:
+            return True
+        if test in self.endings:
+            return False
+        return not self.finished_tests if self.listed is None else test in self.listed
+
+    def follow(self, event: events.TestEvent) -> None:
+        match event["event"]:
+            case "tests-listed":
+                self.listed = self.listed or {}
+                self.listed.update(dict.fromkeys(map(sys.intern, event["tests"])))
+                self.collected = len(self.listed)
+            case "tests-started":
+                self.tests_started, self.tests_ended = True, False
+            case "setting-up":
+                self.setting_up = None if event["suite"] is None else event
+            case "test-started":
+                self.running[event["test"]], self.setting_up = event["t"], None
+            case "skipping":
+                self.skipping = event
+            case "test-ended":
+                self.running.pop(event["test"], None)
+                self.last_test, self.setting_up = event["test"], None
+                _record(self.endings, event)
+            case "tests-ended":
+                self.tests_ended, self.setting_up = True, None
+
+    def take_case(self, event: events.CaseReported) -> None:
+        if not event.get("outside"):
+            _record(self.reported, event)
+        elif event["outcome"] == "failed":
+            self.outside[event["test"]] = str(event["message"])
+        if output := event.get("output"):
+            self.outputs[event["test"]] = output
+
+
+def _record(endings: dict[str, Ending], event: events.TestEnded | events.CaseReported) -> None:
+    """A test that is repeated keeps its worst outcome."""
+    test = sys.intern(event["test"])  # one copy of the name, however many ranks report it
+    ending = Ending(event["outcome"], float(event["seconds"]), str(event["message"]), event.get("properties") or None)
+    before = endings.get(test, ending)
+    if _SEVERITY.index(ending.outcome) >= _SEVERITY.index(before.outcome):
+        endings[test] = ending
