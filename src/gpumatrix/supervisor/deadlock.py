@@ -42,13 +42,21 @@ def prove(pids: list[int], launcher: Launcher, scratch: str, env: dict[str, str]
     if not (yield from _all_poll(pids)):  # a rank that sleeps is in no MPI call, and is best left alone
         return
     with closing(_Debugger(program, f"{scratch}/deadlock", env)) as debugger:
-        answer = yield from debugger.ask("set non-stop on", *gdb.attaching(pids), gdb.ALL_THREADS)
-        threads = gdb.threads(answer)
+        threads = yield from _stopped_threads(pids, debugger)
         waits = [wait for pid in pids if (wait := _wait_of(pid, threads, launcher))]
         if len(waits) < len(pids) or all(wait.call == launcher.last_call for wait in waits):
             return
         if (yield from _none_returns(waits, debugger)) and (yield from _all_poll(pids)) and not debugger.has_stopped():
             yield True
+
+
+def _stopped_threads(pids: list[int], debugger: _Debugger) -> Generator[None, None, dict[int, gdb.Thread]]:
+    """Only in non-stop mode does gdb take commands while threads run. It then hears of their stops one by one."""
+    yield from debugger.ask("set non-stop on", *gdb.attaching(pids))
+    for _ in range(20):
+        if "(running)" not in (yield from debugger.ask("info threads")):
+            break
+    return gdb.threads((yield from debugger.ask(gdb.ALL_THREADS)))
 
 
 def _all_poll(pids: list[int]) -> Generator[None, None, bool]:

@@ -16,6 +16,8 @@ _SETTINGS = (
     "set print frame-info location-and-address",
     "set filename-display absolute",
     "set print thread-events off",
+    "set print symbol-loading off",
+    "set prompt",
     "set width 0",
     "set height 0",
     "set confirm off",
