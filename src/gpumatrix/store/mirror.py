@@ -2,9 +2,11 @@
 
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from gpumatrix.store.git import git, split_paths
+from gpumatrix.store.paths import opened, remove
 from gpumatrix.store.sources import Index, contents, files_in
 
 _SUBMODULE_MODE = "160000"
@@ -38,7 +40,8 @@ def mirror(source: Path, copy: Path, files: Index, before: Index) -> None:
     """Brings the copy from `before` to `files`. What a build wrote there stays, and changed files get a new mtime."""
     old, new = contents(before), contents(files)
     for path in old.keys() - new.keys():
-        (copy / Path(path).relative_to(source)).unlink(missing_ok=True)
+        with suppress(FileNotFoundError, NotADirectoryError):
+            remove(copy / Path(path).relative_to(source))
     for path in checkout_files(source):
         target = copy / Path(path).relative_to(source)
         outdated = path in new and (old.get(path) != new[path] or not target.exists())
@@ -74,10 +77,11 @@ def _share(path: Path, target: Path) -> None:
 def _copy(path: Path, target: Path) -> None:
     if path.is_symlink() and target.is_symlink() and path.readlink() == target.readlink():
         return
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if target.is_dir() and not target.is_symlink():
-        shutil.rmtree(target)
-    partial = target.with_name(".gpumatrix-partial")
-    partial.unlink(missing_ok=True)
-    shutil.copy(path, partial, follow_symlinks=False)
-    partial.replace(target)
+    with opened(next(folder for folder in target.parents if os.path.exists(folder))):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if target.is_dir() and not target.is_symlink():
+            remove(target)
+        partial = target.with_name(".gpumatrix-partial")
+        partial.unlink(missing_ok=True)
+        shutil.copy(path, partial, follow_symlinks=False)
+        partial.replace(target)

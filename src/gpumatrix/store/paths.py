@@ -4,6 +4,9 @@ import hashlib
 import json
 import os
 import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,20 +50,58 @@ def write_whole(path: Path, text: str) -> None:
 
 
 def remove(path: Path) -> None:
-    """A file, a link or a whole folder."""
-    if path.is_dir() and not path.is_symlink():
+    """A file, a link or a whole folder, whatever rights a test has taken from the folders in and around it."""
+    with opened(path.parent):
+        if path.is_symlink() or not path.is_dir():
+            path.unlink()
+            return
+        open_up(path)
+        for parent, folders, _ in os.walk(path):
+            for name in folders:
+                open_up(Path(parent, name))
         shutil.rmtree(path)
-    else:
-        path.unlink()
 
 
-def read_state(path: Path) -> dict[str, Any]:
-    """A JSON object that we cached; a missing or damaged one is empty."""
+def open_up(folder: Path) -> int | None:
+    """Gives its owner every right on it. Returns the mode that it had, if that changed."""
+    with suppress(OSError):  # whatever needed the rights will say so
+        mode = folder.lstat().st_mode
+        if stat.S_ISDIR(mode) and mode & stat.S_IRWXU != stat.S_IRWXU:
+            folder.chmod(mode | stat.S_IRWXU)
+            return mode
+    return None
+
+
+@contextmanager
+def opened(folder: Path) -> Iterator[None]:
+    """As `open_up`, for a while."""
+    mode = open_up(folder)
+    try:
+        yield
+    finally:
+        if mode is not None:
+            folder.chmod(mode)
+
+
+def read_state(path: Path, shape: Any = None) -> dict[str, Any]:
+    """A JSON object that we cached. A missing or damaged one is empty, as is one that is not of the type `shape`."""
     try:
         state = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
+        return {}
+    if shape is not None and not _has_shape(state, shape):
         return {}
     return state if isinstance(state, dict) else {}
+
+
+def _has_shape(value: object, shape: Any) -> bool:
+    import msgspec  # late: the noxfile needs this module before any dependency is installed
+
+    try:
+        msgspec.convert(value, shape)
+    except msgspec.ValidationError:
+        return False
+    return True
 
 
 def python_calling(function: str, python: str, root: Path = PACKAGE.parent) -> list[str]:
