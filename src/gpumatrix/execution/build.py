@@ -3,34 +3,37 @@
 import json
 import re
 import time
-from collections import Counter
 from pathlib import Path
+from typing import NotRequired, TypedDict
 
 from gpumatrix._released import once_took
+from gpumatrix.execution import cmake_trees, includes
+from gpumatrix.execution.ccache import USE_CCACHE, Ccache
+from gpumatrix.execution.changes import Changes
 from gpumatrix.execution.context import Activity
 from gpumatrix.execution.jobs import fill_all, workspace_job
 from gpumatrix.execution.source_copy import Mirror
-from gpumatrix.execution.steps import run_step
+from gpumatrix.execution.steps import StepFailed, run_step
 from gpumatrix.execution.workspace import Workspace
 from gpumatrix.machine.scheduler import Demand
 from gpumatrix.manifest.placeholders import fill, fill_shell
 from gpumatrix.runtime.agent import Agent, in_thread
 from gpumatrix.store import sources
 from gpumatrix.store.git import git, split_paths
-from gpumatrix.store.paths import digest, read_state, remove, write_whole
+from gpumatrix.store.outputs import CODE
+from gpumatrix.store.paths import digest, open_up, read_state, remove, write_whole
 
-# ccache skips nvcc unless it is the CUDA launcher too.
-_USE_CCACHE = (
-    "if command -v ccache >/dev/null; then export "
-    + " ".join(
-        f"CMAKE_{language}_COMPILER_LAUNCHER=${{CMAKE_{language}_COMPILER_LAUNCHER-ccache}}"
-        for language in ("C", "CXX", "CUDA")
-    )
-    + "; fi\n"
-)
 # A binary whose target was removed would otherwise stay, and run.
 _REMOVE_DEAD_TARGETS = "test ! -e {build}/build.ninja || ninja -C {build} -t cleandead >/dev/null || true"
 _BUILD_FILE = re.compile(r"(CMakeLists\.txt|[Mm]akefile|\.cmake|\.mk)$")
+
+
+class _State(TypedDict):
+    recipe: str
+    files: sources.StoredIndex
+    at: int  # when the last build ended, in nanoseconds
+    finished: str | None  # its key, if it succeeded
+    unconfigured: NotRequired[list[str]]  # the CMake trees whose caches we removed, relative to our tree
 
 
 class Build:
@@ -42,6 +45,8 @@ class Build:
         self._recipe = digest(self._table.run, self._table.env, settings.env, settings.path)
         self._forced = workspace.context.options.rebuild
         self._files: sources.Index = {}
+        self._unconfigured: list[Path] = []
+        self._ccache = Ccache(workspace)
         self.mirror = Mirror(workspace)
 
     @property
@@ -64,48 +69,55 @@ class Build:
         values = self._workspace.on_host | {"source": str(self._project.source)}
         patterns = [fill(each, values) for each in self._table.inputs or ["."]]
         inputs = sources.expand_inputs(self._project.source, patterns, f"{self._project.manifest.origin}: build.inputs")
-        return sources.index(sources.files_in(inputs), read_state(self._state).get("files", {}))
+        return sources.index(sources.files_in(inputs), read_state(self._state, _State).get("files", {}))
 
     def is_current(self) -> bool:
         if not self._workspace.builds:
             return True
         if self._forced or not self._workspace.build.exists():
             return False
-        return read_state(self._state).get("finished") == self.key
+        return read_state(self._state, _State).get("finished") == self.key
 
     @once_took("mpi_version", 3)
     async def run(self, agent: Agent, log: Path) -> None:
         workspace, context = self._workspace, self._workspace.context
-        if self._needs_clean_tree():
-            self._empty_tree()
-        self._save(finished=None)
-        statistics = workspace.tree / "ccache.log"
-        statistics.unlink(missing_ok=True)
+        await in_thread(self._remove_what_would_be_stale)
+        self._ccache.set_up()
         axes = (f"sm_{value}" if axis == "sm" else value for axis, value in workspace.axes.items())
         label = " ".join(["build", *axes])
         async with context.scheduler.claim(Demand(label, float("inf"), load=1)):
             with context.activity(label) as activity:
-                await self._run_commands(agent, log, statistics, activity)
+                await self._build(agent, log, activity)
                 if not self.mirror.files:
                     await in_thread(self._notice_edits)
                 self._save(finished=self.key)
                 self._forced = False
-                activity.finish(f"built{_ccache_summary(statistics)}")
+                activity.finish(f"built{self._ccache.summary()}")
 
-    def _empty_tree(self) -> None:
-        self._state.unlink(missing_ok=True)
-        write_whole(self._workspace.tree / "generation.json", json.dumps({"emptied": time.time_ns()}))
-        for path in self._workspace.build.iterdir():
-            remove(path)
+    async def _build(self, agent: Agent, log: Path, activity: Activity) -> None:
+        """Some commands run CMake only in a new tree. Those get one, once they have left a tree unconfigured."""
+        try:
+            await self._run_commands(agent, log, activity)
+        except StepFailed:
+            if not self._left_unconfigured():
+                raise
+        if self._left_unconfigured():
+            await in_thread(self._empty_tree)
+            await self._run_commands(agent, log, activity)
 
-    async def _run_commands(self, agent: Agent, log: Path, statistics: Path, activity: Activity) -> None:
+    def _left_unconfigured(self) -> list[Path]:
+        return [tree for tree in self._unconfigured if tree.exists() and not (tree / cmake_trees.CACHE).exists()]
+
+    async def _run_commands(self, agent: Agent, log: Path, activity: Activity) -> None:
         workspace = self._workspace
         job = workspace_job(workspace, log, alone=True)
-        job["cwd"], job["env"] = workspace.build_values["source"], self._env(statistics)
+        job["cwd"], job["env"] = workspace.build_values["source"], self._env()
+        job["path"].append(str(self._ccache.programs))
         job["timeout"] = self._table.timeout * workspace.context.options.timeout_scale
+        self._save(finished=None)
         try:
             for command in (*self._table.run, _REMOVE_DEAD_TARGETS):
-                job["shell"] = _USE_CCACHE + fill_shell(command, workspace.build_values)
+                job["shell"] = USE_CCACHE + fill_shell(command, workspace.build_values)
                 await run_step(agent, job, "the build", activity, kind="build")
         finally:
             self._save(finished=None)
@@ -120,41 +132,67 @@ class Build:
             self._files = now
         self._files |= dict.fromkeys(edited, sources.UNKNOWN)
 
-    def _env(self, statistics: Path) -> dict[str, str]:
+    def _env(self) -> dict[str, str]:
         workspace = self._workspace
-        moved = workspace.build_values["source"] != str(workspace.tree / "source")
         return {
             **workspace.step_env(),
             **({"GPUMATRIX_SM": workspace.axes["sm"]} if "sm" in workspace.axes else {}),
-            "CCACHE_DIR": str(workspace.ccache),
-            "CCACHE_BASEDIR": workspace.build_values["source"] if moved else str(workspace.tree),
-            "CCACHE_NOHASHDIR": "1",
-            "CCACHE_COMPILERCHECK": "content",  # a compiler's mtime is that of its install
-            "CCACHE_STATSLOG": str(statistics),
+            **self._ccache.env(),
             **fill_all(self._project.manifest.project.env | self._table.env, workspace.build_values),
         }
 
-    def _needs_clean_tree(self) -> bool:
-        """Build tools go by mtimes and remember old options. Where that would mislead them, start afresh."""
-        state = read_state(self._state)
-        if self._forced or state.get("recipe") != self._recipe:
+    def _remove_what_would_be_stale(self) -> None:
+        """Build tools go by mtimes, and remember old options and headers. They must do what they would in a clone."""
+        state = read_state(self._state, _State)
+        names = [name for name in state.get("unconfigured", ()) if not name.startswith("/") and ".." not in name]
+        self._unconfigured = [self._workspace.tree / name for name in names]
+        changes = Changes.between(sources.as_index(state.get("files", {})), self._files)
+        if self._forced or state.get("recipe") != self._recipe or self._misleads_the_tool(changes, state["at"]):
+            self._empty_tree()
+            return
+        if includes.may_resolve_otherwise(changes, self._built_in()):
+            if not self.mirror.files:
+                self._empty_tree()
+                return
+            self.mirror.touch()
+        for tree in self._cmake_trees():
+            if cmake_trees.is_outdated(tree, changes):
+                self._unconfigured.append(tree)
+                cmake_trees.unconfigure(tree)
+
+    def _misleads_the_tool(self, changes: Changes, built_at: int) -> bool:
+        build = self._workspace.build
+        is_copy = bool(self.mirror.files)  # its files get new mtimes, and it may hold the build itself
+        is_ninjas = (build / "build.ninja").exists() or (build / ".ninja_log").exists()
+        keeps_dead_targets = (build / "Makefile").exists() if is_copy else not is_ninjas
+        may_drop_a_target = any(map(_BUILD_FILE.search, [*changes.edited, *changes.removed]))
+        lost_code = any(path.endswith(CODE) for path in changes.removed)
+        if keeps_dead_targets and (may_drop_a_target or lost_code):
             return True
-        if self.mirror.files:  # its files get new mtimes, and what is built in it is not ours to remove
-            return False
-        before = sources.contents(sources.as_index(state["files"]))
-        changed = {path: file for path, file in self._files.items() if path in before and before[path] != file.content}
-        may_leave_dead_targets = not (self._workspace.build / "build.ninja").exists()
-        if may_leave_dead_targets and any(map(_BUILD_FILE.search, changed)):
-            return True
-        return any(file.mtime <= state["at"] for file in changed.values())
+        return not is_copy and any(file.mtime <= built_at for file in changes.edited.values())
+
+    def _built_in(self) -> list[Path]:
+        """Of the folders that a build may write, those that are ours to change."""
+        return [self._workspace.build, *([self._workspace.source] if self.mirror.files else [])]
+
+    def _cmake_trees(self) -> list[Path]:
+        workspace = self._workspace
+        spellings = [workspace.build_values["source"], workspace.values["source"]]
+        return cmake_trees.find(self._built_in(), spellings)
+
+    def _empty_tree(self) -> None:
+        """A copy stays, since prepare steps may have filled it, but nothing that was built there counts as new."""
+        self._state.unlink(missing_ok=True)
+        write_whole(self._workspace.tree / "generation.json", json.dumps({"emptied": time.time_ns()}))
+        open_up(self._workspace.build)
+        for path in self._workspace.build.iterdir():
+            remove(path)
+        for tree in (*self._cmake_trees(), *self._left_unconfigured()):
+            cmake_trees.unconfigure(tree, objects_too=True)
+        self._unconfigured = []
+        self.mirror.touch()
 
     def _save(self, finished: str | None) -> None:
+        unconfigured = [str(tree.relative_to(self._workspace.tree)) for tree in self._left_unconfigured()]
         state = {"recipe": self._recipe, "files": self._files, "at": time.time_ns(), "finished": finished}
-        write_whole(self._state, json.dumps(state))
-
-
-def _ccache_summary(statistics: Path) -> str:
-    counts = Counter(statistics.read_text(errors="replace").splitlines() if statistics.exists() else [])
-    hits = counts["direct_cache_hit"] + counts["preprocessed_cache_hit"]
-    total = hits + counts["cache_miss"]
-    return f"; ccache had {hits} of {total} files" if total else ""
+        write_whole(self._state, json.dumps(state | {"unconfigured": unconfigured}))

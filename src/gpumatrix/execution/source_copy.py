@@ -1,12 +1,21 @@
 """The private copy of the source, for projects that have `source = "copy"`."""
 
 import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NotRequired, TypedDict
 
 from gpumatrix.execution.workspace import Workspace
 from gpumatrix.store import sources
 from gpumatrix.store.git import git
 from gpumatrix.store.mirror import checkout_files, mirror
 from gpumatrix.store.paths import digest, read_state, write_whole
+
+
+class _State(TypedDict):
+    files: sources.StoredIndex
+    key: NotRequired[str]
 
 
 class Mirror:
@@ -23,7 +32,7 @@ class Mirror:
             self._key = digest(sources.contents(self.files), git(self._source, "rev-parse", "HEAD"))
 
     def is_current(self) -> bool:
-        return not self._wanted or read_state(self._state).get("key") == self._key
+        return not self._wanted or read_state(self._state, _State).get("key") == self._key
 
     def update(self) -> None:
         before = self._copied()
@@ -34,5 +43,13 @@ class Mirror:
         mirror(self._source, self._workspace.source, self.files, before)
         write_whole(self._state, json.dumps({"key": self._key, "files": self.files}))
 
+    def touch(self) -> None:
+        """Makes every copied file newer than all that was built from it."""
+        for path in self.files:
+            with suppress(FileNotFoundError):
+                os.utime(self._workspace.source / Path(path).relative_to(self._source), follow_symlinks=False)
+
     def _copied(self) -> sources.Index:
-        return sources.as_index(read_state(self._state).get("files", {}))
+        files = sources.as_index(read_state(self._state, _State).get("files", {}))
+        inside = os.path.join(self._source, "")
+        return {path: file for path, file in files.items() if path.startswith(inside) and "/../" not in path}

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpumatrix.errors import UsageError
+from gpumatrix.store.outputs import is_output, sources_among_output
 from gpumatrix.store.paths import cache, digest, read_state, write_whole
 
 RESULTS_MARK = ".gpumatrix-results"
-_NOT_SOURCE = {".git", ".nox", ".tox", "__pycache__", ".hypothesis", "node_modules"}
-_MARKS_OF_OUTPUT = {"pyvenv.cfg", "CMakeCache.txt", "CACHEDIR.TAG", "conda-meta", RESULTS_MARK}
+_NOT_SOURCE = {".git", "__pycache__"}
 _HASHED_UP_TO = 32 << 20
 
 
@@ -27,6 +27,7 @@ class FileState(NamedTuple):
 
 
 Index = dict[str, FileState]  # by path
+StoredIndex = dict[str, tuple[int, int, int, str]]  # its shape in JSON
 UNKNOWN = FileState(0, 0, 0, "")
 
 
@@ -60,13 +61,17 @@ def files_in(paths: Iterable[Path]) -> Iterator[str]:
             yield str(path)
         for folder, folders, files in os.walk(path, followlinks=True):
             real = os.path.realpath(folder)
-            is_output = folder != str(path) and not _MARKS_OF_OUTPUT.isdisjoint([*folders, *files])
-            if real in visited or is_output:
+            is_below = folder != str(path)
+            entries = {*folders, *files}
+            if real in visited or (is_below and RESULTS_MARK in entries):
                 folders.clear()
-                continue
-            visited.add(real)
-            folders[:] = sorted(set(folders) - _NOT_SOURCE)
-            yield from (os.path.join(folder, name) for name in sorted(files))
+            elif is_below and is_output(folder, entries):
+                folders.clear()
+                yield from sources_among_output(folder, entries)
+            else:
+                visited.add(real)
+                folders[:] = sorted(set(folders) - _NOT_SOURCE)
+                yield from (os.path.join(folder, name) for name in sorted(files))
 
 
 def index(files: Iterable[str], before: Mapping[str, Sequence[Any]]) -> Index:
@@ -94,7 +99,7 @@ def as_index(stored: Mapping[str, Sequence[Any]]) -> Index:
 def remembered_index(paths: list[Path]) -> Index:
     """The index of these files and folders, starting from the last one that was made of them."""
     memo = cache() / "state" / f"index-{digest(paths)}.json"
-    before = as_index(read_state(memo))
+    before = as_index(read_state(memo, StoredIndex))
     files = index(files_in(paths), before)
     if files != before:
         write_whole(memo, json.dumps(files))

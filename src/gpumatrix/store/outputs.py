@@ -1,0 +1,51 @@
+"""Tells the folders that tools made, such as build trees and environments, from source folders that a tool ran in."""
+
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from gpumatrix.store.git import git, split_paths
+
+COMPILED = (".c", ".cc", ".cpp", ".cxx", ".c++", ".cu")
+CODE = (*COMPILED, ".h", ".hh", ".hpp", ".hxx", ".h++", ".cuh", ".inc", ".inl", ".ipp", ".tpp", ".tcc", ".def")
+_TOOL_FOLDERS = {".nox", ".tox", ".hypothesis", "node_modules", "CMakeFiles", "conda-meta"}
+# Each mark counts only beside one of these. Alone, it has strayed there.
+_MARKS = {"CMakeCache.txt": {"CMakeFiles"}, "pyvenv.cfg": {"bin", "lib"}, "conda-meta": {"bin", "lib"}}
+_PROJECT_FILES = {"CMakeLists.txt", "meson.build", "pyproject.toml", "setup.py"}
+_CACHE_SIGNATURE = b"Signature: 8a477f597d28d172789f06886806bc55"
+
+
+def is_output(folder: str, entries: Collection[str]) -> bool:
+    if os.path.basename(folder) in _TOOL_FOLDERS:
+        return True
+    if not _PROJECT_FILES.isdisjoint(entries):
+        return False
+    if any(mark in entries and not company.isdisjoint(entries) for mark, company in _MARKS.items()):
+        return True
+    return "CACHEDIR.TAG" in entries and _is_tagged(folder)
+
+
+def _is_tagged(folder: str) -> bool:
+    with suppress(OSError):
+        return Path(folder, "CACHEDIR.TAG").read_bytes().startswith(_CACHE_SIGNATURE)
+    return False
+
+
+def sources_among_output(folder: str, entries: Collection[str]) -> list[str]:
+    """What people wrote in a tool's folder: git knows, or else there is code to compile right in it."""
+    if tracked := split_paths(git(Path(folder), "ls-files", "-z", "--recurse-submodules")):
+        untracked = split_paths(git(Path(folder), "ls-files", "-z", "--others", "--exclude-standard"))
+        return [os.path.join(folder, name) for name in tracked + untracked]
+    if not any(name.endswith(COMPILED) for name in entries):
+        return []
+    is_ignored = git(Path(folder), "check-ignore", "--quiet", ".") is not None
+    return [] if is_ignored else _code_in(folder)
+
+
+def _code_in(top: str) -> list[str]:
+    found = []
+    for folder, folders, files in os.walk(top):
+        folders[:] = sorted(set(folders) - _TOOL_FOLDERS)
+        found += [os.path.join(folder, name) for name in sorted(files) if name.endswith(CODE)]
+    return found
