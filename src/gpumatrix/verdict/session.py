@@ -61,6 +61,8 @@ def _exit_code(launches: list[LaunchResult], options: Options, facts: SessionFac
         return int(facts.write_error.exit_code)
     if facts.signal:
         return 128 + facts.signal
+    if facts.error and facts.error.exit_code == ExitCode.ENVIRONMENT and _a_test_failed(launches, options):
+        return ExitCode.FAILED.value  # another machine would not make it green
     if facts.error:
         return int(facts.error.exit_code)
     statuses = {launch.status for launch in launches}
@@ -70,6 +72,12 @@ def _exit_code(launches: list[LaunchResult], options: Options, facts: SessionFac
     if "cancelled" in statuses or (left_out and not options.allow_skips):
         return ExitCode.ENVIRONMENT.value
     return ExitCode.PASSED.value
+
+
+def _a_test_failed(launches: list[LaunchResult], options: Options) -> bool:
+    """The cases that --filter selects may be those of a launch that could not run."""
+    judged = launches if options.filter is None else map(_excuse_filtered, launches)
+    return any(launch.status == "failed" for launch in judged)
 
 
 def _verdict(launches: list[LaunchResult], exit_code: int) -> Verdict:

@@ -72,6 +72,14 @@ def test_a_fault_of_the_machine_is_no_verdict_on_the_tests():
     assert (lost.reason, lost.cause, lost.cases) == ("GPU-1 is lost", None, [])
 
 
+def test_a_failed_test_counts_before_a_fault_of_the_machine_which_is_still_told():
+    sick = {"machine_faults": {"b": "GPU-1 is lost"}, "error": Unavailable("GPU-1 is lost")}
+    verdict = judged(failed("a"), **sick)
+    assert (in_short(verdict), str(verdict.error)) == ("failed 1 failed cancelled", "GPU-1 is lost")
+    assert judged(failed("a"), error=BuildFailed("no")).exit_code == 4
+    assert judged(failed("a", "nothing-ran"), options=Options(filter="t"), **sick).exit_code == 3
+
+
 def test_a_launch_that_never_started_says_why():
     assert judged(failed("a"), why_cancelled="--fail-fast").launches[1].reason == "--fail-fast"
     assert judged(error=BuildFailed("no")).launches[1].reason == "an error kept it from running"
