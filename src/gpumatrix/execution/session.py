@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -13,27 +13,36 @@ from gpumatrix.execution.steps import StepFailed
 from gpumatrix.matrix import Launch
 from gpumatrix.plan import Options, Plan
 from gpumatrix.results import FailedStep, LaunchResult, Record
+from gpumatrix.results.earlier import set_aside
 from gpumatrix.results.secrets import Secrets
 from gpumatrix.store.locks import Lock
-from gpumatrix.store.paths import remove
+from gpumatrix.store.paths import open_up, remove
 from gpumatrix.store.sources import RESULTS_MARK
 from gpumatrix.verdict.session import SessionFacts, judge_session, launch_result
 
 
-def claim_folder(wanted: Path) -> tuple[Path, Lock]:
-    """Empties the folder of an earlier run's results. If a run is writing there now, takes NAME@2 instead."""
+def claim_folder(wanted: Path, only: Collection[str] | None = None) -> tuple[Path, Lock]:
+    """Empties the folder of earlier results; for a run of `only` some launches, it sets them aside instead.
+
+    If a run is writing there now, takes NAME@2.
+    """
     for number in count(1):
         folder = wanted if number == 1 else wanted.with_name(f"{wanted.name}@{number}")
         folder.mkdir(parents=True, exist_ok=True)
+        if os.path.exists(folder / RESULTS_MARK):
+            open_up(folder)
         if (names := os.listdir(folder)) and RESULTS_MARK not in names:
             raise UsageError(f"{folder} holds files that are not results of gpumatrix; choose another --out")
         lock = Lock(folder / RESULTS_MARK)
         if lock.take():
             break
         lock.close()
-    for path in folder.iterdir():
-        if path.name != RESULTS_MARK:
-            remove(path)
+    if only is None:
+        for path in folder.iterdir():
+            if path.name != RESULTS_MARK:
+                remove(path)
+    else:
+        set_aside(folder, only)
     (folder / ".gitignore").write_text("*\n")
     return folder, lock
 
@@ -47,10 +56,13 @@ class SessionRun:
         options: Options,
         on_launch: Callable[[str, LaunchResult], None],
         secrets: Secrets | None = None,
+        all_launches: bool = True,
     ) -> None:
         self.plan, self._options, self._on_launch = plan, options, on_launch
         self._hide = (secrets or Secrets()).hide
-        self.folder, self._lock = claim_folder(options.out.resolve() / plan.session.name)
+        is_whole = all_launches and options.filter is None and not options.build_only
+        only = None if is_whole else [launch.name for launch in plan.session.launches]
+        self.folder, self._lock = claim_folder(options.out.resolve() / plan.session.name, only)
         self.record = _first_record(plan)
         self.results: dict[str, LaunchResult] = {}  # by launch
         self.error: GpumatrixError | None = None

@@ -1,12 +1,16 @@
 """Finds the records in folders of results, which may come from anywhere."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from gpumatrix.errors import UsageError
 from gpumatrix.results import Record, load_record
+from gpumatrix.results.earlier import earlier_runs
+from gpumatrix.results.merging import merge, prefix_files, standing
 from gpumatrix.store.sources import RESULTS_MARK
 
 LONGEST_TIME = 1e10  # seconds; as a date, the year 2286
@@ -14,37 +18,48 @@ LONGEST_TIME = 1e10  # seconds; as a date, the year 2286
 
 @dataclass
 class Collection:
-    records: list[Record] = field(default_factory=list)  # the newest of each session
-    folders: dict[str, Path] = field(default_factory=dict)  # where they lie, by session
+    records: list[Record] = field(default_factory=list)  # one for each session, merged from its runs
+    folders: dict[str, Path] = field(default_factory=dict)  # by session: where the names of its logs start
     problems: dict[Path, str] = field(default_factory=dict)  # what could not be read, and why
+
+
+class _Run(NamedTuple):
+    record: Record
+    folder: Path  # the session's, where the names of its logs start
 
 
 def collect(roots: Sequence[Path]) -> Collection:
     found = Collection()
-    newest: dict[str, Record] = {}
-    # A job that is run again leaves its sessions twice. Between equals, the worse result counts.
-    read = _read_all(roots, found.problems)
-    for folder in sorted(read, key=lambda folder: (read[folder].started, read[folder].exit_code), reverse=True):
-        record = read[folder]
-        if later := newest.get(record.session):
-            later.notes.append(f"replaces an earlier run, whose verdict was: {record.verdict}")
-        else:
-            newest[record.session] = record
-            found.folders[record.session] = folder
-    found.records = [newest[name] for name in sorted(newest)]
+    runs = defaultdict(list)
+    # Between runs that started together, the worse result counts.
+    for run in sorted(_read_all(roots, found.problems), key=lambda run: (run.record.started, run.record.exit_code)):
+        runs[run.record.session].append(run)
+    for session in sorted(runs):
+        found.folders[session] = _share_a_folder(runs[session])
+        found.records.append(merge([run.record for run in runs[session]]))
     return found
 
 
-def _read_all(roots: Sequence[Path], problems: dict[Path, str]) -> dict[Path, Record]:
-    """By folder, each once however many roots lead to it."""
+def _share_a_folder(runs: list[_Run]) -> Path:
+    """Makes the names of the logs start at the nearest folder that holds all runs which still count."""
+    shown = {id(entries[-1].record) for entries in standing([run.record for run in runs]).values()}
+    counting = [run for run in runs if id(run.record) in shown or run is runs[-1]]
+    shared = Path(os.path.commonpath([run.folder for run in counting]))
+    for record, folder in counting:
+        for launch in record.launches:
+            prefix_files(launch, str(folder.relative_to(shared)))
+    return shared
+
+
+def _read_all(roots: Sequence[Path], problems: dict[Path, str]) -> Iterator[_Run]:
+    """Each once, however many roots lead to it."""
     folders = {folder.resolve(): folder for root in roots for folder in _session_folders(root, problems)}
-    records = {}
     for resolved, folder in folders.items():
-        try:
-            records[resolved] = _read(folder)
-        except UsageError as error:
-            problems[folder] = str(error)
-    return records
+        for run in (*earlier_runs(folder), folder):
+            try:
+                yield _Run(_read(run, folder), resolved)
+            except UsageError as error:
+                problems[run] = str(error)
 
 
 def _session_folders(root: Path, problems: dict[Path, str]) -> Iterator[Path]:
@@ -59,16 +74,20 @@ def _session_folders(root: Path, problems: dict[Path, str]) -> Iterator[Path]:
             subfolders.clear()  # these attempts are newer than the run, but hold only some of its launches
 
 
-def _read(folder: Path) -> Record:
-    if not (folder / "run.json").is_file():
+def _read(run: Path, folder: Path) -> Record:
+    """`run` is the session's folder, or that of an earlier run in it."""
+    if not (run / "run.json").is_file():
         raise UsageError("holds no run.json: its run was killed, or has not ended")
     try:
-        record = load_record((folder / "run.json").read_bytes(), "run.json")
+        record = load_record((run / "run.json").read_bytes(), "run.json")
     except OSError as error:
         raise UsageError(f"run.json cannot be read ({error.strerror})") from None
     if not all(abs(time) < LONGEST_TIME for time in _times(record)):
         raise UsageError("run.json holds an impossible time; fetch it again")
-    for launch in record.launches:  # so that no report links to a file that did not come along
+    for launch in record.launches:
+        if run != folder and os.path.isdir(run / launch.name):
+            prefix_files(launch, run.name)
+        # No report may link to a file that did not come along.
         launch.logs = _existing(folder, launch.logs)
         for group in launch.stacks:
             group.files = _existing(folder, group.files)

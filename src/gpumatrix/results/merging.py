@@ -1,0 +1,128 @@
+"""Makes one record of several runs of a session. For each launch, the last run that tested it counts."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import PurePosixPath
+
+from gpumatrix.errors import ExitCode
+from gpumatrix.results.record import LaunchResult, Record, Verdict, overall_exit_code
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """What one run says of one launch."""
+
+    record: Record
+    launch: LaunchResult
+
+    @property
+    def ran(self) -> bool:
+        """A skipped launch with failures ran, and a waiver expected them."""
+        status = self.launch.status
+        return status in ("passed", "failed") or (status == "skipped" and bool(self.launch.failures))
+
+    @property
+    def is_red(self) -> bool:
+        if self.launch.status != "skipped":
+            return self.launch.status != "passed"
+        only_built = all(launch.status == "skipped" for launch in self.record.launches)
+        return bool(self.record.exit_code) and not self.ran and (self.launch.left_out or only_built)
+
+    @property
+    def exit_code(self) -> int:
+        """That of a red one, without what the other launches of its run added."""
+        if self.launch.status == "failed":
+            return ExitCode.FAILED.value
+        return ExitCode.ENVIRONMENT.value if self.record.exit_code <= ExitCode.FAILED else self.record.exit_code
+
+    def replaces(self, red: "Entry") -> bool:
+        if red.launch.status == "skipped":  # it was not built, or did not fit the host
+            return self.ran or (not self.record.exit_code and self.launch.left_out == red.launch.left_out)
+        if not self.ran:
+            return False
+        if self.record.settings.filter in (None, red.record.settings.filter):
+            return True
+        if red.record.settings.filter is not None and red.launch.cause == "nothing-ran" and not red.launch.cases:
+            return True  # that filter selected nothing, so no test is owed
+        return self._repeats_what_failed(red.launch)
+
+    def _repeats_what_failed(self, red: LaunchResult) -> bool:
+        """Any failure but an assertion may have kept other tests from running."""
+        repeated = {case.name for case in self.launch.cases if case.outcome in ("passed", "failed", "xfailed")}
+        only_assertions = bool(red.failures) and all(failure.cause == "assertion" for failure in red.failures)
+        owed = {failure.test for failure in red.failures}
+        owed |= {case.name for case in red.cases if case.outcome in ("failed", "unfinished")}
+        return only_assertions and owed <= repeated
+
+
+def standing(records: Sequence[Record]) -> dict[str, list[Entry]]:
+    """By launch: the results that still count, with the one to show last. `records` are in order, the newest last."""
+    entries = defaultdict(list)
+    for record in records:
+        for launch in record.launches:
+            entries[launch.name].append(Entry(record, launch))
+    return {name: _standing(history) for name, history in entries.items()}
+
+
+def _standing(history: list[Entry]) -> list[Entry]:
+    red: list[Entry] = []
+    for entry in history:
+        red = [earlier for earlier in red if not entry.replaces(earlier)]
+        if entry.is_red:
+            red.append(entry)
+    if red:
+        return sorted(red, key=lambda entry: (entry.launch.status == "failed", entry.launch.cause != "nothing-ran"))
+    ran = [entry for entry in history if entry.ran]
+    return (ran or history)[-1:]
+
+
+def merge(records: Sequence[Record]) -> Record:
+    """The newest record, with the launches that count. Each one of an earlier run says so."""
+    *earlier, newest = records
+    if not earlier:
+        return newest
+    shown = [entries[-1] for entries in standing(records).values()]
+    carried = [entry for entry in shown if entry.record is not newest]
+    red = [entry for entry in carried if entry.is_red]
+    exit_code = overall_exit_code([newest, *(replace(entry.record, exit_code=entry.exit_code) for entry in red)])
+    errors = [newest.error, *(entry.record.error for entry in red if entry.launch.status != "failed")]
+    notes = [f"replaces an earlier run, whose verdict was: {record.verdict}" for record in _replaced(earlier, carried)]
+    return replace(
+        newest,
+        verdict=_verdict(exit_code, shown) if carried else newest.verdict,
+        exit_code=exit_code,
+        error=next(filter(None, errors), None),
+        notes=[*newest.notes, *notes, *(f"{entry.launch.name} is {_origin(entry.record)}" for entry in carried)],
+        launches=[entry.launch for entry in shown],
+    )
+
+
+def _replaced(earlier: list[Record], carried: list[Entry]) -> list[Record]:
+    return [record for record in reversed(earlier) if all(entry.record is not record for entry in carried)]
+
+
+def _verdict(exit_code: int, shown: list[Entry]) -> Verdict:
+    if exit_code in (ExitCode.FAILED, ExitCode.BUILD):
+        return "failed"
+    return "passed" if not exit_code and any(entry.ran for entry in shown) else "incomplete"
+
+
+def _origin(record: Record) -> str:
+    started = datetime.fromtimestamp(record.started, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+    commit = f" of commit {record.source.commit[:10]}" if record.source.commit else ""
+    return f"from an earlier run{commit}, started {started} with seed {record.settings.seed}"
+
+
+def prefix_files(launch: LaunchResult, folder: str) -> None:
+    """For a record that is seen from further up: `folder` leads from there to where its names start."""
+
+    def moved(name: str) -> str:
+        return str(PurePosixPath(folder, name))
+
+    launch.logs = list(map(moved, launch.logs))
+    for group in launch.stacks:
+        group.files = list(map(moved, group.files))
+    for failure in launch.failures:
+        failure.log = failure.log and moved(failure.log)
