@@ -21,7 +21,7 @@ from gpumatrix.execution.variables import passed_variables
 from gpumatrix.machine.host import inspect_host
 from gpumatrix.machine.locks import GpuLocks
 from gpumatrix.machine.scheduler import Limits, Scheduler
-from gpumatrix.matrix import Session
+from gpumatrix.matrix import Session, expand
 from gpumatrix.plan import Options, build_key, plan_session
 from gpumatrix.projects import Project
 from gpumatrix.reports import write_reports
@@ -80,8 +80,10 @@ class Run:
                 asyncio.get_running_loop().add_signal_handler(number, self._interrupt, number)
         with ExitStack() as cleanup:
             cleanup.callback(self._durations.save)
+            declared = {session.name: len(session.launches) for session in expand(self._project.manifest)}
             for plan in self._plans:
-                session = SessionRun(plan, self._options, self._on_launch, self._secrets)
+                all_launches = len(plan.session.launches) >= declared.get(plan.session.name, 0)
+                session = SessionRun(plan, self._options, self._on_launch, self._secrets, all_launches)
                 self.sessions.append(session)
                 cleanup.callback(session.release)
                 cleanup.callback(self._report, session)
