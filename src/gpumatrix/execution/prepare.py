@@ -5,11 +5,13 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypedDict
 
 from gpumatrix._released import once_took
 from gpumatrix.errors import Unavailable
 from gpumatrix.execution.build import Build
-from gpumatrix.execution.jobs import fill_all, session_env, workspace_job
+from gpumatrix.execution.jobs import fill_all, workspace_job
+from gpumatrix.execution.step_variables import DEVICE, StepReads, axes_read, axis_env, passed_read
 from gpumatrix.execution.steps import run_step
 from gpumatrix.execution.workspace import Workspace, fixed_folders
 from gpumatrix.machine.scheduler import Demand
@@ -20,19 +22,26 @@ from gpumatrix.projects import Project
 from gpumatrix.runtime.agent import Agent
 from gpumatrix.store import sources
 from gpumatrix.store.git import git
-from gpumatrix.store.paths import digest, read_state, remove, write_whole
+from gpumatrix.store.paths import digest, open_up, read_state, remove, write_whole
 from gpumatrix.supervisor.protocol import Job
 
 
 @dataclass(frozen=True)
 class Step:
-    """A prepare step for the values of the axes that it mentions."""
+    """A prepare step for the values of the axes that it depends on."""
 
     label: str
     table: Prepare
     plan: Plan
     key: str
     needs: tuple[str, ...]  # labels
+    axes: frozenset[str] = frozenset()  # it is not told the others, since it stands for all of their values
+    knows_device: bool = False
+
+
+class _Done(TypedDict):
+    key: str
+    made: list[str]  # paths in {prepared}
 
 
 def requirements(project: Project, plans: Iterable[Plan]) -> dict[Path, str]:
@@ -70,61 +79,76 @@ def check_requirements(project: Project, plans: Iterable[Plan]) -> None:
 class Preparation:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._project = workspace, workspace.context.project
-        self._state = workspace.tree / "prepared.json"  # by label: the key, and the paths that it made in {prepared}
+        self._state = workspace.tree / "prepared.json"
         self._steps: dict[str, Step] = {}
         self._labels: dict[tuple[str, str], str] = {}  # by session and step
 
     def scan(self, plans: Iterable[Plan], build: Build) -> None:
         self._steps.clear()
+        reads = StepReads(self._workspace)
         for plan in plans:
             for name in prepare_steps(self._project.manifest, plan.launches):
-                self._add(name, plan, build)
+                self._add(name, plan, build, reads)
 
-    def _add(self, name: str, plan: Plan, build: Build) -> None:
+    def _add(self, name: str, plan: Plan, build: Build, step_reads: StepReads) -> None:
         manifest = self._project.manifest
         table = manifest.prepare[name]
         needs = tuple(self.labels(plan, table.needs))
         mentioned = used(table.run, table.env, table.inputs, table.requires, table.cwd)
-        label = _label(name, plan, mentioned, needs)
+        values = self._workspace.on_host | plan.session.axes
+        values |= {"source": str(self._project.source), "out": "", "ranks": ""}
+        reads = step_reads.of(table, values, list(sources.files_in(self._expand(name, table.inputs, values))))
+        own_axes = mentioned | axes_read(plan.session, reads)
+        label = _label(name, plan, own_axes, needs, with_device=reads.names(DEVICE))
         self._labels[plan.session.name, name] = label
         if label in self._steps:
             return
         uses_build = "build" in mentioned | used(manifest.project.path)
         built = (build.generation, table.by_commit or build.key) if uses_build else None
-        key = digest(self._inputs(name, plan), built, [self._steps[each].key for each in needs])
-        self._steps[label] = Step(label, table, plan, key, needs)
+        key = digest(self._inputs(name, plan, values), built, [self._steps[each].key for each in needs])
+        if passed := passed_read(self._workspace, table, reads):
+            key = digest(key, passed)  # only ever hashed, since they may be secrets
+        axes = frozenset(own_axes).union(self._workspace.axes, *(self._steps[each].axes for each in needs))
+        self._steps[label] = Step(label, table, plan, key, needs, axes, reads.names(DEVICE) or bool(table.gpus))
 
     def labels(self, plan: Plan, names: Iterable[str]) -> list[str]:
         return [self._labels[plan.session.name, name] for name in names]
 
     def outdated(self) -> list[Step]:
         """In the order in which they must run."""
-        state = read_state(self._state)
-        return [step for step in self._steps.values() if not self._is_finished(step, state.get(step.label, {}))]
+        state = self._done()
+        return [step for step in self._steps.values() if not self._is_finished(step, state.get(step.label))]
 
-    def _is_finished(self, step: Step, state: dict[str, list[str] | str]) -> bool:
-        there = (os.path.lexists(self._workspace.prepared / path) for path in state.get("made", ()) if "/" not in path)
-        return state.get("key") == step.key and all(there)
+    def _done(self) -> dict[str, _Done]:
+        """By label."""
+        return read_state(self._state, dict[str, _Done])
 
-    def _inputs(self, name: str, plan: Plan) -> object:
+    def _is_finished(self, step: Step, done: _Done | None) -> bool:
+        if not done or done["key"] != step.key:
+            return False
+        return all(os.path.lexists(self._workspace.prepared / path) for path in done["made"] if "/" not in path)
+
+    def _expand(self, name: str, patterns: Iterable[str], values: dict[str, str]) -> list[Path]:
+        where = f"{self._project.manifest.origin}: prepare.{name}.inputs"
+        return sources.expand_inputs(self._project.source, [fill(each, values) for each in patterns], where)
+
+    def _inputs(self, name: str, plan: Plan, values: dict[str, str]) -> object:
         """All on which a step's result depends, only to be hashed. A change of its shape makes every step run again."""
         source, table = self._project.source, self._project.manifest.prepare[name]
-        values = self._workspace.on_host | plan.session.axes | {"source": str(source), "out": "", "ranks": ""}
-        patterns = [fill(each, values) for each in (*table.inputs, *table.requires)]
-        paths = sources.expand_inputs(source, patterns, f"{self._project.manifest.origin}: prepare.{name}.inputs")
-        files = sources.remembered_index(paths)
+        files = sources.remembered_index(self._expand(name, (*table.inputs, *table.requires), values))
         commit = table.by_commit and git(source, "rev-parse", "HEAD")
         models = "models" in used(table.run, table.env, self._project.manifest.project.env) and values["models"]
         settings = (table.run, table.env, table.cwd, table.ranks, table.gpus and plan.device)
         return (settings, self._project.manifest.project.env, sources.contents(files), commit, models)
 
     def _listing(self) -> set[str]:
+        open_up(self._workspace.prepared)
         return {str(path.relative_to(self._workspace.prepared)) for path in self._workspace.prepared.rglob("*")}
 
     @once_took("mpi_version", 4)
     async def run(self, step: Step, agent: Agent, out: Path) -> None:
         outdated = {each.label for each in self.outdated()}
-        state = {label: each for label, each in read_state(self._state).items() if label not in outdated}
+        state = {label: each for label, each in self._done().items() if label not in outdated}
         write_whole(self._state, json.dumps(state))
         kept = self._keep_only([Path(path) for each in state.values() for path in each["made"]])
         await self._run_commands(step, agent, out)
@@ -137,8 +161,10 @@ class Preparation:
     def _keep_only(self, made: list[Path]) -> set[str]:
         """Whatever no finished step made is left from an outdated or a half-finished one. Returns what stays."""
         kept = {str(each) for path in made for each in (path, *path.parents)}
-        for path in sorted(self._listing() - kept, reverse=True):
-            remove(self._workspace.prepared / path)
+        unwanted = self._listing() - kept
+        for path in unwanted:
+            if os.path.dirname(path) not in unwanted:
+                remove(self._workspace.prepared / path)
         return kept
 
     async def _run_commands(self, step: Step, agent: Agent, out: Path) -> None:
@@ -161,17 +187,22 @@ class Preparation:
         job = workspace_job(self._workspace, log, alone=True, gpus=devices)
         job["cwd"] = os.path.join(values["source"], fill(step.table.cwd or "", values))
         job["ranks"], job["timeout"] = step.table.ranks or 0, step.table.timeout * context.options.timeout_scale
+        of_session = axis_env(step.plan.session, step.axes, step.plan.device, devices)
+        if not step.knows_device:
+            del of_session[DEVICE]
         job["env"] = {
             **self._workspace.step_env(),
-            **session_env(step.plan.session, step.plan.device, devices),
+            **of_session,
             **context.passed_env,
             **fill_all(self._project.manifest.project.env | step.table.env, values),
         }
         return job
 
 
-def _label(name: str, plan: Plan, mentioned: set[str], needs: Iterable[str]) -> str:
+def _label(name: str, plan: Plan, mentioned: set[str], needs: Iterable[str], with_device: bool) -> str:
     """The step's name and the values of the axes on which it, or a step that it needs, depends."""
     values = [value for axis, value in plan.session.axes.items() if axis in mentioned and axis != "sm"]
+    if with_device:
+        values.append(plan.device)
     inherited = [part for label in needs for part in label.split("/")[1:] if part not in values]
     return "/".join([name, *values, *inherited])
