@@ -5,11 +5,12 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 
-from gpumatrix.errors import BuildFailed, GpumatrixError
+from gpumatrix.errors import BuildFailed, GpumatrixError, Unavailable
 from gpumatrix.execution.build import Build
 from gpumatrix.execution.context import Context
 from gpumatrix.execution.launches import LaunchRun
-from gpumatrix.execution.prepare import Preparation, requirements
+from gpumatrix.execution.needs import Modules, require_launcher
+from gpumatrix.execution.prepare import Preparation, Step, requirements
 from gpumatrix.execution.provision import learn_facts, provide
 from gpumatrix.execution.session import SessionRun
 from gpumatrix.execution.steps import StepFailed
@@ -27,6 +28,7 @@ class Group:
         self.context, self.sessions, self.workspace, self.agent = context, sessions, workspace, agent
         self._build, self._preparation = Build(workspace), Preparation(workspace)
         self._failed_steps: dict[str, GpumatrixError] = {}  # by label
+        self._unmet: dict[tuple[str, str], GpumatrixError] = {}  # by session and launch: what the environment lacks
         self._out = sessions[0].folder  # for the logs of the steps
 
     @property
@@ -53,6 +55,7 @@ class Group:
                 await learn_facts(workspace, agent, sessions)
                 group = cls(context, sessions, workspace, agent)
                 await group._bring_up_to_date(lock)
+                await group._find_unmet_needs()
                 yield group
 
     async def run_session(self, session: SessionRun) -> None:
@@ -74,9 +77,25 @@ class Group:
     async def _run_launch(self, session: SessionRun, launch: Launch) -> None:
         try:
             self.require_prepared(session, launch)
+            if unmet := self._unmet.get((session.record.session, launch.name)):
+                raise unmet
             await LaunchRun(self.workspace, self.agent, session, launch).run()
         except GpumatrixError as error:
             session.fail(error)
+
+    async def _find_unmet_needs(self) -> None:
+        """Only now, since the build and the prepare steps may have provided them."""
+        if self.context.options.build_only:
+            return
+        modules = Modules(self.workspace, self.agent)
+        for session in self.sessions:
+            for launch in session.plan.launches:
+                try:
+                    if launch.has_launcher:
+                        require_launcher(self.workspace, launch.env | session.plan.env)
+                    await modules.require(session, launch)
+                except GpumatrixError as error:
+                    self._unmet[session.record.session, launch.name] = error
 
     async def _bring_up_to_date(self, lock: Lock) -> None:
         """Ends with the lock shared. A build takes it alone, and whoever waited then finds the work done."""
@@ -131,10 +150,21 @@ class Group:
         """A step that fails takes only the steps and launches that need it along."""
         for step in self._preparation.outdated():
             try:
-                self._require_steps([step.label, *step.needs])
-                await self._preparation.run(step, self.agent, self._out)
+                if obstacle := self._obstacle(step):
+                    self._failed_steps[step.label] = obstacle
+                else:
+                    await self._preparation.run(step, self.agent, self._out)
             except BuildFailed as error:
                 self._failed_steps[step.label] = error
+
+    def _obstacle(self, step: Step) -> GpumatrixError | None:
+        try:
+            self._require_steps([step.label, *step.needs])
+            if step.table.ranks:
+                require_launcher(self.workspace, self.context.project.manifest.project.env | step.table.env)
+        except (BuildFailed, Unavailable) as error:
+            return error
+        return None
 
     def _check_built(self, session: SessionRun) -> None:
         transport = session.plan.session.transport

@@ -9,6 +9,7 @@ from gpumatrix.environment import toolchain
 from gpumatrix.errors import Unavailable
 from gpumatrix.execution.context import Context
 from gpumatrix.execution.jobs import plain_job
+from gpumatrix.execution.needs import has_launcher, missing_launcher
 from gpumatrix.execution.session import SessionRun
 from gpumatrix.execution.steps import run_step, run_worker
 from gpumatrix.execution.workspace import Workspace
@@ -44,6 +45,7 @@ async def learn_facts(workspace: Workspace, agent: Agent, sessions: Sequence[Ses
     facts = workspace.environment.facts or await _probe(workspace, agent, sessions)
     workspace.launcher = LAUNCHERS[facts["launcher"]]
     workspace.mpi_version, workspace.mpi = facts["tools"].get("mpi", ""), facts["mpi"]
+    workspace.other_mpi = facts["other_mpi"]
     gpu_access = agent.channel.gpu_access
     if gpu_access:
         workspace.context.note_once(f"GPUs: given to the container through {gpu_access}")
@@ -58,7 +60,8 @@ async def _probe(workspace: Workspace, agent: Agent, sessions: Sequence[SessionR
     with_gpus = any(session.plan.gpus for session in sessions)
     key = digest(workspace.environment.id, context.project.manifest.container, _probe_source(), with_gpus)
     memo = cache() / "state" / f"facts-{key}.json"
-    if known := read_state(memo):
+    known = read_state(memo, Facts)
+    if known and known["launcher"] in LAUNCHERS:
         return cast(Facts, known)
     log = sessions[0].folder / "probe.log"
     job = plain_job(log, probe_command("python3", context.runtime.library))
@@ -92,10 +95,10 @@ def _record(session: SessionRun, workspace: Workspace, facts: Facts, gpu_access:
 
 
 def _require_launcher(workspace: Workspace, sessions: Sequence[SessionRun]) -> None:
-    needed = any(launch.has_launcher for session in sessions for launch in session.plan.launches)
-    may_bring_its_own = bool(workspace.context.project.manifest.project.path)
-    if needed and workspace.mpi_version in ("", probe.UNKNOWN) and not may_bring_its_own:
-        titles = " or ".join(launcher.title for launcher in LAUNCHERS.values())
-        raise Unavailable(
-            f"{workspace.environment.description} has no {titles}, which launches with `ranks` need; install it"
-        )
+    """Where no launch could run without one, no build is worth waiting for."""
+    context = workspace.context
+    launches = [launch for session in sessions for launch in session.plan.launches]
+    all_need_it = all(launch.has_launcher and "PATH" not in launch.env | context.options.env for launch in launches)
+    may_do_without = context.options.build_only or context.project.manifest.project.path
+    if all_need_it and not may_do_without and not has_launcher(workspace):
+        raise missing_launcher(workspace)

@@ -4,7 +4,7 @@ import os
 import shlex
 import sys
 
-from gpumatrix.errors import BuildFailed
+from gpumatrix.errors import GpumatrixError
 from gpumatrix.execution.group import Group
 from gpumatrix.execution.jobs import as_typed, launch_job
 from gpumatrix.execution.session import SessionRun
@@ -21,7 +21,7 @@ async def open_shell(group: Group, session: SessionRun) -> int:
     problem = None
     try:
         group.require_prepared(session, first)
-    except BuildFailed as error:  # a shell is the place to find out why
+    except GpumatrixError as error:  # a shell is the place to find out why
         problem = str(error)
     commands = {name: group.context.secrets.hide(as_typed(job)) for name, job in jobs.items()}
     group.context.emit(ShellOpening(commands, problem))

@@ -37,6 +37,7 @@ class Workspace:
     def __init__(self, context: Context, environment: Environment, session: Session, cleanup: ExitStack) -> None:
         self.context, self.environment = context, environment
         self.launcher, self.mpi_version, self.mpi = launchers.DEFAULT, "", UNKNOWN_MPI  # until it has been probed
+        self.other_mpi = ""  # whose mpirun it has, if that is no launcher of ours
         project, manifest = context.project, context.project.manifest
         self.builds = session.table.build and bool(manifest.build.run)
         self.axes = build_axes(manifest, session)

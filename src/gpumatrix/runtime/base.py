@@ -28,9 +28,9 @@ class Environment:
     facts: "Facts | None" = None  # from the probe, where the runtime has run it already
 
 
-def probe_command(python: str, library: Path) -> list[str]:
-    """Prints the Facts of that Python's environment, as its last line."""
-    _, *arguments = python_calling("gpumatrix.supervisor.probe:main", python, library)
+def probe_command(python: str, library: Path, function: str = "main") -> list[str]:
+    """By default it prints the Facts of that Python's environment, as its last line."""
+    _, *arguments = python_calling(f"gpumatrix.supervisor.probe:{function}", python, library)
     return [python, "-B", *arguments]
 
 

@@ -21,7 +21,7 @@ from gpumatrix.runtime.local import Local
 from gpumatrix.store.paths import PACKAGE, digest
 from gpumatrix.supervisor import launchers
 from gpumatrix.supervisor.launchers import LAUNCHERS
-from gpumatrix.supervisor.probe import UNKNOWN, Facts
+from gpumatrix.supervisor.probe import Facts
 
 _ALWAYS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "HOME", "USER", "LOGNAME", "XDG_CACHE_HOME")
 # These would mix the caller's tools into the pinned toolchain.
@@ -47,6 +47,9 @@ class HostRuntime:
         why = "as --toolchain asks"
         if self._choice != "pinned":
             environment, missing = await in_thread(lambda: on_path(project, sessions))
+            if self._choice == "path":  # the build or a prepare step may yet provide these
+                later = {f"Python's {module}" for session in sessions for module in session.table.modules}
+                missing = [each for each in missing if each not in later]
             if not missing:
                 return environment
             why = f"because PATH lacks {', '.join(missing)}"
@@ -74,9 +77,6 @@ def on_path(project: Project, sessions: Sequence[Session]) -> tuple[Environment,
         return Environment("", "", False), missing
     facts = probe(shutil.which("python3") or sys.executable, sorted(modules), env)
     missing = [f"Python's {module}" for module in facts["missing"]]
-    if launchers.DEFAULT.program in programs and facts["tools"].get("mpi") == UNKNOWN:
-        titles = " or ".join(launcher.title for launcher in LAUNCHERS.values())
-        missing.append(f"{titles} (its {launchers.DEFAULT.program} is another)")
     if "cmake" in programs and _lacks_googletest(project.source):
         missing.append("googletest")
     tools = {name: shutil.which(name) for name in (*_PINNED_PROGRAMS, "python3")}

@@ -24,11 +24,13 @@ VERSIONS = {
     "cmake": (["cmake", "--version"], r"version (\S+)"),
 }
 UNKNOWN = "unknown"  # the version of a tool that is there, but answers in a way that we do not know
+_OTHER_MPIS = {"Intel(R) MPI": "Intel MPI", "HYDRA": "MPICH"}  # by what `mpirun --version` prints
 
 
 class Facts(TypedDict):
     tools: dict[str, str]  # versions
     launcher: str  # the name of the one that the environment has; without any, that of the default
+    other_mpi: str  # whose mpirun it has, if that is no launcher of ours
     mpi: Mpi
     packages: dict[str, str]
     limits: dict[str, str]
@@ -62,6 +64,12 @@ def _launcher(answer: str) -> Launcher:
     return next((each for each in LAUNCHERS.values() if re.search(each.version_pattern, answer)), DEFAULT)
 
 
+def _other_mpi(answer: str | None) -> str:
+    if answer is None or re.search(VERSIONS["mpi"][1], answer):
+        return ""
+    return next((title for sign, title in _OTHER_MPIS.items() if sign in answer), "an MPI that gpumatrix does not know")
+
+
 def packages() -> dict[str, str]:
     """Read from folder names, which is ten times quicker than importlib.metadata."""
     entries = [name for folder in reversed(sys.path) if os.path.isdir(folder) for name in sorted(os.listdir(folder))]
@@ -84,6 +92,14 @@ def has_module(name: str) -> bool:
         return False
 
 
+def print_missing() -> None:
+    """Its arguments are a working folder, from which `python -m` would import too, and the names of modules."""
+    sys.path[0], *names = sys.argv[1:]
+    for name in names:
+        if not has_module(name.partition(".")[0]):  # to look for a submodule would run its package
+            print(f"missing: {name}")
+
+
 def main() -> None:
     """Its arguments are the names of Python modules to look for."""
     del sys.path[0]  # where gpumatrix lies, which is not the environment's
@@ -92,6 +108,7 @@ def main() -> None:
     facts = Facts(
         tools=_versions(answers),
         launcher=launcher.name,
+        other_mpi=_other_mpi(answers.get("mpi")),
         mpi=launcher.inspect(),
         packages=packages(),
         limits=limits(),

@@ -113,6 +113,9 @@ def _host_tools(project: Project, sessions: list[Session]) -> Finding:
         return Finding("note", "host runtime", f"PATH lacks {', '.join(missing)}; it will use the pinned toolchain")
     assert environment.facts
     tools = ", ".join(f"{name} {version}" for name, version in environment.facts["tools"].items())
+    if other := environment.facts["other_mpi"]:
+        remedy = "launches with `ranks` need --toolchain pinned, or Open MPI first on PATH"
+        return Finding("note", "host runtime", f"{tools}; mpirun belongs to {other}, so {remedy}")
     if shutil.which("gdb") or shutil.which("cuda-gdb"):
         return Finding("ok", "host runtime", tools)
     return Finding("note", "host runtime", f"{tools}; install gdb for stacks")
