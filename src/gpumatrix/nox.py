@@ -15,8 +15,10 @@ from pathlib import Path
 
 import nox
 
+from gpumatrix.cli import print_error
 from gpumatrix.cli.arguments import add_project, project_from
-from gpumatrix.errors import GpumatrixError, plural
+from gpumatrix.cli.streams import open_closed_streams
+from gpumatrix.errors import GpumatrixError, from_os_error, plural
 from gpumatrix.manifest import FILE_NAME
 from gpumatrix.matrix import Session, expand
 from gpumatrix.store.account import complete_environment
@@ -27,6 +29,7 @@ PR_SET_PDEATHSIG = 1
 
 def register(noxfile: str | os.PathLike[str] | None = None) -> None:
     """Adds a session for each one of the gpumatrix.toml beside `noxfile`, or of the project that the arguments name."""
+    open_closed_streams()
     folder = Path(noxfile).resolve().parent if noxfile else Path.cwd()
     given = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
     parser = argparse.ArgumentParser(prog="nox -s SESSION --", add_help=False, allow_abbrev=False)
@@ -39,9 +42,10 @@ def register(noxfile: str | os.PathLike[str] | None = None) -> None:
     try:
         complete_environment()
         sessions = expand(project_from(arguments).manifest)
-    except GpumatrixError as error:
-        print(f"gpumatrix: error: {error}", file=sys.stderr)
-        sys.exit(error.exit_code)
+    except (GpumatrixError, OSError) as error:
+        known = from_os_error(error) if isinstance(error, OSError) else error
+        print_error(str(known))
+        sys.exit(known.exit_code)
     for session in sessions:
         _add(session, ["-C", str(folder)] if elsewhere else [])
 
@@ -65,11 +69,14 @@ def _description(session: Session) -> str:
 def _run(session: nox.Session, arguments: list[str]) -> None:
     """Not session.run: nox kills its child half a second after Ctrl-C, and does not pass SIGTERM on."""
     from gpumatrix.cli.bootstrap import python_with_dependencies
+    from gpumatrix.reports.github import inert
+    from gpumatrix.reports.wording import printable
 
     try:
         python = python_with_dependencies(session.log)
-    except GpumatrixError as error:
-        session.error(str(error))
+    except (GpumatrixError, OSError) as error:
+        known = from_os_error(error) if isinstance(error, OSError) else error
+        session.error(inert(printable(str(known))))
     child = subprocess.Popen(
         [*python_calling("gpumatrix.cli:main", python), *arguments],
         env=os.environ | {"GPUMATRIX_BY_NOX": "1"},

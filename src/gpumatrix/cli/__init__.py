@@ -10,12 +10,14 @@ from importlib import import_module
 from typing import NoReturn
 
 from gpumatrix.cli.arguments import build_parser
+from gpumatrix.cli.streams import open_closed_streams
 from gpumatrix.errors import GpumatrixError, from_os_error
 from gpumatrix.store.account import complete_environment
 
 
 def execute(argv: Sequence[str]) -> int:
     try:
+        open_closed_streams()
         complete_environment()
         arguments = build_parser().parse_args(argv)
         # Imported late, so that listing does not wait for what running needs.

@@ -4,10 +4,12 @@ import subprocess
 import sys
 import tomllib
 from collections.abc import Callable
+from functools import cache as once
 from importlib.util import find_spec
+from pathlib import Path
 
 from gpumatrix.errors import Unavailable
-from gpumatrix.store.locks import entry_lock
+from gpumatrix.store.locks import Lock, entry_lock
 from gpumatrix.store.paths import bundled, cache, digest
 
 _MODULES = ("docker", "jinja2", "msgspec", "pynvml", "rattler", "rich")
@@ -21,9 +23,9 @@ def python_with_dependencies(log: Callable[[str], None]) -> str:
     requirements = tomllib.loads(pyproject.read_text())["project"]["dependencies"]
     folder = cache() / "venvs" / digest(requirements, sys.version, sys.base_prefix)
     python, finished = str(folder / "bin/python"), folder / "finished"
-    with entry_lock(folder) as lock:
+    _keep_until_exit(folder).sign("nox")
+    with entry_lock(folder.with_name(f"{folder.name}.install")) as lock:
         lock.wait()
-        lock.sign("nox")
         if not finished.exists():
             log(f"installing gpumatrix's dependencies in {folder}")
             # virtualenv comes with nox, and works where the distribution has split ensurepip off.
@@ -34,3 +36,11 @@ def python_with_dependencies(log: Callable[[str], None]) -> str:
                 )
             finished.touch()
     return python
+
+
+@once
+def _keep_until_exit(folder: Path) -> Lock:
+    """`clean` leaves it alone while this process lives, and every run that uses it ends with this process."""
+    lock = entry_lock(folder)
+    lock.wait(alone=False)
+    return lock

@@ -5,6 +5,8 @@ from contextlib import suppress
 
 from gpumatrix.store.paths import cache, read_state, write_whole
 
+_LONGEST = 1e9  # seconds; anything else in the file is damage
+
 
 class Durations:
     def __init__(self, project: str) -> None:
@@ -14,7 +16,7 @@ class Durations:
 
     def get(self, key: str) -> float | None:
         seconds = self._known.get(key)
-        return seconds if isinstance(seconds, int | float) else None
+        return seconds if isinstance(seconds, int | float) and 0 <= seconds < _LONGEST else None
 
     def record(self, key: str, seconds: float) -> None:
         self._new[key] = seconds

@@ -19,6 +19,7 @@ from gpumatrix.reports.summary import summarise
 from gpumatrix.reports.terminal import Terminal, short_path
 from gpumatrix.repro import differences
 from gpumatrix.results import Record
+from gpumatrix.store.locks import using
 from gpumatrix.store.paths import cache
 
 
@@ -86,8 +87,8 @@ class Attempts:
             self._compare_once(session.record, terminal)
             statuses.append(await open_shell(group, session))
 
-        with Terminal() as terminal:
-            options = replace(self.options, out=cache() / "shell")
+        with using(cache() / "scratch" / "shell") as out, Terminal() as terminal:
+            options = replace(self.options, out=out)
             (record,) = Run(self.project, [self.session], options, terminal, visit).execute()
         if statuses:
             return statuses[0]

@@ -1,7 +1,6 @@
 """`clean`: shows what the caches hold, and prunes them. It touches nothing that a run is using."""
 
 import os
-import shutil
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from gpumatrix.errors import Unavailable
 from gpumatrix.runtime import ENGINES
 from gpumatrix.runtime.base import Engine, Stored
 from gpumatrix.store.locks import entry_lock
-from gpumatrix.store.paths import cache
+from gpumatrix.store.paths import cache, open_up, remove
 
 KINDS = ("trees", "toolchains", "packages", "compiled", "projects", "repro", "scratch", "venvs")
 
@@ -88,10 +87,11 @@ def _remove_folder(folder: Path) -> bool:
         if not lock.take():
             return False
         # Its stamps go first: half a folder must never be taken for a finished one.
+        open_up(folder)
         for path in folder.iterdir():
-            if not path.is_dir():
+            if not os.path.isdir(path):
                 path.unlink()
-        shutil.rmtree(folder)
+        remove(folder)
     return True
 
 
