@@ -4,6 +4,9 @@ import json
 import os
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler
+from socketserver import UnixStreamServer
 
 import pytest
 from harness import GPUMATRIX, ROOT
@@ -115,6 +118,23 @@ def test_clean_spares_the_environment_that_nox_runs_gpumatrix_in(gpumatrix, tmp_
     (finished,) = tmp_path.glob("venvs/*/finished")
     with entry_lock(finished.parent) as another_nox:
         assert "in use" in result.stdout and another_nox.take(alone=False), result
+
+
+class DyingDaemon(BaseHTTPRequestHandler):
+    """It tells its version, and hangs up on every other question."""
+
+    def do_GET(self):
+        if self.path.endswith("/version"):
+            self.wfile.write(b'HTTP/1.0 200 OK\r\n\r\n{"ApiVersion": "1.41"}')
+
+
+def test_clean_says_so_when_it_loses_the_daemon(gpumatrix, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("daemon")
+    with UnixStreamServer(str(folder / "socket"), DyingDaemon) as daemon:
+        threading.Thread(target=daemon.serve_forever, daemon=True).start()
+        result = gpumatrix("clean", env={"GPUMATRIX_CACHE": folder, "DOCKER_HOST": f"unix://{folder}/socket"})
+        daemon.shutdown()
+    assert result.code == 3 and "Docker stopped answering when asked to clean up" in result.stderr, result
 
 
 def test_the_folder_of_a_repro_shell_is_one_that_clean_sees(gpumatrix, project, tmp_path):

@@ -64,6 +64,7 @@ def test_a_partial_run_keeps_the_other_logs_and_reports_only_on_itself(run, repo
     assert {path.name for path in session.iterdir() if path.is_dir()} == {"red", "green"}
 
 
+@pytest.mark.slow
 def test_repeating_one_launch_does_not_fill_the_folder(run, report):
     run("first", "out")
     for word in ("second", "third", "mended", "mended again"):

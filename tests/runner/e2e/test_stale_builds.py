@@ -134,6 +134,7 @@ def test_a_clone_that_shares_the_ccache_sees_its_own_shadowing_header(after, tmp
     assert after({"first/status.h": "#define STATUS 1\n"}, folder=clone)[0] == 1
 
 
+@pytest.mark.slow
 def test_has_include_is_asked_again_but_an_ordinary_new_header_costs_nothing(after):
     main = '#if __has_include("red.h")\nint main() { return 1; }\n#else\nint main() {}\n#endif\n'
     files = {"gpumatrix.toml": manifest(), "CMakeLists.txt": HEADERS, "main.cpp": main, "other.cpp": ""}
