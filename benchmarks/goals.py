@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks.faults import clean, deadlock, resuming, stranded
 from benchmarks.measure import HOST, ROOT, Row, gpumatrix, medians, pinned_tools, ratio_row, record, run
 from gpumatrix.machine.gpus import discover
 from gpumatrix.store.paths import python_calling
@@ -77,20 +78,6 @@ def overhead(scratch: Path) -> Iterator[Row]:
         f"{more:+.2f} s",
         "at most +2 s",
         more <= 2,
-    )
-
-
-def stranded(scratch: Path) -> Iterator[Row]:
-    command = ("-C", ROOT / "tests/runner/fixtures/faults", "run", "stranded", *HOST, "--out", scratch)
-    gpumatrix(*command, "--build-only")
-    seconds = gpumatrix(*command, status=1).seconds
-    yield Row(
-        "verdict on a stranded rank",
-        f"{seconds:.1f} s",
-        "1500 s, the timeout",
-        f"{seconds:.1f} s",
-        "at most 15 s",
-        seconds <= 15,
     )
 
 
@@ -170,4 +157,5 @@ def bandwidth(scratch: Path) -> Iterator[Row]:
             )
 
 
-GOALS = {each.__name__: each for each in (packing, overhead, stranded, listing, cold, scaling, bandwidth)}
+_ALL = (packing, overhead, clean, stranded, deadlock, resuming, listing, cold, scaling, bandwidth)
+GOALS = {each.__name__: each for each in _ALL}

@@ -37,6 +37,10 @@ def ratio_row(what: str, ours: float, baseline: float, of: str, most: float, uni
     )
 
 
+def seconds_row(what: str, seconds: float, baseline: str, most: float) -> Row:
+    return Row(what, f"{seconds:.2f} s", baseline, f"{seconds:.2f} s", f"at most {most} s", seconds <= most)
+
+
 def run(*argv: object, cwd: Path = ROOT, env: dict[str, str] | None = None, status: int = 0) -> Cost:
     # As on a user's machine, Python keeps its bytecode.
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"} | (env or {})

@@ -124,7 +124,7 @@ class Run:
             image=options.image,
             models=str(self._project.models) if self._project.models else None,
             test_timeout=options.test_timeout,
-            resume=None if options.resumes else False,
+            resume=None if options.resume else False,
         )
         machine = {"cores": str(host.cores), "memory": f"{round(host.memory / 1024)} GiB", "kernel": platform.release()}
         for session in self.sessions:

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gpumatrix.errors import Unavailable, UsageError
@@ -12,7 +12,7 @@ from gpumatrix.repro.consent import Consent
 from gpumatrix.results.secrets import Secrets
 from gpumatrix.store.git import GitFailed, git, run_git, split_paths
 from gpumatrix.store.locks import Lock, using
-from gpumatrix.store.paths import cache, digest
+from gpumatrix.store.paths import cache, digest, remove
 
 LOCAL = "gpumatrix-checkout"  # the copy's name for the user's repository
 
@@ -46,7 +46,7 @@ def restored(repository: Path, commit: str, diff: str, consent: Consent, termina
 
 
 def _make(repository: Path, copy: Path, commit: str, diff: str, consent: Consent, terminal: Terminal) -> None:
-    shutil.rmtree(copy, ignore_errors=True)
+    _discard(copy)
     try:
         run_git(copy.parent, "clone", "--quiet", "--no-checkout", "--origin", LOCAL, "--", str(repository), str(copy))
         remotes = _copy_remotes(repository, copy)
@@ -57,11 +57,16 @@ def _make(repository: Path, copy: Path, commit: str, diff: str, consent: Consent
         if diff:
             _apply(copy, diff)
     except BaseException as error:
-        shutil.rmtree(copy, ignore_errors=True)
+        _discard(copy)
         if isinstance(error, GitFailed):
             problem = f"git cannot restore {commit[:12]}: {_complaint(error)}"
             raise Unavailable(f"{problem}; check it out and use --here") from None
         raise
+
+
+def _discard(copy: Path) -> None:
+    with suppress(OSError):
+        remove(copy)
 
 
 def _copy_remotes(repository: Path, copy: Path) -> list[str]:

@@ -12,6 +12,7 @@ from typing import IO, NamedTuple
 from gpumatrix.errors import UsageError
 from gpumatrix.repro.download import downloaded
 from gpumatrix.results import Record, load_record
+from gpumatrix.results.earlier import earlier_runs
 
 RECORD = "run.json"
 LARGEST_RECORD = 64 << 20
@@ -52,7 +53,7 @@ class _Reader:
         zips: list[Path] = []
         for folder, folders, names in os.walk(top):
             if RECORD in names:
-                records.append(Path(folder, RECORD))
+                records += [run / RECORD for run in (Path(folder), *earlier_runs(Path(folder)))]
                 folders.clear()  # what lies below is the tests' own output
             elif os.path.basename(folder) == "repro" and Path(folder) != top:
                 folders.clear()  # our own earlier attempts

@@ -124,5 +124,7 @@ def prefix_files(launch: LaunchResult, folder: str) -> None:
     launch.logs = list(map(moved, launch.logs))
     for group in launch.stacks:
         group.files = list(map(moved, group.files))
+    for attempt in launch.attempts or ():
+        attempt.logs = list(map(moved, attempt.logs))
     for failure in launch.failures:
         failure.log = failure.log and moved(failure.log)

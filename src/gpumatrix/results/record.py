@@ -142,7 +142,7 @@ class Settings:
     models: str | None = None
     waivers: list[dict[str, str | None]] = field(default_factory=list)
     test_timeout: float | None = None  # from --test-timeout
-    resume: bool | None = None  # false with --no-resume or --fail-fast
+    resume: bool | None = None  # false with --no-resume
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Every session of the two fault projects, against the answers in their expected.toml."""
+"""Every session of the fault projects, against the answers in their expected.toml."""
 
 import re
 import signal
@@ -13,7 +13,7 @@ from harness import FIXTURES, Gpumatrix, containers_of, processes_with
 from gpumatrix.environment.toolchain import install_conda
 from gpumatrix.store.paths import cache as gpumatrix_cache
 
-PROJECTS = ("faults", "more_faults")
+PROJECTS = ("faults", "more_faults", "harder_faults")
 EXPECTED = {project: tomllib.loads((FIXTURES / project / "expected.toml").read_text()) for project in PROJECTS}
 SESSIONS = [(project, session) for project in PROJECTS for session in EXPECTED[project]]
 JUNIT = xmlschema.XMLSchema(FIXTURES / "data/junit-10.xsd")
@@ -32,14 +32,18 @@ def faults(runtime, tmp_path_factory):
     return cache(lambda project: run_all(tmp_path_factory.mktemp(project), project, "--runtime", runtime))
 
 
+def listed(value):
+    return value if isinstance(value, list) else [value]
+
+
 def check(result, session, want):
     record, launch = result.record(session), result.launches(session)["a"]
     fails = "cause" in want
     assert (record["verdict"], record["exit_code"]) == (("failed", 1) if fails else ("passed", 0)), launch
-    assert launch.get("cause") == want.get("cause"), launch
+    assert launch.get("cause") in listed(want.get("cause")), launch
     assert "rank" not in want or launch.get("rank") == want["rank"], launch
     assert launch.get("test", "").endswith(want.get("test", "")), launch
-    assert launch["seconds"] < 300  # none waits out its timeout of 1500 s
+    assert launch["seconds"] < 170  # none waits out a timeout of 180 s or more
     for failure in launch.get("failures", []):  # `repro` compares this field, and people read the message
         check_exit_status(failure)
     folder = result.out / session
@@ -48,6 +52,12 @@ def check(result, session, want):
     assert fails == any(child.tag in ("failure", "error") for case in cases for child in case)
     for name in want.get("passed", []):
         assert any(name in case.get("name") and len(case) == 0 for case in cases), name
+    outcomes = {case["name"]: case["outcome"] for case in launch["cases"]}
+    for key, outcome in (("failed", "failed"), ("unjudged", "unfinished")):
+        for name in want.get(key, []):
+            assert any(name in case and each == outcome for case, each in outcomes.items()), (name, outcomes)
+    explanation = result.stdout.partition(f"FAILED {session}/a: ")[2].partition("\n\n")[0]
+    assert all(text in explanation for text in listed(want.get("says", []))), explanation
     if "shows" in want:
         assert any(want["shows"].encode() in path.read_bytes() for path in folder.rglob("*") if path.is_file())
 
@@ -125,9 +135,10 @@ def test_one_fault_on_python_3_8(old_tools, gpumatrix):
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("old tools")
-def test_python_3_8_and_open_mpi_4(old_tools, tmp_path):
-    _, result = run_all(tmp_path, "faults", "--runtime", "docker", "--image", old_tools)
-    machine = result.record("clean")["machine"]
+@pytest.mark.parametrize("project", ["faults", "harder_faults"])
+def test_python_3_8_and_open_mpi_4(old_tools, tmp_path, project):
+    _, result = run_all(tmp_path, project, "--runtime", "docker", "--image", old_tools)
+    machine = result.record(next(iter(EXPECTED[project])))["machine"]
     assert (machine["python"][:4], machine["mpi"][:4]) == ("3.8.", "4.1."), result
-    for session, want in EXPECTED["faults"].items():
+    for session, want in EXPECTED[project].items():
         check(result, session, want)

@@ -184,7 +184,8 @@ def test_the_repro_command_is_copied_with_the_folder_of_the_results(browser, rea
     browser.call("Browser.grantPermissions", permissions=["clipboardReadWrite", "clipboardSanitizedWrite"])
     browser.js("document.querySelector('.command button').click()")
     copied = wait_until(lambda: browser.js("navigator.clipboard.readText()"), 20)
-    assert shlex.split(copied) == ["gpumatrix", "repro", str(real_results), "--session", "demo", "--only", "ranks"]
+    relative = str(real_results.relative_to(real_results.parents[1]))  # to where the run was started
+    assert shlex.split(copied) == ["gpumatrix", "repro", relative, "--session", "demo", "--only", "ranks"]
 
 
 def test_it_follows_the_colour_scheme_and_fits_a_phone(browser, real_results):

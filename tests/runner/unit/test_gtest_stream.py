@@ -34,6 +34,7 @@ def only(kind, events, *keys):
 def test_a_test_that_passes():
     assert events_of(*one_test("a"), passed=True) == [
         {"event": "tests-started"},
+        {"event": "setting-up", "suite": "S", "name": "S.SetUpTestSuite"},
         {"event": "test-started", "test": "S.a"},
         {"event": "test-ended", "test": "S.a", "outcome": "passed", "seconds": 1.5, "message": ""},
         {"event": "tests-ended"},
@@ -42,7 +43,7 @@ def test_a_test_that_passes():
 
 @pytest.mark.parametrize(("text", "line"), [(EQUALITY, 1), ("a & b = 100% apart", 3), ("Failed", 99)])
 def test_a_failure_is_told_before_its_test_ends_by_its_words_or_its_macro(text, line):
-    _, _, problem, ending, _ = events_of(*one_test("a", message(text, line)), passed=False)
+    *_, problem, ending, _ = events_of(*one_test("a", message(text, line)), passed=False)
     place = {"file": "t.cpp", "line": line}
     assert problem == {"event": "problem", "cause": "assertion", "test": "S.a", "message": text, **place}
     assert ending["outcome"] == "failed"
@@ -65,10 +66,11 @@ def test_a_failure_that_reads_like_a_skip_is_blamed_by_its_suite():
     assert only("problem", events, "test", "message") == [("S.a", "my own words")]
 
 
-def test_a_failure_outside_any_test_blames_none():
-    assert only("problem", events_of(message(EQUALITY), *one_test("a"), passed=False), "test") == [(None,)]
+def test_a_failure_outside_any_test_is_named_by_its_step():
+    events = events_of(message(EQUALITY), *one_test("a"), message(EQUALITY), passed=False)
+    assert only("problem", events, "test") == [("S.SetUpTestSuite",), ("S.TearDownTestSuite",)]
     silent = events_of(*one_test("a"), passed=False)
-    assert only("problem", silent, "test", "message") == [(None, "the set-up or teardown of S failed")]
+    assert only("problem", silent, "test") == [("S (set-up or teardown)",)]
 
 
 def test_a_flood_of_failures_is_cut_short():

@@ -22,7 +22,10 @@ def choose(arguments: Namespace) -> tuple[Project, list[Session]]:
     )
     chosen = select(sessions, selection)
     for reason in passed_over(sessions, selection.patterns):
-        print(f"gpumatrix: {reason}", file=sys.stderr)
+        from gpumatrix.reports.github import inert  # late, so that listing stays quick
+        from gpumatrix.reports.wording import printable
+
+        print(f"gpumatrix: {inert(printable(reason))}", file=sys.stderr)
     return project, chosen
 
 

@@ -20,7 +20,7 @@ def main(arguments: Namespace) -> int:
     records = found.records + absent
     out = arguments.out.expanduser()
     write_whole(out / "junit.xml", junit.render(records))
-    write_whole(out / "report.html", html.render(records, _linked_folders(found, out)))
+    write_whole(out / "report.html", html.render(records, _linked_folders(found, out), out))
     github.add_summary(step_summary.blocks(records, github.run_url()))
     with github.guard():
         for record in found.records:

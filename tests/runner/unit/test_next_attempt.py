@@ -1,0 +1,175 @@
+"""The ledger and the choice of the next attempt, against made-up ranks with any faults."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_verdict import launch_of, stream_of
+
+from gpumatrix.plan.attempts import MOST_DIAGNOSES, next_attempt
+from gpumatrix.verdict import History, Ledger, judge_launch
+
+HEALTHY = ("passes", "skips")
+ENDS_THE_ATTEMPT = ("crashes", "exits", "strands", "deadlocks", "stalls", "times out")
+STOPS = {"strands": "stranded", "deadlocks": "deadlock", "stalls": "test-timeout", "times out": "timeout"}
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    name: str
+    does: str
+    rank: int
+    lead: int  # how many more tests the ranks run that it does not hold up
+
+
+@dataclass(frozen=True)
+class Program:
+    kind: str
+    ranks: int
+    tests: list[Behaviour]
+    bad_suites: set[str]  # their set-up crashes
+
+
+@st.composite
+def programs(draw):
+    kind, ranks = draw(st.sampled_from(["gtest", "pytest"])), draw(st.integers(2, 4))
+    actions = st.sampled_from([*HEALTHY, "passes", "passes", "fails", *ENDS_THE_ATTEMPT])
+    tests = [
+        Behaviour(f"S{number // 3}.t{number}", draw(actions), draw(st.integers(0, ranks - 1)), draw(st.integers(0, 2)))
+        for number in range(draw(st.integers(1, 12)))
+    ]
+    bad_suites = draw(st.sets(st.sampled_from(["S0", "S1", "S2"]), max_size=1)) if kind == "gtest" else set()
+    return Program(kind, ranks, tests, bad_suites)
+
+
+def whole_test(rank, name, outcome="passed"):
+    yield {"event": "test-started", "rank": rank, "test": name}
+    if outcome == "failed":
+        yield {"event": "problem", "rank": rank, "test": name, "cause": "assertion", "message": "no"}
+    yield {"event": "test-ended", "rank": rank, "test": name, "outcome": outcome, "seconds": 0, "message": ""}
+
+
+def outcome_on(rank, test):
+    if test.does in ("fails", "strands") and rank == test.rank:
+        return "failed"
+    return "skipped" if test.does == "skips" else "passed"
+
+
+def fault(program, test, later, timeout):
+    """Ranks that are not held up go on, and fail for want of the others."""
+    ranks = range(program.ranks)
+    if test.does == "strands":
+        ahead = [test.rank]
+    else:
+        ahead = [rank for rank in ranks if rank != test.rank] if test.lead else []
+    for rank in ranks:
+        if rank not in ahead:
+            yield {"event": "test-started", "rank": rank, "test": test.name}
+    if test.does in ("crashes", "exits"):
+        yield {"event": "rank-ended", "rank": test.rank, "status": -11 if test.does == "crashes" else 0}
+    for rank in ahead:
+        yield from whole_test(rank, test.name, outcome_on(rank, test))
+        for number, victim in enumerate(later[: test.lead]):
+            yield from whole_test(rank, victim.name, "failed" if number and test.does == "strands" else "passed")
+    yield {"event": "stopping", "reason": STOPS.get(test.does, "died"), "t": timeout if test.does == "times out" else 1}
+
+
+def events_of(program, attempt, on_all_ranks):
+    ranks = range(program.ranks)
+    tests = [test for test in program.tests if attempt.tests is None or test.name in attempt.tests]
+    names = [test.name for test in tests]
+    if attempt.purpose == "listing":
+        yield {"event": "tests-listed", "rank": 0, "tests": names}
+        return
+    for rank in ranks:
+        yield {"event": "tests-started", "rank": rank}
+        if program.kind == "pytest":
+            yield {"event": "tests-listed", "rank": rank, "tests": names}
+    for index, test in enumerate(tests):
+        suite = test.name.partition(".")[0]
+        if suite in program.bad_suites:
+            yield from (
+                {"event": "setting-up", "rank": each, "suite": suite, "name": f"{suite}.set-up"} for each in ranks
+            )
+            yield {"event": "rank-ended", "rank": 0, "status": -11}
+            yield {"event": "stopping", "reason": "died"}
+            return
+        on_all_ranks.update([test.name] if attempt.purpose != "diagnosis" else [])
+        if test.does in ENDS_THE_ATTEMPT:
+            yield from fault(program, test, tests[index + 1 :], attempt.timeout)
+            return
+        for rank in ranks:
+            yield from whole_test(rank, test.name, outcome_on(rank, test))
+    yield from ending(program, tests)
+
+
+def ending(program, tests):
+    for rank in range(program.ranks):
+        outcomes = {test.name: outcome_on(rank, test) for test in tests}
+        yield {"event": "tests-ended", "rank": rank}
+        yield {"event": "rank-ended", "rank": rank, "status": int("failed" in outcomes.values())}
+        for name, outcome in outcomes.items():
+            yield {"event": "case", "rank": rank, "test": name, "outcome": outcome, "seconds": 0, "message": ""}
+        yield {"event": "report", "rank": rank, "error": None}
+    yield {"event": "launcher-ended", "status": 0}
+
+
+def run(program, resume=True):
+    launch = replace(launch_of(program.kind, program.ranks), resume=resume, test_timeout=5)
+    ledger, on_all_ranks = Ledger(launch), Counter()
+    while attempt := next_attempt(launch, ledger.standing):
+        assert len(ledger.standing.made) <= len(program.tests) + 1 + MOST_DIAGNOSES, "the attempts do not end"
+        assert attempt.purpose == "listing" or ledger.standing.seconds + attempt.timeout <= launch.timeout
+        history = History(launch)
+        for line in stream_of(events_of(program, attempt, on_all_ranks)).splitlines():
+            history.feed(line)
+        ledger.add(attempt, history)
+    return judge_launch(ledger), on_all_ranks, ledger.standing.made
+
+
+def expected_outcomes(program, resume):
+    """None for a test that lost its turn: a rank that went on may have failed it."""
+    outcomes, is_over = {}, False
+    for test in program.tests:
+        suite = test.name.partition(".")[0]
+        if is_over:
+            outcomes[test.name] = None
+        elif suite in program.bad_suites:
+            outcomes[test.name], is_over = None, not resume
+        else:
+            outcomes[test.name] = {"passes": "passed", "skips": "skipped"}.get(test.does, "failed")
+            is_over = test.does == "times out" or (test.does in ENDS_THE_ATTEMPT and not resume)
+    return outcomes
+
+
+@settings(derandomize=True, max_examples=600, deadline=None, database=None)
+@given(programs(), st.booleans())
+def test_for_any_faults_every_test_ends_with_one_result_and_the_attempts_end(program, resume):
+    result, on_all_ranks, made = run(program, resume)
+    wanted = expected_outcomes(program, resume)
+    cases = [case for case in result.cases if not case.name.endswith("set-up")]
+    assert sorted(case.name for case in cases) == sorted(wanted)
+    for case in cases:
+        assert case.outcome in ([wanted[case.name]] if wanted[case.name] else ["unfinished", "failed"]), case
+    assert on_all_ranks == {name: 1 for name, outcome in wanted.items() if outcome}
+    assert {case.name for case in result.cases if case.outcome == "failed"} == {
+        failure.test for failure in result.failures if failure.test
+    }
+    is_green = set(wanted.values()) in ({"passed"}, {"passed", "skipped"})
+    assert result.status == ("passed" if is_green else "failed")
+    assert len(made) == 1 or not is_green
+    assert sum(attempt.purpose == "diagnosis" for attempt in made) <= MOST_DIAGNOSES
+
+
+def test_a_program_that_ignores_the_selection_is_not_started_for_ever():
+    program = Program("gtest", 2, [Behaviour("S.a", "crashes", 0, 0), Behaviour("S.b", "passes", 0, 0)], set())
+    launch = replace(launch_of("gtest", 2), diagnose=False)
+    ledger = Ledger(launch)
+    while attempt := next_attempt(launch, ledger.standing):
+        history = History(launch)
+        for line in stream_of(events_of(program, replace(attempt, tests=None), Counter())).splitlines():
+            history.feed(line)
+        ledger.add(attempt, history)
+    assert [attempt.purpose for attempt in ledger.standing.made] == ["first", "listing", "resume"]
+    assert judge_launch(ledger).cases[1].message == "not run: the last attempt gave no new result"
