@@ -13,7 +13,7 @@ class Gtest(Framework):
     one_report_suffices = True
     tells_its_tests = False
     reports_waived_tests = False  # its filter leaves them out
-    own_functions = r"testing::"
+    own_functions = r"testing::|RUN_ALL_TESTS"
 
     def start(self, call: Call) -> Start:
         selected = call.filter

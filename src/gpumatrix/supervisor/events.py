@@ -24,6 +24,7 @@ Sign = Literal[
     "worker-signal",  # a process is dying of one
     "abort",  # a rank has ended the whole job
     "unfinalized",  # a rank left the job without saying so
+    "out-of-files",  # it can open no more
     # A framework's
     "no-tests",
     "some-tests",

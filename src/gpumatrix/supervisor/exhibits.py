@@ -1,4 +1,4 @@
-"""Gathers from the closed logs what explains a failure: each test's own output, and the traces of crashes."""
+"""Gathers from the logs what explains a failure: each test's own output, and the traces of crashes."""
 
 from __future__ import annotations
 
@@ -15,27 +15,33 @@ LINES = 15
 
 
 def of_log(log: Log, rank: int | None, ranks: Ranks, env: dict[str, str]) -> Iterator[LogClosed | Excerpt | Trace]:
-    """Only a job that went wrong has its logs read again."""
+    """Closes it. Only a job that went wrong has its logs read again."""
+    if rank == 0:
+        log.write(_files(ranks.scratch, "crash-*"))
+    log.close()
     went_wrong = ranks.had_trouble or ranks.job["debugged"] is not None
     text = log.text() if went_wrong else ""
-    tail = _tail(text) if went_wrong else "\n".join(log.last_lines(LINES))
+    tail = _tail(text, ranks) if went_wrong else "\n".join(log.last_lines(LINES))
     yield LogClosed(event="log", rank=rank, file=os.path.basename(log.path), tail=tail, counts=log.counts)
     if ranks.listener and rank is not None:
         for test in ranks.troubled_tests(rank):
             if (own := ranks.listener.own_output(text, test)) is not None:
-                yield Excerpt(event="excerpt", rank=rank, test=test, text=_tail(own))
+                yield Excerpt(event="excerpt", rank=rank, test=test, text=_tail(own, ranks))
     is_debugged = rank is not None and rank == ranks.job["debugged"]
-    dump = _python_dumps(ranks.scratch) if is_debugged else ""
+    dump = _files(ranks.scratch, "python-*").decode(errors="backslashreplace") if is_debugged else ""
     yield from TraceReader(ranks.job, env).read(text, rank, None if rank is None else ranks.pids.get(rank), dump)
 
 
-def _tail(text: str) -> str:
-    return "\n".join(last_lines(without_traces(text[-(1 << 18) :]), LINES))
+def _tail(text: str, ranks: Ranks) -> str:
+    text = without_traces(text[-(1 << 18) :])
+    if ranks.listener:
+        text = ranks.listener.banners.sub("", text)
+    return "\n".join(last_lines(text, LINES))
 
 
-def _python_dumps(scratch: str) -> str:
-    text = ""
-    for path in glob.glob(f"{glob.escape(scratch)}/python-*"):
-        with open(path, errors="backslashreplace") as file:
-            text += file.read()
-    return text
+def _files(scratch: str, pattern: str) -> bytes:
+    content = b""
+    for path in glob.glob(f"{glob.escape(scratch)}/{pattern}"):
+        with open(path, "rb") as file:
+            content += file.read()
+    return content

@@ -100,7 +100,6 @@ class Supervisor:
 
     def _close_logs(self) -> None:
         for rank, log in self.logs.items():
-            log.close()
             for event in exhibits.of_log(log, rank, self.ranks, self.env):
                 self.emit.send(event)
 

@@ -115,12 +115,14 @@ class TraceReader:
 
     def _resolve(self, binary: str, sites: list[_Site]) -> Iterator[list[tuple[str, str]]]:
         """For each of its sites the function and the place, and then those of the callers into which it is inlined."""
-        argv = ["addr2line", "-afiCe", binary, *(site.address for site in sites if site.binary == binary)]
+        addresses = [site.address for site in sites if site.binary == binary]
+        # Each twice, because at first it gives an inlined static function the name of its caller.
+        argv = ["addr2line", "-afiCe", binary, *addresses, *addresses]
         answer = ""
         with suppress(OSError, subprocess.TimeoutExpired):
             done = subprocess.run(argv, env=self._env, capture_output=True, errors="replace", timeout=ADDR2LINE_SECONDS)
             answer = done.stdout
-        for block in re.split(r"^0x\w+\n", answer, flags=re.MULTILINE)[1:]:
+        for block in re.split(r"^0x\w+\n", answer, flags=re.MULTILINE)[1 + len(addresses) :]:
             lines = block.splitlines()
             yield list(zip(lines[::2], lines[1::2]))
 

@@ -45,14 +45,13 @@ def _guilty(found: list[Failure], lacking: set[str]) -> set[str]:
 
 
 def _broken(history: History, found: list[Failure], guilty: set[str]) -> list[str]:
-    was_cut_short = not all(rank.finished_tests for rank in history.ranks)
     suites = []
     for (_, test), (problem, *_) in history.problems.items():
         is_outside_tests = all(test not in rank.endings for rank in history.ranks)
-        if "suite" in problem and was_cut_short and (test in guilty or is_outside_tests):
+        if "suite" in problem and (test in guilty or is_outside_tests):
             suites.append(problem["suite"])
     for failure in found:
-        rank = history.hindmost() if failure.cause == "hang" else history.rank_of(failure)
+        rank = history.rank_of(failure)
         if failure.cause != "assertion" and rank and rank.setting_up and rank.setting_up["suite"] is not None:
             suites.append(rank.setting_up["suite"])
     return suites

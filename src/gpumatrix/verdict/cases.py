@@ -29,12 +29,14 @@ def merge(history: History, failures: list[Failure]) -> list[Case]:
 
 
 def lacking_a_rank(history: History) -> set[str]:
-    """The tests that some rank has started, and that it or another has not ended."""
+    """The tests that some rank has started, and that it or another has not ended, or could not set up."""
     cut_short = [rank for rank in history.ranks if not rank.finished_tests or rank.stopped_early]
-    if not cut_short:
+    broken = {problem["suite"] for problem, *_ in history.problems.values() if "suite" in problem}
+    if not cut_short and not broken:
         return set()
     started = {test for rank in history.ranks for test in (*rank.endings, *rank.running)}
-    return {test for test in started if any(rank.owes(test) for rank in cut_short)}
+    suite_of = history.framework.suite_of
+    return {test for test in started if suite_of(test) in broken or any(rank.owes(test) for rank in cut_short)}
 
 
 def _by_test(history: History, failures: list[Failure]) -> dict[str, Endings]:

@@ -197,6 +197,8 @@ class History:
         """Ours. Without a launcher there is one, and a failure's `rank` is among those that the program started."""
         if not self.launch.has_launcher:
             return self.ranks[0]
+        if failure.cause == "hang":
+            return self.hindmost()
         return self.ranks[failure.rank] if failure.rank is not None and failure.rank < len(self.ranks) else None
 
     def output_of(self, failure: Failure) -> str | None:

@@ -11,7 +11,7 @@ from gpumatrix.verdict.findings import Diagnosis
 from gpumatrix.verdict.history import History
 from gpumatrix.verdict.machine import machine_fault
 
-NO_SET_UP = "the set-up of its suite failed"
+NO_SET_UP = "not run: the set-up of its suite failed"
 
 
 class Ledger:
@@ -109,9 +109,10 @@ class Ledger:
             cases.setdefault(test, Case(test, "unfinished"))
         why = why_not_resumed(self.launch, self.standing) or "the launch was interrupted"
         for name, case in cases.items():
-            if case.outcome == "unfinished":
-                reason = NO_SET_UP if name in self._without_set_up else why
-                cases[name] = replace(case, message=f"{'cut short' if case.ranks else 'not run'}: {reason}")
+            if case.outcome == "unfinished" and name in self._without_set_up:
+                cases[name] = replace(case, message=NO_SET_UP)
+            elif case.outcome == "unfinished":
+                cases[name] = replace(case, message=f"{'cut short' if case.ranks else 'not run'}: {why}")
         return list(cases.values())
 
 

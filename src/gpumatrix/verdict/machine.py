@@ -1,13 +1,9 @@
 """Tells when an attempt says nothing about its tests, because the machine or the environment has failed it."""
 
-import re
-
 from gpumatrix.errors import TOO_FEW_FILES
 from gpumatrix.results import Failure
 from gpumatrix.verdict.deaths import LAUNCHER, signal_name
 from gpumatrix.verdict.history import History
-
-_OUT_OF_FILES = re.compile(r"Too many open files|limit on (the )?number of (pipes|files|network connections)")
 
 
 def machine_fault(history: History, found: list[Failure]) -> str | None:
@@ -17,12 +13,13 @@ def machine_fault(history: History, found: list[Failure]) -> str | None:
             f"the program uses {history.foreign_library}, which is not {launcher.title}'s library, so each rank was "
             f"a job of its own; build it with the environment's {launcher.title}"
         )
-    if not history.launch.has_launcher or not history.launcher_status:
+    if not history.launch.has_launcher or history.launcher_status == 0:
         return None
-    log = history.logs.get(LAUNCHER)
-    if log and _OUT_OF_FILES.search(log["tail"]):
+    # In a rank's log it may be a test's own doing.
+    before_tests = history.framework.streams and not any(rank.tests_started for rank in history.ranks)
+    if any(each.rank is LAUNCHER or before_tests for each in history.seen["out-of-files"]):
         return f"{launcher.program} {TOO_FEW_FILES}"
-    if _was_ended_from_outside(history, found):
+    if history.launcher_status and _was_ended_from_outside(history, found):
         how = f" by {signal_name(-history.launcher_status)}" if history.launcher_status < 0 else ""
         return f"{launcher.program} was ended from outside{how}; see `dmesg`, and run again"
     return None

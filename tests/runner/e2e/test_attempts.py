@@ -63,6 +63,7 @@ def test_each_fault_costs_one_attempt_and_no_other_test(faults):
         ("assertion", 1, "Several.Strands", 4),
     ]
     assert launch.with_outcome("passed") == {"Several.First", "Several.Last"} and len(launch.outcomes) == 6
+    assert launch.failures[0]["finding"]["frames"][1].startswith("crashOn (")  # it is inlined
     assert launch.purposes == ["first", "resume", "resume", "resume", "resume"]
     assert set(launch.starts(0).values()) == {1}
     logs = [log for attempt in launch.record["attempts"] for log in attempt["logs"]]

@@ -78,7 +78,7 @@ def test_the_cache_is_deleted_in_mid_run(gpumatrix, project, tmp_path):
     assert result.code == 3 and "the cache was deleted during the run" in result.stderr, result
 
 
-@pytest.mark.parametrize(("limit", "code"), [("-Sn 40", 0), ("-n 40", 3), ("-n 70", 3)])
+@pytest.mark.parametrize(("limit", "code"), [("-Sn 40", 0), ("-n 40", 3), ("-n 50", 3)])
 def test_a_low_limit_on_open_files(gpumatrix, limit, code):
     command = ("-C", FIXTURES / "faults", "run", "clean", *PINNED)
     assert gpumatrix(*command, "--build-only").code == 0

@@ -120,6 +120,7 @@ def test_every_launch_and_worker_has_a_port_of_its_own(gpumatrix, project, tmp_p
     assert result.code == 0, result
 
 
+@pytest.mark.slow
 def test_a_thousand_failures_are_counted_truly_and_the_record_is_bounded(gpumatrix, project):
     tests = """
         import pytest

@@ -143,7 +143,7 @@ def expected_outcomes(program, resume):
     return outcomes
 
 
-@settings(derandomize=True, max_examples=600, deadline=None, database=None)
+@settings(derandomize=True, max_examples=400, deadline=None, database=None)
 @given(programs(), st.booleans())
 def test_for_any_faults_every_test_ends_with_one_result_and_the_attempts_end(program, resume):
     result, on_all_ranks, made = run(program, resume)

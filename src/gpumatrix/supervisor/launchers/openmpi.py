@@ -21,6 +21,10 @@ WATCHED: Watch = {
         r"due to process rank (?P<rank>\d+) with PID \d+ on\s+node \S+ exiting",
         ["due to process rank"],
     ),
+    "out-of-files": (
+        r"Too many open files|SYS_LIMITS_(PIPES|SOCKETS|FILES)|limit on (the )?number of (pipes|files|network conn)",
+        ["Too many open files", "SYS_LIMITS_", "limit on "],
+    ),
 }
 _REMEDIES = {
     r"pml_ucx\S* +Error: ucp_ep_create": (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from typing import Callable, NamedTuple
 
@@ -30,6 +31,7 @@ class Additions(NamedTuple):
 
 
 class Listener(ABC):
+    banners: re.Pattern[str]  # the framework's lines in a log that say nothing of a failure
     dumps_python = False  # its ranks write their Python stacks on stacks.PYTHON_SIGNAL
 
     @abstractmethod

@@ -22,10 +22,16 @@ _ONE_SHARD = {"GTEST_TOTAL_SHARDS": "1", "GTEST_SHARD_INDEX": "0"}
 
 
 class GtestListener(Listener):
+    banners = re.compile(
+        r"^(\[[-=]{10}\] |\[ +(RUN|OK|PASSED|SKIPPED|FAILED) +\] |Note: (Google Test|Randomizing|This is test shard)"
+        r"| *\d+ FAILED TEST|\S+: Skipped$).*",
+        re.MULTILINE,
+    )
+
     def listen(self, to: Listening) -> Additions:
         output = f"--gtest_output=xml:{to.report}"
         if to.job["lists"]:
-            return Additions([output, "--gtest_list_tests"], {})
+            return Additions([output, "--gtest_list_tests"], _ONE_SHARD)
         _pass_on_own_output(to)
         arguments = [output, f"--gtest_stream_result_to=127.0.0.1:{_serve(to)}"]
         if not to.job["part"]:
@@ -33,7 +39,7 @@ class GtestListener(Listener):
         return Additions([*arguments, _selecting(to.job["part"], to.scratch)], _ONE_SHARD)
 
     def listed(self, to: Listening) -> list[str]:
-        """gtest's list has the disabled tests too, and those of every shard."""
+        """gtest's list has the disabled tests too. Only some versions leave out other shards, so we do that."""
         from xml.etree.ElementTree import ParseError, parse
 
         try:

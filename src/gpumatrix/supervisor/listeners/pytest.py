@@ -13,10 +13,11 @@ from .base import Additions, Listener, Listening
 
 _PLUGIN_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "plugin")
 _OUTCOME = r"(?:PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS)"
-_ABOUT_WORKERS = re.compile(r"^(\[gw\d+\] .*|\S+\.py::.* |replacing crashed worker .*)\n", re.MULTILINE)
+_ABOUT_WORKERS = re.compile(r"^(\[gw\d+\] .*|\S+\.py::.*|replacing crashed worker .*)\n", re.MULTILINE)
 
 
 class PytestListener(Listener):
+    banners = re.compile(r"^(=+ .* =+$|(platform|cachedir:|rootdir:|configfile:|plugins:|collecting) ).*", re.MULTILINE)
     dumps_python = True
 
     def listen(self, to: Listening) -> Additions:

@@ -100,6 +100,12 @@ def pytest_configure(config: Any) -> None:
     config.pluginmanager.register(gpumatrix_reporter.Reporter(tell), "gpumatrix-reporter")
 
 
+def pytest_sessionstart() -> None:
+    """xdist's workers share one log, in which their traces would mix. The supervisor adds these files to it."""
+    if WORKER and faulthandler.is_enabled():
+        faulthandler.enable(os.open(f"{SETTINGS['scratch']}/crash-{os.getpid()}", os.O_WRONLY | os.O_CREAT, 0o600))
+
+
 @pytest.hookimpl(hookwrapper=True)
 def pytest_load_initial_conftests() -> Generator[None, Any, None]:
     outcome = yield
