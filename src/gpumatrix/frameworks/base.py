@@ -85,10 +85,6 @@ class Framework(ABC):
         """The key of the set-up that a test needs. None leaves it to the listener to pass over such tests."""
         return None
 
-    def function_of(self, test: str) -> str | None:
-        """Its name in a stack. It is needed only where workers run the tests."""
-        return None
-
     def needs(self, program: Path, workers: int | None) -> Needs:
         return Needs()
 

@@ -23,10 +23,13 @@ SUMMARIES: Watch = {
 }
 _TALLIES: Tallies = {
     "runs-begun": (
-        r"\[==========\] Running \d+ tests? from |^=+ test session starts =+$",
+        r"\[==========\] Running \d+ tests? from |= test session starts =",
         ["] Running ", "session starts"],
     ),
-    "runs-ended": (r"\[==========\] \d+ tests? from .* ran\.|^=+ .* in \d+\.\d+s.* =+$", [" ran.", "s =", ") ="]),
+    "runs-ended": (
+        r"\[==========\] \d+ tests? from .* ran\.|(\d \w[\w ]*|no tests ran) in \d+\.\d+s( \([^()]*\))? =",
+        [" ran.", "s =", ") ="],
+    ),
     # ctest counts a skipped test among those that passed.
     "tests": (r"% tests passed(, \d+ tests? failed)? out of (?P<count>\d+)", ["% tests passed"]),
     "skipped-tests": (r"^\s*\d+ - .* \(Skipped\)", ["(Skipped)"]),

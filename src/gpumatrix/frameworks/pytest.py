@@ -38,9 +38,6 @@ class Pytest(Framework):
     def may_have(self, own_filter: str | None, glob: str) -> bool:
         return True
 
-    def function_of(self, test: str) -> str:
-        return test.partition("[")[0].rpartition("::")[2]
-
     def needs(self, program: Path, workers: int | None) -> Needs:
         modules = {"pytest", "xdist"} if workers else {"pytest"}
         path = Path(str(program).partition("::")[0])

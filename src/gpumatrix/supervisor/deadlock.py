@@ -6,7 +6,6 @@ would return, and lets them all run.
 
 from __future__ import annotations
 
-import os
 import re
 import subprocess
 import time
@@ -15,6 +14,7 @@ from typing import Generator, Iterable, Iterator, NamedTuple
 
 from . import gdb, processes
 from .launchers import Launcher
+from .sturdiness import Libraries, is_sturdy
 
 WATCH_SECONDS = 10
 ANSWER_SECONDS = 60  # for gdb to read a large program
@@ -22,7 +22,7 @@ _SYSTEM = re.compile(r"(libc|libpthread|librt|ld|ld-linux[\w-]*)[.-]|\[vdso")
 # A thread that is wholly in these waits for work, and calls no MPI of its own accord.
 _SERVANTS = re.compile(r"lib(cuda|nvidia-\w+|gomp|omp|iomp5|(scipy_)?openblas\w*)[.-]")
 # Inside a call, these move or combine data.
-_WORKING = re.compile(r"mem(cpy|move|set)|process_vm_|ompi_op_|convertor|_(un)?pack")
+_WORKING = re.compile(r"mem(cpy|move|set)|process_vm_|(read|write)v|(send|recv)msg|ompi_op_|convertor|_(un)?pack")
 _DONE = "gpumatrix: done"
 
 
@@ -39,7 +39,8 @@ def prove(pids: list[int], launcher: Launcher, scratch: str, env: dict[str, str]
     program = gdb.find(env)
     if not program or not all(launcher.library.search(processes.read(pid, "maps")) for pid in pids):
         return
-    if not (yield from _all_poll(pids)):  # a rank that sleeps is in no MPI call, and is best left alone
+    # A rank that sleeps is in no MPI call, and one that is not sturdy has a thread of its own. Both are left alone.
+    if not (yield from _all_poll(pids)) or not all(map(is_sturdy, pids)):
         return
     with closing(_Debugger(program, f"{scratch}/deadlock", env)) as debugger:
         threads = yield from _stopped_threads(pids, debugger)
@@ -77,19 +78,20 @@ def _activity(pid: int) -> list[str]:
 
 def _wait_of(pid: int, threads: dict[int, gdb.Thread], launcher: Launcher) -> Wait | None:
     """None unless its main thread waits in a blocking call, and no other thread could end that."""
-    libraries = _Libraries(pid)
+    libraries = Libraries(pid)  # a frame names its library only where it has no source line
     own = processes.threads(pid)
     if not own or any(thread not in threads or not threads[thread].frames for thread in own):
         return None
     for thread in set(own) - {pid}:
         if not all(
-            libraries.is_in(frame, _SYSTEM, _SERVANTS, launcher.own_libraries) for frame in threads[thread].frames
+            libraries.has_at(frame.address, _SYSTEM, _SERVANTS, launcher.own_libraries)
+            for frame in threads[thread].frames
         ):
             return None
     frames = threads[pid].frames
     wait = None
     for depth, frame in enumerate(frames):
-        if _WORKING.search(frame.function) or not libraries.is_in(frame, _SYSTEM, launcher.own_libraries):
+        if _WORKING.search(frame.function) or not libraries.has_at(frame.address, _SYSTEM, launcher.own_libraries):
             break
         if call := launcher.call_of(frame.function):  # the outermost counts
             wait = Wait(call, threads[pid].name, _return_addresses(frames[depth + 1 :]))
@@ -119,18 +121,6 @@ def _none_returns(waits: list[Wait], debugger: _Debugger) -> Generator[None, Non
             return False
         yield None
     return True
-
-
-class _Libraries:
-    """What a process has loaded, by address. A frame names its library only where it has no source line."""
-
-    def __init__(self, pid: int) -> None:
-        code = re.findall(r"^(\w+)-(\w+) ..x. \S+ \S+ \S+ +(.+)$", processes.read(pid, "maps"), re.MULTILINE)
-        self._ranges = [(range(int(start, 16), int(end, 16)), os.path.basename(path)) for start, end, path in code]
-
-    def is_in(self, frame: gdb.Frame, *libraries: re.Pattern[str]) -> bool:
-        name = next((name for addresses, name in self._ranges if frame.address in addresses), "")
-        return any(each.match(name) for each in libraries)
 
 
 class _Debugger:

@@ -125,6 +125,7 @@ class Trace(_Event):
     rank: int | None
     tool: str  # that wrote it
     signal: int | None  # None: it was about to exit
+    test: str | None  # where a worker has told it
     is_own: bool  # it is that of the rank's own process, as far as the trace tells
     frames: list[tuple[str, str | None, int | None]]  # function, file and line of the user's code, innermost first
 
@@ -247,13 +248,17 @@ class Skipping(_FromRank):
 
 
 class Acquitted(_FromRank):
-    """What looked like this test's problem was a skip."""
+    """What looked like this test's problem, or may have been one, was a skip."""
 
     event: Literal["acquitted"]
     test: str | None
 
 
-class TestEnded(_FromRank, _WithFigures):
+class _EndingDetails(_FromRank, _WithFigures, total=False):
+    doubtful: bool  # the skip may be a failure, until it is acquitted or the report tells
+
+
+class TestEnded(_EndingDetails):
     event: Literal["test-ended"]
     test: str
     outcome: TestOutcome

@@ -17,7 +17,7 @@ LINES = 15
 def of_log(log: Log, rank: int | None, ranks: Ranks, env: dict[str, str]) -> Iterator[LogClosed | Excerpt | Trace]:
     """Closes it. Only a job that went wrong has its logs read again."""
     if rank == 0:
-        log.write(_files(ranks.scratch, "crash-*"))
+        log.write(_dumps(ranks.scratch, "crash-*"))
     log.close()
     went_wrong = ranks.had_trouble or ranks.job["debugged"] is not None
     text = log.text() if went_wrong else ""
@@ -28,7 +28,7 @@ def of_log(log: Log, rank: int | None, ranks: Ranks, env: dict[str, str]) -> Ite
             if (own := ranks.listener.own_output(text, test)) is not None:
                 yield Excerpt(event="excerpt", rank=rank, test=test, text=_tail(own, ranks))
     is_debugged = rank is not None and rank == ranks.job["debugged"]
-    dump = _files(ranks.scratch, "python-*").decode(errors="backslashreplace") if is_debugged else ""
+    dump = _dumps(ranks.scratch, "python-*").decode(errors="backslashreplace") if is_debugged else ""
     yield from TraceReader(ranks.job, env).read(text, rank, None if rank is None else ranks.pids.get(rank), dump)
 
 
@@ -39,9 +39,11 @@ def _tail(text: str, ranks: Ranks) -> str:
     return "\n".join(last_lines(text, LINES))
 
 
-def _files(scratch: str, pattern: str) -> bytes:
+def _dumps(scratch: str, pattern: str) -> bytes:
+    """Those of these files into which Python has written its stacks."""
     content = b""
     for path in glob.glob(f"{glob.escape(scratch)}/{pattern}"):
         with open(path, "rb") as file:
-            content += file.read()
+            text = file.read()
+        content += text if b"most recent call first" in text else b""
     return content

@@ -64,8 +64,10 @@ class GtestStream:
         self.step = _GLOBAL_SET_UP  # the name of what runs when no test does
         self.problems = 0  # in this test or step
         self.unclear: Problem | None = None  # this test's message, if it may be a skip's
+        self.is_skip = False  # its source line says so
         self.doubts: list[Problem] = []  # those of this suite's tests
         self.blamed: list[str | None] = []  # this suite's tests that we called failed
+        self.unsure: list[str] = []  # and those whose skip we doubted
         self.any_failed = False
 
     def feed(self, line: bytes) -> Iterator[TestEvent]:
@@ -77,7 +79,7 @@ class GtestStream:
             self.step = _GLOBAL_SET_UP
         elif event == "TestCaseStart":
             self.suite, self.doubts, self.blamed, self.problems = fields.get("name", ""), [], [], 0
-            self.step = self._set_up
+            self.step, self.unsure = self._set_up, []
             yield SettingUp(event="setting-up", suite=self.suite, name=self.step)
         elif event == "TestStart":
             self.test, self.problems, self.unclear = f"{self.suite}.{fields.get('name')}", 0, None
@@ -111,7 +113,7 @@ class GtestStream:
             if self.problems <= MOST_PROBLEMS:
                 yield self._blame(problem)
         elif not self.unclear:
-            self.unclear = problem
+            self.unclear, self.is_skip = problem, "SKIP" in code.upper()
             yield Skipping(event="skipping", test=self.test or self.step, message=problem["message"])
 
     def _blame(self, problem: Problem) -> Problem:
@@ -123,21 +125,26 @@ class GtestStream:
         if self.test is None:
             return  # a forked child has ended it already
         outcome: TestOutcome = "passed" if passed else "failed"
-        message = ""
+        message, is_doubtful = "", False
         if not passed and not self.problems:
             doubt = self.unclear or _problem(self.test, "")
             self.doubts.append(doubt)
+            is_doubtful = bool(doubt["message"]) and not self.is_skip
             outcome, message = "skipped", doubt["message"]
         milliseconds = elapsed[: -len("ms")]
         seconds = int(milliseconds) / 1000 if milliseconds.isdigit() else 0
         test, self.test, self.problems, self.unclear = self.test, None, 0, None
-        yield TestEnded(event="test-ended", test=test, outcome=outcome, seconds=seconds, message=message)
+        ending = TestEnded(event="test-ended", test=test, outcome=outcome, seconds=seconds, message=message)
+        if is_doubtful:
+            ending["doubtful"] = True
+            self.unsure.append(test)
+        yield ending
 
     def _suite_ended(self, passed: bool) -> Iterator[TestEvent]:
         if self.step == self._set_up:  # no test has followed it
             yield SettingUp(event="setting-up", suite=None, name=None)
         if passed:
-            yield from (Acquitted(event="acquitted", test=test) for test in self.blamed)
+            yield from (Acquitted(event="acquitted", test=test) for test in (*self.blamed, *self.unsure))
         elif not self.blamed:
             yield self._blame(self._suspect())
         self.step, self.unclear, self.problems = _GLOBAL_TEARDOWN, None, 0

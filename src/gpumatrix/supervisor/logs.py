@@ -17,11 +17,15 @@ TAIL = 2 << 20  # at least; at most twice that
 LONGEST_LINE = 1 << 16
 OVERLAP = 1 << 12
 _ANY_START = re.compile(r"^\^?\.\*\??")
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def _plain(data: bytes) -> str:
-    return _COLOUR.sub("", data.decode(errors="backslashreplace"))
+    return _without_colour(data).decode(errors="backslashreplace")
+
+
+def _without_colour(data: bytes) -> bytes:
+    return _COLOUR.sub(b"", data) if b"\x1b" in data else data
 
 
 def last_lines(text: str, count: int) -> list[str]:
@@ -90,12 +94,11 @@ class Log:
                 file.close()
 
     def _search(self, data: bytes) -> None:
+        data = _without_colour(data)
         likely = [name for name in self._watch if any(word in data for word in self._words[name] or [b""])]
         if not likely:
             return
-        text = data.decode(errors="replace")
-        if "\x1b" in text or "\r" in text:
-            text = _COLOUR.sub("", text).replace("\r", "\n")
+        text = data.decode(errors="replace").replace("\r", "\n")
         for name in likely:
             if found := self._watch[name].search(text):
                 del self._watch[name]
@@ -104,6 +107,7 @@ class Log:
                 self._on_seen(name, (text[line_start : found.end()] + line_end)[:600])
 
     def _count(self, data: bytes) -> None:
+        data = _without_colour(data)
         for name, (pattern, words) in self._tallies.items():
             if any(word.encode() in data for word in words):
                 matches = re.finditer(pattern, _plain(data), re.MULTILINE)

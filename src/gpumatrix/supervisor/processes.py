@@ -20,18 +20,15 @@ def adopt_orphans() -> None:
 
 
 def parents() -> dict[int, int]:
-    found = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
-            found[int(name)] = int(file.read().rpartition(b")")[2].split()[1])
-    return found
+    return {int(name): parent(int(name)) for name in os.listdir("/proc") if name.isdigit()}
 
 
-def descendants(root: int, spare: Iterable[int] = ()) -> list[int]:
+def descendants(root: int, spare: Iterable[int] = (), known: dict[int, int] | None = None) -> list[int]:
+    """Parents come before their children. `known` is from `parents`."""
     children: dict[int, list[int]] = {}
-    for pid, parent in parents().items():
+    for pid, above in (known or parents()).items():
         if pid not in spare:
-            children.setdefault(parent, []).append(pid)
+            children.setdefault(above, []).append(pid)
     found = children.pop(root, [])
     for pid in found:
         found += children.pop(pid, [])
@@ -69,6 +66,12 @@ def program(pid: int) -> str | None:
     with suppress(OSError):
         return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
     return None
+
+
+def parent(pid: int) -> int:
+    """0 once it is gone."""
+    fields = read(pid, "stat").rpartition(")")[2].split()
+    return int(fields[1]) if fields else 0
 
 
 def is_stopped(pid: int) -> bool:

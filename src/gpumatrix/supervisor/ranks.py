@@ -10,10 +10,19 @@ import sys
 import time
 import tty
 from functools import partial
-from typing import Callable
+from typing import Any, Callable
 
 from . import gdb, processes, stacks
-from .events import LauncherEnded, RankEnded, RankEvent, RankStarted, RankTakenDown, ReportRead, TestsListed
+from .events import (
+    LauncherEnded,
+    RankEnded,
+    RankEvent,
+    RankStarted,
+    RankTakenDown,
+    ReportEvent,
+    ReportRead,
+    TestsListed,
+)
 from .junit import read_report
 from .launchers import LAUNCHERS
 from .listeners import LISTENERS, Additions, Listening
@@ -34,7 +43,7 @@ class Ranks:
         self.wrappers: dict[int, int] = {}  # rank by pid
         self.pids: dict[int, int] = {}  # by rank
         self.progressed = time.monotonic()  # when a rank last started, or started or ended a test
-        self.any_ended_badly = False
+        self.any_ended_badly = self.any_killed = False
         self.endings: list[RankTakenDown | RankEnded | LauncherEnded] = []  # not yet announced
         self.old_reports: dict[str, dict[str, int]] = {}
         self._listening: list[Listening] = []
@@ -78,9 +87,10 @@ class Ranks:
 
     def processes(self) -> dict[int, int | None]:
         """Every process of the launch but our wrappers, with its rank if it is or descends from one."""
-        found: dict[int, int | None] = dict.fromkeys(processes.descendants(os.getpid()))
-        for wrapper, rank in self.wrappers.items():
-            found.update(dict.fromkeys(processes.descendants(wrapper), rank))
+        parents = processes.parents()
+        found: dict[int, int | None] = {}
+        for pid in processes.descendants(os.getpid(), known=parents):
+            found[pid] = self.wrappers.get(pid, found.get(parents[pid]))
         return {pid: rank for pid, rank in found.items() if pid not in self.wrappers}
 
     def lone_pids(self) -> list[int]:
@@ -116,7 +126,7 @@ class Ranks:
                 self.emit.send(ReportRead(event="report", rank=None, error=f"wrote no report at {pattern}"))
         for rank, path in reports:
             for event in read_report(path):
-                self.emit.relay(event, rank)
+                self._relay(event, rank)
                 self.any_ended_badly |= event.get("outcome") == "failed"
 
     def _junit_files(self) -> dict[str, dict[str, int]]:
@@ -136,7 +146,7 @@ class Ranks:
         return self.listener.listen(self._listening[-1])
 
     def _tell(self, rank: int, event: RankEvent) -> None:
-        self.emit.relay(event, rank)
+        self._relay(event, rank)
         if event["event"] == "test-started":
             self._running[rank][event["test"]] = None
         elif event["event"] == "test-ended":
@@ -145,6 +155,14 @@ class Ranks:
             self._failed[rank][event["test"]] = None
         if event["event"] in ("tests-started", "test-started", "test-ended"):
             self.progressed = time.monotonic()
+
+    def _relay(self, event: RankEvent | ReportEvent, rank: int | None) -> None:
+        """Secrets go before a report cuts these texts short, and a secret with them."""
+        texts: Any = event
+        for key in ("message", "details", "output"):
+            for secret in self.job["secrets"] if texts.get(key) else ():
+                texts[key] = texts[key].replace(secret, "***")
+        self.emit.relay(event, rank)
 
     def _distributed(self, rank: int, port: int) -> dict[str, str]:
         settings = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
@@ -187,14 +205,15 @@ class Ranks:
             if said["event"] == "rank-ended":
                 running = None
                 self.any_ended_badly |= said["status"] != 0
+                self.any_killed |= said["status"] < 0
 
         def on_end() -> None:
             if running is not None:
-                self.any_ended_badly = True
+                self.any_ended_badly = self.any_killed = True
                 self.endings.append(RankEnded(event="rank-ended", rank=running, status=None))
 
         return by_line(on_line, on_end)
 
 
 def _is_our_debugger(pid: int) -> bool:
-    return "gdb" in (processes.program(pid) or "") and processes.parents().get(pid) == os.getpid()
+    return "gdb" in (processes.program(pid) or "") and processes.parent(pid) == os.getpid()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
+from stat import S_IWUSR
 from typing import Iterable
 
 from . import processes
@@ -14,7 +15,7 @@ LOOKS = 4  # at a new file, before it counts as someone else's
 
 
 class SharedMemory:
-    """The kernel does not say who made a file. It is ours if it is new, we have used it, and nobody else has."""
+    """The kernel does not say who made a file. It is ours if it is new, we may write it, and nobody else uses it."""
 
     def __init__(self) -> None:
         self._known = _listing()
@@ -29,7 +30,7 @@ class SharedMemory:
         self._new = {inode: looks + 1 for inode, looks in self._new.items() if looks < LOOKS and inode in listing}
         if self._new:
             ours = processes.descendants(os.getpid())
-            if used := _used_by(ours) & self._new.keys():
+            if used := _used_by(ours, writing=True) & self._new.keys():
                 self._ours |= used - _used_by(processes.parents().keys() - set(ours))
                 self._new = {inode: looks for inode, looks in self._new.items() if inode not in used}
 
@@ -48,14 +49,16 @@ def _listing() -> dict[int, str]:
     return {}
 
 
-def _used_by(pids: Iterable[int]) -> set[int]:
+def _used_by(pids: Iterable[int], writing: bool = False) -> set[int]:
     """The inodes of the files there that they have mapped or opened."""
     inodes: set[int] = set()
+    mapping = re.compile(rf" {'rw.s' if writing else '....'} \S+ \S+ (\d+) +{FOLDER}/")
     for pid in pids:
-        inodes.update(map(int, re.findall(rf" (\d+) +{FOLDER}/", processes.read(pid, "maps"))))
+        inodes.update(map(int, mapping.findall(processes.read(pid, "maps"))))
         with suppress(OSError):
             for name in os.listdir(f"/proc/{pid}/fd"):
+                link = f"/proc/{pid}/fd/{name}"
                 with suppress(OSError):
-                    if os.readlink(f"/proc/{pid}/fd/{name}").startswith(f"{FOLDER}/"):
-                        inodes.add(os.stat(f"/proc/{pid}/fd/{name}").st_ino)
+                    if os.readlink(link).startswith(f"{FOLDER}/") and (not writing or os.lstat(link).st_mode & S_IWUSR):
+                        inodes.add(os.stat(link).st_ino)
     return inodes

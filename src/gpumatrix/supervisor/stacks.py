@@ -15,6 +15,7 @@ from typing import Iterable, Iterator, Mapping
 from . import gdb, processes, yama
 from .events import Note, Stack
 from .launchers import LAUNCHERS
+from .sturdiness import is_sturdy
 
 PYTHON_SIGNAL = signal.SIGRTMIN + 7  # the pytest plugin dumps its stacks on it
 MOST_PROCESSES = 64
@@ -26,16 +27,16 @@ _FAULTHANDLER = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}")
 _DUMP_END = re.compile(r"(_run_module_as_main|<module>|\.\.\.|<no Python frame>)\n$")
 _PY_SPY = re.compile(r"^    (\S+) \((.*):(\d+)\)$", re.MULTILINE)
-# Where the kernel has a thread wait in a call that fails with EINTR once a debugger has stopped it.
-_EASILY_WOKEN = re.compile(r"ep_?poll|sigtimedwait|semtimedop|sk_wait|skb_|unix_stream|accept|wait_woken|read_events")
 
 
 def take(ranks: dict[int, int | None], scratch: str, folder: str, env: dict[str, str]) -> Iterator[Stack | Note | None]:
     """For processes that are about to be ended: they stay stopped. `ranks` is by pid."""
     programs = _programs(ranks)
     listening = [pid for pid in programs if os.path.exists(f"{scratch}/python-{pid}") and _catches(pid, PYTHON_SIGNAL)]
+    spinning = [pid for pid in ranks if processes.program(pid) not in _HELPERS]  # they would starve the debuggers
+    processes.send(set(spinning) - set(listening), signal.SIGSTOP)
     yield from _have_python_dump(listening, scratch)
-    processes.send([pid for pid in ranks if processes.program(pid) not in _HELPERS], signal.SIGSTOP)  # they may spin
+    processes.send(listening, signal.SIGSTOP)
     spied = _py_spy_commands({pid: programs[pid] for pid in programs if pid not in listening}, f"{scratch}/python", env)
     debugged = _gdb_commands(list(programs), scratch, env)
     yield from _run_all({**debugged, **spied}, env)
@@ -60,7 +61,7 @@ def glance(ranks: dict[int, int | None], scratch: str, env: dict[str, str]) -> I
     programs = _programs(ranks)
     spied = _py_spy_commands(programs, f"{scratch}/spied", env)
     others = [pid for pid in programs if f"{scratch}/spied-{pid}" not in spied]
-    sturdy = [pid for pid in others if not _EASILY_WOKEN.search(processes.read(pid, "wchan"))]
+    sturdy = [pid for pid in others if is_sturdy(pid)]
     debugged = _gdb_commands(sturdy, scratch, env)
     yield from _run_all({**debugged, **spied}, env)
     threads = gdb.threads("".join(map(_read, debugged)))
@@ -125,8 +126,7 @@ def _stack(pid: int, ranks: Mapping[int, int | None], threads: dict[int, gdb.Thr
 
 def _has_ancestor(pid: int, among: Mapping[int, object]) -> bool:
     """Whether some program of the launch has started it. A shell around a command is none."""
-    parents = processes.parents()
-    while (pid := parents.get(pid, 0)) in among:
+    while (pid := processes.parent(pid)) in among:
         if processes.program(pid) not in ("sh", "bash", "dash"):
             return True
     return False

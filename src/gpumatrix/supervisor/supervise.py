@@ -60,6 +60,7 @@ class Supervisor:
         self.launcher: subprocess.Popen[bytes] | None = None  # or the program itself, where it is started directly
         self._shown = ""  # of a step's output
         self._next_look = 0.0
+        self._is_short_of_files = False
         self.scratch = scratch_folder(cleanup, *scratch.PARENTS)
         self.env = self._environment(scratch_folder(cleanup, "/dev/shm", self.scratch))
         self.ranks = Ranks(job, self.scratch, self.loop, emit)
@@ -77,6 +78,8 @@ class Supervisor:
             self._end_processes()
         self.loop.drain(rounds=1000)
         self.ranks.announce_endings()
+        if self._is_short_of_files and 0 < self.job["ranks"] != len(self.ranks.pids):  # a launcher may not say so
+            self.emit.send(Seen(event="seen", name="out-of-files", rank=None, line=""))
         if self.job["lists"]:
             self.ranks.read_list()
         else:
@@ -95,7 +98,7 @@ class Supervisor:
         if not processes.end_descendants(self._reap, self._wait_come_what_may, launchers=launchers):
             text = "a process survived SIGKILL; check the GPU driver"
             self.emit.send(Error(event="error", errno=None, text=text, path=None))
-        if self.stop_reason or self.ranks.any_ended_badly:
+        if self.stop_reason or self.ranks.any_killed:
             self.shared_memory.remove()
 
     def _close_logs(self) -> None:
@@ -107,6 +110,7 @@ class Supervisor:
         processes.adopt_orphans()
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         needed = OTHER_FILES + FILES_FOR_EACH_RANK * self.job["ranks"]
+        self._is_short_of_files = hard < needed
         if soft < needed:
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, needed), hard))
         wake_up, alarm = os.pipe()

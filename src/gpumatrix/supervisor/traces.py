@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shutil
@@ -15,7 +16,7 @@ from .events import Trace
 from .protocol import Job
 from .stacks import faulthandler_frames
 
-MOST_TRACES = 10  # of one log: its last
+MOST_TRACES = 50  # of one log: its last
 MOST_FRAMES = 12
 ADDR2LINE_SECONDS = 20
 Frame = Tuple[str, Optional[str], Optional[int]]  # function, file, line
@@ -23,7 +24,8 @@ Frame = Tuple[str, Optional[str], Optional[int]]  # function, file, line
 _START = re.compile(
     r"\[[^\s\]]+:(?P<mpi_pid>\d+)\] Signal: .* \((?P<mpi>\d+)\)"
     r"|\[[^\s\]]+?:(?P<ucx_pid>\d+) *:[^\]\n]*\] Caught signal (?P<ucx>\d+) "
-    r"|Fatal Python error: (?P<python>.*)"
+    r'|(?:gpumatrix: a worker in (?P<test>"(?:[^"\\]|\\["\\bfnrt]|\\u[0-9a-f]{4})*")\n)?'
+    r"Fatal Python error: (?P<python>.*)"
     r"|^(?:Program|Thread .*) received signal (?P<gdb>SIG[A-Z]+),"
     r"|^(?:Thread .* hit )?(?P<exit>Breakpoint) [\d.]+, ",
     re.MULTILINE,
@@ -36,7 +38,9 @@ _PYTHON_SIGNALS = {
     "Illegal": signal.SIGILL,
 }
 # As glibc's backtrace_symbols writes them.
-_ADDRESS = re.compile(r"^(?:\[\S+\] \[ *\d+\]| *\d+) +(\S.*?)(?:\(([^()\s]*)\))? ?\[(0x\w+)\]$", re.MULTILINE)
+_ADDRESS = re.compile(
+    r"^(?:\[\S+\] \[ *\d+\]| *\d+) +(\S.*?)(?:\((?:([^()\s]*)\+(0x[\da-f]+))?\))? ?\[(0x[\da-f]+)\]$", re.MULTILINE
+)
 _TRACE_LINES = re.compile(
     r"\[[^\s\]]+:\d+\] (\[ *\d+\] |\*\*\* |Signal|Associated errno|Failing at address).*\n"
     r"|==== backtrace .*\n( *\d+ .*\n)*=*\n"
@@ -79,7 +83,16 @@ class TraceReader:
             else:
                 continue
             is_own = int(start["mpi_pid"] or start["ucx_pid"] or 0) in (0, pid)
-            yield Trace(event="trace", rank=rank, tool=tool, signal=number, is_own=is_own, frames=frames[:MOST_FRAMES])
+            test = start["test"] and json.loads(start["test"], strict=False)
+            yield Trace(
+                event="trace",
+                rank=rank,
+                tool=tool,
+                signal=number,
+                test=test,
+                is_own=is_own,
+                frames=frames[:MOST_FRAMES],
+            )
 
     def _python(self, text: str) -> list[Frame]:
         thread = re.search(r"^(?:Current thread|Stack) .*\n((?:  .*\n)*)", text, re.MULTILINE)
@@ -140,9 +153,8 @@ class TraceReader:
 def _sites(text: str, cwd: str) -> Iterator[_Site]:
     """The frames up to libc's first are the handler's. The next has the very address; the others point past a call."""
     depth = -1
-    for binary, symbol, absolute in _ADDRESS.findall(text.partition("End of error message")[0]):
+    for binary, name, offset, absolute in _ADDRESS.findall(text.partition("End of error message")[0]):
         if depth >= 0:
-            name, _, offset = symbol.rpartition("+")
             address = int(offset or absolute, 16) - bool(depth)
             yield _Site(os.path.join(cwd, binary), f"{name}+{address:#x}" if name else f"{address:#x}")
         if depth >= 0 or _LIBC.search(binary):

@@ -33,14 +33,17 @@ class Account:
 def account_of(history: History) -> Account:
     found = failures(history)
     lacking = lacking_a_rank(history)
-    guilty = _guilty(found, lacking)
+    guilty = _guilty(history, found, lacking)
     return Account(history, found, merge(history, found), lacking - guilty, guilty, _broken(history, found, guilty))
 
 
-def _guilty(found: list[Failure], lacking: set[str]) -> set[str]:
+def _guilty(history: History, found: list[Failure], lacking: set[str]) -> set[str]:
     """A rank that has left its peers behind may fail later tests only for that, so they are not guilty."""
     guilty = {failure.test for failure in found if failure.cause != "assertion"}
-    first = next((failure for failure in found if failure.test in lacking or failure.cause != "assertion"), None)
+    suspects = (
+        each for each in found if each.test in guilty or (each.test in lacking and history.may_strand(each.test))
+    )
+    first = next(suspects, None)
     return {test for test in (*guilty, first and first.test) if test}
 
 

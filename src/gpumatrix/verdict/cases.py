@@ -29,14 +29,20 @@ def merge(history: History, failures: list[Failure]) -> list[Case]:
 
 
 def lacking_a_rank(history: History) -> set[str]:
-    """The tests that some rank has started, and that it or another has not ended, or could not set up."""
+    """The tests that some rank has started, and that it or another has not ended clearly, or could not set up."""
     cut_short = [rank for rank in history.ranks if not rank.finished_tests or rank.stopped_early]
     broken = {problem["suite"] for problem, *_ in history.problems.values() if "suite" in problem}
     if not cut_short and not broken:
         return set()
     started = {test for rank in history.ranks for test in (*rank.endings, *rank.running)}
     suite_of = history.framework.suite_of
-    return {test for test in started if suite_of(test) in broken or any(rank.owes(test) for rank in cut_short)}
+    failed = {test for _, test in history.problems}
+    doubted = {test for rank in cut_short for test in rank.doubts if test not in rank.reported and test not in failed}
+    return {
+        test
+        for test in started
+        if suite_of(test) in broken or test in doubted or any(rank.owes(test) for rank in cut_short)
+    }
 
 
 def _by_test(history: History, failures: list[Failure]) -> dict[str, Endings]:

@@ -73,8 +73,7 @@ def _left_behind(history: History, failure: Failure) -> Finding | None:
     elif failure.exit_status:
         traces = [each for each in traces if each["signal"] == -failure.exit_status]
     if rank and failure.test in rank.endings:  # a worker's, among those of other workers
-        function = history.framework.function_of(failure.test or "")
-        traces = [each for each in traces if any(name == function for name, _, _ in each["frames"])]
+        traces = [each for each in traces if each["test"] == failure.test]
     elif history.framework.streams and failure.exit_status:
         traces = [each for each in traces if each["is_own"]]
     return next(filter(None, map(_finding, reversed(traces))), None)

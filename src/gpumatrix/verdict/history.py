@@ -180,6 +180,7 @@ class History:
             case "acquitted" if (event["rank"], event["test"]) not in self.repeated:
                 test = event["test"]
                 self.problems.pop((event["rank"], test), None)
+                rank.doubts.discard(test)
                 if test and test in rank.endings:
                     rank.endings[test] = rank.endings[test]._replace(outcome="skipped")
         rank.follow(event)
@@ -252,11 +253,11 @@ class History:
         return Patience("stranded", STRANDED_SECONDS) if not together and self._any_has_failed() else None
 
     def _any_has_failed(self) -> bool:
-        return any(self._matters(test) for _, test in self.problems) or any(map(self._ended_badly, self.ranks))
+        return any(self.may_strand(test) for _, test in self.problems) or any(map(self._ended_badly, self.ranks))
 
-    def _matters(self, test: str | None) -> bool:
-        """An expected failure strands nobody once every rank has left its test."""
-        return not self.launch.expects_to_fail(test) or any(test not in rank.endings for rank in self.ranks)
+    def may_strand(self, test: str | None) -> bool:
+        """Whether its failure may be why ranks wait. An expected one counts only while some rank is in the test."""
+        return not self.launch.expects_to_fail(test) or any(test == rank.test for rank in self.ranks)
 
     def _ended_badly(self, rank: Rank) -> bool:
         if rank.ended is None:

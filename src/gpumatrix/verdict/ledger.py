@@ -25,6 +25,7 @@ class Ledger:
         self.interruption: str | None = None
         self.machine_fault: str | None = None
         self.tests: dict[str, None] = {}  # all that the launch selects, as far as they are known
+        self.lacks_list = False  # tests may have been lost whose names are not known
         self._cases: dict[str, tuple[int, Case]] = {}  # with the attempt that gave each
         self._settled: set[str] = set()
         self._without_set_up: set[str] = set()
@@ -53,7 +54,8 @@ class Ledger:
 
     def _take_list(self, history: History) -> None:
         self.tests = history.ranks[0].listed or self.tests
-        if not self.tests:
+        self.lacks_list = not self.tests
+        if self.lacks_list:
             self.notes.append("the program did not list its tests, so those that never ran are not known")
         self.standing = replace(self.standing, needs_listing=False)
         self._update_left(list(self.tests))
@@ -65,7 +67,7 @@ class Ledger:
         for case in account.cases:
             self._take_case(case, number, is_settled=case.name not in account.unsettled)
         if attempt.tests is None:
-            self.tests = dict.fromkeys(_reported(history) if told is None else told)
+            self.tests = dict.fromkeys(_met(history) if told is None else told)
         elif attempt.broken and told is not None:  # the framework has left out what needs those suites
             self._without_set_up |= set(attempt.tests or ()) - set(told)
         self.machine_fault = machine_fault(history, account.failures)
@@ -84,6 +86,8 @@ class Ledger:
         if case.name in self._settled:
             return
         _, before = self._cases.get(case.name, (number, case))
+        if is_settled and before.outcome == "failed" != case.outcome:
+            self.notes.append(f"{case.name} failed while its ranks were out of step, but not with fresh ranks")
         if is_settled or case.outcome == "failed" or before.outcome != "failed":
             self._cases[case.name] = (number, case)
         if is_settled:
@@ -116,16 +120,19 @@ class Ledger:
         return list(cases.values())
 
 
-def _reported(history: History) -> list[str]:
-    """A report also names the tests that a failed global set-up has kept from running."""
-    return list(history.ranks[0].reported) if history.framework.report_matches_stream else []
+def _met(history: History) -> list[str]:
+    """A rank that has finished has met every test. Its report also has those that a global set-up kept from running."""
+    if history.framework.tells_its_tests:
+        return []
+    finished = [rank for rank in history.ranks if rank.finished_tests]
+    return [test for rank in finished for test in (*rank.endings, *rank.reported)]
 
 
 def _hides_tests(history: History) -> bool:
     """A program that never came to its tests would not come to listing them either."""
     if history.framework.tells_its_tests or not any(rank.tests_started for rank in history.ranks):
         return False
-    return not all(rank.finished_tests for rank in history.ranks)
+    return not any(rank.finished_tests for rank in history.ranks)
 
 
 def _suspects(account: Account) -> list[Suspect]:

@@ -36,6 +36,7 @@ class Rank:
     listed: dict[str, None] | None = None  # the tests that it means to run, where it tells them
     setting_up: events.SettingUp | None = None
     skipping: events.Skipping | None = None  # its last
+    doubts: set[str | None] = field(default_factory=set)  # its skips that may be failures
     lacks_report: bool = False  # as opposed to a broken one
     outside: dict[str, str] = field(default_factory=dict)  # its report's failures outside any test, by name
     outputs: dict[str, str] = field(default_factory=dict)  # of the tests that did not end well
@@ -105,6 +106,8 @@ class Rank:
                 self.running.pop(event["test"], None)
                 self.last_test, self.setting_up = event["test"], None
                 _record(self.endings, event)
+                if event.get("doubtful"):
+                    self.doubts.add(event["test"])
             case "tests-ended":
                 self.tests_ended, self.setting_up = True, None
 

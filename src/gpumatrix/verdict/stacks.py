@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from posixpath import basename
 from typing import NamedTuple
 
@@ -54,11 +55,13 @@ class _Process(NamedTuple):
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
+    """Such as "ranks 0, 2 to 63"."""
     numbers = sorted(set(ranks))
-    if len(numbers) > 4 and numbers[-1] - numbers[0] == len(numbers) - 1:
-        return f"ranks {numbers[0]} to {numbers[-1]}"
-    noun = "ranks" if len(numbers) > 1 else "rank"
-    return f"{noun} {', '.join(map(str, numbers))}"
+    parts = []
+    for _, places in groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
+        run = [str(number) for _, number in places]
+        parts += [f"{run[0]} to {run[-1]}"] if len(run) > 4 else run
+    return f"{'ranks' if len(numbers) > 1 else 'rank'} {', '.join(parts)}"
 
 
 def group(history: History, test: str | None) -> list[StackGroup]:

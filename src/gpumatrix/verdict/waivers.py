@@ -39,7 +39,9 @@ def _inexcusable(ledger: Ledger, cases: list[Case]) -> set[str | None]:
     """Only an assertion can be expected, and only if it has cost no other test its result."""
     accounts = ledger.accounts.values()
     tests = {failure.test for each in accounts for failure in each.failures if failure.cause != "assertion"}
-    if any(case.outcome == "unfinished" for case in cases):
+    if ledger.lacks_list:
+        tests.update(failure.test for each in accounts for failure in each.failures)
+    elif any(case.outcome == "unfinished" for case in cases):
         tests.update(test for each in accounts for test in each.guilty)
     return tests
 

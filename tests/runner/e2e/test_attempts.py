@@ -83,6 +83,11 @@ def test_every_selected_test_runs_once_whatever_its_name_and_order(faults, name,
 
 
 @together
+def test_a_failure_that_reads_like_a_skip_is_no_pass_when_a_crash_follows(faults):
+    assert faults("own-words").with_outcome("failed") == {"OwnWords.Fail", "OwnWords.ThenCrash"}
+
+
+@together
 def test_without_resuming_the_tests_that_never_ran_are_listed(faults):
     launch = faults("not-resumed")
     assert launch.purposes == ["first"] and len(launch.with_outcome("unfinished")) == 4
@@ -148,7 +153,7 @@ def test_a_handler_that_kills_the_ranks_parent_hides_no_line(faults):
 def test_each_worker_that_crashes_gets_its_own_line(faults):
     launch = faults("py-workers")
     functions = {launch.short(each["test"]): each["finding"]["function"] for each in launch.failures}
-    assert functions == {"test_one_crashes": "overrun", "test_another_crashes": "test_another_crashes"}
+    assert functions == {"test_crashes[helper]": "overrun", "test_crashes[test]": "test_crashes"}
     assert len(launch.with_outcome("passed")) == 4
 
 
@@ -199,18 +204,18 @@ def test_a_framework_that_is_told_to_stop_is_not_resumed(faults):
 
 
 def test_healthy_tests_that_sit_in_mpi_stay_green(gpumatrix):
-    result = gpumatrix("-C", PROJECT, "run", "healthy", *HOST, "--toolchain", "pinned", "--jobs", 4, "--slots", 1)
+    result = gpumatrix("-C", PROJECT, "run", "healthy", *HOST, "--toolchain", "pinned", "--jobs", 5, "--slots", 1)
     assert result.code == 0, result
 
 
 @pytest.mark.slow
 def test_after_a_minute_it_says_where_the_ranks_are(gpumatrix, runtime):
-    options = ("--runtime", runtime, "--jobs", 4, "--slots", 1, "--env", "SECONDS=135")
+    options = ("--runtime", runtime, "--jobs", 5, "--slots", 1, "--env", "SECONDS=135")
     result = gpumatrix("-C", PROJECT, "run", "healthy", *options)
     assert result.code == 0, result
     said = {line.partition(":")[0]: line for line in result.stdout.splitlines() if "no progress for" in line}
     assert "rank 0 in MPI_Barrier" in said["healthy/slow"] and "ranks 0, 1 in MPI_Recv" in said["healthy/thread"]
-    assert "test_stalls" in said["healthy/python"] and result.stdout.count("no progress for") == 4
+    assert "test_stalls" in said["healthy/python"] and result.stdout.count("no progress for") == 5
 
 
 @pytest.mark.slow

@@ -152,6 +152,8 @@ def test_only_the_shared_memory_that_killed_ranks_made_is_removed(gpumatrix, pro
         pathlib.Path("{tmp_path}/up").touch()
         while not os.path.exists("{name}-stranger"):
             time.sleep(0.05)
+        only_read = open("{name}-stranger")
+        time.sleep(0.5)
         if os.environ["RANK"] == "1":
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(1000)

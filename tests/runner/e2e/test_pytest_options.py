@@ -134,3 +134,10 @@ def test_a_thousand_failures_are_counted_truly_and_the_record_is_bounded(gpumatr
     assert result.stdout.count("assertion on ranks 0, 1, 2, 3 in") == 5 and "and 995 more" in result.stdout, result
     assert "990 more failures" in (result.out / "s/report.html").read_text()
     assert (result.out / "s/run.json").stat().st_size < 10 << 20
+
+
+def test_a_message_that_is_cut_short_keeps_no_part_of_a_secret(gpumatrix, project):
+    manifest = 'project.pass-env = "MY_TOKEN"\nsuites.s.launches = { name = "a", pytest = "test_a.py", ranks = 3 }'
+    tests = "import os\ndef test_leaks(): raise ValueError('x' * 60 + os.environ['MY_TOKEN'] + 'y' * 300)"
+    result = gpumatrix("run", "s", *PINNED, cwd=project(manifest, test_a_py=tests), env={"MY_TOKEN": "s3cr3t" * 8})
+    assert result.code == 1 and not [path for path in result.out.rglob("*.*") if b"s3cr3t" in path.read_bytes()]

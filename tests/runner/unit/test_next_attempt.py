@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_verdict import launch_of, stream_of
 
+from gpumatrix.manifest.tables import Waiver
 from gpumatrix.plan.attempts import MOST_DIAGNOSES, next_attempt
 from gpumatrix.verdict import History, Ledger, judge_launch
 
@@ -173,3 +174,38 @@ def test_a_program_that_ignores_the_selection_is_not_started_for_ever():
         ledger.add(attempt, history)
     assert [attempt.purpose for attempt in ledger.standing.made] == ["first", "listing", "resume"]
     assert judge_launch(ledger).cases[1].message == "not run: the last attempt gave no new result"
+
+
+def waived_launch(*attempts):
+    """S.known is expected to fail. Each attempt gets the next list of events."""
+    launch = replace(launch_of("gtest", 2), waivers=(Waiver("xfail", "known", test="S.known"),))
+    ledger = Ledger(launch)
+    for events in attempts:
+        history = History(launch)
+        for line in stream_of([{"event": "tests-started", "rank": rank} for rank in (0, 1)] + events).splitlines():
+            history.feed(line)
+        ledger.add(next_attempt(launch, ledger.standing), history)
+    assert next_attempt(launch, ledger.standing) is None
+    return judge_launch(ledger)
+
+
+STRANDED = {"event": "stopping", "reason": "stranded"}
+
+
+def test_an_expected_failure_is_not_excused_while_later_tests_may_be_lost():
+    first = [*whole_test(0, "S.a"), *whole_test(1, "S.a"), *whole_test(0, "S.known", "failed")]
+    first += [{"event": "test-started", "rank": 1, "test": "S.known"}, STRANDED]
+    assert waived_launch(first, [{"event": "tests-listed", "rank": 0, "tests": ["S.a", "S.known"]}]).status == "passed"
+    assert waived_launch(first, []).status == "failed"
+
+
+def test_an_expected_failure_that_holds_up_no_rank_takes_no_blame_from_a_real_one():
+    names = ["S.a", "S.known", "S.b"]
+    first = [{"event": "test-started", "rank": 1, "test": "S.a"}, *whole_test(0, "S.a")]
+    first += [*whole_test(0, "S.known", "failed"), *whole_test(0, "S.b", "failed"), STRANDED]
+    healthy = [Behaviour(name, "passes", 0, 0) for name in names[:2]]
+    again = [event for test in healthy for rank in (0, 1) for event in whole_test(rank, test.name)]
+    again += ending(Program("gtest", 2, healthy, set()), healthy)
+    result = waived_launch(first, [{"event": "tests-listed", "rank": 0, "tests": names}], again)
+    assert (result.status, result.test) == ("failed", "S.b")
+    assert "S.known failed while its ranks were out of step, but not with fresh ranks" in result.notes

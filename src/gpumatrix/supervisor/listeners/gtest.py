@@ -8,13 +8,12 @@ import os
 import re
 import socket
 from contextlib import suppress
-from fnmatch import fnmatchcase
 
 from ..events import Note, ReportWanted
 from ..gtest_stream import GtestStream
 from ..loop import Reader, by_line
-from ..protocol import Part
 from .base import Additions, Listener, Listening
+from .gtest_part import filter_for
 
 LONGEST_ARGUMENT = 100_000  # bytes; Linux allows 128 KiB
 _DISABLED = re.compile(r"(^|[/.])DISABLED_")
@@ -36,7 +35,7 @@ class GtestListener(Listener):
         arguments = [output, f"--gtest_stream_result_to=127.0.0.1:{_serve(to)}"]
         if not to.job["part"]:
             return Additions(arguments, {})
-        return Additions([*arguments, _selecting(to.job["part"], to.scratch)], _ONE_SHARD)
+        return Additions([*arguments, _selecting(to.job["part"], to)], _ONE_SHARD)
 
     def listed(self, to: Listening) -> list[str]:
         """gtest's list has the disabled tests too. Only some versions leave out other shards, so we do that."""
@@ -102,23 +101,14 @@ def _pass_on_own_output(to: Listening) -> None:
         to.tell(Note(event="note", text=f"--gtest_output={kind} was not written; ask for xml, or read run.json"))
 
 
-def _selecting(part_file: str, scratch: str) -> str:
+def _selecting(part_file: str, to: Listening) -> str:
     """The argument that selects those tests. It comes last, so it replaces the user's filter."""
-    flag_file = f"{scratch}/gtest-flags"
+    flag_file = f"{to.scratch}/gtest-flags"
     if not os.path.exists(flag_file):
+        own = None if to.env.get("GTEST_TOTAL_SHARDS", "1") != "1" else _flag(to, "filter") or "*"
         with open(part_file, "rb") as part, open(flag_file, "w", encoding="utf-8") as flags:
-            flags.write(f"--gtest_filter={exact_filter(json.load(part))}")
+            flags.write(f"--gtest_filter={filter_for(json.load(part), own)}")
     if os.path.getsize(flag_file) > LONGEST_ARGUMENT:
         return f"--gtest_flagfile={flag_file}"
     with open(flag_file, encoding="utf-8") as flags:
         return flags.read()
-
-
-def exact_filter(part: Part) -> str:
-    """A filter cannot quote its own punctuation. `?` stands in for it, and what that lets in besides is ruled out."""
-    wanted = [re.sub(r"[-:*\n]", "?", test) for test in part["tests"]]
-    loose = [pattern.replace("[", "[[]") for pattern in wanted if "?" in pattern]
-    lengths = {len(pattern) for pattern in wanted if "?" in pattern}
-    suspects = [test for test in part["others"] if len(test) in lengths and not re.search(r"[:*?\n]", test)]
-    unwanted = [test for test in suspects if any(fnmatchcase(test, pattern) for pattern in loose)]
-    return f"{':'.join(wanted)}-{':'.join(unwanted)}"

@@ -98,12 +98,23 @@ def _turn_workers_off(options: Any) -> None:
 
 def pytest_configure(config: Any) -> None:
     config.pluginmanager.register(gpumatrix_reporter.Reporter(tell), "gpumatrix-reporter")
+    if WORKER:
+        config.pluginmanager.register(CrashFile(), "gpumatrix-crash-file")
 
 
-def pytest_sessionstart() -> None:
+class CrashFile:
     """xdist's workers share one log, in which their traces would mix. The supervisor adds these files to it."""
-    if WORKER and faulthandler.is_enabled():
-        faulthandler.enable(os.open(f"{SETTINGS['scratch']}/crash-{os.getpid()}", os.O_WRONLY | os.O_CREAT, 0o600))
+
+    def __init__(self) -> None:
+        self.fd = os.open(f"{SETTINGS['scratch']}/crash-{os.getpid()}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+
+    def pytest_sessionstart(self) -> None:
+        if faulthandler.is_enabled():
+            faulthandler.enable(self.fd)
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        os.ftruncate(self.fd, 0)
+        os.write(self.fd, f"\ngpumatrix: a worker in {json.dumps(nodeid)}\n".encode())
 
 
 @pytest.hookimpl(hookwrapper=True)
