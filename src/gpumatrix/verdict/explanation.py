@@ -19,8 +19,11 @@ _NO_LINES = "Compile with -g to see the file and the line."
 def explain(history: History, failure: Failure, diagnosis: Diagnosis | None) -> Failure:
     failure = with_finding(history, failure, diagnosis)
     rank = history.rank_of(failure)
-    if not failure.log:
-        failure = with_log(history, failure, [history.ranks.index(rank) if rank else 0, 0, LAUNCHER])
+    number = history.ranks.index(rank) if rank else 0
+    if not failure.log and rank and rank.tests_started and number in history.logs:  # even if it has printed nothing
+        failure = replace(failure, log=history.logs[number]["file"], log_tail=history.logs[number]["tail"])
+    elif not failure.log:
+        failure = with_log(history, failure, [number, 0, LAUNCHER])
     remedy = remedy_for(f"{failure.message}\n{failure.log_tail}", history.started_by)
     if not remedy and failure.finding and failure.finding.function and not failure.finding.line:
         remedy = _NO_LINES
