@@ -39,8 +39,8 @@ def prove(pids: list[int], launcher: Launcher, scratch: str, env: dict[str, str]
     program = gdb.find(env)
     if not program or not all(launcher.library.search(processes.read(pid, "maps")) for pid in pids):
         return
-    # A rank that sleeps is in no MPI call, and one that is not sturdy has a thread of its own. Both are left alone.
-    if not (yield from _all_poll(pids)) or not all(map(is_sturdy, pids)):
+    # A rank that sleeps is in no MPI call, so it is left alone, as is one that the look could harm.
+    if not (yield from _all_poll(pids)) or not all(is_sturdy(pid, program) for pid in pids):
         return
     with closing(_Debugger(program, f"{scratch}/deadlock", env)) as debugger:
         threads = yield from _stopped_threads(pids, debugger)

@@ -45,6 +45,11 @@ def find(env: Mapping[str, str]) -> str | None:
     return shutil.which("gdb", path=env["PATH"]) or shutil.which("cuda-gdb", path=env["PATH"])
 
 
+def is_for_cuda(gdb: str) -> bool:
+    """cuda-gdb takes one CUDA process at a time, and attaches to its GPU too, which can block that process for good."""
+    return gdb.endswith("cuda-gdb")
+
+
 def interactive(gdb: str) -> list[str]:
     """It reads its commands from stdin, and lets go of every process at their end."""
     return [gdb, "-nx", "-q", *(word for setting in _SETTINGS for word in ("-iex", setting))]

@@ -61,7 +61,7 @@ def glance(ranks: dict[int, int | None], scratch: str, env: dict[str, str]) -> I
     programs = _programs(ranks)
     spied = _py_spy_commands(programs, f"{scratch}/spied", env)
     others = [pid for pid in programs if f"{scratch}/spied-{pid}" not in spied]
-    sturdy = [pid for pid in others if is_sturdy(pid)]
+    sturdy = [pid for pid in others if is_sturdy(pid, gdb.find(env) or "")]
     debugged = _gdb_commands(sturdy, scratch, env)
     yield from _run_all({**debugged, **spied}, env)
     threads = gdb.threads("".join(map(_read, debugged)))
@@ -105,7 +105,8 @@ def _gdb_commands(pids: list[int], scratch: str, env: dict[str, str]) -> dict[st
     program = gdb.find(env)
     if not program or not pids:
         return {}
-    size = min(MOST_FOR_ONE_GDB, math.ceil(len(pids) / len(os.sched_getaffinity(0))))
+    most = 1 if gdb.is_for_cuda(program) else MOST_FOR_ONE_GDB
+    size = min(most, math.ceil(len(pids) / len(os.sched_getaffinity(0))))
     batches = [pids[start : start + size] for start in range(0, len(pids), size)]
     return {
         f"{scratch}/native-{each[0]}": gdb.batch(program, [*gdb.attaching(each), gdb.ALL_THREADS]) for each in batches

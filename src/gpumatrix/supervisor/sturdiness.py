@@ -7,7 +7,7 @@ import re
 import struct
 from contextlib import suppress
 
-from . import processes
+from . import gdb, processes
 from .launchers import LAUNCHERS
 
 # Where the kernel has a thread wait in a call that may fail with EINTR after a stop.
@@ -27,8 +27,10 @@ class Libraries:
         return any(each.match(name) for each in libraries)
 
 
-def is_sturdy(pid: int) -> bool:
-    """MPI's own threads are always in such a call, and simply make it again."""
+def is_sturdy(pid: int, debugger: str) -> bool:
+    if gdb.is_for_cuda(debugger) and "/libcuda.so" in processes.read(pid, "maps"):
+        return False
+    # MPI's own threads are always in such a call, and simply make it again.
     threads = [
         each for each in processes.threads(pid) if _EASILY_WOKEN.search(processes.read(pid, f"task/{each}/wchan"))
     ]
