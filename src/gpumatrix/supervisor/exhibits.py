@@ -19,13 +19,13 @@ def of_log(log: Log, rank: int | None, ranks: Ranks, env: dict[str, str]) -> Ite
     if rank == 0:
         log.write(_dumps(ranks.scratch, "crash-*"))
     log.close()
-    went_wrong = ranks.had_trouble or ranks.job["debugged"] is not None
+    went_wrong = ranks.any_ended_badly or ranks.reporting.had_trouble or ranks.job["debugged"] is not None
     text = log.text() if went_wrong else ""
     tail = _tail(text, ranks) if went_wrong else "\n".join(log.last_lines(LINES))
     yield LogClosed(event="log", rank=rank, file=os.path.basename(log.path), tail=tail, counts=log.counts)
-    if ranks.listener and rank is not None:
-        for test in ranks.troubled_tests(rank):
-            if (own := ranks.listener.own_output(text, test)) is not None:
+    if ranks.reporting.listener and rank is not None:
+        for test in ranks.reporting.troubled_tests(rank):
+            if (own := ranks.reporting.listener.own_output(text, test)) is not None:
                 yield Excerpt(event="excerpt", rank=rank, test=test, text=_tail(own, ranks))
     is_debugged = rank is not None and rank == ranks.job["debugged"]
     dump = _dumps(ranks.scratch, "python-*").decode(errors="backslashreplace") if is_debugged else ""
@@ -34,8 +34,8 @@ def of_log(log: Log, rank: int | None, ranks: Ranks, env: dict[str, str]) -> Ite
 
 def _tail(text: str, ranks: Ranks) -> str:
     text = without_traces(text[-(1 << 18) :])
-    if ranks.listener:
-        text = ranks.listener.banners.sub("", text)
+    if ranks.reporting.listener:
+        text = ranks.reporting.listener.banners.sub("", text)
     return "\n".join(last_lines(text, LINES))
 
 

@@ -1,64 +1,46 @@
-"""Gives each rank of a launch its own paths, and listens to what it says."""
+"""Gives each rank of a launch its own paths, and follows its process."""
 
 from __future__ import annotations
 
-import glob
 import json
 import marshal
 import os
 import sys
 import time
 import tty
-from functools import partial
-from typing import Any, Callable
+from typing import Callable
 
 from . import gdb, processes, stacks
-from .events import (
-    LauncherEnded,
-    RankEnded,
-    RankEvent,
-    RankStarted,
-    RankTakenDown,
-    ReportEvent,
-    ReportRead,
-    TestsListed,
-)
-from .junit import read_report
-from .launchers import LAUNCHERS
-from .listeners import LISTENERS, Additions, Listening
+from .events import LauncherEnded, RankEnded, RankStarted, RankTakenDown
+from .launchers import HELPERS, LAUNCHERS
 from .loop import Loop, Reader, by_line
 from .plugin import gpumatrix_ports
 from .protocol import Emitter, Job
+from .reporting import Reporting
 
 HERE = os.path.dirname(os.path.abspath(__file__))
-MOST_TROUBLED = 200  # failed tests of one rank whose own output is looked for
-LISTED_AT_ONCE = 1000
 
 
 class Ranks:
     def __init__(self, job: Job, scratch: str, loop: Loop, emit: Emitter) -> None:
         self.job, self.scratch, self.loop, self.emit = job, scratch, loop, emit
         self.count = job["ranks"] or 1
-        self.listener = LISTENERS.get(job["kind"])
+        self.reporting = Reporting(job, scratch, loop, emit)
         self.wrappers: dict[int, int] = {}  # rank by pid
         self.pids: dict[int, int] = {}  # by rank
-        self.progressed = time.monotonic()  # when a rank last started, or started or ended a test
+        self._last_start = 0.0
         self.any_ended_badly = self.any_killed = False
         self.endings: list[RankTakenDown | RankEnded | LauncherEnded] = []  # not yet announced
-        self.old_reports: dict[str, dict[str, int]] = {}
-        self._listening: list[Listening] = []
-        self._failed: list[dict[str, None]] = [{} for _ in range(self.count)]  # each rank's tests
-        self._running: list[dict[str, None]] = [{} for _ in range(self.count)]
 
     def wrap(self, argv: list[str], env: dict[str, str], output: Callable[[int], Reader]) -> list[str]:
         """The command for the launcher, which starts `argv` with each rank's own settings."""
-        self.old_reports = self._junit_files()
+        self.reporting.begin()
         self.loop.listen_at(f"{self.scratch}/control", self._control)
         launcher = LAUNCHERS[self.job["launcher"]] if self.job["launcher"] and self.job["ranks"] else None
         shared = launcher.rank_settings(self.job, env, self.scratch) if launcher else {}
         port = gpumatrix_ports.reserve()
         for rank in range(self.count):
-            arguments, variables = self._listen_to(rank, env)
+            arguments, variables = self.reporting.listen_to(rank, env)
             # The arguments of become_rank in rank.py.
             start = {
                 "argv": argv + arguments,
@@ -73,7 +55,7 @@ class Ranks:
         return [sys.executable, "-I", "-S", f"{HERE}/rank.py", self.scratch, launcher.rank_variable if launcher else ""]
 
     def _under(self, debugger: str, argv: list[str]) -> list[str]:
-        dumps_python = self.listener and self.listener.dumps_python
+        dumps_python = self.reporting.listener and self.reporting.listener.dumps_python
         then = ["delete", f"signal SIG{stacks.PYTHON_SIGNAL}"] if dumps_python else []
         return ["env", "SHELL=/bin/sh", *gdb.until_fault(debugger, argv, then)]
 
@@ -95,74 +77,24 @@ class Ranks:
 
     def lone_pids(self) -> list[int]:
         """Those of the living ranks, if all have started and the launch has no other process but the launcher's."""
-        ours = {*LAUNCHERS[str(self.job["launcher"])].helpers, None}
         living = [pid for pid in self.pids.values() if processes.program(pid)]
         for pid, rank in self.processes().items():
-            is_ours = rank is None and (processes.program(pid) in ours or _is_our_debugger(pid))
-            if pid not in living and not is_ours and processes.program(pid):
+            program = processes.program(pid)
+            is_ours = rank is None and (program in HELPERS or _is_our_debugger(pid))
+            if program and pid not in living and not is_ours:
                 return []
         return living if len(self.pids) == self.count else []
 
-    def troubled_tests(self, rank: int) -> list[str]:
-        return list({**self._failed[rank], **self._running[rank]})
-
     @property
-    def had_trouble(self) -> bool:
-        return self.any_ended_badly or any(self._failed) or any(self._running)
-
-    def read_list(self) -> None:
-        """Every rank has listed its tests, and the first speaks for all."""
-        tests = self.listener.listed(self._listening[0]) if self.listener and self._listening else []
-        for start in range(0, len(tests), LISTED_AT_ONCE):
-            self.emit.send(TestsListed(event="tests-listed", rank=0, tests=tests[start : start + LISTED_AT_ONCE]))
+    def progressed(self) -> float:
+        """When a rank last started, or started or ended a test."""
+        return max(self._last_start, self.reporting.progressed)
 
     def read_reports(self) -> None:
-        reports: list[tuple[int | None, str]] = [(each.rank, each.report) for each in self._listening]
-        for pattern, files in self._junit_files().items():
-            before = self.old_reports.get(pattern, files)
-            fresh = sorted(path for path, changed in files.items() if before.get(path) != changed)
-            reports += [(None, path) for path in fresh]
-            if not fresh:
-                self.emit.send(ReportRead(event="report", rank=None, error=f"wrote no report at {pattern}"))
-        for rank, path in reports:
-            for event in read_report(path):
-                self._relay(event, rank)
-                self.any_ended_badly |= event.get("outcome") == "failed"
-
-    def _junit_files(self) -> dict[str, dict[str, int]]:
-        """With their change times, so that an earlier run's report is never judged."""
-        return {
-            pattern: {path: os.stat(path).st_ctime_ns for path in glob.glob(pattern, recursive=True)}
-            for pattern in self.job["junit"]
-        }
-
-    def _listen_to(self, rank: int, env: dict[str, str]) -> Additions:
-        if not self.listener:
-            return Additions([], {})
-        report = f"{self.scratch}/report-{rank}.xml"
-        self._listening.append(
-            Listening(self.job, rank, env, self.scratch, report, self.loop, partial(self._tell, rank))
-        )
-        return self.listener.listen(self._listening[-1])
-
-    def _tell(self, rank: int, event: RankEvent) -> None:
-        self._relay(event, rank)
-        if event["event"] == "test-started":
-            self._running[rank][event["test"]] = None
-        elif event["event"] == "test-ended":
-            self._running[rank].pop(event["test"], None)
-        elif event["event"] == "problem" and event["test"] and len(self._failed[rank]) < MOST_TROUBLED:
-            self._failed[rank][event["test"]] = None
-        if event["event"] in ("tests-started", "test-started", "test-ended"):
-            self.progressed = time.monotonic()
-
-    def _relay(self, event: RankEvent | ReportEvent, rank: int | None) -> None:
-        """Secrets go before a report cuts these texts short, and a secret with them."""
-        texts: Any = event
-        for key in ("message", "details", "output"):
-            for secret in self.job["secrets"] if texts.get(key) else ():
-                texts[key] = texts[key].replace(secret, "***")
-        self.emit.relay(event, rank)
+        if self.job["lists"]:
+            self.reporting.read_list()
+        else:
+            self.reporting.read_reports()
 
     def _distributed(self, rank: int, port: int) -> dict[str, str]:
         settings = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
@@ -198,7 +130,7 @@ class Ranks:
                 running = said["rank"]
                 self.wrappers[said["wrapper"]] = said["rank"]
                 self.pids[said["rank"]] = said["pid"]
-                self.progressed = time.monotonic()
+                self._last_start = time.monotonic()
                 self.emit.send(RankStarted(event="rank-started", rank=said["rank"]))
                 return
             self.endings.append(said)

@@ -14,14 +14,15 @@ from typing import Iterable, Iterator, Mapping
 
 from . import gdb, processes, yama
 from .events import Note, Stack
-from .launchers import LAUNCHERS
+from .launchers import HELPERS, LAUNCHERS
 from .sturdiness import is_sturdy
 
 PYTHON_SIGNAL = signal.SIGRTMIN + 7  # the pytest plugin dumps its stacks on it
 MOST_PROCESSES = 64
 SECONDS = 40
 MOST_FOR_ONE_GDB = 16
-_HELPERS = {"sh", "bash", "dash"}.union(*(launcher.helpers for launcher in LAUNCHERS.values()))
+_SHELLS = {"sh", "bash", "dash"}
+_HELPERS = _SHELLS | HELPERS
 _LIBC_SOURCE = re.compile(r"sysdeps/|^\./nptl/")
 _FAULTHANDLER = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}")
@@ -128,7 +129,7 @@ def _stack(pid: int, ranks: Mapping[int, int | None], threads: dict[int, gdb.Thr
 def _has_ancestor(pid: int, among: Mapping[int, object]) -> bool:
     """Whether some program of the launch has started it. A shell around a command is none."""
     while (pid := processes.parent(pid)) in among:
-        if processes.program(pid) not in ("sh", "bash", "dash"):
+        if processes.program(pid) not in _SHELLS:
             return True
     return False
 

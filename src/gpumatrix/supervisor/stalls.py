@@ -50,7 +50,7 @@ class StallWatch:
     def _looking(self) -> Generator[None, None, None]:
         ranks, job = self._ranks, self._ranks.job
         # A plain command may be busy with tests that we do not hear of.
-        if self._quiet >= TELL_WHERE and not self._told_where and (ranks.listener or job["ranks"]):
+        if self._quiet >= TELL_WHERE and not self._told_where and (ranks.reporting.listener or job["ranks"]):
             self._told_where = True
             yield from self._telling_where()
         if job["launcher"] and job["ranks"] and job["debugged"] is None and (pids := ranks.lone_pids()):

@@ -16,7 +16,7 @@ from typing import get_args
 
 from . import exhibits, gdb, libraries, processes, scratch, shell, stacks
 from .events import WITH_STACKS, Error, LauncherEnded, Linked, Note, Progress, Seen, Sign, Started, Stopping, StopReason
-from .launchers import LAUNCHERS
+from .launchers import HELPERS, LAUNCHERS
 from .logs import Log
 from .loop import Loop, Reader
 from .protocol import STEP, UNKNOWN_MPI, Emitter, Job
@@ -80,10 +80,7 @@ class Supervisor:
         self.ranks.announce_endings()
         if self._is_short_of_files and 0 < self.job["ranks"] != len(self.ranks.pids):  # a launcher may not say so
             self.emit.send(Seen(event="seen", name="out-of-files", rank=None, line=""))
-        if self.job["lists"]:
-            self.ranks.read_list()
-        else:
-            self.ranks.read_reports()
+        self.ranks.read_reports()
         self._close_logs()
 
     def _has_its_tools(self) -> bool:
@@ -94,8 +91,7 @@ class Supervisor:
 
     def _end_processes(self) -> None:
         self.shared_memory.notice()
-        launchers = frozenset().union(*(launcher.helpers for launcher in LAUNCHERS.values()))
-        if not processes.end_descendants(self._reap, self._wait_come_what_may, launchers=launchers):
+        if not processes.end_descendants(self._reap, self._wait_come_what_may, launchers=HELPERS):
             text = "a process survived SIGKILL; check the GPU driver"
             self.emit.send(Error(event="error", errno=None, text=text, path=None))
         if self.stop_reason or self.ranks.any_killed:
@@ -221,7 +217,9 @@ class Supervisor:
 
     def _wait_for_debugger(self) -> None:
         """Another rank may have ended the job while it was reading its own."""
-        pid = self.ranks.pids.get(-1 if self.job["debugged"] is None else self.job["debugged"])
+        if self.job["debugged"] is None:
+            return
+        pid = self.ranks.pids.get(self.job["debugged"])
         deadline = time.monotonic() + DEBUGGER_SECONDS
         while pid and processes.program(pid) and time.monotonic() < deadline:
             if self.stop_reason not in (None, "died"):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from .base import Launcher
 from .openmpi import OpenMpi
 
-__all__ = ["DEFAULT", "LAUNCHERS", "Launcher"]
+__all__ = ["DEFAULT", "HELPERS", "LAUNCHERS", "Launcher"]
 
 LAUNCHERS: dict[str, Launcher] = {each.name: each for each in (OpenMpi(),)}
 DEFAULT = LAUNCHERS["openmpi"]  # that of the built-in environment
+HELPERS = frozenset(name for each in LAUNCHERS.values() for name in each.helpers)
