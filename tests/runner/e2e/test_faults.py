@@ -141,4 +141,5 @@ def test_python_3_8_and_open_mpi_4(old_tools, tmp_path, project):
     machine = result.record(next(iter(EXPECTED[project])))["machine"]
     assert (machine["python"][:4], machine["mpi"][:4]) == ("3.8.", "4.1."), result
     for session, want in EXPECTED[project].items():
-        check(result, session, want)
+        if session != "py-subtest":  # pytest 8 knows no subtests, and skips the whole test
+            check(result, session, want)
