@@ -7,7 +7,19 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks.measure import HOST, ROOT, Row, gpumatrix, medians, pinned_tools, ratio_row, record, run, seconds_row
+from benchmarks.measure import (
+    HOST,
+    ROOT,
+    Cost,
+    Row,
+    gpumatrix,
+    medians,
+    pinned_tools,
+    ratio_row,
+    record,
+    run,
+    seconds_row,
+)
 from gpumatrix.store.paths import python_calling
 from gpumatrix.supervisor.launchers import openmpi_settings
 
@@ -67,8 +79,19 @@ def clean(scratch: Path) -> Iterator[Row]:
     run("bash", "-c", f"git archive {RELEASE} | tar -xC {shlex.quote(str(scratch))}")
     # A copy of the project for each, so that neither undoes the other's build.
     run("cp", "-r", FIXTURES / "faults", scratch / "faults")
-    arguments = ("run", "clean", *HOST, "--out", scratch / "out")
-    now = partial(run, *python_calling("gpumatrix.cli:main", sys.executable), "-C", FIXTURES / "faults", *arguments)
-    then = python_calling("gpumatrix.cli:main", sys.executable, scratch / "src")
-    ours, release = medians(now, partial(run, *then, "-C", scratch / "faults", *arguments), rounds=15)
-    yield ratio_row("a clean launch of 8 ranks", ours.seconds, release.seconds, "the first release", 1)
+    launches: dict[Path, list[float]] = {}
+
+    def run_clean(source: Path, project: Path) -> Cost:
+        command = python_calling("gpumatrix.cli:main", sys.executable, source)
+        cost = run(*command, "-C", project, "run", "clean", *HOST, "--out", scratch / "out")
+        launches.setdefault(source, []).append(record(scratch / "out", "clean")["launches"][0]["seconds"])
+        return cost
+
+    now, then = (
+        partial(run_clean, ROOT / "src", FIXTURES / "faults"),
+        partial(run_clean, scratch / "src", scratch / "faults"),
+    )
+    ours, release = medians(now, then, rounds=15)
+    own_time, release_time = map(statistics.median, launches.values())
+    yield ratio_row("a clean launch of 8 ranks", own_time, release_time, "the first release", 1)
+    yield ratio_row("the whole command around it", ours.seconds, release.seconds, "the first release", 1)

@@ -1,5 +1,6 @@
 """The entry point, and the one place where an error becomes a message and an exit code."""
 
+import gc
 import io
 import os
 import signal
@@ -42,6 +43,7 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    gc.set_threshold(100_000)  # collecting every 700 objects costs a tenth of the time of the imports
     code = execute(sys.argv[1:])
     with suppress(OSError):
         sys.stdout.flush()

@@ -6,7 +6,6 @@ Each pipeline gets a check of its parts. Unlike pipefail, that lets `yes | head`
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 
 _DEFINITION = 'gpumatrix_piped() { local s; for s; do [ "$s" = 0 -o "$s" = 141 ] || return "$s"; done; }; '
 _BEFORE, _AFTER = "{ ", '; gpumatrix_piped "${PIPESTATUS[@]}"; }'
@@ -25,18 +24,16 @@ _CONTINUING = {"then": False, "else": False, "do": False, "elif": True}
 _CLOSING = {"}", "fi", "done"}
 
 
-@dataclass
 class _Level:
     """A list of commands, and the pipeline that is being read in it."""
 
-    is_condition: bool = False
-    is_inert: bool = False  # it lies in a condition, or its status counts for nothing
-    is_quoted: bool = False
-    start: int | None = None
-    end: int = 0
-    is_piped: bool = False
-    is_negated: bool = False
-    wants_command: bool = True
+    def __init__(self, is_condition: bool = False, is_inert: bool = False, is_quoted: bool = False) -> None:
+        self.is_condition, self.is_quoted = is_condition, is_quoted
+        self.is_inert = is_inert  # it lies in a condition, or its status counts for nothing
+        self.start: int | None = None
+        self.end = 0
+        self.is_piped = self.is_negated = False
+        self.wants_command = True
 
     @property
     def is_checked(self) -> bool:
