@@ -122,7 +122,7 @@ class Agent:
             # A supervisor that was killed leaves its ranks to us.
             living = [each.pid for each in self.children.values()]
             processes.send(processes.descendants(os.getpid(), spare=living), signal.SIGKILL)
-            scratch.remove_all(scratch.of_supervisor(child.pid))
+        scratch.remove_all(scratch.of_supervisor(child.pid))  # also one that had no descriptor left to do it with
         self.say(child.job + b" closed\n")
 
 
