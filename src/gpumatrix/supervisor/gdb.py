@@ -14,7 +14,6 @@ _SETTINGS = (
     "set debug-file-directory /nonexistent",  # that of the system's libraries takes seconds to read
     "set print frame-arguments presence",  # arguments may hold secrets
     "set print frame-info location-and-address",
-    "set filename-display absolute",
     "set print thread-events off",
     "set print symbol-loading off",
     "set prompt",

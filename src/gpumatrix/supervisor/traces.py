@@ -144,10 +144,16 @@ class TraceReader:
         if not path or path.startswith("<"):
             return None
         code = self._job["code"]
-        path = os.path.normpath(os.path.join(self._job["cwd"], path))
+        path = os.path.normpath(path if os.path.isabs(path) else self._locate(path))
         path = re.sub(rf"^{re.escape(os.path.dirname(code['tree']))}/[^/]+", lambda _: code["tree"], path)
         is_inside = any(path.startswith(f"{folder}/") for folder in code["folders"])
         return path if is_inside and not _NOT_OWN.search(path) else None
+
+    def _locate(self, relative: str) -> str:
+        """gdb gives a path as the compiler got it, in a folder of the build. Its own guess may be in another clone."""
+        code, inner = self._job["code"], re.sub(r"^(\.\./)+", "", relative)
+        places = (os.path.join(folder, inner) for folder in (code["tree"], *code["folders"], self._job["cwd"], "/"))
+        return next(filter(os.path.exists, places), relative)
 
 
 def _sites(text: str, cwd: str) -> Iterator[_Site]:

@@ -70,7 +70,7 @@ class Ledger:
             self.tests = dict.fromkeys(_met(history) if told is None else told)
         elif attempt.broken and told is not None:  # the framework has left out what needs those suites
             self._without_set_up |= set(attempt.tests or ()) - set(told)
-        self.machine_fault = machine_fault(history, account.failures)
+        self.machine_fault = machine_fault(history)
         self.standing = replace(
             self.standing,
             needs_listing=attempt.tests is None and _hides_tests(history),

@@ -1,12 +1,15 @@
 """Tells when an attempt says nothing about its tests, because the machine or the environment has failed it."""
 
+import signal
+
 from gpumatrix.errors import TOO_FEW_FILES
-from gpumatrix.results import Failure
 from gpumatrix.verdict.deaths import LAUNCHER, signal_name
 from gpumatrix.verdict.history import History
 
+_KILLED = 128 + signal.SIGKILL
 
-def machine_fault(history: History, found: list[Failure]) -> str | None:
+
+def machine_fault(history: History) -> str | None:
     launcher = history.started_by
     if history.foreign_library:
         return (
@@ -19,19 +22,19 @@ def machine_fault(history: History, found: list[Failure]) -> str | None:
     before_tests = history.framework.streams and not any(rank.tests_started for rank in history.ranks)
     if any(each.rank is LAUNCHER or before_tests for each in history.seen["out-of-files"]):
         return f"{launcher.program} {TOO_FEW_FILES}"
-    if history.launcher_status and _was_ended_from_outside(history, found):
+    if history.launcher_status and _was_ended_from_outside(history):
         how = f" by {signal_name(-history.launcher_status)}" if history.launcher_status < 0 else ""
         return f"{launcher.program} was ended from outside{how}; see `dmesg`, and run again"
     return None
 
 
-def _was_ended_from_outside(history: History, found: list[Failure]) -> bool:
+def _was_ended_from_outside(history: History) -> bool:
     if history.launcher is None or any(history.seen[sign] for sign in ("abort", "signal", "unfinalized")):
         return False
-    order = history.launcher["order"]
-    if any(rank.ended and rank.ended["order"] < order and history.died(rank) for rank in history.ranks):
-        return False
-    if history.launcher["status"] < 0:
-        return True
-    # It answers a milder signal by ending its ranks.
-    return all(rank.taken_down for rank in history.ranks) and all(each.cause == "assertion" for each in found)
+    order, status = history.launcher["order"], history.launcher["status"]
+    if status < 0:
+        return not any(rank.ended and rank.ended["order"] < order and history.died(rank) for rank in history.ranks)
+    # It answers a milder signal by ending its ranks, and on a busy host they vanish before they can say so.
+    # Where a rank was killed first, it passes that signal on in its status.
+    ended_by_it = all(rank.started and (rank.taken_down or rank.status is None) for rank in history.ranks)
+    return ended_by_it and status != _KILLED

@@ -251,3 +251,9 @@ def test_repro_of_a_crash_that_needs_earlier_tests_and_of_a_mended_set_up(gpumat
     failed = gpumatrix("run", "set-up", *pinned, "--env", "BAD_RANK=0", cwd=repository)
     mended = gpumatrix("repro", failed.out, "--here", "--env", "BAD_RANK=-1", cwd=repository)
     assert (failed.code, mended.code) == (1, 0), mended
+
+
+@together
+def test_a_diagnosis_finds_the_line_in_objects_that_ccache_took_from_another_clone(gpumatrix, faults, repository):
+    result = gpumatrix("run", "faults", "--only", "handled", *HOST, "--toolchain", "pinned", cwd=repository)
+    assert has(result.launches("faults")["handled"]["failures"][0]["finding"], CPP_CRASH), result

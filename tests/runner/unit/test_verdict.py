@@ -200,3 +200,12 @@ def test_of_ranks_that_all_vanish_the_launcher_names_the_one_that_was_killed(nam
     result = judge(history_of("gtest", 3, stream_of(events)))
     assert (result.cause, result.rank) == expected
     assert result.test == "S.t0"
+
+
+@pytest.mark.parametrize(("status", "expected"), [(1, "cancelled"), (137, "failed")])
+def test_ranks_that_vanish_without_a_word_from_the_launcher_were_ended_with_it(status, expected):
+    events = [event for rank in range(2) for event in list(rank_events(rank, ["passed"]))[:3]]
+    events += [{"event": "rank-taken-down", "rank": 0}]
+    events += [{"event": "rank-ended", "rank": rank, "status": None} for rank in range(2)]
+    events.append({"event": "launcher-ended", "status": status})
+    assert judge(history_of("gtest", 2, stream_of(events))).status == expected
