@@ -10,10 +10,12 @@ from typing import NoReturn, TypeVar
 from gpumatrix import __version__
 from gpumatrix.errors import UsageError
 from gpumatrix.manifest.schema import SECONDS, count, read_sm
-from gpumatrix.manifest.tables import AXES
+from gpumatrix.manifest.tables import ARGUMENTS, AXES, MAX_RANKS
 from gpumatrix.plan.command_line import ProjectChoice
+from gpumatrix.plan.options import NO_SANITIZER
 from gpumatrix.projects import Project, load_project
 from gpumatrix.runtime import DEFAULT_ENGINE, ENGINES
+from gpumatrix.supervisor.tools import SANITIZERS
 
 T = TypeVar("T")
 
@@ -49,6 +51,14 @@ def _assignment(text: str) -> tuple[str, str]:
     if not (found := re.fullmatch(r"([^=\s]+)=(.*)", text, re.DOTALL)):
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
     return found[1], found[2]
+
+
+def _followed(text: str) -> int | str:
+    if text == "all":
+        return text
+    if not re.fullmatch(r"[0-9]{1,9}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is no rank's number; give one, or put --follow after the sessions")
+    return int(text)
 
 
 def _quantity(units: dict[str, int], example: str) -> Callable[[str], float]:
@@ -116,8 +126,28 @@ def _add_environment(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_running(parser: argparse.ArgumentParser) -> None:
+def _add_tools(parser: argparse.ArgumentParser, sanitizes: bool = True) -> None:
+    group = parser.add_argument_group("looking into the ranks")
+    group.add_argument(
+        "--follow",
+        type=_followed,
+        nargs="?",
+        const="all",
+        metavar="RANK",
+        help="show the output of all ranks, or of one",
+    )
+    group.add_argument(
+        "--wrapper", type=_checked(ARGUMENTS.read), metavar="WORDS", help="put before each rank's program; has {rank}"
+    )
+    parser.set_defaults(sanitize=None)
+    if sanitizes:
+        tools = [*SANITIZERS, NO_SANITIZER]
+        group.add_argument("--sanitize", type=str.lower, choices=tools, help="check every rank with this tool")
+
+
+def _add_running(parser: argparse.ArgumentParser, sanitizes: bool = True) -> None:
     _add_environment(parser)
+    _add_tools(parser, sanitizes)
     group, positive = parser.add_argument_group("running"), _checked(count(1, 99999).read)
     group.add_argument("--slots", type=positive, metavar="N", help="on the CPU, pack launches as on N GPUs")
     group.add_argument("-j", "--jobs", type=positive, metavar="N", help="at most N launches at a time")
@@ -126,7 +156,7 @@ def _add_running(parser: argparse.ArgumentParser) -> None:
         "--test-timeout", type=_checked(SECONDS.read), metavar="S", help="seconds without a test starting or ending"
     )
     group.add_argument("--no-resume", action="store_true", help="after a crash or a hang, leave the other tests unrun")
-    group.add_argument("--no-diagnose", action="store_true", help="do not run a test that crashed again under gdb")
+    group.add_argument("--no-diagnose", action="store_true", help="run no crash or GPU fault again for its line")
     group.add_argument("--seed", type=positive, metavar="N", help="the ranks' hash and shuffle seed; default: random")
     group.add_argument("--build-only", action="store_true", help="stop after the build; needs no GPU")
     group.add_argument("--rebuild", action="store_true", help="build from an empty tree")
@@ -154,6 +184,7 @@ def build_parser() -> Parser:
     shell = command("shell", "shell", "open a shell in a session's environment, built and ready")
     _add_selection(shell, 1)
     _add_running(shell)
+    _add_debug(command("debug", "debug", "run one rank of a launch under gdb or cuda-gdb, while the others run"))
     add_project(command("doctor", "doctor", "check this host, and say how to mend it"))
     _add_clean(command("clean", "clean", "show what the caches hold, prune them, and remove leftover containers"))
     _add_repro(command("repro", "repro", "repeat a recorded failure"))
@@ -171,17 +202,26 @@ def _add_listing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true")
 
 
+def _add_debug(parser: argparse.ArgumentParser) -> None:
+    _add_selection(parser, 1)
+    parser.add_argument("--rank", type=_checked(count(0, MAX_RANKS).read), metavar="N", default=0, help="default: 0")
+    _add_running(parser, sanitizes=False)
+
+
 def _add_repro(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("record", metavar="RECORD", help="a run.json, a results folder, a zip, or a GitHub run's URL")
     parser.add_argument("--session", action="append", default=[], help="only this session of the record")
     parser.add_argument("--only", metavar="LAUNCH", action="append", default=[], help="only this launch")
     parser.add_argument("--here", action="store_true", help="use the working tree; exit 125 if it cannot be built")
     parser.add_argument("--repeat", type=_checked(count(1, 99999).read), metavar="N", default=1, help="run N times")
-    parser.add_argument("--shell", action="store_true", help="open the environment instead of running")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--shell", action="store_true", help="open the environment instead of running")
+    instead.add_argument("--debug", action="store_true", help="open the failed test, on its rank, in a debugger")
     parser.add_argument("-y", "--yes", action="store_true", help="accept the record's diff, image and variables")
     parser.add_argument("--sm", type=_checked(read_sm), help="another SM than the recorded one")
     add_project(parser)
     _add_environment(parser)
+    _add_tools(parser)
     parser.set_defaults(device=None, timeout_scale=None, out=Path("gpumatrix-results/repro"))
 
 

@@ -24,8 +24,12 @@ _INSTALLED = ".gpumatrix-installed"
 
 
 def pins(variant: str, kind: str) -> list[str]:
-    files = [bundled() / "constraints" / name for name in VARIANTS[variant] if name.endswith(f".{kind}.txt")]
-    return [pin for file in files for line in file.read_text().splitlines() if (pin := line.partition("#")[0].strip())]
+    return [pin for name in VARIANTS[variant] if name.endswith(f".{kind}.txt") for pin in read_pins(name)]
+
+
+def read_pins(name: str) -> list[str]:
+    lines = (bundled() / "constraints" / name).read_text().splitlines()
+    return [pin for line in lines if (pin := line.partition("#")[0].strip())]
 
 
 def identity(variant: str) -> str:
@@ -50,13 +54,17 @@ def is_installed(folder: Path) -> bool:
     return (folder / _INSTALLED).exists()
 
 
+def mark_installed(folder: Path) -> None:
+    (folder / _INSTALLED).touch()
+
+
 def install_on_host(variant: str) -> None:
     folder = prefix(variant)
     with entry_lock(folder.with_name(f"{folder.name}.install")) as lock, using(folder):
         lock.wait()
         if not is_installed(folder):
             install(variant, folder, address(folder))
-            (folder / _INSTALLED).touch()
+            mark_installed(folder)
 
 
 def install(variant: str, folder: Path, final: Path) -> None:
@@ -69,7 +77,7 @@ def install(variant: str, folder: Path, final: Path) -> None:
         _install_pip(requirements, folder, final)
 
 
-def install_conda(specs: list[str], folder: Path, final: Path) -> None:
+def install_conda(specs: list[str], folder: Path, final: Path, with_dependencies: bool = True) -> None:
     """`specs` are name=version or name=version=build."""
     import asyncio
 
@@ -93,6 +101,8 @@ def install_conda(specs: list[str], folder: Path, final: Path) -> None:
                 for name, version in (("__unix", "0"), ("__linux", "5.14"), ("__glibc", "2.34"))
             ],
         )
+        if not with_dependencies:
+            records = [each for each in records if any(pin.startswith(f"{each.name.normalized}=") for pin in specs)]
         print(f"installing {len(records)} packages ({sum(each.size or 0 for each in records) >> 20} MB)", flush=True)
         await rattler.install(
             records, folder, packages / "unpacked", show_progress=False, client=client, alternative_target_prefix=final

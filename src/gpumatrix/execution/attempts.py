@@ -8,27 +8,42 @@ from pathlib import Path
 from posixpath import join
 
 from gpumatrix.errors import Unavailable, plural
-from gpumatrix.execution.context import Activity
+from gpumatrix.execution.context import Activity, Context
+from gpumatrix.execution.gpu_dumps import read_dumps, remove_dumps
 from gpumatrix.execution.steps import supervisor_error
+from gpumatrix.execution.toolbox import Toolbox
 from gpumatrix.execution.workspace import Workspace
+from gpumatrix.execution.wrappers import Wrapping
 from gpumatrix.matrix import Launch
 from gpumatrix.plan.attempts import Attempt, next_attempt
 from gpumatrix.results import AttemptResult, Failure, attempt_folder
-from gpumatrix.results.progress import FailureSeen, Noted
+from gpumatrix.results.progress import FailureSeen, Noted, OutputSeen
 from gpumatrix.runtime.agent import Agent, Running
 from gpumatrix.store.paths import remove
-from gpumatrix.supervisor.protocol import Job, Part
+from gpumatrix.supervisor import events
+from gpumatrix.supervisor.protocol import Checking, Job, Part
+from gpumatrix.supervisor.tools import SANITIZERS
 from gpumatrix.verdict import History, Ledger, stacks
 from gpumatrix.verdict.history import Patience
+from gpumatrix.verdict.tool_findings import finding_of, is_a_sanitizers
 
 TICK = 0.1  # seconds between two looks at an attempt
 MOST_SHOWN = 10  # failures of one launch, before it ends
 
 
 class Attempts:
-    def __init__(self, workspace: Workspace, agent: Agent, label: str, launch: Launch, job: Job) -> None:
+    def __init__(
+        self,
+        workspace: Workspace,
+        agent: Agent,
+        label: str,
+        launch: Launch,
+        job: Job,
+        toolbox: Toolbox,
+        wrapping: Wrapping,
+    ) -> None:
         self._workspace, self._agent, self._label, self._launch, self._job = workspace, agent, label, launch, job
-        self._context = workspace.context
+        self._context, self._toolbox, self._wrapping = workspace.context, toolbox, wrapping
         self.ledger = Ledger(launch)
         self.results: list[AttemptResult] = []
         self.wanted_reports: dict[str, None] = {}  # paths in the environment
@@ -38,7 +53,12 @@ class Attempts:
         while attempt := next_attempt(self._launch, self.ledger.standing):
             if attempt.purpose != "first":
                 self._show_faults()
-            history = await self._make(attempt, activity)
+            try:
+                checking = await self._checking(attempt)
+            except Unavailable as error:
+                self.ledger.forgo(attempt, str(error).partition("\n")[0])
+                continue
+            history = await self._make(attempt, checking, activity)
             if history.errors:
                 raise supervisor_error(history.errors[0])
             if self.ledger.interruption:
@@ -46,15 +66,29 @@ class Attempts:
                     f"the supervisor of {self._label} was killed from outside; see `dmesg`, and run again"
                 )
 
-    async def _make(self, attempt: Attempt, activity: Activity) -> History:
+    async def _checking(self, attempt: Attempt) -> Checking | None:
+        if attempt.purpose in ("first", "resume"):
+            return self._job["checking"]
+        if not attempt.sanitizer:
+            return None
+        if not self._job["on_gpu"] and not await self._toolbox.find(SANITIZERS[attempt.sanitizer].program):
+            raise Unavailable("the launch has no GPU")  # so nothing is fetched for it
+        return await self._toolbox.checking(attempt.sanitizer, attempt.rank)
+
+    async def _make(self, attempt: Attempt, checking: Checking | None, activity: Activity) -> History:
         number, started = self.ledger.next_number, time.time()
         name = "listing" if attempt.purpose == "listing" else attempt_folder(number)
         folder = Path(self._job["log"], name)
         folder.mkdir(exist_ok=True)
         history = History(self._launch, self._workspace.launcher)
         try:
-            await self._follow(attempt, self._job_for(attempt, folder), history, activity)
+            job = self._job_for(attempt, checking, folder)
+            await self._follow(attempt, job, history, activity)
+            if history.dumps:
+                activity.show("reading what the GPUs were running")
+                await read_dumps(history, self._toolbox, job)
         finally:
+            remove_dumps(folder)
             (folder / ".part.json").unlink(missing_ok=True)
             self.ledger.add(attempt, history)
             self.wanted_reports |= history.wanted_reports
@@ -66,10 +100,13 @@ class Attempts:
                 remove(folder)
         return history
 
-    def _job_for(self, attempt: Attempt, folder: Path) -> Job:
+    def _job_for(self, attempt: Attempt, checking: Checking | None, folder: Path) -> Job:
         job = self._job.copy()
         job["log"], job["timeout"] = str(folder), attempt.timeout
-        job["lists"], job["debugged"] = attempt.purpose == "listing", attempt.rank
+        job["lists"], job["debugged"] = attempt.purpose == "listing", None if attempt.sanitizer else attempt.rank
+        job["checking"], job["wrappers"] = checking, self._wrapping.words(str(folder))
+        if job["lists"]:
+            job["followed"] = []
         if attempt.tests is not None:
             wanted = set(attempt.tests)
             others = [test for test in self.ledger.tests if test not in wanted]
@@ -85,6 +122,9 @@ class Attempts:
             nonlocal progressed
             if history.feed(line):
                 progressed = time.monotonic()
+            for echo in history.take_echoes():
+                if echo["event"] == "output":
+                    show_output(self._context, self._label, echo)
 
         async def watch(running: Running) -> None:
             while not history.stopped:
@@ -103,7 +143,8 @@ class Attempts:
         if attempt.purpose == "listing":
             return "listing its tests"
         if attempt.purpose == "diagnosis":
-            return f"running {self._context.secrets.hide(', '.join(attempt.tests or ()))} under the debugger"
+            test = self._context.secrets.hide(", ".join(attempt.tests or ()))
+            return f"running {test} under {attempt.sanitizer or 'the debugger'}"
         done = max(len(rank.endings) for rank in history.ranks)
         of = "" if attempt.tests is None else f" of the {len(attempt.tests)} that were left"
         test = self._context.secrets.hide(history.current_test() or "")
@@ -115,6 +156,10 @@ class Attempts:
             self._context.emit(Noted(f"{self._label}: {self._context.secrets.hide(where)}"))
         for (rank, test), (problem, *_) in islice(history.problems.items(), MOST_SHOWN * len(history.ranks)):
             self._show(Failure(problem["cause"], problem["message"], rank if self._launch.has_launcher else None, test))
+        for found in islice((each for each in history.findings if each["is_failure"]), MOST_SHOWN * len(history.ranks)):
+            number = found["rank"] if self._launch.has_launcher else None
+            where = "".join(f" in {frame}" for frame in finding_of(found).frames[:1])
+            self._show(Failure("assertion", f"{found['tool']}: {found['kind']}{where}", number, found["test"]))
 
     def _show_faults(self) -> None:
         """Those of the last attempt that ran tests."""
@@ -124,7 +169,7 @@ class Attempts:
     def _show(self, failure: Failure) -> None:
         if failure.test in self._shown or len(self._shown) >= MOST_SHOWN or self._launch.waiver("xfail"):
             return
-        if failure.cause == "assertion" and self._launch.expects_to_fail(failure.test):
+        if (failure.cause == "assertion" or is_a_sanitizers(failure)) and self._launch.expects_to_fail(failure.test):
             return
         self._shown.add(failure.test)
         hide = self._context.secrets.hide
@@ -132,9 +177,15 @@ class Attempts:
         self._context.emit(FailureSeen(self._label, shown))
 
 
+def show_output(context: Context, label: str, output: events.Output) -> None:
+    context.emit(OutputSeen(label, output["rank"], output["text"]))
+
+
 def _patience(attempt: Attempt, history: History) -> Patience | None:
-    """A listing has only its timeout. A debugger slows its rank down, so only the end of some rank ends a diagnosis."""
+    """A listing has only its timeout. A tool slows its rank down, so only its answer or a death ends a diagnosis."""
     patience = history.patience()
+    if attempt.sanitizer and (history.refusal or any(each["kernel"] for each in history.findings)):
+        return Patience("spoiled", 0)
     if attempt.purpose == "listing" or (attempt.purpose == "diagnosis" and patience and patience.reason != "died"):
         return None
     return patience

@@ -9,6 +9,8 @@ from gpumatrix.execution.workspace import Workspace
 from gpumatrix.plan.command_line import rerun_command
 from gpumatrix.results import AttemptResult, Case, Failure, Finding, LaunchResult, StackGroup
 from gpumatrix.supervisor.protocol import Job
+from gpumatrix.supervisor.tools import FOR_GPU_FAULTS
+from gpumatrix.verdict.tool_findings import is_bare_gpu_fault
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,9 @@ class Circumstances:
 
     def describe(self, result: LaunchResult, attempts: Sequence[AttemptResult] = ()) -> LaunchResult:
         context = self.workspace.context
-        options = replace(context.options, env=context.secrets.hide_env(context.options.env))
+        wrapper = context.options.wrapper and tuple(map(self._hide, context.options.wrapper))
+        options = replace(context.options, env=context.secrets.hide_env(context.options.env), wrapper=wrapper)
+        checked = shlex.join(rerun_command(self.session, result.name, replace(options, sanitize=FOR_GPU_FAULTS)))
         folder = result.name  # under the session's
         return replace(
             result,
@@ -37,7 +41,7 @@ class Circumstances:
             test=result.test and self._hide(result.test),
             logs=[f"{folder}/{name}" for name in result.logs],
             stacks=[self._stack_group(group, folder) for group in result.stacks],
-            failures=[self._failure(failure, folder) for failure in result.failures],
+            failures=[self._failure(_with_command(failure, checked), folder) for failure in result.failures],
             cases=[self._case(case) for case in result.cases],
             attempts=[self._attempt(attempt, folder) for attempt in attempts],
         )
@@ -71,3 +75,9 @@ class Circumstances:
 
     def _hide(self, text: str) -> str:
         return self.workspace.context.secrets.hide(text)
+
+
+def _with_command(failure: Failure, command: str) -> Failure:
+    if not is_bare_gpu_fault(failure):
+        return failure
+    return replace(failure, remedy=f"{failure.remedy} Look for it with: {command}")

@@ -69,6 +69,11 @@ class Group:
     def require_prepared(self, session: SessionRun, launch: Launch) -> None:
         self._require_steps(self._preparation.labels(session.plan, launch.needs))
 
+    def require_ready(self, session: SessionRun, launch: Launch) -> None:
+        self.require_prepared(session, launch)
+        if unmet := self._unmet.get((session.record.session, launch.name)):
+            raise unmet
+
     def _require_steps(self, labels: Iterable[str]) -> None:
         for label in labels:
             if label in self._failed_steps:
@@ -76,9 +81,7 @@ class Group:
 
     async def _run_launch(self, session: SessionRun, launch: Launch) -> None:
         try:
-            self.require_prepared(session, launch)
-            if unmet := self._unmet.get((session.record.session, launch.name)):
-                raise unmet
+            self.require_ready(session, launch)
             await LaunchRun(self.workspace, self.agent, session, launch).run()
         except GpumatrixError as error:
             session.fail(error)

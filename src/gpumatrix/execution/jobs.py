@@ -43,6 +43,10 @@ def plain_job(log: Path, argv: Sequence[str] = (), shell: str | None = None, sec
         part=None,
         lists=False,
         debugged=None,
+        prompt=None,
+        checking=None,
+        wrappers=[],
+        followed=[],
         code=Code(folders=[], tree="/"),
         skip={},
         secrets=list(secrets),
@@ -99,6 +103,7 @@ def launch_job(workspace: Workspace, plan: Plan, launch: Launch, out: Path, gpus
     job["code"] = Code(folders=folders, tree=str(workspace.tree))
     job["tallies"] = dict(launch.framework.tallies)
     job["ranks"] = launch.ranks if launch.has_launcher else 0
+    job["followed"] = _followed(context.options.follow, job["ranks"] or 1)
     job["mpirun_args"] = [fill(each, values) for each in launch.mpirun_args]
     job["shares_gpu"] = context.project.manifest.project.share_gpus and 0 < len(gpus) < job["ranks"]
     job["watch"] = {**workspace.launcher.watched, **launch.framework.watched, **_own_watch(launch)}
@@ -107,6 +112,12 @@ def launch_job(workspace: Workspace, plan: Plan, launch: Launch, out: Path, gpus
     if not all("{out}" in each for each in launch.junit):
         job["holds"].append((str(workspace.tree / "junit"), True))  # another launch may write the same file
     return job
+
+
+def _followed(follow: int | str | None, ranks: int) -> list[int | None]:
+    if isinstance(follow, int):
+        return [follow]
+    return [None, *range(ranks)] if follow else []
 
 
 def _among(gpus: Sequence[str], wanted: str) -> str:

@@ -13,7 +13,9 @@ from gpumatrix.execution.gpu_use import blame_on_environment, blame_on_gpus, gpu
 from gpumatrix.execution.jobs import launch_job
 from gpumatrix.execution.own_reports import write_own_reports
 from gpumatrix.execution.session import SessionRun
+from gpumatrix.execution.toolbox import Toolbox
 from gpumatrix.execution.workspace import Workspace
+from gpumatrix.execution.wrappers import Wrapping, tool_notes
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.machine.health import health
 from gpumatrix.machine.scheduler import Demand
@@ -21,7 +23,7 @@ from gpumatrix.matrix import Launch
 from gpumatrix.results import LaunchResult
 from gpumatrix.runtime.agent import Agent, in_thread
 from gpumatrix.store.locks import Lock
-from gpumatrix.supervisor.protocol import Job
+from gpumatrix.supervisor.protocol import Checking, Job
 from gpumatrix.verdict import judge_launch
 
 HEADROOM = 10  # a launch that needs a tenth of its timeout may get
@@ -40,9 +42,14 @@ class LaunchRun:
         self.plan, self.launch = session.plan, launch
         self.label = f"{self.plan.session.name}/{launch.name}"
         self.notes: list[str] = []
+        job = launch_job(workspace, self.plan, launch, session.folder / launch.name, [])
+        self.toolbox = Toolbox(workspace, agent, job, session.folder)
+        self.wrapping = Wrapping(launch, workspace.values | self.plan.session.axes)
+        self._checking: Checking | None = None
 
     async def run(self) -> None:
         """A sick GPU is passed over. If too few are left, the launch is left out."""
+        await self._find_tools()
         launch = self.launch
         candidates = usable(self.plan, launch)
         least = 1 if self.context.project.manifest.project.share_gpus else launch.gpus
@@ -57,6 +64,18 @@ class LaunchRun:
             if len(candidates) < least:
                 self.session.lose_to_gpu(launch, "; ".join(self.notes))
                 return
+
+    async def _find_tools(self) -> None:
+        """Before it holds any GPU, since they may have to be fetched."""
+        await self._find_wrapper()
+        if self.launch.sanitize:
+            self._checking = await self.toolbox.checking(self.launch.sanitize)
+
+    async def _find_wrapper(self) -> None:
+        if self.launch.wrapper:
+            (program, *_), *_ = self.wrapping.words(str(self.session.folder / self.launch.name))
+            path = await self.toolbox.require(program)
+            self.wrapping = replace(self.wrapping, program=None if "/" in program else path)
 
     def _demand(self, candidates: tuple[Gpu, ...]) -> Demand:
         launch, cores = self.launch, self.context.host.cores
@@ -96,9 +115,10 @@ class LaunchRun:
         out = self.session.folder / self.launch.name
         out.mkdir(exist_ok=True)
         job = launch_job(self.workspace, self.plan, self.launch, out, [gpu.uuid for gpu in held])
-        notes = [*self.notes, *gpu_notes(self.launch, held, job)]
+        job["checking"] = self._checking
+        notes = [*self.notes, *gpu_notes(self.launch, held, job), *tool_notes(self.launch, self.context.options, job)]
         circumstances = Circumstances(self.workspace, self.plan.session.name, job, time.time(), devices, notes)
-        attempts = Attempts(self.workspace, self.agent, self.label, self.launch, job)
+        attempts = Attempts(self.workspace, self.agent, self.label, self.launch, job, self.toolbox, self.wrapping)
         error = None
         try:
             with self.context.activity(self.label, announce=False) as activity:
@@ -122,7 +142,7 @@ class LaunchRun:
         if error and result.status == "cancelled":
             self.session.results[result.name] = replace(result, cases=[] if fault else result.cases)
             return
-        if result.status == "passed" and self.context.options.filter is None:
+        if result.status == "passed" and self.context.options.filter is None and not self.launch.sanitize:
             self.context.durations.record(f"{self.label}/{self.plan.device}", result.seconds)
         result.notes += write_own_reports(self.workspace, self.session, result, attempts.wanted_reports)
         self.session.finish_launch(result)

@@ -23,6 +23,7 @@ from gpumatrix.machine.locks import GpuLocks
 from gpumatrix.machine.scheduler import Limits, Scheduler
 from gpumatrix.matrix import Session, expand
 from gpumatrix.plan import Options, build_key, plan_session
+from gpumatrix.plan.tailoring import check_mpirun_args
 from gpumatrix.projects import Project
 from gpumatrix.reports import write_reports
 from gpumatrix.results import LaunchResult, Record, Settings
@@ -55,6 +56,9 @@ class Run:
         self._project, self._options, self._emit, self._visit = project, options, terminal, visit
         self._host = inspect_host()
         self._plans = [plan_session(project.manifest, session, self._host, options) for session in sessions]
+        for plan in self._plans:
+            for launch in plan.launches:
+                check_mpirun_args(launch)
         self._secrets = _find_secrets(project, sessions, options)
         self._durations = Durations(project.manifest.project.name)
         self._signal: int | None = None
@@ -125,6 +129,8 @@ class Run:
             models=str(self._project.models) if self._project.models else None,
             test_timeout=options.test_timeout,
             resume=None if options.resume else False,
+            sanitize=options.sanitize,
+            wrapper=None if options.wrapper is None else list(map(self._secrets.hide, options.wrapper)),
         )
         machine = {"cores": str(host.cores), "memory": f"{round(host.memory / 1024)} GiB", "kernel": platform.release()}
         for session in self.sessions:

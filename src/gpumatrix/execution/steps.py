@@ -29,9 +29,9 @@ _ERRORS = (
 
 
 class StepFailed(BuildFailed):
-    def __init__(self, message: str, step: FailedStep) -> None:
+    def __init__(self, message: str, step: FailedStep, output: str = "") -> None:
         super().__init__(message)
-        self.step = step
+        self.step, self.output = step, output
 
 
 @dataclass
@@ -97,7 +97,7 @@ def _failure(kind: str, what: str, status: int, log: Path, output: str) -> Gpuma
     summary = f"{what} failed with status {status}"
     excerpt = "".join(f"\n  {line}" for line in lines)
     step = FailedStep(kind, summary, complaint=lines[0] if lines else "")
-    return StepFailed(f"{summary}:{excerpt}\nThe whole log: {log}", step)
+    return StepFailed(f"{summary}:{excerpt}\nThe whole log: {log}", step, output)
 
 
 def _telling_lines(output: str) -> list[str]:

@@ -1,11 +1,12 @@
 """The folders and variables of sessions that share an environment and a build."""
 
+import asyncio
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from gpumatrix.environment import variables
+from gpumatrix.environment import tools, variables
 from gpumatrix.errors import Unavailable
 from gpumatrix.execution.context import Context
 from gpumatrix.manifest.placeholders import fill
@@ -35,7 +36,8 @@ class Workspace:
     """In a container every folder has the path that it has on the host, unless `source-at` moves the source."""
 
     def __init__(self, context: Context, environment: Environment, session: Session, cleanup: ExitStack) -> None:
-        self.context, self.environment = context, environment
+        self.context, self.environment, self._cleanup = context, environment, cleanup
+        self.fetching = asyncio.Lock()  # of a tool, which several launches may want at once
         self.launcher, self.mpi_version, self.mpi = launchers.DEFAULT, "", UNKNOWN_MPI  # until it has been probed
         self.other_mpi = ""  # whose mpirun it has, if that is no launcher of ours
         project, manifest = context.project, context.project.manifest
@@ -61,7 +63,14 @@ class Workspace:
         self._create_folders()
 
     def _create_folders(self) -> None:
-        for folder in (self.build, self.prepared, self.source, self.lasting / "home", cache() / "no-models"):
+        for folder in (
+            self.build,
+            self.prepared,
+            self.source,
+            self.lasting / "home",
+            cache() / "no-models",
+            tools.home(),
+        ):
             folder.mkdir(exist_ok=True)
         for lock in ("busy", "junit"):
             (self.tree / lock).touch()
@@ -83,6 +92,7 @@ class Workspace:
         binds.append(Bind(self.source, self.values["source"], writable=project.manifest.project.source != "read-only"))
         if locks := context.gpu_locks:
             binds.append(Bind(locks.folder, str(locks.folder), writable=True, optional=True))
+        binds.append(Bind(tools.home(), str(tools.address()), optional=True))
         binds += self._declared_binds()
         return [*self._linked_binds(binds, required), *binds]
 
@@ -117,6 +127,11 @@ class Workspace:
                 (self.source / target.relative_to(self.values["source"])).mkdir(parents=True, exist_ok=True)
             binds.append(Bind(origin.resolve(), str(target), mount.writable))
         return binds
+
+    def use_tool(self, program: str) -> str:
+        """The path of one that has been fetched. `clean` leaves it alone from now on."""
+        folder = self._cleanup.enter_context(using(tools.prefix(program)))
+        return str(tools.address() / folder.name / "bin" / program)
 
     def base_env(self) -> dict[str, str]:
         env = {"LANG": "C.UTF-8", "TERM": "dumb", "PYTHONUNBUFFERED": "1", "PYTHONPYCACHEPREFIX": str(self.bytecode)}

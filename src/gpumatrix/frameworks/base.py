@@ -43,6 +43,14 @@ class Exit(NamedTuple):
     status: int | None  # negative: a signal; None: it vanished
 
 
+class Operand(NamedTuple):
+    code: str
+    value: str
+
+
+Comparison = tuple[Operand, Operand]
+
+
 class Framework(ABC):
     name: str  # also the launch's key in the manifest
 
@@ -84,6 +92,10 @@ class Framework(ABC):
     def suite_of(self, test: str) -> str | None:
         """The key of the set-up that a test needs. None leaves it to the listener to pass over such tests."""
         return None
+
+    def comparisons(self, text: str) -> tuple[list[Comparison], str]:
+        """Those that have failed in a message or a log; and the rest of it, without what a test has only expected."""
+        return [], text
 
     def needs(self, program: Path, workers: int | None) -> Needs:
         return Needs()

@@ -1,7 +1,14 @@
 """GoogleTest."""
 
-from gpumatrix.frameworks.base import Call, Framework, Start
+import re
+
+from gpumatrix.frameworks.base import Call, Comparison, Framework, Operand, Start
 from gpumatrix.frameworks.gtest_filter import may_select, narrow_gtest_filter
+
+_OPERAND = r"\n  (.*)(?:\n    Which is: (.*))?"  # a literal has no second line
+_EQUALITY = re.compile(f"Expected equality of these values:{_OPERAND}{_OPERAND}")
+_MATCH = re.compile(r"Value of: (.*)\nExpected: is equal to (.*)\n  Actual: (\S*)")
+_EXPECTATION = re.compile(r"^ *(Expected|Error msg|Death test):.*", re.MULTILINE)
 
 
 class Gtest(Framework):
@@ -30,3 +37,11 @@ class Gtest(Framework):
 
     def may_have(self, own_filter: str | None, glob: str) -> bool:
         return may_select(own_filter or "*", glob)
+
+    def comparisons(self, text: str) -> tuple[list[Comparison], str]:
+        found = [
+            (Operand(left, left_value or left), Operand(right, right_value or right))
+            for left, left_value, right, right_value in _EQUALITY.findall(text)
+        ]
+        found += [(Operand(code, value), Operand(wanted, wanted)) for code, wanted, value in _MATCH.findall(text)]
+        return found, _EXPECTATION.sub("", _EQUALITY.sub("", text))

@@ -3,10 +3,13 @@
 import re
 from pathlib import Path
 
-from gpumatrix.frameworks.base import Call, Framework, Needs, Start
+from gpumatrix.frameworks.base import Call, Comparison, Framework, Needs, Start
 from gpumatrix.frameworks.globs import portable_regex
 
 _IMPORTS_MPI = re.compile(rb"^\s*(from|import) mpi4py", re.MULTILINE)
+_EXPECTATION = re.compile(
+    r"""assert (['"]).*?\1 in |^ *(Expected regex|Regex): .*| == <[\w.]+: \d+>|^ *\+ .*""", re.MULTILINE
+)
 _REMEDIES = {
     r"No module named pytest|unrecognized arguments: -n": "Install pytest in the image, and xdist for `workers`.",
 }
@@ -37,6 +40,9 @@ class Pytest(Framework):
 
     def may_have(self, own_filter: str | None, glob: str) -> bool:
         return True
+
+    def comparisons(self, text: str) -> tuple[list[Comparison], str]:
+        return [], _EXPECTATION.sub(" ", text)
 
     def needs(self, program: Path, workers: int | None) -> Needs:
         modules = {"pytest", "xdist"} if workers else {"pytest"}

@@ -97,9 +97,11 @@ def _check_suite(manifest: Manifest, suite: Suite, where: str) -> None:
                 raise Invalid(f"{where}.{axis}", f"{value!r} is listed twice, so two sessions share a name; remove one")
     known = (*FOLDERS, *suite.axes, "out", "ranks")
     _check_placeholders(suite, ("env",), known, where)
+    _check_placeholders(suite, ("wrapper",), (*known, "rank"), where)
     for index, launch in enumerate(suite.launches):
         _check_launch(manifest, suite, launch, f"{where}.launches[{index}]")
         _check_placeholders(launch, _LAUNCH_TEXTS, known, f"{where}.launches[{index}]")
+        _check_placeholders(launch, ("wrapper",), (*known, "rank"), f"{where}.launches[{index}]")
     _check_shared_texts(manifest, suite, known, where)
 
 

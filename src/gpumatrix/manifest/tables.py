@@ -26,6 +26,7 @@ from gpumatrix.manifest.schema import (
     or_exactly,
     table,
 )
+from gpumatrix.supervisor.tools import SANITIZERS
 
 MAX_RANKS = 1024
 AXES = ("sm", "transport", "family")
@@ -47,6 +48,7 @@ TEXTS = many(FILLED)
 NAMES = many(NAME)
 RANKS = count(1, MAX_RANKS)
 GPUS = count(0, MAX_RANKS)
+SANITIZER = or_exactly(False, choice(*SANITIZERS))
 MEBIBYTES = count(0, 1 << 30)
 
 
@@ -165,7 +167,9 @@ class LaunchTable:
     when: When = key(table(When), "Only for these axis values.", When)
     test_timeout: float | None = key(SECONDS, "Seconds without a test starting or ending.", None)
     resume: bool | None = key(FLAG, "false: after a crash or a hang, the tests that are left do not run.", None)
-    diagnose: bool | None = key(FLAG, "false: a test that crashed is not run again under gdb.", None)
+    diagnose: bool | None = key(FLAG, "false: a crash or a GPU fault is not run again to find its line.", None)
+    wrapper: tuple[str, ...] | None = key(ARGUMENTS, "Words before each rank's program; {rank} is its number.", None)
+    sanitize: str | Literal[False] | None = key(SANITIZER, "A tool that checks every rank.", None)
 
     @property
     def programs(self) -> dict[str, str]:
@@ -189,6 +193,8 @@ class Suite(_WithAxes):
     test_timeout: float | None = key(SECONDS, "For every launch that does not set its own.", None)
     resume: bool = key(FLAG, "For every launch that does not set its own.", True)
     diagnose: bool = key(FLAG, "For every launch that does not set its own.", True)
+    wrapper: tuple[str, ...] = key(ARGUMENTS, "For every launch that does not set its own.", ())
+    sanitize: str | Literal[False] = key(SANITIZER, "For every launch that does not set its own.", False)
 
 
 @dataclass(frozen=True)

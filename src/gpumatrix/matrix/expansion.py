@@ -103,6 +103,8 @@ def _launch(manifest: Manifest, session: Session, table: LaunchTable, ranks: int
         test_timeout=table.test_timeout or suite.test_timeout,
         resume=suite.resume if table.resume is None else table.resume,
         diagnose=suite.diagnose if table.diagnose is None else table.diagnose,
+        wrapper=suite.wrapper if table.wrapper is None else table.wrapper,
+        sanitize=(suite.sanitize if table.sanitize is None else table.sanitize) or None,
     )
 
 

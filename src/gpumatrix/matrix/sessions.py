@@ -7,6 +7,7 @@ from typing import Any, Self
 from gpumatrix.frameworks import FRAMEWORKS, Framework, globs
 from gpumatrix.manifest.schema import toml_name
 from gpumatrix.manifest.tables import AXES, Suite, Waiver
+from gpumatrix.supervisor.tools import SANITIZERS
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Launch:
     test_timeout: float | None = None
     resume: bool = True
     diagnose: bool = True
+    wrapper: tuple[str, ...] = ()
+    sanitize: str | None = None
 
     @property
     def framework(self) -> Framework:
@@ -53,6 +56,11 @@ class Launch:
     @property
     def processes(self) -> int:
         return max(self.ranks, self.workers or 0)
+
+    @property
+    def slowdown(self) -> float:
+        """The factor by which its sanitizer makes every wait longer."""
+        return SANITIZERS[self.sanitize].slowdown if self.sanitize else 1
 
     def waiver(self, action: str) -> Waiver | None:
         """The waiver that covers the whole launch."""

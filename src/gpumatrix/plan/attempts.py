@@ -22,15 +22,17 @@ class Attempt:
     timeout: float
     tests: Sequence[str] | None = None  # None: all that the launch selects
     broken: Sequence[str] = ()  # suites whose set-up has failed
-    rank: int | None = None  # to run under the debugger
+    rank: int | None = None  # to run under the debugger, or
+    sanitizer: str | None = None  # under this
 
 
 class Suspect(NamedTuple):
-    """A process's end in a test, of which no source line is known."""
+    """A process's end in a test, or a GPU fault, of which no source line is known."""
 
     test: str
     rank: int
     seconds: float  # after the test's start
+    sanitizer: str | None = None  # that can find it, where the debugger cannot
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,24 @@ def next_attempt(launch: Launch, standing: Standing) -> Attempt | None:
     diagnosed = [test for each in standing.made if each.purpose == "diagnosis" for test in each.tests or ()]
     for suspect in standing.suspects if len(diagnosed) < MOST_DIAGNOSES else ():
         if suspect.test not in diagnosed and suspect.seconds <= DIAGNOSED_WITHIN:
-            return Attempt("diagnosis", min(time_left, DIAGNOSIS_SECONDS), [suspect.test], rank=suspect.rank)
+            timeout = min(time_left, DIAGNOSIS_SECONDS)
+            return Attempt("diagnosis", timeout, [suspect.test], rank=suspect.rank, sanitizer=suspect.sanitizer)
     return None
+
+
+def why_not_diagnosed(launch: Launch, standing: Standing, test: str | None) -> str:
+    suspect = next((each for each in standing.suspects if each.test == test), None)
+    if not launch.diagnose:
+        return "diagnosing is turned off"
+    if suspect is None:
+        return "it lies in no test that could be run again alone"
+    if suspect.seconds > DIAGNOSED_WITHIN:
+        return f"it came more than {DIAGNOSED_WITHIN} s after its test's start"
+    if standing.is_over:
+        return "the launch was interrupted"
+    if launch.timeout - standing.seconds < LEAST_SECONDS:
+        return "the launch's timeout had passed"
+    return f"a launch has at most {MOST_DIAGNOSES} diagnoses"
 
 
 def why_not_resumed(launch: Launch, standing: Standing) -> str | None:

@@ -1,5 +1,6 @@
 """Turns options back into arguments, for the commands that gpumatrix gives people and workflows to run."""
 
+import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -40,10 +41,11 @@ def rerun_command(session: str, launch: str, options: Options) -> list[str]:
     start = ["nox", "-s", session, "--"] if options.by_nox else ["gpumatrix", "run", session]
     settings: list[Given] = [("--only", launch), ("--seed", options.seed)]
     defaults = Options()
-    for name in ("runtime", "device", "toolchain", "timeout_scale", "test_timeout"):
+    for name in ("runtime", "device", "toolchain", "timeout_scale", "test_timeout", "sanitize"):
         if getattr(options, name) != getattr(defaults, name):
             settings.append((f"--{name.replace('_', '-')}", getattr(options, name)))
     texts: list[Given] = [("--filter", options.filter or None)]
+    texts.append(("--wrapper", None if options.wrapper is None else shlex.join(options.wrapper)))
     texts += [("--env", f"{name}={value}") for name, value in options.env.items()]
     flags = [
         flag for flag, is_on in (("--no-resume", options.resume), ("--no-diagnose", options.diagnose)) if not is_on

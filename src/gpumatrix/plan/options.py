@@ -3,6 +3,9 @@
 import random
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
+
+NO_SANITIZER = "none"
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,9 @@ class Options:
     test_timeout: float | None = None
     resume: bool = True
     diagnose: bool = True
+    wrapper: tuple[str, ...] | None = None  # None: the manifest's
+    sanitize: str | None = None  # likewise; NO_SANITIZER turns the manifest's off
+    follow: int | Literal["all"] | None = None  # the rank whose output is shown as it comes
 
     @property
     def resumes(self) -> bool:

@@ -10,7 +10,9 @@ from gpumatrix.machine.host import Host
 from gpumatrix.manifest.tables import Manifest
 from gpumatrix.matrix import Launch, Session
 from gpumatrix.plan.options import Options
+from gpumatrix.plan.tailoring import with_options
 from gpumatrix.plan.work import build_commands, gpus_needed
+from gpumatrix.supervisor.tools import SANITIZERS
 
 
 @dataclass(frozen=True)
@@ -50,22 +52,10 @@ class _Misfit(NamedTuple):
 
 def plan_session(manifest: Manifest, session: Session, host: Host, options: Options) -> Plan:
     """What `run` carries out, and `plan` shows."""
-    if options.timeout_scale != 1 or options.test_timeout or not (options.resumes and options.diagnose):
-        session = replace(session, launches=tuple(_with_options(each, options) for each in session.launches))
+    session = with_options(session, options)
     if options.build_only:
         return Plan(session, "gpu" if options.device == "gpu" else "cpu", env=options.env, build_only=True)
     return replace(place(manifest, session, host, options.device), env=options.env)
-
-
-def _with_options(launch: Launch, options: Options) -> Launch:
-    test_timeout = options.test_timeout or launch.test_timeout
-    return replace(
-        launch,
-        timeout=launch.timeout * options.timeout_scale,
-        test_timeout=test_timeout and test_timeout * options.timeout_scale,
-        resume=launch.resume and options.resumes,
-        diagnose=launch.diagnose and options.diagnose,
-    )
 
 
 def place(manifest: Manifest, session: Session, host: Host, device: str) -> Plan:
@@ -111,6 +101,8 @@ class _Placement:
     def _misfit(self, plan: Plan, launch: Launch) -> _Misfit | None:
         if launch.host_memory > self.host.memory:
             return _Misfit(f"needs {launch.host_memory} MiB of host memory, and this host has {self.host.memory}")
+        if misfit := self._nothing_to_sanitize(plan, launch):
+            return misfit
         needed = gpus_needed(self.manifest, launch)
         if not needed:
             return None
@@ -119,6 +111,19 @@ class _Placement:
         if self.manifest.project.cpu:
             return None
         return _Misfit(f"needs {plural(needed, 'GPU')}: {self._why_no_gpu()}", self._remedy())
+
+    def _nothing_to_sanitize(self, plan: Plan, launch: Launch) -> _Misfit | None:
+        """A run on the CPU would look checked."""
+        if not launch.sanitize or not SANITIZERS[launch.sanitize].needs_gpu:
+            return None
+        other_way = "--sanitize valgrind checks the host's memory"
+        if not launch.gpus:
+            return _Misfit(
+                f"{launch.sanitize} checks kernels, and this launch asks for no GPU", f"set `gpus`; {other_way}"
+            )
+        if plan.device != "gpu":
+            return _Misfit(f"{launch.sanitize} needs a GPU: {self._why_no_gpu()}", other_way)
+        return None
 
     def _too_few_gpus(self, plan: Plan, launch: Launch, needed: int) -> _Misfit | None:
         available = len(plan.candidates(launch.gpu_memory))

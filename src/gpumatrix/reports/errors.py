@@ -31,3 +31,11 @@ def _left_out(record: Record) -> str | None:
     else:
         what = f"{first.name} and {len(others)} more" if others else first.name
     return f"{record.session} left out {what}: {first.reason} (--allow-skips accepts that)"
+
+
+def status_of_visit(ending: int | Record) -> int:
+    """That of a shell or a debugger; or, where it never opened, that of the session, whose errors this prints."""
+    if isinstance(ending, int):
+        return ending
+    print_errors([ending])
+    return ending.exit_code

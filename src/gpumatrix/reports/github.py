@@ -117,7 +117,7 @@ def _annotations(record: Record, source: Path) -> Iterator[_Annotation]:
     for launch in failed_launches(record):
         for position, (failure, ranks) in enumerate(distinct_failures(launch)[:MOST_ANNOTATIONS]):
             title = f"{record.session}/{launch.name}: {headline(failure, ranks)}"[:250]
-            text = "\n".join(filter(None, (story(failure), failure.remedy)))
+            text = "\n".join(filter(None, (story(failure, ranks), failure.remedy)))
             yield _Annotation(position, text, {**_place(failure, source), "title": title})
 
 

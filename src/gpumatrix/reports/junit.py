@@ -4,7 +4,7 @@ from collections import defaultdict
 from datetime import UTC, datetime
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from gpumatrix.reports.wording import headline, printable, story
+from gpumatrix.reports.wording import finding_lines, headline, printable, story
 from gpumatrix.results import Case, Failure, LaunchResult, Record
 
 
@@ -95,7 +95,7 @@ def _is_unfinished(record: Record, launch: LaunchResult) -> bool:
 
 def _add_failure(element: Element, failures: list[Failure], launch: LaunchResult) -> None:
     first = failures[0]
-    parts = [f"{headline(each)}\n{each.details or story(each)}" for each in failures]
+    parts = ["\n".join([headline(each), *finding_lines(each), each.details or each.message]) for each in failures]
     parts += [group.summary for group in launch.stacks if group.attempt == first.attempt]
     parts += filter(
         None, (first.remedy, first.log_tail and f"{first.log} ends:\n{first.log_tail}", f"rerun: {launch.rerun}")

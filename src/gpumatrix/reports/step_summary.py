@@ -40,7 +40,7 @@ def _failures(record: Record, url: str | None) -> Iterator[str]:
 def _failed_launch(launch: LaunchResult) -> Iterator[str]:
     failures, more = leading_failures(launch, MOST_FAILURES)
     for failure, ranks in failures:
-        text = "\n".join(filter(None, (story(failure), failure.remedy and f"remedy: {failure.remedy}")))
+        text = "\n".join(filter(None, (story(failure, ranks), failure.remedy and f"remedy: {failure.remedy}")))
         yield f"{_span(launch.name)}: {_span(headline(failure, ranks))}{_place(failure)}\n\n{_block(text)}"
     if more:
         yield f"{more} more failures of {_span(launch.name)} are in report.html.\n\n"

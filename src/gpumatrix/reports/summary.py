@@ -41,7 +41,7 @@ def explain(record: Record, launch: LaunchResult, folder: Path) -> Iterator[Line
         yield from _stacks(earlier, folder)
         start = "then" if number else f"\nFAILED {record.session}/{launch.name}:"
         yield f"{start} {headline(failure, ranks)}", "bold red"
-        yield from _details(failure, folder, with_log=not number or failure.cause in ("crash", "exit"))
+        yield from _details(failure, ranks, folder, with_log=not number or failure.cause in ("crash", "exit"))
     yield from _stacks(stacks, folder)
     if more:
         yield f"and {more} more, in {folder / 'report.html'}", ""
@@ -58,16 +58,18 @@ def _stacks(groups: list[StackGroup], folder: Path) -> Iterator[Line]:
         yield f"  whole stacks: {place}/stack-*.txt", "dim"
 
 
-def _details(failure: Failure, folder: Path, with_log: bool) -> Iterator[Line]:
-    if found := finding_lines(failure):
+def _details(failure: Failure, ranks: list[int], folder: Path, with_log: bool) -> Iterator[Line]:
+    if found := finding_lines(failure, ranks):
         yield f"  {found[0]}", "bold"
         yield from ((f"  {line}", "") for line in found[1:])
-    elif failure.file:
+    if failure.file and not (found and failure.finding and failure.finding.file == failure.file):
         yield f"  {failure.file}" + (f":{failure.line}" if failure.line else ""), ""
     yield from ((f"    {line[:300]}", "") for line in failure.message.split("\n")[:20])
     if with_log and failure.log and failure.log_tail:
         yield f"  {folder / failure.log} ends:", "dim"
         yield from ((f"    | {line[:200]}", "dim") for line in failure.log_tail.split("\n")[-10:])
+    elif with_log and failure.log and found:
+        yield f"  whole log: {folder / failure.log}", "dim"
     if failure.remedy:
         yield f"  remedy: {failure.remedy}", "yellow"
 

@@ -74,6 +74,22 @@ class Terminal:
                 self.say_once(text)
             case progress.Noted(text):
                 self.say(text)
+            case progress.ActivityStarted() | progress.ActivityProgressed() | progress.ActivityEnded():
+                self._follow_activity(event)
+            case progress.FailureSeen(label, failure):
+                self._show_failure(label, failure)
+            case progress.LaunchEnded(session, launch):
+                self.launch_ended(session, launch)
+            case progress.ShellOpening():
+                self._open_shell(event)
+            case progress.PromptOpening():
+                self._open_prompt(event)
+            case progress.OutputSeen(label, rank, text):
+                mark = f"{label} [{'launcher' if rank is None else rank}]"
+                self.say("\n".join(f"{mark} {line}" for line in text.splitlines()))
+
+    def _follow_activity(self, event: progress.RunEvent) -> None:
+        match event:
             case progress.ActivityStarted():
                 self._start_activity(event)
             # A step that was given up may still report.
@@ -83,12 +99,6 @@ class Terminal:
                 activity = self._activities.pop(started)
                 if result:
                     activity.finish(result)
-            case progress.FailureSeen(label, failure):
-                self._show_failure(label, failure)
-            case progress.LaunchEnded(session, launch):
-                self.launch_ended(session, launch)
-            case progress.ShellOpening():
-                self._open_shell(event)
 
     def hand_over(self) -> None:
         """Stops redrawing, so that something else can use the terminal."""
@@ -151,6 +161,12 @@ class Terminal:
             self.say(command)
         if event.problem:
             self.say(event.problem, "red")
+        self.hand_over()
+
+    def _open_prompt(self, event: progress.PromptOpening) -> None:
+        test = f", for {event.test} alone" if event.test else ""
+        self.say(f"\n{event.launch}: rank {event.rank} of {event.ranks} waits in the debugger{test}.", "bold")
+        self.say("Set breakpoints, then `continue`. `quit` ends every rank. No timeout runs.")
         self.hand_over()
 
     def _rows(self) -> "RenderableType":

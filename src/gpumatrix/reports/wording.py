@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gpumatrix.results import Failure, LaunchResult, Record
-from gpumatrix.verdict.stacks import name_ranks
+from gpumatrix.verdict.names import name_ranks
 
 MOST_NAMES = 3
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\ud800-\udfff\ufffe\uffff]")
@@ -50,17 +50,20 @@ def leading_failures(launch: LaunchResult, most: int) -> tuple[list[tuple[Failur
     return shown, len(failures) - len(shown) + (launch.more_failures or 0)
 
 
-def finding_lines(failure: Failure) -> list[str]:
+def finding_lines(failure: Failure, ranks: list[int] | None = None) -> list[str]:
     """Such as "SIGSEGV in unpack (cache.cpp:16)", and then its callers."""
-    if not failure.finding or not failure.finding.frames:
+    finding = failure.finding
+    if not finding or not (finding.frames or finding.on_gpu):
         return []
-    innermost, *callers = failure.finding.frames
-    return [f"{failure.finding.kind} in {innermost}", *(f"  called from {frame}" for frame in callers)]
+    innermost, *callers = finding.frames or ["a kernel"]
+    ranks = ranks or ([] if failure.rank is None else [failure.rank])
+    who = f", {name_ranks(ranks)}" if ranks and finding.on_gpu and failure.cause != "hang" else ""
+    return [f"{finding.kind} in {innermost}{who}", *(f"  called from {frame}" for frame in callers)]
 
 
-def story(failure: Failure) -> str:
+def story(failure: Failure, ranks: list[int] | None = None) -> str:
     """Its message, led by what is known of its place."""
-    return "\n".join([*finding_lines(failure), failure.message])
+    return "\n".join([*finding_lines(failure, ranks), failure.message])
 
 
 def outcome(launch: LaunchResult) -> str:

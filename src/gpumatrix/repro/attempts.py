@@ -2,25 +2,26 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from gpumatrix.errors import Unavailable
+from gpumatrix.execution.debugging import Debugged, open_debugger, to_debug
 from gpumatrix.execution.group import Group
 from gpumatrix.execution.run import Run
 from gpumatrix.execution.session import SessionRun
 from gpumatrix.execution.shell import open_shell
+from gpumatrix.execution.visits import Stay, visit
 from gpumatrix.machine.host import Host, inspect_host
 from gpumatrix.matrix import Session
 from gpumatrix.plan import Plan, place
 from gpumatrix.plan.options import Options
 from gpumatrix.projects.project import Project
-from gpumatrix.reports.errors import print_errors
+from gpumatrix.reports.errors import print_errors, status_of_visit
 from gpumatrix.reports.summary import summarise
 from gpumatrix.reports.terminal import Terminal, short_path
 from gpumatrix.repro import differences
 from gpumatrix.results import Record
-from gpumatrix.store.locks import using
-from gpumatrix.store.paths import cache
 
 
 @dataclass
@@ -67,13 +68,13 @@ class Attempts:
                 return
 
     def _attempt(self, out: Path, terminal: Terminal, alone: bool) -> Record:
-        async def visit(group: Group, session: SessionRun) -> None:
+        async def when_ready(group: Group, session: SessionRun) -> None:
             self._compare_once(session.record, terminal)
             await group.run_session(session)
 
-        run = Run(self.project, [self.session], replace(self.options, out=out), terminal, visit)
+        run = Run(self.project, [self.session], replace(self.options, out=out), terminal, when_ready)
         (record,) = run.execute()
-        self._compare_once(record, terminal)  # a failed build has kept `visit` from being called
+        self._compare_once(record, terminal)  # a failed build has kept `when_ready` from being called
         first_failure = record.verdict == "failed" and not self._explained
         if (alone or first_failure) and any(launch.started for launch in record.launches):
             self._explained = True
@@ -81,19 +82,22 @@ class Attempts:
         return record
 
     def shell(self) -> int:
-        statuses: list[int] = []
+        return self._visit(self.session, self.options, open_shell)
 
-        async def visit(group: Group, session: SessionRun) -> None:
-            self._compare_once(session.record, terminal)
-            statuses.append(await open_shell(group, session))
+    def debug(self, debugged: Debugged) -> int:
+        if not self.session.launches[0].has_launcher:  # the recorded rank is one that the program started
+            debugged = replace(debugged, rank=0)
+        options = replace(self.options, sanitize=None)
+        return self._visit(to_debug(self.session, debugged), options, partial(open_debugger, debugged=debugged))
 
-        with using(cache() / "scratch" / "shell") as out, Terminal() as terminal:
-            options = replace(self.options, out=out)
-            (record,) = Run(self.project, [self.session], options, terminal, visit).execute()
-        if statuses:
-            return statuses[0]
-        print_errors([record])
-        return record.exit_code
+    def _visit(self, session: Session, options: Options, stay: Stay) -> int:
+        async def compare_and_stay(group: Group, run: SessionRun) -> int | None:
+            self._compare_once(run.record, terminal)
+            return await stay(group, run)
+
+        with Terminal() as terminal:
+            ending = visit(self.project, session, options, terminal, compare_and_stay)
+        return status_of_visit(ending)
 
     def _compare_once(self, now: Record, terminal: Terminal) -> None:
         if not self._compared:

@@ -1,6 +1,7 @@
 """Shows what a record brings that the repository does not vouch for, and uses it only if the user agrees."""
 
 import os
+import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -51,6 +52,8 @@ def brought(record: Record, arguments: Namespace) -> Iterator[str]:
     settings = record.settings
     if settings.image and not arguments.image:
         yield f"the image {settings.image}"
+    if settings.wrapper and arguments.wrapper is None:
+        yield f"the wrapper {shlex.join(settings.wrapper)}".replace("\n", "\\n")
     if recorded_models(record) and not arguments.models:
         yield f"the models folder {settings.models!r}"
     for name, value in _brought_variables(settings, dict(arguments.env)):

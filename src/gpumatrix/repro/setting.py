@@ -19,7 +19,7 @@ from gpumatrix.reports.terminal import Terminal
 from gpumatrix.repro.checkout import repository_of, restored
 from gpumatrix.repro.consent import Consent, known, recorded_models
 from gpumatrix.repro.targets import Target
-from gpumatrix.results import Record, Source
+from gpumatrix.results import Record, Settings, Source
 from gpumatrix.store.paths import bundled
 
 
@@ -117,7 +117,15 @@ def options_for(project: Project, target: Target, arguments: Namespace) -> Optio
         project_arguments=project_arguments(_choice(project, record, image)),
         test_timeout=settings.test_timeout,
         resume=settings.resume is not False,
+        wrapper=_wrapper(settings, arguments),
+        sanitize=arguments.sanitize or settings.sanitize,
+        follow=arguments.follow,
     )
+
+
+def _wrapper(settings: Settings, arguments: Namespace) -> tuple[str, ...] | None:
+    words = settings.wrapper if arguments.wrapper is None else arguments.wrapper
+    return None if words is None else tuple(words)
 
 
 def _runtime(record: Record, arguments: Namespace) -> str | None:

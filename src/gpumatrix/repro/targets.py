@@ -3,17 +3,20 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from gpumatrix.errors import ExitCode, UsageError, suggest
+from gpumatrix.execution.debugging import Debugged
 from gpumatrix.frameworks import globs
 from gpumatrix.manifest.placeholders import used
 from gpumatrix.manifest.schema import SECONDS, VARIABLE, Invalid, count, shown
 from gpumatrix.manifest.tables import WAIVERS, Waiver
+from gpumatrix.plan.options import NO_SANITIZER
 from gpumatrix.repro.older import upgraded
 from gpumatrix.results import LaunchResult, Record, Settings, Source
 from gpumatrix.results.provenance import LARGEST_DIFF
+from gpumatrix.supervisor.tools import SANITIZERS
 
 _NAME = r"(?!.*\.\.)\w[\w.+ -]{0,399}"
 _IMAGE = r"\w[\w.:/@-]{0,399}"
@@ -52,6 +55,17 @@ def choose_targets(records: Sequence[Record], sessions: Sequence[str], only: Seq
     if not targets:
         raise _nothing_failed(records)
     return [targets[name] for name in sorted(targets)]
+
+
+def first_failure(target: Target) -> tuple[Target, Debugged]:
+    """With only the launch that has it. A failure outside any test, as in a suite's set-up, needs the whole launch."""
+    if target.build_only:
+        raise UsageError("the record's build failed, so there is nothing to debug; --shell opens its environment")
+    launch = next((each for each in target.launches if each.failures), target.launches[0])
+    is_a_test = any(case.name == launch.test and case.ranks for case in launch.cases)
+    hanging = next((group.ranks[0] for group in launch.stacks if group.ranks), 0)
+    rank = max(0, hanging if launch.rank is None else launch.rank)
+    return replace(target, launches=(launch,)), Debugged(rank, launch.test if is_a_test else None)
 
 
 def _checked_target(record: Record, launches: tuple[LaunchResult, ...]) -> Target:
@@ -116,6 +130,9 @@ def _check_settings(settings: Settings) -> None:
     SECONDS.read(settings.timeout_scale, "timeout_scale")
     if settings.test_timeout is not None:
         SECONDS.read(settings.test_timeout, "test_timeout")
+    if settings.sanitize not in (None, NO_SANITIZER, *SANITIZERS):
+        raise Invalid("sanitize", f"{shown(settings.sanitize)} is no tool that this gpumatrix knows")
+    _check_text(" ".join(settings.wrapper or ()))
     _check_text(settings.filter or "")
     _check_text(settings.models or "")
     for name, value in [*settings.env.items(), *settings.passed_env.items()]:

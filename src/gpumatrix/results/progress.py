@@ -54,5 +54,34 @@ class ShellOpening:
     problem: str | None  # why that launch is not ready
 
 
-RunEvent = Noted | ActivityStarted | ActivityProgressed | ActivityEnded | FailureSeen | LaunchEnded | ShellOpening
+@dataclass(frozen=True)
+class PromptOpening:
+    """From now on the terminal is that rank's debugger's."""
+
+    launch: str  # with its session
+    rank: int
+    ranks: int
+    test: str | None  # the only one that runs
+
+
+@dataclass(frozen=True)
+class OutputSeen:
+    """Whole lines of a rank that is followed."""
+
+    launch: str  # with its session
+    rank: int | None  # None: the launcher
+    text: str
+
+
+RunEvent = (
+    Noted
+    | ActivityStarted
+    | ActivityProgressed
+    | ActivityEnded
+    | FailureSeen
+    | OutputSeen
+    | LaunchEnded
+    | ShellOpening
+    | PromptOpening
+)
 Listener = Callable[[RunEvent], None]

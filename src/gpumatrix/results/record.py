@@ -19,7 +19,7 @@ Outcome = Literal["passed", "failed", "skipped", "xfailed", "unfinished"]
 
 @dataclass
 class Finding:
-    """Where a process was when it failed, as far as that is known."""
+    """What went wrong in a process or a kernel, and where, as far as that is known."""
 
     tool: str | None = None  # that has told it
     kind: str | None = None  # such as SIGSEGV
@@ -27,6 +27,7 @@ class Finding:
     file: str | None = None  # relative to the source where it lies in it
     line: int | None = None
     frames: list[str] = field(default_factory=list)  # the innermost of the user's own code
+    on_gpu: bool | None = None  # `function` is a kernel
 
 
 @dataclass
@@ -143,6 +144,8 @@ class Settings:
     waivers: list[dict[str, str | None]] = field(default_factory=list)
     test_timeout: float | None = None  # from --test-timeout
     resume: bool | None = None  # false with --no-resume
+    sanitize: str | None = None  # from --sanitize
+    wrapper: list[str] | None = None  # from --wrapper
 
 
 @dataclass

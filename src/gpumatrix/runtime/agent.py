@@ -43,8 +43,18 @@ class Running:
         self.closed = asyncio.Event()
 
     def stop(self, reason: StopReason) -> None:
-        with suppress(OSError):
-            self.channel.send(f"{self.number} stop {reason}\n".encode())
+        self._request(f"stop {reason}")
+
+    def type(self, data: bytes) -> None:
+        """Into the terminal of a job that has a prompt."""
+        self._request(f"type {data.hex()}")
+
+    def resize(self, columns: int, rows: int) -> None:
+        self._request(f"size {columns} {rows}")
+
+    def _request(self, request: str) -> None:
+        with suppress(OSError, ValueError):  # the channel is closed
+            self.channel.send(f"{self.number} {request}\n".encode())
 
 
 Watcher = Callable[[Running], Coroutine[None, None, None]]

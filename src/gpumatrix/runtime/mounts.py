@@ -18,7 +18,11 @@ LIBRARY = Path("/opt/gpumatrix-supervisor")
 def supervisor_bind() -> Bind:
     """From a copy in the cache, which is one folder less for a runner in a container to share with the daemon."""
     original = PACKAGE / "supervisor"
-    copy = cache() / "supervisor" / digest([path.read_text() for path in sorted(original.rglob("*.py"))])
+    copy = (
+        cache()
+        / "supervisor"
+        / digest([path.read_text() for path in sorted([*original.rglob("*.py"), *original.rglob("*.supp")])])
+    )
     if not copy.exists():
         import tempfile
 

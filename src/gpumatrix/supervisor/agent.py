@@ -1,6 +1,7 @@
 """The environment's one long-lived process. It forks a supervisor for each job, and relays their lines.
 
 In:  `ID JOB` starts a job, `ID stop REASON` ends it early. Closing stdin ends them all, and then the agent.
+     `ID type HEX` and `ID size COLUMNS ROWS` are for the terminal of a job that has a prompt.
 Out: `ID EVENT`, `ID closed` after a job's last event, and `0 alive` when there is nothing else to say.
 """
 
@@ -77,17 +78,16 @@ class Agent:
             return
         for line in self.requests.feed(data):
             job, _, request = line.partition(b" ")
-            verb, _, reason = request.partition(b" ")
-            if verb == b"stop":
-                self.stop(job, reason)
-            else:
+            if request.startswith(b"{"):
                 self.start(job, request)
+            else:
+                self.pass_on(job, request)
 
-    def stop(self, job: bytes, reason: bytes) -> None:
+    def pass_on(self, job: bytes, request: bytes) -> None:
         for child in self.children.values():
             if child.job == job:
                 with suppress(BrokenPipeError):
-                    os.write(child.stdin, reason)
+                    os.write(child.stdin, request + b"\n")
 
     def start(self, job: bytes, request: bytes) -> None:
         (their_stdin, stdin), (events, their_stdout) = os.pipe(), os.pipe()

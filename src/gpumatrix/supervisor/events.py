@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypedDict, Union
+from typing import Literal, Optional, Tuple, TypedDict, Union
 
 StopReason = Literal[
     "timeout",  # the job's
@@ -10,12 +10,14 @@ StopReason = Literal[
     "deadlock",  # the ranks provably wait for each other
     "stranded",  # a rank has failed, and the others wait for it in vain
     "died",  # a rank or a worker has ended with its work undone
+    "spoiled",  # a GPU fault or a flood of findings leaves the ranks unfit for further tests
     "mismatch",  # the program is not made for this launcher
     "cancelled",  # the run is ending
 ]
 WITH_STACKS: tuple[StopReason, ...] = ("timeout", "test-timeout", "deadlock", "stranded")
 
 TestOutcome = Literal["passed", "failed", "skipped"]
+Place = Tuple[str, Optional[str], Optional[int]]  # a function, its file and a line
 
 # Lines of the output that are the only witness of something.
 Sign = Literal[
@@ -33,6 +35,8 @@ Sign = Literal[
     "forbid",
     "expect",
 ]
+
+COMPILED_IN = ("ASan", "LSan", "TSan", "UBSan", "MSan")  # as a finding's `tool`. Each may end its process.
 
 # Lines of the output that are counted: a framework's.
 Tally = Literal["runs-begun", "runs-ended", "tests", "skipped-tests"]
@@ -127,7 +131,63 @@ class Trace(_Event):
     signal: int | None  # None: it was about to exit
     test: str | None  # where a worker has told it
     is_own: bool  # it is that of the rank's own process, as far as the trace tells
-    frames: list[tuple[str, str | None, int | None]]  # function, file and line of the user's code, innermost first
+    frames: list[Place]  # of the user's code, innermost first
+
+
+class Finding(_Event):
+    """What a sanitizer, or CUDA itself, has reported in a log."""
+
+    event: Literal["finding"]
+    rank: int | None
+    test: str | None
+    tool: str
+    kind: str
+    text: str
+    is_failure: bool  # otherwise it only explains a test that fails
+    kernel: Place | None  # its name, and the line that a thread of it was in
+    frames: list[Place]  # of the user's code on the host, innermost first
+    place: tuple[str, int] | None  # the innermost line of the user's code, on the device or the host
+
+
+class Flooded(_Event):
+    """A sanitizer has so much to say of this test that it is not worth waiting for the end."""
+
+    event: Literal["flooded"]
+    rank: int
+    test: str | None
+
+
+class ToolRefused(_Event):
+    """A sanitizer cannot check this program, or on this machine."""
+
+    event: Literal["tool-refused"]
+    tool: str
+    why: str
+
+
+class Dumped(_Event):
+    """What a process was running on its GPU lies in this file, in the job's folder."""
+
+    event: Literal["dumped"]
+    rank: int | None
+    inner_rank: int | None  # in a job that the program started by itself
+    pid: int
+    file: str
+
+
+class Output(_Event):
+    """Whole lines of a rank that the job follows."""
+
+    event: Literal["output"]
+    rank: int | None
+    text: str
+
+
+class Screen(_Event):
+    """What the debugger has written to its terminal."""
+
+    event: Literal["screen"]
+    data: str  # in hexadecimal
 
 
 class Excerpt(_Event):
@@ -308,6 +368,9 @@ TestEvent = Union[
 ]
 RankEvent = Union[TestEvent, Linked, ReportWanted, Note]  # all that a listener may tell
 ReportEvent = Union[CaseReported, ReportRead]
-Exhibit = Union[Stack, Trace, Excerpt, LogClosed, Note, Error, Linked, ReportWanted]  # these count after a stop too
+ToolEvent = Union[Finding, Flooded, ToolRefused, Dumped]
+# These count after a stop too.
+Exhibit = Union[Stack, Trace, Excerpt, LogClosed, Note, Error, Linked, ReportWanted, ToolEvent]
+Echo = Union[Output, Screen]  # for people alone
 JobEvent = Union[Started, Progress, Seen, Whereabouts, Deadlocked, LauncherEnded, Stopping, End]
-Event = Union[JobEvent, Exhibit, ProcessEvent, TestEvent, ReportEvent]
+Event = Union[JobEvent, Exhibit, ProcessEvent, TestEvent, ReportEvent, Echo]

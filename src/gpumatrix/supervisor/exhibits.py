@@ -29,7 +29,9 @@ def of_log(log: Log, rank: int | None, ranks: Ranks, env: dict[str, str]) -> Ite
                 yield Excerpt(event="excerpt", rank=rank, test=test, text=_tail(own, ranks))
     is_debugged = rank is not None and rank == ranks.job["debugged"]
     dump = _dumps(ranks.scratch, "python-*").decode(errors="backslashreplace") if is_debugged else ""
-    yield from TraceReader(ranks.job, env).read(text, rank, None if rank is None else ranks.pids.get(rank), dump)
+    is_wrapped = ranks.job["wrappers"] or ranks.job["checking"]
+    pid = None if rank is None or is_wrapped else ranks.pids.get(rank)
+    yield from TraceReader(ranks.job, env).read(text, rank, pid, dump)
 
 
 def _tail(text: str, ranks: Ranks) -> str:

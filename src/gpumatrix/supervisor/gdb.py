@@ -21,6 +21,7 @@ _SETTINGS = (
     "set height 0",
     "set confirm off",
 )
+_THROUGH_A_SHELL = ("/bin/sh", "-c", 'exec "$@"', "sh")  # gdb cannot start a script
 _FRAME = re.compile(r"^#\d+\s+(?:(0x\w+) in )?(.+?) \([^()]*\)(?: at (\S.*):(\d+)| from (\S.*))?$", re.MULTILINE)
 _THREAD = re.compile(r"^(?=Thread [\d.]+ \()", re.MULTILINE)
 _THREAD_ID = re.compile(r"Thread ([\d.]+) \(.*?(?:LWP|process) (\d+)")
@@ -58,6 +59,15 @@ def batch(gdb: str, commands: Iterable[str]) -> list[str]:
     return [*interactive(gdb), "-batch", *(word for command in commands for word in ("-ex", command))]
 
 
+def looking_at(gdb: str, pids: Iterable[int]) -> list[str]:
+    """The command that prints all their stacks."""
+    if not is_for_cuda(gdb):
+        return batch(gdb, [*attaching(pids), ALL_THREADS])
+    # It must not find the driver until it has attached, or it would call into the process to reach the GPU.
+    blindfold = ["set may-call-functions off", "set sysroot /nonexistent"]
+    return batch(gdb, [*blindfold, *attaching(pids), "set sysroot /", ALL_THREADS])
+
+
 def attaching(pids: Iterable[int]) -> list[str]:
     """One gdb reads each library once for all its processes."""
     commands = []
@@ -83,8 +93,15 @@ def threads(text: str) -> dict[int, Thread]:
     return found
 
 
-def until_fault(gdb: str, argv: Sequence[str], then: Sequence[str]) -> list[str]:
-    """Runs a program, and prints its stack at a fatal signal, before any handler of its own, or where it exits."""
+def at_prompt(gdb: str, is_script: bool) -> list[str]:
+    """The words before a program that is to wait, for a person, before its first instruction."""
+    settings = ["set debuginfod enabled off", "set breakpoint pending on", "set confirm off", "set pagination off"]
+    words = [gdb, "-q", *(word for setting in settings for word in ("-iex", setting)), "-ex", "starti", "--args"]
+    return [*words, *_THROUGH_A_SHELL] if is_script else words
+
+
+def until_fault(gdb: str, then: Sequence[str]) -> list[str]:
+    """The words before a program whose stack is to be printed at a fatal signal, before any handler, or its exit."""
     commands = [
         "set disable-randomization off",
         "set breakpoint pending on",
@@ -95,5 +112,4 @@ def until_fault(gdb: str, argv: Sequence[str], then: Sequence[str]) -> list[str]
         "bt 100",
         *then,
     ]
-    # Through a shell, because the program may be a script.
-    return [*batch(gdb, commands), "--args", "/bin/sh", "-c", 'exec "$@"', "sh", *argv]
+    return [*batch(gdb, commands), "--args", *_THROUGH_A_SHELL]

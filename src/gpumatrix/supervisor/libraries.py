@@ -14,14 +14,19 @@ from .protocol import Job
 _MPI = re.compile(r"^\s*libmpi(?:ch\w*|_cray)?\.so\S* => (/.*) \(0x", re.MULTILINE)
 
 
-def mpi_of(job: Job, env: dict[str, str]) -> set[str]:
-    """Those that it is linked to. Of a shell command, the programs count that it names by their path."""
+def programs_of(job: Job) -> list[str]:
+    """Those that it names by their path."""
     words = job["argv"][:1]
     if job["shell"] is not None:
         with suppress(ValueError):
             words = shlex.split(job["shell"])
     paths = [os.path.join(job["cwd"], word) for word in words if "/" in word]
-    programs = [path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)]
+    return [path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)]
+
+
+def mpi_of(job: Job, env: dict[str, str]) -> set[str]:
+    """Those that its programs are linked to."""
+    programs = programs_of(job)
     ldd = shutil.which("ldd", path=env["PATH"])
     if not programs or not ldd:
         return set()

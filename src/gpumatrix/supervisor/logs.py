@@ -7,7 +7,7 @@ import re
 import shutil
 from collections import deque
 from contextlib import suppress
-from typing import BinaryIO, Callable
+from typing import BinaryIO, Callable, Sequence
 
 from .events import Sign, Tally
 from .protocol import Tallies, Watch
@@ -40,7 +40,9 @@ class Log:
         secrets: list[str],
         on_seen: Callable[[Sign, str], None],
         tallies: Tallies | None = None,
+        readers: Sequence[Callable[[bytes], None]] = (),
     ) -> None:
+        """The `readers` get its lines as they come, without secrets and colours."""
         self.path = path
         self.counts: dict[Tally, int] = {}
         self._tallies = tallies or {}
@@ -48,7 +50,7 @@ class Log:
         # A leading .* finds nothing more, and makes the search of a long line quadratic.
         self._watch = {name: re.compile(_ANY_START.sub("", each), re.MULTILINE) for name, (each, _) in watch.items()}
         self._secrets = [os.fsencode(secret) for secret in secrets]
-        self._on_seen = on_seen
+        self._on_seen, self._readers = on_seen, readers
         self._head = open(path, "ab", buffering=0)  # noqa: SIM115
         self._tails: deque[BinaryIO] = deque()
         self._left_out = 0
@@ -71,8 +73,12 @@ class Log:
             cut = len(data) - OVERLAP
         self._unfinished = data[cut:]
         self._recent = (self._recent + data[max(0, cut - OVERLAP) : cut])[-OVERLAP:]
-        self._count(data[:cut])
-        self._store(data[:cut])
+        if cut:
+            plain = _without_colour(data[:cut])
+            self._count(plain)
+            for reader in self._readers:
+                reader(plain)
+            self._store(data[:cut])
 
     def last_lines(self, count: int) -> list[str]:
         return last_lines(_plain(self._recent + self._unfinished[-OVERLAP:]), count)
@@ -107,7 +113,6 @@ class Log:
                 self._on_seen(name, (text[line_start : found.end()] + line_end)[:600])
 
     def _count(self, data: bytes) -> None:
-        data = _without_colour(data)
         for name, (pattern, words) in self._tallies.items():
             if any(word.encode() in data for word in words):
                 matches = re.finditer(pattern, _plain(data), re.MULTILINE)

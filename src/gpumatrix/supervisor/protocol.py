@@ -47,6 +47,21 @@ class Code(TypedDict):
     tree: str  # the build tree. A compiler cache may have put the path of a neighbouring one into the binaries.
 
 
+class Checking(TypedDict):
+    """A sanitizer to run ranks under."""
+
+    tool: str  # a name in tools.SANITIZERS
+    program: str  # its path
+    rank: int | None  # None: all
+
+
+class Prompt(TypedDict):
+    """The debugged rank is for a person. No timeout runs, and the job lasts as long as the debugger."""
+
+    debugger: str  # its path
+    term: str  # the value of TERM
+
+
 class Job(TypedDict):
     kind: str  # a launch's framework, or STEP
     argv: list[str]  # the program, or
@@ -70,6 +85,10 @@ class Job(TypedDict):
     part: str | None  # a JSON file with a Part
     lists: bool  # the ranks only list their tests
     debugged: int | None  # the rank that runs under a debugger
+    prompt: Prompt | None
+    checking: Checking | None
+    wrappers: list[list[str]]  # the words before each rank's program; empty where there are none
+    followed: list[int | None]  # the ranks whose output is passed on as it comes; None is the launcher
     code: Code
     skip: dict[str, str]  # tests for the framework's listener to skip: reasons by regular expression
     secrets: list[str]

@@ -16,10 +16,14 @@ LINGER_SECONDS = 3
 ENDING = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 
 
-def become_rank(argv: list[str], env: dict[str, str], output: str, supervisor: int, apart: bool = False) -> None:
+def become_rank(
+    argv: list[str], env: dict[str, str], output: str, supervisor: int, apart: bool = False, interactive: bool = False
+) -> None:
     if apart:  # from the launcher's signals
         os.setsid()
-    fd = os.open(output, os.O_WRONLY | os.O_NOCTTY)
+    fd = os.open(output, os.O_RDWR if interactive else os.O_WRONLY | os.O_NOCTTY)
+    if interactive:
+        os.dup2(fd, 0)
     os.dup2(fd, 1)
     os.dup2(fd, 2)
     if os.path.exists("/proc/sys/kernel/yama/ptrace_scope"):
@@ -36,11 +40,22 @@ def become_rank(argv: list[str], env: dict[str, str], output: str, supervisor: i
         os.write(2, os.fsencode(f"gpumatrix: cannot start {argv[0]}: {error.strerror}\n"))
 
 
+def status_in(path: str, of_tool: int) -> int:
+    """A shell inside a sanitizer has written that of the program there. Without it, the program did not get to end."""
+    try:
+        with open(path) as file:
+            status = int(file.read())
+    except (OSError, ValueError):
+        return of_tool or 1
+    return 128 - status if 128 < status < 128 + signal.NSIG else status
+
+
 def main(folder: str, rank_variable: str) -> None:
     """`rank_variable` is the launcher's; it is empty where there is none."""
     rank = int(os.environ[rank_variable]) if rank_variable else 0
     with open(f"{folder}/start-{rank}", "rb") as file:
         start = marshal.load(file)
+    status_file = start.pop("status_file", None)
     control = _socket.socket(_socket.AF_UNIX)
     control.connect(f"{folder}/control")
 
@@ -67,9 +82,12 @@ def main(folder: str, rank_variable: str) -> None:
         pid, status = os.waitpid(child, os.WNOHANG)
         if pid:
             break
+    status = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+    if status_file:
+        status = status_in(status_file, status)
     # We exit with 0 whatever the rank did, or mpirun would end the other ranks before they have reported.
-    tell("rank-ended", f', "status": {-os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)}')
-    if rank_variable and os.WIFSIGNALED(status) and not ended_from_above:
+    tell("rank-ended", f', "status": {status}')
+    if rank_variable and status < 0 and not ended_from_above:
         # mpirun still takes our exit for a failure. Ranks that lag get time to reach the test that this one died in.
         signal.sigtimedwait(ENDING, LINGER_SECONDS)
 

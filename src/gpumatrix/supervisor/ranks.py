@@ -10,11 +10,12 @@ import time
 import tty
 from typing import Callable
 
-from . import gdb, processes, stacks
+from . import processes, wrapping
 from .events import LauncherEnded, RankEnded, RankStarted, RankTakenDown
 from .launchers import HELPERS, LAUNCHERS
 from .loop import Loop, Reader, by_line
 from .plugin import gpumatrix_ports
+from .prompt import PromptTerminal
 from .protocol import Emitter, Job
 from .reporting import Reporting
 
@@ -26,38 +27,35 @@ class Ranks:
         self.job, self.scratch, self.loop, self.emit = job, scratch, loop, emit
         self.count = job["ranks"] or 1
         self.reporting = Reporting(job, scratch, loop, emit)
+        self.prompt = PromptTerminal(loop, emit) if job["prompt"] else None
         self.wrappers: dict[int, int] = {}  # rank by pid
         self.pids: dict[int, int] = {}  # by rank
         self._last_start = 0.0
         self.any_ended_badly = self.any_killed = False
         self.endings: list[RankTakenDown | RankEnded | LauncherEnded] = []  # not yet announced
 
-    def wrap(self, argv: list[str], env: dict[str, str], output: Callable[[int], Reader]) -> list[str]:
-        """The command for the launcher, which starts `argv` with each rank's own settings."""
+    def wrap(self, env: dict[str, str], output: Callable[[int], Reader]) -> list[str]:
+        """The command for the launcher, which starts the job's program with each rank's own settings."""
         self.reporting.begin()
         self.loop.listen_at(f"{self.scratch}/control", self._control)
         launcher = LAUNCHERS[self.job["launcher"]] if self.job["launcher"] and self.job["ranks"] else None
         shared = launcher.rank_settings(self.job, env, self.scratch) if launcher else {}
+        shared.update(wrapping.shared_variables(self.job, env, self.scratch))
         port = gpumatrix_ports.reserve()
         for rank in range(self.count):
             arguments, variables = self.reporting.listen_to(rank, env)
             # The arguments of become_rank in rank.py.
-            start = {
-                "argv": argv + arguments,
-                "env": {**shared, **variables, **self._distributed(rank, port)},
-                "output": self._terminal(rank, output(rank)),
-                "supervisor": os.getpid(),
-            }
-            if rank == self.job["debugged"] and (debugger := gdb.find(env)):
-                start.update(argv=self._under(debugger, argv + arguments), apart=True)
+            start = wrapping.start(self.job, rank, env, self.scratch, self.reporting.listener)
+            start["argv"] += arguments
+            start["env"].update({**shared, **variables, **self._distributed(rank, port)})
+            start["supervisor"] = os.getpid()
+            if self.prompt and rank == self.job["debugged"]:
+                start["output"] = self.prompt.path
+            else:
+                start["output"] = self._terminal(rank, output(rank))
             with open(f"{self.scratch}/start-{rank}", "wb") as file:
                 marshal.dump(start, file)
         return [sys.executable, "-I", "-S", f"{HERE}/rank.py", self.scratch, launcher.rank_variable if launcher else ""]
-
-    def _under(self, debugger: str, argv: list[str]) -> list[str]:
-        dumps_python = self.reporting.listener and self.reporting.listener.dumps_python
-        then = ["delete", f"signal SIG{stacks.PYTHON_SIGNAL}"] if dumps_python else []
-        return ["env", "SHELL=/bin/sh", *gdb.until_fault(debugger, argv, then)]
 
     def announce_endings(self) -> None:
         """What any rank said before an ending is passed on before it, so that the first failure comes first."""

@@ -23,6 +23,7 @@ class Reporting:
         self._job, self._scratch, self._loop, self._emit = job, scratch, loop, emit
         self.listener = LISTENERS.get(job["kind"])
         self.progressed = time.monotonic()  # when a test last started or ended
+        self.started: dict[str, int] = {}  # the tests that any rank has started, with their place in that order
         self._listening: list[Listening] = []
         self._old_files: dict[str, dict[str, int]] = {}
         self._failed: dict[int, dict[str, None]] = {}  # tests, by rank
@@ -39,6 +40,9 @@ class Reporting:
         report, tell = f"{self._scratch}/report-{rank}.xml", partial(self._tell, rank)
         self._listening.append(Listening(self._job, rank, env, self._scratch, report, self._loop, tell))
         return self.listener.listen(self._listening[-1])
+
+    def running(self, rank: int | None) -> list[str]:
+        return [] if rank is None else list(self._running.get(rank, ()))
 
     def troubled_tests(self, rank: int) -> list[str]:
         """Those that have failed, or have not ended."""
@@ -78,6 +82,7 @@ class Reporting:
         self._relay(event, rank)
         if event["event"] == "test-started":
             self._running[rank][event["test"]] = None
+            self.started.setdefault(event["test"], len(self.started))
         elif event["event"] == "test-ended":
             self._running[rank].pop(event["test"], None)
         elif event["event"] == "problem" and event["test"] and len(self._failed[rank]) < MOST_TROUBLED:

@@ -22,6 +22,12 @@ _IN_QUOTES = re.compile(r"(?P<open>\$\()|(?P<close>\")|\\.|.", re.DOTALL)
 _OPENING = {"{": False, "for": False, "select": False, "if": True, "while": True, "until": True}  # a condition follows
 _CONTINUING = {"then": False, "else": False, "do": False, "elif": True}
 _CLOSING = {"}", "fi", "done"}
+_WORD = r"""(?:[^\s;&|()`'"\\]|(?<=[<>])&|\\.|'[^']*'|"(?:[^"\\]|\\.)*")"""
+_ONE_PROGRAM = re.compile(
+    rf"(?P<assignments>(?:\w+={_WORD}*[ \t]+)*)"
+    rf"(?!\w+=|(?:exec|time|source|eval|exit|cd|[.!:])(?:\s|$))(?:{_WORD}|[ \t])+",
+    re.DOTALL,
+)
 
 
 class _Level:
@@ -49,6 +55,12 @@ def for_bash(command: str) -> str:
     for position, text in sorted(marks, reverse=True):
         command = command[:position] + text + command[position:]
     return _DEFINITION + command if pipelines else command
+
+
+def before_its_program(command: str) -> str | None:
+    """The assignments at the start of a command that runs one program; None for any other command."""
+    found = _ONE_PROGRAM.fullmatch(command)
+    return found["assignments"] if found else None
 
 
 class _Reader:

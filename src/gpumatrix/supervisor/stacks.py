@@ -16,13 +16,14 @@ from . import gdb, processes, yama
 from .events import Note, Stack
 from .launchers import HELPERS, LAUNCHERS
 from .sturdiness import is_sturdy
+from .tools import SANITIZERS
 
 PYTHON_SIGNAL = signal.SIGRTMIN + 7  # the pytest plugin dumps its stacks on it
 MOST_PROCESSES = 64
 SECONDS = 40
 MOST_FOR_ONE_GDB = 16
 _SHELLS = {"sh", "bash", "dash"}
-_HELPERS = _SHELLS | HELPERS
+_HELPERS = _SHELLS.union(HELPERS, *(each.helpers for each in SANITIZERS.values()))
 _LIBC_SOURCE = re.compile(r"sysdeps/|^\./nptl/")
 _FAULTHANDLER = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}")
@@ -109,9 +110,7 @@ def _gdb_commands(pids: list[int], scratch: str, env: dict[str, str]) -> dict[st
     most = 1 if gdb.is_for_cuda(program) else MOST_FOR_ONE_GDB
     size = min(most, math.ceil(len(pids) / len(os.sched_getaffinity(0))))
     batches = [pids[start : start + size] for start in range(0, len(pids), size)]
-    return {
-        f"{scratch}/native-{each[0]}": gdb.batch(program, [*gdb.attaching(each), gdb.ALL_THREADS]) for each in batches
-    }
+    return {f"{scratch}/native-{each[0]}": gdb.looking_at(program, each) for each in batches}
 
 
 def _stack(pid: int, ranks: Mapping[int, int | None], threads: dict[int, gdb.Thread], python: str) -> Stack:
@@ -121,20 +120,20 @@ def _stack(pid: int, ranks: Mapping[int, int | None], threads: dict[int, gdb.Thr
         native.append([frame.function, "libc" if _LIBC_SOURCE.search(place) else os.path.basename(place)])
     stack = Stack(event="stack", rank=ranks[pid], file=None, native=native, python=_main_python_thread(python))
     stack["is_child"] = _has_ancestor(pid, ranks)
-    if stack["is_child"] and (inner := _inner_rank(pid)) is not None:
+    if stack["is_child"] and (inner := inner_rank_of(pid)) is not None:
         stack["inner_rank"] = inner
     return stack
 
 
 def _has_ancestor(pid: int, among: Mapping[int, object]) -> bool:
-    """Whether some program of the launch has started it. A shell around a command is none."""
+    """Whether some program of the launch has started it. A shell or a sanitizer around a command is none."""
     while (pid := processes.parent(pid)) in among:
-        if processes.program(pid) not in _SHELLS:
+        if processes.program(pid) not in _HELPERS - HELPERS:
             return True
     return False
 
 
-def _inner_rank(pid: int) -> int | None:
+def inner_rank_of(pid: int) -> int | None:
     variables = processes.variables(pid)
     if "TORCHELASTIC_RUN_ID" in variables and variables.get("RANK", "").isdigit():
         return int(variables["RANK"])

@@ -53,7 +53,8 @@ class StallWatch:
         if self._quiet >= TELL_WHERE and not self._told_where and (ranks.reporting.listener or job["ranks"]):
             self._told_where = True
             yield from self._telling_where()
-        if job["launcher"] and job["ranks"] and job["debugged"] is None and (pids := ranks.lone_pids()):
+        is_plain = job["debugged"] is None and not job["checking"]
+        if job["launcher"] and job["ranks"] and is_plain and (pids := ranks.lone_pids()):
             for proven in deadlock.prove(pids, LAUNCHERS[job["launcher"]], ranks.scratch, self._env):
                 if proven and ranks.lone_pids():
                     ranks.emit.send(Deadlocked(event="deadlocked"))

@@ -8,17 +8,20 @@ import resource
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from contextlib import ExitStack, closing, suppress
 from fnmatch import fnmatchcase
+from itertools import chain
 from typing import get_args
 
-from . import exhibits, gdb, libraries, processes, scratch, shell, stacks
+from . import exhibits, gdb, gpu_dumps, libraries, processes, scratch, stacks, wrapping
 from .events import WITH_STACKS, Error, LauncherEnded, Linked, Note, Progress, Seen, Sign, Started, Stopping, StopReason
+from .findings import Findings
+from .following import Following
 from .launchers import HELPERS, LAUNCHERS
 from .logs import Log
-from .loop import Loop, Reader
+from .loop import Loop, Reader, by_line
+from .prompt import PromptTerminal
 from .protocol import STEP, UNKNOWN_MPI, Emitter, Job
 from .ranks import Ranks
 from .shared_memory import SharedMemory
@@ -26,7 +29,6 @@ from .stalls import StallWatch
 
 FILES_FOR_EACH_RANK, OTHER_FILES = 16, 256  # that we, or the launcher, may keep open
 DEBUGGER_SECONDS = 20  # that it may outlast the launcher
-_BASH = shutil.which("bash")
 _STOP_REASONS: dict[bytes, StopReason] = {reason.encode(): reason for reason in get_args(StopReason)}
 
 
@@ -55,6 +57,7 @@ class Supervisor:
         self.job, self.emit, self.cleanup = job, emit, cleanup
         self.loop = Loop()
         self.logs: dict[int | None, Log] = {}  # by rank; None is the launcher's
+        self.findings: list[Findings] = []  # one for each log of a launch
         self.stop_reason: StopReason | None = None
         self.is_step = job["kind"] == STEP
         self.launcher: subprocess.Popen[bytes] | None = None  # or the program itself, where it is started directly
@@ -73,7 +76,10 @@ class Supervisor:
         try:
             if not self.stop_reason and self._has_its_tools():
                 self._start()
-                self._follow()
+                if self.ranks.prompt:
+                    self._attend(self.ranks.prompt)
+                else:
+                    self._follow()
         finally:
             self._end_processes()
         self.loop.drain(rounds=1000)
@@ -84,7 +90,7 @@ class Supervisor:
         self._close_logs()
 
     def _has_its_tools(self) -> bool:
-        if self.job["debugged"] is not None and not gdb.find(self.env):
+        if self.job["debugged"] is not None and not self.job["prompt"] and not gdb.find(self.env):
             self.emit.send(Note(event="note", text=gdb.MISSING))
             return False
         return True
@@ -101,6 +107,8 @@ class Supervisor:
         for rank, log in self.logs.items():
             for event in exhibits.of_log(log, rank, self.ranks, self.env):
                 self.emit.send(event)
+        for findings in self.findings:
+            findings.close()
 
     def _take_control(self) -> None:
         processes.adopt_orphans()
@@ -116,7 +124,16 @@ class Supervisor:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: self._ask_to_stop(b""))
         self.loop.read(wake_up, lambda _: None)
-        self.loop.read(0, self._ask_to_stop)
+        self.loop.read(0, by_line(self._take_request, lambda: self._ask_to_stop(b"")))
+
+    def _take_request(self, line: bytes) -> None:
+        verb, _, rest = line.partition(b" ")
+        if verb == b"stop":
+            self._ask_to_stop(rest)
+        elif verb == b"type" and self.ranks.prompt:
+            self.ranks.prompt.type(bytes.fromhex(rest.decode()))
+        elif verb == b"size" and self.ranks.prompt:
+            self.ranks.prompt.resize(*map(int, rest.split()))
 
     def _ask_to_stop(self, reason: bytes) -> None:
         self.stop_reason = _STOP_REASONS.get(reason, "cancelled")
@@ -145,17 +162,9 @@ class Supervisor:
             job["mpi"] = {**UNKNOWN_MPI, "variables": job["mpi"]["variables"]}
         return {**launcher.settings(job, shared_memory), **env}
 
-    def _program(self) -> list[str]:
-        if (command := self.job["shell"]) is None:
-            program, *arguments = self.job["argv"]
-            no_python3 = program == "python3" and not shutil.which(program, path=self.env["PATH"])
-            return [sys.executable if no_python3 else program, *arguments]
-        return [_BASH, "-c", shell.for_bash(command)] if _BASH else ["/bin/sh", "-c", command]
-
     def _start(self) -> None:
-        job, argv = self.job, self._program()
-        if not self.is_step:
-            argv = self.ranks.wrap(argv, self.env, self._output)
+        job = self.job
+        argv = wrapping.program(job, self.env) if self.is_step else self.ranks.wrap(self.env, self._output)
         if job["launcher"] and job["ranks"]:
             argv = LAUNCHERS[job["launcher"]].command(job, argv)
         self.emit.send(Started(event="started", ranks=self.ranks.count))
@@ -183,10 +192,14 @@ class Supervisor:
         def on_seen(name: Sign, line: str) -> None:
             self.emit.send(Seen(event="seen", name=name, rank=rank, line=line))
 
-        path = self.job["log"]
+        job, path, readers = self.job, self.job["log"], []
         if not self.is_step:
             path += "/launcher.log" if rank is None else f"/rank-{rank}.log"
-        self.logs[rank] = Log(path, self.job["watch"], self.job["secrets"], on_seen, self.job["tallies"])
+            self.findings.append(Findings(job, rank, wrapping.sanitizer_of(job, rank), self.ranks.reporting, self.emit))
+            readers.append(self.findings[-1].feed)
+        if rank in job["followed"]:
+            readers.append(Following(rank, self.emit).feed)
+        self.logs[rank] = Log(path, job["watch"], job["secrets"], on_seen, job["tallies"], readers)
         return self.logs[rank].write
 
     def _follow(self) -> None:
@@ -204,6 +217,18 @@ class Supervisor:
             self._stop(self.stop_reason)
         self._wait_for_debugger()
 
+    def _attend(self, prompt: PromptTerminal) -> None:
+        """For as long as the person's debugger lives, whatever becomes of the other ranks."""
+        while not self.stop_reason:
+            self._wait(0.1)
+            self._look_around()
+            self._reap()
+            prompt.type()
+            pid = self.ranks.pids.get(self.job["debugged"] or 0)
+            if not (processes.program(pid) if pid else self._is_running()):
+                self._wait(0.1)  # for its status
+                return
+
     def _is_running(self) -> bool:
         return self.launcher is not None and self.launcher.returncode is None
 
@@ -212,6 +237,8 @@ class Supervisor:
         if time.monotonic() > self._next_look:
             self._next_look = time.monotonic() + 0.2
             self.shared_memory.notice()
+            for findings in self.findings:
+                findings.tell_settled()
             if self.is_step:
                 self._show_progress()
 
@@ -238,7 +265,10 @@ class Supervisor:
         self.emit.send(Stopping(event="stopping", reason=reason))
         if self.is_step or reason not in WITH_STACKS or self.job["lists"] or self.job["debugged"] is not None:
             return
-        for event in stacks.take(self.ranks.processes(), self.scratch, self.job["log"], self.env):
+        pids, folder = self.ranks.processes(), self.job["log"]
+        # In this order, because a dump ends the kernel, and with it the call in which the host waits for that.
+        on_host, on_gpu = stacks.take(pids, self.scratch, folder, self.env), gpu_dumps.take(pids, self.scratch, folder)
+        for event in chain(on_host, on_gpu):
             if self.stop_reason == "cancelled":
                 return
             if event:

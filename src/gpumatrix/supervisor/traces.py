@@ -9,17 +9,17 @@ import shutil
 import signal
 import subprocess
 from contextlib import suppress
-from typing import Iterator, NamedTuple, Optional, Tuple
+from typing import Iterator, NamedTuple
 
 from . import gdb
-from .events import Trace
+from .events import Place, Trace
+from .own_code import own_path
 from .protocol import Job
 from .stacks import faulthandler_frames
 
 MOST_TRACES = 50  # of one log: its last
 MOST_FRAMES = 12
 ADDR2LINE_SECONDS = 20
-Frame = Tuple[str, Optional[str], Optional[int]]  # function, file, line
 
 _START = re.compile(
     r"\[[^\s\]]+:(?P<mpi_pid>\d+)\] Signal: .* \((?P<mpi>\d+)\)"
@@ -48,7 +48,7 @@ _TRACE_LINES = re.compile(
     re.MULTILINE,
 )
 _LIBC = re.compile(r"/lib(c|pthread)[.-]")
-_NOT_OWN = re.compile(r"/(site-packages|dist-packages|_deps)/")
+_TOOL_LINES = re.compile(r"(?<!=)={9} (?!.* =+$).*\n|==\d+== .*\n|^(\[[\d:.]+\] )?coredump: .*\n", re.MULTILINE)
 
 
 class _Site(NamedTuple):
@@ -58,6 +58,7 @@ class _Site(NamedTuple):
 
 def without_traces(text: str) -> str:
     """A trace says little until it has been read, and would crowd out what the process printed before."""
+    text = _TOOL_LINES.sub("", text)
     return _TRACE_LINES.sub("", text) if _WORDS.search(text) else text
 
 
@@ -66,7 +67,7 @@ class TraceReader:
         self._job, self._env = job, env
 
     def read(self, log: str, rank: int | None, pid: int | None, python_dump: str = "") -> Iterator[Trace]:
-        """`pid` is the rank's own. `python_dump` is what it wrote when gdb had stopped it."""
+        """`pid` is the rank's own, if known. `python_dump` is what it wrote when gdb had stopped it."""
         starts = list(_START.finditer(log))[-MOST_TRACES:] if _WORDS.search(log) else []
         ends = [start.start() for start in starts[1:]] + [len(log)]
         number: int | None
@@ -82,7 +83,7 @@ class TraceReader:
                 frames = self._gdb(text) + self._python(python_dump)
             else:
                 continue
-            is_own = int(start["mpi_pid"] or start["ucx_pid"] or 0) in (0, pid)
+            is_own = pid is None or int(start["mpi_pid"] or start["ucx_pid"] or 0) in (0, pid)
             test = start["test"] and json.loads(start["test"], strict=False)
             yield Trace(
                 event="trace",
@@ -94,13 +95,13 @@ class TraceReader:
                 frames=frames[:MOST_FRAMES],
             )
 
-    def _python(self, text: str) -> list[Frame]:
+    def _python(self, text: str) -> list[Place]:
         thread = re.search(r"^(?:Current thread|Stack) .*\n((?:  .*\n)*)", text, re.MULTILINE)
         frames = faulthandler_frames(thread[1]) if thread else []
         return [(function, own, line) for function, file, line in frames if (own := self._own(file))]
 
-    def _gdb(self, text: str) -> list[Frame]:
-        frames: list[Frame] = []
+    def _gdb(self, text: str) -> list[Place]:
+        frames: list[Place] = []
         program = next(iter(self._job["argv"]), "")
         for frame in gdb.frames(text):
             if frame.file:
@@ -110,8 +111,8 @@ class TraceReader:
                 frames.append((frame.function, None, None))
         return frames
 
-    def _addresses(self, text: str) -> list[Frame]:
-        frames: list[Frame] = []
+    def _addresses(self, text: str) -> list[Place]:
+        frames: list[Place] = []
         sites = [site for site in _sites(text, self._job["cwd"]) if self._own(site.binary)][:MOST_FRAMES]
         answers = {binary: self._resolve(binary, sites) for binary in {site.binary for site in sites}}
         for site in sites:
@@ -140,20 +141,7 @@ class TraceReader:
             yield list(zip(lines[::2], lines[1::2]))
 
     def _own(self, path: str | None) -> str | None:
-        """The path in full, if it is the user's."""
-        if not path or path.startswith("<"):
-            return None
-        code = self._job["code"]
-        path = os.path.normpath(path if os.path.isabs(path) else self._locate(path))
-        path = re.sub(rf"^{re.escape(os.path.dirname(code['tree']))}/[^/]+", lambda _: code["tree"], path)
-        is_inside = any(path.startswith(f"{folder}/") for folder in code["folders"])
-        return path if is_inside and not _NOT_OWN.search(path) else None
-
-    def _locate(self, relative: str) -> str:
-        """gdb gives a path as the compiler got it, in a folder of the build. Its own guess may be in another clone."""
-        code, inner = self._job["code"], re.sub(r"^(\.\./)+", "", relative)
-        places = (os.path.join(folder, inner) for folder in (code["tree"], *code["folders"], self._job["cwd"], "/"))
-        return next(filter(os.path.exists, places), relative)
+        return own_path(self._job, path)
 
 
 def _sites(text: str, cwd: str) -> Iterator[_Site]:

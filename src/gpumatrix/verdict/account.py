@@ -6,6 +6,8 @@ from gpumatrix.results import Case, Failure
 from gpumatrix.verdict.cases import lacking_a_rank, merge
 from gpumatrix.verdict.failures import failures
 from gpumatrix.verdict.history import History
+from gpumatrix.verdict.spoilage import Spoilage, spoilage
+from gpumatrix.verdict.tool_findings import with_findings
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,7 @@ class Account:
     unsettled: set[str]  # of those cases: fresh ranks may judge them otherwise
     guilty: set[str]  # the tests that have cost others their turn
     broken: list[str]  # suites whose set-up has
+    is_spoiled: bool = False  # a rank became unfit for tests, so its exit status and its report say nothing
 
     @property
     def tests(self) -> list[str] | None:
@@ -31,10 +34,21 @@ class Account:
 
 
 def account_of(history: History) -> Account:
-    found = failures(history)
+    found = with_findings(history, failures(history))
     lacking = lacking_a_rank(history)
+    if spoiled := spoilage(history, found):
+        return _account_of_spoiled(history, found, lacking, spoiled)
     guilty = _guilty(history, found, lacking)
     return Account(history, found, merge(history, found), lacking - guilty, guilty, _broken(history, found, guilty))
+
+
+def _account_of_spoiled(history: History, found: list[Failure], lacking: set[str], spoiled: Spoilage) -> Account:
+    """Whatever the later tests have shown, on any rank, counts for nothing."""
+    found = [failure for failure in found if not spoiled.is_effect(history, failure)]
+    cases = [case if case.name in spoiled.spared else Case(case.name, "unfinished") for case in merge(history, found)]
+    lacking = lacking | {case.name for case in cases if case.name not in spoiled.spared}
+    guilty = _guilty(history, found, lacking) | spoiled.guilty
+    return Account(history, found, cases, lacking - guilty, guilty, _broken(history, found, guilty), is_spoiled=True)
 
 
 def _guilty(history: History, found: list[Failure], lacking: set[str]) -> set[str]:

@@ -8,12 +8,14 @@ from gpumatrix.verdict.deaths import LAUNCHER, with_log
 from gpumatrix.verdict.findings import Diagnosis, with_finding
 from gpumatrix.verdict.history import History
 from gpumatrix.verdict.remedies import remedy_for
+from gpumatrix.verdict.tool_findings import is_a_sanitizers
 
 MOST_FAILURES = 200  # that are kept with their texts, of each of the two kinds; every failed case is kept
 BRIEF = 200  # characters
 CASE_TEXTS = 2 << 20  # characters, past which each case's message is brief
 LOG_LINES = 15
 _NO_LINES = "Compile with -g to see the file and the line."
+_NO_LINES_ON_GPU = "Compile with nvcc's -lineinfo to see the file and the line."
 
 
 def explain(history: History, failure: Failure, diagnosis: Diagnosis | None) -> Failure:
@@ -26,8 +28,8 @@ def explain(history: History, failure: Failure, diagnosis: Diagnosis | None) -> 
         failure = with_log(history, failure, [number, 0, LAUNCHER])
     remedy = remedy_for(f"{failure.message}\n{failure.log_tail}", history.started_by)
     if not remedy and failure.finding and failure.finding.function and not failure.finding.line:
-        remedy = _NO_LINES
-    own = history.output_of(failure)
+        remedy = _NO_LINES_ON_GPU if failure.finding.on_gpu else _NO_LINES
+    own = "" if is_a_sanitizers(failure) else history.output_of(failure)  # its message has the gist of the report
     tail = failure.log_tail if own is None else "\n".join(own.splitlines()[-LOG_LINES:])
     return replace(failure, remedy=remedy, log_tail=tail)
 

@@ -10,6 +10,7 @@ from gpumatrix.supervisor.events import Problem
 from gpumatrix.supervisor.protocol import shorten
 from gpumatrix.verdict.deaths import Found, first_death, rank_named, signal_name, with_launcher_log
 from gpumatrix.verdict.history import History, Where
+from gpumatrix.verdict.kernels import with_kernels
 from gpumatrix.verdict.rank import Rank
 
 LAST = 1 << 62  # in the order of events
@@ -149,7 +150,8 @@ def _hang(history: History) -> Failure | None:
     unfinished = [number for number, rank in enumerate(history.ranks) if not rank.done]
     alone = unfinished[0] if len(unfinished) == 1 and launch.has_launcher else None
     hindmost = history.hindmost()
-    return Failure("hang", messages[history.stop_reason], alone, hindmost.test if hindmost else None)
+    hang = Failure("hang", messages[history.stop_reason], alone, hindmost.test if hindmost else None)
+    return with_kernels(history, hang)
 
 
 def contradiction(history: History, excused: bool) -> Failure | None:

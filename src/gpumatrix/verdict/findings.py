@@ -1,30 +1,36 @@
-"""Names the line at which a process crashed, by the trace that it left or by a diagnosis."""
+"""Names the line of a crash or a GPU fault, by the trace that a process left or by a diagnosis."""
 
 import signal
 from dataclasses import replace
-from posixpath import basename
 from typing import NamedTuple
 
 from gpumatrix.plan.attempts import Attempt, Suspect
 from gpumatrix.results import Failure, Finding
+from gpumatrix.supervisor import events
 from gpumatrix.supervisor.events import Trace
+from gpumatrix.supervisor.tools import FOR_GPU_FAULTS
 from gpumatrix.verdict.deaths import signal_name
 from gpumatrix.verdict.history import History
-from gpumatrix.verdict.stacks import is_system_function, plain_name
+from gpumatrix.verdict.names import call_chain, with_place
+from gpumatrix.verdict.tool_findings import is_bare_gpu_fault, located
 
-MOST_FRAMES = 5
 # A process cannot be stopped at the one, and is only passing on the others.
 _FROM_OUTSIDE = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP}
+_NOT_ALONE = "did not happen when it ran alone, so it depends on earlier tests or on chance"
 
 
 class Diagnosis(NamedTuple):
-    attempt: int
-    finding: Finding | None
-    note: str | None
+    finding: Finding | None = None  # of a crash
+    note: str | None = None  # why there is none
+    in_kernel: events.Finding | None = None  # of a GPU fault
+    why_not_found: str | None = None
 
 
 def with_finding(history: History, failure: Failure, diagnosis: Diagnosis | None) -> Failure:
-    if failure.cause not in ("crash", "exit"):
+    if failure.finding and is_bare_gpu_fault(failure) and diagnosis and (found := diagnosis.in_kernel):
+        message = f"{failure.message}\n{found['tool']}: {found['text']}"
+        return replace(located(failure, found, failure.finding.kind), message=message)
+    if failure.cause not in ("crash", "exit") or failure.finding:
         return failure
     finding = _left_behind(history, failure) or (diagnosis and diagnosis.finding)
     if not finding and failure.cause == "crash" and failure.exit_status:
@@ -33,24 +39,51 @@ def with_finding(history: History, failure: Failure, diagnosis: Diagnosis | None
 
 
 def suspect(history: History, failure: Failure) -> Suspect | None:
-    """Also a rank that exited with an error, since a handler may have turned its signal into that."""
     rank = history.rank_of(failure)
-    if failure.cause not in ("crash", "exit") or not failure.test or not rank or not history.framework.streams:
+    is_on_gpu = is_bare_gpu_fault(failure)
+    if not failure.test or not rank or not history.framework.streams:
         return None
-    if failure.exit_status in (0, *_FROM_OUTSIDE) or _left_behind(history, failure):
+    if not is_on_gpu and not _is_an_unexplained_end(history, failure):
         return None
     if failure.test in rank.running:
         seconds = (rank.ended["t"] if rank.ended else history.seconds) - rank.running[failure.test]
-    elif failure.test in rank.endings:  # a worker's
+    elif failure.test in rank.endings:  # a worker's, or a GPU fault
         seconds = rank.endings[failure.test].seconds
     else:
         return None
-    return Suspect(failure.test, history.ranks.index(rank), seconds)
+    return Suspect(failure.test, history.ranks.index(rank), seconds, FOR_GPU_FAULTS if is_on_gpu else None)
 
 
-def diagnose(attempt: Attempt, history: History, number: int) -> dict[str, Diagnosis]:
+def _is_an_unexplained_end(history: History, failure: Failure) -> bool:
+    """Also a rank that exited with an error, since a handler may have turned its signal into that."""
+    if failure.cause not in ("crash", "exit") or failure.finding:
+        return False
+    return failure.exit_status not in (0, *_FROM_OUTSIDE) and not _left_behind(history, failure)
+
+
+def diagnose(attempt: Attempt, history: History) -> dict[str, Diagnosis]:
     """By the test that the attempt has run."""
     (test,) = attempt.tests or ()
+    return {test: (_of_gpu_fault if attempt.sanitizer else _of_crash)(attempt, history, test)}
+
+
+def _of_gpu_fault(attempt: Attempt, history: History, test: str) -> Diagnosis:
+    if found := next((each for each in history.findings if each["kernel"] and each["rank"] == attempt.rank), None):
+        return Diagnosis(in_kernel=found)
+    if history.refusal:
+        why = f"{history.refusal['tool']} cannot check it ({history.refusal['why']})"
+    elif (attempt.rank, test) in history.problems:
+        why = f"the test failed under {attempt.sanitizer} too, which found no fault in a kernel"
+    elif test in history.ranks[attempt.rank or 0].endings:
+        why = f"the fault {_NOT_ALONE}"
+    elif history.stop_reason == "timeout":
+        why = f"{attempt.sanitizer} did not get that far in the {attempt.timeout:.0f} s that it had"
+    else:
+        why = f"the test did not come to its end under {attempt.sanitizer}"
+    return Diagnosis(why_not_found=why)
+
+
+def _of_crash(attempt: Attempt, history: History, test: str) -> Diagnosis:
     rank = history.ranks[attempt.rank or 0]
     trace = next((each for each in rank.traces if each["tool"] == "gdb"), None)
     finding = None
@@ -58,10 +91,10 @@ def diagnose(attempt: Attempt, history: History, number: int) -> dict[str, Diagn
         finding = _finding(trace)
         why = "the debugger found no frame of the project's own code"
     elif test in rank.endings:
-        why = "that did not happen when it ran alone, so it depends on earlier tests or on chance"
+        why = f"that {_NOT_ALONE}"
     else:
         why = next(iter(history.notes), "the debugger did not get that far")
-    return {test: Diagnosis(number, finding, None if finding else f"no line is known for the end of {test}: {why}")}
+    return Diagnosis(finding, None if finding else f"no line is known for the end of {test}: {why}")
 
 
 def _left_behind(history: History, failure: Failure) -> Finding | None:
@@ -80,12 +113,8 @@ def _left_behind(history: History, failure: Failure) -> Finding | None:
 
 
 def _finding(trace: Trace) -> Finding | None:
-    frames = [(plain_name(function), file, line) for function, file, line in trace["frames"]]
-    frames = [each for each in frames if (each[1] or "").endswith(".py") or not is_system_function(each[0])]
-    frames = [each for each in frames if each[1]] if frames and frames[0][1] else frames
+    frames = call_chain(trace["frames"])
     if not frames:
         return None
-    function, file, line = frames[0]
-    shown = [f"{name} ({basename(path)}:{number})" if path else name for name, path, number in frames[:MOST_FRAMES]]
     kind = signal_name(trace["signal"]) if trace["signal"] else "exit"
-    return Finding(trace["tool"], kind, function, file, line, shown)
+    return Finding(trace["tool"], kind, *frames[0], [with_place(*frame) for frame in frames])

@@ -9,7 +9,9 @@ from gpumatrix.matrix import Launch
 from gpumatrix.results import Failure
 from gpumatrix.supervisor import events, launchers
 from gpumatrix.supervisor.events import Event, Sign, StopReason, Tally
+from gpumatrix.supervisor.gpu_dumps import Kernel
 from gpumatrix.supervisor.launchers import Launcher
+from gpumatrix.verdict.gpu_errors import fatal_error_in
 from gpumatrix.verdict.rank import DONE, Rank
 from gpumatrix.verdict.stream import Stream
 
@@ -32,6 +34,12 @@ class Sighting(NamedTuple):
     test: str | None  # the one that most ranks were in
 
 
+class KernelSighting(NamedTuple):
+    rank: int | None  # by which people know its process
+    kernel: Kernel
+    file: str  # with all that the debugger has said
+
+
 class Patience(NamedTuple):
     """Stop the launch for this reason once no rank has made progress for so long."""
 
@@ -49,10 +57,16 @@ class History:
         self.problems: dict[Where, list[events.Problem]] = {}
         self.repeated: set[Where] = set()  # those with a problem in an earlier round of the same test
         self.retried: dict[Where, list[events.Problem]] = {}  # after which the framework ran the test again
+        self.ended_before: dict[Where, int] = {}  # how many tests that rank had ended at its first problem there
         self.seen: dict[Sign, list[Sighting]] = defaultdict(list)
         self.counts: Counter[Tally] = Counter()
         self.stacks: list[events.Stack] = []
         self.worker_traces: list[events.Trace] = []
+        self.findings: list[events.Finding] = []
+        self.floods: list[events.Flooded] = []
+        self.refusal: events.ToolRefused | None = None
+        self.dumps: list[events.Dumped] = []
+        self.kernels: list[KernelSighting] = []  # from those dumps, once they have been read
         self.whereabouts: list[events.Whereabouts] = []
         self.logs: dict[int | None, events.LogClosed] = {}  # by rank; None is the launcher's
         self.notes: list[str] = []
@@ -64,6 +78,8 @@ class History:
         self.launcher: events.LauncherEnded | None = None
         self.seconds = 0.0
         self._stream = Stream()
+        self._echoes: list[events.Echo] = []
+        self._gpu_faults: dict[int, str | None] = {}  # by rank: the first test that has told of one
 
     @property
     def whole(self) -> bool:
@@ -96,6 +112,8 @@ class History:
                 self._take_report(event)
             case "stack" | "trace" | "excerpt" | "log" | "note" | "error" | "linked" | "report-wanted":
                 self._keep(event)
+            case "finding" | "flooded" | "tool-refused" | "dumped" | "output" | "screen":
+                self._take_from_tool(event)
             case "stopping":
                 self.stopped = event
             case "tests-listed":
@@ -113,6 +131,24 @@ class History:
                 self._follow_tests(self.ranks[event["rank"]], event)
                 return True
         return False
+
+    def take_echoes(self) -> list[events.Echo]:
+        """What has come for people since the last call."""
+        echoes, self._echoes = self._echoes, []
+        return echoes
+
+    def _take_from_tool(self, event: events.ToolEvent | events.Echo) -> None:
+        match event["event"]:
+            case "finding":
+                self.findings.append(event)
+            case "flooded":
+                self.floods.append(event)
+            case "tool-refused":
+                self.refusal = self.refusal or event
+            case "dumped":
+                self.dumps.append(event)
+            case "output" | "screen":
+                self._echoes.append(event)
 
     def _take_report(self, event: events.ReportEvent) -> None:
         number = event.get("rank")
@@ -177,6 +213,9 @@ class History:
             case "problem" if not rank.taken_down:
                 kept = self.retried if event.get("retried") else self.problems
                 kept.setdefault((event["rank"], event["test"]), []).append(event)
+                self.ended_before.setdefault((event["rank"], event["test"]), len(rank.endings))
+                if event["rank"] not in self._gpu_faults and fatal_error_in(event["message"], self.framework):
+                    self._gpu_faults[event["rank"]] = event["test"]
             case "acquitted" if (event["rank"], event["test"]) not in self.repeated:
                 test = event["test"]
                 self.problems.pop((event["rank"], test), None)
@@ -232,10 +271,21 @@ class History:
             return Patience("mismatch", 0)
         if self.deadlocked:
             return Patience("deadlock", 0)
-        reasons = [self._after_death(), self._for_stranded_ranks()]
+        if self.refusal or self.floods or self._is_past_a_gpu_fault():
+            return Patience("spoiled", 0)
+        waits = filter(None, (self._after_death(), self._for_stranded_ranks()))
+        reasons = [Patience(reason, seconds * self.launch.slowdown) for reason, seconds in waits]
         if self.launch.test_timeout and self.framework.streams:
             reasons.append(Patience("test-timeout", self.launch.test_timeout))
-        return min(filter(None, reasons), key=lambda each: each.seconds, default=None)
+        return min(reasons, key=lambda each: each.seconds, default=None)
+
+    def _is_past_a_gpu_fault(self) -> bool:
+        """Every rank has its result of that test, and the one with the fault has gone on to fail others."""
+        for number, test in self._gpu_faults.items():
+            is_over = all(test in rank.endings or rank.done for rank in self.ranks)
+            if is_over and not self.ranks[number].done and self.ranks[number].place != ("after", test):
+                return True
+        return False
 
     def _after_death(self) -> Patience | None:
         if dead := [rank for rank in self.ranks if self.died(rank) or _was_killed(rank)]:

@@ -5,13 +5,15 @@ from posixpath import join
 from typing import NamedTuple
 
 from gpumatrix.matrix import Launch
-from gpumatrix.plan.attempts import Attempt
+from gpumatrix.plan.attempts import Attempt, why_not_diagnosed
 from gpumatrix.results import Case, Failure, LaunchResult, StackGroup, attempt_folder
 from gpumatrix.verdict import explanation, proof, stacks
+from gpumatrix.verdict.account import Account
 from gpumatrix.verdict.explanation import MOST_FAILURES
 from gpumatrix.verdict.failures import contradiction
 from gpumatrix.verdict.history import History
 from gpumatrix.verdict.ledger import Ledger
+from gpumatrix.verdict.tool_findings import is_a_sanitizers, is_bare_gpu_fault
 from gpumatrix.verdict.waivers import Waived, as_expected, waive_tests
 
 __all__ = ["MOST_FAILURES", "judge", "judge_launch"]
@@ -58,7 +60,8 @@ def judge_launch(ledger: Ledger) -> LaunchResult:
 
 
 def _notes(ledger: Ledger, cases: list[Case]) -> list[str]:
-    notes = [*ledger.notes, *(each.note for each in ledger.diagnoses.values() if each.note)]
+    checked = [f"checked by {ledger.launch.sanitize}"] if ledger.launch.sanitize and not ledger.machine_fault else []
+    notes = [*checked, *ledger.notes, *(each.note for each in ledger.diagnoses.values() if each.note)]
     for case in [case for case in cases if case.flaky][:MOST_FLAKY]:
         notes.append(
             f"{case.name} is flaky: it passed when it was run again, after: {case.message.partition(chr(10))[0]}"
@@ -81,10 +84,17 @@ def _real_failures(ledger: Ledger, waived: Waived) -> list[_Found]:
         own = [failure for failure in ledger.failures_of(number) if failure.test not in waived.expected]
         if ledger.machine_fault and number == max(ledger.accounts):  # its ranks were ended for that
             own = [failure for failure in own if failure.cause == "assertion"]
-        elif not own and (odd := contradiction(history, excused=bool(account.failures))):
+        elif (
+            not own and not _was_disturbed(account) and (odd := contradiction(history, excused=bool(account.failures)))
+        ):
             own = [odd]
         found += [_Found(number, failure) for failure in own]
     return found
+
+
+def _was_disturbed(account: Account) -> bool:
+    """By a failure that a waiver expects: a sanitizer sets the exit status, and a GPU fault ends the attempt."""
+    return bool(account.failures) and (account.is_spoiled or any(map(is_a_sanitizers, account.failures)))
 
 
 def _with_hidden_failure(ledger: Ledger, found: list[_Found], cases: list[Case]) -> list[_Found]:
@@ -142,7 +152,11 @@ def _failed(ledger: Ledger, unjudged: LaunchResult, found: list[_Found]) -> Laun
 
 def _explain(ledger: Ledger, failure: Failure) -> Failure:
     number = failure.attempt or 1
-    failure = explanation.explain(ledger.accounts[number].history, failure, ledger.diagnoses.get(failure.test or ""))
+    diagnosis = ledger.diagnoses.get(failure.test or "")
+    failure = explanation.explain(ledger.accounts[number].history, failure, diagnosis)
+    if is_bare_gpu_fault(failure):
+        why = (diagnosis and diagnosis.why_not_found) or why_not_diagnosed(ledger.launch, ledger.standing, failure.test)
+        failure = replace(failure, remedy=f"The kernel is not known: {why}.")
     return replace(failure, log=failure.log and join(attempt_folder(number), failure.log))
 
 

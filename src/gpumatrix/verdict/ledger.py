@@ -48,9 +48,14 @@ class Ledger:
         if attempt.purpose == "listing":
             self._take_list(history)
         elif attempt.purpose == "diagnosis":
-            self.diagnoses.update(findings.diagnose(attempt, history, number))
+            self.diagnoses.update(findings.diagnose(attempt, history))
         else:
             self._take_results(attempt, account_of(history), number)
+
+    def forgo(self, attempt: Attempt, why: str) -> None:
+        """A diagnosis whose tool cannot be had."""
+        self.standing = replace(self.standing, made=[*self.standing.made, attempt])
+        self.diagnoses.update(dict.fromkeys(attempt.tests or (), Diagnosis(why_not_found=why)))
 
     def _take_list(self, history: History) -> None:
         self.tests = history.ranks[0].listed or self.tests

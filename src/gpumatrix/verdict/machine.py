@@ -16,6 +16,9 @@ def machine_fault(history: History) -> str | None:
             f"the program uses {history.foreign_library}, which is not {launcher.title}'s library, so each rank was "
             f"a job of its own; build it with the environment's {launcher.title}"
         )
+    if history.refusal:
+        tool, why = history.refusal["tool"], history.refusal["why"]
+        return f"{tool} cannot check it ({why}); use a version that suits this machine and this program"
     if not history.launch.has_launcher or history.launcher_status == 0:
         return None
     # In a rank's log it may be a test's own doing.

@@ -1,8 +1,7 @@
 """Groups the ranks that were in the same place, and says where in a line."""
 
 import re
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+from collections.abc import Iterator
 from posixpath import basename
 from typing import NamedTuple
 
@@ -10,7 +9,9 @@ from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.results import StackGroup
 from gpumatrix.supervisor.events import WITH_STACKS, Stack, Whereabouts
 from gpumatrix.supervisor.launchers import Launcher
+from gpumatrix.verdict import kernels
 from gpumatrix.verdict.history import History
+from gpumatrix.verdict.names import is_system_function, name_ranks, plain_name
 
 MOST_FRAMES = 8
 LONGEST_REMARK = 200
@@ -18,9 +19,7 @@ LONGEST_REMARK = 200
 _GPU_OR_NETWORK_CALL = re.compile(r"nccl[A-Z]\w+|cuda[A-Z]\w+|cu[A-Z]\w+|ucp_\w+")
 _POLLING_CALL = re.compile(r"ucp_worker_progress|Query$")
 # Of every framework, not only the launch's: a shell command may run any of them.
-_RUNNER_FUNCTIONS = [each.own_functions for each in FRAMEWORKS.values() if each.own_functions]
 _RUNNER_FILES = [each.own_files for each in FRAMEWORKS.values() if each.own_files]
-_SYSTEM_FUNCTION = re.compile("|".join([r"_|\?\?|std::", *_RUNNER_FUNCTIONS]))
 _RUNNER_FILE = re.compile("|".join([r"<frozen ", *_RUNNER_FILES]))
 _LIBRARY_FILE = re.compile(r"/(site|dist)-packages/|/lib/python3")
 
@@ -54,21 +53,11 @@ class _Process(NamedTuple):
     file: str | None = None
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
-    """Such as "ranks 0, 2 to 63"."""
-    numbers = sorted(set(ranks))
-    parts = []
-    for _, places in groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
-        run = [str(number) for _, number in places]
-        parts += [f"{run[0]} to {run[-1]}"] if len(run) > 4 else run
-    return f"{'ranks' if len(numbers) > 1 else 'rank'} {', '.join(parts)}"
-
-
 def group(history: History, test: str | None) -> list[StackGroup]:
-    """`test` is the one in which the launch failed. The largest group comes first."""
+    """`test` is the one in which the launch failed. Kernels come first, and then the largest group."""
     if history.stop_reason not in WITH_STACKS:
         return []
-    return _groups(history, history.stacks, test)
+    return [*kernels.groups(history), *_groups(history, history.stacks, test)]
 
 
 def describe(history: History, seen: Whereabouts) -> str:
@@ -190,16 +179,3 @@ def _in_words(call: str | None, own: list[_Frame], launcher: Launcher) -> str:
     # No line: ranks that spin in the same loop are on different ones.
     file, _, _ = basename(caller.place).partition(":")
     return f"in {caller.function} ({file})" if file else f"in {caller.function}"
-
-
-def is_system_function(name: str) -> bool:
-    """Of the compiler, the standard library or a test framework."""
-    return bool(_SYSTEM_FUNCTION.match(name))
-
-
-def plain_name(function: str) -> str:
-    """Without template arguments and parameters, which can fill a screen."""
-    function = function.replace("(anonymous namespace)::", "")
-    while (shorter := re.sub(r"<[^<>]*>|\([^()]*\)", "", function)) != function:
-        function = shorter
-    return function.partition("<")[0].removesuffix(" const").removeprefix("void ").strip()

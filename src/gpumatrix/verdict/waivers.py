@@ -8,6 +8,7 @@ from gpumatrix.manifest.tables import Waiver
 from gpumatrix.matrix import Launch
 from gpumatrix.results import Case
 from gpumatrix.verdict.ledger import Ledger
+from gpumatrix.verdict.tool_findings import is_a_sanitizers
 
 
 class Waived(NamedTuple):
@@ -36,9 +37,10 @@ def waive_tests(ledger: Ledger, cases: list[Case]) -> Waived:
 
 
 def _inexcusable(ledger: Ledger, cases: list[Case]) -> set[str | None]:
-    """Only an assertion can be expected, and only if it has cost no other test its result."""
+    """Only an assertion or a sanitizer's finding can be expected, and only if it has cost no test its result."""
     accounts = ledger.accounts.values()
-    tests = {failure.test for each in accounts for failure in each.failures if failure.cause != "assertion"}
+    faults = (failure for each in accounts for failure in each.failures if failure.cause != "assertion")
+    tests = {failure.test for failure in faults if not is_a_sanitizers(failure)}
     if ledger.lacks_list:
         tests.update(failure.test for each in accounts for failure in each.failures)
     elif any(case.outcome == "unfinished" for case in cases):

@@ -6,6 +6,7 @@ from argparse import Namespace
 from dataclasses import replace
 
 from gpumatrix.cli.arguments import project_choice, project_from
+from gpumatrix.errors import UsageError
 from gpumatrix.manifest.tables import AXES
 from gpumatrix.matrix import Selection, Session, expand, passed_over, select
 from gpumatrix.plan import Options
@@ -26,7 +27,25 @@ def choose(arguments: Namespace) -> tuple[Project, list[Session]]:
         from gpumatrix.reports.wording import printable
 
         print(f"gpumatrix: {inert(printable(reason))}", file=sys.stderr)
+    _check_follow(getattr(arguments, "follow", None), chosen)
     return project, chosen
+
+
+def choose_one(arguments: Namespace) -> tuple[Project, Session]:
+    project, (session, *others) = choose(arguments)
+    if others:
+        raise UsageError(
+            f"{arguments.sessions[0]!r} matches {len(others) + 1} sessions; name one, such as {session.name!r}"
+        )
+    return project, session
+
+
+def _check_follow(rank: int | str | None, sessions: list[Session]) -> None:
+    if not isinstance(rank, int):
+        return
+    most = max((each.ranks if each.has_launcher else 1 for session in sessions for each in session.launches), default=1)
+    if rank >= most:
+        raise UsageError(f"--follow {rank}: no chosen launch has such a rank; choose one below {most}")
 
 
 def options_from(arguments: Namespace) -> Options:
@@ -50,5 +69,8 @@ def options_from(arguments: Namespace) -> Options:
         test_timeout=arguments.test_timeout,
         resume=not arguments.no_resume,
         diagnose=not arguments.no_diagnose,
+        wrapper=arguments.wrapper,
+        sanitize=arguments.sanitize,
+        follow=arguments.follow,
     )
     return replace(options, seed=arguments.seed) if arguments.seed else options

@@ -13,7 +13,19 @@ from gpumatrix.manifest.tables import AXES, Manifest
 from gpumatrix.matrix import Launch, Session
 from gpumatrix.plan import Plan, build_commands, plan_session, prepare_steps
 
-_SHOWN_KEYS = ("skip", "left-out", *FRAMEWORKS, "filter", "args", "mpirun-args", "env", "must-pass", "evidence")
+_SHOWN_KEYS = (
+    "skip",
+    "left-out",
+    *FRAMEWORKS,
+    "filter",
+    "args",
+    "mpirun-args",
+    "wrapper",
+    "sanitize",
+    "env",
+    "must-pass",
+    "evidence",
+)
 
 
 def main(arguments: Namespace) -> int:

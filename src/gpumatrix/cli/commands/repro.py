@@ -15,7 +15,7 @@ from gpumatrix.repro.attempts import Attempts
 from gpumatrix.repro.comparison import CANNOT_TEST, UNTESTED, Finding, compare, conclude
 from gpumatrix.repro.consent import Consent, brought
 from gpumatrix.repro.reading import Found, read_records
-from gpumatrix.repro.targets import Target, choose_targets
+from gpumatrix.repro.targets import Target, choose_targets, first_failure
 
 
 class NotInTree(GpumatrixError):
@@ -34,9 +34,9 @@ class Interrupted(Exception):
 def main(arguments: Namespace) -> int:
     found = read_records(arguments.record)
     targets = choose_targets([each.record for each in found], arguments.session, arguments.only)
-    if arguments.shell and len(targets) > 1:
+    if (arguments.shell or arguments.debug) and len(targets) > 1:
         names = ", ".join(each.record.session for each in targets[:10])
-        raise UsageError(f"{len(targets)} sessions failed ({names}); choose the shell's with --session")
+        raise UsageError(f"{len(targets)} sessions failed ({names}); choose one with --session")
     terminal = Terminal()
     consent = Consent(arguments.yes, terminal)
     with github.guard(), ExitStack() as cleanup:
@@ -45,6 +45,9 @@ def main(arguments: Namespace) -> int:
         folders = [setting.find_source(each.record.source, arguments, consent, terminal, cleanup) for each in targets]
         if arguments.shell:
             return _set_up(targets[0], folders[0], arguments, terminal).shell()
+        if arguments.debug:
+            target, debugged = first_failure(targets[0])
+            return _set_up(target, folders[0], arguments, terminal).debug(debugged)
         out = _beside_records(arguments.out.expanduser().resolve(), found, targets)
         findings: list[Finding] = []
         try:

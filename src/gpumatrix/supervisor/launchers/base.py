@@ -26,6 +26,7 @@ class Launcher(ABC):
     # Its library
     library: re.Pattern[str]  # the file name of the MPI library that it can start
     own_libraries: re.Pattern[str]  # the file names of all whose threads only serve MPI
+    for_sanitizers: Mapping[str, str]  # the variables without which a program with ASan or TSan cannot start it
 
     # Its messages. The patterns for "abort" and "unfinalized" have a group `rank`.
     watched: Watch

@@ -33,6 +33,8 @@ _REMEDIES = {
     ),
     r"Read -1, expected": "Single-copy transfers were denied: allow ptrace, or set OMPI_MCA_smsc=^cma.",
 }
+# Open MPI and UCX would patch mmap over the sanitizer's own version, and PMIx wants addresses that TSan has taken.
+_FOR_SANITIZERS = {"OMPI_MCA_memory": "^patcher", "UCX_MEM_EVENTS": "no", "PMIX_MCA_gds": "hash"}
 _BLAMES = (
     r"process rank (?P<rank>\d+) with PID \d+ on\s+node \S+\s+exited on\s+signal (?P<signal>\d+)",
     WATCHED["abort"][0],
@@ -63,6 +65,7 @@ class OpenMpi(Launcher):
     killed = re.compile(r"process rank (?P<rank>\d+) .*exited on\s+signal 9\b")
     blames = tuple(map(re.compile, _BLAMES))
     remedies = _REMEDIES
+    for_sanitizers = _FOR_SANITIZERS
     library = re.compile(r"libmpi\.so\.[2-9]0\b")
     own_libraries = re.compile(r"(lib(mpi|open-pal|open-rte|pmix|event\w*|uc[mpstc]\w*|fabric|mca_\w+)|mca_\w+)[.-]")
 

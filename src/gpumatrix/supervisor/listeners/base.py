@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from typing import Callable, NamedTuple
+from types import MappingProxyType
+from typing import Callable, Mapping, NamedTuple
 
 from ..events import RankEvent
 from ..loop import Loop
@@ -33,6 +34,8 @@ class Additions(NamedTuple):
 class Listener(ABC):
     banners: re.Pattern[str]  # the framework's lines in a log that say nothing of a failure
     dumps_python = False  # its ranks write their Python stacks on stacks.PYTHON_SIGNAL
+    marks: tuple[str, ...] = ()  # words of its lines in a log that name a test as it starts, or say that none runs
+    stopping_at_failures: Mapping[str, str] = MappingProxyType({})  # variables for a rank under a debugger
 
     @abstractmethod
     def listen(self, to: Listening) -> Additions:
@@ -44,4 +47,12 @@ class Listener(ABC):
 
     def own_output(self, log: str, test: str) -> str | None:
         """What a rank printed during a test; None where the log does not show that."""
+        return None
+
+    def marked_test(self, mark: str, started: Mapping[str, int], otherwise: str | None) -> str | None:
+        """The test that runs after that line. `started` has each test's place in their order."""
+        return otherwise
+
+    def test_in_stack(self, functions: list[str], started: Mapping[str, int], near: str | None) -> str | None:
+        """The test whose own code is among these. Where several share that code, the last up to `near`."""
         return None

@@ -8,6 +8,8 @@ import os
 import re
 import socket
 from contextlib import suppress
+from types import MappingProxyType
+from typing import Mapping
 
 from ..events import Note, ReportWanted
 from ..gtest_stream import GtestStream
@@ -17,6 +19,8 @@ from .gtest_part import filter_for
 
 LONGEST_ARGUMENT = 100_000  # bytes; Linux allows 128 KiB
 _DISABLED = re.compile(r"(^|[/.])DISABLED_")
+_RUN = "[ RUN      ] "
+_BODY = re.compile(r"(\w+_Test)(?:<.*>)?::TestBody")
 _ONE_SHARD = {"GTEST_TOTAL_SHARDS": "1", "GTEST_SHARD_INDEX": "0"}
 
 
@@ -26,6 +30,8 @@ class GtestListener(Listener):
         r"| *\d+ FAILED TEST|\S+: Skipped$).*",
         re.MULTILINE,
     )
+    marks = (_RUN, "[----------] ", "[==========] ")
+    stopping_at_failures = MappingProxyType({"GTEST_BREAK_ON_FAILURE": "1"})
 
     def listen(self, to: Listening) -> Additions:
         output = f"--gtest_output=xml:{to.report}"
@@ -52,10 +58,34 @@ class GtestListener(Listener):
         return tests[int(shards["GTEST_SHARD_INDEX"]) :: int(shards["GTEST_TOTAL_SHARDS"])]
 
     def own_output(self, log: str, test: str) -> str | None:
-        _, started, rest = log.rpartition(f"[ RUN      ] {test}\n")
+        _, started, rest = log.rpartition(f"{_RUN}{test}\n")
         if not started:
             return None
         return re.split(rf"\[(?:  FAILED  |       OK |  SKIPPED )\] {re.escape(test)}", rest, maxsplit=1)[0]
+
+    def marked_test(self, mark: str, started: Mapping[str, int], otherwise: str | None) -> str | None:
+        _, is_start, test = mark.partition(_RUN)
+        if not is_start:
+            return None
+        return test if test in started else otherwise
+
+    def test_in_stack(self, functions: list[str], started: Mapping[str, int], near: str | None) -> str | None:
+        """Many a `main` turns gtest's output off on all ranks but one, and a kernel may outlast its test."""
+        classes = {found[1] for found in map(_BODY.search, functions) if found}
+        if not classes:
+            return None
+        if near and _class_of(near) in classes:
+            return near
+        tests = [test for test in started if _class_of(test) in classes]
+        earlier = [test for test in tests if started[test] <= started.get(near or "", -1)]
+        return earlier[-1] if earlier else next(iter(tests), None)
+
+
+def _class_of(test: str) -> str:
+    """Suite_Name_Test, also for Prefix/Suite.Name/0 and Suite/0.Name."""
+    suite, _, name = test.partition(".")
+    is_typed = "/" not in name and "/" in suite
+    return f"{suite.split('/')[-2 if is_typed else -1]}_{name.partition('/')[0]}_Test"
 
 
 def _serve(to: Listening) -> int:

@@ -6,6 +6,7 @@ import json
 import os
 import re
 from contextlib import suppress
+from typing import Mapping
 
 from .. import stacks
 from ..loop import by_line
@@ -19,6 +20,7 @@ _ABOUT_WORKERS = re.compile(r"^(\[gw\d+\] .*|\S+\.py::.*|replacing crashed worke
 class PytestListener(Listener):
     banners = re.compile(r"^(=+ .* =+$|(platform|cachedir:|rootdir:|configfile:|plugins:|collecting) ).*", re.MULTILINE)
     dumps_python = True
+    marks = (".py::", " =====")
 
     def listen(self, to: Listening) -> Additions:
         def on_line(line: bytes) -> None:
@@ -36,7 +38,7 @@ class PytestListener(Listener):
             "part": to.job["part"],
             "report": to.report,
             "ranks": to.job["ranks"],
-            "alone": to.job["debugged"] is not None,
+            "alone": to.job["debugged"] is not None or to.job["checking"] is not None,
             "own_port": "MASTER_PORT" in to.job["env"],
         }
         arguments = [
@@ -47,9 +49,8 @@ class PytestListener(Listener):
         return Additions(arguments, {"GPUMATRIX_PYTEST": json.dumps(settings), "PYTHONPATH": path})
 
     def own_output(self, log: str, test: str) -> str | None:
-        """pytest prints a test's name before it, with the file's path from the working folder, and then its outcome."""
-        file, _, name = test.partition("::")
-        label = f"{os.path.basename(file)}::{name} "
+        """pytest prints a test's name before it, and then its outcome."""
+        label = _label(test)
         _, started, rest = log.partition(label)
         if not started:
             return None
@@ -57,3 +58,16 @@ class PytestListener(Listener):
             text = re.split(rf"\[gw\d+\] .*{_OUTCOME} .*{re.escape(label)}", rest, maxsplit=1)[0]
             return _ABOUT_WORKERS.sub("", text)
         return re.split(rf"{_OUTCOME}(?: \(.*\))?\n", rest, maxsplit=1)[0]
+
+    def marked_test(self, mark: str, started: Mapping[str, int], otherwise: str | None) -> str | None:
+        if ".py::" not in mark:  # the rule above the summary, or some other line of such signs
+            return None if self.banners.match(mark) and " in " in mark else otherwise
+        if otherwise and _label(otherwise) in mark:
+            return otherwise
+        return next((test for test in reversed(list(started)) if _label(test) in mark), otherwise)
+
+
+def _label(test: str) -> str:
+    """pytest prints the file's path from the working folder, so only its name is certain."""
+    file, _, name = test.partition("::")
+    return f"{os.path.basename(file)}::{name} "

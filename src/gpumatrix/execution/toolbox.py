@@ -1,0 +1,79 @@
+"""Finds a sanitizer or a debugger in the environment, and fetches it when that has none."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpumatrix.environment import tools
+from gpumatrix.errors import GpumatrixError, Unavailable, find_remedy
+from gpumatrix.execution.steps import StepFailed, run_step, run_worker
+from gpumatrix.execution.workspace import Workspace
+from gpumatrix.runtime.agent import Agent
+from gpumatrix.supervisor.protocol import STEP, Checking, Job
+from gpumatrix.supervisor.tools import SANITIZERS
+
+# CUDA's tools lie beside its compiler, also where only that is on PATH.
+_FIND = (
+    'nvcc=$(command -v nvcc) && PATH=$PATH:$(dirname "$(readlink -f "$nvcc")"); PATH=$PATH:/usr/local/cuda/bin; '
+    'path=$(command -v "$0") && [ -x "$path" ] && echo "found: $path"; exit 0'
+)
+_REMEDIES = {"function redirection": "install the C library's debug symbols (libc6-dbg) in the environment"}
+
+
+class Toolbox:
+    """For one launch, whose job has the variables and the working folder."""
+
+    def __init__(self, workspace: Workspace, agent: Agent, job: Job, folder: Path) -> None:
+        self._workspace, self._agent, self._job, self._folder = workspace, agent, job, folder
+
+    async def find(self, program: str) -> str | None:
+        """Its path in the environment."""
+        found = re.search(r"^found: (.*)$", await self.output(["sh", "-c", _FIND, program]), re.MULTILINE)
+        return found[1] if found else None
+
+    async def require(self, program: str) -> str:
+        if path := await self.find(program):
+            return path
+        environment = self._workspace.environment.description
+        if program not in tools.PINS:
+            raise Unavailable(f"{environment} has no program {program!r}; install it there, or correct its name")
+        async with self._workspace.fetching:
+            if not tools.is_installed(program):
+                await self._fetch(program, environment)
+        return self._workspace.use_tool(program)
+
+    async def checking(self, name: str, rank: int | None = None) -> Checking:
+        """With a sanitizer that has shown that it works here."""
+        sanitizer = SANITIZERS[name]
+        path = await self.require(sanitizer.program)
+        try:
+            await self.output(sanitizer.trial(path))
+        except StepFailed as error:
+            said = " ".join(error.output.split())
+            remedy = find_remedy(_REMEDIES, error.output) or "install one that works in the environment"
+            raise Unavailable(f"{path} does not work ({said[:300]}); {remedy}") from None
+        return Checking(tool=name, program=path, rank=rank)
+
+    async def output(self, argv: Sequence[str], cwd: str | None = None) -> str:
+        """Raises StepFailed where the command fails."""
+        log = self._folder / f".tool-{os.urandom(8).hex()}"
+        job = self._job.copy()
+        job["kind"], job["argv"], job["shell"], job["log"], job["timeout"] = STEP, list(argv), None, str(log), 120
+        job["launcher"], job["ranks"], job["holds"], job["followed"], job["watch"] = None, 0, [], [], {}
+        job["cwd"] = cwd or job["cwd"]
+        try:
+            await run_step(self._agent, job, os.path.basename(argv[0]))
+            return log.read_text(errors="replace")
+        finally:
+            log.unlink(missing_ok=True)
+
+    async def _fetch(self, program: str, environment: str) -> None:
+        try:
+            function = "gpumatrix.environment.tools:install"
+            await run_worker(self._workspace.context, self._folder, program, function, {"program": program})
+        except GpumatrixError as error:
+            raise Unavailable(
+                f"{environment} has no {program}, and it cannot be fetched; install it there, or check the network, "
+                f"or name a mirror of conda-forge in CONDA_CHANNEL_ALIAS\n{error}"
+            ) from None

@@ -1,0 +1,45 @@
+"""A launch's `wrapper`, as the words before each rank's program."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from posixpath import basename
+
+from gpumatrix.manifest.placeholders import fill
+from gpumatrix.matrix import Launch
+from gpumatrix.plan.options import NO_SANITIZER, Options
+from gpumatrix.supervisor.protocol import Job
+from gpumatrix.supervisor.shell import before_its_program
+
+_TOOLS = {"valgrind", "compute-sanitizer", "gdb", "cuda-gdb", "nsys", "ncu", "strace", "ltrace", "perf", "heaptrack"}
+
+
+@dataclass(frozen=True)
+class Wrapping:
+    launch: Launch
+    values: Mapping[str, str]  # of the placeholders, but for {out} and {rank}
+    program: str | None = None  # where the first word has been found
+
+    def words(self, out: str) -> list[list[str]]:
+        """By rank. Each attempt has an `out` of its own, so none overwrites what the wrapper has written."""
+        if not self.launch.wrapper:
+            return []
+        by_rank = []
+        for rank in range(self.launch.ranks if self.launch.has_launcher else 1):
+            values = {**self.values, "out": out, "ranks": str(self.launch.ranks), "rank": str(rank)}
+            first, *rest = (fill(word, values) for word in self.launch.wrapper)
+            by_rank.append([self.program or first, *rest])
+        return by_rank
+
+
+def tool_notes(launch: Launch, options: Options, job: Job) -> list[str]:
+    """Where a tool does not get the program that the user may think it gets."""
+    notes = []
+    if options.sanitize not in (None, NO_SANITIZER, launch.sanitize):
+        notes.append(f"not checked by {options.sanitize}, because this launch has no GPU")
+    if launch.wrapper and job["shell"] is not None and before_its_program(job["shell"]) is None:
+        notes.append(
+            "the command is more than one program, so `wrapper` wraps its shell, and must follow child processes"
+        )
+    if tool := next((name for name in map(basename, launch.mpirun_args) if name in _TOOLS), None):
+        notes.append(f"{tool} in `mpirun-args` starts gpumatrix's own shim, not the program; move it to `wrapper`")
+    return notes

@@ -1,0 +1,52 @@
+"""Applies a run's options to a session's launches."""
+
+from dataclasses import replace
+from posixpath import basename
+
+from gpumatrix.errors import UsageError, suggest
+from gpumatrix.manifest.placeholders import FOLDERS, used
+from gpumatrix.matrix import Launch, Session
+from gpumatrix.plan.options import NO_SANITIZER, Options
+from gpumatrix.supervisor.tools import SANITIZERS
+
+
+def with_options(session: Session, options: Options) -> Session:
+    known = (*FOLDERS, *session.axes, "out", "ranks", "rank")
+    if name := min(used(options.wrapper).difference(known), default=None):
+        raise UsageError(
+            f"--wrapper: unknown placeholder {{{name}}}; {suggest(name, known)} (A literal is written {{{{{name}}}}}.)"
+        )
+    has_gpus = any(launch.gpus for launch in session.launches)
+    return replace(session, launches=tuple(_tailored(each, options, has_gpus) for each in session.launches))
+
+
+def _tailored(launch: Launch, options: Options, session_has_gpus: bool) -> Launch:
+    launch = replace(launch, sanitize=_sanitizer(launch, options.sanitize, session_has_gpus))
+    scale, test_timeout = options.timeout_scale * launch.slowdown, options.test_timeout or launch.test_timeout
+    return replace(
+        launch,
+        timeout=launch.timeout * scale,
+        test_timeout=test_timeout and test_timeout * scale,
+        resume=launch.resume and options.resumes,
+        diagnose=launch.diagnose and options.diagnose,
+        wrapper=launch.wrapper if options.wrapper is None else options.wrapper,
+    )
+
+
+def _sanitizer(launch: Launch, chosen: str | None, session_has_gpus: bool) -> str | None:
+    """Where --sanitize has kernels to check in other launches, it passes over one without a GPU."""
+    if chosen == NO_SANITIZER:
+        return None
+    if chosen is None or (SANITIZERS[chosen].needs_gpu and session_has_gpus and not launch.gpus):
+        return launch.sanitize
+    return chosen
+
+
+def check_mpirun_args(launch: Launch) -> None:
+    """mpirun starts our shim, and valgrind does not follow it to the program."""
+    arguments = launch.mpirun_args
+    if "valgrind" in map(basename, arguments) and "--trace-children=yes" not in arguments:
+        raise UsageError(
+            f"launch {launch.name!r}: valgrind in `mpirun-args` would check gpumatrix's own shim, not the program; "
+            'set sanitize = "valgrind", or move it and its options to `wrapper`'
+        )

@@ -1,0 +1,22 @@
+"""The tools that find faults in a rank: one module each, and these tables."""
+
+from __future__ import annotations
+
+from .base import Report, ReportReader, Sanitizer
+from .compiled import CompiledIn
+from .compute_sanitizer import ComputeSanitizer
+from .device_asserts import DeviceAsserts
+from .valgrind import Valgrind
+
+__all__ = ["ALWAYS_READ", "FOR_GPU_FAULTS", "SANITIZERS", "Report", "ReportReader", "Sanitizer"]
+
+_ALL = (
+    ComputeSanitizer("memcheck", slowdown=10),
+    ComputeSanitizer("racecheck", slowdown=20),
+    ComputeSanitizer("initcheck", slowdown=10),
+    ComputeSanitizer("synccheck", slowdown=10),
+    Valgrind(),
+)
+SANITIZERS: dict[str, Sanitizer] = {each.name: each for each in _ALL}  # the values of `sanitize`
+FOR_GPU_FAULTS = "memcheck"  # the one that diagnoses them
+ALWAYS_READ: tuple[ReportReader, ...] = (CompiledIn(), DeviceAsserts())

@@ -1,0 +1,68 @@
+"""What gpumatrix must know of a tool that finds faults."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from types import MappingProxyType
+from typing import Mapping, NamedTuple, Sequence
+
+from ..protocol import Job
+
+LEAK = "leak"  # the kind of every tool's report of one
+
+
+class Frame(NamedTuple):
+    function: str
+    file: str | None = None
+    line: int | None = None
+    library: str = ""  # or the program
+
+
+class Report(NamedTuple):
+    """One finding, as a tool has printed it. Frames come innermost first."""
+
+    tool: str
+    kind: str
+    text: str  # what it says besides its stacks
+    host: Sequence[Frame] = ()
+    device: Sequence[Frame] = ()  # the last is the kernel
+    is_failure: bool = True  # otherwise it only explains a test that fails
+
+
+class ReportReader(ABC):
+    """Reads a tool's reports, which come in a rank's output."""
+
+    words: tuple[bytes, ...]  # the first line of a report holds one: looking for those is many times quicker
+    first_line: re.Pattern[str]
+    last_line: re.Pattern[str]
+
+    @abstractmethod
+    def read(self, lines: list[str], job: Job) -> list[Report]:
+        """Leaves out what is not the user's fault."""
+
+
+class Sanitizer(ReportReader):
+    """A program that runs a rank and checks it."""
+
+    name: str  # as a value of `sanitize`
+    program: str
+    slowdown: float  # by which timeouts grow
+    needs_gpu = False
+    hides_status = False  # its exit status may not be that of the rank
+    helpers: frozenset[str] = frozenset()  # its own programs, whose stacks say nothing
+    variables: Mapping[str, str] = MappingProxyType({})  # defaults for its rank
+    refusal: re.Pattern[str]  # finds, as `why`, its reason for checking nothing
+    idleness: re.Pattern[str] | None = None  # finds its word that the rank gave it nothing to check
+
+    @abstractmethod
+    def command(self, path: str, job: Job) -> list[str]:
+        """The words before the rank's program. `path` is that of the tool."""
+
+    def trial(self, path: str) -> list[str]:
+        """A quick command that fails where the tool cannot work."""
+        return [path, "--version"]
+
+
+def uncapitalised(text: str) -> str:
+    return text[:1].lower() + text[1:]

@@ -1,0 +1,105 @@
+"""Puts before each rank's program what the job asks for: a wrapper, a sanitizer or a debugger."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import sys
+from contextlib import suppress
+from typing import Any, Mapping
+
+from . import gdb, gpu_dumps, libraries, shell, stacks
+from .launchers import LAUNCHERS
+from .listeners import Listener
+from .prompt import WITHOUT_WATCHDOGS
+from .protocol import Job
+from .tools import SANITIZERS, Sanitizer, compiled
+
+_BASH = shutil.which("bash")
+_KEEPING_STATUS = '"$@"; echo $? > "$0"'
+
+
+def sanitizer_of(job: Job, rank: int | None) -> Sanitizer | None:
+    checking = job["checking"]
+    if not checking or rank is None or checking["rank"] not in (None, rank):
+        return None
+    return SANITIZERS[checking["tool"]]
+
+
+def program(job: Job, env: dict[str, str], before: list[str] | None = None) -> list[str]:
+    """In a shell command that is one program, the words `before` go inside, so that they wrap that and not bash."""
+    before = before or []
+    if (command := job["shell"]) is None:
+        name, *arguments = job["argv"]
+        no_python3 = name == "python3" and not shutil.which(name, path=env["PATH"])
+        return [*before, sys.executable if no_python3 else name, *arguments]
+    if before and (assignments := shell.before_its_program(command)) is not None:
+        return [_BASH or "/bin/sh", "-c", f'{assignments}exec "$@" {command[len(assignments) :]}', "sh", *before]
+    return [*before, _BASH, "-c", shell.for_bash(command)] if _BASH else [*before, "/bin/sh", "-c", command]
+
+
+def shared_variables(job: Job, env: dict[str, str], scratch: str) -> dict[str, str]:
+    variables = compiled.variables(env, job["cwd"], scratch)
+    if job["launcher"] and _replaces_malloc(job, env):
+        variables.update(_unless_set(LAUNCHERS[job["launcher"]].for_sanitizers, env))
+    if job["prompt"]:
+        variables.update(WITHOUT_WATCHDOGS)
+    elif job["on_gpu"] and not job["checking"] and job["debugged"] is None:
+        variables.update(gpu_dumps.variables(env, scratch))
+    return variables
+
+
+def _unless_set(defaults: Mapping[str, str], env: dict[str, str]) -> dict[str, str]:
+    return {name: value for name, value in defaults.items() if name not in env}
+
+
+def _replaces_malloc(job: Job, env: dict[str, str]) -> bool:
+    """A shell command may start any program of the build, as ctest does."""
+    if job["shell"] is not None:
+        for name in ("build.ninja", "CMakeCache.txt"):
+            with suppress(OSError), open(f"{job['code']['tree']}/build/{name}", "rb") as file:
+                if re.search(rb"-fsanitize=\S*(address|thread|leak)", file.read()):
+                    return True
+    return compiled.replaces_malloc(libraries.programs_of(job), env)
+
+
+def start(job: Job, rank: int, env: dict[str, str], scratch: str, listener: Listener | None) -> dict[str, Any]:
+    """`argv`, `env` and what else rank.py must know to start that rank."""
+    if rank == job["debugged"]:
+        return _debugged(job, env, listener)
+    wrapper = job["wrappers"][rank] if job["wrappers"] else []
+    sanitizer = sanitizer_of(job, rank)
+    if not sanitizer or not job["checking"]:
+        return {"argv": program(job, env, wrapper), "env": {}}
+    path = job["checking"]["program"]
+    started: dict[str, Any] = {"env": _unless_set(sanitizer.variables, env)}
+    before = [*wrapper, *sanitizer.command(path, job)]
+    if sanitizer.hides_status:
+        started["status_file"] = f"{scratch}/status-{rank}"
+        before += ["/bin/sh", "-c", _KEEPING_STATUS, started["status_file"]]
+    return {**started, "argv": program(job, env, before)}
+
+
+def _debugged(job: Job, env: dict[str, str], listener: Listener | None) -> dict[str, Any]:
+    """It goes without the wrapper, which would wrap the debugger."""
+    variables = {"SHELL": "/bin/sh"}
+    if prompt := job["prompt"]:
+        variables.update(listener.stopping_at_failures if listener else {}, TERM=prompt["term"])
+        before = gdb.at_prompt(prompt["debugger"], is_script=not _is_binary(job, env))
+        return {"argv": program(job, env, before), "env": variables, "apart": True, "interactive": True}
+    then = ["delete", f"signal SIG{stacks.PYTHON_SIGNAL}"] if listener and listener.dumps_python else []
+    before = gdb.until_fault(gdb.find(env) or "gdb", then)
+    return {"argv": program(job, env, before), "env": variables, "apart": True}
+
+
+def _is_binary(job: Job, env: dict[str, str]) -> bool:
+    """The program that the words before it would get."""
+    if job["shell"] is not None:
+        names = libraries.programs_of(job)[:1] if shell.before_its_program(job["shell"]) is not None else []
+    else:
+        names = program(job, env)[:1]
+    for name in names:
+        with suppress(OSError), open(shutil.which(name, path=env["PATH"]) or os.devnull, "rb") as file:
+            return file.read(4) == b"\x7fELF"
+    return False

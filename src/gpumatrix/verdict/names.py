@@ -1,0 +1,53 @@
+"""Puts functions, places and ranks into words."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+from posixpath import basename
+
+from gpumatrix.frameworks import FRAMEWORKS
+from gpumatrix.supervisor.events import Place
+
+MOST_CALLERS = 5
+
+# Of every framework, not only the launch's: a shell command may run any of them.
+_RUNNER_FUNCTIONS = [each.own_functions for each in FRAMEWORKS.values() if each.own_functions]
+_SYSTEM_FUNCTION = re.compile("|".join([r"_|\?\?|std::", *_RUNNER_FUNCTIONS]))
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Such as "ranks 0, 2 to 63"."""
+    numbers = sorted(set(ranks))
+    parts = []
+    for _, places in groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
+        run = [str(number) for _, number in places]
+        parts += [f"{run[0]} to {run[-1]}"] if len(run) > 4 else run
+    return f"{'ranks' if len(numbers) > 1 else 'rank'} {', '.join(parts)}"
+
+
+def is_system_function(name: str) -> bool:
+    """Of the compiler, the standard library or a test framework."""
+    return bool(_SYSTEM_FUNCTION.match(name))
+
+
+def plain_name(function: str) -> str:
+    """Without template arguments and parameters, which can fill a screen."""
+    function = function.replace("(anonymous namespace)::", "").replace("<unnamed>::", "")
+    while (shorter := re.sub(r"<[^<>]*>|\([^()]*\)", "", function)) != function:
+        function = shorter
+    return function.partition("<")[0].removesuffix(" const").removeprefix("void ").strip()
+
+
+def call_chain(frames: Iterable[Place]) -> list[Place]:
+    """The innermost of the user's frames that are worth showing."""
+    named = [(plain_name(function), file, line) for function, file, line in frames]
+    named = [each for each in named if (each[1] or "").endswith(".py") or not is_system_function(each[0])]
+    if named and named[0][1]:
+        named = [each for each in named if each[1]]
+    return named[:MOST_CALLERS]
+
+
+def with_place(function: str, file: str | None, line: int | None) -> str:
+    if not file:
+        return function
+    return f"{function} ({basename(file)}:{line})" if function else f"{basename(file)}:{line}"
