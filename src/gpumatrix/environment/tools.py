@@ -39,7 +39,21 @@ def install(program: str) -> None:
         if not is_installed(program):
             shutil.rmtree(folder, ignore_errors=True)
             toolchain.install_conda(_pins(program), folder, address() / folder.name, with_dependencies=False)
+            if program == "valgrind":
+                _accept_stripped_loaders(folder / "libexec/valgrind/memcheck-amd64-linux")
             toolchain.mark_installed(folder)
+
+
+def _accept_stripped_loaders(memcheck: Path) -> None:
+    """valgrind refuses to start unless it can replace the loader's string functions, which takes their symbols.
+
+    Debian and Ubuntu strip those, and the symbols of an older image cannot be had any more. So our copy looks for
+    another loader. The errors that it then sees inside the real one are left out as noise.
+    """
+    patched = memcheck.read_bytes().replace(b"ld-linux-x86-64.so.2\0", b"ld-linux-x86-64.none\0")
+    memcheck.unlink()  # it is a hard link to the download
+    memcheck.write_bytes(patched)
+    memcheck.chmod(0o755)
 
 
 def _pins(program: str) -> list[str]:

@@ -59,13 +59,14 @@ def batch(gdb: str, commands: Iterable[str]) -> list[str]:
     return [*interactive(gdb), "-batch", *(word for command in commands for word in ("-ex", command))]
 
 
-def looking_at(gdb: str, pids: Iterable[int]) -> list[str]:
+def looking_at(gdb: str, pids: Sequence[int]) -> list[str]:
     """The command that prints all their stacks."""
     if not is_for_cuda(gdb):
         return batch(gdb, [*attaching(pids), ALL_THREADS])
     # It must not find the driver until it has attached, or it would call into the process to reach the GPU.
+    (pid,) = pids
     blindfold = ["set may-call-functions off", "set sysroot /nonexistent"]
-    return batch(gdb, [*blindfold, *attaching(pids), "set sysroot /", ALL_THREADS])
+    return batch(gdb, [*blindfold, f"file /proc/{pid}/exe", f"attach {pid}", "set sysroot /", ALL_THREADS])
 
 
 def attaching(pids: Iterable[int]) -> list[str]:

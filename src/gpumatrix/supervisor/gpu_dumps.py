@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Iterator, Mapping, NamedTuple
 
 from . import gdb, processes, stacks
-from .events import Dumped
+from .events import Dumped, Finding
 from .own_code import own_path
 from .protocol import Job
 
@@ -32,11 +32,13 @@ class Kernel(NamedTuple):
 
 
 def variables(env: Mapping[str, str], scratch: str) -> dict[str, str]:
-    """None where the user has settings for dumps. Never one on an exception, which can kill a rank or hang it."""
+    """None where the user has settings for dumps."""
     if any(re.match(r"CUDA_\w*COREDUMP", name) for name in env):
         return {}
     return {
         "CUDA_ENABLE_USER_TRIGGERED_COREDUMP": "1",
+        # The other turns this on unless it is set. The driver then swallows an illegal address, and the test passes.
+        "CUDA_ENABLE_COREDUMP_ON_EXCEPTION": "0",
         "CUDA_COREDUMP_PIPE": f"{scratch}/gpu-pipe-%p",
         "CUDA_COREDUMP_FILE": f"{scratch}/gpu-dump-%p",
         "CUDA_COREDUMP_GENERATION_FLAGS": ",".join(f"skip_{part}" for part in _SKIPPED),
@@ -60,6 +62,23 @@ def take(ranks: Mapping[int, int | None], scratch: str, folder: str) -> Iterator
                 yield Dumped(event="dumped", rank=ranks[pid], inner_rank=inner, pid=pid, file=f".gpu-dump-{pid}")
             elif not os.path.exists(path) and time.monotonic() - start > START_SECONDS:
                 pids.remove(pid)
+
+
+def unasked(ranks: Mapping[int, int], scratch: str) -> Iterator[Finding]:
+    """A driver that dumps on an exception all the same may hide that from the program. `ranks` is by pid."""
+    for path in glob.glob(f"{glob.escape(scratch)}/gpu-dump-*"):
+        yield Finding(
+            event="finding",
+            rank=ranks.get(int(path.rpartition("-")[2])),
+            test=None,
+            tool="the driver",
+            kind="GPU exception",
+            text="it dumped a kernel on an exception; set CUDA_ENABLE_USER_TRIGGERED_COREDUMP=0 to see the error",
+            is_failure=True,
+            kernel=None,
+            frames=[],
+            place=None,
+        )
 
 
 def _ask(pipe: str) -> bool:

@@ -109,6 +109,9 @@ class Supervisor:
                 self.emit.send(event)
         for findings in self.findings:
             findings.close()
+        if self.job["on_gpu"] and not self.stop_reason:
+            for finding in gpu_dumps.unasked({pid: rank for rank, pid in self.ranks.pids.items()}, self.scratch):
+                self.emit.send(finding)
 
     def _take_control(self) -> None:
         processes.adopt_orphans()

@@ -48,7 +48,7 @@ _TRACE_LINES = re.compile(
     re.MULTILINE,
 )
 _LIBC = re.compile(r"/lib(c|pthread)[.-]")
-_TOOL_LINES = re.compile(r"(?<!=)={9} (?!.* =+$).*\n|==\d+== .*\n|^(\[[\d:.]+\] )?coredump: .*\n", re.MULTILINE)
+_TOOL_LINES = re.compile(r"(?<!=)={9} (?!.* =+$).*\n|==\d+== .*\n|Starting GPU coredump generation.*\n", re.MULTILINE)
 
 
 class _Site(NamedTuple):

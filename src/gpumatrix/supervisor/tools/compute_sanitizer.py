@@ -68,7 +68,7 @@ class ComputeSanitizer(Sanitizer):
         own_lines = [line.partition(_PREFIX)[2] for line in lines if _PREFIX in line]
         heading, host = own_lines[0], _host_frames(own_lines)
         said = [line for line in own_lines if not re.search(r"Host Frame:|Saved host backtrace|^ +in /", line)]
-        text = "\n".join(said).strip()
+        text = re.sub(r" in /.*/(?=[^/]+:\d+)", " in ", "\n".join(said).strip())
         if error := _CALL_ERROR.match(heading):
             is_users = _is_a_mistake(int(error["number"])) and _has_own_caller(host, job)
             return [Report(self.name, error["name"], text, host)] if is_users else []

@@ -33,7 +33,9 @@ _PLATFORM_FUNCTION = re.compile(
     r"|libcudart_static_|_?Py[A-Z_]"
 )
 _SUPPRESSIONS = os.path.join(os.path.dirname(os.path.abspath(__file__)), "valgrind.supp")
-_LOADER = re.compile(r"_dl_|is_dst")  # its string functions read past an end on purpose
+_LOADER = re.compile(
+    r"(_dl_|is_dst).*|.* \S*/ld(-linux[\w-]*|-[\d.]+)\.so\S*"
+)  # its string functions read past an end on purpose
 
 
 class Valgrind(Sanitizer):
@@ -97,7 +99,7 @@ def _stacks(lines: list[str]) -> list[list[Frame]]:
 
 def _is_users(kind: str, stacks: list[list[Frame]], job: Job) -> bool:
     first, *of_block = stacks
-    if any(_LOADER.match(frame.function) for frame in first[:3]):
+    if any(_LOADER.fullmatch(f"{frame.function} {frame.library}") for frame in first[:3]):
         return False
     if not _is_platforms(first, job):
         # Shells and other programs of the system leave their memory to the exit.
