@@ -145,9 +145,8 @@ def _add_tools(parser: argparse.ArgumentParser, sanitizes: bool = True) -> None:
         group.add_argument("--sanitize", type=str.lower, choices=tools, help="check every rank with this tool")
 
 
-def _add_running(parser: argparse.ArgumentParser, sanitizes: bool = True) -> None:
+def _add_running(parser: argparse.ArgumentParser) -> None:
     _add_environment(parser)
-    _add_tools(parser, sanitizes)
     group, positive = parser.add_argument_group("running"), _checked(count(1, 99999).read)
     group.add_argument("--slots", type=positive, metavar="N", help="on the CPU, pack launches as on N GPUs")
     group.add_argument("-j", "--jobs", type=positive, metavar="N", help="at most N launches at a time")
@@ -177,13 +176,16 @@ def build_parser() -> Parser:
     run = command("run", "run", "run sessions")
     _add_selection(run, "+")
     _add_running(run)
+    _add_tools(run)
     _add_listing(command("list", "listing", "list the sessions"))
     plan = command("plan", "listing", "show what would be built and launched")
     _add_listing(plan)
     _add_running(plan)  # so that `plan` can stand in for `run` in any command line
+    _add_tools(plan)
     shell = command("shell", "shell", "open a shell in a session's environment, built and ready")
     _add_selection(shell, 1)
     _add_running(shell)
+    shell.set_defaults(follow=None, wrapper=None, sanitize=None)
     _add_debug(command("debug", "debug", "run one rank of a launch under gdb or cuda-gdb, while the others run"))
     add_project(command("doctor", "doctor", "check this host, and say how to mend it"))
     _add_clean(command("clean", "clean", "show what the caches hold, prune them, and remove leftover containers"))
@@ -205,7 +207,8 @@ def _add_listing(parser: argparse.ArgumentParser) -> None:
 def _add_debug(parser: argparse.ArgumentParser) -> None:
     _add_selection(parser, 1)
     parser.add_argument("--rank", type=_checked(count(0, MAX_RANKS).read), metavar="N", default=0, help="default: 0")
-    _add_running(parser, sanitizes=False)
+    _add_running(parser)
+    _add_tools(parser, sanitizes=False)
 
 
 def _add_repro(parser: argparse.ArgumentParser) -> None:

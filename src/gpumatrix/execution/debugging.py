@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from gpumatrix.errors import Unavailable, UsageError, plural
@@ -72,7 +73,8 @@ class _DebugRun(LaunchRun):
             history.feed(line)
             for echo in history.take_echoes():
                 if echo["event"] == "screen":
-                    write_all(1, bytes.fromhex(echo["data"]))
+                    with suppress(OSError):  # a closed terminal also ends the input, and so the debugger
+                        write_all(1, bytes.fromhex(echo["data"]))
                 else:
                     show_output(self.context, self.label, echo)
 

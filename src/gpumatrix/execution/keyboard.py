@@ -19,11 +19,13 @@ def passed_to(running: Running) -> Iterator[None]:
     loop = asyncio.get_running_loop()
 
     def read() -> None:
+        last = b"\n"
         with suppress(RuntimeError):  # the loop is closed
             with suppress(OSError):
                 while data := os.read(0, 1024):
                     loop.call_soon_threadsafe(running.type, data)
-            loop.call_soon_threadsafe(running.type, b"quit\n")
+                    last = data
+            loop.call_soon_threadsafe(running.type, b"quit\n" if last.endswith(b"\n") else b"\nquit\n")
 
     def resize() -> None:
         running.resize(*shutil.get_terminal_size())

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpumatrix._released import once_took
+from gpumatrix.environment import tools
 from gpumatrix.errors import GpumatrixError, Unavailable
 from gpumatrix.execution.attempts import Attempts
 from gpumatrix.execution.circumstances import Circumstances
@@ -75,7 +76,7 @@ class LaunchRun:
         if self.launch.wrapper:
             (program, *_), *_ = self.wrapping.words(str(self.session.folder / self.launch.name))
             path = await self.toolbox.require(program)
-            self.wrapping = replace(self.wrapping, program=None if "/" in program else path)
+            self.wrapping = replace(self.wrapping, program=path if program in tools.PINS else None)
 
     def _demand(self, candidates: tuple[Gpu, ...]) -> Demand:
         launch, cores = self.launch, self.context.host.cores

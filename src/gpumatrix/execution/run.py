@@ -23,7 +23,7 @@ from gpumatrix.machine.locks import GpuLocks
 from gpumatrix.machine.scheduler import Limits, Scheduler
 from gpumatrix.matrix import Session, expand
 from gpumatrix.plan import Options, build_key, plan_session
-from gpumatrix.plan.tailoring import check_mpirun_args
+from gpumatrix.plan.tailoring import check_launches
 from gpumatrix.projects import Project
 from gpumatrix.reports import write_reports
 from gpumatrix.results import LaunchResult, Record, Settings
@@ -56,9 +56,7 @@ class Run:
         self._project, self._options, self._emit, self._visit = project, options, terminal, visit
         self._host = inspect_host()
         self._plans = [plan_session(project.manifest, session, self._host, options) for session in sessions]
-        for plan in self._plans:
-            for launch in plan.launches:
-                check_mpirun_args(launch)
+        check_launches([launch for plan in self._plans for launch in plan.launches], options)
         self._secrets = _find_secrets(project, sessions, options)
         self._durations = Durations(project.manifest.project.name)
         self._signal: int | None = None
@@ -214,6 +212,8 @@ def _find_secrets(project: Project, sessions: Sequence[Session], options: Option
     declared = [launch.env for session in sessions for launch in session.launches]
     declared += [step.env for step in manifest.prepare.values()]
     declared += [manifest.build.env, manifest.image.build_args, download_settings(None)]
+    wrappers = [options.wrapper or (), *(launch.wrapper for session in sessions for launch in session.launches)]
+    declared += [dict(word.split("=", 1) for word in words if "=" in word) for words in wrappers if words]
     return Secrets(os.environ, options.env, *declared)
 
 

@@ -14,10 +14,14 @@ from gpumatrix.supervisor.protocol import STEP, Checking, Job
 from gpumatrix.supervisor.tools import SANITIZERS
 
 # CUDA's tools lie beside its compiler, also where only that is on PATH.
-_FIND = (
-    'nvcc=$(command -v nvcc) && PATH=$PATH:$(dirname "$(readlink -f "$nvcc")"); PATH=$PATH:/usr/local/cuda/bin; '
-    'path=$(command -v "$0") && [ -x "$path" ] && echo "found: $path"; exit 0'
-)
+_FIND = """
+nvcc=$(command -v nvcc) && PATH=$PATH:$(dirname "$(readlink -f "$nvcc")")
+folders=$PATH:/usr/local/cuda/bin IFS=:
+for folder in $folders; do
+  case $0 in */*) path=$0 ;; *) path=$folder/$0 ;; esac
+  if [ -f "$path" ] && [ -x "$path" ]; then echo "found: $path"; break; fi
+done
+"""
 _REMEDIES = {"function redirection": "install the C library's debug symbols (libc6-dbg) in the environment"}
 
 
@@ -37,7 +41,9 @@ class Toolbox:
             return path
         environment = self._workspace.environment.description
         if program not in tools.PINS:
-            raise Unavailable(f"{environment} has no program {program!r}; install it there, or correct its name")
+            raise Unavailable(
+                f"there is no program {program!r} in {environment}; install it there, or correct its name"
+            )
         async with self._workspace.fetching:
             if not tools.is_installed(program):
                 await self._fetch(program, environment)
@@ -74,6 +80,6 @@ class Toolbox:
             await run_worker(self._workspace.context, self._folder, program, function, {"program": program})
         except GpumatrixError as error:
             raise Unavailable(
-                f"{environment} has no {program}, and it cannot be fetched; install it there, or check the network, "
+                f"{program} cannot be fetched, and is not in {environment}; install it there, check the network, "
                 f"or name a mirror of conda-forge in CONDA_CHANNEL_ALIAS\n{error}"
             ) from None

@@ -17,7 +17,7 @@ _TOOLS = {"valgrind", "compute-sanitizer", "gdb", "cuda-gdb", "nsys", "ncu", "st
 class Wrapping:
     launch: Launch
     values: Mapping[str, str]  # of the placeholders, but for {out} and {rank}
-    program: str | None = None  # where the first word has been found
+    program: str | None = None  # the path for the first word, where that is a tool that can be fetched
 
     def words(self, out: str) -> list[list[str]]:
         """By rank. Each attempt has an `out` of its own, so none overwrites what the wrapper has written."""

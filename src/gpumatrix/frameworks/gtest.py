@@ -7,8 +7,8 @@ from gpumatrix.frameworks.gtest_filter import may_select, narrow_gtest_filter
 
 _OPERAND = r"\n  (.*)(?:\n    Which is: (.*))?"  # a literal has no second line
 _EQUALITY = re.compile(f"Expected equality of these values:{_OPERAND}{_OPERAND}")
-_MATCH = re.compile(r"Value of: (.*)\nExpected: is equal to (.*)\n  Actual: (\S*)")
-_EXPECTATION = re.compile(r"^ *(Expected|Error msg|Death test):.*", re.MULTILINE)
+_MATCH = re.compile(r"Value of: (.*)\nExpected: is equal to (.*)\n  Actual: (.*)")
+_EXPECTATION = re.compile(r"^ *(Expected(?!: \()|Value of|Error msg|Death test):.*", re.MULTILINE)
 
 
 class Gtest(Framework):

@@ -3,13 +3,12 @@
 import re
 from pathlib import Path
 
-from gpumatrix.frameworks.base import Call, Comparison, Framework, Needs, Start
+from gpumatrix.frameworks.base import Call, Comparison, Framework, Needs, Operand, Start
 from gpumatrix.frameworks.globs import portable_regex
 
 _IMPORTS_MPI = re.compile(rb"^\s*(from|import) mpi4py", re.MULTILINE)
-_EXPECTATION = re.compile(
-    r"""assert (['"]).*?\1 in |^ *(Expected regex|Regex): .*| == <[\w.]+: \d+>|^ *\+ .*""", re.MULTILINE
-)
+_EQUALITY = re.compile(r"assert (.{1,200}?) == (.{1,200})((?:\n *\+ .*)*)")
+_EXPECTATION = re.compile(r"""assert (['"]).{0,300}?\1 in |^ *(Expected regex|Regex): .*|^ *- .*""", re.MULTILINE)
 _REMEDIES = {
     r"No module named pytest|unrecognized arguments: -n": "Install pytest in the image, and xdist for `workers`.",
 }
@@ -42,7 +41,8 @@ class Pytest(Framework):
         return True
 
     def comparisons(self, text: str) -> tuple[list[Comparison], str]:
-        return [], _EXPECTATION.sub(" ", text)
+        found = [(_operand(left, rest), _operand(right, rest)) for left, right, rest in _EQUALITY.findall(text)]
+        return found, _EXPECTATION.sub(" ", _EQUALITY.sub(" ", text))
 
     def needs(self, program: Path, workers: int | None) -> Needs:
         modules = {"pytest", "xdist"} if workers else {"pytest"}
@@ -52,3 +52,9 @@ class Pytest(Framework):
         if uses_mpi:
             modules.add("mpi4py")
         return Needs(frozenset({"python3"}), frozenset(modules), launcher=uses_mpi)
+
+
+def _operand(value: str, explanation: str) -> Operand:
+    """pytest shows values, and then where they came from."""
+    code = re.search(rf"(?:where|and) +{re.escape(value)} = (.*)", explanation)
+    return Operand(f"{value} {code[1]}" if code else value, value)

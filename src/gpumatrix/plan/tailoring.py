@@ -1,5 +1,6 @@
 """Applies a run's options to a session's launches."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from posixpath import basename
 
@@ -42,7 +43,16 @@ def _sanitizer(launch: Launch, chosen: str | None, session_has_gpus: bool) -> st
     return chosen
 
 
-def check_mpirun_args(launch: Launch) -> None:
+def check_launches(launches: Sequence[Launch], options: Options) -> None:
+    """Refuses what would silently do nothing."""
+    for launch in launches:
+        _check_mpirun_args(launch)
+    most = max((launch.ranks if launch.has_launcher else 1 for launch in launches), default=None)
+    if isinstance(options.follow, int) and most and options.follow >= most:
+        raise UsageError(f"--follow {options.follow}: no chosen launch has such a rank; choose one below {most}")
+
+
+def _check_mpirun_args(launch: Launch) -> None:
     """mpirun starts our shim, and valgrind does not follow it to the program."""
     arguments = launch.mpirun_args
     if "valgrind" in map(basename, arguments) and "--trace-children=yes" not in arguments:

@@ -166,7 +166,9 @@ class Terminal:
     def _open_prompt(self, event: progress.PromptOpening) -> None:
         test = f", for {event.test} alone" if event.test else ""
         self.say(f"\n{event.launch}: rank {event.rank} of {event.ranks} waits in the debugger{test}.", "bold")
-        self.say("Set breakpoints, then `continue`. `quit` ends every rank. No timeout runs.")
+        self.say(
+            "Set breakpoints, then `continue`. No timeout runs. `quit` ends every rank; to start over, quit first."
+        )
         self.hand_over()
 
     def _rows(self) -> "RenderableType":

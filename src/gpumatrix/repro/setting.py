@@ -20,6 +20,7 @@ from gpumatrix.repro.checkout import repository_of, restored
 from gpumatrix.repro.consent import Consent, known, recorded_models
 from gpumatrix.repro.targets import Target
 from gpumatrix.results import Record, Settings, Source
+from gpumatrix.results.secrets import HIDDEN
 from gpumatrix.store.paths import bundled
 
 
@@ -125,6 +126,8 @@ def options_for(project: Project, target: Target, arguments: Namespace) -> Optio
 
 def _wrapper(settings: Settings, arguments: Namespace) -> tuple[str, ...] | None:
     words = settings.wrapper if arguments.wrapper is None else arguments.wrapper
+    if arguments.wrapper is None and any(HIDDEN in word for word in words or ()):
+        raise UsageError("the recorded --wrapper held a secret, which is not in the record; give yours with --wrapper")
     return None if words is None else tuple(words)
 
 

@@ -36,7 +36,8 @@ Sign = Literal[
     "expect",
 ]
 
-COMPILED_IN = ("ASan", "LSan", "TSan", "UBSan", "MSan")  # as a finding's `tool`. Each may end its process.
+# As a finding's `tool`, with the status with which each may end its process.
+COMPILED_IN = {"ASan": 1, "LSan": 23, "TSan": 66, "UBSan": 1, "MSan": 77}
 
 # Lines of the output that are counted: a framework's.
 Tally = Literal["runs-begun", "runs-ended", "tests", "skipped-tests"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field
-from typing import Sequence
+from typing import Iterable, Sequence
 
 from .events import Finding, Flooded, Note, Place, ToolRefused
 from .own_code import own_path
@@ -59,7 +59,11 @@ class Findings:
         while self._waiting and time.monotonic() - self._waiting[0].time > SETTLING_SECONDS:
             self._tell(self._waiting.pop(0))
 
-    def close(self) -> None:
+    def close(self, diverted: Iterable[bytes] = ()) -> None:
+        """`diverted` are reports that have gone to files, so only their stacks can tell their tests."""
+        self._mark = None
+        for text in diverted:
+            self.feed(text)
         self._end_report()
         for sighting in self._waiting:
             self._tell(sighting)

@@ -63,6 +63,7 @@ class GtestStream:
         self.test: str | None = None
         self.step = _GLOBAL_SET_UP  # the name of what runs when no test does
         self.problems = 0  # in this test or step
+        self.of_gpu = 0  # this test's problems that mention CUDA
         self.unclear: Problem | None = None  # this test's message, if it may be a skip's
         self.is_skip = False  # its source line says so
         self.doubts: list[Problem] = []  # those of this suite's tests
@@ -83,7 +84,7 @@ class GtestStream:
             yield SettingUp(event="setting-up", suite=self.suite, name=self.step)
         elif event == "TestStart":
             self.test, self.problems, self.unclear = f"{self.suite}.{fields.get('name')}", 0, None
-            self.step = f"{self.suite}.TearDownTestSuite"
+            self.step, self.of_gpu = f"{self.suite}.TearDownTestSuite", 0
             yield TestStarted(event="test-started", test=self.test)
         elif event == "TestPartResult":
             yield from self._message(fields)
@@ -110,7 +111,9 @@ class GtestStream:
         code = self.source_line(file, int(line)) if line.isdigit() else ""
         if _is_failure(message, code):
             self.problems += 1
-            if self.problems <= MOST_PROBLEMS:
+            self.of_gpu += "cuda" in message.lower()
+            # An error of the GPU among the later ones still tells why the next tests fail.
+            if self.problems <= MOST_PROBLEMS or ("cuda" in message.lower() and self.of_gpu <= MOST_PROBLEMS):
                 yield self._blame(problem)
         elif not self.unclear:
             self.unclear, self.is_skip = problem, "SKIP" in code.upper()

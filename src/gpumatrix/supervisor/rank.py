@@ -55,7 +55,7 @@ def main(folder: str, rank_variable: str) -> None:
     rank = int(os.environ[rank_variable]) if rank_variable else 0
     with open(f"{folder}/start-{rank}", "rb") as file:
         start = marshal.load(file)
-    status_file = start.pop("status_file", None)
+    status_file, stays = start.pop("status_file", None), start.pop("stays", False)
     control = _socket.socket(_socket.AF_UNIX)
     control.connect(f"{folder}/control")
 
@@ -87,7 +87,9 @@ def main(folder: str, rank_variable: str) -> None:
         status = status_in(status_file, status)
     # We exit with 0 whatever the rank did, or mpirun would end the other ranks before they have reported.
     tell("rank-ended", f', "status": {status}')
-    if rank_variable and status < 0 and not ended_from_above:
+    if stays and not ended_from_above:  # or mpirun would end the job under the person who debugs another rank
+        signal.sigwaitinfo(ENDING)
+    elif rank_variable and status < 0 and not ended_from_above:
         # mpirun still takes our exit for a failure. Ranks that lag get time to reach the test that this one died in.
         signal.sigtimedwait(ENDING, LINGER_SECONDS)
 

@@ -44,15 +44,13 @@ class Ranks:
         port = gpumatrix_ports.reserve()
         for rank in range(self.count):
             arguments, variables = self.reporting.listen_to(rank, env)
+            prompt = self.prompt if rank == self.job["debugged"] else None
+            terminal = prompt.path if prompt else self._terminal(rank, output(rank))
             # The arguments of become_rank in rank.py.
-            start = wrapping.start(self.job, rank, env, self.scratch, self.reporting.listener)
+            start = wrapping.start(self.job, rank, env, self.scratch, terminal)
             start["argv"] += arguments
             start["env"].update({**shared, **variables, **self._distributed(rank, port)})
-            start["supervisor"] = os.getpid()
-            if self.prompt and rank == self.job["debugged"]:
-                start["output"] = self.prompt.path
-            else:
-                start["output"] = self._terminal(rank, output(rank))
+            start.update(output=terminal, supervisor=os.getpid())
             with open(f"{self.scratch}/start-{rank}", "wb") as file:
                 marshal.dump(start, file)
         return [sys.executable, "-I", "-S", f"{HERE}/rank.py", self.scratch, launcher.rank_variable if launcher else ""]

@@ -23,9 +23,10 @@ _OPENING = {"{": False, "for": False, "select": False, "if": True, "while": True
 _CONTINUING = {"then": False, "else": False, "do": False, "elif": True}
 _CLOSING = {"}", "fi", "done"}
 _WORD = r"""(?:[^\s;&|()`'"\\]|(?<=[<>])&|\\.|'[^']*'|"(?:[^"\\]|\\.)*")"""
+_NO_PROGRAMS = r"exec|time|source|eval|exit|cd|command|builtin|type|ulimit|export|set|wait|read|trap|\[\[|[.!:{]"
 _ONE_PROGRAM = re.compile(
     rf"(?P<assignments>(?:\w+={_WORD}*[ \t]+)*)"
-    rf"(?!\w+=|(?:exec|time|source|eval|exit|cd|[.!:])(?:\s|$))(?:{_WORD}|[ \t])+",
+    rf"(?!\w+=|(?:{_NO_PROGRAMS})(?:\s|$))(?:{_WORD}|[ \t])+",
     re.DOTALL,
 )
 

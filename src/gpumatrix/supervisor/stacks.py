@@ -23,7 +23,8 @@ MOST_PROCESSES = 64
 SECONDS = 40
 MOST_FOR_ONE_GDB = 16
 _SHELLS = {"sh", "bash", "dash"}
-_HELPERS = _SHELLS.union(HELPERS, *(each.helpers for each in SANITIZERS.values()))
+_WRAPPERS = _SHELLS.union(*(each.helpers for each in SANITIZERS.values()))
+_HELPERS = _WRAPPERS | HELPERS
 _LIBC_SOURCE = re.compile(r"sysdeps/|^\./nptl/")
 _FAULTHANDLER = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}")
@@ -128,7 +129,7 @@ def _stack(pid: int, ranks: Mapping[int, int | None], threads: dict[int, gdb.Thr
 def _has_ancestor(pid: int, among: Mapping[int, object]) -> bool:
     """Whether some program of the launch has started it. A shell or a sanitizer around a command is none."""
     while (pid := processes.parent(pid)) in among:
-        if processes.program(pid) not in _HELPERS - HELPERS:
+        if processes.program(pid) not in _WRAPPERS:
             return True
     return False
 

@@ -26,6 +26,7 @@ from .protocol import STEP, UNKNOWN_MPI, Emitter, Job
 from .ranks import Ranks
 from .shared_memory import SharedMemory
 from .stalls import StallWatch
+from .tools import compiled
 
 FILES_FOR_EACH_RANK, OTHER_FILES = 16, 256  # that we, or the launcher, may keep open
 DEBUGGER_SECONDS = 20  # that it may outlast the launcher
@@ -57,7 +58,7 @@ class Supervisor:
         self.job, self.emit, self.cleanup = job, emit, cleanup
         self.loop = Loop()
         self.logs: dict[int | None, Log] = {}  # by rank; None is the launcher's
-        self.findings: list[Findings] = []  # one for each log of a launch
+        self.findings: dict[int | None, Findings] = {}  # likewise, of a launch
         self.stop_reason: StopReason | None = None
         self.is_step = job["kind"] == STEP
         self.launcher: subprocess.Popen[bytes] | None = None  # or the program itself, where it is started directly
@@ -107,8 +108,9 @@ class Supervisor:
         for rank, log in self.logs.items():
             for event in exhibits.of_log(log, rank, self.ranks, self.env):
                 self.emit.send(event)
-        for findings in self.findings:
-            findings.close()
+        for rank, findings in self.findings.items():
+            pid = None if rank is None else self.ranks.pids.get(rank)
+            findings.close(compiled.diverted(self.env, self.job["cwd"], pid) if pid else ())
         if self.job["on_gpu"] and not self.stop_reason:
             for finding in gpu_dumps.unasked({pid: rank for rank, pid in self.ranks.pids.items()}, self.scratch):
                 self.emit.send(finding)
@@ -198,8 +200,8 @@ class Supervisor:
         job, path, readers = self.job, self.job["log"], []
         if not self.is_step:
             path += "/launcher.log" if rank is None else f"/rank-{rank}.log"
-            self.findings.append(Findings(job, rank, wrapping.sanitizer_of(job, rank), self.ranks.reporting, self.emit))
-            readers.append(self.findings[-1].feed)
+            self.findings[rank] = Findings(job, rank, wrapping.sanitizer_of(job, rank), self.ranks.reporting, self.emit)
+            readers.append(self.findings[rank].feed)
         if rank in job["followed"]:
             readers.append(Following(rank, self.emit).feed)
         self.logs[rank] = Log(path, job["watch"], job["secrets"], on_seen, job["tallies"], readers)
@@ -240,7 +242,7 @@ class Supervisor:
         if time.monotonic() > self._next_look:
             self._next_look = time.monotonic() + 0.2
             self.shared_memory.notice()
-            for findings in self.findings:
+            for findings in self.findings.values():
                 findings.tell_settled()
             if self.is_step:
                 self._show_progress()

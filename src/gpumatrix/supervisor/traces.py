@@ -48,7 +48,7 @@ _TRACE_LINES = re.compile(
     re.MULTILINE,
 )
 _LIBC = re.compile(r"/lib(c|pthread)[.-]")
-_TOOL_LINES = re.compile(r"(?<!=)={9} (?!.* =+$).*\n|==\d+== .*\n|Starting GPU coredump generation.*\n", re.MULTILINE)
+_TOOL_LINES = re.compile(r"(?<!=)={9} (?!.{0,300} =+$).*\n?|==\d+== .*\n?|Starting GPU coredump.*\n", re.MULTILINE)
 
 
 class _Site(NamedTuple):
@@ -98,22 +98,24 @@ class TraceReader:
     def _python(self, text: str) -> list[Place]:
         thread = re.search(r"^(?:Current thread|Stack) .*\n((?:  .*\n)*)", text, re.MULTILINE)
         frames = faulthandler_frames(thread[1]) if thread else []
-        return [(function, own, line) for function, file, line in frames if (own := self._own(file))]
+        return [(function, own, line) for function, file, line in frames if (own := own_path(self._job, file))]
 
     def _gdb(self, text: str) -> list[Place]:
         frames: list[Place] = []
         program = next(iter(self._job["argv"]), "")
         for frame in gdb.frames(text):
             if frame.file:
-                if own := self._own(frame.file):
+                if own := own_path(self._job, frame.file):
                     frames.append((frame.function, own, frame.line))
-            elif frame.function != "??" and self._own(frame.library or shutil.which(program, path=self._env["PATH"])):
+            elif frame.function != "??" and own_path(
+                self._job, frame.library or shutil.which(program, path=self._env["PATH"])
+            ):
                 frames.append((frame.function, None, None))
         return frames
 
     def _addresses(self, text: str) -> list[Place]:
         frames: list[Place] = []
-        sites = [site for site in _sites(text, self._job["cwd"]) if self._own(site.binary)][:MOST_FRAMES]
+        sites = [site for site in _sites(text, self._job["cwd"]) if own_path(self._job, site.binary)][:MOST_FRAMES]
         answers = {binary: self._resolve(binary, sites) for binary in {site.binary for site in sites}}
         for site in sites:
             inlined = next(answers[site.binary], [("??", "")])
@@ -123,7 +125,7 @@ class TraceReader:
                     return frames
                 if not line.isdigit() or line == "0":
                     frames.append((function, None, None))
-                elif own := self._own(file):
+                elif own := own_path(self._job, file):
                     frames.append((function, own, int(line)))
         return frames
 
@@ -139,9 +141,6 @@ class TraceReader:
         for block in re.split(r"^0x\w+\n", answer, flags=re.MULTILINE)[1 + len(addresses) :]:
             lines = block.splitlines()
             yield list(zip(lines[::2], lines[1::2]))
-
-    def _own(self, path: str | None) -> str | None:
-        return own_path(self._job, path)
 
 
 def _sites(text: str, cwd: str) -> Iterator[_Site]:

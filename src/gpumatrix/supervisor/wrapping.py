@@ -11,7 +11,7 @@ from typing import Any, Mapping
 
 from . import gdb, gpu_dumps, libraries, shell, stacks
 from .launchers import LAUNCHERS
-from .listeners import Listener
+from .listeners import LISTENERS, Listener
 from .prompt import WITHOUT_WATCHDOGS
 from .protocol import Job
 from .tools import SANITIZERS, Sanitizer, compiled
@@ -41,6 +41,8 @@ def program(job: Job, env: dict[str, str], before: list[str] | None = None) -> l
 
 def shared_variables(job: Job, env: dict[str, str], scratch: str) -> dict[str, str]:
     variables = compiled.variables(env, job["cwd"], scratch)
+    if job["debugged"] is not None:
+        variables["LSAN_OPTIONS"] += ":detect_leaks=0"  # it cannot work under a debugger
     if job["launcher"] and _replaces_malloc(job, env):
         variables.update(_unless_set(LAUNCHERS[job["launcher"]].for_sanitizers, env))
     if job["prompt"]:
@@ -64,21 +66,20 @@ def _replaces_malloc(job: Job, env: dict[str, str]) -> bool:
     return compiled.replaces_malloc(libraries.programs_of(job), env)
 
 
-def start(job: Job, rank: int, env: dict[str, str], scratch: str, listener: Listener | None) -> dict[str, Any]:
-    """`argv`, `env` and what else rank.py must know to start that rank."""
+def start(job: Job, rank: int, env: dict[str, str], scratch: str, output: str) -> dict[str, Any]:
+    """`argv`, `env` and what else rank.py must know to start that rank. `output` is the path of its terminal."""
     if rank == job["debugged"]:
-        return _debugged(job, env, listener)
+        return _debugged(job, env, LISTENERS.get(job["kind"]))
     wrapper = job["wrappers"][rank] if job["wrappers"] else []
     sanitizer = sanitizer_of(job, rank)
     if not sanitizer or not job["checking"]:
-        return {"argv": program(job, env, wrapper), "env": {}}
-    path = job["checking"]["program"]
+        return {"argv": program(job, env, wrapper), "env": {}, "stays": job["prompt"] is not None}
     started: dict[str, Any] = {"env": _unless_set(sanitizer.variables, env)}
-    before = [*wrapper, *sanitizer.command(path, job)]
+    before = [*wrapper, *sanitizer.command(job["checking"]["program"], job, output)]
     if sanitizer.hides_status:
         started["status_file"] = f"{scratch}/status-{rank}"
         before += ["/bin/sh", "-c", _KEEPING_STATUS, started["status_file"]]
-    return {**started, "argv": program(job, env, before)}
+    return {**started, "argv": [*before, *program(job, env)]}  # around a shell, and so around its redirections
 
 
 def _debugged(job: Job, env: dict[str, str], listener: Listener | None) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gpumatrix.frameworks.inner_ranks import blamed_in
 from gpumatrix.results import Failure
-from gpumatrix.supervisor.events import Problem
+from gpumatrix.supervisor.events import COMPILED_IN, Problem
 from gpumatrix.supervisor.protocol import shorten
 from gpumatrix.verdict.deaths import Found, first_death, rank_named, signal_name, with_launcher_log
 from gpumatrix.verdict.history import History, Where
@@ -163,7 +163,9 @@ def contradiction(history: History, excused: bool) -> Failure | None:
         if _found_no_test(history):
             return None
         for number, rank in enumerate(history.ranks):
-            failure = _wrong_exit(rank, excused) or _wrong_report(history, rank)
+            failure = _wrong_exit(rank, _excused_statuses(history, number) if excused else set()) or _wrong_report(
+                history, rank
+            )
             if failure:
                 return replace(failure, rank=number if history.launch.has_launcher else None, test=rank.test)
     if excused and history.stop_reason in ("stranded", "deadlock"):
@@ -179,7 +181,13 @@ def _found_no_test(history: History) -> bool:
     return all(rank.status in history.framework.empty_statuses for rank in history.ranks)
 
 
-def _wrong_exit(rank: Rank, excused: bool) -> Failure | None:
+def _excused_statuses(history: History, number: int) -> set[int]:
+    """A framework ends with 1 after a failed test, and some sanitizers with a status of their own after a finding."""
+    tools = {found["tool"] for found in history.findings if found["rank"] == number}
+    return {1, *(status for tool, status in COMPILED_IN.items() if tool in tools)}
+
+
+def _wrong_exit(rank: Rank, excused: set[int]) -> Failure | None:
     status = rank.status
     if status is None or rank.taken_down:
         return None
@@ -188,7 +196,7 @@ def _wrong_exit(rank: Rank, excused: bool) -> Failure | None:
     elif rank.stopped_early:
         ended = sum(test in rank.endings for test in rank.listed or ())
         message = f"stopped after {ended} of its {rank.collected} tests, with status {status}"
-    elif status != 0 and not (status == 1 and excused):
+    elif status != 0 and status not in excused:
         message = f"exited with status {status}, although none of its tests failed"
     else:
         return None

@@ -6,20 +6,28 @@ from gpumatrix.frameworks import Framework
 from gpumatrix.frameworks.base import Operand
 from gpumatrix.supervisor.tools.cuda_errors import BY_NUMBER, FatalError
 
-_SUCCESS = re.compile(r"\b(cudaSuccess|CUDA_SUCCESS)$")
-_CALL = re.compile(r"\bcu(da)?[A-Z]\w*\(")
-_NUMBER = re.compile(
-    r"\b(?:cuda|cu)[ _]?(?:runtime |driver |api )?(?:error|failure|status|result)(?:_t)?"
-    r"\W{1,3}(?:code\W{1,3})?(\d{3})\b",
-    re.IGNORECASE,
-)
-_LIKELY = re.compile(r"cu|CU|Cu|illegal|launch|device-side")  # spares the rest for most failures
+_SUCCESS = re.compile(r"\b(cudaSuccess|CUDA_SUCCESS)\b")
+_CALL = r"\bcu(?:da)?[A-Z]\w*\("
+_ERROR_TYPE = re.compile(r"\(of type (cudaError|CUresult)")
+_CODE = r"(\d{3})\b(?!\.\d)"
+# The ways in which a message says that a number is CUDA's error.
+_NUMBERS = [
+    re.compile(pattern)
+    for pattern in (
+        r"(?i:\bcuda ?(?:runtime |driver |api ?|call )?(?:error|failure|failed)(?: at \S+)?\W{1,3}(?:code\W{1,3})?)"
+        + _CODE,
+        rf"{_CALL}.{{0,200}}?\) (?:failed|returned)\D{{0,20}}{_CODE}",
+        rf"(?:cudaSuccess|CUDA_SUCCESS)\b.{{0,80}}?(?:\(|actual: )(?:0 vs\.? )?{_CODE}(?: vs\.? 0|\)|$)",
+    )
+]
+_LIKELY = re.compile(r"cu|gpu|illegal|launch|device-side|uncorrectable", re.IGNORECASE)  # spares most failures the rest
 
 
 def _in_words(error: FatalError) -> re.Pattern[str]:
-    """A text that could as well be about the host counts only after the word CUDA."""
-    is_plain = re.search("illegal memory|launch|device-side|global/shared", error.text)
-    text = re.escape(error.text) if is_plain else rf"(?i:cuda).{{0,200}}{re.escape(error.text)}"
+    """A text that could as well be about the host counts only after the word CUDA or GPU."""
+    text = re.escape(error.text)
+    if error.is_vague:
+        text = rf"(?i:cuda|gpu).{{0,200}}(?<!of )(?<!to )(?<!within )(?<!on ){text}"  # UBSan has those words before it
     return re.compile(rf"\bcudaError{error.runtime_name}\b|\bCUDA_ERROR_{error.driver_name}\b|{text}")
 
 
@@ -39,20 +47,21 @@ def fatal_error_in(text: str, framework: Framework) -> str | None:
 
 def _returned(actual: Operand, other: Operand) -> str | None:
     """By a call that was meant to succeed."""
-    if not (_SUCCESS.search(other.code) or (_CALL.search(actual.code) and other.value in ("0", '"no error"'))):
+    is_cudas = re.search(_CALL, actual.code) or _ERROR_TYPE.search(actual.value)
+    if not (_SUCCESS.search(other.code) or (is_cudas and other.value in ("0", '"no error"'))):
         return None
-    if actual.value.isdecimal():
-        return _numbered(actual.value)
-    return _named(f"CUDA {actual.value}")
+    number = re.match(r"\d{1,9}\b", actual.value)
+    return _numbered(number[0]) if number else _named(f"CUDA {actual.value}")
 
 
 def _named(text: str) -> str | None:
     """The first, since it causes the others."""
     places = [(found.end(), kind) for kind, pattern in _PATTERNS.items() if (found := pattern.search(text))]
-    places += [(found.end(), kind) for found in _NUMBER.finditer(text) if (kind := _numbered(found[1]))]
+    numbers = (found for pattern in _NUMBERS for found in pattern.finditer(text))
+    places += [(found.end(), kind) for found in numbers if (kind := _numbered(found[1]))]
     return min(places)[1] if places else None
 
 
 def _numbered(number: str) -> str | None:
-    error = BY_NUMBER.get(int(number[:20]))
+    error = BY_NUMBER.get(int(number))
     return error.kind if error else None

@@ -1,6 +1,7 @@
 """Folds a supervisor's events into what each rank did, and says when waiting longer is pointless."""
 
 from collections import Counter, defaultdict
+from itertools import islice
 from posixpath import basename
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -58,6 +59,7 @@ class History:
         self.repeated: set[Where] = set()  # those with a problem in an earlier round of the same test
         self.retried: dict[Where, list[events.Problem]] = {}  # after which the framework ran the test again
         self.ended_before: dict[Where, int] = {}  # how many tests that rank had ended at its first problem there
+        self.gpu_errors: dict[Where, str] = {}  # the kind of those problems that tell of a ruined CUDA context
         self.seen: dict[Sign, list[Sighting]] = defaultdict(list)
         self.counts: Counter[Tally] = Counter()
         self.stacks: list[events.Stack] = []
@@ -79,7 +81,6 @@ class History:
         self.seconds = 0.0
         self._stream = Stream()
         self._echoes: list[events.Echo] = []
-        self._gpu_faults: dict[int, str | None] = {}  # by rank: the first test that has told of one
 
     @property
     def whole(self) -> bool:
@@ -211,18 +212,25 @@ class History:
             case "test-started" if (event["rank"], event["test"]) in self.problems:
                 self.repeated.add((event["rank"], event["test"]))
             case "problem" if not rank.taken_down:
-                kept = self.retried if event.get("retried") else self.problems
-                kept.setdefault((event["rank"], event["test"]), []).append(event)
-                self.ended_before.setdefault((event["rank"], event["test"]), len(rank.endings))
-                if event["rank"] not in self._gpu_faults and fatal_error_in(event["message"], self.framework):
-                    self._gpu_faults[event["rank"]] = event["test"]
+                self._take_problem(rank, event)
             case "acquitted" if (event["rank"], event["test"]) not in self.repeated:
                 test = event["test"]
                 self.problems.pop((event["rank"], test), None)
+                self.gpu_errors.pop((event["rank"], test), None)
                 rank.doubts.discard(test)
                 if test and test in rank.endings:
                     rank.endings[test] = rank.endings[test]._replace(outcome="skipped")
         rank.follow(event)
+
+    def _take_problem(self, rank: Rank, problem: events.Problem) -> None:
+        where = (problem["rank"], problem["test"])
+        if problem.get("retried"):
+            self.retried.setdefault(where, []).append(problem)
+            return
+        self.problems.setdefault(where, []).append(problem)
+        self.ended_before.setdefault(where, len(rank.endings))
+        if kind := fatal_error_in(problem["message"], self.framework):
+            self.gpu_errors.setdefault(where, kind)
 
     def current_test(self) -> str | None:
         """The test that most ranks are in."""
@@ -281,7 +289,7 @@ class History:
 
     def _is_past_a_gpu_fault(self) -> bool:
         """Every rank has its result of that test, and the one with the fault has gone on to fail others."""
-        for number, test in self._gpu_faults.items():
+        for number, test in islice(self.gpu_errors, len(self.ranks)):
             is_over = all(test in rank.endings or rank.done for rank in self.ranks)
             if is_over and not self.ranks[number].done and self.ranks[number].place != ("after", test):
                 return True

@@ -93,8 +93,9 @@ def _real_failures(ledger: Ledger, waived: Waived) -> list[_Found]:
 
 
 def _was_disturbed(account: Account) -> bool:
-    """By a failure that a waiver expects: a sanitizer sets the exit status, and a GPU fault ends the attempt."""
-    return bool(account.failures) and (account.is_spoiled or any(map(is_a_sanitizers, account.failures)))
+    """A failure that a waiver expects has ended the attempt, so its exit statuses and reports say nothing."""
+    was_fatal = any(failure.cause != "assertion" and is_a_sanitizers(failure) for failure in account.failures)
+    return was_fatal or (account.is_spoiled and bool(account.failures))
 
 
 def _with_hidden_failure(ledger: Ledger, found: list[_Found], cases: list[Case]) -> list[_Found]:

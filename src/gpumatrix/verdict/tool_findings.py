@@ -34,9 +34,12 @@ def gpu_error_of(history: History, failure: Failure) -> str | None:
     """Many a program prints the error, and then fails in words of its own or exits."""
     if failure.cause not in ("assertion", "crash", "exit"):
         return None
+    number = _number(history, failure)
+    if number is not None and failure.cause == "assertion" and (kind := history.gpu_errors.get((number, failure.test))):
+        return kind
     output = history.output_of(failure)
     if output is None and failure.cause != "assertion":
-        log = history.logs.get(_number(history, failure))
+        log = history.logs.get(number)
         output = log["tail"] if log else None
     kind = fatal_error_in(f"{failure.message}\n{output or ''}", history.framework)
     asserted = any(each["test"] == failure.test for each in _device_asserts(history, failure))

@@ -27,7 +27,6 @@ def choose(arguments: Namespace) -> tuple[Project, list[Session]]:
         from gpumatrix.reports.wording import printable
 
         print(f"gpumatrix: {inert(printable(reason))}", file=sys.stderr)
-    _check_follow(getattr(arguments, "follow", None), chosen)
     return project, chosen
 
 
@@ -38,14 +37,6 @@ def choose_one(arguments: Namespace) -> tuple[Project, Session]:
             f"{arguments.sessions[0]!r} matches {len(others) + 1} sessions; name one, such as {session.name!r}"
         )
     return project, session
-
-
-def _check_follow(rank: int | str | None, sessions: list[Session]) -> None:
-    if not isinstance(rank, int):
-        return
-    most = max((each.ranks if each.has_launcher else 1 for session in sessions for each in session.launches), default=1)
-    if rank >= most:
-        raise UsageError(f"--follow {rank}: no chosen launch has such a rank; choose one below {most}")
 
 
 def options_from(arguments: Namespace) -> Options:

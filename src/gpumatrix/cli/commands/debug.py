@@ -1,6 +1,7 @@
 """`debug`: one rank of a launch under gdb or cuda-gdb, at a prompt, while the others run."""
 
 from argparse import Namespace
+from dataclasses import replace
 from functools import partial
 
 from gpumatrix.cli.commands.choosing import choose_one, options_from
@@ -15,5 +16,6 @@ def main(arguments: Namespace) -> int:
     debugged = Debugged(arguments.rank)
     session = to_debug(session, debugged)
     with Terminal() as terminal:
-        ending = visit(project, session, options_from(arguments), terminal, partial(open_debugger, debugged=debugged))
+        options = replace(options_from(arguments), build_only=False)
+        ending = visit(project, session, options, terminal, partial(open_debugger, debugged=debugged))
     return status_of_visit(ending)

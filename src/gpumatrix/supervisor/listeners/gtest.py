@@ -30,7 +30,7 @@ class GtestListener(Listener):
         r"| *\d+ FAILED TEST|\S+: Skipped$).*",
         re.MULTILINE,
     )
-    marks = (_RUN, "[----------] ", "[==========] ")
+    marks = (_RUN, "[       OK ] ", "[  FAILED  ] ", "[  SKIPPED ] ", "[----------] ", "[==========] ")
     stopping_at_failures = MappingProxyType({"GTEST_BREAK_ON_FAILURE": "1"})
 
     def listen(self, to: Listening) -> Additions:
@@ -65,9 +65,11 @@ class GtestListener(Listener):
 
     def marked_test(self, mark: str, started: Mapping[str, int], otherwise: str | None) -> str | None:
         _, is_start, test = mark.partition(_RUN)
-        if not is_start:
-            return None
-        return test if test in started else otherwise
+        if is_start:
+            return test if test in started else otherwise
+        # With --gtest_brief the next test starts without a line.
+        is_next = otherwise and "[  FAILED  ] " in mark and otherwise not in mark
+        return otherwise if is_next else None
 
     def test_in_stack(self, functions: list[str], started: Mapping[str, int], near: str | None) -> str | None:
         """Many a `main` turns gtest's output off on all ranks but one, and a kernel may outlast its test."""
@@ -78,7 +80,9 @@ class GtestListener(Listener):
             return near
         tests = [test for test in started if _class_of(test) in classes]
         earlier = [test for test in tests if started[test] <= started.get(near or "", -1)]
-        return earlier[-1] if earlier else next(iter(tests), None)
+        if earlier:
+            return earlier[-1]
+        return tests[0] if len(tests) == 1 else None
 
 
 def _class_of(test: str) -> str:

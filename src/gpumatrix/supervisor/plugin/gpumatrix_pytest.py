@@ -152,6 +152,13 @@ def _suites(item: Any) -> set[str | None]:
     return {gpumatrix_reporter.suite_of(item, fixture) for definitions in fixtures.values() for fixture in definitions}
 
 
+def pytest_runtest_logreport(report: Any) -> None:
+    """Where the user has turned capturing on again, a sanitizer's report would be lost with a test that passes."""
+    for title, text in report.sections:
+        if title == f"Captured stderr {report.when}" and "Sanitizer: " in text and not WORKER:
+            os.write(2, f"\n{text}\n".encode(errors="backslashreplace"))
+
+
 def pytest_collection_finish() -> None:
     _tell_mpi_library()
 

@@ -56,8 +56,8 @@ class Sanitizer(ReportReader):
     idleness: re.Pattern[str] | None = None  # finds its word that the rank gave it nothing to check
 
     @abstractmethod
-    def command(self, path: str, job: Job) -> list[str]:
-        """The words before the rank's program. `path` is that of the tool."""
+    def command(self, path: str, job: Job, output: str) -> list[str]:
+        """The words before the rank's program. `path` is the tool's. It reports to `output`, whatever is redirected."""
 
     def trial(self, path: str) -> list[str]:
         """A quick command that fails where the tool cannot work."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
-from typing import Iterable, Mapping
+from typing import Iterable, Iterator, Mapping
 
 from ..own_code import own_path
 from ..protocol import Job
@@ -16,54 +16,68 @@ from .base import LEAK, Frame, Report, ReportReader
 
 # Its last part tells a report from a test that only prints the text of one.
 _FORMAT = "    #%n %p %F %L [module %m]"
+_FILE = r"(?<!\S)(?P<file>[./][^:]*|[^\s:()]+):(?P<line>\d+)(?::\d+)?"
 _FRAME = re.compile(
-    r" *#(?P<number>\d+) (?:0x[\da-f]+ +)?(?:in )?(?P<function>.*?) ?"
-    r"(?:(?P<file>(?<!\S)[./][^:]*|[^\s:()]+):(?P<line>\d+)(?::\d+)?)? ?"
+    rf" *#(?P<number>\d+) (?:0x[\da-f]+ +)?(?:in )?(?P<function>.*?) ?(?:{_FILE})? ?"
     r"(?:\((?P<bare>[^()]*)\+0x[\da-f]+\)|\(<unknown module>\))?(?: \(BuildId: \w+\))?(?: \[module (?P<library>.*)\])?$"
 )
 _HEADING = re.compile(r"(?:ERROR|WARNING): (?P<tool>\w+)Sanitizer: (?P<text>.*)")
-_UNDEFINED = re.compile(
-    r"(?:(?P<file>(?<!\S)[./][^:]*|[^\s:]+):(?P<line>\d+)(?::\d+)?|\S+): runtime error: (?P<text>.*)"
-)
+_UNDEFINED = re.compile(rf"(?:{_FILE}|\+0x[\da-f]+\)|<unknown>): runtime error: (?P<text>.*)")
 _TOOLS = {"Address": "ASan", "Leak": "LSan", "Thread": "TSan", "Memory": "MSan", "UndefinedBehavior": "UBSan"}
 _WORTH_SHOWING = re.compile(r"(READ|WRITE) of size|is located|allocated by|freed by|(rite|ead) of size \d|Location is")
 
-_PLATFORM = (
-    *("libmpi.so", "libmpich", "libopen-pal", "libopen-rte", "libpmix", "libprrte", "libhwloc", "libevent", "/mca_"),
-    *("libucp.so", "libucs.so", "libuct", "libucm", "libucc", "libfabric", "libcuda.so", "libnvidia-"),
+# A suppression matches any part of the path of any library in a stack.
+_MOVERS = ("/libmpi.so", "/libmpich.so", "/libopen-pal.so", "/mca_*.so")  # these copy the user's buffers
+_SERVANTS = (
+    *(
+        "/libopen-rte.so",
+        "/libpmix.so",
+        "/libprrte.so",
+        "/libhwloc.so",
+        "/libevent-2",
+        "/libevent_*-2",
+        "/libfabric.so",
+    ),
+    *(f"/libuc{letter}{rest}" for letter in "cmpst" for rest in (".so", "_*.so")),
+    *("/libcuda.so", "/libnvidia-"),
 )
 _SUPPRESSIONS = {
-    "LSAN_OPTIONS": [f"leak:{library}" for library in _PLATFORM],
+    "LSAN_OPTIONS": [f"leak:{library}" for library in (*_MOVERS, *_SERVANTS)],
     "TSAN_OPTIONS": [
-        f"{kind}:{library}"
-        for kind in ("race", "mutex", "deadlock", "thread", "signal")
-        for library in _PLATFORM
-        if library not in ("libmpi.so", "libmpich", "libopen-pal", "/mca_")  # these copy the user's buffers
+        f"{kind}:{library}" for kind in ("race", "mutex", "deadlock", "thread", "signal") for library in _SERVANTS
     ],
 }
+_OPTIONS = ("ASAN_OPTIONS", "LSAN_OPTIONS", "TSAN_OPTIONS", "UBSAN_OPTIONS")
 _RUNTIME = re.compile(rb"__[atl]san_init|lib[atl]san\.so")
 _SYMBOLS = 64 << 20  # the start of a program, which names what it needs
 
 
 class CompiledIn(ReportReader):
     words = (b"Sanitizer: ", b": runtime error: ")
-    first_line = re.compile(r"(ERROR|WARNING): \w+Sanitizer: |: runtime error: ")
+    first_line = re.compile(r"(ERROR|WARNING): \w+Sanitizer: |[\d)>]: runtime error: ")
     last_line = re.compile(r"SUMMARY: \w+Sanitizer")
 
     def read(self, lines: list[str], job: Job) -> list[Report]:
-        # A script may have replaced our options, and with them our format.
-        if not any(" [module " in line for line in lines) and job["shell"] is None:
-            return []
-        if undefined := _UNDEFINED.search(lines[0]):
-            return [_undefined(undefined, lines)]
-        heading = _HEADING.search(lines[0])
-        if not heading or not _stacks(lines):  # a warning of the tool itself
-            return []
-        if heading["tool"] == "Leak":
-            return _leaks(lines)
-        tool = _TOOLS.get(heading["tool"], f"{heading['tool']}Sanitizer")
-        kind = re.split(r" on | \(|: | in thread| after ", heading["text"])[0]
-        return [Report(tool, kind, _text(heading["text"], lines, job), _stacks(lines)[0])]
+        # A script or a test may have replaced our options, and with them our format.
+        is_ours = any(" [module " in line for line in lines)
+        return [report for report in _reports(lines, job) if is_ours or _names_a_real_file(report, job)]
+
+
+def _names_a_real_file(report: Report, job: Job) -> bool:
+    return any(os.path.isfile(own_path(job, frame.file) or "") for frame in report.host)
+
+
+def _reports(lines: list[str], job: Job) -> list[Report]:
+    if undefined := _UNDEFINED.search(lines[0]):
+        return [_undefined(undefined, lines)]
+    heading = _HEADING.search(lines[0])
+    if not heading or not _stacks(lines):  # a warning of the tool itself
+        return []
+    if heading["tool"] == "Leak":
+        return _leaks(lines)
+    tool = _TOOLS.get(heading["tool"], f"{heading['tool']}Sanitizer")
+    kind = re.split(r" on | \(|: | in thread| after ", heading["text"])[0]
+    return [Report(tool, kind, _text(heading["text"], lines, job), _stacks(lines)[0])]
 
 
 def _undefined(heading: re.Match[str], lines: list[str]) -> Report:
@@ -132,19 +146,30 @@ def variables(env: Mapping[str, str], cwd: str, scratch: str) -> dict[str, str]:
     for name in _SUPPRESSIONS:
         fixed[name] = f"suppressions='{_suppression_file(name, env.get(name, ''), cwd, scratch)}'"
     return {
-        name: ":".join(filter(None, (defaults.get(name), env.get(name), needed, fixed.get(name))))
-        for name in ("ASAN_OPTIONS", "LSAN_OPTIONS", "TSAN_OPTIONS", "UBSAN_OPTIONS")
+        name: ":".join(filter(None, (defaults.get(name), env.get(name), needed, fixed.get(name)))) for name in _OPTIONS
     }
+
+
+def diverted(env: Mapping[str, str], cwd: str, pid: int) -> Iterator[bytes]:
+    """The reports of that process that the user's own `log_path` has taken away from its log."""
+    for path in {_option("log_path", env.get(name, "")) for name in _OPTIONS} - {""}:
+        with suppress(OSError), open(os.path.join(cwd, f"{path}.{pid}"), "rb") as file:
+            yield file.read(1 << 24)
+
+
+def _option(name: str, options: str) -> str:
+    """The last counts."""
+    values = re.findall(rf"\b{name}=(?:(['\"])(.*?)\1|([^\s:,]*))", options)
+    return str(values[-1][1] or values[-1][2]) if values else ""
 
 
 def _suppression_file(name: str, options: str, cwd: str, scratch: str) -> str:
     """A sanitizer reads only one, so it gets the user's together with ours."""
     content = b""
-    for _, quoted, bare in re.findall(r"suppressions=(?:(['\"])(.*?)\1|([^\s:,]*))", options)[-1:]:
-        theirs = os.path.join(cwd, quoted or bare)
-        if not os.path.isfile(theirs):  # the sanitizer looks further, or says that it is missing
-            return str(quoted or bare)
-        with open(theirs, "rb") as file:
+    if theirs := _option("suppressions", options):
+        if not os.path.isfile(os.path.join(cwd, theirs)):  # the sanitizer looks further, or says that it is missing
+            return theirs
+        with open(os.path.join(cwd, theirs), "rb") as file:
             content = file.read()
     path = f"{scratch}/{name[:4].lower()}.supp"
     with open(path, "wb") as file:

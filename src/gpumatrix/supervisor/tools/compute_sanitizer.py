@@ -51,7 +51,8 @@ class ComputeSanitizer(Sanitizer):
     def __init__(self, name: str, slowdown: float) -> None:
         self.name, self.slowdown = name, slowdown
 
-    def command(self, path: str, job: Job) -> list[str]:
+    def command(self, path: str, job: Job, output: str) -> list[str]:
+        """It prints from its own process, whose stdout is that output."""
         options = {
             "tool": self.name,
             "target-processes": "all",

@@ -9,7 +9,7 @@ from . import cuda_errors
 from .base import Frame, Report, ReportReader
 
 _LINE = re.compile(
-    r"(?P<file>(?:(?<!\S)/[^:]+|[^\s:]+)):(?P<line>\d+): (?P<function>.+?): "
+    r"(?<!\S)(?P<file>/[^:]+|[^\s:]+):(?P<line>\d+): (?P<function>.+?): "
     r"block: \[[\d,]+\], thread: \[[\d,]+\] Assertion `.*"
 )
 

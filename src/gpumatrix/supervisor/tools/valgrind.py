@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from itertools import takewhile
 from types import MappingProxyType
 
 from ..own_code import own_path
@@ -25,7 +26,7 @@ _KINDS = {
 }
 _RUNTIME_LIBRARY = re.compile(r"(libc|libm|libdl|libpthread|libstdc\+\+|lib\w+san|vgpreload_\w+|ld|ld-linux[\w-]*)[.-]")
 _PLATFORM_LIBRARY = re.compile(
-    r"(lib(mpi\w*|open-pal|open-rte|prrte|pmix|hwloc|event\w*|uc[cmpst]\w*|fabric|psm\w*|ibverbs|rdmacm|nl|numa"
+    r"(lib(mpi(ch)?|open-pal|open-rte|prrte|pmix|hwloc|event(_\w+)?|uc[cmpst](_\w+)?|fabric|psm2|ibverbs|rdmacm|nl|numa"
     r"|cuda|cudart|nvidia-\w+|nccl|python3)|(lib)?mca_\w+|pmix_mca_\w+|python3?)([.-]|$)"
 )
 _PLATFORM_FUNCTION = re.compile(
@@ -44,15 +45,17 @@ class Valgrind(Sanitizer):
     helpers = frozenset({"memcheck-amd64-linux", "memcheck-arm64-linux"})  # gdb would show valgrind's own stack
     # Python's own allocator would hide its blocks, and hwloc's x86 part warns that it cannot work here.
     variables = MappingProxyType({"PYTHONMALLOC": "malloc", "HWLOC_COMPONENTS": "-x86"})
-    words = (_BEGIN.encode(), b"valgrind: ")
+    words = (_BEGIN.encode(), b"valgrind: ", b"unhandled instruction")
     first_line = re.compile(rf"==\d+== {_BEGIN}$")
     last_line = re.compile(rf"==\d+== {_END}$")
     refusal = re.compile(
-        r"^(==\d+== )?valgrind: +(?P<why>Unrecognised instruction.*|Fatal error at startup.*|the 'imp.*)"
+        r"(?:valgrind: +|vex \S+ )(?P<why>(unhandled instruction|Fatal error at startup|the 'impossible).*)"
     )
 
-    def command(self, path: str, job: Job) -> list[str]:
+    def command(self, path: str, job: Job, output: str) -> list[str]:
         options = [
+            f"--log-file={output}",
+            "--sigill-diagnostics=yes",
             *("--quiet", f"--error-markers={_BEGIN},{_END}", "--error-limit=no", "--vgdb=no"),
             *("--num-callers=50", "--fullpath-after=", "--keep-debuginfo=yes"),
             *("--leak-check=full", "--show-leak-kinds=definite", "--errors-for-leak-kinds=definite"),
@@ -60,7 +63,7 @@ class Valgrind(Sanitizer):
             "--trace-children=yes",  # the program may be a script
             "--fair-sched=try",  # a thread that polls must not starve the others
         ]
-        if job["kind"] != "pytest":  # a death test's child is meant to go wrong
+        if job["kind"] == "gtest":  # a death test's child is meant to go wrong
             options += [
                 "--child-silent-after-fork=yes",
                 "--trace-children-skip-by-arg=--gtest_internal_run_death_test*",
@@ -99,7 +102,8 @@ def _stacks(lines: list[str]) -> list[list[Frame]]:
 
 def _is_users(kind: str, stacks: list[list[Frame]], job: Job) -> bool:
     first, *of_block = stacks
-    if any(_LOADER.fullmatch(f"{frame.function} {frame.library}") for frame in first[:3]):
+    innermost = takewhile(lambda frame: not own_path(job, frame.file or frame.library), first[:3])
+    if any(_LOADER.fullmatch(f"{frame.function} {frame.library}") for frame in innermost):
         return False
     if not _is_platforms(first, job):
         # Shells and other programs of the system leave their memory to the exit.
