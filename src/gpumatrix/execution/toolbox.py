@@ -22,7 +22,11 @@ for folder in $folders; do
   if [ -f "$path" ] && [ -x "$path" ]; then echo "found: $path"; break; fi
 done
 """
-_REMEDIES = {"function redirection": "install the C library's debug symbols (libc6-dbg) in the environment"}
+_RAN = "gpumatrix-trial"
+_REMEDIES = {
+    "didn't terminate successfully": "check that the environment has the NVIDIA driver (`gpumatrix doctor`)",
+    "function redirection": "install the C library's debug symbols (libc6-dbg) in the environment",
+}
 
 
 class Toolbox:
@@ -54,11 +58,12 @@ class Toolbox:
         sanitizer = SANITIZERS[name]
         path = await self.require(sanitizer.program)
         try:
-            await self.output(sanitizer.trial(path))
+            said = await self.output([*sanitizer.trial(path), "/bin/sh", "-c", f"echo {_RAN}"])
         except StepFailed as error:
-            said = " ".join(error.output.split())
-            remedy = find_remedy(_REMEDIES, error.output) or "install one that works in the environment"
-            raise Unavailable(f"{path} does not work ({said[:300]}); {remedy}") from None
+            said = error.output
+        if not re.search(f"^{_RAN}$", said, re.MULTILINE):
+            remedy = find_remedy(_REMEDIES, said) or "use a version that suits this machine"
+            raise Unavailable(f"{path} cannot run a program here ({' '.join(said.split())[:200]}); {remedy}")
         return Checking(tool=name, program=path, rank=rank)
 
     async def output(self, argv: Sequence[str], cwd: str | None = None) -> str:

@@ -20,6 +20,7 @@ PROMPT = r"\(gdb\) "
 class Terminal:
     def __init__(self, *arguments):
         self.ours, self.theirs = os.openpty()
+        termios.tcsetwinsize(self.theirs, (50, 300))
         self.settings, self.text, self.read_up_to = termios.tcgetattr(self.theirs), "", 0
         self.process = subprocess.Popen(
             [*GPUMATRIX, *map(str, arguments)],

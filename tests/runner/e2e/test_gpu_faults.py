@@ -136,17 +136,15 @@ def test_a_gpu_tool_is_refused_on_the_cpu(gpumatrix, project):
     assert result.code == 3 and "memcheck needs a GPU" in result.stderr, result
 
 
-@pytest.mark.skipif(shutil.which("compute-sanitizer") is not None, reason="this host has its own")
-def test_the_real_tool_is_fetched_and_says_when_it_had_nothing_to_check(gpumatrix, project):
-    folder = project("""suites.s.launches = [
-        { name = "a", command = "/bin/true", gpus = 1 },
-        { name = "b", command = "sh -c 'kill -SEGV $$'", gpus = 1 },
-        { name = "c", command = "true" },
-    ]""")
-    launches = run(gpumatrix, "s", "--sanitize", "memcheck", project=folder).launches("s")
-    assert "memcheck had nothing to check on rank 0, which did not use the GPU" in launches["a"]["notes"]
-    assert (launches["a"]["status"], launches["b"]["cause"]) == ("passed", "crash")
-    assert launches["c"]["notes"] == ["not checked by memcheck, because this launch has no GPU"]
+def test_the_real_tool_is_fetched_and_is_no_green_without_a_driver(gpumatrix, project):
+    if discover().gpus or shutil.which("compute-sanitizer"):
+        pytest.skip("this host has a driver, or the tool")
+    folder = project(
+        'suites.s.launches = [{ name = "a", command = "true", gpus = 1 }, { name = "b", command = "true" }]'
+    )
+    result = run(gpumatrix, "s", "--sanitize", "memcheck", project=folder)
+    assert result.code == 3 and "/bin/compute-sanitizer cannot run a program here" in result.stderr, result
+    assert result.launches("s")["b"]["notes"] == ["not checked by memcheck, because this launch has no GPU"]
 
 
 REAL = tomllib.loads((FIXTURES / "gpu_faults/expected.toml").read_text())

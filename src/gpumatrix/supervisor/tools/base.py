@@ -59,9 +59,9 @@ class Sanitizer(ReportReader):
     def command(self, path: str, job: Job, output: str) -> list[str]:
         """The words before the rank's program. `path` is the tool's. It reports to `output`, whatever is redirected."""
 
+    @abstractmethod
     def trial(self, path: str) -> list[str]:
-        """A quick command that fails where the tool cannot work."""
-        return [path, "--version"]
+        """The words before a trivial program, which does not run where the tool cannot work."""
 
 
 def uncapitalised(text: str) -> str:

@@ -65,6 +65,9 @@ class ComputeSanitizer(Sanitizer):
         }
         return [path, *(f"--{name}={value}" for name, value in options.items())]
 
+    def trial(self, path: str) -> list[str]:
+        return [path, "--require-cuda-init=no"]
+
     def read(self, lines: list[str], job: Job) -> list[Report]:
         own_lines = [line.partition(_PREFIX)[2] for line in lines if _PREFIX in line]
         heading, host = own_lines[0], _host_frames(own_lines)

@@ -71,7 +71,7 @@ class Valgrind(Sanitizer):
         return [path, *options]
 
     def trial(self, path: str) -> list[str]:
-        return [path, "--quiet", "--vgdb=no", f"--error-markers={_BEGIN},{_END}", "true"]
+        return [path, "--quiet", "--vgdb=no", f"--error-markers={_BEGIN},{_END}"]
 
     def read(self, lines: list[str], job: Job) -> list[Report]:
         said = [
