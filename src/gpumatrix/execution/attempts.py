@@ -7,9 +7,8 @@ from itertools import islice
 from pathlib import Path
 from posixpath import join
 
-from gpumatrix.errors import Unavailable, plural
+from gpumatrix.errors import GpumatrixError, Unavailable, plural
 from gpumatrix.execution.context import Activity, Context
-from gpumatrix.execution.gpu_dumps import read_dumps, remove_dumps
 from gpumatrix.execution.steps import supervisor_error
 from gpumatrix.execution.toolbox import Toolbox
 from gpumatrix.execution.workspace import Workspace
@@ -82,13 +81,8 @@ class Attempts:
         folder.mkdir(exist_ok=True)
         history = History(self._launch, self._workspace.launcher)
         try:
-            job = self._job_for(attempt, checking, folder)
-            await self._follow(attempt, job, history, activity)
-            if history.dumps:
-                activity.show("reading what the GPUs were running")
-                await read_dumps(history, self._toolbox, job)
+            await self._follow(attempt, self._job_for(attempt, checking, folder), history, activity)
         finally:
-            remove_dumps(folder)
             (folder / ".part.json").unlink(missing_ok=True)
             self.ledger.add(attempt, history)
             self.wanted_reports |= history.wanted_reports
@@ -136,8 +130,18 @@ class Attempts:
                     running.stop(patience.reason)
                     break
             activity.show("ending the ranks")
+            while not history.wants_debugger:
+                await asyncio.sleep(TICK)
+            running.offer_debugger(await self._gpu_debugger(history))
 
         await self._agent.run(job, on_line, watch)
+
+    async def _gpu_debugger(self, history: History) -> str | None:
+        try:
+            return await self._toolbox.require("cuda-gdb")
+        except GpumatrixError as error:
+            history.notes.append(f"the ranks' kernels are not known: {str(error).splitlines()[0]}")
+            return None
 
     def _progress(self, attempt: Attempt, history: History) -> str:
         if attempt.purpose == "listing":

@@ -37,7 +37,7 @@ class Toolbox:
 
     async def find(self, program: str) -> str | None:
         """Its path in the environment."""
-        found = re.search(r"^found: (.*)$", await self.output(["sh", "-c", _FIND, program]), re.MULTILINE)
+        found = re.search(r"^found: (.*)$", await self._output(["sh", "-c", _FIND, program]), re.MULTILINE)
         return found[1] if found else None
 
     async def require(self, program: str) -> str:
@@ -58,7 +58,7 @@ class Toolbox:
         sanitizer = SANITIZERS[name]
         path = await self.require(sanitizer.program)
         try:
-            said = await self.output([*sanitizer.trial(path), "/bin/sh", "-c", f"echo {_RAN}"])
+            said = await self._output([*sanitizer.trial(path), "/bin/sh", "-c", f"echo {_RAN}"])
         except StepFailed as error:
             said = error.output
         if not re.search(f"^{_RAN}$", said, re.MULTILINE):
@@ -66,13 +66,12 @@ class Toolbox:
             raise Unavailable(f"{path} cannot run a program here ({' '.join(said.split())[:200]}); {remedy}")
         return Checking(tool=name, program=path, rank=rank)
 
-    async def output(self, argv: Sequence[str], cwd: str | None = None) -> str:
+    async def _output(self, argv: Sequence[str]) -> str:
         """Raises StepFailed where the command fails."""
         log = self._folder / f".tool-{os.urandom(8).hex()}"
         job = self._job.copy()
         job["kind"], job["argv"], job["shell"], job["log"], job["timeout"] = STEP, list(argv), None, str(log), 120
         job["launcher"], job["ranks"], job["holds"], job["followed"], job["watch"] = None, 0, [], [], {}
-        job["cwd"] = cwd or job["cwd"]
         try:
             await run_step(self._agent, job, os.path.basename(argv[0]))
             return log.read_text(errors="replace")

@@ -52,6 +52,9 @@ class Running:
     def resize(self, columns: int, rows: int) -> None:
         self._request(f"size {columns} {rows}")
 
+    def offer_debugger(self, path: str | None) -> None:
+        self._request(f"debugger {json.dumps(path)}")
+
     def _request(self, request: str) -> None:
         with suppress(OSError, ValueError):  # the channel is closed
             self.channel.send(f"{self.number} {request}\n".encode())

@@ -2,6 +2,7 @@
 
 In:  `ID JOB` starts a job, `ID stop REASON` ends it early. Closing stdin ends them all, and then the agent.
      `ID type HEX` and `ID size COLUMNS ROWS` are for the terminal of a job that has a prompt.
+     `ID debugger PATH` answers a job that wants one; PATH is JSON, and null where there is none.
 Out: `ID EVENT`, `ID closed` after a job's last event, and `0 alive` when there is nothing else to say.
 """
 

@@ -15,6 +15,7 @@ StopReason = Literal[
     "cancelled",  # the run is ending
 ]
 WITH_STACKS: tuple[StopReason, ...] = ("timeout", "test-timeout", "deadlock", "stranded")
+WITH_KERNELS: tuple[StopReason, ...] = ("timeout", "test-timeout")
 
 TestOutcome = Literal["passed", "failed", "skipped"]
 Place = Tuple[str, Optional[str], Optional[int]]  # a function, its file and a line
@@ -166,14 +167,20 @@ class ToolRefused(_Event):
     why: str
 
 
-class Dumped(_Event):
-    """What a process was running on its GPU lies in this file, in the job's folder."""
+class DebuggerWanted(_Event):
+    """The supervisor waits for the path of cuda-gdb, which may have to be fetched."""
 
-    event: Literal["dumped"]
+    event: Literal["debugger-wanted"]
+
+
+class Kernels(_Event):
+    """What a process of a hang was running on its GPU."""
+
+    event: Literal["kernels"]
     rank: int | None
     inner_rank: int | None  # in a job that the program started by itself
-    pid: int
-    file: str
+    running: list[Place]
+    file: str  # with all that the debugger has said
 
 
 class Output(_Event):
@@ -369,7 +376,7 @@ TestEvent = Union[
 ]
 RankEvent = Union[TestEvent, Linked, ReportWanted, Note]  # all that a listener may tell
 ReportEvent = Union[CaseReported, ReportRead]
-ToolEvent = Union[Finding, Flooded, ToolRefused, Dumped]
+ToolEvent = Union[Finding, Flooded, ToolRefused, DebuggerWanted, Kernels]
 # These count after a stop too.
 Exhibit = Union[Stack, Trace, Excerpt, LogClosed, Note, Error, Linked, ReportWanted, ToolEvent]
 Echo = Union[Output, Screen]  # for people alone

@@ -34,7 +34,7 @@ _PY_SPY = re.compile(r"^    (\S+) \((.*):(\d+)\)$", re.MULTILINE)
 
 def take(ranks: dict[int, int | None], scratch: str, folder: str, env: dict[str, str]) -> Iterator[Stack | Note | None]:
     """For processes that are about to be ended: they stay stopped. `ranks` is by pid."""
-    programs = _programs(ranks)
+    programs = programs_of(ranks)
     listening = [pid for pid in programs if os.path.exists(f"{scratch}/python-{pid}") and _catches(pid, PYTHON_SIGNAL)]
     spinning = [pid for pid in ranks if processes.program(pid) not in _HELPERS]  # they would starve the debuggers
     processes.send(set(spinning) - set(listening), signal.SIGSTOP)
@@ -42,11 +42,11 @@ def take(ranks: dict[int, int | None], scratch: str, folder: str, env: dict[str,
     processes.send(listening, signal.SIGSTOP)
     spied = _py_spy_commands({pid: programs[pid] for pid in programs if pid not in listening}, f"{scratch}/python", env)
     debugged = _gdb_commands(list(programs), scratch, env)
-    yield from _run_all({**debugged, **spied}, env)
-    threads = gdb.threads("".join(map(_read, debugged)))
+    yield from run_all({**debugged, **spied}, env)
+    threads = gdb.threads("".join(map(read_output, debugged)))
     stacks = []
     for pid, program in programs.items():
-        python = _read(f"{scratch}/python-{pid}")
+        python = read_output(f"{scratch}/python-{pid}")
         stack = _stack(pid, ranks, threads, python)
         stacks.append(stack)
         if stack["native"] or python:
@@ -61,18 +61,18 @@ def take(ranks: dict[int, int | None], scratch: str, folder: str, env: dict[str,
 
 def glance(ranks: dict[int, int | None], scratch: str, env: dict[str, str]) -> Iterator[Stack | None]:
     """For processes that go on: they get no signal, and gdb stops them only where no call of theirs fails for it."""
-    programs = _programs(ranks)
+    programs = programs_of(ranks)
     spied = _py_spy_commands(programs, f"{scratch}/spied", env)
     others = [pid for pid in programs if f"{scratch}/spied-{pid}" not in spied]
     sturdy = [pid for pid in others if is_sturdy(pid, gdb.find(env) or "")]
     debugged = _gdb_commands(sturdy, scratch, env)
-    yield from _run_all({**debugged, **spied}, env)
-    threads = gdb.threads("".join(map(_read, debugged)))
+    yield from run_all({**debugged, **spied}, env)
+    threads = gdb.threads("".join(map(read_output, debugged)))
     for pid in programs:
-        yield _stack(pid, ranks, threads, _read(f"{scratch}/spied-{pid}"))
+        yield _stack(pid, ranks, threads, read_output(f"{scratch}/spied-{pid}"))
 
 
-def _programs(pids: Iterable[int]) -> dict[int, str]:
+def programs_of(pids: Iterable[int]) -> dict[int, str]:
     """The processes whose stacks are worth taking, with their programs' names."""
     programs: dict[int, str] = {}
     for pid in pids:
@@ -88,7 +88,7 @@ def _have_python_dump(pids: list[int], scratch: str) -> Iterator[None]:
     before: list[str] = []
     for _ in range(100):
         yield None
-        dumps = [_read(f"{scratch}/python-{pid}") for pid in pids]
+        dumps = [read_output(f"{scratch}/python-{pid}") for pid in pids]
         if dumps == before and all(_DUMP_END.search(dump[-100:]) for dump in dumps):
             return
         before = dumps
@@ -162,13 +162,13 @@ def _catches(pid: int, number: int) -> bool:
     return not mask or bool(int(mask[1], 16) >> (number - 1) & 1)
 
 
-def _read(path: str) -> str:
+def read_output(path: str) -> str:
     with suppress(OSError), open(path, encoding="utf-8", errors="backslashreplace") as file:
         return file.read(1 << 25)
     return ""
 
 
-def _run_all(commands: dict[str, list[str]], env: dict[str, str]) -> Iterator[None]:
+def run_all(commands: dict[str, list[str]], env: dict[str, str]) -> Iterator[None]:
     waiting, deadline = list(commands.items()), time.monotonic() + SECONDS
     running: list[subprocess.Popen[bytes]] = []
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import json
 import os
 import resource
 import shutil
@@ -12,10 +13,25 @@ import time
 from contextlib import ExitStack, closing, suppress
 from fnmatch import fnmatchcase
 from itertools import chain
-from typing import get_args
+from typing import Iterator, get_args
 
-from . import exhibits, gdb, gpu_dumps, libraries, processes, scratch, stacks, wrapping
-from .events import WITH_STACKS, Error, LauncherEnded, Linked, Note, Progress, Seen, Sign, Started, Stopping, StopReason
+from . import exhibits, gdb, kernels, libraries, processes, scratch, stacks, wrapping
+from .events import (
+    WITH_KERNELS,
+    WITH_STACKS,
+    DebuggerWanted,
+    Error,
+    Event,
+    LauncherEnded,
+    Linked,
+    Note,
+    Progress,
+    Seen,
+    Sign,
+    Started,
+    Stopping,
+    StopReason,
+)
 from .findings import Findings
 from .following import Following
 from .launchers import HELPERS, LAUNCHERS
@@ -30,6 +46,7 @@ from .tools import compiled
 
 FILES_FOR_EACH_RANK, OTHER_FILES = 16, 256  # that we, or the launcher, may keep open
 DEBUGGER_SECONDS = 20  # that it may outlast the launcher
+FETCHING_SECONDS = 300
 _STOP_REASONS: dict[bytes, StopReason] = {reason.encode(): reason for reason in get_args(StopReason)}
 
 
@@ -64,6 +81,7 @@ class Supervisor:
         self.launcher: subprocess.Popen[bytes] | None = None  # or the program itself, where it is started directly
         self._shown = ""  # of a step's output
         self._next_look = 0.0
+        self._debuggers: list[str | None] = []  # the answer to our wish for one, once it has come
         self._is_short_of_files = False
         self.scratch = scratch_folder(cleanup, *scratch.PARENTS)
         self.env = self._environment(scratch_folder(cleanup, "/dev/shm", self.scratch))
@@ -111,9 +129,6 @@ class Supervisor:
         for rank, findings in self.findings.items():
             pid = None if rank is None else self.ranks.pids.get(rank)
             findings.close(compiled.diverted(self.env, self.job["cwd"], pid) if pid else ())
-        if self.job["on_gpu"] and not self.stop_reason:
-            for finding in gpu_dumps.unasked({pid: rank for rank, pid in self.ranks.pids.items()}, self.scratch):
-                self.emit.send(finding)
 
     def _take_control(self) -> None:
         processes.adopt_orphans()
@@ -135,6 +150,8 @@ class Supervisor:
         verb, _, rest = line.partition(b" ")
         if verb == b"stop":
             self._ask_to_stop(rest)
+        elif verb == b"debugger":
+            self._debuggers.append(json.loads(rest))
         elif verb == b"type" and self.ranks.prompt:
             self.ranks.prompt.type(bytes.fromhex(rest.decode()))
         elif verb == b"size" and self.ranks.prompt:
@@ -270,10 +287,9 @@ class Supervisor:
         self.emit.send(Stopping(event="stopping", reason=reason))
         if self.is_step or reason not in WITH_STACKS or self.job["lists"] or self.job["debugged"] is not None:
             return
-        pids, folder = self.ranks.processes(), self.job["log"]
-        # In this order, because a dump ends the kernel, and with it the call in which the host waits for that.
-        on_host, on_gpu = stacks.take(pids, self.scratch, folder, self.env), gpu_dumps.take(pids, self.scratch, folder)
-        for event in chain(on_host, on_gpu):
+        pids = self.ranks.processes()
+        on_host = stacks.take(pids, self.scratch, self.job["log"], self.env)
+        for event in chain(on_host, self._kernels(pids) if reason in WITH_KERNELS else ()):
             if self.stop_reason == "cancelled":
                 return
             if event:
@@ -284,6 +300,17 @@ class Supervisor:
         self.shared_memory.notice()
         # They have told us all they can. Stopped ranks would only keep the launcher waiting.
         processes.send(processes.descendants(os.getpid()), signal.SIGKILL)
+
+    def _kernels(self, pids: dict[int, int | None]) -> Iterator[Event | None]:
+        """A sanitizer has taken the debugger's place on the GPU."""
+        if not self.job["on_gpu"] or self.job["checking"] or not (users := kernels.on_gpu(pids)):
+            return
+        yield DebuggerWanted(event="debugger-wanted")
+        deadline = time.monotonic() + FETCHING_SECONDS
+        while not self._debuggers and time.monotonic() < deadline:
+            yield None
+        if self._debuggers and self._debuggers[0]:
+            yield from kernels.take(users, self._debuggers[0], self.job, self.env)
 
     def _wait(self, seconds: float) -> None:
         self.emit.flush()

@@ -48,7 +48,7 @@ _TRACE_LINES = re.compile(
     re.MULTILINE,
 )
 _LIBC = re.compile(r"/lib(c|pthread)[.-]")
-_TOOL_LINES = re.compile(r"(?<!=)={9} (?!.{0,300} =+$).*\n?|==\d+== .*\n?|Starting GPU coredump.*\n", re.MULTILINE)
+_TOOL_LINES = re.compile(r"(?<!=)={9} (?!.{0,300} =+$).*\n?|==\d+== .*\n?|^frame #\d+: .*\n", re.MULTILINE)
 
 
 class _Site(NamedTuple):

@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from typing import Any, Mapping
 
-from . import gdb, gpu_dumps, libraries, shell, stacks
+from . import gdb, libraries, shell, stacks
 from .launchers import LAUNCHERS
 from .listeners import LISTENERS, Listener
 from .prompt import WITHOUT_WATCHDOGS
@@ -47,8 +47,6 @@ def shared_variables(job: Job, env: dict[str, str], scratch: str) -> dict[str, s
         variables.update(_unless_set(LAUNCHERS[job["launcher"]].for_sanitizers, env))
     if job["prompt"]:
         variables.update(WITHOUT_WATCHDOGS)
-    elif job["on_gpu"] and not job["checking"] and job["debugged"] is None:
-        variables.update(gpu_dumps.variables(env, scratch))
     return variables
 
 

@@ -10,7 +10,6 @@ from gpumatrix.matrix import Launch
 from gpumatrix.results import Failure
 from gpumatrix.supervisor import events, launchers
 from gpumatrix.supervisor.events import Event, Sign, StopReason, Tally
-from gpumatrix.supervisor.gpu_dumps import Kernel
 from gpumatrix.supervisor.launchers import Launcher
 from gpumatrix.verdict.gpu_errors import fatal_error_in
 from gpumatrix.verdict.rank import DONE, Rank
@@ -33,12 +32,6 @@ class Sighting(NamedTuple):
     rank: int | None  # None: it is in the launcher's log
     order: int
     test: str | None  # the one that most ranks were in
-
-
-class KernelSighting(NamedTuple):
-    rank: int | None  # by which people know its process
-    kernel: Kernel
-    file: str  # with all that the debugger has said
 
 
 class Patience(NamedTuple):
@@ -67,8 +60,8 @@ class History:
         self.findings: list[events.Finding] = []
         self.floods: list[events.Flooded] = []
         self.refusal: events.ToolRefused | None = None
-        self.dumps: list[events.Dumped] = []
-        self.kernels: list[KernelSighting] = []  # from those dumps, once they have been read
+        self.wants_debugger = False
+        self.kernels: list[events.Kernels] = []
         self.whereabouts: list[events.Whereabouts] = []
         self.logs: dict[int | None, events.LogClosed] = {}  # by rank; None is the launcher's
         self.notes: list[str] = []
@@ -113,7 +106,7 @@ class History:
                 self._take_report(event)
             case "stack" | "trace" | "excerpt" | "log" | "note" | "error" | "linked" | "report-wanted":
                 self._keep(event)
-            case "finding" | "flooded" | "tool-refused" | "dumped" | "output" | "screen":
+            case "finding" | "flooded" | "tool-refused" | "debugger-wanted" | "kernels" | "output" | "screen":
                 self._take_from_tool(event)
             case "stopping":
                 self.stopped = event
@@ -146,8 +139,10 @@ class History:
                 self.floods.append(event)
             case "tool-refused":
                 self.refusal = self.refusal or event
-            case "dumped":
-                self.dumps.append(event)
+            case "debugger-wanted":
+                self.wants_debugger = True
+            case "kernels":
+                self.kernels.append(event)
             case "output" | "screen":
                 self._echoes.append(event)
 

@@ -42,8 +42,7 @@ def gpu_error_of(history: History, failure: Failure) -> str | None:
         log = history.logs.get(number)
         output = log["tail"] if log else None
     kind = fatal_error_in(f"{failure.message}\n{output or ''}", history.framework)
-    asserted = any(each["test"] == failure.test for each in _device_asserts(history, failure))
-    return kind or (cuda_errors.DEVICE_ASSERT if asserted else None)
+    return kind or next((each["kind"] for each in _told(history, failure) if each["test"] == failure.test), None)
 
 
 def finding_of(found: events.Finding) -> Finding:
@@ -74,13 +73,25 @@ def _as_gpu_fault(history: History, failure: Failure) -> Failure:
     kind = gpu_error_of(history, failure)
     if kind is None:
         return failure
-    if kind == cuda_errors.DEVICE_ASSERT and (asserts := _device_asserts(history, failure)):
+    failure = _without_watchdog(history, failure)
+    asserts = [each for each in _told(history, failure) if each["kernel"]]
+    if kind == cuda_errors.DEVICE_ASSERT and asserts:
         found = next((each for each in asserts if each["test"] == failure.test), asserts[-1])
         return replace(located(failure, found), message=f"{failure.message}\n{found['text']}")
     return replace(failure, finding=Finding(cuda_errors.TOOL, kind, on_gpu=True))
 
 
-def _device_asserts(history: History, failure: Failure) -> list[events.Finding]:
+def _without_watchdog(history: History, failure: Failure) -> Failure:
+    """torch's watchdog aborts the process if it meets the error before the test does, which is a race."""
+    has_failed = (_number(history, failure), failure.test) in history.problems
+    for found in _told(history, failure) if failure.cause == "crash" and failure.test and not has_failed else ():
+        if "watchdog thread terminated" in found["text"]:
+            return replace(failure, cause="assertion", message=found["text"], exit_status=None)
+    return failure
+
+
+def _told(history: History, failure: Failure) -> list[events.Finding]:
+    """What CUDA has said on its rank."""
     number = _number(history, failure)
     return [each for each in history.findings if each["tool"] == cuda_errors.TOOL and each["rank"] == number]
 

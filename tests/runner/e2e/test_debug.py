@@ -119,7 +119,7 @@ def test_repro_opens_the_failed_test_on_its_rank(gpumatrix, terminal):
 
 def test_commands_may_come_from_a_pipe(gpumatrix, project, tmp_path):
     folder = project('suites.s.launches = [{ name = "a", command = "/bin/sh -c \'exit 5\'" }]')
-    (tmp_path / "commands").write_text("continue\n")
+    (tmp_path / "commands").write_text("run")
     with (tmp_path / "commands").open() as commands:
         result = gpumatrix("-C", folder, "debug", "s", "--runtime", "host", "--toolchain", "pinned", stdin=commands)
     assert result.code == 0 and "exited with code 05" in result.stdout, result

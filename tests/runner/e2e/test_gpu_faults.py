@@ -19,7 +19,7 @@ def run(gpumatrix, *arguments, project=FIXTURES / "made_up_cuda", **settings):
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    sessions = ("illegal", "several", "late", "torch", "spin", "nccl", "swallowed")
+    sessions = ("illegal", "several", "late", "torch", "spin", "nccl", "watchdog")
     return run(Gpumatrix(tmp_path_factory.mktemp("plain")), *sessions)
 
 
@@ -80,12 +80,11 @@ def test_torchs_wording_spares_the_later_tests_too(plain):
     assert "the test failed under memcheck too" in explanation(plain, "torch")
 
 
-def test_a_hang_names_its_kernel_and_leaves_no_dump(plain):
+def test_a_hang_names_its_kernel(plain):
     text = explanation(plain, "spin")
     assert "\n  hang in kernel waitForPeerFlag (faults.cu:35)\n" in text, plain
     assert "\n  rank 1 in kernel waitForPeerFlag (faults.cu:35)\n" in text and "rank 0 in kernel" not in text
     assert outcomes(plain, "spin")["test_healthy"] == "passed"
-    assert not list(plain.out.rglob(".gpu-dump*"))
 
 
 def test_mismatched_collectives_are_said_plainly(plain):
@@ -93,13 +92,11 @@ def test_mismatched_collectives_are_said_plainly(plain):
     assert "rank 0 in AllReduce, rank 1 in Broadcast" in text and "ncclDevKernel_Broadcast_RING_LL" in text
 
 
-def test_an_exception_that_the_driver_has_swallowed_is_red(plain):
-    launch = plain.launches("swallowed")["a"]
-    assert (launch["status"], launch["rank"], launch["failures"][0]["finding"]["kind"]) == (
-        "failed",
-        1,
-        "GPU exception",
+def test_the_cause_is_the_same_when_torchs_watchdog_meets_the_fault_first(plain):
+    assert explanation(plain, "watchdog").startswith(
+        "assertion on rank 1 in test_driver.py::test_meets_the_watchdog\n  launch failure in a kernel, rank 1\n"
     )
+    assert outcomes(plain, "watchdog") == {"test_meets_the_watchdog": "failed", "test_healthy": "passed"}
 
 
 def test_without_a_diagnosis_or_resuming_it_says_what_is_missing(gpumatrix):

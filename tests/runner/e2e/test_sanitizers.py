@@ -15,7 +15,7 @@ def findings(launch):
         (
             each.get("test"),
             each["rank"],
-            *(each["finding"][key] for key in ("tool", "kind", "function", "file", "line")),
+            *(each["finding"].get(key) for key in ("tool", "kind", "function", "file", "line")),
         )
         for each in launch.get("failures", [])
     ]
@@ -57,6 +57,11 @@ COMPILED = {
     "ubsan-pytest": [
         ("test_offsets.py::test_overflows", 1, "UBSan", "signed-integer-overflow", "add_offset", "offsets.cpp", 1)
     ],
+    "ubsan-captured": [
+        ("test_offsets.py::test_overflows", 1, "UBSan", "signed-integer-overflow", "add_offset", "offsets.cpp", 1)
+    ],
+    "ubsan-to-file": [("Arithmetic.Overflows", *OVERFLOW)],
+    "ubsan-own-options": [(None, 1, "UBSan", "undefined behaviour", None, "memory.cpp", 26)],
     "tsan": [("Threads.Race", 1, "TSan", "data race", "countUp", "memory.cpp", 30)],
 }
 
@@ -90,6 +95,13 @@ def test_a_waiver_excuses_a_finding(gpumatrix, tmp_path):
     assert tests == {"ubsan": "Widths/Shift.ByBits/1"}, result
 
 
+def test_a_waived_finding_excuses_no_other_exit_status(gpumatrix, tmp_path):
+    (tmp_path / "w.toml").write_text('waivers = [{ action = "xfail", test = "Arithmetic.*", reason = "known" }]')
+    options = ("--only", "ubsan-silent", "--waivers", tmp_path / "w.toml", "--env", "STATUS=1", "--runtime", "host")
+    result = gpumatrix("-C", PROJECT, "run", "compiled", *options)
+    assert result.code == 1 and "exited with status 7" in result.stdout, result
+
+
 def test_the_users_own_suppressions_stay(gpumatrix, tmp_path):
     (tmp_path / "my leaks").write_text("leak:keepBlock")
     option = f"LSAN_OPTIONS=suppressions='{tmp_path}/my leaks'"
@@ -111,6 +123,12 @@ def test_valgrind(gpumatrix, runtime):
     assert (launches["healthy"]["status"], launches["healthy"]["notes"]) == ("passed", ["checked by valgrind"])
     assert "--sanitize valgrind" in launches["heap"]["rerun"]
     assert result.record("plain")["settings"]["sanitize"] == "valgrind"
+
+
+def test_no_redirection_hides_what_valgrind_finds(gpumatrix):
+    result = gpumatrix("-C", PROJECT, "run", "redirected", "--runtime", "host")
+    found = (None, 1, "valgrind", "invalid read", "readSlot", "memory.cpp", 24)
+    assert findings(result.launches("redirected")["a"]) == [found], result
 
 
 @pytest.mark.slow

@@ -74,3 +74,12 @@ def test_follow_shows_one_ranks_lines_as_they_come_without_secrets(gpumatrix, pr
     (tmp_path / "go").touch()
     result = started.finish()
     assert result.code == 0 and "from 0" not in result.stdout, result
+
+
+def test_a_secret_in_the_wrapper_reaches_no_record(gpumatrix, project):
+    folder = project('suites.s.launches = [{ name = "a", command = "printenv API_TOKEN NOTHING" }]')
+    result = gpumatrix("-C", folder, "run", "s", "--wrapper", "env API_TOKEN=hunter2hunter2", "--runtime", "host")
+    files = [path for path in result.out.rglob("*") if path.is_file()]
+    assert result.code == 1 and not any(b"hunter2" in path.read_bytes() for path in files), result
+    again = gpumatrix("-C", folder, "repro", result.out, "--here", "--yes")
+    assert again.code == 2 and "give yours with --wrapper" in again.stderr, again

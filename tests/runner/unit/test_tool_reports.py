@@ -5,7 +5,7 @@ from harness import FIXTURES
 
 from gpumatrix.execution.jobs import plain_job
 from gpumatrix.frameworks import FRAMEWORKS
-from gpumatrix.supervisor import gpu_dumps, shell
+from gpumatrix.supervisor import kernels, shell
 from gpumatrix.supervisor.findings import Findings
 from gpumatrix.supervisor.listeners import LISTENERS
 from gpumatrix.supervisor.tools import SANITIZERS
@@ -102,15 +102,15 @@ def test_a_rank_that_gave_the_tool_nothing_to_check_is_noted():
 
 
 @pytest.mark.parametrize(
-    ("name", "kernels"),
+    ("name", "running"),
     [
-        ("dump-spin", [("waitForPeerFlag()", "/src/faults.cu", 35)]),
-        ("dump-allreduce", [("ncclDevKernel_AllReduce_Sum_f32_RING_LL()", None, None)]),
-        ("dump-idle", []),
+        ("attach-spin", [("waitForPeerFlag()", "/src/faults.cu", 35)]),
+        ("attach-allreduce", [("ncclDevKernel_AllReduce_Sum_f32_RING_LL()", None, None)]),
+        ("attach-idle", []),
     ],
 )
-def test_the_kernels_of_a_dump(name, kernels):
-    assert gpu_dumps.kernels(recorded(name), JOB) == kernels
+def test_the_kernels_of_a_hung_rank(name, running):
+    assert kernels.kernels_in(recorded(name), JOB) == running
 
 
 def equality(left, right):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from .base import Report, ReportReader, Sanitizer
 from .compiled import CompiledIn
 from .compute_sanitizer import ComputeSanitizer
-from .device_asserts import DeviceAsserts
+from .cuda_messages import DeviceAsserts, UncaughtErrors
 from .valgrind import Valgrind
 
 __all__ = ["ALWAYS_READ", "FOR_GPU_FAULTS", "SANITIZERS", "Report", "ReportReader", "Sanitizer"]
@@ -19,4 +19,4 @@ _ALL = (
 )
 SANITIZERS: dict[str, Sanitizer] = {each.name: each for each in _ALL}  # the values of `sanitize`
 FOR_GPU_FAULTS = "memcheck"  # the one that diagnoses them
-ALWAYS_READ: tuple[ReportReader, ...] = (CompiledIn(), DeviceAsserts())
+ALWAYS_READ: tuple[ReportReader, ...] = (CompiledIn(), DeviceAsserts(), UncaughtErrors())

@@ -1,4 +1,4 @@
-"""The line that CUDA prints when an `assert` in a kernel fails."""
+"""Lines of a log that tell of a fault in a kernel. A test may provoke one, so they only explain a failure."""
 
 from __future__ import annotations
 
@@ -25,5 +25,16 @@ class DeviceAsserts(ReportReader):
         # It names the function that holds the line. In torch that is mostly a lambda, whose name says nothing.
         function = "" if re.search(r"operator ?\(\)|lambda", found["function"]) else found["function"]
         frame = Frame(function.partition(" [with ")[0], found["file"], int(found["line"]))
-        # A test may provoke it on purpose.
         return [Report(cuda_errors.TOOL, cuda_errors.DEVICE_ASSERT, found[0], device=[frame], is_failure=False)]
+
+
+class UncaughtErrors(ReportReader):
+    """The last words of a process, before a stack that is too long for the end of a log to show them."""
+
+    words = (b"what():",)
+    first_line = last_line = re.compile(r"^ *what\(\): .*CUDA")
+
+    def read(self, lines: list[str], job: Job) -> list[Report]:
+        text = lines[0].partition("what():")[2].strip()
+        kinds = [error.kind for error in cuda_errors.BY_NUMBER.values() if error.text in text]
+        return [Report(cuda_errors.TOOL, kind, text, is_failure=False) for kind in kinds[:1]]
