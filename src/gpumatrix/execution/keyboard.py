@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 import signal
 import termios
 import threading
@@ -28,7 +27,8 @@ def passed_to(running: Running) -> Iterator[None]:
             loop.call_soon_threadsafe(running.type, b"quit\n" if last.endswith(b"\n") else b"\nquit\n")
 
     def resize() -> None:
-        running.resize(*shutil.get_terminal_size())
+        with suppress(OSError):  # there is no terminal
+            running.resize(*os.get_terminal_size(1))
 
     resize()
     loop.add_signal_handler(signal.SIGWINCH, resize)

@@ -69,7 +69,7 @@ def test_one_rank_stops_at_a_breakpoint_while_no_timeout_runs(terminal, runtime)
     screen.expect("rank 1 of 2 waits in the debugger")
     screen.type("break readSlot")
     screen.type("continue")
-    screen.expect(r"readSlot \(.*\) at \S*memory.cpp:24")
+    screen.expect(r"readSlot \(.*\)\s+at \S*memory.cpp:24")
     time.sleep(2)  # past both timeouts
     screen.type("print index")
     screen.expect(r"\$1 = 4")  # rank 0 has 3
