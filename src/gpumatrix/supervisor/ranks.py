@@ -34,8 +34,8 @@ class Ranks:
         self.any_ended_badly = self.any_killed = False
         self.endings: list[RankTakenDown | RankEnded | LauncherEnded] = []  # not yet announced
 
-    def wrap(self, env: dict[str, str], output: Callable[[int], Reader]) -> list[str]:
-        """The command for the launcher, which starts the job's program with each rank's own settings."""
+    def wrap(self, argv: list[str], env: dict[str, str], output: Callable[[int], Reader]) -> list[str]:
+        """The command for the launcher, which starts `argv` with each rank's own settings."""
         self.reporting.begin()
         self.loop.listen_at(f"{self.scratch}/control", self._control)
         launcher = LAUNCHERS[self.job["launcher"]] if self.job["launcher"] and self.job["ranks"] else None
@@ -47,7 +47,7 @@ class Ranks:
             prompt = self.prompt if rank == self.job["debugged"] else None
             terminal = prompt.path if prompt else self._terminal(rank, output(rank))
             # The arguments of become_rank in rank.py.
-            start = wrapping.start(self.job, rank, env, self.scratch, terminal)
+            start = wrapping.start(self.job, argv, rank, env, self.scratch, terminal)
             start["argv"] += arguments
             start["env"].update({**shared, **variables, **self._distributed(rank, port)})
             start.update(output=terminal, supervisor=os.getpid())

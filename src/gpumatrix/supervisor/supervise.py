@@ -185,8 +185,9 @@ class Supervisor:
         return {**launcher.settings(job, shared_memory), **env}
 
     def _start(self) -> None:
-        job = self.job
-        argv = wrapping.program(job, self.env) if self.is_step else self.ranks.wrap(self.env, self._output)
+        job, argv = self.job, wrapping.program(self.job, self.env)
+        if not self.is_step:
+            argv = self.ranks.wrap(argv, self.env, self._output)
         if job["launcher"] and job["ranks"]:
             argv = LAUNCHERS[job["launcher"]].command(job, argv)
         self.emit.send(Started(event="started", ranks=self.ranks.count))

@@ -27,16 +27,20 @@ def sanitizer_of(job: Job, rank: int | None) -> Sanitizer | None:
     return SANITIZERS[checking["tool"]]
 
 
-def program(job: Job, env: dict[str, str], before: list[str] | None = None) -> list[str]:
-    """In a shell command that is one program, the words `before` go inside, so that they wrap that and not bash."""
-    before = before or []
+def program(job: Job, env: dict[str, str]) -> list[str]:
     if (command := job["shell"]) is None:
         name, *arguments = job["argv"]
         no_python3 = name == "python3" and not shutil.which(name, path=env["PATH"])
-        return [*before, sys.executable if no_python3 else name, *arguments]
-    if before and (assignments := shell.before_its_program(command)) is not None:
-        return [_BASH or "/bin/sh", "-c", f'{assignments}exec "$@" {command[len(assignments) :]}', "sh", *before]
-    return [*before, _BASH, "-c", shell.for_bash(command)] if _BASH else [*before, "/bin/sh", "-c", command]
+        return [sys.executable if no_python3 else name, *arguments]
+    return [_BASH, "-c", shell.for_bash(command)] if _BASH else ["/bin/sh", "-c", command]
+
+
+def _wrapped(job: Job, argv: list[str], words: list[str]) -> list[str]:
+    """In a shell command that is one program, the words go inside, so that they wrap that and not the shell."""
+    command = job["shell"]
+    if not words or command is None or (assignments := shell.before_its_program(command)) is None:
+        return [*words, *argv]
+    return [argv[0], "-c", f'{assignments}exec "$@" {command[len(assignments) :]}', "sh", *words]
 
 
 def shared_variables(job: Job, env: dict[str, str], scratch: str) -> dict[str, str]:
@@ -64,40 +68,40 @@ def _replaces_malloc(job: Job, env: dict[str, str]) -> bool:
     return compiled.replaces_malloc(libraries.programs_of(job), env)
 
 
-def start(job: Job, rank: int, env: dict[str, str], scratch: str, output: str) -> dict[str, Any]:
+def start(job: Job, argv: list[str], rank: int, env: dict[str, str], scratch: str, output: str) -> dict[str, Any]:
     """`argv`, `env` and what else rank.py must know to start that rank. `output` is the path of its terminal."""
     if rank == job["debugged"]:
-        return _debugged(job, env, LISTENERS.get(job["kind"]))
+        return _debugged(job, argv, env, LISTENERS.get(job["kind"]))
     wrapper = job["wrappers"][rank] if job["wrappers"] else []
     sanitizer = sanitizer_of(job, rank)
     if not sanitizer or not job["checking"]:
-        return {"argv": program(job, env, wrapper), "env": {}, "stays": job["prompt"] is not None}
+        return {"argv": _wrapped(job, argv, wrapper), "env": {}, "stays": job["prompt"] is not None}
     started: dict[str, Any] = {"env": _unless_set(sanitizer.variables, env)}
     before = [*wrapper, *sanitizer.command(job["checking"]["program"], job, output)]
     if sanitizer.hides_status:
         started["status_file"] = f"{scratch}/status-{rank}"
         before += ["/bin/sh", "-c", _KEEPING_STATUS, started["status_file"]]
-    return {**started, "argv": [*before, *program(job, env)]}  # around a shell, and so around its redirections
+    return {**started, "argv": [*before, *argv]}  # around a shell, and so around its redirections
 
 
-def _debugged(job: Job, env: dict[str, str], listener: Listener | None) -> dict[str, Any]:
+def _debugged(job: Job, argv: list[str], env: dict[str, str], listener: Listener | None) -> dict[str, Any]:
     """It goes without the wrapper, which would wrap the debugger."""
     variables = {"SHELL": "/bin/sh"}
     if prompt := job["prompt"]:
         variables.update(listener.stopping_at_failures if listener else {}, TERM=prompt["term"])
-        before = gdb.at_prompt(prompt["debugger"], is_script=not _is_binary(job, env))
-        return {"argv": program(job, env, before), "env": variables, "apart": True, "interactive": True}
+        before = gdb.at_prompt(prompt["debugger"], is_script=not _is_binary(job, argv, env))
+        return {"argv": _wrapped(job, argv, before), "env": variables, "apart": True, "interactive": True}
     then = ["delete", f"signal SIG{stacks.PYTHON_SIGNAL}"] if listener and listener.dumps_python else []
     before = gdb.until_fault(gdb.find(env) or "gdb", then)
-    return {"argv": program(job, env, before), "env": variables, "apart": True}
+    return {"argv": _wrapped(job, argv, before), "env": variables, "apart": True}
 
 
-def _is_binary(job: Job, env: dict[str, str]) -> bool:
+def _is_binary(job: Job, argv: list[str], env: dict[str, str]) -> bool:
     """The program that the words before it would get."""
     if job["shell"] is not None:
         names = libraries.programs_of(job)[:1] if shell.before_its_program(job["shell"]) is not None else []
     else:
-        names = program(job, env)[:1]
+        names = argv[:1]
     for name in names:
         with suppress(OSError), open(shutil.which(name, path=env["PATH"]) or os.devnull, "rb") as file:
             return file.read(4) == b"\x7fELF"

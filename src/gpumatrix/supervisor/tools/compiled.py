@@ -49,7 +49,7 @@ _SUPPRESSIONS = {
 }
 _OPTIONS = ("ASAN_OPTIONS", "LSAN_OPTIONS", "TSAN_OPTIONS", "UBSAN_OPTIONS")
 _RUNTIME = re.compile(rb"__[atl]san_init|lib[atl]san\.so")
-_SYMBOLS = 64 << 20  # the start of a program, which names what it needs
+_SYMBOLS = 16 << 20  # the start of a program, which names what it needs
 
 
 class CompiledIn(ReportReader):
