@@ -2,7 +2,6 @@
 
 import signal
 from dataclasses import replace
-from posixpath import basename
 
 from gpumatrix.results import Failure, Finding
 from gpumatrix.supervisor import events
@@ -47,19 +46,17 @@ def gpu_error_of(history: History, failure: Failure) -> str | None:
 
 def finding_of(found: events.Finding) -> Finding:
     on_host = call_chain(found["frames"])
-    function = plain_name(found["frames"][0][0]) if found["frames"] else None
     shown = [with_place(*frame) for frame in on_host]
+    if found["kernel"]:
+        name, file, line = found["kernel"]
+        kernel = None if name.startswith("__assert") else plain_name(name) or None
+        shown.insert(0, with_place(f"kernel {kernel}" if kernel else "a kernel", file, line))
+        return Finding(found["tool"], found["kind"], kernel, *(found["place"] or (file, line)), shown, on_gpu=True)
+    function = next((name for name, _, _ in on_host[:1] if name), None)
     file, line = found["place"] or (None, None)
-    if kernel := found["kernel"]:
-        name, its_file, its_line = plain_name(kernel[0]), kernel[1], kernel[2]
-        function = name if name and not name.startswith("__assert") else None
-        shown.insert(0, with_place(f"kernel {function}" if function else "a kernel", its_file, its_line))
-        file, line = found["place"] or (its_file, its_line)
-    elif on_host:
-        function = on_host[0][0]
-    elif file:
-        shown = [f"{basename(file)}:{line}"]
-    return Finding(found["tool"], found["kind"], function or None, file, line, shown, on_gpu=bool(kernel) or None)
+    if file and not shown:
+        shown = [with_place("", file, line)]
+    return Finding(found["tool"], found["kind"], function, file, line, shown)
 
 
 def located(failure: Failure, found: events.Finding, kind: str | None = None) -> Failure:
@@ -84,7 +81,9 @@ def _as_gpu_fault(history: History, failure: Failure) -> Failure:
 def _without_watchdog(history: History, failure: Failure) -> Failure:
     """torch's watchdog aborts the process if it meets the error before the test does, which is a race."""
     has_failed = (_number(history, failure), failure.test) in history.problems
-    for found in _told(history, failure) if failure.cause == "crash" and failure.test and not has_failed else ():
+    if failure.cause != "crash" or not failure.test or has_failed:
+        return failure
+    for found in _told(history, failure):
         if "watchdog thread terminated" in found["text"]:
             return replace(failure, cause="assertion", message=found["text"], exit_status=None)
     return failure
@@ -111,7 +110,9 @@ def _add(history: History, found: events.Finding, failures: list[Failure]) -> No
             return
     rank = found["rank"] if history.launch.has_launcher else None
     later = (index for index in of_its_test if not is_a_sanitizers(failures[index]))
-    place = next(later, _place_by_test(history, found, failures))
+    place = next(later, None)
+    if place is None:
+        place = _place_by_test(history, found, failures)
     failures.insert(place, located(Failure("assertion", text, rank, found["test"]), found))
 
 
@@ -130,9 +131,8 @@ def _place_by_test(history: History, found: events.Finding, failures: list[Failu
         return len(failures)
     order = {test: number for number, test in enumerate(rank.endings)}
     own = order[found["test"]]
-    return next(
-        (index for index, each in enumerate(failures) if order.get(each.test or "", own + 1) > own), len(failures)
-    )
+    later = (index for index, failure in enumerate(failures) if order.get(failure.test or "", own + 1) > own)
+    return next(later, len(failures))
 
 
 def _number(history: History, failure: Failure) -> int | None:

@@ -93,7 +93,8 @@ def _share_seed(options: Any) -> None:
 def _turn_workers_off(options: Any) -> None:
     if getattr(options, "numprocesses", None) or getattr(options, "tx", None):
         options.numprocesses, options.dist, options.distload, options.tx = 0, "no", False, []
-        tell({"event": "note", "text": "pytest's -n was turned off, because every rank must run each test itself"})
+        why = "every rank must run each test itself" if SETTINGS["ranks"] > 1 else "the tool must see each test"
+        tell({"event": "note", "text": f"pytest's -n was turned off, because {why}"})
 
 
 def pytest_configure(config: Any) -> None:

@@ -29,17 +29,9 @@ _WORTH_SHOWING = re.compile(r"(READ|WRITE) of size|is located|allocated by|freed
 # A suppression matches any part of the path of any library in a stack.
 _MOVERS = ("/libmpi.so", "/libmpich.so", "/libopen-pal.so", "/mca_*.so")  # these copy the user's buffers
 _SERVANTS = (
-    *(
-        "/libopen-rte.so",
-        "/libpmix.so",
-        "/libprrte.so",
-        "/libhwloc.so",
-        "/libevent-2",
-        "/libevent_*-2",
-        "/libfabric.so",
-    ),
+    *(f"/lib{name}.so" for name in ("open-rte", "pmix", "prrte", "hwloc", "fabric", "cuda")),
     *(f"/libuc{letter}{rest}" for letter in "cmpst" for rest in (".so", "_*.so")),
-    *("/libcuda.so", "/libnvidia-"),
+    *("/libevent-2", "/libevent_*-2", "/libnvidia-"),
 )
 _SUPPRESSIONS = {
     "LSAN_OPTIONS": [f"leak:{library}" for library in (*_MOVERS, *_SERVANTS)],

@@ -34,9 +34,8 @@ _PLATFORM_FUNCTION = re.compile(
     r"|libcudart_static_|_?Py[A-Z_]"
 )
 _SUPPRESSIONS = os.path.join(os.path.dirname(os.path.abspath(__file__)), "valgrind.supp")
-_LOADER = re.compile(
-    r"(_dl_|is_dst).*|.* \S*/ld(-linux[\w-]*|-[\d.]+)\.so\S*"
-)  # its string functions read past an end on purpose
+# Its string functions read past an end on purpose.
+_LOADER = re.compile(r"(_dl_|is_dst).*|.* \S*/ld(-linux[\w-]*|-[\d.]+)\.so\S*")
 
 
 class Valgrind(Sanitizer):
