@@ -160,8 +160,18 @@ def pytest_runtest_logreport(report: Any) -> None:
             os.write(2, f"\n{text}\n".encode(errors="backslashreplace"))
 
 
-def pytest_collection_finish() -> None:
+class Labels:
+    """Names each test in the log, as `-v` does, so that a sanitizer's report there is given to the right one."""
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        os.write(2, f"\n{nodeid} \n".encode(errors="backslashreplace"))
+
+
+def pytest_collection_finish(session: Any) -> None:
     _tell_mpi_library()
+    is_checked = SETTINGS["alone"] or "san.so" in _maps()
+    if is_checked and getattr(session.config.option, "verbose", 0) < 1 and not WORKER:
+        session.config.pluginmanager.register(Labels(), "gpumatrix-labels")
 
 
 def pytest_sessionfinish() -> None:
@@ -169,6 +179,10 @@ def pytest_sessionfinish() -> None:
 
 
 def _tell_mpi_library() -> None:
+    for library in set(re.findall(r"/.*/libmpi(?:ch\w*)?\.so[.\d]*", _maps())):
+        tell({"event": "linked", "library": library})
+
+
+def _maps() -> str:
     with open("/proc/self/maps", errors="replace") as maps:
-        for library in set(re.findall(r"/.*/libmpi(?:ch\w*)?\.so[.\d]*", maps.read())):
-            tell({"event": "linked", "library": library})
+        return maps.read()
