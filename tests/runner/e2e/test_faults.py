@@ -1,6 +1,7 @@
 """Every session of the fault projects, against the answers in their expected.toml."""
 
 import re
+import shutil
 import signal
 import tomllib
 from functools import cache
@@ -137,7 +138,10 @@ def test_one_fault_on_python_3_8(old_tools, gpumatrix):
 @pytest.mark.xdist_group("old tools")
 @pytest.mark.parametrize("project", ["faults", "harder_faults"])
 def test_python_3_8_and_open_mpi_4(old_tools, tmp_path, project):
-    _, result = run_all(tmp_path, project, "--runtime", "docker", "--image", old_tools)
+    # The tools lie in the {cache} of the project named "faults", which a container gets only under that name.
+    manifest = shutil.copytree(FIXTURES / project, tmp_path / "copy") / "gpumatrix.toml"
+    manifest.write_text(manifest.read_text().replace('name = "harder-faults"', 'name = "faults"'))
+    _, result = run_all(tmp_path, project, "--runtime", "docker", "--image", old_tools, "-C", manifest.parent)
     machine = result.record(next(iter(EXPECTED[project])))["machine"]
     assert (machine["python"][:4], machine["mpi"][:4]) == ("3.8.", "4.1."), result
     for session, want in EXPECTED[project].items():
