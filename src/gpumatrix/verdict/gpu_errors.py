@@ -20,7 +20,8 @@ _NUMBERS = [
         rf"(?:cudaSuccess|CUDA_SUCCESS)\b.{{0,80}}?(?:\(|actual: )(?:0 vs\.? )?{_CODE}(?: vs\.? 0|\)|$)",
     )
 ]
-_LIKELY = re.compile(r"cu|gpu|illegal|launch|device-side|uncorrectable", re.IGNORECASE)  # spares most failures the rest
+# Spares most failures the rest.
+_LIKELY = re.compile("|".join(["(?i:cu|gpu)", *(re.escape(error.text) for error in BY_NUMBER.values())]))
 
 
 def _in_words(error: FatalError) -> re.Pattern[str]:

@@ -9,6 +9,7 @@ from gpumatrix.supervisor import kernels, shell
 from gpumatrix.supervisor.findings import Findings
 from gpumatrix.supervisor.listeners import LISTENERS
 from gpumatrix.supervisor.tools import SANITIZERS
+from gpumatrix.supervisor.tools.cuda_errors import BY_NUMBER
 from gpumatrix.verdict.gpu_errors import fatal_error_in
 from gpumatrix.verdict.tool_findings import finding_of
 
@@ -166,6 +167,11 @@ def equality(left, right):
 )
 def test_errors_that_ruin_a_context(framework, text, kind):
     assert fatal_error_in(text, FRAMEWORKS[framework]) == kind
+
+
+@pytest.mark.parametrize("error", BY_NUMBER.values(), ids=lambda error: error.kind)
+def test_an_errors_bare_text_is_recognised_unless_it_could_be_about_the_host(error):
+    assert fatal_error_in(error.text, FRAMEWORKS["gtest"]) == (None if error.is_vague else error.kind)
 
 
 @pytest.mark.parametrize(
