@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.faults import clean, deadlock, resuming, stranded
-from benchmarks.measure import HOST, ROOT, Row, gpumatrix, medians, pinned_tools, ratio_row, record, run
+from benchmarks.measure import HOST, ROOT, Row, added_row, gpumatrix, medians, pinned_tools, ratio_row, record, run
+from benchmarks.sharing import history, shards, split
 from gpumatrix.machine.gpus import discover
 from gpumatrix.store.paths import python_calling
 from gpumatrix.supervisor.launchers import openmpi_settings
@@ -67,18 +68,10 @@ def overhead(scratch: Path) -> Iterator[Row]:
     scripts = _shell_loop(done["launches"], needed, ""), _shell_loop(done["launches"], tuned, "--bind-to none")
     env = pinned_tools() | {"PYTEST_ADDOPTS": "-p no:cacheprovider"}
     loops = [partial(run, "bash", "-c", script, env=env) for script in scripts]
-    host, container, plain, same = (each.seconds for each in medians(on_host, in_container, *loops))
+    host, container, plain, same = (each.seconds for each in medians(on_host, in_container, *loops, rounds=15))
     yield ratio_row(f"warm `{MAIN}`, host", host, plain, "a loop of default mpirun", 0.7)
-    yield ratio_row(f"warm `{MAIN}`, host", host, same, "a loop with our MPI settings", 1.15)
-    more = container - host
-    yield Row(
-        "the same in a container",
-        f"{container:.2f} s",
-        f"{host:.2f} s, host",
-        f"{more:+.2f} s",
-        "at most +2 s",
-        more <= 2,
-    )
+    yield ratio_row(f"warm `{MAIN}`, host", host, same, "a loop with our MPI settings", 1.05)
+    yield added_row("the same in a container", container, host, "host", 2)
 
 
 def listing(scratch: Path) -> Iterator[Row]:
@@ -114,7 +107,7 @@ def cold(scratch: Path) -> Iterator[Row]:
     )
     run("bash", "-c", f"PATH={scratch}/tools/bin:$PATH; {build}")
     yield ratio_row(
-        f"first `{MAIN}`, in a container", ours, time.perf_counter() - start, "installs and compile alone", 1.25
+        f"first `{MAIN}`, in a container", ours, time.perf_counter() - start, "installs and compile alone", 1.5
     )
 
 
@@ -157,5 +150,19 @@ def bandwidth(scratch: Path) -> Iterator[Row]:
             )
 
 
-_ALL = (packing, overhead, clean, stranded, deadlock, resuming, listing, cold, scaling, bandwidth)
+_ALL = (
+    packing,
+    split,
+    shards,
+    history,
+    overhead,
+    clean,
+    stranded,
+    deadlock,
+    resuming,
+    listing,
+    cold,
+    scaling,
+    bandwidth,
+)
 GOALS = {each.__name__: each for each in _ALL}

@@ -37,6 +37,11 @@ def ratio_row(what: str, ours: float, baseline: float, of: str, most: float, uni
     )
 
 
+def added_row(what: str, ours: float, baseline: float, of: str, most: float) -> Row:
+    more = ours - baseline
+    return Row(what, f"{ours:.2f} s", f"{baseline:.2f} s, {of}", f"{more:+.2f} s", f"at most +{most} s", more <= most)
+
+
 def seconds_row(what: str, seconds: float, baseline: str, most: float) -> Row:
     return Row(what, f"{seconds:.2f} s", baseline, f"{seconds:.2f} s", f"at most {most} s", seconds <= most)
 
@@ -64,6 +69,14 @@ def medians(*commands: Callable[[], Cost], rounds: int = 5) -> list[Cost]:
 
 def record(out: Path, session: str) -> dict[str, Any]:
     return dict(json.loads((out / session / "run.json").read_text()))
+
+
+def own_cache(folder: Path) -> dict[str, str]:
+    """The variables for an empty cache that borrows the toolchain."""
+    pinned_tools()
+    (folder / "toolchains").mkdir(parents=True)
+    (folder / "toolchains" / toolchain.prefix("cpp").name).symlink_to(toolchain.prefix("cpp"))
+    return {"GPUMATRIX_CACHE": str(folder)}
 
 
 def pinned_tools() -> dict[str, str]:

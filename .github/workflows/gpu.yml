@@ -23,6 +23,14 @@ on:
         description: The GPU counts that runners are labelled with.
         type: string
         default: ""
+      shards:
+        description: The most runners that share the launches of one build.
+        type: number
+        default: 1
+      retries:
+        description: How often a failed test is run again. Default is what the manifest says.
+        type: string
+        default: ""
       timeout-minutes:
         description: For each job.
         type: number
@@ -59,6 +67,7 @@ jobs:
       matrix: ${{ steps.matrix.outputs.matrix }}
       count: ${{ steps.matrix.outputs.count }}
       sessions: ${{ steps.matrix.outputs.sessions }}
+      timings: ${{ steps.timings.outputs.artifact }}
     steps:
       - uses: actions/checkout@v6
         with:
@@ -91,7 +100,28 @@ jobs:
           SELECT: ${{ inputs.select }}
           LABELS: ${{ inputs.labels }}
           RUNNER_GPUS: ${{ inputs.runner-gpus }}
-        run: exec env -S "gpumatrix matrix $SELECT" --labels="$LABELS" --runner-gpus="$RUNNER_GPUS"
+          SHARDS: ${{ inputs.shards }}
+        run: exec env -S "gpumatrix matrix $SELECT" --labels="$LABELS" --runner-gpus="$RUNNER_GPUS" --shards="$SHARDS"
+      # Only this job asks the cache, so every shard gets the same file, also one that is run again days later.
+      - name: Restore the last run's timings
+        uses: actions/cache/restore@v5
+        with:
+          path: &kept ${{ runner.temp }}/timings
+          key: &key gpumatrix-timings/${{ inputs.name }}/${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: gpumatrix-timings/${{ inputs.name }}/
+      - name: Settle this run's timings
+        id: timings
+        env:
+          ARTIFACT: ${{ inputs.name }}-timings-attempt-${{ github.run_attempt }}
+        run: |
+          mkdir -p "$RUNNER_TEMP/timings"
+          [ -f "$RUNNER_TEMP/timings/timings.json" ] || echo '{"format": 1}' > "$RUNNER_TEMP/timings/timings.json"
+          echo "artifact=$ARTIFACT" >> "$GITHUB_OUTPUT"
+      - name: Upload the timings
+        uses: actions/upload-artifact@v7
+        with:
+          name: ${{ steps.timings.outputs.artifact }}
+          path: *kept
 
   run:
     name: ${{ matrix.name }}
@@ -116,11 +146,21 @@ jobs:
           persist-credentials: false
       - *fetch
       - *install
+      - &timings
+        name: Download the timings
+        if: needs.plan.outputs.timings
+        uses: actions/download-artifact@v8
+        with:
+          name: ${{ needs.plan.outputs.timings }}
+          path: *kept
       - name: Run the sessions
         env:
           ARGUMENTS: ${{ matrix.arguments }}
           OPTIONS: ${{ inputs.options }}
-        run: exec env -S "gpumatrix run $ARGUMENTS $OPTIONS" --device gpu --out "$RUNNER_TEMP/results" 2>&1
+          RETRIES: ${{ inputs.retries }}
+        run: >-
+          exec env -S "gpumatrix run $ARGUMENTS $OPTIONS" ${RETRIES:+"--retries=$RETRIES"} --device gpu
+          --timings "$RUNNER_TEMP/timings/timings.json" --out "$RUNNER_TEMP/results" 2>&1
       - name: Remove this job's containers
         if: always() && steps.install.outcome == 'success'
         run: exec gpumatrix clean --job "$GPUMATRIX_JOB"
@@ -150,10 +190,23 @@ jobs:
         with:
           pattern: ${{ inputs.name }}-results-*
           path: results
+      - *timings
       - name: Merge the results
         env:
           SESSIONS: ${{ needs.plan.outputs.sessions }}
-        run: exec gpumatrix report results --expect="$SESSIONS" --out report 2>&1
+        run: >-
+          exec gpumatrix report results --expect="$SESSIONS" --timings "$RUNNER_TEMP/timings/timings.json"
+          --out report 2>&1
+      - name: Take the new timings
+        id: new-timings
+        if: always() && needs.plan.outputs.timings && hashFiles('report/timings.json')
+        run: cp report/timings.json "$RUNNER_TEMP/timings/"
+      - name: Keep them for the next run
+        if: always() && steps.new-timings.outcome == 'success'
+        uses: actions/cache/save@v5
+        with:
+          path: *kept
+          key: *key
       - name: Upload the report
         if: always()
         uses: actions/upload-artifact@v7

@@ -46,7 +46,10 @@ MOVED = {
 _WATCHED = {"WATCHED": "supervisor.launchers.openmpi:WATCHED", "WATCHED_IN_COMMANDS": "frameworks.command:SUMMARIES"}
 MOVED_NAMES = {
     "cli.commands.clean": {"Entry": "runtime.base:Stored"},
+    "cli.commands.run": {"options_from": "cli.commands.choosing:options_from"},
     "execution.context": {"transport_variables": "execution.variables:transport_variables"},
+    "execution.launches": {"HEADROOM": "execution.claims:HEADROOM", "OVERLOAD": "execution.claims:OVERLOAD"},
+    "reports.layout": {name: f"reports.timeline:{name}" for name in ("Bar", "Timeline", "timeline")},
     "verdict": _WATCHED,
     "verdict.history": {**_WATCHED, "Ending": "verdict.rank:Ending"},
 }

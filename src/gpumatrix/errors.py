@@ -52,6 +52,8 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
 def plural(count: int, noun: str) -> str:
     if count == 1:
         return f"1 {noun}"
+    if noun.endswith("ry"):
+        return f"{count} {noun[:-1]}ies"
     return f"{count} {noun}es" if noun.endswith("ch") else f"{count} {noun}s"
 
 

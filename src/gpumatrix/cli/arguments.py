@@ -10,9 +10,10 @@ from typing import NoReturn, TypeVar
 from gpumatrix import __version__
 from gpumatrix.errors import UsageError
 from gpumatrix.manifest.schema import SECONDS, count, read_sm
-from gpumatrix.manifest.tables import ARGUMENTS, AXES, MAX_RANKS
+from gpumatrix.manifest.tables import ARGUMENTS, AXES, MAX_RANKS, RETRIES, TEST_TIMEOUT
 from gpumatrix.plan.command_line import ProjectChoice
-from gpumatrix.plan.options import NO_SANITIZER
+from gpumatrix.plan.options import LAST_SEED, NO_SANITIZER
+from gpumatrix.plan.shards import MOST_SHARDS
 from gpumatrix.projects import Project, load_project
 from gpumatrix.runtime import DEFAULT_ENGINE, ENGINES
 from gpumatrix.supervisor.tools import SANITIZERS
@@ -61,6 +62,15 @@ def _followed(text: str) -> int | str:
     return int(text)
 
 
+def _shard(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r" *([0-9]{1,9}) */ *([0-9]{1,9}) *", text)
+    if not found or not 1 <= int(found[1]) <= int(found[2]) <= MOST_SHARDS:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not K/N; count K from 1 to N, as in 2/4, and keep N at or below {MOST_SHARDS}"
+        )
+    return int(found[1]), int(found[2])
+
+
 def _quantity(units: dict[str, int], example: str) -> Callable[[str], float]:
     def convert(text: str) -> float:
         found = re.fullmatch(r"(\d+\.?\d*) ?([a-z]?)(?:i?b|ays?|ours?|eeks?)?", text.lower())
@@ -95,7 +105,7 @@ def project_from(arguments: argparse.Namespace) -> Project:
     return load_project(*project_choice(arguments))
 
 
-def _add_selection(parser: argparse.ArgumentParser, sessions: str | int) -> None:
+def _add_selection(parser: argparse.ArgumentParser, sessions: str | int, filters: bool = True) -> None:
     parser.add_argument("sessions", nargs=sessions, metavar="SESSION", help="a name or a glob")
     add_project(parser)
     group = parser.add_argument_group("narrowing")
@@ -103,7 +113,9 @@ def _add_selection(parser: argparse.ArgumentParser, sessions: str | int) -> None
         read = _checked(read_sm) if name == "sm" else str.lower
         group.add_argument(f"--{name}", type=_listed(read), action="extend", default=[], help=f"only this {name}")
     group.add_argument("--only", metavar="LAUNCH", action="append", default=[], help="only this launch")
-    group.add_argument("--filter", metavar="PATTERN", help="only these cases: a gtest filter or a pytest -k")
+    parser.set_defaults(filter=None)
+    if filters:
+        group.add_argument("--filter", metavar="PATTERN", help="only these cases: a gtest filter or a pytest -k")
 
 
 def _add_environment(parser: argparse.ArgumentParser) -> None:
@@ -152,7 +164,10 @@ def _add_running(parser: argparse.ArgumentParser) -> None:
     group.add_argument("-j", "--jobs", type=positive, metavar="N", help="at most N launches at a time")
     group.add_argument("-x", "--fail-fast", action="store_true", help="stop at the first failure; implies --no-resume")
     group.add_argument(
-        "--test-timeout", type=_checked(SECONDS.read), metavar="S", help="seconds without a test starting or ending"
+        "--test-timeout",
+        type=_checked(TEST_TIMEOUT.read),
+        metavar="S",
+        help="seconds without a test starting or ending, or auto",
     )
     group.add_argument("--no-resume", action="store_true", help="after a crash or a hang, leave the other tests unrun")
     group.add_argument("--no-diagnose", action="store_true", help="run no crash or GPU fault again for its line")
@@ -160,6 +175,25 @@ def _add_running(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--build-only", action="store_true", help="stop after the build; needs no GPU")
     group.add_argument("--rebuild", action="store_true", help="build from an empty tree")
     group.add_argument("--allow-skips", action="store_true", help="a launch that does not fit this host is no error")
+    parser.set_defaults(retries=None, fail_flaky=False, failed=False, repeat=1)
+
+
+def _add_sharing(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("running again, and on several runners")
+    group.add_argument(
+        "--retries", type=_checked(RETRIES.read), metavar="N", help="run a failed test up to N more times"
+    )
+    group.add_argument("--fail-flaky", action="store_true", help="a test that passes only on a retry is a failure")
+    group.add_argument("--failed", action="store_true", help="only the tests that failed or did not run last time")
+    group.add_argument(
+        "--repeat",
+        type=_checked(count(1, LAST_SEED).read),
+        metavar="N",
+        default=1,
+        help="run N times, each with another seed",
+    )
+    group.add_argument("--shard", type=_shard, metavar="K/N", help="only the Kth of N parts of the launches")
+    group.add_argument("--timings", type=_path, metavar="FILE", help="from `report`: makes the shards equally long")
 
 
 def build_parser() -> Parser:
@@ -176,17 +210,20 @@ def build_parser() -> Parser:
     run = command("run", "run", "run sessions")
     _add_selection(run, "+")
     _add_running(run)
+    _add_sharing(run)
     _add_tools(run)
     _add_listing(command("list", "listing", "list the sessions"))
     plan = command("plan", "listing", "show what would be built and launched")
     _add_listing(plan)
     _add_running(plan)  # so that `plan` can stand in for `run` in any command line
+    _add_sharing(plan)
     _add_tools(plan)
     shell = command("shell", "shell", "open a shell in a session's environment, built and ready")
     _add_selection(shell, 1)
     _add_running(shell)
     shell.set_defaults(follow=None, wrapper=None, sanitize=None)
     _add_debug(command("debug", "debug", "run one rank of a launch under gdb or cuda-gdb, while the others run"))
+    _add_history(command("history", "history", "show the flakiest and the slowest tests of earlier runs"))
     add_project(command("doctor", "doctor", "check this host, and say how to mend it"))
     _add_clean(command("clean", "clean", "show what the caches hold, prune them, and remove leftover containers"))
     _add_repro(command("repro", "repro", "repeat a recorded failure"))
@@ -201,6 +238,14 @@ def build_parser() -> Parser:
 
 def _add_listing(parser: argparse.ArgumentParser) -> None:
     _add_selection(parser, "*")
+    parser.add_argument("--json", action="store_true")
+
+
+def _add_history(parser: argparse.ArgumentParser) -> None:
+    _add_selection(parser, "*", filters=False)
+    parser.add_argument(
+        "--limit", type=_checked(count(1, 1000).read), metavar="N", default=10, help="tests in each list; default: 10"
+    )
     parser.add_argument("--json", action="store_true")
 
 
@@ -232,11 +277,19 @@ def _add_matrix(parser: argparse.ArgumentParser) -> None:
     _add_selection(parser, "*")
     parser.add_argument("--labels", metavar="LIST", help="runner labels, with {sm} and {gpus} to fill in")
     parser.add_argument("--runner-gpus", metavar="LIST", help="the GPU counts that runners have, such as 1,4,8")
+    parser.add_argument(
+        "--shards",
+        type=_checked(count(1, MOST_SHARDS).read),
+        metavar="N",
+        default=1,
+        help="up to N jobs for each build",
+    )
 
 
 def _add_report(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folders", nargs="+", type=_path, metavar="DIR", help="results, at any depth")
     parser.add_argument("--expect", metavar="NAMES", action="append", default=[], help="sessions that must be there")
+    parser.add_argument("--timings", type=_path, metavar="FILE", help="earlier timings, kept for what did not run now")
     parser.add_argument(
         "--out", type=_path, metavar="DIR", default=Path("gpumatrix-report"), help="default: %(default)s"
     )

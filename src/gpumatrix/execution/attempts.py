@@ -3,107 +3,124 @@
 import asyncio
 import json
 import time
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from posixpath import join
 
 from gpumatrix.errors import GpumatrixError, Unavailable, plural
 from gpumatrix.execution.context import Activity, Context
+from gpumatrix.execution.kit import Kit
 from gpumatrix.execution.steps import supervisor_error
-from gpumatrix.execution.toolbox import Toolbox
-from gpumatrix.execution.workspace import Workspace
-from gpumatrix.execution.wrappers import Wrapping
-from gpumatrix.matrix import Launch
-from gpumatrix.plan.attempts import Attempt, next_attempt
+from gpumatrix.plan.attempts import FOR_RESULTS, Attempt, next_attempt
 from gpumatrix.results import AttemptResult, Failure, attempt_folder
 from gpumatrix.results.progress import FailureSeen, Noted, OutputSeen
-from gpumatrix.runtime.agent import Agent, Running
+from gpumatrix.runtime.agent import Running
 from gpumatrix.store.paths import remove
 from gpumatrix.supervisor import events
 from gpumatrix.supervisor.protocol import Checking, Job, Part
 from gpumatrix.supervisor.tools import SANITIZERS
 from gpumatrix.verdict import History, Ledger, stacks
 from gpumatrix.verdict.history import Patience
+from gpumatrix.verdict.listing import sound_list
 from gpumatrix.verdict.tool_findings import finding_of, is_a_sanitizers
 
 TICK = 0.1  # seconds between two looks at an attempt
 MOST_SHOWN = 10  # failures of one launch, before it ends
+_WHICH = {"resume": " that were left", "retry": " that are retried"}
 
 
 class Attempts:
+    """Of one set of ranks, on its devices."""
+
     def __init__(
         self,
-        workspace: Workspace,
-        agent: Agent,
-        label: str,
-        launch: Launch,
+        kit: Kit,
         job: Job,
-        toolbox: Toolbox,
-        wrapping: Wrapping,
+        devices: list[str],
+        ledger: Ledger,
+        listed: Sequence[str] = (),
+        sets: Sequence["Attempts"] = (),
     ) -> None:
-        self._workspace, self._agent, self._label, self._launch, self._job = workspace, agent, label, launch, job
-        self._context, self._toolbox, self._wrapping = workspace.context, toolbox, wrapping
-        self.ledger = Ledger(launch)
-        self.results: list[AttemptResult] = []
+        """Where the ledger has only some of the launch's tests, `listed` has them all. `sets` may run the others."""
+        self._kit, self._context, self._label, self._launch = kit, kit.context, kit.label, ledger.launch
+        self.job, self.devices, self.ledger = job, devices, ledger
+        self._listed, self._sets = listed, sets
+        self.diagnoses = 0
+        self.results: dict[int, AttemptResult] = {}  # by number
         self.wanted_reports: dict[str, None] = {}  # paths in the environment
-        self._shown: set[str | None] = set()  # the tests whose failure has been
+
+    async def list_tests(self, activity: Activity) -> list[str]:
+        """Before any has run. Empty where anything goes wrong. The rest of the timeout is left for them."""
+        history = await self._make(Attempt("listing", self._launch.timeout / 2), None, activity)
+        self._require_supervisor(history)
+        return sound_list(history)
 
     async def make_all(self, activity: Activity) -> None:
-        while attempt := next_attempt(self._launch, self.ledger.standing):
+        while attempt := self._next():
             if attempt.purpose != "first":
                 self._show_faults()
+            if attempt.purpose == "retry":
+                what = plural(len(attempt.tests), "test") if attempt.tests else "it"
+                self._context.emit(Noted(f"{self._label}: retrying {what}"))
+            self.diagnoses += attempt.purpose == "diagnosis"
             try:
                 checking = await self._checking(attempt)
             except Unavailable as error:
                 self.ledger.forgo(attempt, str(error).partition("\n")[0])
                 continue
-            history = await self._make(attempt, checking, activity)
-            if history.errors:
-                raise supervisor_error(history.errors[0])
-            if self.ledger.interruption:
-                raise Unavailable(
-                    f"the supervisor of {self._label} was killed from outside; see `dmesg`, and run again"
-                )
+            self._require_supervisor(await self._make(attempt, checking, activity))
+
+    def _next(self) -> Attempt | None:
+        elsewhere = sum(each.diagnoses for each in self._sets if each is not self)
+        return next_attempt(self._launch, self.ledger.standing, elsewhere)
+
+    def _require_supervisor(self, history: History) -> None:
+        if history.errors:
+            raise supervisor_error(history.errors[0])
+        if self.ledger.interruption:
+            raise Unavailable(f"the supervisor of {self._label} was killed from outside; see `dmesg`, and run again")
 
     async def _checking(self, attempt: Attempt) -> Checking | None:
-        if attempt.purpose in ("first", "resume"):
-            return self._job["checking"]
+        if attempt.purpose in FOR_RESULTS:
+            return self.job["checking"]
         if not attempt.sanitizer:
             return None
-        if not self._job["on_gpu"] and not await self._toolbox.find(SANITIZERS[attempt.sanitizer].program):
+        if not self.job["on_gpu"] and not await self._kit.toolbox.find(SANITIZERS[attempt.sanitizer].program):
             raise Unavailable("the launch has no GPU")  # so nothing is fetched for it
-        return await self._toolbox.checking(attempt.sanitizer, attempt.rank)
+        return await self._kit.toolbox.checking(attempt.sanitizer, attempt.rank)
 
     async def _make(self, attempt: Attempt, checking: Checking | None, activity: Activity) -> History:
-        number, started = self.ledger.next_number, time.time()
+        self._kit.attempts += attempt.purpose != "listing"
+        number, started = self._kit.attempts, time.time()
         name = "listing" if attempt.purpose == "listing" else attempt_folder(number)
-        folder = Path(self._job["log"], name)
+        folder = Path(self.job["log"], name)
         folder.mkdir(exist_ok=True)
-        history = History(self._launch, self._workspace.launcher)
+        history = History(self._launch, self._kit.workspace.launcher)
         try:
             await self._follow(attempt, self._job_for(attempt, checking, folder), history, activity)
         finally:
             (folder / ".part.json").unlink(missing_ok=True)
-            self.ledger.add(attempt, history)
+            self.ledger.add(attempt, history, number)
             self.wanted_reports |= history.wanted_reports
             if attempt.purpose != "listing":
                 logs = [join(name, each) for each in self.ledger.logs[number]]
                 test = attempt.tests[0] if attempt.tests and attempt.purpose == "diagnosis" else None
-                self.results.append(AttemptResult(attempt.purpose, started, history.seconds, logs, test))
+                self.results[number] = AttemptResult(attempt.purpose, started, history.seconds, logs, test)
             elif history.ranks[0].listed:  # otherwise its logs say why not
                 remove(folder)
         return history
 
     def _job_for(self, attempt: Attempt, checking: Checking | None, folder: Path) -> Job:
-        job = self._job.copy()
+        job = self.job.copy()
         job["log"], job["timeout"] = str(folder), attempt.timeout
         job["lists"], job["debugged"] = attempt.purpose == "listing", None if attempt.sanitizer else attempt.rank
-        job["checking"], job["wrappers"] = checking, self._wrapping.words(str(folder))
+        job["checking"], job["wrappers"] = checking, self._kit.wrapping.words(str(folder))
         if job["lists"]:
             job["followed"] = []
         if attempt.tests is not None:
             wanted = set(attempt.tests)
-            others = [test for test in self.ledger.tests if test not in wanted]
+            others = [test for test in self._listed or self.ledger.tests if test not in wanted]
             part = Part(tests=list(attempt.tests), others=others, broken=list(attempt.broken))
             (folder / ".part.json").write_text(json.dumps(part))
             job["part"] = str(folder / ".part.json")
@@ -124,7 +141,7 @@ class Attempts:
             while not history.stopped:
                 await asyncio.sleep(TICK)
                 activity.show(self._progress(attempt, history))
-                if attempt.purpose in ("first", "resume"):
+                if attempt.purpose in FOR_RESULTS:
                     self._show_news(history)
                 if (patience := _patience(attempt, history)) and time.monotonic() - progressed >= patience.seconds:
                     running.stop(patience.reason)
@@ -134,11 +151,11 @@ class Attempts:
                 await asyncio.sleep(TICK)
             running.offer_debugger(await self._gpu_debugger(history))
 
-        await self._agent.run(job, on_line, watch)
+        await self._kit.agent.run(job, on_line, watch)
 
     async def _gpu_debugger(self, history: History) -> str | None:
         try:
-            return await self._toolbox.require("cuda-gdb")
+            return await self._kit.toolbox.require("cuda-gdb")
         except GpumatrixError as error:
             history.notes.append(f"the ranks' kernels are not known: {str(error).splitlines()[0]}")
             return None
@@ -150,7 +167,7 @@ class Attempts:
             test = self._context.secrets.hide(", ".join(attempt.tests or ()))
             return f"running {test} under {attempt.sanitizer or 'the debugger'}"
         done = max(len(rank.endings) for rank in history.ranks)
-        of = "" if attempt.tests is None else f" of the {len(attempt.tests)} that were left"
+        of = "" if attempt.tests is None else f" of the {len(attempt.tests)}{_WHICH.get(attempt.purpose, '')}"
         test = self._context.secrets.hide(history.current_test() or "")
         return f"{plural(self._launch.ranks, 'rank')}, {done} done{of}  {test}"
 
@@ -171,11 +188,11 @@ class Attempts:
             self._show(failure)
 
     def _show(self, failure: Failure) -> None:
-        if failure.test in self._shown or len(self._shown) >= MOST_SHOWN or self._launch.waiver("xfail"):
+        if failure.test in self._kit.shown or len(self._kit.shown) >= MOST_SHOWN or self._launch.waiver("xfail"):
             return
         if (failure.cause == "assertion" or is_a_sanitizers(failure)) and self._launch.expects_to_fail(failure.test):
             return
-        self._shown.add(failure.test)
+        self._kit.shown.add(failure.test)
         hide = self._context.secrets.hide
         shown = Failure(failure.cause, hide(failure.message), failure.rank, failure.test and hide(failure.test))
         self._context.emit(FailureSeen(self._label, shown))

@@ -23,17 +23,20 @@ class Circumstances:
     started: float  # Unix time
     devices: list[str]
     notes: Sequence[str]
+    seed: int | None = None  # None: the run's
 
     def describe(self, result: LaunchResult, attempts: Sequence[AttemptResult] = ()) -> LaunchResult:
         context = self.workspace.context
         wrapper = context.options.wrapper and tuple(map(self._hide, context.options.wrapper))
-        options = replace(context.options, env=context.secrets.hide_env(context.options.env), wrapper=wrapper)
+        env, seed = context.secrets.hide_env(context.options.env), self.seed or context.options.seed
+        options = replace(context.options, env=env, wrapper=wrapper, seed=seed, failed=bool(result.partial))
         checked = shlex.join(rerun_command(self.session, result.name, replace(options, sanitize=FOR_GPU_FAULTS)))
         folder = result.name  # under the session's
         return replace(
             result,
             started=self.started,
             gpus=self.devices,
+            seed=None if seed == context.options.seed else seed,
             command=self._hide(as_typed(self.job)),
             env=context.secrets.hide_env(self.job["env"]),
             rerun=shlex.join(rerun_command(self.session, result.name, options)),
@@ -42,6 +45,7 @@ class Circumstances:
             logs=[f"{folder}/{name}" for name in result.logs],
             stacks=[self._stack_group(group, folder) for group in result.stacks],
             failures=[self._failure(_with_command(failure, checked), folder) for failure in result.failures],
+            retried=result.retried and [self._failure(_with_command(each, checked), folder) for each in result.retried],
             cases=[self._case(case) for case in result.cases],
             attempts=[self._attempt(attempt, folder) for attempt in attempts],
         )

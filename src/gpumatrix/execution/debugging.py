@@ -8,14 +8,13 @@ from dataclasses import dataclass, replace
 
 from gpumatrix.errors import Unavailable, UsageError, plural
 from gpumatrix.execution.attempts import TICK, show_output
+from gpumatrix.execution.claims import Holding, TooFewHealthy
 from gpumatrix.execution.group import Group
-from gpumatrix.execution.jobs import launch_job
 from gpumatrix.execution.keyboard import passed_to
-from gpumatrix.execution.launches import LaunchRun
+from gpumatrix.execution.kit import Kit
 from gpumatrix.execution.session import SessionRun
 from gpumatrix.execution.steps import supervisor_error
-from gpumatrix.machine.gpus import Gpu
-from gpumatrix.matrix import Launch, Session
+from gpumatrix.matrix import Session
 from gpumatrix.results import Failure
 from gpumatrix.results.progress import FailureSeen, Noted, PromptOpening
 from gpumatrix.runtime.agent import Running
@@ -46,26 +45,31 @@ async def open_debugger(group: Group, session: SessionRun, debugged: Debugged) -
     """On the session's one launch. Returns the debugger's status; None where no GPU was fit for it."""
     (launch,) = session.plan.launches
     group.require_ready(session, launch)
-    run = _DebugRun(group, session, launch, debugged)
-    await run.run()
-    return run.status
+    kit = Kit(group.workspace, group.agent, session, replace(launch, sanitize=None))
+    await kit.find_tools()
+    debugger = await _find_debugger(kit)
+    try:
+        async with kit.claims.hold() as holding:
+            return await _DebugRun(kit, debugged, debugger).run_on(holding)
+    except TooFewHealthy as error:
+        session.lose_to_gpu(launch, str(error))
+        return None
 
 
-class _DebugRun(LaunchRun):
-    def __init__(self, group: Group, session: SessionRun, launch: Launch, debugged: Debugged) -> None:
-        super().__init__(group.workspace, group.agent, session, launch)
-        self._debugged, self._debugger = debugged, ""
-        self.status: int | None = None
+async def _find_debugger(kit: Kit) -> str:
+    """cuda-gdb also debugs a program without a GPU, and it is the smaller one to fetch."""
+    on_gpu = kit.session.plan.device == "gpu" and kit.launch.gpus
+    plain = None if on_gpu else await kit.toolbox.find("gdb")
+    return plain or await kit.toolbox.require("cuda-gdb")
 
-    async def _find_tools(self) -> None:
-        """cuda-gdb also debugs a program without a GPU, and it is the smaller one to fetch."""
-        await self._find_wrapper()
-        on_gpu = self.plan.device == "gpu" and self.launch.gpus
-        plain = None if on_gpu else await self.toolbox.find("gdb")
-        self._debugger = plain or await self.toolbox.require("cuda-gdb")
 
-    async def _run_on(self, devices: list[str], held: list[Gpu]) -> None:
-        job, history = self._job(held), History(self.launch, self.workspace.launcher)
+class _DebugRun:
+    def __init__(self, kit: Kit, debugged: Debugged, debugger: str) -> None:
+        self._kit, self._debugged, self._debugger = kit, debugged, debugger
+        self.context, self.label, self.launch = kit.context, kit.label, kit.launch
+
+    async def run_on(self, holding: Holding) -> int:
+        job, history = self._job(holding), History(self.launch, self._kit.workspace.launcher)
         rank, test = self._debugged.rank, self._debugged.test
         self.context.emit(PromptOpening(self.label, rank, self.launch.ranks if job["ranks"] else 1, test))
 
@@ -82,19 +86,17 @@ class _DebugRun(LaunchRun):
             with passed_to(running):
                 await self._tell_of_others(history)
 
-        await self.agent.run(job, on_line, watch)
+        await self._kit.agent.run(job, on_line, watch)
         if history.errors:
             raise supervisor_error(history.errors[0])
         if not history.ranks[rank].started:
             tail = history.logs[None]["tail"] if None in history.logs else ""
             raise Unavailable(f"{self.label}: rank {rank} did not start; run the launch to see why\n{tail}".strip())
-        self.status = abs(history.ranks[rank].status or 0)
+        return abs(history.ranks[rank].status or 0)
 
-    def _job(self, held: list[Gpu]) -> Job:
-        out = self.session.folder / self.launch.name
-        out.mkdir(exist_ok=True)
-        job = launch_job(self.workspace, self.plan, self.launch, out, [gpu.uuid for gpu in held])
-        job["wrappers"] = self.wrapping.words(str(out))
+    def _job(self, holding: Holding) -> Job:
+        job, out = self._kit.job(holding), self._kit.folder
+        job["wrappers"] = self._kit.wrapping.words(str(out))
         job["debugged"] = self._debugged.rank
         job["prompt"] = Prompt(debugger=self._debugger, term=os.environ.get("TERM", "dumb"))
         if self._debugged.test:

@@ -1,27 +1,23 @@
-"""How long each launch took when it last passed, for the scheduler."""
+"""How long each launch took when it last passed, for the scheduler. They are a part of the project's history."""
 
-import json
-from contextlib import suppress
+from functools import cached_property
 
-from gpumatrix.store.paths import cache, read_state, write_whole
-
-_LONGEST = 1e9  # seconds; anything else in the file is damage
+from gpumatrix.results.history import RunHistory
 
 
 class Durations:
-    def __init__(self, project: str) -> None:
-        self._path = cache() / "state" / f"durations-{project}.json"
-        self._known = read_state(self._path)
-        self._new: dict[str, float] = {}
+    def __init__(self, project: str, history: RunHistory | None = None) -> None:
+        self.history = history or RunHistory(project)
+
+    @cached_property
+    def _known(self) -> dict[str, float]:
+        return self.history.durations()
 
     def get(self, key: str) -> float | None:
-        seconds = self._known.get(key)
-        return seconds if isinstance(seconds, int | float) and 0 <= seconds < _LONGEST else None
+        return self._known.get(key)
 
     def record(self, key: str, seconds: float) -> None:
-        self._new[key] = seconds
+        self.history.add_duration(key, seconds)
 
     def save(self) -> None:
-        if self._new:
-            with suppress(OSError):  # they only make later runs quicker
-                write_whole(self._path, json.dumps(read_state(self._path) | self._new))
+        self.history.save()

@@ -91,7 +91,7 @@ def launch_job(workspace: Workspace, plan: Plan, launch: Launch, out: Path, gpus
     job["cwd"] = os.path.join(values["source"], fill(launch.cwd, values))
     job["env"] = {
         **workspace.base_env(),
-        **seed_variables(context.options.seed),
+        **seed_variables(launch.seed or context.options.seed),
         "OMP_NUM_THREADS": "1",
         **session_env(plan.session, plan.device, gpus),
         **context.passed_env,

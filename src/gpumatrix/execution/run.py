@@ -21,15 +21,18 @@ from gpumatrix.execution.variables import passed_variables
 from gpumatrix.machine.host import inspect_host
 from gpumatrix.machine.locks import GpuLocks
 from gpumatrix.machine.scheduler import Limits, Scheduler
+from gpumatrix.manifest.schema import AUTO
 from gpumatrix.matrix import Session, expand
 from gpumatrix.plan import Options, build_key, plan_session
 from gpumatrix.plan.tailoring import check_launches
 from gpumatrix.projects import Project
 from gpumatrix.reports import write_reports
 from gpumatrix.results import LaunchResult, Record, Settings
+from gpumatrix.results.history import RunHistory
 from gpumatrix.results.progress import LaunchEnded, Listener, Noted
 from gpumatrix.results.provenance import describe_source
 from gpumatrix.results.secrets import Secrets
+from gpumatrix.results.shards import describe_shards
 from gpumatrix.runtime import choose_runtime
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.base import Runtime
@@ -58,7 +61,8 @@ class Run:
         self._plans = [plan_session(project.manifest, session, self._host, options) for session in sessions]
         check_launches([launch for plan in self._plans for launch in plan.launches], options)
         self._secrets = _find_secrets(project, sessions, options)
-        self._durations = Durations(project.manifest.project.name)
+        self.history = RunHistory.of(project, self._note)
+        self._durations = Durations(project.manifest.project.name, self.history)
         self._signal: int | None = None
         self._why_cancelled = "the run was interrupted"
         self._work: asyncio.Task[None] | None = None
@@ -125,13 +129,18 @@ class Run:
             timeout_scale=options.timeout_scale,
             image=options.image,
             models=str(self._project.models) if self._project.models else None,
-            test_timeout=options.test_timeout,
+            test_timeout=None if options.test_timeout == AUTO else options.test_timeout,
+            auto_timeout=options.test_timeout == AUTO or None,
+            retries=options.retries,
+            fail_flaky=options.fail_flaky or None,
             resume=None if options.resume else False,
             sanitize=options.sanitize,
             wrapper=None if options.wrapper is None else list(map(self._secrets.hide, options.wrapper)),
         )
         machine = {"cores": str(host.cores), "memory": f"{round(host.memory / 1024)} GiB", "kernel": platform.release()}
+        shards = describe_shards(options.division, source.commit) if options.division else {}
         for session in self.sessions:
+            session.record.shard = shards.get(session.record.session)
             waivers = dict.fromkeys(waiver for launch in session.plan.session.launches for waiver in launch.waivers)
             session.record.source = source
             session.record.settings = replace(settings, waivers=[vars(waiver) for waiver in waivers])

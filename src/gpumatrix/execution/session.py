@@ -60,7 +60,7 @@ class SessionRun:
     ) -> None:
         self.plan, self._options, self._on_launch = plan, options, on_launch
         self._hide = (secrets or Secrets()).hide
-        is_whole = all_launches and options.filter is None and not options.build_only
+        is_whole = all_launches and options.filter is None and not options.build_only and not options.failed
         only = None if is_whole else [launch.name for launch in plan.session.launches]
         self.folder, self._lock = claim_folder(options.out.resolve() / plan.session.name, only)
         self.record = _first_record(plan)
@@ -86,6 +86,8 @@ class SessionRun:
         judged = judge_session(self.plan, self._options, facts)
         record, self.closed = self.record, True
         record.verdict, record.exit_code, record.launches = judged.verdict, judged.exit_code, judged.launches
+        for launch in record.launches:
+            launch.shard = record.shard.number if record.shard else None
         record.error = self._hide(str(judged.error)) if judged.error else None
         record.failed_step = self._failed_step(judged.error)
         record.seconds = round(time.time() - record.started, 3)

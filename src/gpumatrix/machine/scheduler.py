@@ -1,7 +1,8 @@
 """Gives launches their GPUs: the largest first, and whatever else fits beside it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
+import time
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -21,6 +22,7 @@ class Demand:
     candidates: tuple[Gpu, ...] = ()  # empty on the CPU, where `gpus` counts slots
     load: float = 0  # the share of the host's cores
     memory: int = 0  # MiB of the host's
+    seconds: float = 0  # for which it is expected to hold them; 0 where that is not known
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Claim:
     demand: Demand
     granted: asyncio.Event = field(default_factory=asyncio.Event)
     devices: list[str] = field(default_factory=list)
+    expected_end: float = 0  # by the monotonic clock
 
 
 class Scheduler:
@@ -44,6 +47,7 @@ class Scheduler:
         self._running: list[Claim] = []
         self._timer: asyncio.TimerHandle | None = None
         self._told = ""
+        self._theirs: Collection[str] = ()  # the GPUs that other runs had at the last look
 
     @asynccontextmanager
     async def claim(self, demand: Demand) -> AsyncIterator[list[str]]:
@@ -57,6 +61,31 @@ class Scheduler:
         finally:
             self._withdraw(claim)
             self._dispatch_in(0)
+
+    def pool(self, demand: Demand) -> list[str]:
+        """The GPUs or slots from which it is served."""
+        if demand.candidates:
+            return [gpu.uuid for gpu in demand.candidates]
+        return self._slots() if demand.gpus else []
+
+    def most_at_once(self, demand: Demand) -> int | None:
+        """How many such demands this host can meet side by side. None: only its cores limit them."""
+        pool, limits = self.pool(demand), self._limits
+        by_gpus = len(pool) // min(demand.gpus, len(pool)) if pool else None
+        by_memory = max(1, limits.memory // demand.memory) if demand.memory else None
+        return min(filter(None, (by_gpus, by_memory, limits.jobs)), default=None)
+
+    def waits(self, demand: Demand, without: Collection[str]) -> list[float] | None:
+        """The seconds until each further such demand could be met, by a hopeful guess. None: it needs no device."""
+        if not (pool := self.pool(demand)):
+            return None
+        now, needed = time.monotonic(), min(demand.gpus, len(pool))
+        ends = {device: claim.expected_end for claim in self._running for device in claim.devices}
+        devices = [device for device in pool if device not in without and device not in self._theirs]
+        return sorted(max(0, ends.get(device, 0) - now) for device in devices)[needed - 1 :: needed]
+
+    def _slots(self) -> list[str]:
+        return [f"slot-{number}" for number in range(self._limits.slots or 0)]
 
     def _withdraw(self, claim: Claim) -> None:
         if not claim.granted.is_set():
@@ -81,6 +110,7 @@ class Scheduler:
         if self._limits.jobs != 1:
             self._waiting.sort(key=lambda claim: -claim.demand.size)
         free, theirs = self._take_free_gpus()
+        self._theirs = theirs
         blocked: list[Demand] = []
         for claim in self._waiting:
             if not self._has_room(claim.demand):
@@ -132,14 +162,13 @@ class Scheduler:
         return _pick_gpus(demand, free) if demand.candidates else self._pick_slots(demand)
 
     def _pick_slots(self, demand: Demand) -> list[str] | None:
-        slots = [f"slot-{number}" for number in range(self._limits.slots or 0)]
-        taken = self._devices_in_use()
+        slots, taken = self._slots(), self._devices_in_use()
         left = [slot for slot in slots if slot not in taken]
         needed = min(demand.gpus, len(slots))
         return left[:needed] if len(left) >= needed else None
 
     def _grant(self, claim: Claim, devices: list[str]) -> None:
-        claim.devices = devices
+        claim.devices, claim.expected_end = devices, time.monotonic() + claim.demand.seconds
         claim.granted.set()
         self._running.append(claim)
         if self._locks and claim.demand.candidates:

@@ -155,6 +155,8 @@ def _wrong_program(launch: LaunchTable) -> str | None:
         return f"'junit' is for a 'command', as {reporting} report by themselves; remove it"
     if launch.test_timeout and not FRAMEWORKS[kind].streams:
         return f"a {kind!r} does not tell when its tests start and end; use 'timeout' instead of 'test-timeout'"
+    if launch.split not in (None, 1) and not FRAMEWORKS[kind].streams:
+        return f"the tests of a {kind!r} cannot be listed or chosen; remove 'split', and write a launch for each part"
     if launch.filter and "filter" not in keys:
         return f"'filter' is for {listed(frameworks.taking('filter'))}; put it in the {kind!r}"
     return None

@@ -4,9 +4,12 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Any
+from typing import Any, Final, Literal
 
 from gpumatrix.errors import UsageError, suggest
+
+Auto = Literal["auto"]
+AUTO: Final = "auto"
 
 
 class Invalid(UsageError):
@@ -138,6 +141,16 @@ def or_exactly(special: object, kind: Kind) -> Kind:
         return value if type(value) is type(special) and value == special else kind.read(value, where)
 
     return Kind(read, {"anyOf": [kind.schema, {"const": special}]})
+
+
+def or_auto(kind: Kind) -> Kind:
+    def read(value: Any, where: str) -> Any:
+        try:
+            return AUTO if str(value).lower() == AUTO else kind.read(value, where)
+        except Invalid as error:
+            raise Invalid("", f'{error}, or "{AUTO}"') from None
+
+    return Kind(read, {"anyOf": [kind.schema, {"const": AUTO}]})
 
 
 def many(kind: Kind, least: int = 0) -> Kind:

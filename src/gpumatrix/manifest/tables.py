@@ -16,6 +16,7 @@ from gpumatrix.manifest.schema import (
     SM,
     TEXT,
     VARIABLE,
+    Auto,
     Invalid,
     Kind,
     choice,
@@ -23,12 +24,14 @@ from gpumatrix.manifest.schema import (
     key,
     many,
     mapping,
+    or_auto,
     or_exactly,
     table,
 )
 from gpumatrix.supervisor.tools import SANITIZERS
 
 MAX_RANKS = 1024
+MAX_RETRIES = 100
 AXES = ("sm", "transport", "family")
 
 
@@ -50,6 +53,9 @@ RANKS = count(1, MAX_RANKS)
 GPUS = count(0, MAX_RANKS)
 SANITIZER = or_exactly(False, choice(*SANITIZERS))
 MEBIBYTES = count(0, 1 << 30)
+RETRIES = count(0, MAX_RETRIES)
+SPLIT = or_auto(count(1, MAX_RANKS))
+TEST_TIMEOUT = or_auto(SECONDS)
 
 
 @dataclass(frozen=True)
@@ -165,11 +171,13 @@ class LaunchTable:
     requires: tuple[str, ...] = key(TEXTS, "Paths that must exist before anything is built.", ())
     tags: tuple[str, ...] = key(many(LOWER_NAME), "Labels for --tag.", ())
     when: When = key(table(When), "Only for these axis values.", When)
-    test_timeout: float | None = key(SECONDS, "Seconds without a test starting or ending.", None)
+    test_timeout: float | Auto | None = key(TEST_TIMEOUT, "Seconds without a test starting or ending.", None)
     resume: bool | None = key(FLAG, "false: after a crash or a hang, the tests that are left do not run.", None)
     diagnose: bool | None = key(FLAG, "false: a crash or a GPU fault is not run again to find its line.", None)
     wrapper: tuple[str, ...] | None = key(ARGUMENTS, "Words before each rank's program; {rank} is its number.", None)
     sanitize: str | Literal[False] | None = key(SANITIZER, "A tool that checks every rank.", None)
+    retries: int | None = key(RETRIES, "How often a test that failed is run again.", None)
+    split: int | Auto | None = key(SPLIT, "The most sets of ranks that its tests may be dealt out to.", None)
 
     @property
     def programs(self) -> dict[str, str]:
@@ -190,11 +198,13 @@ class Suite(_WithAxes):
     stage: str = key(choice("cpp", "torch"), "The stage of the built-in environment.", "cpp")
     modules: tuple[str, ...] = key(NAMES, "Python modules that the environment must have.", ())
     unavailable: str | None = key(FILLED, "Why these sessions do not exist here.", None)
-    test_timeout: float | None = key(SECONDS, "For every launch that does not set its own.", None)
+    test_timeout: float | Auto | None = key(TEST_TIMEOUT, "For every launch that does not set its own.", None)
     resume: bool = key(FLAG, "For every launch that does not set its own.", True)
     diagnose: bool = key(FLAG, "For every launch that does not set its own.", True)
     wrapper: tuple[str, ...] = key(ARGUMENTS, "For every launch that does not set its own.", ())
     sanitize: str | Literal[False] = key(SANITIZER, "For every launch that does not set its own.", False)
+    retries: int = key(RETRIES, "For every launch that does not set its own.", 0)
+    split: int | Auto = key(SPLIT, "For every launch that does not set its own.", 1)
 
 
 @dataclass(frozen=True)

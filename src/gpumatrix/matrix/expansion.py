@@ -7,8 +7,9 @@ from itertools import product
 from gpumatrix.errors import UsageError
 from gpumatrix.frameworks import FRAMEWORKS, globs
 from gpumatrix.manifest.placeholders import fill_some
+from gpumatrix.manifest.schema import AUTO
 from gpumatrix.manifest.tables import LaunchTable, Manifest, Transport, Waiver
-from gpumatrix.matrix.sessions import Launch, Session
+from gpumatrix.matrix.sessions import AutoTimeout, Launch, Session
 
 
 def expand(manifest: Manifest) -> list[Session]:
@@ -75,6 +76,7 @@ def _launch(manifest: Manifest, session: Session, table: LaunchTable, ranks: int
     name = f"{table.name}-{ranks}" if len(table.ranks) > 1 else table.name
     env = {**manifest.project.env, **transport.env, **suite.env, **table.env}
     evidence, forbid = _transport_checks(table, transport)
+    test_timeout = table.test_timeout or suite.test_timeout
     return Launch(
         name=name,
         kind=kind,
@@ -100,11 +102,14 @@ def _launch(manifest: Manifest, session: Session, table: LaunchTable, ranks: int
         requires=filled(table.requires),
         tags=tuple(dict.fromkeys(suite.tags + table.tags)),
         waivers=_waivers(manifest, session.name, name),
-        test_timeout=table.test_timeout or suite.test_timeout,
+        test_timeout=None if test_timeout == AUTO else test_timeout,
+        auto_timeout=AutoTimeout() if test_timeout == AUTO else None,
         resume=suite.resume if table.resume is None else table.resume,
         diagnose=suite.diagnose if table.diagnose is None else table.diagnose,
         wrapper=suite.wrapper if table.wrapper is None else table.wrapper,
         sanitize=(suite.sanitize if table.sanitize is None else table.sanitize) or None,
+        retries=suite.retries if table.retries is None else table.retries,
+        split=(table.split or suite.split) if framework.streams else 1,
     )
 
 

@@ -1,13 +1,33 @@
 """A session and its launches: one point of the matrix."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from gpumatrix.frameworks import FRAMEWORKS, Framework, globs
-from gpumatrix.manifest.schema import toml_name
+from gpumatrix.manifest.schema import AUTO, Auto, toml_name
 from gpumatrix.manifest.tables import AXES, Suite, Waiver
 from gpumatrix.supervisor.tools import SANITIZERS
+
+WHOLE_LAUNCH = ""  # where a test's name is asked for
+AUTO_SECONDS, AUTO_FACTOR = 60, 5
+
+
+@dataclass(frozen=True)
+class AutoTimeout:
+    """A `test-timeout` that follows from earlier runs."""
+
+    scale: float = 1
+    longest: Mapping[str, float] = field(default_factory=dict)  # the seconds of each test's longest pass
+
+    def seconds(self, tests: Iterable[str]) -> float | None:
+        """While ranks are in these. One that has never passed sets no limit."""
+        times = []
+        for test in tests:
+            if test not in self.longest:
+                return None
+            times.append(self.longest[test])
+        return round((AUTO_SECONDS + AUTO_FACTOR * max(times, default=0)) * self.scale, 1)
 
 
 @dataclass(frozen=True)
@@ -43,6 +63,15 @@ class Launch:
     diagnose: bool = True
     wrapper: tuple[str, ...] = ()
     sanitize: str | None = None
+    retries: int = 0
+    split: int | Auto = 1
+    # No key of the manifest has these names.
+    auto_timeout: AutoTimeout | None = None  # in place of `test_timeout`
+    fail_flaky: bool = False
+    resumes_if_flaky: bool = False  # although `resume` is off, once every failed test has passed a retry
+    tests: tuple[str, ...] | None = None  # None: all that it selects
+    met_before: tuple[str, ...] = ()  # with `tests`: those of `must_pass` that the other tests have met
+    seed: int | None = None  # None: the run's
 
     @property
     def framework(self) -> Framework:
@@ -92,12 +121,14 @@ class Launch:
             self.kind: self.program,
             **keys,
             "evidence": self.evidence or False,
+            "test-timeout": AUTO if self.auto_timeout else self.test_timeout,
             "waivers": [vars(each) for each in self.waivers],
             **({"skip": skip.reason} if skip else {}),
         }
 
 
-_LAUNCH_KEYS = {each.name: toml_name(each.name) for each in fields(Launch)}
+_NOT_SHOWN = ("auto_timeout", "resumes_if_flaky", "met_before", "seed")
+_LAUNCH_KEYS = {each.name: toml_name(each.name) for each in fields(Launch) if each.name not in _NOT_SHOWN}
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ LISTING_SECONDS = 30
 LEAST_SECONDS = 1  # that an attempt is worth starting for
 
 # A listing is no attempt of the record's: it runs no test.
-Purpose = Literal["first", "listing", "resume", "diagnosis"]
+Purpose = Literal["first", "listing", "resume", "retry", "diagnosis"]
+FOR_RESULTS = ("first", "resume", "retry")
 
 
 @dataclass(frozen=True)
@@ -48,23 +49,31 @@ class Standing:
     broken: Sequence[str] = ()
     suspects: Sequence[Suspect] = ()
     is_over: bool = False  # the last attempt was cancelled, or the machine has failed it
+    to_retry: Sequence[str] | None = ()  # None: the program, as a whole
+    only_flaky: bool = False  # tests have failed, and each has passed a retry
 
 
-def next_attempt(launch: Launch, standing: Standing) -> Attempt | None:
-    """Results come before explanations."""
+def next_attempt(launch: Launch, standing: Standing, diagnoses_elsewhere: int = 0) -> Attempt | None:
+    """Results come first, then second chances, then explanations. Each set of ranks of a launch has its `standing`."""
+    time_left = launch.timeout - standing.seconds
     if not standing.made:
-        return Attempt("first", launch.timeout)
+        return Attempt("first", time_left, standing.left or None)
     if standing.is_over:
         return None
-    time_left = launch.timeout - standing.seconds
     if standing.needs_listing:  # also past the timeout, so that the tests that never ran are known
         return Attempt("listing", LISTING_SECONDS)
     if standing.left and not why_not_resumed(launch, standing):
         return Attempt("resume", time_left, standing.left, standing.broken)
-    if not launch.diagnose or time_left < LEAST_SECONDS:
+    if time_left < LEAST_SECONDS:
         return None
+    if standing.to_retry is None or standing.to_retry:
+        return Attempt("retry", time_left, standing.to_retry)
+    return _next_diagnosis(standing, time_left, diagnoses_elsewhere) if launch.diagnose else None
+
+
+def _next_diagnosis(standing: Standing, time_left: float, elsewhere: int) -> Attempt | None:
     diagnosed = [test for each in standing.made if each.purpose == "diagnosis" for test in each.tests or ()]
-    for suspect in standing.suspects if len(diagnosed) < MOST_DIAGNOSES else ():
+    for suspect in standing.suspects if len(diagnosed) + elsewhere < MOST_DIAGNOSES else ():
         if suspect.test not in diagnosed and suspect.seconds <= DIAGNOSED_WITHIN:
             timeout = min(time_left, DIAGNOSIS_SECONDS)
             return Attempt("diagnosis", timeout, [suspect.test], rank=suspect.rank, sanitizer=suspect.sanitizer)
@@ -91,8 +100,8 @@ def why_not_resumed(launch: Launch, standing: Standing) -> str | None:
         return "the launch was interrupted"
     if launch.timeout - standing.seconds < LEAST_SECONDS:
         return "the launch's timeout had passed"
-    if standing.gave_up:
+    if standing.gave_up and not standing.only_flaky:
         return "the test framework stopped early"
-    if not launch.resume:
+    if not launch.resume and not (launch.resumes_if_flaky and standing.only_flaky):
         return "resuming is turned off"
     return None if standing.gained else "the last attempt gave no new result"

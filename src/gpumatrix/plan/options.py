@@ -5,7 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from gpumatrix.manifest.schema import Auto
+from gpumatrix.plan.shards import Division, Timings
+
 NO_SANITIZER = "none"
+LAST_SEED = 99999  # gtest's range
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,7 @@ class Options:
     filter: str | None = None
     env: dict[str, str] = field(default_factory=dict)
     passed_env: dict[str, str] | None = None  # stands in for the caller's variables under pass-env
-    seed: int = field(default_factory=lambda: random.randint(1, 99999))  # gtest's range
+    seed: int = field(default_factory=lambda: random.randint(1, LAST_SEED))
     timeout_scale: float = 1
     out: Path = Path("gpumatrix-results")
     build_only: bool = False
@@ -28,13 +32,24 @@ class Options:
     image: str | None = None
     project_arguments: tuple[str, ...] = ()  # those that chose the project, to repeat in a rerun command
     by_nox: bool = False
-    test_timeout: float | None = None
+    test_timeout: float | Auto | None = None
     resume: bool = True
     diagnose: bool = True
     wrapper: tuple[str, ...] | None = None  # None: the manifest's
     sanitize: str | None = None  # likewise; NO_SANITIZER turns the manifest's off
     follow: int | Literal["all"] | None = None  # the rank whose output is shown as it comes
+    retries: int | None = None  # None: the manifest's
+    fail_flaky: bool = False
+    repeat: int = 1
+    failed: bool = False  # the launches have been narrowed to what the last run left red
+    timings: Timings = field(default_factory=dict)
+    division: Division | None = None  # of which this run is one shard
 
     @property
     def resumes(self) -> bool:
         return self.resume and not self.fail_fast
+
+    def seeds(self, first: int | None = None) -> list[int]:
+        """One for each repeat."""
+        start = (first or self.seed) - 1
+        return [(start + number) % LAST_SEED + 1 for number in range(self.repeat)]

@@ -6,7 +6,9 @@ from posixpath import basename
 
 from gpumatrix.errors import UsageError, suggest
 from gpumatrix.manifest.placeholders import FOLDERS, used
+from gpumatrix.manifest.schema import AUTO
 from gpumatrix.matrix import Launch, Session
+from gpumatrix.matrix.sessions import AutoTimeout
 from gpumatrix.plan.options import NO_SANITIZER, Options
 from gpumatrix.supervisor.tools import SANITIZERS
 
@@ -22,13 +24,19 @@ def with_options(session: Session, options: Options) -> Session:
 
 
 def _tailored(launch: Launch, options: Options, session_has_gpus: bool) -> Launch:
-    launch = replace(launch, sanitize=_sanitizer(launch, options.sanitize, session_has_gpus))
-    scale, test_timeout = options.timeout_scale * launch.slowdown, options.test_timeout or launch.test_timeout
+    sanitize = _sanitizer(launch, options.sanitize, session_has_gpus)
+    scale = options.timeout_scale * (SANITIZERS[sanitize].slowdown if sanitize else 1)
+    test_timeout = options.test_timeout or (AUTO if launch.auto_timeout else launch.test_timeout)
     return replace(
         launch,
+        sanitize=sanitize,
         timeout=launch.timeout * scale,
-        test_timeout=test_timeout and test_timeout * scale,
+        test_timeout=None if test_timeout is None or test_timeout == AUTO else test_timeout * scale,
+        auto_timeout=AutoTimeout(scale) if test_timeout == AUTO else None,
+        retries=launch.retries if options.retries is None else options.retries,
+        fail_flaky=options.fail_flaky,
         resume=launch.resume and options.resumes,
+        resumes_if_flaky=launch.resume and options.resume and not options.fail_flaky,
         diagnose=launch.diagnose and options.diagnose,
         wrapper=launch.wrapper if options.wrapper is None else options.wrapper,
     )

@@ -5,13 +5,15 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from gpumatrix.reports import artifact, step_summary
+from gpumatrix.reports.retries import context_lines, flaky_parts
 from gpumatrix.reports.verdicts import failed_launches, is_red, red_first, why_red
 from gpumatrix.reports.wording import distinct_failures, headline, printable, story
-from gpumatrix.results import Failure, Record
+from gpumatrix.results import Failure, LaunchResult, Record
 
 MOST_ANNOTATIONS = 10  # GitHub's limit for one step
 LONGEST_ANNOTATION = 4000
@@ -109,16 +111,25 @@ def _annotate(records: list[Record], source: Path) -> None:
         _command("error", error.text[:LONGEST_ANNOTATION], **error.properties)
     if len(errors) > MOST_ANNOTATIONS:
         _command("notice", f"GitHub shows {MOST_ANNOTATIONS} errors of a step; the summary has more")
+    flaky = (
+        each for record, launch in flaky_parts(records) for each in _of_failures(record, launch, source, "flaky: ")
+    )
+    for warning in islice(flaky, MOST_ANNOTATIONS):
+        _command("warning", warning.text[:LONGEST_ANNOTATION], **warning.properties)
 
 
 def _annotations(record: Record, source: Path) -> Iterator[_Annotation]:
     if record.error or not failed_launches(record):
         yield _Annotation(0, record.error or why_red(record), {"title": record.session})
     for launch in failed_launches(record):
-        for position, (failure, ranks) in enumerate(distinct_failures(launch)[:MOST_ANNOTATIONS]):
-            title = f"{record.session}/{launch.name}: {headline(failure, ranks)}"[:250]
-            text = "\n".join(filter(None, (story(failure, ranks), failure.remedy)))
-            yield _Annotation(position, text, {**_place(failure, source), "title": title})
+        yield from _of_failures(record, launch, source)
+
+
+def _of_failures(record: Record, launch: LaunchResult, source: Path, mark: str = "") -> Iterator[_Annotation]:
+    for position, (failure, ranks) in enumerate(distinct_failures(launch)[:MOST_ANNOTATIONS]):
+        title = f"{record.session}/{launch.name}: {mark}{headline(failure, ranks)}"[:250]
+        text = "\n".join(filter(None, (story(failure, ranks), *context_lines(launch, failure), failure.remedy)))
+        yield _Annotation(position, text, {**_place(failure, source), "title": title})
 
 
 def _place(failure: Failure, source: Path) -> dict[str, object]:
@@ -157,7 +168,7 @@ def _log_groups(records: list[Record], folders: Mapping[str, Path]) -> Iterator[
         for path in sorted(folder.glob("*.log")):
             yield _LogGroup(f"{record.session}: {path.name}", [path], FAILED_TAIL if record.error else OTHER_TAIL)
         for launch in record.launches:
-            size = OTHER_TAIL if launch.status in ("passed", "skipped") else FAILED_TAIL
+            size = OTHER_TAIL if launch.status in ("passed", "skipped") and not launch.retried else FAILED_TAIL
             logs = [folder / name for name in launch.logs]
             yield _LogGroup(f"{record.session}/{launch.name}: {launch.status}", logs, size)
 

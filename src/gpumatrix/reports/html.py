@@ -15,7 +15,7 @@ import jinja2
 from jinja2.bccache import Bucket
 
 from gpumatrix import __version__
-from gpumatrix.reports import github, layout, verdicts, wording
+from gpumatrix.reports import github, layout, retries, timeline, verdicts, wording
 from gpumatrix.results import Record
 from gpumatrix.store import paths
 
@@ -83,6 +83,7 @@ def _template() -> jinja2.Template:
         finalize=lambda value: wording.printable(value) if type(value) is str else value,
     )
     environment.globals |= {"layout": layout, "verdicts": verdicts, "wording": wording, "link": _link}
+    environment.globals |= {"retries": retries, "timeline_of": timeline.timeline}
     environment.filters |= {
         "duration": wording.duration,
         "quoted": shlex.quote,

@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from datetime import UTC, datetime
+from itertools import groupby
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from gpumatrix.reports.retries import context_lines
 from gpumatrix.reports.wording import finding_lines, headline, printable, story
 from gpumatrix.results import Case, Failure, LaunchResult, Record
 
@@ -36,12 +38,16 @@ def _add_suite(root: Element, record: Record, launch: LaunchResult, number: int)
     if launch.status == "failed":  # otherwise a waiver expects them
         for failure in launch.failures:
             failures[failure.test].append(failure)
+    retried: dict[str | None, list[Failure]] = defaultdict(list)
+    for failure in launch.retried or ():
+        retried[failure.test].append(failure)
     for case in launch.cases:
-        own = failures.pop(case.name, [])
-        if not own and case.name == launch.name:  # a plain command is its own one case
-            own = failures.pop(None, [])
+        own, own_retried = _take(failures, case, launch), _take(retried, case, launch)
         element = _add(suite, "testcase", name=case.name, classname=name, time=f"{case.seconds:.3f}")
         _add_result(element, case, own, launch)
+        if case.flaky and not own and not own_retried:  # the record keeps only so many failures
+            own_retried = [Failure("assertion", case.message, test=case.name)]
+        _add_retried(element, "rerun" if own or case.outcome == "failed" else "flaky", own_retried, launch)
     _add_launch_case(suite, record, launch, failures.get(None, []))
     counts = {
         key: len(suite.findall(f"testcase/{tag}"))
@@ -53,9 +59,16 @@ def _add_suite(root: Element, record: Record, launch: LaunchResult, number: int)
     _add(suite, "system-err")
 
 
+def _take(by_test: dict[str | None, list[Failure]], case: Case, launch: LaunchResult) -> list[Failure]:
+    own = by_test.pop(case.name, [])
+    if not own and case.name == launch.name:  # a plain command is its own one case
+        return by_test.pop(None, [])
+    return own
+
+
 def _properties(record: Record, launch: LaunchResult) -> list[tuple[str, object]]:
     figures = [(f"{case.name}.{name}", value) for case in launch.cases for name, value in case.properties.items()]
-    return [("ranks", launch.ranks), ("device", record.device), ("seed", record.settings.seed), *figures]
+    return [("ranks", launch.ranks), ("device", record.device), ("seed", launch.seed or record.settings.seed), *figures]
 
 
 def _add_result(element: Element, case: Case, failures: list[Failure], launch: LaunchResult) -> None:
@@ -95,16 +108,31 @@ def _is_unfinished(record: Record, launch: LaunchResult) -> bool:
 
 def _add_failure(element: Element, failures: list[Failure], launch: LaunchResult) -> None:
     first = failures[0]
+    _add(element, _tag(first), _text(failures, launch), type=first.cause, message=_summary(first))
+
+
+def _add_retried(element: Element, prefix: str, failures: list[Failure], launch: LaunchResult) -> None:
+    """As Maven Surefire has them: one flakyFailure, flakyError, rerunFailure or rerunError for each attempt."""
+    for _, group in groupby(failures, key=lambda failure: failure.attempt):
+        first, *others = group
+        attempt = _add(element, prefix + _tag(first).title(), type=first.cause, message=_summary(first))
+        _add(attempt, "stackTrace", _text([first, *others], launch))
+        if first.log_tail:
+            _add(attempt, "system-out", first.log_tail)
+
+
+def _tag(failure: Failure) -> str:
+    return "failure" if failure.cause == "assertion" else "error"
+
+
+def _summary(failure: Failure) -> str:
+    return f"{headline(failure)}: {story(failure).partition(chr(10))[0]}"[:300]
+
+
+def _text(failures: list[Failure], launch: LaunchResult) -> str:
+    first = failures[0]
     parts = ["\n".join([headline(each), *finding_lines(each), each.details or each.message]) for each in failures]
     parts += [group.summary for group in launch.stacks if group.attempt == first.attempt]
-    parts += filter(
-        None, (first.remedy, first.log_tail and f"{first.log} ends:\n{first.log_tail}", f"rerun: {launch.rerun}")
-    )
-    summary = f"{headline(first)}: {story(first).partition(chr(10))[0]}"[:300]
-    _add(
-        element,
-        "failure" if first.cause == "assertion" else "error",
-        "\n\n".join(parts),
-        type=first.cause,
-        message=summary,
-    )
+    log = f"{first.log} ends:\n{first.log_tail}" if first.log_tail else first.log and f"log: {first.log}"
+    parts += filter(None, (*context_lines(launch, first), first.remedy, log, f"rerun: {launch.rerun}"))
+    return "\n\n".join(parts)

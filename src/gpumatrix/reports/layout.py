@@ -1,13 +1,20 @@
-"""Arranges records into the grids and the timeline of report.html."""
+"""Arranges records into the grids and tables of report.html."""
 
+import heapq
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
+from gpumatrix import _released
 from gpumatrix.results import Case, LaunchResult, Record
 
 MOST_PASSED = 300  # rows of one launch; every case that failed has a row
 MOST_FOLDED = 2000
 MOST_RANKS = 64
+MOST_SLOW = 10
+
+if not TYPE_CHECKING:
+    __getattr__ = _released.moved_names(__name__)
 
 
 @dataclass
@@ -65,46 +72,8 @@ def _ranks_failed_first(cases: list[Case]) -> list[int]:
     return sorted(seen, key=lambda rank: (rank not in failed, rank))
 
 
-@dataclass
-class Bar:
-    record: Record
-    launch: LaunchResult
-    left: float  # per cent of the timeline
-    width: float
-
-
-@dataclass
-class Timeline:
-    seconds: float
-    lanes: list[tuple[str, list[Bar]]]  # a GPU, a slot or the CPU; several where its launches overlap
-
-
-def timeline(records: list[Record]) -> Timeline:
-    seconds, bars = _bars(records)
-    devices: dict[str, list[list[Bar]]] = defaultdict(list)
-    for bar in bars:
-        for name in bar.launch.gpus or ["CPU"]:
-            _add_to_a_lane(devices[name], bar)
-    names = sorted(devices, key=lambda name: (len(name), name))
-    return Timeline(seconds, [(name, lane) for name in names for lane in devices[name]])
-
-
-def _bars(records: list[Record]) -> tuple[float, list[Bar]]:
-    """The timeline's length in seconds, and its bars from left to right."""
-    ran = [(launch.started, record, launch) for record in records for launch in record.launches if launch.started]
-    begin = min((started for started, _, _ in ran), default=0)
-    seconds = max([0.001, *(started + launch.seconds - begin for started, _, launch in ran)])
-    bars = [
-        Bar(record, launch, 100 * (started - begin) / seconds, 100 * launch.seconds / seconds)
-        for started, record, launch in ran
-    ]
-    return seconds, sorted(bars, key=lambda bar: bar.left)
-
-
-def _add_to_a_lane(lanes: list[list[Bar]], bar: Bar) -> None:
-    for lane in lanes:
-        last = lane[-1]
-        if last.left + last.width <= bar.left + 0.1:
-            lane.append(bar)
-            return
-    lanes.append([bar])
+def slowest(records: list[Record]) -> list[tuple[Record, LaunchResult, Case]]:
+    cases = ((record, launch, case) for record in records for launch in record.launches for case in launch.cases)
+    return heapq.nlargest(
+        MOST_SLOW, (each for each in cases if each[2].seconds >= 0.01), key=lambda each: each[2].seconds
+    )

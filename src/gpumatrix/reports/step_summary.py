@@ -3,7 +3,9 @@
 import re
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 
+from gpumatrix.reports.retries import context_lines, counting_part, flaky_parts
 from gpumatrix.reports.verdicts import conclusion, failed_launches, is_red, red_first, state, why_red
 from gpumatrix.reports.wording import duration, figures, headline, leading_failures, not_run, outcome, printable, story
 from gpumatrix.results import Failure, LaunchResult, Record
@@ -14,10 +16,13 @@ MARKS = {"passed": "✅", "failed": "❌", "skipped": "⏭️", "cancelled": "�
 
 
 def blocks(records: list[Record], url: str | None) -> Iterator[str]:
-    """The failures, then every launch. The text may be cut after any block."""
+    """The failures, the flaky tests, and then every launch. The text may be cut after any block."""
     ordered = red_first(records)
     for record in filter(is_red, ordered):
         yield from _failures(record, url)
+    for record, flaky in flaky_parts(ordered):
+        yield f"## ⚠️ {_span(record.session)} is flaky\n\n"
+        yield from _failed_launch(replace(flaky, cases=[]))
     yield f"## {conclusion(records) if len(records) > 1 else 'Launches'}\n\n"
     yield "| session | launch | ranks | GPUs | time | result |\n| --- | --- | --: | --: | --: | --- |\n"
     yield from (_row(record, launch) for record in ordered for launch in record.launches)
@@ -34,13 +39,14 @@ def _failures(record: Record, url: str | None) -> Iterator[str]:
     if record.error or not failed_launches(record):
         yield _block(record.error or why_red(record), lines=60)
     for launch in failed_launches(record):
-        yield from _failed_launch(launch)
+        yield from _failed_launch(counting_part(launch))
 
 
 def _failed_launch(launch: LaunchResult) -> Iterator[str]:
     failures, more = leading_failures(launch, MOST_FAILURES)
     for failure, ranks in failures:
-        text = "\n".join(filter(None, (story(failure, ranks), failure.remedy and f"remedy: {failure.remedy}")))
+        remedy = failure.remedy and f"remedy: {failure.remedy}"
+        text = "\n".join(filter(None, (story(failure, ranks), *context_lines(launch, failure), remedy)))
         yield f"{_span(launch.name)}: {_span(headline(failure, ranks))}{_place(failure)}\n\n{_block(text)}"
     if more:
         yield f"{more} more failures of {_span(launch.name)} are in report.html.\n\n"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from gpumatrix.reports.retries import context_lines, counting_part, flaky_parts
 from gpumatrix.reports.wording import (
     brief_outcome,
     duration,
@@ -22,6 +23,8 @@ MOST_FIGURES = 12
 
 
 def summarise(records: list[Record], folders: Mapping[str, Path]) -> Iterator[Line]:
+    for record, flaky in flaky_parts(records):
+        yield from _failures(f"FLAKY {record.session}/{flaky.name}:", flaky, folders[record.session], "yellow")
     for record in records:
         for launch in record.launches:
             if launch.status == "failed":
@@ -33,21 +36,26 @@ def summarise(records: list[Record], folders: Mapping[str, Path]) -> Iterator[Li
 
 
 def explain(record: Record, launch: LaunchResult, folder: Path) -> Iterator[Line]:
+    yield from _failures(f"FAILED {record.session}/{launch.name}:", counting_part(launch), folder, "red")
+    yield from ((f"  {line}", "yellow") for line in not_run(launch))
+    yield from ((f"  note: {note}", "yellow") for note in launch.notes)
+    yield f"  rerun: {launch.rerun}", "cyan"
+
+
+def _failures(title: str, launch: LaunchResult, folder: Path, colour: str) -> Iterator[Line]:
     failures, more = leading_failures(launch, MOST_FAILURES)
     stacks = list(launch.stacks)
     for number, (failure, ranks) in enumerate(failures):
         earlier = [group for group in stacks if (group.attempt or 1) < (failure.attempt or 1)]
         stacks = stacks[len(earlier) :]
         yield from _stacks(earlier, folder)
-        start = "then" if number else f"\nFAILED {record.session}/{launch.name}:"
-        yield f"{start} {headline(failure, ranks)}", "bold red"
+        start = "then" if number else f"\n{title}"
+        yield f"{start} {headline(failure, ranks)}", f"bold {colour}"
         yield from _details(failure, ranks, folder, with_log=not number or failure.cause in ("crash", "exit"))
+        yield from ((f"  {line}", "yellow") for line in context_lines(launch, failure))
     yield from _stacks(stacks, folder)
     if more:
         yield f"and {more} more, in {folder / 'report.html'}", ""
-    yield from ((f"  {line}", "yellow") for line in not_run(launch))
-    yield from ((f"  note: {note}", "yellow") for note in launch.notes)
-    yield f"  rerun: {launch.rerun}", "cyan"
 
 
 def _stacks(groups: list[StackGroup], folder: Path) -> Iterator[Line]:

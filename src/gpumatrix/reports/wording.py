@@ -70,7 +70,8 @@ def outcome(launch: LaunchResult) -> str:
     """What became of a launch, in a line."""
     if launch.status == "failed" and launch.failures:
         return headline(*distinct_failures(launch)[0])
-    return launch.reason or case_counts(launch)
+    is_flaky_command = launch.status == "passed" and launch.reason and launch.retried
+    return f"flaky; {launch.reason}" if is_flaky_command else launch.reason or case_counts(launch)
 
 
 def case_counts(launch: LaunchResult) -> str:

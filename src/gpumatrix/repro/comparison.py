@@ -79,9 +79,10 @@ def _compare_launch(label: str, recorded: LaunchResult, launch: LaunchResult, no
 
 
 def _compare_failures(label: str, recorded: LaunchResult, launch: LaunchResult) -> Finding:
-    if recorded.failures and any(_is_same(recorded.failures[0], each) for each in launch.failures):
+    failures = recorded.failures or recorded.retried  # a flaky launch has only those
+    if failures and any(_is_same(failures[0], each) for each in launch.failures):
         return Finding(label, REPRODUCED, outcome(launch), ExitCode.FAILED)
-    before = _describe(recorded.failures[0]) if recorded.failures else recorded.status
+    before = _describe(failures[0]) if failures else recorded.status
     return Finding(label, DIFFERENT, f"{_describe(launch.failures[0])}; recorded: {before}", ExitCode.FAILED)
 
 

@@ -10,8 +10,9 @@ from pathlib import Path
 from gpumatrix.errors import UsageError, suggest
 from gpumatrix.execution.variables import passed_variables
 from gpumatrix.manifest import FILE_NAME
+from gpumatrix.manifest.schema import AUTO
 from gpumatrix.manifest.tables import Manifest
-from gpumatrix.matrix import Selection, Session, expand, select, session_at
+from gpumatrix.matrix import Launch, Selection, Session, expand, select, session_at
 from gpumatrix.plan.command_line import ProjectChoice, project_arguments
 from gpumatrix.plan.options import Options
 from gpumatrix.projects import Project, load_project
@@ -19,7 +20,7 @@ from gpumatrix.reports.terminal import Terminal
 from gpumatrix.repro.checkout import repository_of, restored
 from gpumatrix.repro.consent import Consent, known, recorded_models
 from gpumatrix.repro.targets import Target
-from gpumatrix.results import Record, Settings, Source
+from gpumatrix.results import LaunchResult, Record, Settings, Source
 from gpumatrix.results.secrets import HIDDEN
 from gpumatrix.store.paths import bundled
 
@@ -89,7 +90,17 @@ def session_in(project: Project, target: Target, sm: str | None) -> Session:
     if not session.unavailable:  # which `select` will say
         _require_launches(manifest, session, names)
     (chosen,) = select([session], Selection([session.name], only=names, filter=record.settings.filter))
-    return chosen
+    recorded = {launch.name: launch for launch in target.launches}
+    return replace(chosen, launches=tuple(_as_recorded(each, recorded[each.name]) for each in chosen.launches))
+
+
+def _as_recorded(launch: Launch, recorded: LaunchResult) -> Launch:
+    """With the seed of the repeat that failed; and after --failed, with the tests that it had then."""
+    tests = tuple(case.name for case in recorded.cases if case.ranks or case.outcome == "unfinished")
+    if not (recorded.partial and tests and launch.framework.streams):
+        return replace(launch, seed=recorded.seed)
+    met = () if recorded.cause == "nothing-ran" else launch.must_pass
+    return replace(launch, seed=recorded.seed, tests=tests, met_before=met)
 
 
 def _require_launches(manifest: Manifest, session: Session, names: list[str]) -> None:
@@ -116,7 +127,9 @@ def options_for(project: Project, target: Target, arguments: Namespace) -> Optio
         build_only=target.build_only and not arguments.shell,
         image=image,
         project_arguments=project_arguments(_choice(project, record, image)),
-        test_timeout=settings.test_timeout,
+        test_timeout=AUTO if settings.auto_timeout else settings.test_timeout,
+        retries=0,  # a failure that passed a retry would look as if it had not come back
+        fail_flaky=bool(settings.fail_flaky),
         resume=settings.resume is not False,
         wrapper=_wrapper(settings, arguments),
         sanitize=arguments.sanitize or settings.sanitize,

@@ -12,7 +12,7 @@ from gpumatrix.frameworks import globs
 from gpumatrix.manifest.placeholders import used
 from gpumatrix.manifest.schema import SECONDS, VARIABLE, Invalid, count, shown
 from gpumatrix.manifest.tables import WAIVERS, Waiver
-from gpumatrix.plan.options import NO_SANITIZER
+from gpumatrix.plan.options import LAST_SEED, NO_SANITIZER
 from gpumatrix.repro.older import upgraded
 from gpumatrix.results import LaunchResult, Record, Settings, Source
 from gpumatrix.results.provenance import LARGEST_DIFF
@@ -44,17 +44,31 @@ class Target:
 
 
 def choose_targets(records: Sequence[Record], sessions: Sequence[str], only: Sequence[str]) -> list[Target]:
-    """`sessions` and `only` are globs. Of several failed records of one session, the newest is taken."""
+    """`sessions` and `only` are globs. Of several failed records of one session, the newest is taken.
+
+    Its other shards are taken along.
+    """
     _check_patterns("--session", sessions, [each.session for each in records])
     records = [each for each in records if _any_matches(sessions or ["*"], each.session)]
     _check_patterns("--only", only, [launch.name for each in records for launch in each.launches])
     targets: dict[str, Target] = {}
     for record in sorted(map(upgraded, records), key=lambda each: each.started):
         if launches := tuple(each for each in record.launches if _is_wanted(record, each, only)):
-            targets[record.session] = _checked_target(record, launches)
+            target = _checked_target(record, launches)
+            targets[record.session] = _with_other_shards(target, targets.get(record.session))
     if not targets:
         raise _nothing_failed(records)
     return [targets[name] for name in sorted(targets)]
+
+
+def _with_other_shards(target: Target, earlier: Target | None) -> Target:
+    shard, other = target.record.shard, earlier and earlier.record.shard
+    if not (earlier and shard and other and shard.division == other.division):
+        return target
+    seed = earlier.record.settings.seed
+    others = [replace(each, seed=each.seed or seed) for each in earlier.launches if each.shard != shard.number]
+    waivers = tuple(dict.fromkeys(earlier.waivers + target.waivers))
+    return replace(target, launches=(*others, *target.launches), waivers=waivers)
 
 
 def first_failure(target: Target) -> tuple[Target, Debugged]:
@@ -73,6 +87,8 @@ def _checked_target(record: Record, launches: tuple[LaunchResult, ...]) -> Targe
         _check_names(record)
         _check_source(record.source)
         _check_settings(record.settings)
+        for launch in launches:
+            count(0, LAST_SEED).read(launch.seed or 0, "seed")
         return Target(record, launches, _waivers(record))
     except Invalid as error:
         raise UsageError(f"the record is damaged: {error}; fetch it again") from None
@@ -126,7 +142,7 @@ def _check_source(source: Source) -> None:
 def _check_settings(settings: Settings) -> None:
     if used(settings.filter):
         raise Invalid("filter", f"{shown(settings.filter)} holds a placeholder")
-    count(0, 99999).read(settings.seed, "seed")
+    count(0, LAST_SEED).read(settings.seed, "seed")
     SECONDS.read(settings.timeout_scale, "timeout_scale")
     if settings.test_timeout is not None:
         SECONDS.read(settings.test_timeout, "test_timeout")

@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from gpumatrix.errors import UsageError
 from gpumatrix.results import Record, load_record
 from gpumatrix.results.earlier import earlier_runs
 from gpumatrix.results.merging import merge, prefix_files, standing
+from gpumatrix.results.shards import find_gaps, with_gaps
 from gpumatrix.store.sources import RESULTS_MARK
 
 LONGEST_TIME = 1e10  # seconds; as a date, the year 2286
@@ -21,6 +23,7 @@ class Collection:
     records: list[Record] = field(default_factory=list)  # one for each session, merged from its runs
     folders: dict[str, Path] = field(default_factory=dict)  # by session: where the names of its logs start
     problems: dict[Path, str] = field(default_factory=dict)  # what could not be read, and why
+    lost: dict[str, str] = field(default_factory=dict)  # the sessions whose shards are all missing, and which those are
 
 
 class _Run(NamedTuple):
@@ -34,10 +37,23 @@ def collect(roots: Sequence[Path]) -> Collection:
     # Between runs that started together, the worse result counts.
     for run in sorted(_read_all(roots, found.problems), key=lambda run: (run.record.started, run.record.exit_code)):
         runs[run.record.session].append(run)
+    gaps = defaultdict(list)
+    for gap in find_gaps([run.record for of_session in runs.values() for run in of_session]):
+        gaps[gap.session].append(gap)
     for session in sorted(runs):
         found.folders[session] = _share_a_folder(runs[session])
-        found.records.append(merge([run.record for run in runs[session]]))
+        found.records.append(with_gaps(merge([run.record for run in runs[session]]), gaps.pop(session, [])))
+    found.lost = {session: "\n".join(gap.why for gap in of_session) for session, of_session in sorted(gaps.items())}
     return found
+
+
+def runs_in(folder: Path) -> list[Record]:
+    """Of one session's folder, the oldest first. Raises UsageError where its last run cannot be read."""
+    records = []
+    for run in earlier_runs(folder):
+        with suppress(UsageError):
+            records.append(_read(run, folder))
+    return [*records, _read(folder, folder)]
 
 
 def _share_a_folder(runs: list[_Run]) -> Path:
@@ -99,6 +115,7 @@ def _times(record: Record) -> Iterator[float]:
     for launch in record.launches:
         yield from (launch.started or 0, launch.seconds)
         yield from (case.seconds for case in launch.cases)
+        yield from (time for attempt in launch.attempts or () for time in (attempt.started, attempt.seconds))
 
 
 def _existing(folder: Path, names: list[str]) -> list[str]:

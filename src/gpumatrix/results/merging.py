@@ -42,11 +42,17 @@ class Entry:
             return self.ran or (not self.record.exit_code and self.launch.left_out == red.launch.left_out)
         if not self.ran:
             return False
+        if self.launch.partial:
+            return self._repeats_owed_tests(red.launch)
         if self.record.settings.filter in (None, red.record.settings.filter):
             return True
         if red.record.settings.filter is not None and red.launch.cause == "nothing-ran" and not red.launch.cases:
             return True  # that filter selected nothing, so no test is owed
         return self._repeats_what_failed(red.launch)
+
+    def _repeats_owed_tests(self, red: LaunchResult) -> bool:
+        owed = owed_tests(red)
+        return owed is not None and set(owed) <= {case.name for case in self.launch.cases}
 
     def _repeats_what_failed(self, red: LaunchResult) -> bool:
         """Any failure but an assertion may have kept other tests from running."""
@@ -55,6 +61,15 @@ class Entry:
         owed = {failure.test for failure in red.failures}
         owed |= {case.name for case in red.cases if case.outcome in ("failed", "unfinished")}
         return only_assertions and owed <= repeated
+
+
+def owed_tests(red: LaunchResult) -> list[str] | None:
+    """Those that failed or did not run. None where only a run of the whole launch can tell whether it is mended."""
+    tests = {case.name: case for case in red.cases if case.ranks or case.outcome == "unfinished"}
+    failed = {failure.test for failure in red.failures} | {case.name for case in red.cases if case.outcome == "failed"}
+    if red.status != "failed" or not failed <= tests.keys():
+        return None
+    return [name for name, case in tests.items() if name in failed or case.outcome == "unfinished"]
 
 
 def standing(records: Sequence[Record]) -> dict[str, list[Entry]]:
@@ -89,14 +104,25 @@ def merge(records: Sequence[Record]) -> Record:
     exit_code = overall_exit_code([newest, *(replace(entry.record, exit_code=entry.exit_code) for entry in red)])
     errors = [newest.error, *(entry.record.error for entry in red if entry.launch.status != "failed")]
     notes = [f"replaces an earlier run, whose verdict was: {record.verdict}" for record in _replaced(earlier, carried)]
+    siblings = [record for record in earlier if record.is_sibling(newest)]
+    origins = [
+        f"{each.launch.name} is {_origin(each.record)}" for each in carried if not each.record.is_sibling(newest)
+    ]
     return replace(
         newest,
+        started=min(record.started for record in (newest, *siblings)),
+        seconds=max(record.seconds for record in (newest, *siblings)),
         verdict=_verdict(exit_code, shown) if carried else newest.verdict,
         exit_code=exit_code,
         error=next(filter(None, errors), None),
-        notes=[*newest.notes, *notes, *(f"{entry.launch.name} is {_origin(entry.record)}" for entry in carried)],
-        launches=[entry.launch for entry in shown],
+        notes=[*newest.notes, *notes, *origins],
+        launches=[_with_seed(entry, newest) for entry in shown],
     )
+
+
+def _with_seed(entry: Entry, newest: Record) -> LaunchResult:
+    seed = entry.launch.seed or entry.record.settings.seed
+    return entry.launch if seed == newest.settings.seed else replace(entry.launch, seed=seed)
 
 
 def _replaced(earlier: list[Record], carried: list[Entry]) -> list[Record]:
@@ -126,5 +152,5 @@ def prefix_files(launch: LaunchResult, folder: str) -> None:
         group.files = list(map(moved, group.files))
     for attempt in launch.attempts or ():
         attempt.logs = list(map(moved, attempt.logs))
-    for failure in launch.failures:
+    for failure in (*launch.failures, *(launch.retried or ())):
         failure.log = failure.log and moved(failure.log)

@@ -45,6 +45,8 @@ class Failure:
     exit_status: int | None = None  # of the process that it concerns; negative: a signal
     finding: Finding | None = None
     attempt: int | None = None  # counted from 1
+    seed: int | None = None  # with --repeat
+    history: str | None = None  # what earlier runs tell of it, in words
 
     @property
     def likeness(self) -> object:
@@ -63,6 +65,8 @@ class Case:
     message: str = ""
     properties: dict[str, str] = field(default_factory=dict)  # figures that the test recorded
     flaky: bool | None = None  # it failed, and passed when it was run again
+    runs: int | None = None  # with --repeat: how many of the repeats ran it,
+    failed_seeds: list[int] | None = None  # and in which it failed
 
 
 @dataclass
@@ -80,11 +84,14 @@ class StackGroup:
 class AttemptResult:
     """One start of a launch's ranks."""
 
-    purpose: str  # first, resume or diagnosis
+    purpose: str  # first, resume, retry or diagnosis
     started: float  # Unix time
     seconds: float
     logs: list[str] = field(default_factory=list)  # relative to the session's folder
     test: str | None = None  # that it diagnosed
+    part: int | None = None  # which of a split launch's sets of ranks, from 1
+    gpus: list[str] | None = None  # where they are not all of the launch's
+    seed: int | None = None  # with --repeat
 
 
 def attempt_folder(number: int) -> str:
@@ -116,6 +123,18 @@ class LaunchResult:
     cases: list[Case] = field(default_factory=list)
     attempts: list[AttemptResult] | None = None
     more_failures: int | None = None  # how many `failures` leaves out; `cases` has them all
+    retried: list[Failure] | None = None  # the failures of flaky tests, and those of retries
+    seed: int | None = None  # where it is not the session's; with --repeat, the first that failed
+    repeats: int | None = None
+    partial: bool | None = None  # only some of its tests were chosen, by --failed
+    gpu_pool: list[str] | None = None  # the GPUs or slots that it could have got
+    shard: int | None = None
+
+    @property
+    def work(self) -> float:
+        """The seconds that its tests take one set of ranks, without retries and diagnoses."""
+        times = [each.seconds for each in self.attempts or () if each.purpose in ("first", "resume")]
+        return sum(times) / (self.repeats or 1) if times else self.seconds
 
 
 @dataclass
@@ -146,6 +165,20 @@ class Settings:
     resume: bool | None = None  # false with --no-resume
     sanitize: str | None = None  # from --sanitize
     wrapper: list[str] | None = None  # from --wrapper
+    auto_timeout: bool | None = None  # true with --test-timeout auto
+    retries: int | None = None  # from --retries
+    fail_flaky: bool | None = None
+
+
+@dataclass
+class Shard:
+    """One runner's part of a run, with what `report` needs to tell that another is missing."""
+
+    number: int  # from 1
+    count: int
+    division: str  # the same for runners that agree on the commit and on every launch's shard
+    launches: dict[str, int]  # the shard of each of the session's launches
+    sessions: dict[str, list[int]]  # the shards of each session of the run
 
 
 @dataclass
@@ -184,6 +217,13 @@ class Record:
     axes: dict[str, str] | None = None  # all of them; None only in the records of the first release
     toolchain: str | None = None  # of the host runtime: pinned or path
     failed_step: FailedStep | None = None
+    shard: Shard | None = None
+
+    def is_sibling(self, other: "Record") -> bool:
+        """Whether the two are different shards of one run."""
+        if not (self.shard and other.shard):
+            return False
+        return self.shard.division == other.shard.division and self.shard.number != other.shard.number
 
 
 def overall_exit_code(records: list[Record]) -> int:

@@ -8,7 +8,7 @@ from gpumatrix.verdict.history import History
 from gpumatrix.verdict.rank import Ending, Rank
 
 # A case fails if any rank failed it, and otherwise passes if some rank passed it and none is still to run it.
-_PRECEDENCE: tuple[Outcome, ...] = ("failed", "unfinished", "passed", "skipped")
+_PRECEDENCE: tuple[Outcome, ...] = ("failed", "unfinished", "xfailed", "passed", "skipped")
 
 Endings = dict[int | None, Ending]  # of one test, by rank; None is a JUnit file
 
@@ -26,6 +26,11 @@ def merge(history: History, failures: list[Failure]) -> list[Case]:
             case = cases.get(failure.test) or Case(failure.test, "failed")
             cases[failure.test] = replace(case, outcome="failed", message=failure.message, flaky=None)
     return list(cases.values())
+
+
+def worse(first: Case, second: Case) -> Case:
+    """Of two results of one test."""
+    return min(first, second, key=lambda case: (_PRECEDENCE.index(case.outcome), not case.flaky))
 
 
 def lacking_a_rank(history: History) -> set[str]:

@@ -37,6 +37,11 @@ def failures(history: History) -> list[Failure]:
     return [each.failure for each in sorted(found, key=lambda each: each.order)]
 
 
+def retried_by_framework(history: History) -> list[Failure]:
+    """After these, the framework itself has run the test again."""
+    return [each.failure for each in _streamed_problems(history, history.retried)]
+
+
 def _undone_by_retries(history: History) -> dict[Where, list[Problem]]:
     """A rank that runs a test again without the others is out of step with them, which a hang then shows."""
     if history.stop_reason not in ("timeout", "test-timeout", "deadlock"):
@@ -142,7 +147,7 @@ def _hang(history: History) -> Failure | None:
     launch = history.launch
     messages = {
         "timeout": f"still running at the timeout of {launch.timeout:g} s",
-        "test-timeout": f"no test started or ended for the test-timeout of {launch.test_timeout or 0:g} s",
+        "test-timeout": f"no test started or ended for the test-timeout of {history.test_timeout() or 0:g} s",
         "deadlock": "deadlock: every rank waits in a blocking call, and nothing is left that could end the wait",
     }
     if history.stop_reason not in messages:

@@ -278,9 +278,16 @@ class History:
             return Patience("spoiled", 0)
         waits = filter(None, (self._after_death(), self._for_stranded_ranks()))
         reasons = [Patience(reason, seconds * self.launch.slowdown) for reason, seconds in waits]
-        if self.launch.test_timeout and self.framework.streams:
-            reasons.append(Patience("test-timeout", self.launch.test_timeout))
+        if self.framework.streams and (seconds := self.test_timeout()):
+            reasons.append(Patience("test-timeout", seconds))
         return min(reasons, key=lambda each: each.seconds, default=None)
+
+    def test_timeout(self) -> float | None:
+        """For where the ranks are now."""
+        if not self.launch.auto_timeout:
+            return self.launch.test_timeout
+        busy = [rank for rank in self.ranks if not rank.done] or self.ranks
+        return self.launch.auto_timeout.seconds(name for rank in busy for name in rank.timed_as)
 
     def _is_past_a_gpu_fault(self) -> bool:
         """Every rank has its result of that test, and the one with the fault has gone on to fail others."""

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from posixpath import join
-from typing import NamedTuple
 
 from gpumatrix.matrix import Launch
 from gpumatrix.plan.attempts import Attempt, why_not_diagnosed
@@ -10,21 +9,17 @@ from gpumatrix.results import Case, Failure, LaunchResult, StackGroup, attempt_f
 from gpumatrix.verdict import explanation, proof, stacks
 from gpumatrix.verdict.account import Account
 from gpumatrix.verdict.explanation import MOST_FAILURES
-from gpumatrix.verdict.failures import contradiction
+from gpumatrix.verdict.failures import contradiction, retried_by_framework
 from gpumatrix.verdict.history import History
 from gpumatrix.verdict.ledger import Ledger
 from gpumatrix.verdict.tool_findings import is_a_sanitizers, is_bare_gpu_fault
+from gpumatrix.verdict.totals import Totals
 from gpumatrix.verdict.waivers import Waived, as_expected, waive_tests
 
 __all__ = ["MOST_FAILURES", "judge", "judge_launch"]
 
 MOST_FLAKY = 20  # that get a note
 ONLY_ITS_STATUS = "only its exit status was seen, and no tests were counted"
-
-
-class _Found(NamedTuple):
-    attempt: int
-    failure: Failure
 
 
 def judge(history: History) -> LaunchResult:
@@ -34,39 +29,38 @@ def judge(history: History) -> LaunchResult:
     return judge_launch(ledger)
 
 
-def judge_launch(ledger: Ledger) -> LaunchResult:
-    launch = ledger.launch
-    unjudged = LaunchResult(launch.name, launch.ranks, "cancelled", round(ledger.standing.seconds, 3), kind=launch.kind)
-    if not ledger.accounts:
-        return replace(unjudged, reason=ledger.interruption)
+def judge_launch(ledger: Ledger, *others: Ledger) -> LaunchResult:
+    """A launch that was split has a ledger for each set of ranks, and is judged as a whole."""
+    totals, launch = Totals([ledger, *others]), ledger.launch
+    unjudged = LaunchResult(launch.name, launch.ranks, "cancelled", round(totals.seconds, 3), kind=launch.kind)
+    if not totals.accounts:
+        return replace(unjudged, reason=totals.interruption)
     observed = replace(
         unjudged,
-        cases=explanation.with_brief_messages(ledger.cases()),
-        logs=[join(attempt_folder(number), name) for number, names in ledger.logs.items() for name in names],
+        cases=explanation.with_brief_messages(totals.cases()),
+        logs=[join(attempt_folder(number), name) for number, names in totals.logs.items() for name in names],
+        notes=_notes(totals),
     )
-    observed.notes = _notes(ledger, observed.cases)
-    if ledger.accounts[1].history.stop_reason == "cancelled":
-        return replace(observed, reason=ledger.interruption)
-    cases = [Case(launch.name, "passed", observed.seconds)] if _is_its_own_case(launch) else observed.cases
-    waived = waive_tests(ledger, cases)
-    with_waivers = replace(observed, cases=waived.cases, notes=observed.notes + waived.notes)
-    found = _real_failures(ledger, waived)
-    if ledger.machine_fault or ledger.interruption:
+    retried = _retried(totals, observed.cases)
+    waived = waive_tests(totals, [_own_case(totals, retried)] if _is_its_own_case(launch) else observed.cases)
+    found = _real_failures(totals, waived)
+    if totals.machine_fault or totals.interruption:
         if not found:
-            return replace(observed, reason=ledger.machine_fault or ledger.interruption)
+            cut_short = replace(observed, reason=totals.machine_fault or totals.interruption)
+            return _with_retried(totals, cut_short, retried)
     else:
-        found = _with_hidden_failure(ledger, found, waived.cases)
-    return _failed(ledger, with_waivers, found) if found else _passed(launch, with_waivers)
+        found = _with_hidden_failure(totals, found, waived.cases)
+    result = replace(observed, cases=waived.cases, notes=observed.notes + waived.notes)
+    if launch.fail_flaky and (flaky := _first_of_flaky(totals, waived.cases, retried)):
+        found, retried = found + flaky, _without(retried, flaky)
+        result.notes.append("--fail-flaky counts a flaky test as a failure")
+    return _with_retried(totals, _failed(totals, result, found) if found else _passed(launch, result), retried)
 
 
-def _notes(ledger: Ledger, cases: list[Case]) -> list[str]:
-    checked = [f"checked by {ledger.launch.sanitize}"] if ledger.launch.sanitize and not ledger.machine_fault else []
-    notes = [*checked, *ledger.notes, *(each.note for each in ledger.diagnoses.values() if each.note)]
-    for case in [case for case in cases if case.flaky][:MOST_FLAKY]:
-        notes.append(
-            f"{case.name} is flaky: it passed when it was run again, after: {case.message.partition(chr(10))[0]}"
-        )
-    return list(dict.fromkeys(notes))
+def _notes(totals: Totals) -> list[str]:
+    sanitize = totals.launch.sanitize
+    checked = [f"checked by {sanitize}"] if sanitize and not totals.machine_fault else []
+    return list(dict.fromkeys([*checked, *totals.notes()]))
 
 
 def _is_its_own_case(launch: Launch) -> bool:
@@ -74,44 +68,77 @@ def _is_its_own_case(launch: Launch) -> bool:
     return not launch.framework.streams and not launch.junit
 
 
-def _real_failures(ledger: Ledger, waived: Waived) -> list[_Found]:
-    """Of each attempt: those that no waiver expects; or else whatever its witnesses disagree on."""
+def _own_case(totals: Totals, retried: list[Failure]) -> Case:
+    (number,) = totals.counting
+    case = Case(totals.launch.name, "passed", round(totals.accounts[number].history.seconds, 3))
+    is_flaky = number != min(totals.accounts)
+    return replace(case, flaky=True, message=retried[0].message) if is_flaky else case
+
+
+def _retried(totals: Totals, cases: list[Case]) -> list[Failure]:
+    """By gpumatrix, or by the framework itself."""
+    flaky = {case.name for case in cases if case.flaky}
     found = []
-    for number, account in ledger.accounts.items():
-        history = account.history
-        if history.stop_reason == "cancelled" or history.foreign_library:
+    for number, account in totals.accounts.items():
+        by_framework = [failure for failure in retried_by_framework(account.history) if failure.test in flaky]
+        found += [replace(each, attempt=number) for each in by_framework + totals.ledger_of[number].retried_of(number)]
+    return found
+
+
+def _first_of_flaky(totals: Totals, cases: list[Case], retried: list[Failure]) -> list[Failure]:
+    """Of each flaky test, the failures of the first attempt that it failed in."""
+    flaky: set[str | None] = {case.name for case in cases if case.flaky}
+    if min(totals.accounts) not in totals.counting:  # a program that has passed as a whole
+        flaky = {failure.test for failure in retried}
+    first = {failure.test: failure.attempt for failure in reversed(retried)}
+    return [failure for failure in retried if failure.test in flaky and failure.attempt == first[failure.test]]
+
+
+def _without(failures: list[Failure], unwanted: list[Failure]) -> list[Failure]:
+    places = {(failure.test, failure.attempt) for failure in unwanted}
+    return [failure for failure in failures if (failure.test, failure.attempt) not in places]
+
+
+def _real_failures(totals: Totals, waived: Waived) -> list[Failure]:
+    """Of each attempt: those that no waiver expects and no retry has put aside; or else what its witnesses dispute."""
+    found = []
+    for number in totals.counting:
+        ledger, account = totals.ledger_of[number], totals.accounts[number]
+        if account.history.stop_reason == "cancelled" or account.history.foreign_library:
             continue
         own = [failure for failure in ledger.failures_of(number) if failure.test not in waived.expected]
         if ledger.machine_fault and number == max(ledger.accounts):  # its ranks were ended for that
             own = [failure for failure in own if failure.cause == "assertion"]
-        elif (
-            not own and not _was_disturbed(account) and (odd := contradiction(history, excused=bool(account.failures)))
-        ):
-            own = [odd]
-        found += [_Found(number, failure) for failure in own]
+        elif not own and not _was_disturbed(account, ledger.retried_of(number)):
+            odd = contradiction(account.history, excused=bool(account.failures))
+            own = [odd] if odd else []
+        found += [replace(failure, attempt=number) for failure in own]
     return found
 
 
-def _was_disturbed(account: Account) -> bool:
-    """A failure that a waiver expects has ended the attempt, so its exit statuses and reports say nothing."""
+def _was_disturbed(account: Account, retried: list[Failure]) -> bool:
+    """A failure that does not count has ended the attempt, so its exit statuses and reports say nothing."""
     was_fatal = any(failure.cause != "assertion" and is_a_sanitizers(failure) for failure in account.failures)
+    was_fatal |= any(failure.cause != "assertion" or account.gave_up for failure in retried)
     return was_fatal or (account.is_spoiled and bool(account.failures))
 
 
-def _with_hidden_failure(ledger: Ledger, found: list[_Found], cases: list[Case]) -> list[_Found]:
-    histories = [account.history for account in ledger.accounts.values()]
+def _with_hidden_failure(totals: Totals, found: list[Failure], cases: list[Case]) -> list[Failure]:
+    counting = totals.counting
+    histories = [totals.accounts[number].history for number in counting]
     empty = proof.said_it_ran_nothing(histories[0])
-    if empty and all(each.failure.cause == "exit" for each in found):
-        return [_Found(1, empty)]
+    if empty and all(failure.cause == "exit" for failure in found):
+        return [replace(empty, attempt=counting[0])]
     if found:
         return found
+    put_aside = [account.history for number, account in totals.accounts.items() if number not in counting]
     hidden = (
         _silent_failure(cases)
         or proof.left_in_the_middle(histories[0])
         or proof.nothing_ran(histories, cases)
-        or proof.wrong_transport(histories)
+        or proof.wrong_transport(histories, put_aside)
     )
-    return [_Found(1, hidden)] if hidden else []
+    return [replace(hidden, attempt=counting[0])] if hidden else []
 
 
 def _silent_failure(cases: list[Case]) -> Failure | None:
@@ -129,30 +156,49 @@ def _passed(launch: Launch, unjudged: LaunchResult) -> LaunchResult:
     return replace(unjudged, status="passed", reason=reason, notes=unjudged.notes + surprise)
 
 
-def _failed(ledger: Ledger, unjudged: LaunchResult, found: list[_Found]) -> LaunchResult:
-    launch = ledger.launch
-    kept, left_out = explanation.within_bounds([replace(failure, attempt=number) for number, failure in found])
+def _failed(totals: Totals, unjudged: LaunchResult, found: list[Failure]) -> LaunchResult:
+    launch = totals.launch
+    kept, left_out = explanation.within_bounds(found)
     first = kept[0]
     cases = unjudged.cases
     if _is_its_own_case(launch):
-        cases = [Case(launch.name, "failed", unjudged.seconds, message=first.message)]
+        if not (cases[0].flaky and first.attempt not in totals.counting):
+            cases = [Case(launch.name, "failed", cases[0].seconds, message=first.message)]
     elif first.cause == "nothing-ran":  # the program was not to run them, as when it only lists them
         cases = [case for case in cases if case.outcome != "unfinished"]
-    explained = replace(
-        unjudged,
-        cases=cases,
-        failures=explanation.without_repeats([_explain(ledger, failure) for failure in kept]),
-        more_failures=left_out or None,
-        stacks=[group for number in ledger.accounts for group in _stacks(ledger, number)],
-    )
+    explained = replace(unjudged, cases=cases, failures=_explained(totals, kept), more_failures=left_out or None)
     if waiver := launch.waiver("xfail"):
         reason = f"failed ({first.cause}), as a waiver expects: {waiver.reason}"
         return replace(explained, status="skipped", reason=reason, cases=[as_expected(case, waiver) for case in cases])
     return replace(explained, status="failed", cause=first.cause, rank=first.rank, test=first.test)
 
 
-def _explain(ledger: Ledger, failure: Failure) -> Failure:
+def _with_retried(totals: Totals, result: LaunchResult, retried: list[Failure]) -> LaunchResult:
+    """They are explained like any failure, and have their stacks."""
+    if not result.failures and not retried:
+        return result
+    kept, _ = explanation.within_bounds(retried)
+    flaky = [case for case in result.cases if case.flaky][:MOST_FLAKY]
+    return replace(
+        result,
+        retried=_explained(totals, kept) or None,
+        stacks=[group for number in totals.accounts for group in _stacks(totals.accounts[number], number)],
+        notes=[*result.notes, *map(_note_on_flaky, flaky)],
+    )
+
+
+def _note_on_flaky(case: Case) -> str:
+    first_line = case.message.partition("\n")[0]
+    return f"{case.name} is flaky: it passed when it was run again, after: {first_line}"
+
+
+def _explained(totals: Totals, failures: list[Failure]) -> list[Failure]:
+    return explanation.without_repeats([_explain(totals, failure) for failure in failures])
+
+
+def _explain(totals: Totals, failure: Failure) -> Failure:
     number = failure.attempt or 1
+    ledger = totals.ledger_of[number]
     diagnosis = ledger.diagnoses.get(failure.test or "")
     failure = explanation.explain(ledger.accounts[number].history, failure, diagnosis)
     if is_bare_gpu_fault(failure):
@@ -161,8 +207,7 @@ def _explain(ledger: Ledger, failure: Failure) -> Failure:
     return replace(failure, log=failure.log and join(attempt_folder(number), failure.log))
 
 
-def _stacks(ledger: Ledger, number: int) -> list[StackGroup]:
-    account = ledger.accounts[number]
+def _stacks(account: Account, number: int) -> list[StackGroup]:
     blamed = [failure for failure in account.failures if failure.test in account.guilty] or account.failures
     groups = stacks.group(account.history, blamed[0].test if blamed else None)
     folder = attempt_folder(number)

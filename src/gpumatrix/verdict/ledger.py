@@ -1,5 +1,6 @@
-"""Adds up a launch's attempts, so that each of its tests has one result."""
+"""Adds up the attempts of one set of ranks, so that each of its tests has one result."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from gpumatrix.matrix import Launch
@@ -10,39 +11,44 @@ from gpumatrix.verdict.account import Account, account_of
 from gpumatrix.verdict.findings import Diagnosis
 from gpumatrix.verdict.history import History
 from gpumatrix.verdict.machine import machine_fault
+from gpumatrix.verdict.retries import Retries, makes_good
 
 NO_SET_UP = "not run: the set-up of its suite failed"
+INTERRUPTED = "the run was interrupted"
 
 
 class Ledger:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, tests: Sequence[str] = (), seconds: float = 0) -> None:
+        """`tests` are those that it was dealt, if it is not to run all. `seconds` of the timeout are gone already."""
         self.launch = launch
-        self.standing = Standing()
+        self.standing = Standing(left=list(tests), seconds=seconds)
         self.accounts: dict[int, Account] = {}  # by the attempt's number, from 1
         self.diagnoses: dict[str, Diagnosis] = {}  # by test
         self.logs: dict[int, list[str]] = {}  # by attempt
         self.notes: list[str] = []
         self.interruption: str | None = None
         self.machine_fault: str | None = None
-        self.tests: dict[str, None] = {}  # all that the launch selects, as far as they are known
+        self.tests = dict.fromkeys(tests)  # all that it is to run, as far as they are known
         self.lacks_list = False  # tests may have been lost whose names are not known
+        self.retries = Retries(launch)
         self._cases: dict[str, tuple[int, Case]] = {}  # with the attempt that gave each
         self._settled: set[str] = set()
         self._without_set_up: set[str] = set()
+        self._set_ups: dict[str, str] = {}  # by suite: the case that stands for its failed set-up
 
     @property
     def next_number(self) -> int:
-        return len(self.logs) + 1
+        return max(self.logs, default=0) + 1
 
-    def add(self, attempt: Attempt, history: History) -> None:
-        before, number = self.standing, self.next_number
+    def add(self, attempt: Attempt, history: History, number: int | None = None) -> None:
+        """`number` is for a launch with several ledgers, which count their attempts together."""
+        before, number = self.standing, number or self.next_number
         self.standing = replace(before, made=[*before.made, attempt], seconds=before.seconds + history.seconds)
         if attempt.purpose != "listing":
             self.logs[number] = sorted(log["file"] for log in history.logs.values())
         is_sound = history.whole and not history.errors
         if not is_sound or history.stop_reason == "cancelled":
-            self.interruption = "the run was interrupted" if is_sound else "its events were cut off or damaged"
-            self.standing = replace(self.standing, is_over=True)
+            self.interrupt(INTERRUPTED if is_sound else "its events were cut off or damaged")
         if not is_sound:
             return
         if attempt.purpose == "listing":
@@ -50,7 +56,11 @@ class Ledger:
         elif attempt.purpose == "diagnosis":
             self.diagnoses.update(findings.diagnose(attempt, history))
         else:
-            self._take_results(attempt, account_of(history), number)
+            self._take_account(attempt, account_of(history), number)
+
+    def interrupt(self, why: str = INTERRUPTED) -> None:
+        self.interruption = why
+        self.standing = replace(self.standing, is_over=True)
 
     def forgo(self, attempt: Attempt, why: str) -> None:
         """A diagnosis whose tool cannot be had."""
@@ -64,27 +74,51 @@ class Ledger:
             self.notes.append("the program did not list its tests, so those that never ran are not known")
         self.standing = replace(self.standing, needs_listing=False)
         self._update_left(list(self.tests))
+        self._update_retries()
+
+    def _take_account(self, attempt: Attempt, account: Account, number: int) -> None:
+        self.accounts[number] = account
+        self.notes += account.history.notes
+        self.machine_fault = machine_fault(account.history)
+        self.standing = replace(
+            self.standing,
+            suspects=[*self.standing.suspects, *_suspects(account)],
+            is_over=self.standing.is_over or self.machine_fault is not None,
+        )
+        retries_before = self.retries.count
+        if attempt.purpose != "retry":
+            self._take_results(attempt, account, number)
+        elif attempt.tests is None:
+            self._take_retry_of_program(account, number)
+        else:
+            self._take_retry(attempt.tests, account, number)
+        if attempt.purpose == "retry" and self.retries.count == retries_before:  # nor would the next give a result
+            self.standing = replace(self.standing, to_retry=())
+        else:
+            self._update_retries()
 
     def _take_results(self, attempt: Attempt, account: Account, number: int) -> None:
         history, told = account.history, account.tests
-        self.accounts[number] = account
-        self.notes += history.notes
-        for case in account.cases:
-            self._take_case(case, number, is_settled=case.name not in account.unsettled)
+        self._take_cases(account, number)
         if attempt.tests is None:
             self.tests = dict.fromkeys(_met(history) if told is None else told)
         elif attempt.broken and told is not None:  # the framework has left out what needs those suites
             self._without_set_up |= set(attempt.tests or ()) - set(told)
-        self.machine_fault = machine_fault(history)
         self.standing = replace(
             self.standing,
             needs_listing=attempt.tests is None and _hides_tests(history),
             gave_up=account.gave_up,
             broken=list(dict.fromkeys([*self.standing.broken, *account.broken])),
-            suspects=[*self.standing.suspects, *_suspects(account)],
-            is_over=self.standing.is_over or self.machine_fault is not None,
         )
         self._update_left(list(attempt.tests or self.tests))
+
+    def _take_cases(self, account: Account, number: int) -> None:
+        suite_of = self.launch.framework.suite_of
+        for case in account.cases:
+            self._take_case(case, number, is_settled=case.name not in account.unsettled)
+            is_outside_tests = case.outcome == "failed" and not case.ranks
+            if is_outside_tests and (suite := suite_of(case.name)) and suite in account.broken:
+                self._set_ups.setdefault(suite, case.name)
 
     def _take_case(self, case: Case, number: int, is_settled: bool) -> None:
         """A failure that is not settled stands until something better is known."""
@@ -98,6 +132,55 @@ class Ledger:
         if is_settled:
             self._settled.add(case.name)
 
+    def _take_retry(self, tests: Sequence[str], account: Account, number: int) -> None:
+        """The tests that had lacked their set-up get their first result here, or are left to be resumed."""
+        failed = {test for test in tests if self._has_failed(test)}
+        revived = self._without_set_up.intersection(tests)
+        self._without_set_up -= revived
+        self.retries.use(revived)
+        for case in account.cases:
+            if case.name in failed and case.name not in account.unsettled:
+                self._take_second_result(case, number)
+        self._judge_set_ups(account, number)
+        self._take_cases(replace(account, cases=[case for case in account.cases if case.name not in failed]), number)
+        self.standing = replace(self.standing, broken=account.broken)
+        self._update_left(list(self.tests))
+
+    def _take_second_result(self, again: Case, number: int) -> None:
+        first_number, first = self._cases[again.name]
+        self.retries.use([again.name])
+        self._settled.add(again.name)
+        if again.outcome == "passed":
+            self._cases[again.name] = (first_number, self.retries.passed(first, again))
+        else:
+            self.retries.failed_again(number, again.name)
+
+    def _judge_set_ups(self, account: Account, number: int) -> None:
+        """A set-up has passed where some test of its suite has."""
+        suite_of = self.launch.framework.suite_of
+        working = {suite_of(case.name) for case in account.cases if case.outcome == "passed"}
+        for suite, name in self._set_ups.items():
+            if self._has_failed(name) and (suite in account.broken or suite in working):
+                self._take_second_result(Case(name, "failed" if suite in account.broken else "passed"), number)
+
+    def _take_retry_of_program(self, account: Account, number: int) -> None:
+        """One attempt counts: the one that passes, or else the first."""
+        first = next(iter(self.accounts.values()))
+        self.retries.use([self.launch.name])
+        if self.standing.is_over or not makes_good(first, account):
+            self.retries.attempts_aside.add(number)
+            return
+        self.retries.attempts_aside = set(self.accounts) - {number}
+        failed = {case.name: case for each in self.accounts.values() for case in each.cases if case.outcome == "failed"}
+        self._cases = {}
+        for case in account.cases:
+            is_flaky = case.name in failed and case.outcome == "passed"
+            self._cases[case.name] = (number, self.retries.passed(failed[case.name], case) if is_flaky else case)
+        self.tests = {}
+
+    def _has_failed(self, test: str) -> bool:
+        return test in self._cases and self._cases[test][1].outcome == "failed"
+
     def _update_left(self, wanted: list[str]) -> None:
         """`wanted` are the tests that the last run was to give a result."""
         left = [test for test in wanted if test not in self._settled]
@@ -106,10 +189,34 @@ class Ledger:
         left = [test for test in left if test not in self._without_set_up]
         self.standing = replace(self.standing, left=left, gained=len(left) < len(wanted))
 
+    def _update_retries(self) -> None:
+        if not self.launch.retries:
+            return
+        if not self.launch.framework.streams:
+            is_due = self.retries.are_left_for_program(self.accounts[max(self.accounts)])
+            self.standing = replace(self.standing, to_retry=None if is_due else ())
+            return
+        red = [test for test in self.tests if self._has_failed(test) or test in self._without_set_up]
+        to_retry = [test for test in red if self.retries.are_left_for(test)]
+        any_stands = any(map(self.failures_of, self.accounts))
+        only_flaky = bool(self.retries.flaky) and not any_stands
+        self.standing = replace(self.standing, to_retry=to_retry if any_stands else (), only_flaky=only_flaky)
+
     def failures_of(self, number: int) -> list[Failure]:
-        """Without those whose test a later attempt has judged."""
-        found = self.accounts[number].failures
-        return [failure for failure in found if not failure.test or self._cases[failure.test][0] <= number]
+        """Those that count against the launch."""
+        return [each for each in self._judged_failures(number) if not self.retries.puts_aside(number, each)]
+
+    def retried_of(self, number: int) -> list[Failure]:
+        """Those of tests that have passed since, and those of retries."""
+        return [each for each in self._judged_failures(number) if self.retries.puts_aside(number, each)]
+
+    def _judged_failures(self, number: int) -> list[Failure]:
+        """Without those of ranks that were out of step, where another attempt has judged the test."""
+        account = self.accounts[number]
+        if number in self.retries.attempts_aside:
+            return account.failures
+        overruled = {test for test in account.unsettled if self._cases[test][0] != number}
+        return [failure for failure in account.failures if failure.test not in overruled]
 
     def cases(self) -> list[Case]:
         """Also those that never ran."""

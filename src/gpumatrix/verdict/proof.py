@@ -1,5 +1,7 @@
 """Green means it ran: what a launch without failures must still show."""
 
+from collections.abc import Sequence
+
 from gpumatrix.errors import plural
 from gpumatrix.frameworks import globs
 from gpumatrix.matrix import Launch
@@ -31,7 +33,7 @@ def nothing_ran(histories: list[History], cases: list[Case]) -> Failure | None:
     if not _any_ran(cases):
         return Failure("nothing-ran", f"no case passed: {_skips(cases) or _why_no_case(history)}")
     for pattern in launch.must_pass:
-        if why := _why_not_passed(launch, pattern, cases):
+        if pattern not in launch.met_before and (why := _why_not_passed(launch, pattern, cases)):
             return Failure("nothing-ran", f"must-pass {pattern!r} matches no case that passed: {why}")
     if launch.expect and not any(each.seen["expect"] for each in histories):
         return Failure("nothing-ran", f"nothing that it printed matches expect = {launch.expect!r}")
@@ -40,9 +42,10 @@ def nothing_ran(histories: list[History], cases: list[Case]) -> Failure | None:
     return None
 
 
-def wrong_transport(histories: list[History]) -> Failure | None:
+def wrong_transport(histories: list[History], put_aside: Sequence[History] = ()) -> Failure | None:
+    """An attempt that a retry has put aside is no evidence, but what it printed is still forbidden."""
     evidence = histories[0].launch.evidence
-    if forbidden := next((sighting for each in histories for sighting in each.seen["forbid"]), None):
+    if forbidden := next((sighting for each in (*put_aside, *histories) for sighting in each.seen["forbid"]), None):
         return Failure("transport", f"printed what the transport forbids: {forbidden.line.strip()}", forbidden.rank)
     if evidence and not any(each.seen["evidence"] for each in histories):
         return Failure("transport", f"no rank printed the transport's evidence {evidence!r}")

@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gpumatrix.matrix.sessions import WHOLE_LAUNCH
 from gpumatrix.results import Outcome
 from gpumatrix.supervisor import events
 
@@ -46,6 +47,11 @@ class Rank:
     def test(self) -> str | None:
         """Or the name of the set-up that it is in."""
         return next(iter(self.running), self.setting_up["name"] if self.setting_up else None)
+
+    @property
+    def timed_as(self) -> list[str]:
+        """Whose earlier times tell how long this may take. Any test may be the one that pays for a shared set-up."""
+        return [*self.running, WHOLE_LAUNCH] if self.setting_up or not self.running else list(self.running)
 
     @property
     def status(self) -> int | None:

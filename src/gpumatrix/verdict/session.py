@@ -31,7 +31,7 @@ class SessionVerdict:
 
 def judge_session(plan: Plan, options: Options, facts: SessionFacts) -> SessionVerdict:
     launches = [launch_result(plan, launch, facts) for launch in plan.session.launches]
-    if options.filter is not None and any(launch.cases for launch in launches):
+    if options.filter is not None and (any(launch.cases for launch in launches) or _goes_on_elsewhere(plan, options)):
         launches = [_excuse_filtered(launch) for launch in launches]
     exit_code = _exit_code(launches, options, facts)
     return SessionVerdict(_verdict(launches, exit_code), exit_code, facts.write_error or facts.error, launches)
@@ -47,6 +47,11 @@ def launch_result(plan: Plan, launch: Launch, facts: SessionFacts) -> LaunchResu
     if result.status == "cancelled" and not result.reason:
         return replace(result, reason="an error kept it from running" if facts.error else facts.why_cancelled)
     return result
+
+
+def _goes_on_elsewhere(plan: Plan, options: Options) -> bool:
+    """Whether other shards have launches of it. Only `report` can then tell that a filter has selected nothing."""
+    return bool(options.division and len(options.division.shards[plan.session.name]) > len(plan.session.launches))
 
 
 def _excuse_filtered(launch: LaunchResult) -> LaunchResult:

@@ -7,8 +7,8 @@ from gpumatrix.frameworks import globs
 from gpumatrix.manifest.tables import Waiver
 from gpumatrix.matrix import Launch
 from gpumatrix.results import Case
-from gpumatrix.verdict.ledger import Ledger
 from gpumatrix.verdict.tool_findings import is_a_sanitizers
+from gpumatrix.verdict.totals import Totals
 
 
 class Waived(NamedTuple):
@@ -17,11 +17,11 @@ class Waived(NamedTuple):
     notes: list[str]
 
 
-def waive_tests(ledger: Ledger, cases: list[Case]) -> Waived:
-    launch = ledger.launch
+def waive_tests(totals: Totals, cases: list[Case]) -> Waived:
+    launch = totals.launch
     cases = [*cases, *_stand_ins(launch)]
     notes = _notes_on_skips(launch, cases)
-    inexcusable = _inexcusable(ledger, cases)
+    inexcusable = _inexcusable(totals, cases)
     judged = []
     expected: set[str] = set()
     for case in cases:
@@ -36,12 +36,12 @@ def waive_tests(ledger: Ledger, cases: list[Case]) -> Waived:
     return Waived(judged, expected, notes)
 
 
-def _inexcusable(ledger: Ledger, cases: list[Case]) -> set[str | None]:
+def _inexcusable(totals: Totals, cases: list[Case]) -> set[str | None]:
     """Only an assertion or a sanitizer's finding can be expected, and only if it has cost no test its result."""
-    accounts = ledger.accounts.values()
+    accounts = totals.accounts.values()
     faults = (failure for each in accounts for failure in each.failures if failure.cause != "assertion")
     tests = {failure.test for failure in faults if not is_a_sanitizers(failure)}
-    if ledger.lacks_list:
+    if any(ledger.lacks_list for ledger in totals.ledgers):
         tests.update(failure.test for each in accounts for failure in each.failures)
     elif any(case.outcome == "unfinished" for case in cases):
         tests.update(test for each in accounts for test in each.guilty)

@@ -103,7 +103,8 @@ class Runner:
         self.context["inputs.select"] = select
         step = self("plan", "Group the sessions into jobs")
         assert step.code == 0, step.output
-        self.context |= {f"needs.plan.outputs.{name}": step.outputs[name] for name in GPU["jobs"]["plan"]["outputs"]}
+        outputs = step.outputs | {"timings": self("plan", "Settle this run's timings").outputs["artifact"]}
+        self.context |= {f"needs.plan.outputs.{name}": outputs[name] for name in GPU["jobs"]["plan"]["outputs"]}
         jobs = json.loads(step.outputs["matrix"])["include"]
         assert step.outputs["count"] == str(len(jobs))
         self.context |= {f"matrix.{name}": value for job in jobs[:1] for name, value in job.items()}
@@ -111,7 +112,7 @@ class Runner:
 
     def pass_on_the_artifact(self):
         upload = self.step("run", "Upload the results")["with"]
-        download = next(step["with"] for step in GPU["jobs"]["report"]["steps"] if "download" in step.get("uses", ""))
+        download = next(step["with"] for step in GPU["jobs"]["report"]["steps"] if "pattern" in step.get("with", ""))
         name = self.fill(upload["name"])
         assert fnmatch(name, self.fill(download["pattern"]))
         target = self.workspace / download["path"] / name
@@ -171,6 +172,42 @@ def test_a_pull_request_with_a_failing_rank_from_plan_to_report(gpumatrix, proje
     assert f"{REPRO} kv-90" in report.summary and "`says hi-90` incomplete" in report.summary
     merged = runner.workspace / runner.step("report", "Upload the report")["with"]["path"] / "report.html"
     assert f"{REPRO} kv-90" in merged.read_text() and '.log"' not in merged.read_text()
+
+
+def test_shards_with_retries_carry_their_timings_to_the_next_run(gpumatrix, project):
+    manifest = """
+        suites.s.launches = [
+          { name = "a", command = "sleep 2" },
+          { name = "b", command = "test -e {out}/mark || (touch {out}/mark; exit 1)" },
+          { name = "c", command = "true" },
+        ]
+    """
+    runner = Runner(gpumatrix, project(manifest))
+    runner.context |= {"inputs.shards": 2, "inputs.retries": "1"}
+    dealt = []
+    for _ in range(2):  # the folder of the timings stays, as the cache and the artifact have it do
+        steps = []
+        for index, job in enumerate(runner.plan("")):
+            runner.context |= {"strategy.job-index": index, **{f"matrix.{name}": each for name, each in job.items()}}
+            steps.append(runner("run", "Run the sessions"))
+            dealt.append(
+                "".join(
+                    each["name"] for each in json.loads((runner.temp / "results/s/run.json").read_text())["launches"]
+                )
+            )
+            runner.pass_on_the_artifact()
+            shutil.rmtree(runner.temp / "results")
+            assert (steps[-1].code, runner("report", "Merge the results").code) == (0, 1 - index), steps[-1].output
+        assert [place["title"] for place, _ in steps[1].commands("warning")] == ["s/b: flaky: exit"]
+        assert "`s` is flaky" in steps[1].summary and runner("report", "Take the new timings").code == 0
+        shutil.rmtree(runner.workspace / "results")
+    assert dealt == ["ac", "b", "a", "bc"]
+    restore, save = (
+        runner.step("plan", "Restore the last run's timings"),
+        runner.step("report", "Keep them for the next run"),
+    )
+    assert runner.fill(save["with"]["key"]).startswith(runner.fill(restore["with"]["restore-keys"]))
+    assert runner.fill(save["with"]["path"]) == runner.fill(restore["with"]["path"]) == f"{runner.temp}/timings"
 
 
 def test_whatever_the_tests_leave_can_be_uploaded(gpumatrix, project):
@@ -313,6 +350,12 @@ def test_there_is_a_job_for_each_build_on_the_smallest_runner_that_holds_it(matr
     ]
     jobs = matrix(BUILDS, "two-80", "--labels", "linux, x{gpus}-{sm}", "--runner-gpus", "6,2")
     assert jobs["two-80"]["labels"] == ["linux", "x6-80"]
+
+
+def test_a_build_gets_no_more_shards_than_it_has_launches(matrix):
+    jobs = matrix(BUILDS, "--shards", "2")
+    assert list(jobs) == ["one+two-80-1of2", "one+two-80-2of2", "one-90a-1of2", "one-90a-2of2", "python"]
+    assert jobs["one-90a-2of2"]["arguments"].endswith(" --shard=2/2") and "--shard" not in jobs["python"]["arguments"]
 
 
 def test_a_job_gets_only_the_narrowing_that_run_accepts_for_it(matrix):

@@ -15,7 +15,7 @@ import pytest
 from harness import Gpumatrix, wait_until
 
 from gpumatrix.reports import html, layout
-from gpumatrix.results import Case, Failure, LaunchResult, Record, Settings, Source, StackGroup
+from gpumatrix.results import AttemptResult, Case, Failure, LaunchResult, Record, Settings, Source, StackGroup
 
 pytestmark = pytest.mark.xdist_group("browser")
 
@@ -266,6 +266,35 @@ def test_the_timeline_puts_launches_on_their_gpus_without_overlap(show):
     assert names == ["CPU x", "CPU y", "GPU-0 wide", "GPU-1 wide", "GPU-1 late"]
     assert boxes[4]["width"] == pytest.approx(3 * boxes[3]["width"], rel=0.02)
     assert all(a["top"] != b["top"] or a["right"] <= b["left"] + 2 for a, b in combinations(boxes, 2))
+
+
+def test_attempts_flaky_and_slow_tests_and_the_use_of_the_gpus(show):
+    attempts = [
+        AttemptResult("first", 100, 10, part=1, gpus=["GPU-0"]),
+        AttemptResult("first", 100, 20, part=2, gpus=["GPU-1"]),
+        AttemptResult("retry", 110, 6, part=1, gpus=["GPU-0"]),
+    ]
+    launch = LaunchResult("a", 1, "passed", 20, started=100, gpus=["GPU-0", "GPU-1"], attempts=attempts)
+    launch.gpu_pool = ["GPU-0", "GPU-1", "GPU-2"]
+    launch.cases = [
+        Case("<b>quick", "passed", 5, {"passed": [0]}, flaky=True),
+        Case("slow", "passed", 19, {"passed": [0]}),
+    ]
+    launch.retried = [Failure("crash", "<b>died", 0, "<b>quick", attempt=1, history="new: last passed at a1b2c3d")]
+    page = show([session("s", launches=[launch])])
+    assert page.all(".timeline > span[title]", "e.title") == ["GPU-0", "GPU-1", "GPU-2"]
+    assert page.all(".timeline title", "e.textContent") == [
+        "s/a, part 1: flaky, 10.0 s",
+        "s/a, part 1, retry: passed, 6.0 s",
+        "s/a, part 2: passed, 20.0 s",
+    ]
+    assert page.all(".use")[0].startswith("60% of the GPUs' time was used")
+    assert page.all("#flaky p b, #flaky pre, #flaky .note") == [
+        "crash on rank 0 in <b>quick",
+        "<b>died",
+        "new: last passed at a1b2c3d",
+    ]
+    assert page.all("#slowest td:nth-child(2)") == ["slow", "<b>quick"]
 
 
 def many_cases(count, failing):

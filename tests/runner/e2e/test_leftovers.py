@@ -62,7 +62,7 @@ def test_state_of_the_wrong_shape_counts_as_none(gpumatrix, project, tmp_path):
     ]
     for damage in damages:
         files = [*tmp_path.glob("cache/trees/*/*.json"), *tmp_path.glob("cache/state/*.json")]
-        assert {path.stem.partition("-")[0] for path in files} >= {"build", "mirror", "prepared", "index", "durations"}
+        assert {path.stem.partition("-")[0] for path in files} >= {"build", "mirror", "prepared", "index"}
         for path in files:
             path.write_text(json.dumps(damage(json.loads(path.read_text()))))
         result = gpumatrix("run", "s", *HOST, **settings)

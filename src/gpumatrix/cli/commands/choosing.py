@@ -63,5 +63,9 @@ def options_from(arguments: Namespace) -> Options:
         wrapper=arguments.wrapper,
         sanitize=arguments.sanitize,
         follow=arguments.follow,
+        retries=arguments.retries,
+        fail_flaky=arguments.fail_flaky,
+        repeat=arguments.repeat,
+        failed=arguments.failed,
     )
     return replace(options, seed=arguments.seed) if arguments.seed else options

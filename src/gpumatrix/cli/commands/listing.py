@@ -5,7 +5,9 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from gpumatrix.cli.commands.choosing import choose, options_from
+from gpumatrix.cli.commands.choosing import choose
+from gpumatrix.cli.commands.narrowing import share_of_run
+from gpumatrix.cli.tables import aligned
 from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.machine.host import inspect_host
 from gpumatrix.manifest.placeholders import fill_some
@@ -22,6 +24,7 @@ _SHOWN_KEYS = (
     "mpirun-args",
     "wrapper",
     "sanitize",
+    "tests",
     "env",
     "must-pass",
     "evidence",
@@ -34,7 +37,8 @@ def main(arguments: Namespace) -> int:
         rows = [_identity(session) for session in sessions]
         print(json.dumps({"sessions": rows}) if arguments.json else "\n".join(_table(rows)))
         return 0
-    manifest, host, options = project.manifest, inspect_host(), options_from(arguments)
+    sessions, options = share_of_run(project, sessions, arguments)
+    manifest, host = project.manifest, inspect_host()
     plans = [_plan_as_json(manifest, plan_session(manifest, session, host, options)) for session in sessions]
     if arguments.json:
         print(json.dumps({"sessions": plans}))
@@ -53,9 +57,7 @@ def _table(rows: list[dict[str, Any]]) -> Iterator[str]:
     lines = [columns]
     for row in rows:
         lines.append(["-" if row[key] is None else str(row[key]) for key in columns])
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        yield "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
+    return aligned(lines)
 
 
 def _plan_as_json(manifest: Manifest, plan: Plan) -> dict[str, Any]:
@@ -101,6 +103,9 @@ def _describe(plan: dict[str, Any]) -> Iterator[str]:
 def _describe_launch(launch: dict[str, Any]) -> Iterator[str]:
     start = "started directly" if launch["start"] == "direct" else f"{launch['ranks']} ranks"
     yield f"  launch {launch['name']}: {start}, {launch['gpus']} GPUs, timeout {launch['timeout']:g} s"
+    for key, default in (("retries", 0), ("split", 1)):
+        if launch[key] != default:
+            yield f"    {key}: {launch[key]}"
     for key in _SHOWN_KEYS:
         if value := launch.get(key):
             yield f"    {key}: {_as_words(value)}"

@@ -1,4 +1,4 @@
-"""`matrix`: the jobs of a GitHub Actions workflow, one for each build."""
+"""`matrix`: the jobs of a GitHub Actions workflow, one for each build, or for each shard of it."""
 
 import json
 import re
@@ -26,12 +26,16 @@ def main(arguments: Namespace) -> int:
     labels, sizes = _read_labels(arguments.labels or LABELS), _read_sizes(arguments.runner_gpus or RUNNER_GPUS)
     project, sessions = choose(arguments)
     groups = _by_build(project.manifest, sessions)
-    if len(groups) > MOST_JOBS:
+    shards = [min(arguments.shards, sum(len(session.unwaived) for session in group)) for group in groups]
+    if sum(shards) > MOST_JOBS:
+        fewer_shards = "use fewer shards, or " if arguments.shards > 1 else ""
         raise UsageError(
-            f"these sessions need {len(groups)} jobs, and a GitHub matrix holds {MOST_JOBS}; "
-            "split them over several calls of the workflow, with --sm or with session names"
+            f"these sessions need {sum(shards)} jobs, and a GitHub matrix holds {MOST_JOBS}; "
+            f"{fewer_shards}split them over several calls of the workflow, with --sm or with session names"
         )
-    jobs = [_job(project.manifest, group, labels, sizes, arguments) for group in groups]
+    jobs = []
+    for group, count in zip(groups, shards, strict=True):
+        jobs += _sharded(_job(project.manifest, group, labels, sizes, arguments), count)
     matrix = json.dumps({"include": jobs}).replace("#", r"\u0023")  # "##[" would start a workflow command
     print(matrix)
     expected = ",".join(session.name for group in groups for session in group)
@@ -76,6 +80,16 @@ def _job(
         "sessions": [session.name for session in sessions],
         "arguments": " ".join(map(_quote, _run_arguments(sessions, arguments))),
     }
+
+
+def _sharded(job: dict[str, Any], count: int) -> list[dict[str, Any]]:
+    """Every shard gets the whole job's runner: which launches it has depends on the timings."""
+    if count == 1:
+        return [job]
+    return [
+        job | {"name": f"{job['name']}-{number}of{count}", "arguments": f"{job['arguments']} --shard={number}/{count}"}
+        for number in range(1, count + 1)
+    ]
 
 
 def _job_name(manifest: Manifest, sessions: list[Session]) -> str:

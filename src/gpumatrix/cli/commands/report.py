@@ -1,15 +1,17 @@
 """`report`: merges the results of many runs."""
 
 import os
+import sys
 from argparse import Namespace
 from pathlib import Path
 
-from gpumatrix.errors import ExitCode
+from gpumatrix.errors import ExitCode, UsageError
+from gpumatrix.plan.shards import Timings
 from gpumatrix.reports import github, html, junit, step_summary
 from gpumatrix.reports.errors import print_error
 from gpumatrix.reports.verdicts import conclusion, is_red, state, why_red
 from gpumatrix.reports.wording import printable
-from gpumatrix.results import LaunchResult, Record
+from gpumatrix.results import LaunchResult, Record, timings
 from gpumatrix.results.collect import Collection, collect
 from gpumatrix.store.paths import write_whole
 
@@ -21,6 +23,7 @@ def main(arguments: Namespace) -> int:
     out = arguments.out.expanduser()
     write_whole(out / "junit.xml", junit.render(records))
     write_whole(out / "report.html", html.render(records, _linked_folders(found, out), out))
+    write_whole(out / timings.FILE_NAME, timings.render(found.records, _earlier_timings(arguments.timings)))
     github.add_summary(step_summary.blocks(records, github.run_url()))
     with github.guard():
         for record in found.records:
@@ -32,9 +35,19 @@ def main(arguments: Namespace) -> int:
     return ExitCode.FAILED if any(map(is_red, records)) else ExitCode.PASSED
 
 
+def _earlier_timings(path: Path | None) -> Timings:
+    """A damaged file must not keep a good one from being written."""
+    try:
+        return timings.read_timings(path) if path else {}
+    except UsageError as error:
+        print(f"gpumatrix: {github.inert(printable(str(error)))}", file=sys.stderr)
+        return {}
+
+
 def _absent(found: Collection, expect: list[str]) -> list[Record]:
     expected = dict.fromkeys(name.strip() for names in expect for name in names.split(",") if name.strip())
-    missing = [_stand_in(name, "no run.json of it was found") for name in expected if name not in found.folders]
+    reasons = {name: "no run.json of it was found" for name in expected if name not in found.folders} | found.lost
+    missing = [_stand_in(name, reason) for name, reason in reasons.items()]
     unreadable = [_stand_in(str(path), problem) for path, problem in found.problems.items()]
     if found.records or missing or unreadable:
         return missing + unreadable

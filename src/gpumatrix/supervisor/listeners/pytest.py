@@ -45,6 +45,8 @@ class PytestListener(Listener):
             *("-p", "gpumatrix_pytest", "-o", f"cache_dir={to.scratch}/cache-{to.rank}", "-o", "junit_family=legacy"),
             f"--basetemp={to.scratch}/t{to.rank}",
         ]
+        if to.job["lists"]:
+            arguments.append("--collect-only")
         path = os.pathsep.join(filter(None, (to.env.get("PYTHONPATH"), _PLUGIN_FOLDER)))
         return Additions(arguments, {"GPUMATRIX_PYTEST": json.dumps(settings), "PYTHONPATH": path})
 

@@ -1,0 +1,6 @@
+cmake_minimum_required(VERSION 3.24)
+project(uneven CXX)
+find_package(MPI REQUIRED COMPONENTS CXX)
+find_package(GTest REQUIRED)
+add_executable(uneven uneven.cpp)
+target_link_libraries(uneven PRIVATE MPI::MPI_CXX GTest::gtest)

@@ -1,0 +1,84 @@
+"""Finds the flakiest and the slowest tests of a history."""
+
+import heapq
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
+from sqlite3 import Connection
+
+from gpumatrix.results.history.store import RunHistory
+from gpumatrix.results.history.track import RECENT, WORDS, Track
+
+_CHOSEN = "place IN (SELECT value FROM json_each(?)) AND name != ''"
+_ONE = """
+SELECT session, launch, device, name, letters, seconds, longest
+FROM tests JOIN places ON places.id = place WHERE tests.id = ?
+"""
+_RECENT = f"""
+SELECT runs.code, started, outcome, results.seconds
+FROM runs CROSS JOIN results ON results.run = runs.id AND results.test = ?1
+WHERE runs.place = (SELECT place FROM tests WHERE id = ?1) ORDER BY runs.id DESC LIMIT {RECENT}
+"""
+
+
+@dataclass(frozen=True)
+class Past:
+    commit: str | None
+    started: float  # Unix time, of its launch
+    outcome: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Ranked:
+    session: str
+    launch: str
+    device: str
+    test: str
+    runs: int  # of the recent ones
+    failed: int
+    flaky: int  # it passed a retry
+    seconds: float | None  # of a usual pass
+    longest: float | None
+    recent: list[Past]  # the newest first
+
+
+@dataclass(frozen=True)
+class Ranking:
+    tests: int
+    flakiest: list[Ranked]
+    slowest: list[Ranked]
+
+
+def rank(history: RunHistory, launches: Collection[tuple[str, str]], most: int) -> Ranking:
+    """Among the tests of these launches, which are named with their sessions."""
+    return history.database.use(partial(_rank, history.scope, launches, most), Ranking(0, [], []))
+
+
+def _rank(scope: str, launches: Collection[tuple[str, str]], most: int, connection: Connection) -> Ranking:
+    connection.execute("BEGIN")  # all answers are of one moment
+    places = connection.execute("SELECT id, session, launch FROM places WHERE scope = ?", [scope])
+    chosen = [json.dumps([place for place, session, launch in places if (session, launch) in launches])]
+    (count,) = connection.execute(f"SELECT count(*) FROM tests WHERE {_CHOSEN}", chosen).fetchone()
+    troubled = connection.execute(f"SELECT id, letters FROM tests WHERE {_CHOSEN} AND letters GLOB '*[FfRr]*'", chosen)
+    tracks = ((test, Track(str(letters))) for test, letters in troubled)
+    scores = ((flakes, flakes / track.runs, -test) for test, track in tracks if (flakes := track.flakes))
+    flakiest = [-test for _, _, test in heapq.nlargest(most, scores)]
+    query = f"SELECT id FROM tests WHERE {_CHOSEN} AND seconds NOT NULL ORDER BY seconds DESC LIMIT ?"
+    slowest = [test for (test,) in connection.execute(query, [*chosen, most])]
+    return Ranking(
+        count, [_ranked(connection, test) for test in flakiest], [_ranked(connection, test) for test in slowest]
+    )
+
+
+def _ranked(connection: Connection, test: int) -> Ranked:
+    *names, letters, seconds, longest = connection.execute(_ONE, [test]).fetchone()
+    session, launch, device, name = map(str, names)
+    track = Track(str(letters))
+    recent = [
+        Past(str(code).partition("+")[0] or None, float(started), WORDS.get(outcome, "unknown"), float(time))
+        for code, started, outcome, time in connection.execute(_RECENT, [test])
+    ]
+    times = [None if each is None else round(float(each), 3) for each in (seconds, longest)]
+    return Ranked(session, launch, device, name, track.runs, track.failed, track.flaky, times[0], times[1], recent)
