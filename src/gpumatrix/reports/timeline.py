@@ -66,6 +66,8 @@ def _bars(record: Record, launch: LaunchResult) -> Iterator[Bar]:
         return
     failed = {failure.attempt for failure in launch.failures}
     retried = {failure.attempt for failure in launch.retried or ()}
+    steady = {failure.test for failure in launch.failures}
+    failed |= {failure.attempt for failure in launch.retried or () if failure.test in steady}
     failed_seeds = {seed for case in launch.cases if case.outcome == "failed" for seed in case.failed_seeds or ()}
     for number, attempt in enumerate(attempts, 1):
         if attempt.purpose == "diagnosis":
@@ -73,7 +75,7 @@ def _bars(record: Record, launch: LaunchResult) -> Iterator[Bar]:
         elif launch.status == "failed" and (number in failed or attempt.seed in failed_seeds):
             state = "failed"
         elif number in retried:
-            state = "flaky" if any(case.flaky for case in launch.cases) else "failed"
+            state = "flaky"
         else:
             state = "passed" if launch.status == "failed" else launch.status
         devices = _devices(launch, attempt)
