@@ -22,11 +22,11 @@ from gpumatrix.machine.host import inspect_host
 from gpumatrix.machine.locks import GpuLocks
 from gpumatrix.machine.scheduler import Limits, Scheduler
 from gpumatrix.manifest.schema import AUTO
-from gpumatrix.matrix import Session, expand
+from gpumatrix.matrix import Session, session_at
 from gpumatrix.plan import Options, build_key, plan_session
 from gpumatrix.plan.tailoring import check_launches
 from gpumatrix.projects import Project
-from gpumatrix.reports import write_reports
+from gpumatrix.reports import warm_up, write_reports
 from gpumatrix.results import LaunchResult, Record, Settings
 from gpumatrix.results.history import RunHistory
 from gpumatrix.results.progress import LaunchEnded, Listener, Noted
@@ -86,9 +86,9 @@ class Run:
                 asyncio.get_running_loop().add_signal_handler(number, self._interrupt, number)
         with ExitStack() as cleanup:
             cleanup.callback(self._durations.save)
-            declared = {session.name: len(session.launches) for session in expand(self._project.manifest)}
             for plan in self._plans:
-                all_launches = len(plan.session.launches) >= declared.get(plan.session.name, 0)
+                declared = session_at(self._project.manifest, plan.session.suite, plan.session.axes)
+                all_launches = len(plan.session.launches) >= len(declared.launches)
                 session = SessionRun(plan, self._options, self._on_launch, self._secrets, all_launches)
                 self.sessions.append(session)
                 cleanup.callback(session.release)
@@ -161,9 +161,11 @@ class Run:
         self._announce(runtime)
         context = self._context(runtime, cleanup)
         providing = asyncio.Lock()
+        warming_up = in_thread(warm_up)  # while the environment starts, and this process only waits
         async with asyncio.TaskGroup() as tasks:
             for sessions in groups:
                 tasks.create_task(self._guarded(self._run_group(context, sessions, providing), sessions))
+        await warming_up
 
     def _announce(self, runtime: Runtime) -> None:
         for session in self.sessions:

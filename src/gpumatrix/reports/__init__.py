@@ -6,6 +6,13 @@ from gpumatrix.results import Record, dump_record
 from gpumatrix.store.paths import write_whole
 
 
+def warm_up() -> None:
+    """Loads what `write_reports` needs, so that the end of a run does not wait for it."""
+    from gpumatrix.reports import html
+
+    html.template()
+
+
 def write_reports(record: Record, folder: Path) -> None:
     from gpumatrix.reports import html, junit
 

@@ -31,7 +31,7 @@ def render(records: list[Record], folders: Mapping[str, str] | None = None, out:
         folders = {records[0].session: "."} if len(records) == 1 else {}
     places = [each for record in records for each in (record, *record.launches)]
     anchors = {id(each): f"n{number}" for number, each in enumerate(places)}
-    return _template().render(
+    return template().render(
         records=records,
         folders=folders,
         typed={name: os.path.relpath(out / folder) for name, folder in folders.items()} if out else {},
@@ -71,7 +71,7 @@ class _CompiledTemplates(jinja2.FileSystemBytecodeCache):
 
 
 @cache
-def _template() -> jinja2.Template:
+def template() -> jinja2.Template:
     compiled = _CompiledTemplates(str(paths.cache() / "state"), f"template-{__version__}-{jinja2.__version__}-%s")
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),

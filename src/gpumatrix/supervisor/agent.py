@@ -16,6 +16,7 @@ import sys
 import time
 import traceback
 from contextlib import suppress
+from importlib import import_module
 from typing import NamedTuple
 
 from . import processes, scratch
@@ -40,6 +41,7 @@ class Agent:
 
     def serve(self) -> None:
         self.say(b"0 alive\n")
+        import_module("xml.etree.ElementTree")  # once, and not in each supervisor as its launch ends
         while self.listening or self.children:
             poll = select.poll()
             for fd in self.children:

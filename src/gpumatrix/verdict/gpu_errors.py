@@ -1,6 +1,7 @@
 """Recognises, in a failure's words, the errors that ruin a CUDA context: by name, text or number."""
 
 import re
+from functools import cache
 
 from gpumatrix.frameworks import Framework
 from gpumatrix.frameworks.base import Operand
@@ -24,15 +25,13 @@ _NUMBERS = [
 _LIKELY = re.compile("|".join(["(?i:cu|gpu)", *(re.escape(error.text) for error in BY_NUMBER.values())]))
 
 
+@cache
 def _in_words(error: FatalError) -> re.Pattern[str]:
     """A text that could as well be about the host counts only after the word CUDA or GPU."""
     text = re.escape(error.text)
     if error.is_vague:
         text = rf"(?i:cuda|gpu).{{0,200}}(?<!of )(?<!to )(?<!within )(?<!on ){text}"  # UBSan has those words before it
     return re.compile(rf"\bcudaError{error.runtime_name}\b|\bCUDA_ERROR_{error.driver_name}\b|{text}")
-
-
-_PATTERNS = {error.kind: _in_words(error) for error in BY_NUMBER.values()}
 
 
 def fatal_error_in(text: str, framework: Framework) -> str | None:
@@ -57,7 +56,7 @@ def _returned(actual: Operand, other: Operand) -> str | None:
 
 def _named(text: str) -> str | None:
     """The first, since it causes the others."""
-    places = [(found.end(), kind) for kind, pattern in _PATTERNS.items() if (found := pattern.search(text))]
+    places = [(found.end(), error.kind) for error in BY_NUMBER.values() if (found := _in_words(error).search(text))]
     numbers = (found for pattern in _NUMBERS for found in pattern.finditer(text))
     places += [(found.end(), kind) for found in numbers if (kind := _numbered(found[1]))]
     return min(places)[1] if places else None
