@@ -1,19 +1,24 @@
 """Tar streams that are made as they are sent: an image can be larger than the free memory or disk."""
 
+import os
 import tarfile
+from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from io import BytesIO
 from pathlib import Path
 from typing import IO
 
 Entry = tuple[tarfile.TarInfo, IO[bytes] | None]
 _CHUNK = 1 << 20
+_CHUNKS_AHEAD = 128
 
 
 def from_folder(folder: Path, names: Iterable[str], under: str = "") -> Iterator[Entry]:
     describer = tarfile.TarFile(fileobj=BytesIO(), mode="w")
     for name in names:
-        if (member := describer.gettarinfo(folder / name, under + name)) is None:
+        path = os.path.join(folder, name)
+        if (member := describer.gettarinfo(path, under + name)) is None:
             continue
         member.mtime = int(member.mtime)  # a fraction would cost an extra header
         # As Docker's own client does. A rootless or remapped daemon refuses an id past its range.
@@ -21,7 +26,7 @@ def from_folder(folder: Path, names: Iterable[str], under: str = "") -> Iterator
         if not member.isfile():
             yield member, None
             continue
-        with open(folder / name, "rb") as file:
+        with open(path, "rb") as file:
             yield member, file
 
 
@@ -40,17 +45,28 @@ def from_bytes(files: dict[str, bytes]) -> Iterator[Entry]:
 
 def stream(*sources: Iterable[Entry]) -> Iterator[bytes]:
     """A name that comes again is left out, because Docker refuses it."""
-    seen: set[Path] = set()
-    pending = bytearray()
+    seen: set[str] = set()
+    pending: list[bytes] = []
+    size = 0
     for member, file in (entry for source in sources for entry in source):
-        if (name := Path(member.name)) in seen:
+        if (name := os.path.normpath(member.name)) in seen:
             continue
         seen.add(name)
-        pending += member.tobuf()
+        pending.append(member.tobuf())
         while file and (data := file.read(_CHUNK)):
-            pending += data
-            if len(pending) >= _CHUNK:
-                yield bytes(pending)
-                pending.clear()
-        pending += bytes(-member.size % tarfile.BLOCKSIZE)
-    yield bytes(pending) + bytes(2 * tarfile.BLOCKSIZE)
+            pending.append(data)
+            size += len(data)
+            if size >= _CHUNK:
+                yield b"".join(pending)
+                pending, size = [], 0
+        pending.append(bytes(-member.size % tarfile.BLOCKSIZE))
+    yield b"".join(pending) + bytes(2 * tarfile.BLOCKSIZE)
+
+
+def read_ahead(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Small files keep us busy, and large ones the daemon. With chunks in store, neither waits for the other."""
+    with ThreadPoolExecutor(max_workers=1) as reader:
+        coming = deque(reader.submit(next, chunks, None) for _ in range(_CHUNKS_AHEAD))
+        while chunk := coming.popleft().result():
+            coming.append(reader.submit(next, chunks, None))
+            yield chunk

@@ -88,17 +88,25 @@ def _import_toolchain(api: docker.APIClient, tag: str, variant: str, scratch: Pa
     with (scratch / "base.tar").open("rb") as system:
         content = archives.stream(archives.from_tar(system), _toolchain_files(scratch / "toolchain"))
         repository, version = tag.split(":")
-        answer = api.import_image_from_stream(content, repository, version, labels)
+        answer = api.import_image_from_stream(archives.read_ahead(content), repository, version, labels)
     for line in answer.splitlines():
         if error := registry.error_in(json.loads(line)):
             raise BuildFailed(f"Docker could not import the toolchain: {error}")
 
 
 def _toolchain_files(folder: Path) -> Iterator[archives.Entry]:
-    names = (str(path.relative_to(folder)) for path in sorted([folder, *folder.rglob("*")]))
-    for member, file in archives.from_folder(folder, filterfalse(_UNUSED.match, names), f"{PREFIX}/"):
+    for member, file in archives.from_folder(folder, filterfalse(_UNUSED.match, _names_in(folder)), f"{PREFIX}/"):
         member.mode |= 0o055 if member.mode & 0o100 else 0o044  # whatever the caller's umask
         yield member, file
+
+
+def _names_in(folder: Path) -> Iterator[str]:
+    """As text: for 20,000 files, pathlib costs seconds."""
+    yield "."
+    for parent, folders, files in os.walk(folder):
+        folders.sort()
+        relative = parent[len(str(folder)) + 1 :]
+        yield from (os.path.join(relative, name) for name in sorted(folders + files))
 
 
 def _build_dockerfile(api: docker.APIClient, recipe: Recipe, dockerfile: Path) -> None:
