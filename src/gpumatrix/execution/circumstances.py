@@ -29,7 +29,7 @@ class Circumstances:
         context = self.workspace.context
         wrapper = context.options.wrapper and tuple(map(self._hide, context.options.wrapper))
         env, seed = context.secrets.hide_env(context.options.env), self.seed or context.options.seed
-        options = replace(context.options, env=env, wrapper=wrapper, seed=seed, failed=bool(result.partial))
+        options = replace(context.options, env=env, wrapper=wrapper, seed=seed)
         checked = shlex.join(rerun_command(self.session, result.name, replace(options, sanitize=FOR_GPU_FAULTS)))
         folder = result.name  # under the session's
         return replace(

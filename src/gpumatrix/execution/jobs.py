@@ -83,7 +83,9 @@ def session_env(session: Session, device: str, gpus: Sequence[str]) -> dict[str,
 
 
 @once_took("mpi_version", 4)
-def launch_job(workspace: Workspace, plan: Plan, launch: Launch, out: Path, gpus: Sequence[str]) -> Job:
+def launch_job(
+    workspace: Workspace, plan: Plan, launch: Launch, out: Path, gpus: Sequence[str], seed: int | None = None
+) -> Job:
     context = workspace.context
     values = workspace.values | plan.session.axes | {"out": str(out), "ranks": str(launch.ranks)}
     job = workspace_job(workspace, out, alone=False, gpus=gpus, start=launch.framework.start(_call(launch, values)))
@@ -91,7 +93,7 @@ def launch_job(workspace: Workspace, plan: Plan, launch: Launch, out: Path, gpus
     job["cwd"] = os.path.join(values["source"], fill(launch.cwd, values))
     job["env"] = {
         **workspace.base_env(),
-        **seed_variables(launch.seed or context.options.seed),
+        **seed_variables(seed or next(iter(launch.seeds), context.options.seed)),
         "OMP_NUM_THREADS": "1",
         **session_env(plan.session, plan.device, gpus),
         **context.passed_env,

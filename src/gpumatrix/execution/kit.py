@@ -12,6 +12,7 @@ from gpumatrix.execution.workspace import Workspace
 from gpumatrix.execution.wrappers import Wrapping
 from gpumatrix.matrix import Launch
 from gpumatrix.runtime.agent import Agent
+from gpumatrix.store.paths import remove
 from gpumatrix.supervisor.protocol import Checking, Job
 
 
@@ -39,9 +40,14 @@ class Kit:
         if self.launch.sanitize:
             self._checking = await self.toolbox.checking(self.launch.sanitize)
 
+    def start_over(self, launch: Launch) -> None:
+        """The attempts so far are forgotten."""
+        self.launch, self.attempts = launch, 0
+        remove(self.folder)
+
     def job(self, holding: Holding, seed: int | None = None) -> Job:
         self.folder.mkdir(exist_ok=True)
-        launch = replace(self.launch, seed=seed) if seed else self.launch
-        job = launch_job(self.workspace, self.session.plan, launch, self.folder, [gpu.uuid for gpu in holding.gpus])
+        gpus = [gpu.uuid for gpu in holding.gpus]
+        job = launch_job(self.workspace, self.session.plan, self.launch, self.folder, gpus, seed)
         job["checking"] = self._checking
         return job

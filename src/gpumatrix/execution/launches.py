@@ -26,16 +26,20 @@ class LaunchRun:
         self.workspace, self.context, self.agent, self.session = workspace, workspace.context, agent, session
         self.plan, self.launch = session.plan, launch
         self._kit = Kit(workspace, agent, session, launch)
+        self._seeds = self.context.options.seeds(launch.seeds)
         self._repeats: Repeats | None = None
 
     async def run(self) -> None:
         """Repeats follow each other: a launch may not be fit to run beside itself."""
         await self._kit.find_tools()
         try:
-            for seed in self.context.options.seeds(self.launch.seed):
+            for seed in self._seeds:
                 last = Round(self._kit, seed)
                 try:
                     await last.run()
+                    if self._needs_other_tests(last):
+                        last = self._whole_instead(last)
+                        await last.run()
                 finally:
                     self._take(last)
                 if not self._goes_on(last):
@@ -48,13 +52,25 @@ class LaunchRun:
         else:
             self._conclude(last)
 
+    def _needs_other_tests(self, last: Round) -> bool:
+        """The tests of --failed need not be those that print the evidence, or meet `expect` or `must-pass`."""
+        if self._repeats or last.blame or last.error or not self.context.options.failed:
+            return False
+        return bool(last.result.partial) and last.result.cause in ("transport", "nothing-ran")
+
+    def _whole_instead(self, partial: Round) -> Round:
+        note = f"the tests that had failed were not enough ({partial.result.failures[0].message}), so all of them ran"
+        self.context.emit(Noted(f"{self._kit.label}: {note}"))
+        self._kit.start_over(replace(self._kit.launch, tests=None, met_before=()))
+        return Round(self._kit, partial.seed, [note])
+
     def _take(self, last: Round) -> None:
         if not last.has_started and not self._repeats:
             return
         result = self._kit.memory.with_history(last.result)
         if not last.blame:
             self._kit.memory.keep(result)
-        if self.context.options.repeat == 1:
+        if len(self._seeds) == 1:
             self.session.results[result.name] = result
         elif self._repeats is None:
             self._repeats = Repeats(last.seed, result)
@@ -66,7 +82,7 @@ class LaunchRun:
     def _goes_on(self, last: Round) -> bool:
         if last.blame or last.error or last.result.status == "cancelled":
             return False
-        if last.result.status != "failed" or self.context.options.repeat == 1:
+        if last.result.status != "failed" or len(self._seeds) == 1:
             return True
         self.context.emit(Noted(f"{self._kit.label}: failed with seed {last.seed}"))
         ran_nothing = last.result.cause == "nothing-ran" and not last.result.cases

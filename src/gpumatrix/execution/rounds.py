@@ -20,14 +20,15 @@ from gpumatrix.verdict import Ledger, judge_launch
 
 
 class Round:
-    def __init__(self, kit: Kit, seed: int) -> None:
+    def __init__(self, kit: Kit, seed: int, notes: Sequence[str] = ()) -> None:
         self._kit, self._launch, self.seed = kit, kit.launch, seed
         self.blame: str | None = None  # why it is the machine's fault that there is no verdict
         self.error: GpumatrixError | None = None
         self._started: float | None = None  # Unix time
         self._sets: list[Attempts] = []
-        self._verdicts: list[LaunchResult] = []  # of each set that has ended, by itself
-        self._notes: list[str] = []
+        self._verdicts: dict[Attempts, LaunchResult] = {}  # of each set that has ended, by itself
+        self._blamed: dict[Attempts, str] = {}  # the sets that the machine has failed, and how
+        self._notes = list(notes)
         self._listed: list[str] = []  # all that the launch selects, where it was asked
         self._listing_seconds = 0.0
         self._deck: Deck | None = None
@@ -92,6 +93,8 @@ class Round:
         self._deck = Deck(tests, memory.test_times, memory.seconds or self._launch.timeout, sets)
         async with asyncio.TaskGroup() as tasks:
             self._waiting = {tasks.create_task(self._draw_and_run(self._deck, sets)) for _ in range(sets)}
+        if self.blame and self._has_a_failed_test():  # a fault of one GPU hides no failure on the others
+            self.blame_becomes_error()
 
     async def _draw_and_run(self, deck: Deck, sets: int) -> None:
         claims = self._kit.claims
@@ -111,7 +114,8 @@ class Round:
             self._call_off_waiting()
 
     def _has_a_failed_test(self) -> bool:
-        return any(verdict.status == "failed" and verdict.test for verdict in self._verdicts)
+        sound = (verdict for attempts, verdict in self._verdicts.items() if attempts not in self._blamed)
+        return any(verdict.status == "failed" and verdict.test for verdict in sound)
 
     def _call_off_waiting(self) -> None:
         for task in self._waiting - {asyncio.current_task()}:
@@ -131,9 +135,9 @@ class Round:
             self.error = self.error or lost
         if ledger.machine_fault:
             self.error = Unavailable(f"{kit.label}: {ledger.machine_fault}")
-        self._verdicts.append(verdict := judge_launch(ledger))
-        if verdict.failures:
-            self.blame = await self._blame(verdict, holding, attempts) or self.blame
+        self._verdicts[attempts] = verdict = judge_launch(ledger)
+        if verdict.failures and (blame := await self._blame(verdict, holding, attempts)):
+            self.blame = self._blamed[attempts] = blame
 
     async def _blame(self, result: LaunchResult, holding: Holding, attempts: Attempts) -> str | None:
         """Why the failure is the machine's, if it is."""
@@ -151,7 +155,10 @@ class Round:
         kit, launch = self._kit, self._launch
         if not self._sets or self._started is None:
             return LaunchResult(launch.name, launch.ranks, "cancelled", kind=launch.kind)
-        result = self._verdicts[0] if self._verdicts and not self._deck else self._verdict_of_all(self._started)
+        if self._deck:
+            result = self._verdict_of_all(self._deck, self._started)
+        else:
+            result = self._verdicts.get(self._sets[0]) or judge_launch(self._sets[0].ledger)
         result = replace(
             result,
             partial=launch.tests is not None or None,
@@ -167,14 +174,13 @@ class Round:
         )
         return circumstances.describe(result, self._attempts())
 
-    def _verdict_of_all(self, started: float) -> LaunchResult:
-        ledgers = [each.ledger for each in self._sets]
-        if self._deck and self._deck.left:
-            ledgers.append(Ledger(self._launch, list(self._deck.left)))
+    def _verdict_of_all(self, deck: Deck, started: float) -> LaunchResult:
+        void = {} if self.blame else self._blamed  # otherwise the whole launch is, and its failures explain why
+        ledgers = [each.ledger for each in self._sets if each not in void]
+        if unjudged := [*deck.left, *(test for each in void for test in each.ledger.tests)]:
+            ledgers.append(Ledger(self._launch, unjudged))
             ledgers[-1].interrupt()
         result = judge_launch(*ledgers)
-        if not self._deck:
-            return result
         order = {test: number for number, test in enumerate(self._listed)}
         cases = sorted(result.cases, key=lambda case: order.get(case.name, len(order)))
         return replace(result, cases=cases, seconds=round(time.time() - started, 3))

@@ -32,7 +32,7 @@ from gpumatrix.results.history import RunHistory
 from gpumatrix.results.progress import LaunchEnded, Listener, Noted
 from gpumatrix.results.provenance import describe_source
 from gpumatrix.results.secrets import Secrets
-from gpumatrix.results.shards import describe_shards
+from gpumatrix.results.shards import describe_shard
 from gpumatrix.runtime import choose_runtime
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.base import Runtime
@@ -138,9 +138,9 @@ class Run:
             wrapper=None if options.wrapper is None else list(map(self._secrets.hide, options.wrapper)),
         )
         machine = {"cores": str(host.cores), "memory": f"{round(host.memory / 1024)} GiB", "kernel": platform.release()}
-        shards = describe_shards(options.division, source.commit) if options.division else {}
+        shard = describe_shard(options.division, source.commit) if options.division else None
         for session in self.sessions:
-            session.record.shard = shards.get(session.record.session)
+            session.record.shard = shard
             waivers = dict.fromkeys(waiver for launch in session.plan.session.launches for waiver in launch.waivers)
             session.record.source = source
             session.record.settings = replace(settings, waivers=[vars(waiver) for waiver in waivers])

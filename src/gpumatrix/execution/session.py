@@ -60,8 +60,8 @@ class SessionRun:
     ) -> None:
         self.plan, self._options, self._on_launch = plan, options, on_launch
         self._hide = (secrets or Secrets()).hide
-        is_whole = all_launches and options.filter is None and not options.build_only and not options.failed
-        only = None if is_whole else [launch.name for launch in plan.session.launches]
+        self.is_whole = all_launches and options.filter is None and not options.build_only and not options.failed
+        only = None if self.is_whole else [launch.name for launch in plan.session.launches]
         self.folder, self._lock = claim_folder(options.out.resolve() / plan.session.name, only)
         self.record = _first_record(plan)
         self.results: dict[str, LaunchResult] = {}  # by launch

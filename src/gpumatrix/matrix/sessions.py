@@ -71,7 +71,7 @@ class Launch:
     resumes_if_flaky: bool = False  # although `resume` is off, once every failed test has passed a retry
     tests: tuple[str, ...] | None = None  # None: all that it selects
     met_before: tuple[str, ...] = ()  # with `tests`: those of `must_pass` that the other tests have met
-    seed: int | None = None  # None: the run's
+    seeds: tuple[int, ...] = ()  # to run it with, one after another, in place of the run's
 
     @property
     def framework(self) -> Framework:
@@ -127,7 +127,7 @@ class Launch:
         }
 
 
-_NOT_SHOWN = ("auto_timeout", "resumes_if_flaky", "met_before", "seed")
+_NOT_SHOWN = ("auto_timeout", "resumes_if_flaky", "met_before", "seeds")
 _LAUNCH_KEYS = {each.name: toml_name(each.name) for each in fields(Launch) if each.name not in _NOT_SHOWN}
 
 

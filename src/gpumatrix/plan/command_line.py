@@ -51,7 +51,6 @@ def rerun_command(session: str, launch: str, options: Options) -> list[str]:
         "--no-resume": not options.resume,
         "--no-diagnose": not options.diagnose,
         "--fail-flaky": options.fail_flaky,
-        "--failed": options.failed,
     }
     flags = [flag for flag, is_given in switches.items() if is_given]
     return [*start, *options.project_arguments, *_apart(settings), *flags, *_joined(texts)]

@@ -1,6 +1,7 @@
 """The options of a run."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -49,7 +50,8 @@ class Options:
     def resumes(self) -> bool:
         return self.resume and not self.fail_fast
 
-    def seeds(self, first: int | None = None) -> list[int]:
-        """One for each repeat."""
-        start = (first or self.seed) - 1
-        return [(start + number) % LAST_SEED + 1 for number in range(self.repeat)]
+    def seeds(self, own: Sequence[int] = ()) -> list[int]:
+        """One for each repeat. They start with all of a launch's own, and then count up."""
+        *others, last = own or [self.seed]
+        counting = ((last - 1 + number) % LAST_SEED + 1 for number in range(max(1, self.repeat - len(others))))
+        return [*others, *counting]

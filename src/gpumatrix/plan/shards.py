@@ -27,6 +27,7 @@ class Division:
     number: int  # of this runner's shard, from 1
     count: int
     shards: dict[str, dict[str, int]]  # each launch's, by session
+    work: str = ""  # a digest of what the launches run
 
     def own(self, sessions: Sequence[Session]) -> list[Session]:
         """Those that have launches in this shard, with only these."""

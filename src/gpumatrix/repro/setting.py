@@ -96,11 +96,12 @@ def session_in(project: Project, target: Target, sm: str | None) -> Session:
 
 def _as_recorded(launch: Launch, recorded: LaunchResult) -> Launch:
     """With the seed of the repeat that failed; and after --failed, with the tests that it had then."""
+    launch = replace(launch, seeds=(recorded.seed,) if recorded.seed else ())
     tests = tuple(case.name for case in recorded.cases if case.ranks or case.outcome == "unfinished")
     if not (recorded.partial and tests and launch.framework.streams):
-        return replace(launch, seed=recorded.seed)
+        return launch
     met = () if recorded.cause == "nothing-ran" else launch.must_pass
-    return replace(launch, seed=recorded.seed, tests=tests, met_before=met)
+    return replace(launch, tests=tests, met_before=met)
 
 
 def _require_launches(manifest: Manifest, session: Session, names: list[str]) -> None:

@@ -113,7 +113,7 @@ def _read(run: Path, folder: Path) -> Record:
 def _times(record: Record) -> Iterator[float]:
     yield from (record.started, record.seconds)
     for launch in record.launches:
-        yield from (launch.started or 0, launch.seconds)
+        yield from (launch.started or 0, launch.seconds, launch.repeats or 0)
         yield from (case.seconds for case in launch.cases)
         yield from (time for attempt in launch.attempts or () for time in (attempt.started, attempt.seconds))
 

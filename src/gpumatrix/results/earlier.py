@@ -45,8 +45,13 @@ def set_aside(folder: Path, launches: Collection[str]) -> None:
 
 
 def _counting(records: dict[Path, Record]) -> set[int]:
-    """The identities of the results that still count."""
-    return {id(entry.launch) for entries in standing(list(records.values())).values() for entry in entries}
+    """The identities of the results that still count, and of the records that tell which shards there are."""
+    runs = list(records.values())
+    entries = [entry for of_launch in standing(runs).values() for entry in of_launch]
+    results = {id(each.launch) for entry in entries for each in (entry, *entry.earlier)}
+    sharded = [(run.shard, run) for run in runs if run.shard]
+    shards = {shard.number: id(run) for shard, run in sharded if shard.division == sharded[-1][0].division}
+    return results.union(shards.values())
 
 
 def _move_last_run(folder: Path) -> None:

@@ -16,6 +16,7 @@ class Entry:
 
     record: Record
     launch: LaunchResult
+    earlier: tuple["Entry", ...] = ()  # where it has only some of the launch's tests: the entries with the others
 
     @property
     def ran(self) -> bool:
@@ -74,11 +75,25 @@ def owed_tests(red: LaunchResult) -> list[str] | None:
 
 def standing(records: Sequence[Record]) -> dict[str, list[Entry]]:
     """By launch: the results that still count, with the one to show last. `records` are in order, the newest last."""
-    entries = defaultdict(list)
+    entries: dict[str, list[Entry]] = defaultdict(list)
     for record in records:
         for launch in record.launches:
-            entries[launch.name].append(Entry(record, launch))
+            earlier = _with_other_tests(entries[launch.name], launch) if launch.partial else ()
+            entries[launch.name].append(Entry(record, launch, earlier))
     return {name: _standing(history) for name, history in entries.items()}
+
+
+def _with_other_tests(history: list[Entry], partial: LaunchResult) -> tuple[Entry, ...]:
+    """Back to the last whole run, those that have the last result of some test. The oldest comes first."""
+    seen = {case.name for case in partial.cases}
+    found = []
+    for entry in reversed([each for each in history if each.ran]):
+        if names := {case.name for case in entry.launch.cases} - seen:
+            found.append(entry)
+            seen |= names
+        if not entry.launch.partial:
+            break
+    return tuple(reversed(found))
 
 
 def _standing(history: list[Entry]) -> list[Entry]:
@@ -116,13 +131,17 @@ def merge(records: Sequence[Record]) -> Record:
         exit_code=exit_code,
         error=next(filter(None, errors), None),
         notes=[*newest.notes, *notes, *origins],
-        launches=[_with_seed(entry, newest) for entry in shown],
+        launches=[_as_shown(entry, newest) for entry in shown],
     )
 
 
-def _with_seed(entry: Entry, newest: Record) -> LaunchResult:
-    seed = entry.launch.seed or entry.record.settings.seed
-    return entry.launch if seed == newest.settings.seed else replace(entry.launch, seed=seed)
+def _as_shown(entry: Entry, newest: Record) -> LaunchResult:
+    launch, seed = entry.launch, entry.launch.seed or entry.record.settings.seed
+    if entry.earlier:
+        cases = {case.name: case for each in (*entry.earlier, entry) for case in each.launch.cases}
+        note = f"{len(launch.cases)} of its tests ran again; the other results are {_origin(entry.earlier[0].record)}"
+        launch = replace(launch, cases=list(cases.values()), notes=[*launch.notes, note])
+    return launch if seed == newest.settings.seed else replace(launch, seed=seed)
 
 
 def _replaced(earlier: list[Record], carried: list[Entry]) -> list[Record]:

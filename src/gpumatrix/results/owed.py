@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gpumatrix.frameworks import globs
 from gpumatrix.matrix import Launch, Session
+from gpumatrix.plan.options import LAST_SEED
 from gpumatrix.results.merging import Entry, owed_tests, standing
 from gpumatrix.results.record import Record
 
@@ -17,16 +18,24 @@ def still_owed(session: Session, records: Sequence[Record], keeps_seeds: bool) -
     return replace(session, launches=tuple(launches))
 
 
-def _narrowed(launch: Launch, red: list[Entry], keeps_seed: bool) -> Launch:
+def _narrowed(launch: Launch, red: list[Entry], keeps_seeds: bool) -> Launch:
     last = max(red, key=lambda entry: entry.record.started)
-    if keeps_seed:
-        launch = replace(launch, seed=last.launch.seed or last.record.settings.seed)
+    if keeps_seeds:
+        launch = replace(launch, seeds=tuple(dict.fromkeys(seed for entry in red for seed in _failed_seeds(entry))))
     owed = [owed_tests(entry.launch) for entry in red]
     if None in owed or not launch.framework.streams:
         return launch
     tests = tuple(dict.fromkeys(test for each in owed for test in each or ()))
     met = tuple(pattern for pattern in launch.must_pass if _is_met_without(pattern, tests, last))
     return replace(launch, tests=tests, met_before=met)
+
+
+def _failed_seeds(entry: Entry) -> list[int]:
+    """After --repeat, the first with which each test failed."""
+    of_tests = [case.failed_seeds[0] for case in entry.launch.cases if case.failed_seeds and case.outcome == "failed"]
+    of_failures = [failure.seed for failure in entry.launch.failures if failure.seed]
+    seeds = (entry.launch.seed or entry.record.settings.seed, *of_failures, *of_tests)
+    return [seed for seed in seeds if 0 < seed <= LAST_SEED]
 
 
 def _is_met_without(pattern: str, tests: Sequence[str], last: Entry) -> bool:

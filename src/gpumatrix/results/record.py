@@ -176,9 +176,8 @@ class Shard:
 
     number: int  # from 1
     count: int
-    division: str  # the same for runners that agree on the commit and on every launch's shard
-    launches: dict[str, int]  # the shard of each of the session's launches
-    sessions: dict[str, list[int]]  # the shards of each session of the run
+    division: str  # the same for runners that agree on the commit, the launches and their shards
+    launches: dict[str, dict[str, int]]  # the shard of each launch of the run, by session
 
 
 @dataclass

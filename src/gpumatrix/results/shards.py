@@ -1,7 +1,7 @@
 """Marks a shard's records, and finds what is missing among those of all shards."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,53 +16,48 @@ class Gap(NamedTuple):
     """What a shard was to bring of one session, and nothing has."""
 
     session: str
-    launches: list[str]  # empty: it is not even known which
+    launches: list[str]
     why: str
 
 
-def describe_shards(division: Division, commit: str | None) -> dict[str, Shard]:
-    """By session."""
-    identity = digest(division.count, division.shards, commit)
-    sessions = {session: sorted(set(shards.values())) for session, shards in division.shards.items()}
-    return {
-        session: Shard(division.number, division.count, identity, launches, sessions)
-        for session, launches in division.shards.items()
-    }
+def describe_shard(division: Division, commit: str | None) -> Shard:
+    identity = digest(division.count, division.shards, division.work, commit)
+    return Shard(division.number, division.count, identity, division.shards)
 
 
 def find_gaps(records: Sequence[Record]) -> list[Gap]:
-    """A later run of a launch fills its gap. An earlier one does not."""
-    divisions, by_session = defaultdict(list), defaultdict(list)
-    for record in records:
+    """A later run of a whole launch fills its gap. An earlier one does not."""
+    firsts: dict[str, Record] = {}  # by division
+    by_session = defaultdict(list)
+    for record in sorted(records, key=lambda each: each.started):
         by_session[record.session].append(record)
         if record.shard:
-            divisions[record.shard.division].append((record.started, record.shard))
-    gaps: list[Gap] = []
-    for shards in divisions.values():
-        began, shard = min(shards, key=lambda each: each[0])
-        for session in shard.sessions:
-            gaps += _gaps_of(session, shard, began, by_session[session], is_alone=len(divisions) == 1)
-    return gaps
+            firsts.setdefault(record.shard.division, record)
+    is_alone = len(firsts) == 1
+    return [gap for first in firsts.values() if first.shard for gap in _gaps(first, first.shard, by_session, is_alone)]
 
 
-def _gaps_of(session: str, any_shard: Shard, began: float, records: list[Record], is_alone: bool) -> Iterator[Gap]:
-    own = [record for record in records if record.shard and record.shard.division == any_shard.division]
-    later = [record for record in records if record.started > began]
-    if not own:
-        if not any(Entry(record, launch).ran for record in later for launch in record.launches):
-            yield from (Gap(session, [], _why(number, any_shard, is_alone)) for number in any_shard.sessions[session])
-        return
-    present = {launch.name for record in own for launch in record.launches}
-    for record in later:
-        if record.settings.filter in (None, own[0].settings.filter):
-            present.update(launch.name for launch in record.launches if Entry(record, launch).ran)
-    missing = defaultdict(list)
-    for launch, number in (own[0].shard or any_shard).launches.items():
-        if launch not in present:
-            missing[number].append(launch)
-    yield from (
-        Gap(session, launches, _why(number, any_shard, is_alone)) for number, launches in sorted(missing.items())
-    )
+def _gaps(first: Record, shard: Shard, by_session: Mapping[str, list[Record]], is_alone: bool) -> Iterator[Gap]:
+    for session, shards in shard.launches.items():
+        present = {name for record in by_session.get(session, ()) for name in _brought(record, first)}
+        missing = defaultdict(list)
+        for launch, number in shards.items():
+            if launch not in present:
+                missing[number].append(launch)
+        for number, launches in sorted(missing.items()):
+            yield Gap(session, launches, _why(number, shard, is_alone))
+
+
+def _brought(record: Record, first: Record) -> list[str]:
+    """The launches that it adds to the run of which `first` is the first shard."""
+    if record.shard and first.shard and record.shard.division == first.shard.division:
+        return [launch.name for launch in record.launches]
+    if record.started <= first.started or record.settings.filter not in (None, first.settings.filter):
+        return []
+    ran = [launch for launch in record.launches if Entry(record, launch).ran and not launch.partial]
+    is_a_run = any(launch.started for launch in record.launches)
+    waived = [launch for launch in record.launches if launch.status == "skipped" and not launch.started and is_a_run]
+    return [launch.name for launch in ran + waived]
 
 
 def _why(number: int, shard: Shard, is_alone: bool) -> str:

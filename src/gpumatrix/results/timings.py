@@ -54,6 +54,8 @@ def _timing(launch: LaunchResult) -> Timing:
     first = launch.attempts[0] if launch.attempts else None
     gpus = first.gpus if first and first.gpus is not None else launch.gpus
     tests = (
-        {case.name: case.seconds for case in launch.cases if case.outcome == "passed"} if first and first.part else {}
+        {case.name: max(case.seconds, 0) for case in launch.cases if case.outcome == "passed"}
+        if first and first.part
+        else {}
     )
-    return Timing(round(max(launch.work, 0), 3), len(gpus), tests)
+    return Timing(round(min(max(launch.work, 0), LONGEST_TIME - 1), 3), len(gpus), tests)

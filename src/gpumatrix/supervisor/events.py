@@ -324,6 +324,7 @@ class Acquitted(_FromRank):
 
 class _EndingDetails(_FromRank, _WithFigures, total=False):
     doubtful: bool  # the skip may be a failure, until it is acquitted or the report tells
+    passed_over: bool  # the framework calls it skipped, but had only stopped at an earlier failure
 
 
 class TestEnded(_EndingDetails):

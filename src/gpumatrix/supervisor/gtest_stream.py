@@ -57,8 +57,8 @@ def _is_failure(message: str, code: str) -> bool:
 
 
 class GtestStream:
-    def __init__(self, source_line: Callable[[str, int], str]) -> None:
-        self.source_line = source_line
+    def __init__(self, source_line: Callable[[str, int], str], fails_fast: bool = False) -> None:
+        self.source_line, self.fails_fast = source_line, fails_fast
         self.suite = ""
         self.test: str | None = None
         self.step = _GLOBAL_SET_UP  # the name of what runs when no test does
@@ -127,6 +127,10 @@ class GtestStream:
     def _test_ended(self, passed: bool, elapsed: str) -> Iterator[TestEnded]:
         if self.test is None:
             return  # a forked child has ended it already
+        if self.fails_fast and self._follows_a_failure():
+            test, self.test, self.unclear = self.test, None, None
+            yield TestEnded(event="test-ended", test=test, outcome="skipped", seconds=0, message="", passed_over=True)
+            return
         outcome: TestOutcome = "passed" if passed else "failed"
         message, is_doubtful = "", False
         if not passed and not self.problems:
@@ -142,6 +146,11 @@ class GtestStream:
             ending["doubtful"] = True
             self.unsure.append(test)
         yield ending
+
+    def _follows_a_failure(self) -> bool:
+        """With --gtest_fail_fast, gtest then skips every test, without a message or a line that asks for it."""
+        is_bare_skip = self.unclear is not None and not self.unclear["message"] and not self.is_skip
+        return is_bare_skip and (self.any_failed or bool(self.unsure))
 
     def _suite_ended(self, passed: bool) -> Iterator[TestEvent]:
         if self.step == self._set_up:  # no test has followed it

@@ -39,7 +39,7 @@ def lacking_a_rank(history: History) -> set[str]:
     broken = {problem["suite"] for problem, *_ in history.problems.values() if "suite" in problem}
     if not cut_short and not broken:
         return set()
-    started = {test for rank in history.ranks for test in (*rank.endings, *rank.running)}
+    started = {test for rank in history.ranks for test in (*rank.endings, *rank.running, *rank.passed_over)}
     suite_of = history.framework.suite_of
     failed = {test for _, test in history.problems}
     doubted = {test for rank in cut_short for test in rank.doubts if test not in rank.reported and test not in failed}
@@ -71,7 +71,7 @@ def _endings(history: History, rank: Rank) -> dict[str, Ending]:
         if streamed and streamed.message:
             reported = reported._replace(message=streamed.message)
         endings[test] = reported
-    return endings
+    return endings | dict.fromkeys(rank.passed_over, Ending("unfinished"))
 
 
 def _merged(test: str, endings: Endings) -> Case:

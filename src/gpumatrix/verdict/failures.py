@@ -199,8 +199,9 @@ def _wrong_exit(rank: Rank, excused: set[int]) -> Failure | None:
     if not rank.tests_started:
         message = f"exited with status {status} before its first test"
     elif rank.stopped_early:
-        ended = sum(test in rank.endings for test in rank.listed or ())
-        message = f"stopped after {ended} of its {rank.collected} tests, with status {status}"
+        tests = rank.listed or [*rank.endings, *rank.passed_over]
+        ended = sum(test in rank.endings for test in tests)
+        message = f"stopped after {ended} of its {len(tests)} tests, with status {status}"
     elif status != 0 and status not in excused:
         message = f"exited with status {status}, although none of its tests failed"
     else:

@@ -77,11 +77,12 @@ def _own_case(totals: Totals, retried: list[Failure]) -> Case:
 
 def _retried(totals: Totals, cases: list[Case]) -> list[Failure]:
     """By gpumatrix, or by the framework itself."""
-    flaky = {case.name for case in cases if case.flaky}
+    flaky, is_expected = {case.name for case in cases if case.flaky}, totals.launch.expects_to_fail
     found = []
     for number, account in totals.accounts.items():
         by_framework = [failure for failure in retried_by_framework(account.history) if failure.test in flaky]
-        found += [replace(each, attempt=number) for each in by_framework + totals.ledger_of[number].retried_of(number)]
+        by_us = [failure for failure in totals.ledger_of[number].retried_of(number) if not is_expected(failure.test)]
+        found += [replace(failure, attempt=number) for failure in by_framework + by_us]
     return found
 
 
@@ -129,14 +130,16 @@ def _with_hidden_failure(totals: Totals, found: list[Failure], cases: list[Case]
     empty = proof.said_it_ran_nothing(histories[0])
     if empty and all(failure.cause == "exit" for failure in found):
         return [replace(empty, attempt=counting[0])]
-    if found:
-        return found
     put_aside = [account.history for number, account in totals.accounts.items() if number not in counting]
+    if found:  # a run of only the failed tests might not print it again
+        forbidden = proof.forbidden_transport([*put_aside, *histories])
+        return [*found, replace(forbidden, attempt=counting[0])] if forbidden else found
     hidden = (
         _silent_failure(cases)
         or proof.left_in_the_middle(histories[0])
         or proof.nothing_ran(histories, cases)
-        or proof.wrong_transport(histories, put_aside)
+        or proof.forbidden_transport(put_aside)
+        or proof.wrong_transport(histories)
     )
     return [replace(hidden, attempt=counting[0])] if hidden else []
 

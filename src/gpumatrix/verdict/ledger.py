@@ -11,7 +11,7 @@ from gpumatrix.verdict.account import Account, account_of
 from gpumatrix.verdict.findings import Diagnosis
 from gpumatrix.verdict.history import History
 from gpumatrix.verdict.machine import machine_fault
-from gpumatrix.verdict.retries import Retries, makes_good
+from gpumatrix.verdict.retries import Retries
 
 NO_SET_UP = "not run: the set-up of its suite failed"
 INTERRUPTED = "the run was interrupted"
@@ -167,7 +167,7 @@ class Ledger:
         """One attempt counts: the one that passes, or else the first."""
         first = next(iter(self.accounts.values()))
         self.retries.use([self.launch.name])
-        if self.standing.is_over or not makes_good(first, account):
+        if self.standing.is_over or not self.retries.makes_good(first, account):
             self.retries.attempts_aside.add(number)
             return
         self.retries.attempts_aside = set(self.accounts) - {number}
@@ -237,7 +237,7 @@ def _met(history: History) -> list[str]:
     if history.framework.tells_its_tests:
         return []
     finished = [rank for rank in history.ranks if rank.finished_tests]
-    return [test for rank in finished for test in (*rank.endings, *rank.reported)]
+    return [test for rank in finished for test in (*rank.endings, *rank.passed_over, *rank.reported)]
 
 
 def _hides_tests(history: History) -> bool:

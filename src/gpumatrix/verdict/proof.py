@@ -1,7 +1,5 @@
 """Green means it ran: what a launch without failures must still show."""
 
-from collections.abc import Sequence
-
 from gpumatrix.errors import plural
 from gpumatrix.frameworks import globs
 from gpumatrix.matrix import Launch
@@ -42,11 +40,17 @@ def nothing_ran(histories: list[History], cases: list[Case]) -> Failure | None:
     return None
 
 
-def wrong_transport(histories: list[History], put_aside: Sequence[History] = ()) -> Failure | None:
-    """An attempt that a retry has put aside is no evidence, but what it printed is still forbidden."""
+def forbidden_transport(histories: list[History]) -> Failure | None:
+    sighting = next((sighting for each in histories for sighting in each.seen["forbid"]), None)
+    if sighting is None:
+        return None
+    return Failure("transport", f"printed what the transport forbids: {sighting.line.strip()}", sighting.rank)
+
+
+def wrong_transport(histories: list[History]) -> Failure | None:
     evidence = histories[0].launch.evidence
-    if forbidden := next((sighting for each in (*put_aside, *histories) for sighting in each.seen["forbid"]), None):
-        return Failure("transport", f"printed what the transport forbids: {forbidden.line.strip()}", forbidden.rank)
+    if forbidden := forbidden_transport(histories):
+        return forbidden
     if evidence and not any(each.seen["evidence"] for each in histories):
         return Failure("transport", f"no rank printed the transport's evidence {evidence!r}")
     return None

@@ -42,6 +42,7 @@ class Rank:
     outside: dict[str, str] = field(default_factory=dict)  # its report's failures outside any test, by name
     outputs: dict[str, str] = field(default_factory=dict)  # of the tests that did not end well
     traces: list[events.Trace] = field(default_factory=list)
+    passed_over: dict[str, None] = field(default_factory=dict)  # its framework had stopped before these
 
     @property
     def test(self) -> str | None:
@@ -84,11 +85,11 @@ class Rank:
     @property
     def stopped_early(self) -> bool:
         """It has finished, but not all that it had listed."""
-        return self.finished_tests and any(test not in self.endings for test in self.listed or ())
+        return self.finished_tests and any(test not in self.endings for test in self.listed or self.passed_over)
 
     def owes(self, test: str) -> bool:
         """Whether that test still lacks this rank's result."""
-        if test in self.running:
+        if test in self.running or test in self.passed_over:
             return True
         if test in self.endings:
             return False
@@ -108,6 +109,9 @@ class Rank:
                 self.running[event["test"]], self.setting_up = event["t"], None
             case "skipping":
                 self.skipping = event
+            case "test-ended" if event.get("passed_over"):
+                self.running.pop(event["test"], None)
+                self.passed_over[event["test"]] = None
             case "test-ended":
                 self.running.pop(event["test"], None)
                 self.last_test, self.setting_up = event["test"], None

@@ -31,7 +31,7 @@ class Retries:
 
     def are_left_for_program(self, last: Account) -> bool:
         ran_nothing = proof.said_it_ran_nothing(last.history) or last.history.seen["forbid"]
-        return bool(last.failures) and not ran_nothing and self.are_left_for(self._launch.name)
+        return bool(self._unexpected(last)) and not ran_nothing and self.are_left_for(self._launch.name)
 
     def use(self, tests: Iterable[str]) -> None:
         self._counts.update(tests)
@@ -48,12 +48,14 @@ class Retries:
             number in self.attempts_aside or failure.test in self.flaky or (number, failure.test) in self._failed_again
         )
 
+    def makes_good(self, first: Account, again: Account) -> bool:
+        """For a program that is retried as a whole: nothing has failed now, and what failed then has passed."""
+        history = again.history
+        if self._unexpected(again) or history.stopped or contradiction(history, excused=False):
+            return False
+        passed = {case.name for case in again.cases if case.outcome == "passed"}
+        failed = {failure.test for failure in self._unexpected(first) if failure.test}
+        return failed <= passed and not proof.said_it_ran_nothing(history)
 
-def makes_good(first: Account, again: Account) -> bool:
-    """For a program that is retried as a whole: nothing has failed now, and what failed then has passed."""
-    if again.failures or again.history.stopped or contradiction(again.history, excused=False):
-        return False
-    if proof.said_it_ran_nothing(again.history):
-        return False
-    passed = {case.name for case in again.cases if case.outcome == "passed"}
-    return all(case.name in passed for case in first.cases if case.outcome == "failed")
+    def _unexpected(self, account: Account) -> list[Failure]:
+        return [failure for failure in account.failures if not self._launch.expects_to_fail(failure.test)]

@@ -92,9 +92,15 @@ def test_what_is_never_retried(ran, name, cause):
 
 
 @together
-@pytest.mark.parametrize(("name", "passed"), [("set-up", 2), ("py-set-up", 2), ("py-stops", 1)])
+@pytest.mark.parametrize(("name", "passed"), [("set-up", 2), ("py-set-up", 2), ("stops", 2), ("py-stops", 1)])
 def test_the_tests_that_a_flaky_one_held_back_still_run(ran, name, passed):
     assert Counter(Launch(ran, "green", name).outcomes.values()) == {"flaky": 1, "passed": passed}
+
+
+@together
+def test_a_flaky_test_hides_no_failure_among_those_that_gtest_then_skips(ran):
+    launch = Launch(ran, "red-ucx", "stops")
+    assert (launch.outcomes["Flaky.Asserts"], launch.outcomes["Steady.Asserts"]) == ("flaky", "failed")
 
 
 @together
@@ -194,6 +200,7 @@ def test_failed_runs_what_failed_or_did_not_run_until_nothing_is_left(gpumatrix,
 
     last = run("", "--failed", "--out", "out")
     assert (last.code, Launch(last, "s", "a").outcomes, report()) == (0, {"test_two": "passed"}, 0), last
+    assert len(ElementTree.parse(folder / "merged/junit.xml").findall("testsuite[@name='s.a']/testcase")) == 4
     again = run("", "--failed", "--out", "out")
     assert again.code == 2 and "nothing" in again.stderr and again.record("s") == last.record("s")
 
@@ -211,6 +218,43 @@ def test_failed_does_not_get_round_must_pass(gpumatrix, project, before, after):
     assert gpumatrix(*run, "--env", "BROKEN=two", cwd=project(MANIFEST, test_a_py=before)).code == 1
     result = gpumatrix(*run, "--env", "BROKEN=", "--failed", cwd=project(MANIFEST, test_a_py=after))
     assert result.code == 1 and "must-pass 'test_one'" in result.stdout, result
+
+
+def test_failed_forgets_no_launch_when_it_writes_to_another_folder(gpumatrix, project):
+    folder = project("""
+        suites.s.launches = [{ name = "a", command = "test $FIXED" }, { name = "b", command = "test $FIXED" }]
+        suites.never.launches = { name = "a", command = "true" }
+    """)
+    gpumatrix("run", "s", *HOST, "--out", "first", cwd=folder)
+    gpumatrix("run", "s", *HOST, "--out", "second", "--failed", "--only", "a", "--env", "FIXED=1", cwd=folder)
+    result = gpumatrix("run", "*", *HOST, "--out", "second", "--failed", cwd=folder)
+    assert (result.code, list(result.launches("s"))) == (1, ["b"]) and "leaves out never" in result.stderr, result
+
+
+@pytest.mark.parametrize(("printed", "code"), [("transport: ucx", 0), ("transport: ucx, transport: tcp", 1)])
+def test_failed_has_the_verdict_of_a_whole_run_on_the_transport(gpumatrix, project, printed, code):
+    manifest = """
+        transports.ucx = { evidence = "transport: ucx", forbid = "transport: tcp" }
+        suites.s = { transport = "ucx", launches = { name = "a", pytest = "test_a.py" } }
+    """
+    folder = project(manifest, test_a_py=TESTS.replace("pass", f"print({printed!r})", 1))
+    gpumatrix("run", "s-ucx", *HOST, "--env", "BROKEN=two", "--out", "out", cwd=folder)
+    result = gpumatrix("run", "s-ucx", *HOST, "--env", "BROKEN=", "--out", "out", "--failed", cwd=folder)
+    assert (result.code, len(result.launches("s-ucx")["a"]["cases"])) == (code, 4), result
+
+
+def test_failed_uses_every_seed_that_a_test_needed_to_fail(gpumatrix, project):
+    tests = """
+        import os, pytest
+
+        @pytest.mark.parametrize("seed", ["12", "13"])
+        def test_a(seed):
+            assert seed != os.environ["GPUMATRIX_SEED"] or seed == os.environ.get("FIXED")
+    """
+    folder = project('suites.s.launches = { name = "a", pytest = "test_a.py" }', test_a_py=tests)
+    gpumatrix("run", "s", *HOST, "--repeat", 3, "--seed", 11, cwd=folder)
+    result = gpumatrix("run", "s", *HOST, "--failed", "--env", "FIXED=12", cwd=folder)
+    assert Launch(result, "s", "a").outcomes == {"test_a[12]": "passed", "test_a[13]": "failed"}, result
 
 
 BY_SEED = """

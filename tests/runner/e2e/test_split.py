@@ -42,6 +42,7 @@ def test_every_test_runs_once_and_must_pass_holds_over_the_whole(ran):
     assert len(ElementTree.parse(ran.out / "split/junit.xml").findall("testsuite")) == len(launches)
     assert (len(parts(launches["unmet"])), launches["unmet"]["cause"]) == (2, "nothing-ran")
     assert (list(parts(launches["empty"])), launches["empty"]["cause"]) == ([None], "nothing-ran")
+    assert launches["no-shards"]["cause"] == "exit"
 
 
 @together
@@ -119,6 +120,34 @@ def test_a_launch_that_cannot_list_its_tests_says_why(gpumatrix, project):
     assert result.code == 1 and "no_such_module" in result.launches("s")["a"]["failures"][0]["message"], result
 
 
+def test_a_gpu_that_is_lost_hides_no_failure_of_another_set(gpumatrix, project):
+    tests = """
+        import json, os, pathlib
+
+        def test_fails():
+            assert False
+
+        def test_loses_its_gpu():
+            file = pathlib.Path(os.environ["GPUS"])
+            own = os.environ["CUDA_VISIBLE_DEVICES"]
+            gpus = [{**each, "lost": each["uuid"] == own} for each in json.loads(file.read_text())]
+            file.with_suffix(".new").write_text(json.dumps(gpus))
+            file.with_suffix(".new").replace(file)
+            assert False
+    """
+    folder = project('suites.s.launches = { name = "a", pytest = "test_a.py", gpus = 1, split = 2 }', test_a_py=tests)
+    result = gpumatrix("run", "s", *HOST, f"--env=GPUS={gpumatrix.gpu_file}", cwd=folder, gpus=made_up_gpus(2))
+    assert [case["outcome"] for case in result.launches("s")["a"]["cases"]] == ["failed", "unfinished"], result
+    assert result.code == 1 and "GPU-0001" in result.stderr
+
+
+def test_the_groups_of_xdist_are_not_split(gpumatrix, project):
+    tests = "import pytest\npytestmark = pytest.mark.xdist_group('g')\ndef test_a(): pass\ndef test_b(): pass"
+    manifest = 'suites.s.launches = { name = "a", pytest = ".", workers = 2, args = "--dist loadgroup", split = 2 }'
+    result = gpumatrix("run", "s", *HOST, cwd=project(manifest, test_a_py=tests))
+    assert result.code == 0 and list(parts(result.launches("s")["a"])) == [None], result
+
+
 SHARDED = """
     [suites.one]
     launches = [
@@ -179,6 +208,40 @@ def test_shards_may_share_a_folder_and_outnumber_the_launches(shards):
     for number in range(1, 7):
         shards.run("out", f"{number}/6")
         assert shards.report("out").code == (number < 5)
+
+
+def test_a_later_run_fills_only_the_gaps_of_its_own_launches(gpumatrix, project):
+    shards = Shards(
+        gpumatrix, project(SHARDED.replace('"true" }', '"true", timeout = 9000 }').replace("sleep 2", "true"))
+    )
+    assert shards.run("out/1", "1/2") == ["two/a"]
+    for only, code in (("b", 1), ("*", 0)):
+        gpumatrix(
+            "run",
+            "one",
+            "--runtime",
+            "host",
+            "--only",
+            only,
+            "--out",
+            gpumatrix.scratch / "out/later",
+            cwd=shards.folder,
+        )
+        assert shards.report("out").code == code
+
+
+def test_what_cannot_stand_in_for_a_shard(shards):
+    shards.run("one", "1/2")
+    shards.run("built", "2/2", "--build-only")
+    (shards.folder / "gpumatrix.toml").write_text(SHARDED.replace("sleep 2", "true"))
+    shards.run("edited", "2/2")
+    assert shards.report("one", "built").code == shards.report("one", "edited").code == 1
+
+    shards.run("failing", "1/2", "--env", "BROKEN=1")
+    for broken in ("1", "1", ""):
+        shards.run("failing", "1/2", "--failed", "--env", f"BROKEN={broken}")
+    result = shards.report("failing")
+    assert result.code == 1 and "one: incomplete: shard 2/2 is missing" in result.stdout, result
 
 
 def test_repro_repeats_the_failures_of_all_shards(shards):

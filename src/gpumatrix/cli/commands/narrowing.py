@@ -3,6 +3,8 @@
 import sys
 from argparse import Namespace
 from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gpumatrix.cli.commands.choosing import options_from
 from gpumatrix.errors import UsageError
@@ -10,6 +12,10 @@ from gpumatrix.matrix import Session
 from gpumatrix.plan import Options
 from gpumatrix.plan.shards import Division, divide
 from gpumatrix.projects import Project
+from gpumatrix.store.paths import digest
+
+if TYPE_CHECKING:
+    from gpumatrix.results import Record
 
 
 def share_of_run(project: Project, sessions: list[Session], arguments: Namespace) -> tuple[list[Session], Options]:
@@ -21,7 +27,7 @@ def share_of_run(project: Project, sessions: list[Session], arguments: Namespace
         options = replace(options, timings=read_timings(arguments.timings))
     if arguments.shard:
         number, count = arguments.shard
-        division = Division(number, count, divide(sessions, options.timings, count))
+        division = Division(number, count, divide(sessions, options.timings, count), _work(sessions, options))
         # With --failed its results are a later run of some launches, and not the whole shard.
         sessions, options = division.own(sessions), replace(options, division=None if options.failed else division)
     if options.failed and sessions:
@@ -29,27 +35,44 @@ def share_of_run(project: Project, sessions: list[Session], arguments: Namespace
     return sessions, options
 
 
+def _work(sessions: list[Session], options: Options) -> str:
+    launches = {session.name: [launch.as_json() for launch in session.launches] for session in sessions}
+    return digest(launches, options.build_only)
+
+
 def _failed(project: Project, sessions: list[Session], options: Options, keeps_seeds: bool) -> list[Session]:
-    """By the results in --out; or, where that has none of a session, by those of its last run from this source."""
-    from gpumatrix.results.collect import runs_in
     from gpumatrix.results.history import RunHistory
     from gpumatrix.results.owed import still_owed
 
-    elsewhere = RunHistory.of(project, lambda note: print(f"gpumatrix: {note}", file=sys.stderr)).last_folders(
-        project.source
-    )
-    owed = []
-    for session in sessions:
-        folders = (options.out / session.name, elsewhere.get(session.name))
-        if folder := next((each for each in folders if each and each.is_dir()), None):
-            try:
-                owed.append(still_owed(session, runs_in(folder), keeps_seeds))
-            except UsageError as error:
-                raise UsageError(f"--failed: {folder}: {error}; or run {session.name} without --failed") from None
-    if not owed:
+    folders = RunHistory.of(project, _say).last_folders(project.source)
+    runs = {each.name: _last_runs(options.out.resolve() / each.name, folders.get(each.name, [])) for each in sessions}
+    if not any(runs.values()):
         raise UsageError(
             f"--failed: {options.out} has no results of these sessions; name their folder with --out, or run them first"
         )
+    owed = [still_owed(session, runs[session.name], keeps_seeds) for session in sessions]
     if not any(session.launches for session in owed):
         raise UsageError("--failed: nothing of these failed last time, so nothing is left to run; leave it out")
+    if unknown := [name for name, records in runs.items() if not records]:
+        more = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
+        _say(f"--failed leaves out {unknown[0]}{more}, of which there are no earlier results")
     return [session for session in owed if session.launches]
+
+
+def _last_runs(own: Path, known: list[Path]) -> list["Record"]:
+    """The oldest first. Results in --out that were made elsewhere, or long ago, are taken by themselves."""
+    from gpumatrix.results.collect import runs_in
+
+    records = []
+    for folder in [own] if own.is_dir() and own not in known else filter(Path.is_dir, known):
+        try:
+            records += runs_in(folder)
+        except UsageError as error:
+            raise UsageError(f"--failed: {folder}: {error}; or run that session without --failed") from None
+    return sorted(records, key=lambda record: record.started)
+
+
+def _say(note: str) -> None:
+    from gpumatrix.reports.github import inert
+
+    print(f"gpumatrix: {inert(note)}", file=sys.stderr)

@@ -29,8 +29,8 @@ def main(arguments: Namespace) -> int:
             terminal.say(project.manifest.project.notice)
         run = Run(project, sessions, options, terminal)
         records = run.execute()
-        if not options.build_only:
-            run.history.save_folders(project.source, {each.record.session: each.folder for each in run.sessions})
+        whole = [each.record.session for each in run.sessions if each.is_whole]
+        run.history.save_folders(project.source, {each.record.session: each.folder for each in run.sessions}, whole)
         folders = {each.record.session: short_path(each.folder) for each in run.sessions}
         # With no launch to show, the error alone says it all.
         shown = [each for each in records if not each.exit_code or any(launch.started for launch in each.launches)]

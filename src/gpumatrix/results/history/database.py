@@ -27,7 +27,7 @@ CREATE TABLE IF NOT EXISTS tests (
     seconds REAL, longest REAL, passed_at TEXT, passed_on REAL, UNIQUE (place, name)
 );
 CREATE TABLE IF NOT EXISTS durations (key TEXT UNIQUE, seconds REAL);
-CREATE TABLE IF NOT EXISTS folders (source BLOB, session TEXT, folder BLOB, UNIQUE (source, session));
+CREATE TABLE IF NOT EXISTS folders (source BLOB, session TEXT, folder BLOB, UNIQUE (source, session, folder));
 PRAGMA user_version = 1;
 COMMIT;
 """

@@ -117,18 +117,25 @@ class RunHistory:
 
         return self.database.use(read, {})
 
-    def last_folders(self, source: Path) -> dict[str, Path]:
-        """By session: where the last run of this source put its results."""
+    def last_folders(self, source: Path) -> dict[str, list[Path]]:
+        """By session: where its last whole run from this source put its results, and the partial runs since."""
 
-        def read(connection: Connection) -> dict[str, Path]:
-            rows = connection.execute("SELECT session, folder FROM folders WHERE source = ?", [bytes(source)])
-            return {session: Path(os.fsdecode(folder)) for session, folder in rows}
+        def read(connection: Connection) -> dict[str, list[Path]]:
+            folders: dict[str, list[Path]] = {}
+            query = "SELECT session, folder FROM folders WHERE source = ?"
+            for session, folder in connection.execute(query, [bytes(source)]):
+                folders.setdefault(session, []).append(Path(os.fsdecode(folder)))
+            return folders
 
         return self.database.use(read, {})
 
-    def save_folders(self, source: Path, folders: dict[str, Path]) -> None:
+    def save_folders(self, source: Path, folders: dict[str, Path], whole: Iterable[str]) -> None:
+        """`whole` are the sessions of which all has run."""
+        outdated = [(bytes(source), session) for session in whole]
+        rows = [(bytes(source), session, bytes(folder)) for session, folder in folders.items()]
+
         def write(connection: Connection) -> None:
-            rows = [(bytes(source), session, bytes(folder)) for session, folder in folders.items()]
+            connection.executemany("DELETE FROM folders WHERE (source, session) = (?, ?)", outdated)
             _replace_rows(connection, "folders VALUES (?, ?, ?)", rows)
 
         self.database.use(write, None)

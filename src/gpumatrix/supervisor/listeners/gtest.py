@@ -52,10 +52,13 @@ class GtestListener(Listener):
         except (OSError, ParseError):
             return []
         tests = [f"{suite.get('name')}.{case.get('name')}" for suite in suites for case in suite.iter("testcase")]
-        if _flag(to, "also_run_disabled_tests") in (None, "0", "false"):
+        if not _is_on(to, "also_run_disabled_tests"):
             tests = [test for test in tests if not _DISABLED.search(test)]
         shards = {**_ONE_SHARD, **to.env}
-        return tests[int(shards["GTEST_SHARD_INDEX"]) :: int(shards["GTEST_TOTAL_SHARDS"])]
+        try:
+            return tests[int(shards["GTEST_SHARD_INDEX"]) :: int(shards["GTEST_TOTAL_SHARDS"])]
+        except ValueError:  # gtest will say what is wrong with them
+            return []
 
     def own_output(self, log: str, test: str) -> str | None:
         _, started, rest = log.rpartition(f"{_RUN}{test}\n")
@@ -101,7 +104,7 @@ def _serve(to: Listening) -> int:
         return ""
 
     def on_connection() -> Reader:
-        stream = GtestStream(source_line)
+        stream = GtestStream(source_line, _is_on(to, "fail_fast"))
 
         def on_line(line: bytes) -> None:
             for event in stream.feed(line):
@@ -122,6 +125,11 @@ def _flag(to: Listening, name: str) -> str | None:
         if flag == f"--gtest_{name}":
             return value
     return to.env.get(f"GTEST_{name.upper()}")
+
+
+def _is_on(to: Listening, name: str) -> bool:
+    value = _flag(to, name)
+    return value is not None and not value.startswith(("0", "f", "F"))
 
 
 def _pass_on_own_output(to: Listening) -> None:

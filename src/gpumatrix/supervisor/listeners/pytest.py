@@ -36,6 +36,7 @@ class PytestListener(Listener):
             "signal": stacks.PYTHON_SIGNAL,
             "skip": to.job["skip"],
             "part": to.job["part"],
+            "lists": to.job["lists"],
             "report": to.report,
             "ranks": to.job["ranks"],
             "alone": to.job["debugged"] is not None or to.job["checking"] is not None,

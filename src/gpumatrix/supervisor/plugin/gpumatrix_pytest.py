@@ -137,6 +137,8 @@ def pytest_collection_modifyitems(config: Any, items: list[Any]) -> Generator[No
     yield
     if SETTINGS["part"]:  # last, so that the order is that of the first attempt
         _keep_part(config, items)
+    if SETTINGS["lists"] and getattr(config.option, "dist", None) == "loadgroup":
+        items.clear()  # such tests depend on each other, and get their names only in the workers
 
 
 def _keep_part(config: Any, items: list[Any]) -> None:
