@@ -31,6 +31,7 @@ _PULLING_STEP = re.compile(r"Step \S+ : (FROM |COPY --from)", re.IGNORECASE)
 # conda-meta names the mirror that the packages came from; the rest is only large.
 _UNUSED = re.compile(
     r"conda-meta|(share/(man|doc|info|locale)|[^/]+/sysroot/usr/(lib\w*|share)/(locale|i18n))/|libexec/.*/cc1obj"
+    r"|share/cmake-[^/]+/Help/"
 )
 
 
@@ -88,7 +89,8 @@ def _import_toolchain(api: docker.APIClient, tag: str, variant: str, scratch: Pa
     with (scratch / "base.tar").open("rb") as system:
         content = archives.stream(archives.from_tar(system), _toolchain_files(scratch / "toolchain"))
         repository, version = tag.split(":")
-        answer = api.import_image_from_stream(archives.read_ahead(content), repository, version, labels)
+        changes = [*images.TOOLCHAIN_SETTINGS, *labels]
+        answer = api.import_image_from_stream(archives.read_ahead(content), repository, version, changes)
     for line in answer.splitlines():
         if error := registry.error_in(json.loads(line)):
             raise BuildFailed(f"Docker could not import the toolchain: {error}")

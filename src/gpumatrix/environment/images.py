@@ -14,6 +14,10 @@ from gpumatrix.store.paths import bundled, cache, digest, write_whole
 
 PARENT_ARGUMENT = "GPUMATRIX_IMAGE"
 APT_BASE_LABEL = "gpumatrix.apt-base"  # the system under the toolchain did not come from a registry
+TOOLCHAIN_SETTINGS = (
+    "ENV PATH=/opt/gpumatrix/bin:/usr/local/nvidia/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+    "ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64",
+)
 _COPY = re.compile(r"^\s*(?:COPY|ADD)\s+((?:--\S+\s+)*)(.*)$", re.IGNORECASE | re.MULTILINE)
 
 
@@ -52,7 +56,8 @@ def chain(project: Project, variant: str) -> list[Recipe]:
 
 
 def built_in(variant: str) -> list[Recipe]:
-    tools = Recipe(f"gpumatrix-toolchain-{variant}:{digest(base()[0], toolchain.identity(variant))}", variant=variant)
+    identity = digest(base()[0], toolchain.identity(variant), TOOLCHAIN_SETTINGS)
+    tools = Recipe(f"gpumatrix-toolchain-{variant}:{identity}", variant=variant)
     context = bundled() / "docker"
     text = (context / "Dockerfile").read_text()
     tag = f"gpumatrix-{variant}:{digest(text, tools.tag, _copied(text, context))}"
