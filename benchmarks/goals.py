@@ -68,9 +68,11 @@ def overhead(scratch: Path) -> Iterator[Row]:
     scripts = _shell_loop(done["launches"], needed, ""), _shell_loop(done["launches"], tuned, "--bind-to none")
     env = pinned_tools() | {"PYTEST_ADDOPTS": "-p no:cacheprovider"}
     loops = [partial(run, "bash", "-c", script, env=env) for script in scripts]
-    host, container, plain, same = (each.seconds for each in medians(on_host, in_container, *loops, rounds=15))
+    default_loop, our_loop = loops
+    ours, same = (each.seconds for each in medians(on_host, our_loop, rounds=15))
+    host, container, plain = (each.seconds for each in medians(on_host, in_container, default_loop))
     yield ratio_row(f"warm `{MAIN}`, host", host, plain, "a loop of default mpirun", 0.7)
-    yield ratio_row(f"warm `{MAIN}`, host", host, same, "a loop with our MPI settings", 1.05)
+    yield ratio_row(f"warm `{MAIN}`, host", ours, same, "a loop with our MPI settings", 1.05)
     yield added_row("the same in a container", container, host, "host", 2)
 
 

@@ -82,6 +82,6 @@ def history(scratch: Path) -> Iterator[Row]:
         return gpumatrix(*arguments, env=empty)
 
     with_full, with_empty = medians(partial(gpumatrix, *arguments, env=full), run_with_empty, rounds=15)
-    what = f"a history of {RUNS * TESTS:,} results"
-    yield added_row(f"a warm run with {what}", with_full.seconds, with_empty.seconds, "an empty one", 0.2)
-    yield seconds_row(f"`history` with {what}", asking.seconds, "", 1)
+    what = f"{RUNS * TESTS:,} results"
+    yield added_row(f"a warm run, with {what} in the history", with_full.seconds, with_empty.seconds, "an empty one", 0.2)
+    yield seconds_row(f"`history`, with {what}", asking.seconds, "", 1)
