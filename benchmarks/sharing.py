@@ -83,5 +83,7 @@ def history(scratch: Path) -> Iterator[Row]:
 
     with_full, with_empty = medians(partial(gpumatrix, *arguments, env=full), run_with_empty, rounds=15)
     what = f"{RUNS * TESTS:,} results"
-    yield added_row(f"a warm run, with {what} in the history", with_full.seconds, with_empty.seconds, "an empty one", 0.2)
+    yield added_row(
+        f"a warm run, with {what} in the history", with_full.seconds, with_empty.seconds, "an empty one", 0.2
+    )
     yield seconds_row(f"`history`, with {what}", asking.seconds, "", 1)

@@ -96,7 +96,8 @@ def session_in(project: Project, target: Target, sm: str | None) -> Session:
 
 def _as_recorded(launch: Launch, recorded: LaunchResult) -> Launch:
     """With the seed of the repeat that failed; and after --failed, with the tests that it had then."""
-    launch = replace(launch, seeds=(recorded.seed,) if recorded.seed else ())
+    # A failure that passed a retry would look as if it had not come back.
+    launch = replace(launch, seeds=(recorded.seed,) if recorded.seed else (), retries=0)
     tests = tuple(case.name for case in recorded.cases if case.ranks or case.outcome == "unfinished")
     if not (recorded.partial and tests and launch.framework.streams):
         return launch
@@ -129,7 +130,6 @@ def options_for(project: Project, target: Target, arguments: Namespace) -> Optio
         image=image,
         project_arguments=project_arguments(_choice(project, record, image)),
         test_timeout=AUTO if settings.auto_timeout else settings.test_timeout,
-        retries=0,  # a failure that passed a retry would look as if it had not come back
         fail_flaky=bool(settings.fail_flaky),
         resume=settings.resume is not False,
         wrapper=_wrapper(settings, arguments),

@@ -124,6 +124,14 @@ def test_the_options(gpumatrix, runtime):
         assert Launch(run("--fail-fast"), "green", "gtest").record["status"] == "passed"
 
 
+def test_repro_shows_a_flaky_failure_instead_of_retrying_it(gpumatrix, project):
+    command = "test -e {out}/mark || (touch {out}/mark; exit 7)"
+    folder = project(f'suites.s.launches = {{ name = "a", command = "{command}", retries = 1 }}')
+    flaky = gpumatrix("run", "s", *HOST, cwd=folder)
+    again = gpumatrix("repro", flaky.out, "--here", "--only", "a", cwd=folder)
+    assert (flaky.code, again.code, again.stdout.splitlines()[-1]) == (0, 1, "reproduced"), again
+
+
 JUNIT = """
     import sys, pathlib
     out = pathlib.Path(sys.argv[1])
