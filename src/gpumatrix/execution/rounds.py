@@ -27,7 +27,7 @@ class Round:
         self._started: float | None = None  # Unix time
         self._sets: list[Attempts] = []
         self._verdicts: dict[Attempts, LaunchResult] = {}  # of each set that has ended, by itself
-        self._blamed: dict[Attempts, str] = {}  # the sets that the machine has failed, and how
+        self._blamed: list[Attempts] = []  # the sets that the machine has failed
         self._notes = list(notes)
         self._listed: list[str] = []  # all that the launch selects, where it was asked
         self._listing_seconds = 0.0
@@ -137,7 +137,8 @@ class Round:
             self.error = Unavailable(f"{kit.label}: {ledger.machine_fault}")
         self._verdicts[attempts] = verdict = judge_launch(ledger)
         if verdict.failures and (blame := await self._blame(verdict, holding, attempts)):
-            self.blame = self._blamed[attempts] = blame
+            self.blame = blame
+            self._blamed.append(attempts)
 
     async def _blame(self, result: LaunchResult, holding: Holding, attempts: Attempts) -> str | None:
         """Why the failure is the machine's, if it is."""
@@ -175,7 +176,7 @@ class Round:
         return circumstances.describe(result, self._attempts())
 
     def _verdict_of_all(self, deck: Deck, started: float) -> LaunchResult:
-        void = {} if self.blame else self._blamed  # otherwise the whole launch is, and its failures explain why
+        void = [] if self.blame else self._blamed  # otherwise the whole launch is, and its failures explain why
         ledgers = [each.ledger for each in self._sets if each not in void]
         if unjudged := [*deck.left, *(test for each in void for test in each.ledger.tests)]:
             ledgers.append(Ledger(self._launch, unjudged))

@@ -1,4 +1,4 @@
-"""Prints errors, on stderr."""
+"""Prints errors and notes, on stderr."""
 
 import sys
 from contextlib import suppress
@@ -12,6 +12,10 @@ from gpumatrix.results import Record
 def print_error(message: str) -> None:
     with suppress(OSError):
         print(f"gpumatrix: error: {inert(printable(message))}", file=sys.stderr, flush=True)
+
+
+def print_note(note: str) -> None:
+    print(f"gpumatrix: {inert(note)}", file=sys.stderr)
 
 
 def print_errors(records: list[Record]) -> None:

@@ -1,7 +1,6 @@
 """`history`: the flakiest and the slowest tests of the runs that used this cache."""
 
 import json
-import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -10,6 +9,7 @@ from gpumatrix.cli.commands.choosing import choose
 from gpumatrix.cli.tables import aligned
 from gpumatrix.errors import plural
 from gpumatrix.reports import github
+from gpumatrix.reports.errors import print_note
 from gpumatrix.reports.wording import printable
 from gpumatrix.results.history import RunHistory
 from gpumatrix.results.history.ranking import Ranked, Ranking, rank
@@ -18,7 +18,7 @@ from gpumatrix.results.history.track import RECENT
 
 def main(arguments: Namespace) -> int:
     project, sessions = choose(arguments)
-    history = RunHistory.of(project, lambda note: print(f"gpumatrix: {github.inert(note)}", file=sys.stderr))
+    history = RunHistory.of(project, print_note)
     launches = {(session.name, launch.name) for session in sessions for launch in session.launches}
     ranking = rank(history, launches, arguments.limit)
     if arguments.json:

@@ -1,6 +1,5 @@
 """Narrows the chosen sessions to this runner's shard, and to what failed last time."""
 
-import sys
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -41,10 +40,11 @@ def _work(sessions: list[Session], options: Options) -> str:
 
 
 def _failed(project: Project, sessions: list[Session], options: Options, keeps_seeds: bool) -> list[Session]:
+    from gpumatrix.reports.errors import print_note
     from gpumatrix.results.history import RunHistory
     from gpumatrix.results.owed import still_owed
 
-    folders = RunHistory.of(project, _say).last_folders(project.source)
+    folders = RunHistory.of(project, print_note).last_folders(project.source)
     runs = {each.name: _last_runs(options.out.resolve() / each.name, folders.get(each.name, [])) for each in sessions}
     if not any(runs.values()):
         raise UsageError(
@@ -55,7 +55,7 @@ def _failed(project: Project, sessions: list[Session], options: Options, keeps_s
         raise UsageError("--failed: nothing of these failed last time, so nothing is left to run; leave it out")
     if unknown := [name for name, records in runs.items() if not records]:
         more = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
-        _say(f"--failed leaves out {unknown[0]}{more}, of which there are no earlier results")
+        print_note(f"--failed leaves out {unknown[0]}{more}, of which there are no earlier results")
     return [session for session in owed if session.launches]
 
 
@@ -70,9 +70,3 @@ def _last_runs(own: Path, known: list[Path]) -> list["Record"]:
         except UsageError as error:
             raise UsageError(f"--failed: {folder}: {error}; or run that session without --failed") from None
     return sorted(records, key=lambda record: record.started)
-
-
-def _say(note: str) -> None:
-    from gpumatrix.reports.github import inert
-
-    print(f"gpumatrix: {inert(note)}", file=sys.stderr)

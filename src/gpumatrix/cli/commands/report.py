@@ -1,14 +1,13 @@
 """`report`: merges the results of many runs."""
 
 import os
-import sys
 from argparse import Namespace
 from pathlib import Path
 
 from gpumatrix.errors import ExitCode, UsageError
 from gpumatrix.plan.shards import Timings
 from gpumatrix.reports import github, html, junit, step_summary
-from gpumatrix.reports.errors import print_error
+from gpumatrix.reports.errors import print_error, print_note
 from gpumatrix.reports.verdicts import conclusion, is_red, state, why_red
 from gpumatrix.reports.wording import printable
 from gpumatrix.results import LaunchResult, Record, timings
@@ -40,7 +39,7 @@ def _earlier_timings(path: Path | None) -> Timings:
     try:
         return timings.read_timings(path) if path else {}
     except UsageError as error:
-        print(f"gpumatrix: {github.inert(printable(str(error)))}", file=sys.stderr)
+        print_note(printable(str(error)))
         return {}
 
 
