@@ -63,7 +63,9 @@ def terminal():
         os.close(each.theirs)
 
 
-def test_one_rank_stops_at_a_breakpoint_while_no_timeout_runs(terminal, runtime):
+def test_one_rank_stops_at_a_breakpoint_while_no_timeout_runs(gpumatrix, terminal, runtime):
+    built = gpumatrix("-C", PROJECT, "run", "plain", "--build-only", "--runtime", runtime)  # with its whole timeout
+    assert built.code == 0, built
     options = ("--only", "heap", "--rank", 1, "--timeout-scale", 0.002, "--test-timeout", 1, "--runtime", runtime)
     screen = terminal("-C", PROJECT, "debug", "plain", *options)
     screen.expect("rank 1 of 2 waits in the debugger")
