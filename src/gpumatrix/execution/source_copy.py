@@ -32,7 +32,10 @@ class Mirror:
             self._key = digest(sources.contents(self.files), git(self._source, "rev-parse", "HEAD"))
 
     def is_current(self) -> bool:
-        return not self._wanted or read_state(self._state, _State).get("key") == self._key
+        if not self._wanted:
+            return True
+        shares_repository = (self._workspace.source / ".git").is_file()  # as earlier releases left a worktree's copy
+        return read_state(self._state, _State).get("key") == self._key and not shares_repository
 
     def update(self) -> None:
         before = self._copied()

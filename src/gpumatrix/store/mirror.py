@@ -10,6 +10,8 @@ from gpumatrix.store.paths import opened, remove
 from gpumatrix.store.sources import Index, contents, files_in
 
 _SUBMODULE_MODE = "160000"
+# The entries of a git directory that belong to, or lead to, other working trees.
+_OF_OTHER_FOLDERS = {"modules", "worktrees", "commondir", "gitdir", "config.worktree"}
 
 
 def checkout_files(source: Path) -> list[str]:
@@ -51,13 +53,28 @@ def mirror(source: Path, copy: Path, files: Index, before: Index) -> None:
 
 
 def _mirror_git(source: Path, copy: Path) -> None:
-    """Build scripts ask git for the commit and for submodules."""
+    """Build scripts ask git for the commit, and update submodules. So the copy gets a repository of its own."""
     for submodule in _submodules(source):
         _mirror_git(submodule, copy / submodule.relative_to(source))
-    if (source / ".git").is_file():
-        _copy(source / ".git", copy / ".git")
-    for folder, _, names in os.walk(source / ".git"):
-        relative = Path(folder).relative_to(source)
+    if (copy / ".git").is_file():  # it would lead to the user's repository
+        (copy / ".git").unlink()
+    folders = git(source, "rev-parse", "--git-common-dir", "--git-dir") if os.path.lexists(source / ".git") else None
+    if not folders:
+        return
+    # A worktree has its own HEAD and index, which go over those of the clone.
+    for folder in dict.fromkeys(os.fsdecode(folders).splitlines()):
+        _copy_repository(source / folder, copy / ".git")
+    config = ("config", "--file", str(copy / ".git/config"))
+    git(copy.parent, *config, "core.bare", "false")
+    git(copy.parent, *config, "--unset-all", "core.worktree")
+
+
+def _copy_repository(repository: Path, copy: Path) -> None:
+    for folder, folders, names in os.walk(repository):
+        relative = Path(folder).relative_to(repository)
+        if not relative.parts:
+            folders[:] = set(folders) - _OF_OTHER_FOLDERS
+            names = list(set(names) - _OF_OTHER_FOLDERS)
         (copy / relative).mkdir(parents=True, exist_ok=True)
         transfer = _share if "objects" in relative.parts else _copy
         for name in names:
