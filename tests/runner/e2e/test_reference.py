@@ -92,7 +92,7 @@ def test_an_off_by_one_in_the_resharding_is_red(gpumatrix, copy):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sm", [80, 86, 89, 90])
+@pytest.mark.parametrize("sm", [80, 86, 89, 90, 100, 103, 120])
 def test_a_build_holds_code_for_its_sm_alone(gpumatrix, project, sm):
     pinned = ("--runtime", "host", "--toolchain", "pinned", "--device", "cpu")
     result = gpumatrix("run", f"simple-{sm}-mpi", "--only", "utilities", *pinned)
