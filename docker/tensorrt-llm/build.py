@@ -1,16 +1,17 @@
-"""Builds the TensorRT-LLM checkout in the working folder for one SM, incrementally, and installs it into a venv."""
+"""Builds the TensorRT-LLM checkout in the working folder, incrementally, and installs it into a venv."""
 
 import argparse
-import importlib.metadata
 import os
-import shlex
+import re
+import shutil
 import subprocess
-import sys
-import venv
 from pathlib import Path
 
+from common import make_venv, note_origin, run, start
+
 BUILD_WHEEL = "scripts/build_wheel.py"
-UPSTREAM_JOBS = 12
+BYTES_A_JOB = 4 << 30  # an estimate, for nvcc on the CUTLASS kernels
+CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 # A library that the image has is built in. Upstream's script does not check these folders.
 LIBRARY_ROOTS = {
     "--trt_root": "/usr/local/tensorrt",
@@ -24,54 +25,59 @@ REFRESH_FLAGS = ["--configure_cmake", "--generate_fmha"]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--venv", type=Path, required=True)
-    parser.add_argument("--sm", required=True)
+    parser.add_argument("--sm", help="default: all that upstream supports")
     parser.add_argument("--generator")
+    parser.add_argument("--targets", nargs="*", default=[], help="the gtests to build")
     args = parser.parse_args()
 
     # The venv goes whenever gpumatrix starts a build afresh, as for --rebuild. Then cpp/build must go too.
-    clean = [] if args.venv.exists() else ["--clean"]
-    python = make_venv(args.venv)
-    os.environ["PIP_CONSTRAINT"] = (args.venv / "keep-torch.txt").as_uri()
-    jobs = str(min(UPSTREAM_JOBS, len(os.sched_getaffinity(0))))
-    flags = ["-a", f"{args.sm}-real", "-j", jobs, "--use_ccache", "--skip_building_wheel", *optional_flags(python)]
-    run(python, BUILD_WHEEL, *flags, *clean, *(["-G", args.generator] if args.generator else []))
-    run("cmake", "--build", "cpp/build", "--config", "Release", "--parallel", jobs, "--target", *test_targets())
+    flags = [] if args.venv.exists() else ["--clean"]
+    python, jobs = make_venv(args.venv), str(job_count(len(os.sched_getaffinity(0)), memory()))
+    flags += ["-a", f"{args.sm}-real"] if args.sm else []
+    flags += ["-G", args.generator] if args.generator else []
+    run(python, BUILD_WHEEL, "-j", jobs, "--use_ccache", "--skip_building_wheel", *optional_flags(python), *flags)
+    if args.targets:
+        targets = test_targets(args.targets)
+        run("cmake", "--build", "cpp/build", "--config", "Release", "--parallel", jobs, "--target", *targets)
     run(python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--editable", ".")
+    note_origin(args.venv, Path("tensorrt_llm").resolve())
 
 
-def make_venv(folder: Path) -> str:
-    """The image's packages, plus a place for the checkout's requirements that outlives the container."""
-    constraint = folder / "keep-torch.txt"
-    if not constraint.exists():
-        venv.create(folder, system_site_packages=True, symlinks=True)
-        # With this, a requirement that NVIDIA's torch does not meet fails instead of replacing it.
-        torch = next(iter(importlib.metadata.distributions(name="torch")), None)
-        constraint.write_text(f"torch=={torch.version}\n" if torch else "")
-    return str(folder / "bin/python3")
+def job_count(cores: int, available: int) -> int:
+    return max(1, min(cores, available // BYTES_A_JOB))
+
+
+def memory() -> int:
+    """The bytes that are available on the host, or the container's limit."""
+    kibibytes = re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())
+    limits = [path.read_text().strip() for path in CGROUP_LIMITS if path.exists()]
+    return min([int(kibibytes[0]) << 10, *(int(limit) for limit in limits if limit.isdecimal())])
 
 
 def optional_flags(python: str) -> list[str]:
     """Those that this version of the script knows."""
     usage = subprocess.run([python, BUILD_WHEEL, "--help"], stdout=subprocess.PIPE, text=True, check=True).stdout
     roots = [f"{flag}={root}" for flag, root in LIBRARY_ROOTS.items() if flag in usage and os.path.isdir(root)]
-    return roots + [flag for flag in REFRESH_FLAGS if flag in usage]
+    wanted = REFRESH_FLAGS if has_static_nvrtc() else [*REFRESH_FLAGS, "--nvrtc_dynamic_linking"]
+    return roots + [flag for flag in wanted if flag in usage]
 
 
-def test_targets() -> list[str]:
+def has_static_nvrtc() -> bool:
+    """In the CUDA toolkit that CMake will find."""
+    toolkit = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve().parents[1]
+    return any(any(toolkit.glob(f"{folder}/libnvrtc_static.a")) for folder in ("lib*", "lib/*", "targets/*/lib"))
+
+
+def test_targets(wanted: list[str]) -> list[str]:
+    """Upstream names a gtest's target after its binary. Where a checkout does not, all of its gtests are built."""
+    command = ["cmake", "--build", "cpp/build", "--target", "help"]
+    known = re.split(r"[\s:]+", subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout)
+    targets = wanted if set(wanted) <= set(known) else ["google-tests"]
     # Until it joined the bindings, the preparation scripts imported a module with a target of its own.
     helpers = Path("cpp/tests/resources/scripts/build_engines_utils.py")
     separate_spec = helpers.is_file() and b"init_model_spec_module" in helpers.read_bytes()
-    return ["google-tests", "modelSpec"] if separate_spec else ["google-tests"]
-
-
-def run(*command: str) -> None:
-    print("+", shlex.join(command), flush=True)
-    # Upstream's script can ask a question, and nobody is there to answer it.
-    subprocess.run(command, stdin=subprocess.DEVNULL, check=True)
+    return [*targets, "modelSpec"] if separate_spec else targets
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except subprocess.CalledProcessError as error:
-        sys.exit(f"`{shlex.join(error.cmd)}` failed with status {error.returncode}; its output is above")
+    start(main)

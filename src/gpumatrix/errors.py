@@ -42,8 +42,9 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     names = list(dict.fromkeys(known))
-    if near := get_close_matches(wrong[:200].lower(), names, n=3):
-        return f"did you mean {' or '.join(map(repr, near))}?"
+    by_lower = {name.lower(): name for name in names}
+    if near := get_close_matches(wrong[:199].lower(), by_lower, n=3):  # from 200 on, it passes over common letters
+        return f"did you mean {' or '.join(repr(by_lower[name]) for name in near)}?"
     if not names:
         return "none is declared"
     return f"choose from {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}"

@@ -10,6 +10,7 @@ from functools import cache
 
 import pytest
 from harness import Gpumatrix
+from miniature import Miniature
 
 import docker
 from gpumatrix.environment.docker_client import connect
@@ -63,6 +64,20 @@ def project(tmp_path):
         return folder
 
     return write
+
+
+@pytest.fixture
+def new_miniature(gpumatrix, tmp_path):
+    """Makes the test's one copy of the miniature TensorRT-LLM checkout."""
+    made = []
+
+    def make(options=(), env=None):
+        made.append(Miniature(gpumatrix, tmp_path, options, env))
+        return made[0]
+
+    yield make
+    for miniature in made:
+        miniature.remove_trees()
 
 
 @pytest.fixture(scope="session")

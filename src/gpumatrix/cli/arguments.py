@@ -15,6 +15,7 @@ from gpumatrix.plan.command_line import ProjectChoice
 from gpumatrix.plan.options import LAST_SEED, NO_SANITIZER
 from gpumatrix.plan.shards import MOST_SHARDS
 from gpumatrix.projects import Project, load_project
+from gpumatrix.projects.options import checkout_options
 from gpumatrix.runtime import DEFAULT_ENGINE, ENGINES
 from gpumatrix.supervisor.tools import SANITIZERS
 
@@ -62,6 +63,12 @@ def _followed(text: str) -> int | str:
     return int(text)
 
 
+def _binaries(text: str) -> str:
+    if text and not text.endswith(".whl"):
+        raise argparse.ArgumentTypeError(f"{text!r} is no .whl file; give one, or put --precompiled after the sessions")
+    return text
+
+
 def _shard(text: str) -> tuple[int, int]:
     found = re.fullmatch(r" *([0-9]{1,9}) */ *([0-9]{1,9}) *", text)
     if not found or not 1 <= int(found[1]) <= int(found[2]) <= MOST_SHARDS:
@@ -94,11 +101,26 @@ def add_project(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--waivers", type=_path, metavar="FILE", action="append", default=[], help="a file of further [[waivers]]"
     )
+    group = parser.add_argument_group("with --source")
+    group.add_argument("--stage", metavar="NAME", help="what this stage of upstream's Jenkins runs")
+    group.add_argument("--test", metavar="ID", help="one test, as upstream's report names it, even if it is waived")
+    group.add_argument("--no-waives", action="store_true", help="also run what upstream's waives.txt skips")
+    group.add_argument("--wheel", type=_path, metavar="FILE", help="test this wheel, and compile nothing")
+    group.add_argument("--release", metavar="VERSION", help="test NVIDIA's release image, and compile nothing")
+    group.add_argument(
+        "--precompiled",
+        type=_binaries,
+        nargs="?",
+        const="",
+        metavar="WHEEL",
+        help="test the checkout's Python over the binaries of a wheel; default: NVIDIA's, of the same version",
+    )
 
 
 def project_choice(arguments: argparse.Namespace) -> ProjectChoice:
     folder = getattr(arguments, "folder", None)
-    return ProjectChoice(folder, arguments.source, arguments.models, arguments.image, arguments.waivers)
+    options = checkout_options(arguments)
+    return ProjectChoice(folder, arguments.source, arguments.models, arguments.image, arguments.waivers, options)
 
 
 def project_from(arguments: argparse.Namespace) -> Project:
@@ -175,6 +197,7 @@ def _add_running(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--build-only", action="store_true", help="stop after the build; needs no GPU")
     group.add_argument("--rebuild", action="store_true", help="build from an empty tree")
     group.add_argument("--allow-skips", action="store_true", help="a launch that does not fit this host is no error")
+    group.add_argument("--any-gpu", action="store_true", help="also on other GPU models than a launch asks for")
     parser.set_defaults(retries=None, fail_flaky=False, failed=False, repeat=1)
 
 
@@ -208,7 +231,7 @@ def build_parser() -> Parser:
         return added
 
     run = command("run", "run", "run sessions")
-    _add_selection(run, "+")
+    _add_selection(run, "*")  # --stage and --test need none
     _add_running(run)
     _add_sharing(run)
     _add_tools(run)

@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
@@ -17,6 +18,7 @@ from gpumatrix.execution.steps import StepFailed, run_step
 from gpumatrix.execution.workspace import Workspace
 from gpumatrix.machine.scheduler import Demand
 from gpumatrix.manifest.placeholders import fill, fill_shell
+from gpumatrix.plan.work import with_targets
 from gpumatrix.runtime.agent import Agent, in_thread
 from gpumatrix.store import sources
 from gpumatrix.store.git import git, split_paths
@@ -34,11 +36,12 @@ class _State(TypedDict):
     at: int  # when the last build ended, in nanoseconds
     finished: str | None  # its key, if it succeeded
     unconfigured: NotRequired[list[str]]  # the CMake trees whose caches we removed, relative to our tree
+    targets: NotRequired[list[str]]  # that have been built from the files of `finished`
 
 
 class Build:
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace, self._project = workspace, workspace.context.project
+    def __init__(self, workspace: Workspace, targets: Sequence[str] = ()) -> None:
+        self._workspace, self._project, self._targets = workspace, workspace.context.project, targets
         self._table = self._project.manifest.build
         self._state = workspace.tree / "build.json"
         settings = self._project.manifest.project
@@ -76,12 +79,19 @@ class Build:
             return True
         if self._forced or not self._workspace.build.exists():
             return False
-        return read_state(self._state, _State).get("finished") == self.key
+        built = self._built_targets()
+        return built is not None and built.issuperset(self._targets)
+
+    def _built_targets(self) -> set[str] | None:
+        """None unless the last build has succeeded on today's files."""
+        state = read_state(self._state, _State)
+        return set(state.get("targets", ())) if state.get("finished") == self.key else None
 
     @once_took("mpi_version", 3)
     async def run(self, agent: Agent, log: Path) -> None:
         workspace, context = self._workspace, self._workspace.context
         await in_thread(self._remove_what_would_be_stale)
+        targets = sorted({*self._targets, *(self._built_targets() or ())})
         self._ccache.set_up()
         axes = (f"sm_{value}" if axis == "sm" else value for axis, value in workspace.axes.items())
         label = " ".join(["build", *axes])
@@ -90,7 +100,7 @@ class Build:
                 await self._build(agent, log, activity)
                 if not self.mirror.files:
                     await in_thread(self._notice_edits)
-                self._save(finished=self.key)
+                self._save(finished=self.key, targets=targets)
                 self._forced = False
                 activity.finish(f"built{self._ccache.summary()}")
 
@@ -116,7 +126,7 @@ class Build:
         job["timeout"] = self._table.timeout * workspace.context.options.timeout_scale
         self._save(finished=None)
         try:
-            for command in (*self._table.run, _REMOVE_DEAD_TARGETS):
+            for command in (*with_targets(self._table.run, self._targets), _REMOVE_DEAD_TARGETS):
                 job["shell"] = USE_CCACHE + fill_shell(command, workspace.build_values)
                 await run_step(agent, job, "the build", activity, kind="build")
         finally:
@@ -192,7 +202,7 @@ class Build:
         self._unconfigured = []
         self.mirror.touch()
 
-    def _save(self, finished: str | None) -> None:
+    def _save(self, finished: str | None, targets: Sequence[str] = ()) -> None:
         unconfigured = [str(tree.relative_to(self._workspace.tree)) for tree in self._left_unconfigured()]
         state = {"recipe": self._recipe, "files": self._files, "at": time.time_ns(), "finished": finished}
-        write_whole(self._state, json.dumps(state | {"unconfigured": unconfigured}))
+        write_whole(self._state, json.dumps(state | {"unconfigured": unconfigured, "targets": targets}))

@@ -55,11 +55,15 @@ class Claims:
             load /= OVERLOAD
         size = (launch.timeout if known is None else known) * max(gpus, 1)
         whole = Demand(self._label, size, gpus, self._candidates, load, launch.host_memory, known or 0)
+        if launch.exclusive:  # with every GPU, so that other runs stay off them too
+            return replace(whole, gpus=len(self._candidates) or gpus, exclusive=True)
         return whole if sets == 1 else replace(whole, size=size / sets, seconds=0)
 
     def most_sets(self) -> int:
         """That its `split` allows, and this host can run side by side."""
         launch, room = self._launch, self._context.scheduler.most_at_once(self.demand())
+        if launch.exclusive:
+            return 1
         if isinstance(launch.split, int):
             return min(launch.split, room or launch.split)
         if self._context.scheduler.pool(self.demand()):
@@ -74,7 +78,8 @@ class Claims:
             if self.notes and len(self._candidates) < self._least:
                 raise TooFewHealthy("; ".join(self.notes))
             demand = self.demand(sets)
-            async with self._context.scheduler.claim(demand) as devices:
+            async with self._context.scheduler.claim(demand) as claimed:
+                devices = claimed[: self._launch.gpus]
                 held = [gpu for gpu in demand.candidates if gpu.uuid in devices]
                 if not (sick := await self._sick(held)):
                     yield Holding(devices, held)

@@ -28,7 +28,7 @@ def usable(plan: Plan, launch: Launch) -> tuple[Gpu, ...]:
     """Whole GPUs for a launch that needs several, where there are enough: MIG instances cannot reach each other."""
     if not launch.gpus:
         return ()
-    fitting = plan.candidates(launch.gpu_memory)
+    fitting = plan.candidates(launch.gpu_memory, launch.gpu_model)
     whole = tuple(gpu for gpu in fitting if not gpu.is_instance)
     return whole if 1 < launch.gpus <= len(whole) else fitting
 

@@ -17,6 +17,7 @@ from gpumatrix.execution.steps import StepFailed
 from gpumatrix.execution.workspace import Workspace
 from gpumatrix.manifest.placeholders import fill
 from gpumatrix.matrix import Launch
+from gpumatrix.plan.work import build_targets
 from gpumatrix.results import FailedStep
 from gpumatrix.runtime.agent import Agent, in_thread
 from gpumatrix.store import sources
@@ -26,7 +27,8 @@ from gpumatrix.store.locks import Lock, whoami
 class Group:
     def __init__(self, context: Context, sessions: Sequence[SessionRun], workspace: Workspace, agent: Agent) -> None:
         self.context, self.sessions, self.workspace, self.agent = context, sessions, workspace, agent
-        self._build, self._preparation = Build(workspace), Preparation(workspace)
+        targets = build_targets(context.project.manifest, [each for run in sessions for each in run.plan.launches])
+        self._build, self._preparation = Build(workspace, targets), Preparation(workspace)
         self._failed_steps: dict[str, GpumatrixError] = {}  # by label
         self._unmet: dict[tuple[str, str], GpumatrixError] = {}  # by session and launch: what the environment lacks
         self._out = sessions[0].folder  # for the logs of the steps

@@ -136,6 +136,8 @@ class Run:
             resume=None if options.resume else False,
             sanitize=options.sanitize,
             wrapper=None if options.wrapper is None else list(map(self._secrets.hide, options.wrapper)),
+            checkout=self._project.options.as_json() or None,
+            package=self._project.package,
         )
         machine = {"cores": str(host.cores), "memory": f"{round(host.memory / 1024)} GiB", "kernel": platform.release()}
         shard = describe_shard(options.division, source.commit) if options.division else None

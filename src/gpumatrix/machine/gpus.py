@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 from gpumatrix.machine import nvml
@@ -26,6 +27,11 @@ class Gpu:
 
     def holds(self, memory: int) -> bool:
         return not self.memory or self.memory >= memory
+
+    def is_model(self, patterns: Sequence[str]) -> bool:
+        """Any GPU is, where there is no pattern. They match without case, and with or without the maker's name."""
+        names = [self.name.lower(), self.name.lower().removeprefix("nvidia ")]
+        return not patterns or any(fnmatchcase(name, pattern.lower()) for name in names for pattern in patterns)
 
     def runs(self, sm: str | None) -> bool:
         """Code for one SM runs on later ones of the same major version; with an `a` suffix, on that one alone."""

@@ -23,6 +23,7 @@ class Demand:
     load: float = 0  # the share of the host's cores
     memory: int = 0  # MiB of the host's
     seconds: float = 0  # for which it is expected to hold them; 0 where that is not known
+    exclusive: bool = False  # nothing else of this run may go on beside it
 
 
 @dataclass(frozen=True)
@@ -150,6 +151,8 @@ class Scheduler:
     def _has_room(self, demand: Demand) -> bool:
         limits = self._limits
         if limits.jobs and len(self._running) >= limits.jobs:
+            return False
+        if any(demand.exclusive or claim.demand.exclusive for claim in self._running):
             return False
         if not self._running or (limits.slots and not demand.candidates):
             return True

@@ -72,7 +72,8 @@ def _check_container(container: Container) -> None:
 
 
 def _check_steps(manifest: Manifest) -> None:
-    _check_placeholders(manifest.build, ("run", "env", "inputs"), _IN_THE_BUILD, "build")
+    _check_placeholders(manifest.build, ("run",), (*_IN_THE_BUILD, "targets"), "build")
+    _check_placeholders(manifest.build, ("env", "inputs"), _IN_THE_BUILD, "build")
     for name, step in manifest.prepare.items():
         _check_placeholders(step, _STEP_TEXTS, _IN_A_LAUNCH, f"prepare.{name}")
         _check_placeholders(step, ("requires",), _BEFORE_THE_BUILD, f"prepare.{name}")
@@ -95,6 +96,8 @@ def _check_suite(manifest: Manifest, suite: Suite, where: str) -> None:
         for value, times in Counter(values).items():
             if times > 1:
                 raise Invalid(f"{where}.{axis}", f"{value!r} is listed twice, so two sessions share a name; remove one")
+    if suite.plain_name and any(len(values) > 1 for values in suite.axes.values()):
+        raise Invalid(f"{where}.plain-name", "its sessions would share a name; remove it, or give each axis one value")
     known = (*FOLDERS, *suite.axes, "out", "ranks")
     _check_placeholders(suite, ("env",), known, where)
     _check_placeholders(suite, ("wrapper",), (*known, "rank"), where)
@@ -108,7 +111,7 @@ def _check_suite(manifest: Manifest, suite: Suite, where: str) -> None:
 def _check_shared_texts(manifest: Manifest, suite: Suite, known: Collection[str], where: str) -> None:
     """What the suite takes from other tables may name only the axes that it has."""
     for owner, texts in _shared_texts(manifest, suite).items():
-        if axis := _first_unknown(texts, known):
+        if axis := _first_unknown(texts, (*known, "targets")):
             remedy = f"add '{axis}' to it"
             if owner == "build":
                 remedy += ", or 'build = false'"

@@ -29,6 +29,11 @@ def used(*values: object) -> set[str]:
     return names
 
 
+def literal(text: str) -> str:
+    """So that filling gives this very text back."""
+    return _PLACEHOLDER.sub(lambda found: f"{{{found[0]}}}", text)
+
+
 def fill(text: str, values: Mapping[str, str]) -> str:
     return _PLACEHOLDER.sub(lambda found: found["literal"] or values[found["name"]], text)
 

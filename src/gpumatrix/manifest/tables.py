@@ -178,6 +178,13 @@ class LaunchTable:
     sanitize: str | Literal[False] | None = key(SANITIZER, "A tool that checks every rank.", None)
     retries: int | None = key(RETRIES, "How often a test that failed is run again.", None)
     split: int | Auto | None = key(SPLIT, "The most sets of ranks that its tests may be dealt out to.", None)
+    gpu_model: tuple[str, ...] = key(TEXTS, "Globs; the name of each of its GPUs must match one.", ())
+    optional: bool = key(FLAG, "A host that cannot hold it skips it, and that is no error.", False)
+    exclusive: bool = key(FLAG, "No other launch runs beside it.", False)
+    family: tuple[str, ...] = key(many(LOWER_NAME), "For --family, in a suite without that axis.", ())
+    forbid: str | None = key(PATTERN, "Replaces the transport's.", None)
+    hint: str | None = key(FILLED, "What to tell the user when it has no test to run.", None)
+    targets: tuple[str, ...] = key(NAMES, "What the build must make for it; {targets} in [build] names them.", ())
 
     @property
     def programs(self) -> dict[str, str]:
@@ -205,6 +212,7 @@ class Suite(_WithAxes):
     sanitize: str | Literal[False] = key(SANITIZER, "For every launch that does not set its own.", False)
     retries: int = key(RETRIES, "For every launch that does not set its own.", 0)
     split: int | Auto = key(SPLIT, "For every launch that does not set its own.", 1)
+    plain_name: bool = key(FLAG, "Its one session has the suite's name, without the axes.", False)
 
 
 @dataclass(frozen=True)

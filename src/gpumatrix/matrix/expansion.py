@@ -58,13 +58,14 @@ def _with_launches(manifest: Manifest, session: Session) -> Session:
 
 def _launches(manifest: Manifest, session: Session) -> Iterator[Launch]:
     axes = session.axes
+    waivers = [waiver for waiver in manifest.waivers if globs.matches(waiver.session, session.name)]
     for table in session.table.launches:
         if all(axes.get(axis) in values for axis, values in table.when.axes.items()):
             for ranks in table.ranks or (1,):
-                yield _launch(manifest, session, table, ranks)
+                yield _launch(manifest, session, table, ranks, waivers)
 
 
-def _launch(manifest: Manifest, session: Session, table: LaunchTable, ranks: int) -> Launch:
+def _launch(manifest: Manifest, session: Session, table: LaunchTable, ranks: int, waivers: list[Waiver]) -> Launch:
     values = {**session.axes, "ranks": str(ranks)}
 
     def filled(texts: tuple[str, ...]) -> tuple[str, ...]:
@@ -100,8 +101,8 @@ def _launch(manifest: Manifest, session: Session, table: LaunchTable, ranks: int
         junit=table.junit,
         needs=tuple(dict.fromkeys(suite.needs + table.needs)),
         requires=filled(table.requires),
-        tags=tuple(dict.fromkeys(suite.tags + table.tags)),
-        waivers=_waivers(manifest, session.name, name),
+        tags=tuple(dict.fromkeys(suite.tags + table.tags + table.family)),
+        waivers=tuple(waiver for waiver in waivers if globs.matches(waiver.launch, name)),
         test_timeout=None if test_timeout == AUTO else test_timeout,
         auto_timeout=AutoTimeout() if test_timeout == AUTO else None,
         resume=suite.resume if table.resume is None else table.resume,
@@ -110,19 +111,17 @@ def _launch(manifest: Manifest, session: Session, table: LaunchTable, ranks: int
         sanitize=(suite.sanitize if table.sanitize is None else table.sanitize) or None,
         retries=suite.retries if table.retries is None else table.retries,
         split=(table.split or suite.split) if framework.streams else 1,
+        gpu_model=table.gpu_model,
+        optional=table.optional,
+        exclusive=table.exclusive,
+        family=table.family,
+        hint=table.hint,
+        targets=table.targets,
     )
 
 
 def _transport_checks(table: LaunchTable, transport: Transport) -> tuple[str | None, str | None]:
-    """What some rank must print, and what none may. `evidence = false` turns both off."""
+    """What some rank must print, and what none may. `evidence = false` turns both of the transport's off."""
     if table.evidence is False:
-        return None, None
-    return table.evidence or transport.evidence, transport.forbid
-
-
-def _waivers(manifest: Manifest, session: str, launch: str) -> tuple[Waiver, ...]:
-    return tuple(
-        waiver
-        for waiver in manifest.waivers
-        if globs.matches(waiver.session, session) and globs.matches(waiver.launch, launch)
-    )
+        return None, table.forbid
+    return table.evidence or transport.evidence, table.forbid or transport.forbid

@@ -86,7 +86,7 @@ def _why_unavailable(session: Session) -> str:
 
 def _check_axes_and_tags(sessions: Sequence[Session], selection: Selection) -> None:
     for axis, values in selection.narrowed_axes.items():
-        _check_values(axis, values, [session.axes[axis] for session in sessions if axis in session.axes])
+        _check_values(axis, values, [value for session in sessions for value in values_of(session, axis)])
     if selection.tags:
         _check_values("tag", selection.tags, [tag.lower() for session in sessions for tag in session.tags])
 
@@ -97,8 +97,15 @@ def _check_values(option: str, wanted: Iterable[str], known: list[str]) -> None:
             raise UsageError(f"--{option} {value!r} matches no session; {suggest(value, known)}")
 
 
+def values_of(session: Session, axis: str) -> list[str]:
+    """Where its suite has no family axis, its launches may each have families."""
+    if axis in session.axes:
+        return [session.axes[axis]]
+    return [family for launch in session.launches for family in launch.family] if axis == "family" else []
+
+
 def _is_on_axes(session: Session, selection: Selection) -> bool:
-    return all(session.axes.get(axis) in values for axis, values in selection.narrowed_axes.items())
+    return all(set(values_of(session, axis)) & set(values) for axis, values in selection.narrowed_axes.items())
 
 
 def _check_launch_patterns(sessions: Sequence[Session], patterns: Sequence[str]) -> None:
@@ -110,7 +117,10 @@ def _check_launch_patterns(sessions: Sequence[Session], patterns: Sequence[str])
 
 def _chosen_launches(session: Session, selection: Selection) -> Iterator[Launch]:
     session_tags = {part.lower() for part in session.parts}
+    families = set() if session.family else set(selection.narrowed_axes.get("family", ()))
     for launch in session.launches:
+        if families and not families & set(launch.family):
+            continue
         if not set(selection.tags) <= session_tags.union(launch.tags):
             continue
         if selection.only and not any(globs.matches(pattern, launch.name) for pattern in selection.only):

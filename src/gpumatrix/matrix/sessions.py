@@ -72,6 +72,13 @@ class Launch:
     tests: tuple[str, ...] | None = None  # None: all that it selects
     met_before: tuple[str, ...] = ()  # with `tests`: those of `must_pass` that the other tests have met
     seeds: tuple[int, ...] = ()  # to run it with, one after another, in place of the run's
+    # More keys of the manifest. They come last, so that the positions of the others hold.
+    gpu_model: tuple[str, ...] = ()
+    optional: bool = False
+    exclusive: bool = False
+    family: tuple[str, ...] = ()
+    hint: str | None = None
+    targets: tuple[str, ...] = ()
 
     @property
     def framework(self) -> Framework:
@@ -147,7 +154,7 @@ class Session:
 
     @classmethod
     def at(cls, suite: str, axes: Mapping[str, str], table: Suite, unavailable: str | None = None) -> Self:
-        name = "-".join([suite, *axes.values()])
+        name = suite if table.plain_name else "-".join([suite, *axes.values()])
         sm, transport, family = map(axes.get, AXES)
         others = tuple((axis, value) for axis, value in axes.items() if axis not in AXES)
         return cls(name, suite, sm, transport, family, table, unavailable, other_axes=others)

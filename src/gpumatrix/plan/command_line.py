@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gpumatrix.matrix import Selection
 from gpumatrix.plan.options import Options
+from gpumatrix.projects.options import CheckoutOptions
 
 Given = tuple[str, object]  # an option and its value; None leaves it out
 
@@ -19,10 +20,11 @@ class ProjectChoice(NamedTuple):
     models: Path | None = None
     image: str | None = None
     waivers: Sequence[Path] = ()
+    options: CheckoutOptions = CheckoutOptions()
 
 
 def project_arguments(choice: ProjectChoice) -> tuple[str, ...]:
-    return (*_apart([("-C", choice.folder)]), *_apart(_long_options(choice)))
+    return (*_apart([("-C", choice.folder)]), *_apart(_long_options(choice)), *choice.options.arguments())
 
 
 def selection_arguments(choice: ProjectChoice, selection: Selection) -> list[str]:
@@ -33,7 +35,8 @@ def selection_arguments(choice: ProjectChoice, selection: Selection) -> list[str
     narrowing += [("--tag", tag) for tag in selection.tags]
     narrowing += [("--only", pattern) for pattern in selection.only]
     narrowing.append(("--filter", selection.filter))
-    return [*selection.patterns, *_apart([("-C", choice.folder)]), *_joined([*_long_options(choice), *narrowing])]
+    project = [*_apart([("-C", choice.folder)]), *_joined(_long_options(choice)), *choice.options.arguments()]
+    return [*selection.patterns, *project, *_joined(narrowing)]
 
 
 def rerun_command(session: str, launch: str, options: Options) -> list[str]:
@@ -51,6 +54,7 @@ def rerun_command(session: str, launch: str, options: Options) -> list[str]:
         "--no-resume": not options.resume,
         "--no-diagnose": not options.diagnose,
         "--fail-flaky": options.fail_flaky,
+        "--any-gpu": options.any_gpu,
     }
     flags = [flag for flag, is_given in switches.items() if is_given]
     return [*start, *options.project_arguments, *_apart(settings), *flags, *_joined(texts)]

@@ -45,6 +45,7 @@ class Options:
     failed: bool = False  # the launches have been narrowed to what the last run left red
     timings: Timings = field(default_factory=dict)
     division: Division | None = None  # of which this run is one shard
+    any_gpu: bool = False
 
     @property
     def resumes(self) -> bool:

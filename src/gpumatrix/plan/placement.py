@@ -1,6 +1,7 @@
 """Decides, from a session and the host's facts, where its launches run and which cannot."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -31,14 +32,20 @@ class Plan:
         """Those that will be made ready, and unless `build_only` will run."""
         return [launch for launch in self.session.unwaived if launch.name not in self.left_out]
 
-    def candidates(self, memory: int) -> tuple[Gpu, ...]:
-        return tuple(gpu for gpu in self.gpus if gpu.holds(memory))
+    def candidates(self, memory: int, models: Sequence[str] = ()) -> tuple[Gpu, ...]:
+        return tuple(gpu for gpu in self.gpus if gpu.holds(memory) and gpu.is_model(models))
+
+    def misses(self, launch: Launch) -> bool:
+        """Whether it is left out, and that counts. An optional launch counts only where no other can run."""
+        return launch.name in self.left_out and not (launch.optional and self.launches)
 
     def why_not_run(self, launch: Launch) -> str | None:
         if waiver := launch.waiver("skip"):
             return f"waived: {waiver.reason}"
         if self.build_only:
             return "--build-only was given"
+        if launch.name in self.left_out and not self.misses(launch):
+            return f"it is optional, and {self.obstacles[launch.name]}"
         return self.left_out.get(launch.name)
 
 
@@ -55,12 +62,15 @@ def plan_session(manifest: Manifest, session: Session, host: Host, options: Opti
     session = with_options(session, options)
     if options.build_only:
         return Plan(session, "gpu" if options.device == "gpu" else "cpu", env=options.env, build_only=True)
-    return replace(place(manifest, session, host, options.device), env=options.env)
+    return replace(place(manifest, session, host, options.device, options.any_gpu), env=options.env)
 
 
-def place(manifest: Manifest, session: Session, host: Host, device: str) -> Plan:
-    """`device` is the value of --device."""
-    return _Placement(manifest, session, host, device).plan()
+def place(manifest: Manifest, session: Session, host: Host, device: str, any_gpu: bool = False) -> Plan:
+    """The last two are the values of --device and --any-gpu."""
+    if any_gpu:
+        session = replace(session, launches=tuple(replace(launch, gpu_model=()) for launch in session.launches))
+    sm = None if any_gpu and not build_commands(manifest, session) else session.sm
+    return _Placement(manifest, session, host, device, sm).plan()
 
 
 @dataclass(frozen=True)
@@ -69,6 +79,7 @@ class _Placement:
     session: Session
     host: Host
     device: str
+    sm: str | None  # that the GPUs must run
 
     def plan(self) -> Plan:
         inventory = self.host.inventory
@@ -76,7 +87,7 @@ class _Placement:
         wants_gpus = self.device == "gpu" or (needs_gpus and self.device != "cpu")
         if not wants_gpus:
             return self._on_cpu(needs_gpus)
-        if fitting := tuple(gpu for gpu in inventory.gpus if gpu.runs(self.session.sm)):
+        if fitting := tuple(gpu for gpu in inventory.gpus if gpu.runs(self.sm)):
             return self._leave_out_misfits(Plan(self.session, "gpu", fitting, inventory.problems))
         if self.device == "gpu" or inventory.lost:  # running on the CPU would hide a lost GPU
             misfit = _Misfit(self._why_no_gpu(), self._remedy())
@@ -126,10 +137,14 @@ class _Placement:
         return None
 
     def _too_few_gpus(self, plan: Plan, launch: Launch, needed: int) -> _Misfit | None:
-        available = len(plan.candidates(launch.gpu_memory))
+        if not plan.candidates(0, launch.gpu_model):
+            wanted = " or ".join(launch.gpu_model)
+            obstacle = f"needs {plural(needed, 'GPU')} named {wanted}, and this host has {describe(plan.gpus)}"
+            return _Misfit(obstacle, "--any-gpu runs it on those")
+        available = len(plan.candidates(launch.gpu_memory, launch.gpu_model))
         if available >= needed or (available and self.manifest.project.share_gpus):
             return None
-        size = f" of {launch.gpu_memory} MiB" if available < len(plan.gpus) else ""
+        size = f" of {launch.gpu_memory} MiB" if available < len(plan.candidates(0, launch.gpu_model)) else ""
         has = f"this host has {available} (it has {describe(plan.gpus)})"
         return _Misfit(f"needs {plural(needed, 'GPU')}{size}, and {has}")
 
@@ -144,6 +159,8 @@ class _Placement:
     def _remedy(self) -> str:
         gpus = self.host.inventory.gpus
         first = f"choose a session for SM {gpus[0].sm}" if gpus else "use a host with a GPU (see `gpumatrix doctor`)"
+        if gpus and not self.manifest.project.cpu and not build_commands(self.manifest, self.session):
+            return f"{first}, or use --any-gpu"
         return f"{first}, or use {'--device cpu' if self.manifest.project.cpu else '--build-only'}"
 
 

@@ -1,15 +1,30 @@
 """What must be built and prepared for a session, on any host."""
 
+import shlex
 from collections.abc import Iterable
 
 from gpumatrix.manifest import steps_in_order
-from gpumatrix.manifest.placeholders import used
+from gpumatrix.manifest.placeholders import fill_some, used
 from gpumatrix.manifest.tables import Manifest
 from gpumatrix.matrix import Launch, Session
 
 
 def build_commands(manifest: Manifest, session: Session) -> tuple[str, ...]:
-    return manifest.build.run if session.table.build else ()
+    if not session.table.build:
+        return ()
+    return with_targets(manifest.build.run, build_targets(manifest, session.unwaived))
+
+
+def build_targets(manifest: Manifest, launches: Iterable[Launch]) -> list[str]:
+    """Those of the launches, where [build] asks for them."""
+    if "targets" not in used(manifest.build.run):
+        return []
+    return sorted({target for launch in launches for target in launch.targets})
+
+
+def with_targets(commands: Iterable[str], targets: Iterable[str]) -> tuple[str, ...]:
+    """Each target is a word of its own."""
+    return tuple(fill_some(command, {"targets": shlex.join(targets)}) for command in commands)
 
 
 def build_axes(manifest: Manifest, session: Session) -> dict[str, str]:

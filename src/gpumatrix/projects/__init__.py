@@ -6,7 +6,8 @@ from pathlib import Path
 
 from gpumatrix.errors import UsageError
 from gpumatrix.manifest import FILE_NAME, read_manifest, read_waivers
-from gpumatrix.manifest.tables import Image
+from gpumatrix.manifest.tables import Image, Waiver
+from gpumatrix.projects.options import CheckoutOptions
 from gpumatrix.projects.project import Project
 from gpumatrix.store.paths import bundled
 
@@ -19,27 +20,32 @@ def load_project(
     models: Path | None = None,
     image: str | None = None,
     waivers: Sequence[Path] = (),
+    options: CheckoutOptions | None = None,
+    more_waivers: Sequence[Waiver] = (),
 ) -> Project:
     """`source` selects the built-in project for that checkout; else `folder`, the working folder, or `reference`."""
     models = models and models.expanduser().resolve()
+    own_waivers = (*(waiver for path in waivers for waiver in read_waivers(path)), *more_waivers)
     if source:
-        project = for_checkout(source.expanduser().resolve(), models)
+        project = for_checkout(source.expanduser().resolve(), models, options, own_waivers)
+    elif options and (given := options.as_json()):
+        raise UsageError(f"--{next(iter(given))} is for a TensorRT-LLM checkout; name one with --source")
     else:
         root = _root(folder)
         project = Project(read_manifest(root / FILE_NAME), root, root, models)
-    manifest = project.manifest
-    for path in waivers:
-        manifest = replace(manifest, waivers=manifest.waivers + read_waivers(path))
+    manifest = replace(project.manifest, waivers=tuple(dict.fromkeys(project.manifest.waivers + own_waivers)))
     if image:
         manifest = replace(manifest, image=Image(name=image))
     return replace(project, manifest=manifest)
 
 
-def for_checkout(source: Path, models: Path | None) -> Project:
-    """The project that --source selects."""
+def for_checkout(
+    source: Path, models: Path | None, options: CheckoutOptions | None = None, waivers: Sequence[Waiver] = ()
+) -> Project:
+    """The project that --source selects. `waivers` are those that the caller will add."""
     from gpumatrix.projects import tensorrt_llm
 
-    return tensorrt_llm.load(source, models)
+    return tensorrt_llm.load(source, models, options, waivers)
 
 
 def _root(folder: Path | None) -> Path:

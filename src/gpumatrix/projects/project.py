@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gpumatrix.manifest.tables import Manifest
 from gpumatrix.matrix import Session
+from gpumatrix.projects.options import CheckoutOptions
 
 
 @dataclass(frozen=True)
@@ -15,3 +16,7 @@ class Project:
     source: Path  # {source}: the code under test
     models: Path | None = None
     check: Callable[[Sequence[Session]], None] | None = None  # may refuse sessions before anything is built
+    options: CheckoutOptions = CheckoutOptions()
+    package: str | None = None  # what is under test, where that is not built from the source
+    warnings: tuple[str, ...] = ()  # about files that could not be read
+    runs_one_launch: bool = False  # its launches are alternatives, in the order of preference

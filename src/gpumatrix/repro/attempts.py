@@ -36,7 +36,7 @@ class Attempts:
     def check_host(self, terminal: Terminal) -> None:
         """Shows how the GPUs differ, and refuses if no launch can run on them."""
         host = inspect_host()
-        plan = place(self.project.manifest, self.session, host, self.options.device)
+        plan = place(self.project.manifest, self.session, host, self.options.device, self.options.any_gpu)
         terminal.say_all(differences.of_host(self.recorded, host, plan))
         if plan.left_out and not plan.launches and not self.options.build_only:
             name, obstacle = next(iter(plan.obstacles.items()))

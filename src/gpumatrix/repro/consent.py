@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from gpumatrix.errors import UsageError
+from gpumatrix.projects.options import checkout_options
 from gpumatrix.reports.terminal import Terminal
 from gpumatrix.results import Record, Settings
 from gpumatrix.results.secrets import HIDDEN
@@ -47,6 +48,11 @@ def recorded_models(record: Record) -> str | None:
     return models if models and os.path.isabs(models) and os.path.isdir(models) else None
 
 
+def recorded_wheel(settings: Settings) -> str | None:
+    wheel = (settings.checkout or {}).get("wheel")
+    return wheel if wheel and os.path.isabs(wheel) and os.path.isfile(wheel) else None
+
+
 def brought(record: Record, arguments: Namespace) -> Iterator[str]:
     """Leaves out what the user has replaced by an option, or has set to the same value."""
     settings = record.settings
@@ -56,6 +62,8 @@ def brought(record: Record, arguments: Namespace) -> Iterator[str]:
         yield f"the wrapper {shlex.join(settings.wrapper)}".replace("\n", "\\n")
     if recorded_models(record) and not arguments.models:
         yield f"the models folder {settings.models!r}"
+    if (wheel := recorded_wheel(settings)) and not checkout_options(arguments).is_prebuilt:
+        yield f"the wheel {wheel!r}"
     for name, value in _brought_variables(settings, dict(arguments.env)):
         yield f"the variable {name}={value}".replace("\n", "\\n")
     if record.source.diff and not arguments.here and record.source.kind != "bundled":

@@ -16,9 +16,10 @@ from gpumatrix.matrix import Launch, Selection, Session, expand, select, session
 from gpumatrix.plan.command_line import ProjectChoice, project_arguments
 from gpumatrix.plan.options import Options
 from gpumatrix.projects import Project, load_project
+from gpumatrix.projects.options import CheckoutOptions, checkout_options
 from gpumatrix.reports.terminal import Terminal
 from gpumatrix.repro.checkout import repository_of, restored
-from gpumatrix.repro.consent import Consent, known, recorded_models
+from gpumatrix.repro.consent import Consent, known, recorded_models, recorded_wheel
 from gpumatrix.repro.targets import Target
 from gpumatrix.results import LaunchResult, Record, Settings, Source
 from gpumatrix.results.secrets import HIDDEN
@@ -72,10 +73,25 @@ def project_in(folder: Path, target: Target, arguments: Namespace) -> Project:
     if not models and (recorded := recorded_models(record)):
         models = Path(recorded)
     checkout = folder if record.source.kind == "checkout" else None
-    project = load_project(folder, checkout, models, arguments.image or record.settings.image, arguments.waivers)
-    # The record's include those that came from --waivers.
-    waivers = tuple(dict.fromkeys(project.manifest.waivers + target.waivers))
-    return replace(project, manifest=replace(project.manifest, waivers=waivers))
+    image, options = arguments.image or record.settings.image, _checkout_options(record.settings, arguments)
+    # The record's waivers include those that came from --waivers.
+    return load_project(folder, checkout, models, image, arguments.waivers, options, target.waivers)
+
+
+def _checkout_options(settings: Settings, arguments: Namespace) -> CheckoutOptions:
+    """As recorded, except for a package that the command line names."""
+    recorded, own = CheckoutOptions.from_json(settings.checkout or {}), checkout_options(arguments)
+    if own.stage or own.test or own.no_waives:
+        raise UsageError("`repro` takes --stage, --test and --no-waives from the record; narrow it with --only")
+    if own.is_prebuilt:
+        precompiled = own.precompiled or (recorded.precompiled and bool(own.wheel))
+        return replace(recorded, wheel=own.wheel, release=own.release, precompiled=precompiled)
+    if recorded.wheel and not recorded_wheel(settings):
+        raise UsageError(
+            f"the recorded run tested {settings.package!r}, and {str(recorded.wheel)!r} is not here; "
+            "fetch that wheel, and name it with --wheel"
+        )
+    return recorded
 
 
 def session_in(project: Project, target: Target, sm: str | None) -> Session:
@@ -135,7 +151,14 @@ def options_for(project: Project, target: Target, arguments: Namespace) -> Optio
         wrapper=_wrapper(settings, arguments),
         sanitize=arguments.sanitize or settings.sanitize,
         follow=arguments.follow,
+        any_gpu=_asks_for_models(project.manifest, record),
     )
+
+
+def _asks_for_models(manifest: Manifest, record: Record) -> bool:
+    """A failure is worth trying on the GPUs that are here. How they differ from the recorded ones is shown."""
+    suite = manifest.suites.get(record.suite)
+    return bool(suite and any(launch.gpu_model for launch in suite.launches))
 
 
 def _wrapper(settings: Settings, arguments: Namespace) -> tuple[str, ...] | None:
@@ -154,7 +177,7 @@ def _runtime(record: Record, arguments: Namespace) -> str | None:
 
 def _choice(project: Project, record: Record, image: str | None) -> ProjectChoice:
     if record.source.kind == "checkout":
-        return ProjectChoice(source=project.source, models=project.models, image=image)
+        return ProjectChoice(source=project.source, models=project.models, image=image, options=project.options)
     return ProjectChoice(folder=project.source, models=project.models, image=image)
 
 
@@ -164,6 +187,9 @@ def departures(project: Project, session: Session, target: Target, options: Opti
     yield from _variable_departures(project, record, options)
     if record.settings.models and not project.models:
         yield f"the recorded models folder {record.settings.models!r} is not here; --models names yours"
+    if record.settings.package != project.package:
+        then, now = (each or "a build of the source" for each in (record.settings.package, project.package))
+        yield f"the recorded run tested {then!r}, and this one tests {now!r}"
     recorded = {launch.name: launch.ranks for launch in target.launches}
     for launch in session.launches:
         if launch.ranks != recorded[launch.name]:

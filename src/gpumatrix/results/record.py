@@ -168,6 +168,8 @@ class Settings:
     auto_timeout: bool | None = None  # true with --test-timeout auto
     retries: int | None = None  # from --retries
     fail_flaky: bool | None = None
+    checkout: dict[str, str] | None = None  # the options that go with --source, by name
+    package: str | None = None  # what was under test, where that was not built from the source
 
 
 @dataclass

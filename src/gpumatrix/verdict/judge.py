@@ -48,8 +48,11 @@ def judge_launch(ledger: Ledger, *others: Ledger) -> LaunchResult:
         if not found:
             cut_short = replace(observed, reason=totals.machine_fault or totals.interruption)
             return _with_retried(totals, cut_short, retried)
+    elif not found and proof.is_waived_whole(launch, waived.cases):
+        reason = "; ".join(dict.fromkeys(case.message for case in waived.cases))
+        return replace(observed, status="skipped", reason=reason)
     else:
-        found = _with_hidden_failure(totals, found, waived.cases)
+        found = _with_unmet_patterns(totals, _with_hidden_failure(totals, found, waived.cases), waived.cases)
     result = replace(observed, cases=waived.cases, notes=observed.notes + waived.notes)
     if launch.fail_flaky and (flaky := _first_of_flaky(totals, waived.cases, retried)):
         found, retried = found + flaky, _without(retried, flaky)
@@ -142,6 +145,19 @@ def _with_hidden_failure(totals: Totals, found: list[Failure], cases: list[Case]
         or proof.wrong_transport(histories)
     )
     return [replace(hidden, attempt=counting[0])] if hidden else []
+
+
+def _with_unmet_patterns(totals: Totals, found: list[Failure], cases: list[Case]) -> list[Failure]:
+    """Where every test is known and has a result, no other failure is the reason that a pattern is unmet."""
+    number = totals.counting[0]
+    is_listed = any(rank.listed for rank in totals.accounts[number].history.ranks)
+    if not (found and is_listed) or any(case.outcome == "unfinished" for case in cases):
+        return found
+    if all(case.outcome == "skipped" for case in cases):  # one failure has said it all
+        return found
+    said = {failure.message for failure in found}
+    unmet = proof.unmet_patterns(totals.launch, cases)
+    return found + [replace(failure, attempt=number) for failure in unmet if failure.message not in said]
 
 
 def _silent_failure(cases: list[Case]) -> Failure | None:

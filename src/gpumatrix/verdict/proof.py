@@ -30,14 +30,33 @@ def nothing_ran(histories: list[History], cases: list[Case]) -> Failure | None:
         return Failure("nothing-ran", f"the command {history.files.report_error}")
     if not _any_ran(cases):
         return Failure("nothing-ran", f"no case passed: {_skips(cases) or _why_no_case(history)}")
-    for pattern in launch.must_pass:
-        if pattern not in launch.met_before and (why := _why_not_passed(launch, pattern, cases)):
-            return Failure("nothing-ran", f"must-pass {pattern!r} matches no case that passed: {why}")
+    if unmet := unmet_patterns(launch, cases):
+        return unmet[0]
     if launch.expect and not any(each.seen["expect"] for each in histories):
         return Failure("nothing-ran", f"nothing that it printed matches expect = {launch.expect!r}")
     if unfinished := [case for case in cases if case.outcome == "unfinished"]:
         return Failure("exit", f"{plural(len(unfinished), 'test')} got no result, such as {unfinished[0].name}")
     return None
+
+
+def unmet_patterns(launch: Launch, cases: list[Case]) -> list[Failure]:
+    """Those of `must-pass`. One that matches a failed case has its failure already."""
+    failed = [case.name for case in cases if case.outcome == "failed"]
+    return [
+        Failure("nothing-ran", f"must-pass {pattern!r} matches no case that passed: {why}")
+        for pattern in launch.must_pass
+        if pattern not in launch.met_before
+        and not any(globs.matches_case(pattern, name) for name in failed)
+        and (why := _why_not_passed(launch, pattern, cases))
+    ]
+
+
+def is_waived_whole(launch: Launch, cases: list[Case]) -> bool:
+    """Waivers have skipped each of its tests, and those are all that `must-pass` asks for."""
+    if not (cases and launch.must_pass and launch.framework.reports_waived_tests):
+        return False
+    are_waived = all(case.outcome == "skipped" and _is_waived(launch, case.name) for case in cases)
+    return are_waived and not unmet_patterns(launch, cases)
 
 
 def forbidden_transport(histories: list[History]) -> Failure | None:
@@ -61,13 +80,14 @@ def _any_ran(cases: list[Case]) -> bool:
 
 
 def _why_no_case(history: History) -> str:
+    launch = history.launch
     if history.framework.streams and not any(rank.tests_started for rank in history.ranks):
-        return "the program ended before its tests; check `args`"
+        return f"the program ended before its tests; {launch.hint or 'check `args`'}"
     if any(rank.listed for rank in history.ranks) or history.ranks[0].reported:
         return "the program ran none of the tests that it selects; check `args`"
-    if history.launch.filter:
-        return f"filter {history.launch.filter!r} selects no test"
-    return "the program selects no test"
+    if launch.filter:
+        return f"filter {launch.filter!r} selects no test"
+    return f"the program selects no test; {launch.hint}" if launch.hint else "the program selects no test"
 
 
 def _why_not_passed(launch: Launch, pattern: str, cases: list[Case]) -> str | None:

@@ -41,7 +41,7 @@ def launch_result(plan: Plan, launch: Launch, facts: SessionFacts) -> LaunchResu
     """Every launch gets one, whether it ran or not."""
     result = facts.results.get(launch.name) or LaunchResult(launch.name, launch.ranks, "cancelled", kind=launch.kind)
     if reason := plan.why_not_run(launch):
-        return replace(result, status="skipped", reason=reason, left_out=launch.name in plan.left_out)
+        return replace(result, status="skipped", reason=reason, left_out=plan.misses(launch))
     if fault := facts.machine_faults.get(launch.name):  # whatever the launch showed, it is no verdict on the tests
         return replace(result, status="cancelled", reason=fault, cases=[], cause=None, rank=None, test=None)
     if result.status == "cancelled" and not result.reason:

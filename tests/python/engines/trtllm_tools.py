@@ -123,8 +123,8 @@ def _package() -> Path:
 
 
 def _examples() -> Path:
-    """The package is installed as editable, so it lies in its checkout."""
-    return _package().parent / "examples"
+    """A package that was built here lies in its checkout. For a prebuilt one, gpumatrix sets the variable."""
+    return Path(os.environ.get("LLM_ROOT") or _package().parent) / "examples"
 
 
 def _flags(options: Options) -> list[str]:

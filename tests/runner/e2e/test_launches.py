@@ -232,3 +232,19 @@ def test_secrets_in_pips_settings_and_in_test_names_stay_out_of_the_results(gpum
     result = gpumatrix("run", "s", *HOST, cwd=folder, env=env)
     written = result.stdout + "".join(path.read_text() for path in result.out.rglob("*") if path.is_file())
     assert "***@index.invalid" in written and "test_it[***]" in written and "-secret" not in written
+
+
+def test_an_optional_launch_that_does_not_fit_is_skipped_and_a_hint_explains_an_early_exit(gpumatrix, project):
+    folder = project(
+        """
+        suites.fits.launches = [
+          { name = "small", command = "true" },
+          { name = "large", command = "true", host-memory = 1000000000, optional = true },
+        ]
+        suites.early.launches = [{ name = "a", gtest = "/bin/true", hint = "it needs a switch" }]
+        """
+    )
+    result = gpumatrix("run", "fits", "early", *HOST, cwd=folder)
+    assert (result.record("fits")["verdict"], result.record("fits")["exit_code"]) == ("passed", 0), result
+    assert result.launches("fits")["large"]["reason"].startswith("it is optional, and needs 1000000000 MiB")
+    assert "ended before its tests; it needs a switch" in result.stdout and "check `args`" not in result.stdout

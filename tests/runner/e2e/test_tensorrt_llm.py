@@ -133,6 +133,7 @@ SIMPLE_C = [
     *(Row("mpi", ranks, ranks, "ncclUtilsTest", None, 300, "nccl") for ranks in (2, 8)),
     *cache(["mooncake"], "cacheTransceiverTest", 600),
 ]
+DISAGG_C = cache(["mpi", "ucx", "nixl", "mooncake"], "cacheTransceiverTest", 600)
 ENGINES = [
     executor(LEADER, "leader"),
     executor("*LlamaExecutorTest*OrchMode*", "orch", ranks=1),
@@ -147,7 +148,7 @@ EXPECTED = {
     "A1": {"cpp/build/tests": ROWS_A1},
     "A2": {"cpp/build/tests": SIMPLE_A + LATER_ENGINES + DISAGG_A2},
     "B": {"cpp/build/tests/unit_tests/multi_gpu": SIMPLE_B, "cpp/build/tests/e2e_tests": LATER_ENGINES + DISAGG_B},
-    "C": {"cpp/build/tests/unit_tests/multi_gpu": SIMPLE_C},
+    "C": {"cpp/build/tests/unit_tests/multi_gpu": SIMPLE_C + DISAGG_C},
 }
 
 
@@ -189,7 +190,7 @@ def in_any_order(launches):
     return sorted(json.dumps(launch, sort_keys=True) for launch in launches)
 
 
-@pytest.mark.parametrize(("layout", "live"), [("A1", 24), ("A2", 27), ("B", 41), ("C", 13)])
+@pytest.mark.parametrize(("layout", "live"), [("A1", 24), ("A2", 27), ("B", 41), ("C", 13 + 8)])
 def test_the_plan_has_each_of_upstreams_launches_once(checkout, plan, layout, live):
     launches = [launch for launch in plan(checkout(layout), *CPP_SESSIONS) if "gtest" in launch]
 
@@ -208,19 +209,54 @@ def test_disagg_over_ucx_in_layout_a1_is_upstreams_eight_launches_in_order(check
 @pytest.mark.parametrize("layout", ["B", "C"])
 def test_the_transport_must_be_named_wherever_upstream_logs_it(checkout, plan, layout):
     for launch in plan(checkout(layout), "simple-90-*", "disagg-90-*"):
-        logs = launch["session"].startswith("disagg") or launch["name"] == "cache-8"
+        logs = (launch["session"].startswith("disagg") and layout == "B") or launch["name"] == "cache-8"
         transport = launch["session"].split("-")[-1].upper()
         assert launch["evidence"] == (logs and f"Enable {transport} KV cache transport")
 
 
-def test_the_fused_gemm_is_for_sm_90_only(checkout, plan):
+def test_the_fused_gemm_is_for_sm_90_and_100(checkout, plan):
     launches = plan(checkout("B"), "simple-*")
-    assert {launch["session"] for launch in launches if "gemm" in launch["gtest"]} == {"simple-90-mpi"}
+    assert {launch["session"] for launch in launches if "gemm" in launch["gtest"]} == {
+        "simple-90-mpi",
+        "simple-100-mpi",
+    }
+    assert all("NVLS" in launch["hint"] for launch in launches if "gemm" in launch["gtest"])
+
+
+def test_mooncake_comes_with_a_late_checkout_of_layout_b(checkout, plan):
+    source = checkout("B")
+    assert "simple-90-mooncake" not in {launch["session"] for launch in plan(source, "simple-90-*")}
+    (source / "cpp/tensorrt_llm/executor/cache_transmission/mooncake_utils").mkdir(parents=True)
+    assert [launch["name"] for launch in plan(source, "simple-90-mooncake")] == ["cache-2", "cache-8"]
+
+
+def test_the_build_gets_the_sm_and_only_the_chosen_targets(checkout, gpumatrix):
+    result = gpumatrix("plan", "simple-103-mpi", "--only", "user-*", "--source", checkout("B"), "--json")
+    (build,) = json.loads(result.stdout)["sessions"][0]["build"]
+    assert build.endswith("--sm 103 --generator Ninja --targets userBufferTest")
+
+
+def test_mpi_utils_asks_for_its_memory_unless_a_waiver_skips_the_case_that_needs_it(checkout, plan, tmp_path):
+    source, waivers = checkout("B"), tmp_path / "waivers.toml"
+    waivers.write_text('[[waivers]]\ntest = "*.VectorBcastOverflow"\naction = "skip"\nreason = "small host"')
+    assert plan(source, "simple-90-mpi")[0]["host-memory"] == 104_000
+    assert plan(source, "simple-90-mpi", "--waivers", waivers)[0]["host-memory"] == 0
+
+
+def test_what_upstreams_four_gpu_host_lacks_is_no_error(checkout, plan, tmp_path):
+    source, models = checkout("B"), tmp_path / "models"
+    assert {launch["name"] for launch in plan(source, "simple-90-*") if launch["gpus"] > 4} == {"user-buffer-8"}
+    assert {launch["name"] for launch in plan(source, "simple-90-*") if launch["optional"]} == {"user-buffer-8"}
+    handoff = ("disagg-90-ucx", "--only", "python-handoff", "--models", models)
+    assert "llama-7b-hf" in plan(source, *handoff)[0]["skip"]
+    (models / "llama-models/llama-7b-hf").mkdir(parents=True)
+    assert "skip" not in plan(source, *handoff)[0]
 
 
 @pytest.mark.parametrize(("tag", "count", "steps"), [("gpt", 1, {"gpt"}), ("llama", 9, {"llama-1", "llama-n"})])
-def test_a_tag_narrows_disagg_to_one_family(checkout, plan, tag, count, steps):
-    launches = plan(checkout("B"), "disagg-90-ucx", "--tag", tag)
+@pytest.mark.parametrize("option", ["--tag", "--family"])
+def test_disagg_is_narrowed_to_one_family(checkout, plan, option, tag, count, steps):
+    launches = plan(checkout("B"), "disagg-90-ucx", option, tag)
     assert len(launches) == count
     assert {step for launch in launches for step in launch["needs"]} == steps
 
@@ -228,7 +264,7 @@ def test_a_tag_narrows_disagg_to_one_family(checkout, plan, tag, count, steps):
 @pytest.mark.parametrize(
     ("layout", "version", "session", "reason"),
     [
-        ("C", None, "disagg-90-ucx", "layout C has no disaggExecutorTest"),
+        ("C", None, "executor-90-llama", "layout C has no executorTest"),
         ("A2", None, "disagg-90-nixl", "NIXL from layout B"),
         ("A2", None, "generate-90-llama", "need TensorRT-LLM 1.1 to 1.3"),
         ("B", "1.4.0rc0", "allreduce-90", "this checkout is 1.4.0rc0"),

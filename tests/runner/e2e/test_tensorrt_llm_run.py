@@ -1,60 +1,18 @@
 """A miniature TensorRT-LLM checkout goes through the image, the build, the preparation and the launches."""
 
-import shutil
 from collections import Counter
 
 import pytest
-from harness import FIXTURES, git, made_up_gpus
-
-from gpumatrix.store import paths
 
 pytestmark = pytest.mark.slow
 
-WEIGHTS = ["gpt2/pytorch_model.bin", "datasets/cimec/lambada/rows", "llama-3.2-models/Llama-3.2-1B/weights"]
 GPT_SCRIPTS = ["build_gpt_engines.py", "generate_expected_gpt_output.py", "generate_xgrammar_tokenizer_info.py"]
 
 
-class Miniature:
-    def __init__(self, gpumatrix, folder, options, env):
-        self.gpumatrix, self.options, self.env = gpumatrix, options, env
-        self.source, self.models = folder / "TensorRT-LLM", folder / "models"
-        shutil.copytree(FIXTURES / "miniature_checkout", self.source, ignore=shutil.ignore_patterns("__pycache__"))
-        git(self.source, "init")
-        self.commit()
-        for name in [*WEIGHTS, "t5-small/weights"]:
-            (self.models / name).parent.mkdir(parents=True)
-            (self.models / name).write_text(name)
-        (self.source / "tensorrt_llm/owner").write_text(str(self.source))  # It marks this checkout's copies.
-
-    def commit(self):
-        git(self.source, "add", "--all")
-        git(self.source, "commit", "--allow-empty", "--message", "A commit")
-
-    def run(self, *arguments, gpus=4):
-        folders = ["--source", self.source, "--models", self.models]
-        return self.gpumatrix("run", *arguments, *folders, *self.options, env=self.env, gpus=made_up_gpus(gpus))
-
-    def copies(self):
-        marks = paths.cache().glob("trees/tensorrt-llm-*/source/tensorrt_llm/owner")
-        return sorted(mark.parents[1] for mark in marks if mark.read_text() == str(self.source))
-
-    def calls(self):
-        """The checkout's scripts that ran since the last look."""
-        logs = [copy / "calls.log" for copy in self.copies() if (copy / "calls.log").exists()]
-        calls = [line for log in logs for line in log.read_text().splitlines()]
-        for log in logs:
-            log.unlink()
-        return calls
-
-
 @pytest.fixture
-def miniature(gpumatrix, runtime, tmp_path, request):
+def miniature(gpumatrix, runtime, new_miniature, request):
     env = {"GPUMATRIX_TRTLLM_BASE": request.getfixturevalue("builtin_image")} if runtime == "docker" else {}
-    checkout = Miniature(gpumatrix, tmp_path, ["--runtime", runtime], env)
-    yield checkout
-    for copy in checkout.copies():
-        shutil.rmtree(copy.parent)
-        copy.parent.with_name(f"{copy.parent.name}.lock").unlink(missing_ok=True)
+    return new_miniature(["--runtime", runtime], env)
 
 
 def statuses(result, session):
@@ -117,3 +75,58 @@ def test_a_build_that_left_ucx_out_fails_before_any_preparation(miniature):
     assert result.code == 4, result
     assert "libtensorrt_llm_ucx_wrapper.so" in result.stdout + result.stderr
     assert miniature.calls() == ["build_wheel.py 90-real --clean"]
+
+
+def built_gtests(miniature):
+    (copy,) = miniature.copies()
+    return {path.name for path in (copy / "cpp/build/tests").rglob("*Test")}
+
+
+def test_only_the_chosen_launches_binaries_are_built_and_none_goes_stale(miniature):
+    assert miniature.run("simple-90-mpi", "--only", "mpi-utils").code == 0
+    assert built_gtests(miniature) == {"mpiUtilsTest"}
+    assert miniature.run("simple-90-mpi", "--only", "cache-2", "--build-only").code == 0
+    assert built_gtests(miniature) == {"mpiUtilsTest", "cacheTransceiverTest"}
+    miniature.calls()
+    assert miniature.run("simple-90-mpi", "--only", "mpi-utils", "--only", "cache-2").code == 0
+    assert miniature.calls() == []
+
+    cases = miniature.source / "cpp/tests/executor/cases.cpp"
+    cases.write_text(cases.read_text().replace('"SendRecv"', '"Renamed"'))
+    assert miniature.run("simple-90-mpi", "--only", "cache-2").code == 0
+    result = miniature.run("simple-90-mpi", "--only", "mpi-utils")
+    assert result.launches("simple-90-mpi")["mpi-utils"]["cause"] == "nothing-ran", result
+
+
+def test_a_list_runs_on_the_build_of_its_sm_and_a_wheel_leaves_that_build_alone(miniature):
+    built = miniature.run("l0_demo", "--tag", "ray")
+    assert built.code == 0, built
+    assert miniature.calls() == ["build_wheel.py 90-real --clean"]
+    assert built_gtests(miniature) == set()
+
+    assert miniature.run("l0_demo", "--tag", "ray", "--wheel", miniature.wheel()).code == 0
+    assert miniature.run("l0_demo", "--tag", "ray").code == 0
+    assert miniature.calls() == []
+
+    for_several_sms = miniature.run("l0_any_gpu")
+    assert for_several_sms.code == 0, for_several_sms
+    assert miniature.calls() == ["build_wheel.py all --clean"]
+
+
+def test_disagg_runs_the_transceivers_gtests_and_the_lists_entries_where_the_cpp_tests_are_gone(miniature):
+    miniature.become_layout_c()
+
+    result = miniature.run("disagg-90-ucx")
+
+    assert result.code == 0, result
+    cases = {case["name"]: case for launch in result.launches("disagg-90-ucx").values() for case in launch["cases"]}
+    assert {name.rpartition("::")[2] for name, case in cases.items() if case["outcome"] == "passed"} == {
+        "SymmetricalCacheTest.SimpleTest",
+        "AsymmetricCaseTest0/AsymmetricalCacheTest.TestCase/0",
+        "test_handoff[TinyLlama-1.1B]",
+        "test_handoff_ucx[DeepSeek-Lite]",
+    }
+    assert cases["disaggregated/test_handoff.py::test_handoff[TinyLlama-1.1B]"]["properties"]["transport"] == "UCX"
+
+    other = miniature.run("disagg-90-ucx", "--family", "llama", "--env", "MINIATURE_TRANSPORT=NIXL")
+    assert [launch["cause"] for launch in other.launches("disagg-90-ucx").values()] == ["transport"], other

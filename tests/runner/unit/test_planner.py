@@ -114,3 +114,33 @@ def test_the_command_shows_what_the_planner_decided(gpumatrix, project):
 def test_the_home_of_an_unknown_user_is_a_usage_error(gpumatrix, option):
     result = gpumatrix("plan", option, "~no-such-user/x")
     assert result.code == 2 and "no known user's home" in result.stderr, result
+
+
+PICKY = """
+    [suites.s]
+    sm = [90]
+    plain-name = true
+    launches = [
+      { name = "named", command = "true", gpus = 1, gpu-model = ["*h100*", "MADE-*"] },
+      { name = "other", command = "true", gpus = 1, gpu-model = "*b200*" },
+      { name = "large", command = "true", gpus = 8, optional = true },
+    ]
+"""
+
+
+def test_a_launch_runs_only_on_its_gpu_model_unless_any_will_do():
+    planned = plan(host(2), text=PICKY)
+    assert (planned.session.name, names(planned)) == ("s", "named")
+    assert "named *b200*" in planned.left_out["other"] and "--any-gpu" in planned.left_out["other"]
+    assert names(plan(host(2), text=PICKY, any_gpu=True)) == "named other"
+
+
+def test_any_gpu_takes_another_sm_only_where_nothing_is_compiled_for_one():
+    assert names(plan(host(2, sm="80"), text=PICKY, any_gpu=True)) == "named other"
+    assert names(plan(host(2, sm="80"), 'build.run = ["make"]', text=PICKY, any_gpu=True)) == ""
+
+
+@pytest.mark.parametrize(("gpus", "missed"), [(2, ["other"]), (0, ["named", "other", "large"])])
+def test_an_optional_launch_is_missed_only_where_nothing_else_runs(gpus, missed):
+    planned = plan(host(gpus), text=PICKY)
+    assert [launch.name for launch in planned.session.launches if planned.misses(launch)] == missed

@@ -110,3 +110,12 @@ async def test_a_run_waits_for_the_gpus_of_another_and_then_has_the_next_turn(tm
         assert (list(await second.settled()), first.running) == (["late"], {})
         await first.end("next")
         await second.end("late")
+
+
+@in_a_loop
+async def test_nothing_runs_beside_an_exclusive_demand():
+    run = OneRun()
+    assert list(await run.claim(Demand("first", 3), Demand("alone", 2, exclusive=True))) == ["first"]
+    assert list(await run.end("first")) == ["alone"]
+    assert list(await run.claim(Demand("later", 9))) == ["alone"]
+    assert list(await run.end("alone")) == ["later"]

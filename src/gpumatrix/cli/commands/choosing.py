@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from gpumatrix.cli.arguments import project_choice, project_from
 from gpumatrix.errors import UsageError
+from gpumatrix.machine.host import inspect_host
 from gpumatrix.manifest.tables import AXES
 from gpumatrix.matrix import Selection, Session, expand, passed_over, select
-from gpumatrix.plan import Options
+from gpumatrix.plan import Options, place
 from gpumatrix.plan.command_line import project_arguments
 from gpumatrix.projects import Project
 
@@ -22,12 +23,22 @@ def choose(arguments: Namespace) -> tuple[Project, list[Session]]:
         arguments.sessions, axes=axes, tags=arguments.tag, only=arguments.only, filter=arguments.filter
     )
     chosen = select(sessions, selection)
-    for reason in passed_over(sessions, selection.patterns):
+    if project.runs_one_launch:
+        chosen = [_first_that_fits(project, chosen, arguments)]
+    for reason in (*project.warnings, *passed_over(sessions, selection.patterns)):
         from gpumatrix.reports.github import inert  # late, so that listing stays quick
         from gpumatrix.reports.wording import printable
 
         print(f"gpumatrix: {inert(printable(reason))}", file=sys.stderr)
     return project, chosen
+
+
+def _first_that_fits(project: Project, sessions: list[Session], arguments: Namespace) -> Session:
+    """With one launch. Where none fits this host, the first says why."""
+    host, any_gpu = inspect_host(), getattr(arguments, "any_gpu", False)
+    each_alone = [replace(session, launches=(launch,)) for session in sessions for launch in session.launches]
+    fitting = (each for each in each_alone if not place(project.manifest, each, host, "auto", any_gpu).left_out)
+    return next(fitting, each_alone[0])
 
 
 def choose_one(arguments: Namespace) -> tuple[Project, Session]:
@@ -67,5 +78,6 @@ def options_from(arguments: Namespace) -> Options:
         fail_flaky=arguments.fail_flaky,
         repeat=arguments.repeat,
         failed=arguments.failed,
+        any_gpu=arguments.any_gpu,
     )
     return replace(options, seed=arguments.seed) if arguments.seed else options

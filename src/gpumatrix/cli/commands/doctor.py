@@ -143,7 +143,7 @@ def _cache() -> Finding:
 
 def _sessions(project: Project, sessions: list[Session], host: Host) -> Finding:
     plans = [place(project.manifest, session, host, "auto") for session in sessions]
-    counts = Counter("left out" if plan.left_out else plan.device for plan in plans)
+    counts = Counter("left out" if any(map(plan.misses, plan.session.launches)) else plan.device for plan in plans)
     text = ", ".join(f"{counts[where]} {words}" for where, words in _PLACES.items() if counts[where])
     reasons = [reason for plan in plans for reason in plan.left_out.values()]
     if reasons:

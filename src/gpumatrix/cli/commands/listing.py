@@ -24,6 +24,7 @@ _SHOWN_KEYS = (
     "mpirun-args",
     "wrapper",
     "sanitize",
+    "gpu-model",
     "tests",
     "env",
     "must-pass",

@@ -13,6 +13,7 @@ from gpumatrix.errors import UsageError
 from gpumatrix.frameworks import globs
 from gpumatrix.manifest.tables import Manifest
 from gpumatrix.matrix import Selection, Session
+from gpumatrix.matrix.selection import values_of
 from gpumatrix.plan import build_axes, build_key, gpus_needed
 from gpumatrix.plan.command_line import selection_arguments
 from gpumatrix.reports import github
@@ -112,7 +113,10 @@ def _run_arguments(sessions: list[Session], arguments: Namespace) -> list[str]:
     launches = [launch.name for session in sessions for launch in session.launches]
     only = [pattern for pattern in arguments.only if any(globs.matches(pattern, name) for name in launches)]
     names = [session.name for session in sessions]
-    selection = Selection(names, tags=arguments.tag, only=only, filter=arguments.filter)
+    has_axis = all(session.family for session in sessions)  # then the names say it
+    known = {family for session in sessions for family in values_of(session, "family")}
+    families = [] if has_axis else [family for family in arguments.family if family in known]
+    selection = Selection(names, family=families, tags=arguments.tag, only=only, filter=arguments.filter)
     return selection_arguments(project_choice(arguments), selection)
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from gpumatrix import _released
 from gpumatrix.cli.commands.choosing import choose
 from gpumatrix.cli.commands.narrowing import share_of_run
+from gpumatrix.errors import UsageError
 from gpumatrix.execution.run import Run
 from gpumatrix.reports import github
 from gpumatrix.reports.errors import print_errors
@@ -18,6 +19,8 @@ if not TYPE_CHECKING:
 
 
 def main(arguments: Namespace) -> int:
+    if not (arguments.sessions or arguments.stage or arguments.test):
+        raise UsageError("the following arguments are required: SESSION; see `gpumatrix run --help`")
     project, sessions = choose(arguments)
     sessions, options = share_of_run(project, sessions, arguments)
     if not sessions:

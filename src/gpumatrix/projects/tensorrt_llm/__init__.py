@@ -1,86 +1,95 @@
-"""The built-in `tensorrt-llm` project: the manifest for a checkout's layout, put together from the TOML files here."""
+"""The built-in `tensorrt-llm` project: a manifest made of the TOML files here, and of the checkout's own test lists."""
 
 import os
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from gpumatrix.errors import UsageError
-from gpumatrix.manifest import parse_manifest, read_toml
+from gpumatrix.manifest import parse_manifest
+from gpumatrix.manifest.tables import Waiver
 from gpumatrix.matrix import Session
+from gpumatrix.projects.options import CheckoutOptions
 from gpumatrix.projects.project import Project
+from gpumatrix.projects.tensorrt_llm import disaggregated, package
 from gpumatrix.projects.tensorrt_llm.checkout import Checkout, check_buildable, read_checkout
+from gpumatrix.projects.tensorrt_llm.launches import Table
+from gpumatrix.projects.tensorrt_llm.layouts import FILES, PYTHON_NEEDS, PYTHON_RELEASES, manifest_of_layout
+from gpumatrix.projects.tensorrt_llm.listed import Listed
 from gpumatrix.store.paths import bundled
 
-Table = dict[str, Any]
+__all__ = ["DEVEL_IMAGE", "FILES", "PYTHON_NEEDS", "PYTHON_RELEASES", "RELEASE_IMAGE", "Table", "load"]
 
 DEVEL_IMAGE = "nvcr.io/nvidia/tensorrt-llm/devel"
-FILES = {
-    "A1": ["common", "engines", "a", "a1"],
-    "A2": ["common", "engines", "a", "a2-b"],
-    "B": ["common", "engines", "a2-b", "b-c", "b"],
-    "C": ["common", "b-c", "c"],
-}
-PYTHON_RELEASES = [(1, 1), (1, 2), (1, 3)]
-PYTHON_NEEDS = "the Python suites need TensorRT-LLM 1.1 to 1.3, in layout B and with its TensorRT back end"
+RELEASE_IMAGE = "nvcr.io/nvidia/tensorrt-llm/release"
 
 
-def load(source: Path, models: Path | None) -> Project:
-    checkout = read_checkout(source)
-    data = reduce(_merge, map(_read, FILES[checkout.layout]))
-    _locate_binaries(data, checkout.layout)
-    data = _merge(data, _python_suites(checkout))
-    data["project"]["notice"] = f"TensorRT-LLM {checkout.version}, layout {checkout.layout}, from {source}"
-    base = os.environ.get("GPUMATRIX_TRTLLM_BASE") or f"{DEVEL_IMAGE}:{checkout.version}"
-    data["image"]["build-args"] = {"BASE": base}
+def load(
+    source: Path, models: Path | None, options: CheckoutOptions | None = None, waivers: Sequence[Waiver] = ()
+) -> Project:
+    checkout, options = read_checkout(source), package.checked(options or CheckoutOptions())
     if models is None and (default := os.environ.get("LLM_MODELS_ROOT")):
         models = Path(default).expanduser().resolve()
+    data = manifest_of_layout(checkout, models, waivers)
+    listed = Listed(source, has_models=bool(models), with_waives=not (options.no_waives or options.test))
+    _add_lists(data, listed, checkout, options)
+    if tested := package.describe(options, checkout):
+        package.install_instead_of_building(data, options, checkout, tested)
+    else:
+        _build_where_no_sm_is_known(data)
+    data["project"]["notice"] = _notice(checkout, options, tested)
+    data["image"]["build-args"] = {"BASE": _base_image(checkout, options)}
     manifest = parse_manifest(data, origin=f"the tensorrt-llm project, layout {checkout.layout}")
-    return Project(manifest=manifest, root=bundled(), source=source, models=models, check=partial(_check, source))
+    check = partial(_check, source, options)
+    warnings = tuple(listed.warnings)
+    return Project(manifest, bundled(), source, models, check, options, tested, warnings, bool(options.test))
 
 
-def _read(name: str) -> Table:
-    return read_toml(Path(__file__).with_name(f"{name}.toml"))
+def _add_lists(data: Table, listed: Listed, checkout: Checkout, options: CheckoutOptions) -> None:
+    if listed.ray:
+        install = f"python3 -m pip install -c {{build}}/venv/keep-torch.txt '{listed.ray}'"
+        data["prepare"]["ray"] = {"run": [install], "env": {"PIP_CACHE_DIR": "{cache}/pip"}}
+    if options.test:
+        data.update(listed.one_test(options.test, options.stage))
+    elif options.stage:
+        data.update(listed.one_stage(options.stage))
+    else:
+        if checkout.layout == "C":
+            disaggregated.add_entries(data, listed)
+        of_lists = listed.every_list(taken=data["suites"])
+        data["suites"] |= of_lists["suites"]
+        data["waivers"] += of_lists["waivers"]
 
 
-def _merge(base: Table, later: Table) -> Table:
-    """Tables combine key by key and launches by name. Any other later value replaces the earlier one."""
-    merged = dict(base)
-    for key, value in later.items():
-        if key == "launches" and key in base:
-            earlier, added = ({launch["name"]: launch for launch in table[key]} for table in (base, later))
-            merged[key] = list(_merge(earlier, added).values())
-        else:
-            merged[key] = _merge(base.get(key, {}), value) if isinstance(value, dict) else value
-    return merged
+def _build_where_no_sm_is_known(data: Table) -> None:
+    """[build] is for one SM. A list for several, or for a GPU that is new to us, gets all that upstream supports."""
+    build = data["build"]
+    command = build["run"][0].replace(" --sm {sm}", "").replace(" --targets {targets}", "")
+    data["prepare"]["package"] = {"run": [command], "inputs": ["."], "env": build["env"], "timeout": build["timeout"]}
+    for suite in data["suites"].values():
+        if "sm" not in suite and "unavailable" not in suite:
+            suite.update(build=False, needs=["package"])
 
 
-def _locate_binaries(data: Table, layout: str) -> None:
-    """The files name each binary relative to upstream's working directory, which is all that moves between layouts."""
-    for name, suite in data["suites"].items():
-        folder = "cpp/build/tests"
-        if layout in ("B", "C"):
-            folder += "/unit_tests/multi_gpu" if name == "simple" else "/e2e_tests"
-        for launch in suite.get("launches", []):
-            launch.update(cwd=folder, gtest=f"{{source}}/{folder}/{launch['gtest']}")
+def _notice(checkout: Checkout, options: CheckoutOptions, tested: str | None) -> str:
+    notice = f"TensorRT-LLM {checkout.version}, layout {checkout.layout}, from {checkout.root}"
+    if options.stage:
+        notice += f"; stage {options.stage}"
+    return f"{notice}; testing {tested}" if tested else notice
 
 
-def _python_suites(checkout: Checkout) -> Table:
-    data = _read("python")
-    if checkout.layout == "B" and checkout.release in PYTHON_RELEASES:
-        return data
-    reason = f"{PYTHON_NEEDS}; this checkout is {checkout.version}, layout {checkout.layout}"
-    suites = {
-        name: {axis: suite[axis] for axis in ("sm", "transport", "family") if axis in suite} | {"unavailable": reason}
-        for name, suite in data["suites"].items()
-        if name != "disagg"  # which goes on without its Python launch
-    }
-    return {"suites": suites}
+def _base_image(checkout: Checkout, options: CheckoutOptions) -> str:
+    if own := os.environ.get("GPUMATRIX_TRTLLM_BASE"):
+        return own
+    if options.release and not options.precompiled:
+        return f"{RELEASE_IMAGE}:{options.release}"
+    return f"{DEVEL_IMAGE}:{options.release or checkout.version}"
 
 
-def _check(source: Path, sessions: Sequence[Session]) -> None:
-    check_buildable(source)
-    python = [session.name for session in sessions if any(launch.kind == "pytest" for launch in session.launches)]
-    if python and not (source / "tensorrt_llm/_tensorrt_engine").is_dir():
-        raise UsageError(f"{python[0]}: {PYTHON_NEEDS}, and {source} has no tensorrt_llm/_tensorrt_engine")
+def _check(source: Path, options: CheckoutOptions, sessions: Sequence[Session]) -> None:
+    if not options.is_prebuilt:
+        check_buildable(source)
+    for session in sessions:
+        is_ours = any(launch.program.startswith("{project}") for launch in session.launches)
+        if is_ours and not (source / "tensorrt_llm/_tensorrt_engine").is_dir():
+            raise UsageError(f"{session.name}: {PYTHON_NEEDS}, and {source} has no tensorrt_llm/_tensorrt_engine")

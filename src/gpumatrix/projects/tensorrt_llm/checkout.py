@@ -9,6 +9,7 @@ from pathlib import Path
 from gpumatrix.errors import Unavailable, UsageError
 
 DRIVER = "tests/integration/defs/cpp/test_multi_gpu.py"
+MOONCAKE = "cpp/tensorrt_llm/executor/cache_transmission/mooncake_utils"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 LFS_POINTER_MAX_BYTES = 1024
 
@@ -24,6 +25,19 @@ class Checkout:
         major, minor = re.findall(r"\d+", self.version)[:2]
         return int(major), int(minor)
 
+    @property
+    def has_mooncake(self) -> bool:
+        """It came in the course of layout B."""
+        if self.layout != "B":
+            return self.layout == "C"
+        return (self.root / MOONCAKE).is_dir() or "mooncake" in text_of(self.root / DRIVER).lower()
+
+    @property
+    def has_overflow_test(self) -> bool:
+        """A case of mpiUtilsTest that needs much memory. It was read in layouts B and C."""
+        sources = (self.root / "cpp/tests").glob("*/mpiUtilsTest.cpp")
+        return self.layout in ("B", "C") or any("VectorBcastOverflow" in text_of(path) for path in sources)
+
 
 def read_checkout(root: Path) -> Checkout:
     version = _version(root)
@@ -38,7 +52,9 @@ def read_checkout(root: Path) -> Checkout:
 
 
 def _version(root: Path) -> str:
-    found = re.search(r"""^__version__ = ["'](\d+\.\d+[^"']*)""", _text(root / "tensorrt_llm/version.py"), re.MULTILINE)
+    found = re.search(
+        r"""^__version__ = ["'](\d+\.\d+[^"']*)""", text_of(root / "tensorrt_llm/version.py"), re.MULTILINE
+    )
     if not found:
         raise UsageError(
             f"{root} is not a TensorRT-LLM checkout: it has no tensorrt_llm/version.py with a __version__. "
@@ -53,13 +69,14 @@ def _layout(root: Path) -> str | None:
         return "B"
     if (tests / "unit_tests/multi_gpu").is_dir():
         return "C"
-    driver = _text(root / DRIVER) if (tests / "executor").is_dir() else ""
+    driver = text_of(root / DRIVER) if (tests / "executor").is_dir() else ""
     if "class TestDisagg" in driver:
         return "A2"
     return "A1" if "run_disagg_multi_gpu_tests" in driver else None
 
 
-def _text(path: Path) -> str:
+def text_of(path: Path) -> str:
+    """Empty where there is no such file."""
     try:
         return path.read_text(encoding="utf-8", errors="replace")
     except (FileNotFoundError, NotADirectoryError):

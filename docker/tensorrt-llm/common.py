@@ -1,0 +1,66 @@
+"""What build.py and install.py share: the lasting virtual environment, and the check of its package."""
+
+import importlib.metadata
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import venv
+from collections.abc import Callable
+from pathlib import Path
+
+FIND_PACKAGE = "import importlib.util as u; spec = u.find_spec('tensorrt_llm'); print(spec and spec.origin or '')"
+
+
+def make_venv(folder: Path) -> str:
+    """The image's packages, plus a place for the checkout's requirements that outlives the container."""
+    constraint = folder / "keep-torch.txt"
+    if not constraint.exists():
+        venv.create(folder, system_site_packages=True, symlinks=True)
+        # With this, a requirement that NVIDIA's torch does not meet fails instead of replacing it.
+        torch = next(iter(importlib.metadata.distributions(name="torch")), None)
+        constraint.write_text(f"torch=={torch.version}\n" if torch else "")
+    os.environ["PIP_CONSTRAINT"] = constraint.as_uri()
+    (folder / "package-origin").unlink(missing_ok=True)
+    shutil.copyfile(Path(__file__).with_name("nvidia_smi.py"), folder / "bin/nvidia-smi")
+    (folder / "bin/nvidia-smi").chmod(0o755)
+    _link_vendored(folder / "vendored")
+    return str(folder / "bin/python3")
+
+
+def _link_vendored(folder: Path) -> None:
+    """Unit tests import this from the checkout, whose top folder must stay off their path."""
+    folder.mkdir(exist_ok=True)
+    link = folder / "triton_kernels"
+    link.unlink(missing_ok=True)
+    if os.path.isdir(link.name):
+        link.symlink_to(Path(link.name).resolve())
+
+
+def package_folder(python: str) -> Path:
+    """Found without importing it, which needs a GPU, and from outside the checkout's top folder."""
+    answer = subprocess.run([python, "-c", FIND_PACKAGE], cwd="/", stdout=subprocess.PIPE, text=True, check=True)
+    origin = answer.stdout.strip().rpartition("\n")[2]
+    if not origin:
+        sys.exit("error: Python finds no tensorrt_llm here; for --release, use an image that has it installed")
+    return Path(origin).resolve().parent
+
+
+def note_origin(environment: Path, package: Path) -> None:
+    """The plugin holds each launch to it."""
+    (environment / "package-origin").write_text(str(package))
+    print(f"tensorrt_llm is imported from {package}")
+
+
+def run(*command: str) -> None:
+    print("+", shlex.join(command), flush=True)
+    # Upstream's script can ask a question, and nobody is there to answer it.
+    subprocess.run(command, stdin=subprocess.DEVNULL, check=True)
+
+
+def start(main: Callable[[], None]) -> None:
+    try:
+        main()
+    except subprocess.CalledProcessError as error:
+        sys.exit(f"`{shlex.join(error.cmd)}` failed with status {error.returncode}; its output is above")

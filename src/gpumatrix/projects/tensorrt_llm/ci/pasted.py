@@ -1,0 +1,47 @@
+"""Finds the test that someone has pasted from upstream's log or report."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from gpumatrix.errors import UsageError
+from gpumatrix.projects.tensorrt_llm.ci.entries import UNIT, Entry, read_entry
+
+_BEFORE = re.compile(r"^(?:(?:FAILED|ERROR|-)\s+)?(?:full:[^/\s]+/)?")
+# A message after the id, or the outcome that -v prints there. An id's own parameters may hold anything.
+_AFTER = re.compile(r"^((?:[^\[]|\[.*?\](?=\s|$))*?)\s+(?:- .*|(?:FAILED|ERROR|PASSED|SKIPPED)\b.*|<- .*)$")
+_STAGE = re.compile(r"^([A-Z][\w+\[\]-]*)[/.]")
+_FOLDERS = re.compile(r"^(?:.*?/)??(?:tests/integration/defs/|tests/(?=unittest/))")
+
+
+def read_pasted(pasted: str, ids: Collection[str], root: Path) -> tuple[str | None, Entry]:
+    """The stage in front of it, if any, and the test. `ids` are those of the checkout's lists."""
+    text = _AFTER.sub(r"\1", _BEFORE.sub("", pasted.strip()))
+    stage = _STAGE.match(text)
+    text = _FOLDERS.sub("", text[stage.end() :] if stage else text)
+    try:
+        return (stage[1] if stage else None), read_entry(_with_slashes(text, ids, root), "--test")
+    except ValueError as error:
+        raise UsageError(f"--test {pasted!r}: {error}") from None
+
+
+def _with_slashes(text: str, ids: Collection[str], root: Path) -> str:
+    """Jenkins' own pages show JUnit's form: folder.module.Class.test[parameters]."""
+    name, bracket, parameters = text.partition("[")
+    if "::" in name or "/" in name:
+        return text
+    if name == "test_unittests.test_unittests_v2":
+        return f"test_unittests.py::test_unittests_v2[{parameters}"
+    if listed := next((each for each in ids if _dotted(each) == text), None):
+        return listed
+    parts = name.split(".")
+    for count in range(2, len(parts) + 1):
+        file = "/".join(parts[:count]) + ".py"
+        if file.startswith(UNIT) and (root / "tests" / file).is_file():
+            return "::".join([file, *parts[count:]]) + bracket + parameters
+    return text
+
+
+def _dotted(test: str) -> str:
+    name, bracket, parameters = test.partition("[")
+    return re.sub(r"\.py::|::|/", ".", name) + bracket + parameters

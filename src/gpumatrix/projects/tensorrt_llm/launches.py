@@ -1,0 +1,197 @@
+"""Turns the entries of a list's block into a manifest's launches and waivers."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gpumatrix.manifest.placeholders import literal
+from gpumatrix.projects.tensorrt_llm.ci.entries import Entry, Waive, is_within
+from gpumatrix.projects.tensorrt_llm.ci.lists import Block
+from gpumatrix.store.paths import digest
+
+Table = dict[str, Any]
+
+DEFS = "tests/integration/defs"
+PLUGIN_FOLDER = "{project}/docker/tensorrt-llm/plugin"
+PLUGIN_ARGUMENTS = ("-p", "gpumatrix_trtllm", "--package-origin={build}/venv/package-origin")
+DEFAULT_MINUTES = 60  # upstream's, for an entry
+UNIT_TEST_SECONDS = 2400  # and for each test of a unittest/ entry
+START_SECONDS = 300  # for importing TensorRT-LLM and collecting
+COMPILE_SECONDS = 4 * 3600
+_FAMILIES = ("llama", "deepseek", "qwen", "gemma", "mistral", "mixtral", "nemotron", "kimi", "minimax", "glm", "gpt")
+# These entries neither take fixed ports, nor choose GPUs by the host's numbers, nor end processes by name, nor run pip.
+_SOCIABLE = re.compile(r"(accuracy|unittest)/(?!.*(disagg|serv|(?<![a-z])ray))")
+
+
+class Made(NamedTuple):
+    launch: Table
+    waivers: list[Table]  # without their session
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """For one checkout."""
+
+    conftest: str  # its text tells which options it takes
+    has_models: bool
+    installs_ray: bool
+
+    def make(self, block: Block, entries: Sequence[Entry], gpus: int, waives: Mapping[str, Entry]) -> Iterator[Made]:
+        for group in _groups(entries):
+            launch = self._launch(block, group, gpus, waives)
+            yield Made(launch, [each | {"launch": launch["name"]} for each in _waivers(group, waives)])
+
+    def _launch(self, block: Block, group: list[Entry], gpus: int, waives: Mapping[str, Entry]) -> Table:
+        first, is_ray = group[0], block.is_for_ray
+        name = _name(group, block)
+        launch = self._unit(first, gpus) if first.is_unit else self._integration(group, name)
+        if is_ray and self._takes("--run-ray"):
+            launch["args"].append("--run-ray")
+        return launch | {
+            "name": name,
+            "gpus": gpus,
+            "gpu-model": list(block.models),
+            "gpu-memory": block.gpu_memory,
+            "exclusive": is_ray or not _SOCIABLE.match(first.id),
+            "tags": block.tags,
+            "family": _families(group),
+            "needs": ["ray"] if is_ray and self.installs_ray else [],
+            "requires": ["{models}"] if self.has_models else [],
+            **_timeouts(group, waives),
+        }
+
+    def _integration(self, group: list[Entry], name: str) -> Table:
+        """Upstream's conftest chooses the tests, from a list that our plugin writes."""
+        first = group[0]
+        arguments = ["--rootdir=.", *PLUGIN_ARGUMENTS, "--test-list={out}/test-list.txt"]
+        arguments += [f"--entry={literal(entry.id)}" for entry in group]
+        # By itself it names a workspace after the second of its start, and removes it at the end.
+        folders = {"--output-dir": "{out}", "--workspace": f"{{build}}/workspaces/{name}"}
+        arguments += [f"{option}={folder}" for option, folder in folders.items() if self._takes(option)]
+        if first.id.startswith("perf/test_perf.py"):
+            arguments.append("--perf")
+        return {
+            "pytest": literal(f"{DEFS}/{first.id.partition('::')[0]}"),
+            "cwd": DEFS,
+            "args": arguments,
+            "env": self._env(PLUGIN_FOLDER),
+            "must-pass": [_glob(entry.id) for entry in group],
+            "hint": f"no test has the id {first.id} any more; correct or remove it at {first.place}",
+        }
+
+    def _unit(self, entry: Entry, gpus: int) -> Table:
+        """With `tests` as the root, each test has the name that upstream's reports give it."""
+        path, *words = map(literal, entry.words)
+        if self._takes("--unittest-markexpr") and "::" not in path:  # a test that is named runs, whatever its marks
+            words = _with_mark(words, "not cpu_only" if gpus else "cpu_only")
+        return {
+            "pytest": f"tests/{path}",
+            "cwd": "tests",
+            "args": [*words, "--rootdir=.", "--ignore=integration", *PLUGIN_ARGUMENTS],
+            "env": self._env(f"{{build}}/venv/vendored:{{source}}/tests/unittest:{PLUGIN_FOLDER}"),
+            "must-pass": ["*"],
+            "hint": f"{entry.id} matches none any more; correct or remove it at {entry.place}",
+        }
+
+    def _env(self, python_path: str) -> dict[str, str]:
+        return {
+            "LLM_ROOT": "{source}",
+            "LLM_BACKEND_ROOT": "{source}/triton_backend",
+            "LLM_MODELS_ROOT": "{models}" if self.has_models else "{prepared}",  # it must exist
+            "CPP_TEST_TIMEOUT_OVERRIDDEN": str(DEFAULT_MINUTES * 60),  # as in upstream's CI
+            "PYTHONPATH": python_path,
+        }
+
+    def _takes(self, option: str) -> bool:
+        return f'"{option}"' in self.conftest or f"'{option}'" in self.conftest
+
+
+def _compiles(entry: Entry) -> bool:
+    return entry.id.startswith("cpp/")
+
+
+def _groups(entries: Sequence[Entry]) -> list[list[Entry]]:
+    """Each entry gets a process of its own. Only those of a cpp/ file share one, since each process compiles anew."""
+    groups = defaultdict(list)
+    for entry in {entry.id: entry for entry in entries}.values():
+        shares = _compiles(entry) and not entry.is_isolated
+        groups[entry.id.partition("::")[0] if shares else entry.id].append(entry)
+    return list(groups.values())
+
+
+def _name(group: list[Entry], block: Block) -> str:
+    """It stays the same while the list changes around the entry."""
+    first = group[0]
+    whole = first.id.partition("::")[0] if _compiles(first) and not first.is_isolated else first.id
+    if first.is_unit:
+        telling = " ".join([*first.words[0].rstrip("/").split("/")[-1:], *first.words[1:]])
+    else:
+        telling = whole.partition("::")[2] or whole
+    words = re.findall(r"[A-Za-z0-9_]+", telling.replace(".py", ""))
+    mark = digest(whole, block.terms, block.gpus.start, block.models)[:6]
+    return "-".join(["-".join(words)[:60].rstrip("-") or "entry", mark])
+
+
+def _families(group: list[Entry]) -> list[str]:
+    """Only those of every entry: --family cannot narrow a launch."""
+    return [family for family in _FAMILIES if all(family in entry.id.lower() for entry in group)]
+
+
+def _timeouts(group: list[Entry], waives: Mapping[str, Entry]) -> Table:
+    limits = [60 * (waives.get(entry.id, entry).minutes or entry.minutes or DEFAULT_MINUTES) for entry in group]
+    compiling = COMPILE_SECONDS if _compiles(group[0]) else 0
+    each = min(limits[0], UNIT_TEST_SECONDS) if group[0].is_unit else max(limits)
+    return {"test-timeout": each + compiling, "timeout": min(sum(limits) + compiling + START_SECONDS, 1e7)}
+
+
+def _with_mark(words: list[str], mark: str) -> list[str]:
+    """pytest keeps only its last -m."""
+    if "-m" not in words[:-1]:
+        return [*words, "-m", mark]
+    place = words.index("-m") + 1
+    return [*words[:place], f"({words[place]}) and ({mark})", *words[place + 1 :]]
+
+
+def _glob(test: str) -> str:
+    """Braces could be taken for a placeholder."""
+    return re.sub(r"[{}]", "?", test)
+
+
+def _waivers(group: list[Entry], waives: Mapping[str, Entry]) -> list[Table]:
+    whole = {entry.id: waive for entry in group if (waive := _waive_of(entry, waives))}
+    if len(whole) == len(group) and all(waive.action == "skip" for waive in whole.values()):
+        return [{"action": "skip", "reason": "; ".join(waive.reason for waive in whole.values())}]
+    if not group[0].is_unit:
+        return [{"test": test, **waive._asdict()} for test, waive in whole.items()]
+    # An xfail names its tests, since one for the whole launch would also excuse an entry that runs none.
+    waivers = [{"test": "*", **waive._asdict()} for waive in whole.values()]
+    paths = group[0].paths
+    for test, waive in _of_unit_tests(waives):
+        if any(is_within(test, path) for path in paths):
+            waivers += [{"test": glob, **waive._asdict()} for glob in _globs_within(test)]
+    return waivers
+
+
+def _waive_of(entry: Entry, waives: Mapping[str, Entry]) -> Waive | None:
+    """One that covers the whole entry."""
+    if exact := entry.waive or waives.get(entry.id, entry).waive:
+        return exact
+    if paths := entry.paths:
+        return next((waive for test, waive in _of_unit_tests(waives) if all(is_within(p, test) for p in paths)), None)
+    return None
+
+
+def _of_unit_tests(waives: Mapping[str, Entry]) -> Iterator[tuple[str, Waive]]:
+    """Those that name a file or something in it. A folder, or an id with options, waives only that very entry."""
+    for test, entry in waives.items():
+        is_file = test.endswith(".py") and " " not in test
+        if entry.waive and entry.is_unit and (is_file or ".py::" in test):
+            yield test, entry.waive
+
+
+def _globs_within(test: str) -> list[str]:
+    if "::" not in test:
+        return [f"{test}::*"]
+    return [test] if test.endswith("]") else [test, f"{test}[*", f"{test}::*"]

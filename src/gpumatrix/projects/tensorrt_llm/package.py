@@ -1,0 +1,91 @@
+"""Where the package under test comes from, if it is not built: a wheel, a release image, or a wheel's binaries."""
+
+import re
+import shlex
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+
+from gpumatrix.errors import UsageError
+from gpumatrix.manifest.placeholders import literal
+from gpumatrix.projects.options import CheckoutOptions
+from gpumatrix.projects.tensorrt_llm.checkout import Checkout
+from gpumatrix.projects.tensorrt_llm.launches import PLUGIN_ARGUMENTS, PLUGIN_FOLDER, Table
+from gpumatrix.store.paths import digest
+
+SCRIPTS = "{project}/docker/tensorrt-llm"
+NO_GTESTS = "a wheel holds no gtests; leave out --wheel, --release and --precompiled to build them"
+_INPUTS = ("requirements.txt", "requirements-dev.txt", "constraints.txt", "setup.py", "tensorrt_llm/version.py")
+
+
+def checked(options: CheckoutOptions) -> CheckoutOptions:
+    """With the wheel's whole path, and the release as its image is tagged."""
+    if options.wheel and options.release:
+        raise UsageError("--wheel and --release each name a package; keep one")
+    release = options.release and options.release.strip().removeprefix("v")
+    if release is not None and not re.fullmatch(r"\d+\.\d+\.\d+[a-z0-9.]*", release):
+        raise UsageError(f"--release {options.release!r} is no version; write it as in 1.2.1 or 1.3.0rc5")
+    # Not resolved: pip reads the file's name, which a link's target may not have.
+    wheel = options.wheel and options.wheel.expanduser().absolute()
+    return replace(options, wheel=wheel and wheel.parent.resolve() / wheel.name, release=release)
+
+
+def describe(options: CheckoutOptions, checkout: Checkout) -> str | None:
+    """It differs for two wheels of one name, and not for one wheel in two folders."""
+    if options.wheel:
+        package = f"{options.wheel.name} (contents {_contents(options.wheel)})"
+    elif options.precompiled:
+        package = f"NVIDIA's wheel of {options.release or checkout.version}"
+    else:
+        return options.release and f"the package of NVIDIA's release image {options.release}"
+    return f"the checkout's Python over the binaries of {package}" if options.precompiled else package
+
+
+def _contents(wheel: Path) -> str:
+    """RECORD has a hash of each file, so the gigabytes beside it need not be read."""
+    try:
+        with zipfile.ZipFile(wheel) as archive:
+            records = [name for name in archive.namelist() if re.fullmatch(r"tensorrt_llm-[^/]+-info/RECORD", name)]
+            if records and wheel.suffix == ".whl":
+                return digest(archive.read(records[0]).hex(), [each.CRC for each in archive.infolist()])
+    except OSError as error:
+        raise UsageError(f"cannot read the wheel {wheel}: {error.strerror}; check its path") from None
+    except zipfile.BadZipFile:
+        raise UsageError(f"{wheel} is no wheel, or only a part of one; fetch it again") from None
+    raise UsageError(f"{wheel} is no wheel of tensorrt_llm; name a file such as tensorrt_llm-1.2.1-...whl")
+
+
+def install_instead_of_building(data: Table, options: CheckoutOptions, checkout: Checkout, package: str) -> None:
+    """A prepare step installs it, in a tree apart from that of a build, which so stays as it is."""
+    data["project"]["tools"] = ["mpirun", "python3"]
+    for step in data["prepare"].values():
+        step["needs"] = ["package", *step.get("needs", [])]
+    data["prepare"]["package"] = {
+        "run": [f"python3 {SCRIPTS}/install.py --venv {{build}}/venv {_install_arguments(options, checkout)}"],
+        "inputs": [SCRIPTS, *(name for name in _INPUTS if (checkout.root / name).exists())],
+        "env": {"PIP_CACHE_DIR": "{cache}/pip", "PACKAGE": literal(package)},  # another package runs it again
+    }
+    if options.wheel:
+        data["container"]["mounts"] = [{"from": literal(str(options.wheel)), "to": literal(str(options.wheel))}]
+    for name, suite in data["suites"].items():
+        if "unavailable" not in suite:
+            _without_build(name, suite, data["waivers"])
+
+
+def _install_arguments(options: CheckoutOptions, checkout: Checkout) -> str:
+    words = ["--wheel", str(options.wheel)] if options.wheel else ["--version", options.release or checkout.version]
+    return literal(shlex.join([*words, "--precompiled"] if options.precompiled else words))
+
+
+def _without_build(name: str, suite: Table, waivers: list[Table]) -> None:
+    if all("gtest" in launch for launch in suite["launches"]):
+        suite["unavailable"] = NO_GTESTS
+        return
+    suite.update(build=False, needs=["package", *suite.get("needs", [])])
+    for launch in suite["launches"]:
+        if "gtest" in launch:
+            waivers.append({"session": f"{name}-*", "launch": launch["name"], "action": "skip", "reason": NO_GTESTS})
+        elif launch["pytest"].startswith("{project}"):
+            # In the checkout's top folder, Python would import the checkout's package.
+            env = launch.get("env", {}) | {"PYTHONPATH": PLUGIN_FOLDER, "LLM_ROOT": "{source}"}
+            launch.update(cwd="{build}", args=list(PLUGIN_ARGUMENTS), env=env)

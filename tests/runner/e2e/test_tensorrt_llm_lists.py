@@ -1,0 +1,208 @@
+"""The miniature checkout's lists run on its wheel, with nothing compiled."""
+
+import json
+import os
+import shlex
+import zipfile
+
+import pytest
+from miniature import LISTS
+
+import docker
+
+HOST = ["--runtime", "host"]
+KNOWN_BUG = "accuracy/test_scores.py::test_known_bug"
+
+
+@pytest.fixture
+def in_container(new_miniature, builtin_image):
+    return new_miniature(["--runtime", "docker", "--image", builtin_image])
+
+
+def cases_of(result, session):
+    return {case["name"]: case for launch in result.launches(session).values() for case in launch["cases"]}
+
+
+def end_of(launch):
+    return launch["started"] + launch["seconds"]
+
+
+def launch_named(result, session, start):
+    (launch,) = (each for name, each in result.launches(session).items() if name.startswith(start))
+    return launch
+
+
+def test_a_list_passes_on_a_wheel_in_a_container(in_container):
+    result = in_container.run("l0_demo", "--wheel", in_container.wheel())
+
+    assert result.code == 0, result
+    assert in_container.calls() == []
+    cases = cases_of(result, "l0_demo")
+    assert {name: case["outcome"] for name, case in cases.items()} == {
+        "accuracy/test_scores.py::TestLlama::test_score[tp2-fp8=True]": "passed",
+        "accuracy/test_scores.py::TestLlama::test_score[org/model-pp:1-len:60,20]": "passed",
+        "accuracy/test_scores.py::test_under_ray": "passed",
+        "unittest/widgets/test_widgets.py::test_sizes[2]": "passed",
+        "unittest/widgets/test_widgets.py::test_sizes[4]": "passed",
+        "unittest/widgets/test_widgets.py::test_sizes[8]": "skipped",
+        "unittest/widgets/test_widgets.py::TestWaived::test_inside": "skipped",
+        "disaggregated/test_handoff.py::test_handoff[TinyLlama-1.1B]": "passed",
+        "disaggregated/test_handoff.py::test_handoff_ucx[DeepSeek-Lite]": "passed",
+        "disaggregated/test_handoff.py::test_handoff_nixl[DeepSeek-Lite]": "passed",
+        "cpp/test_programs.py::test_program[first-90]": "passed",
+        "cpp/test_programs.py::test_program[second-90]": "skipped",
+        "cpp/test_programs.py::test_program[third-90]": "passed",
+        "perf/test_perf.py::test_perf[tiny-bs:8]": "passed",
+    }
+    seen = [case["properties"] for case in cases.values() if "pid" in case["properties"]]
+    assert {(each["python"], each["binaries"]) for each in seen} == {("wheel", "wheel")}
+    assert len({each["pid"] for each in seen}) == len(seen)
+    files = [(result.out / "l0_demo" / name).read_text() for name in ("junit.xml", "report.html")]
+    for report in (result.stdout, *files):
+        assert "https://bugs.example/123 (waives.txt:1)" in report and "bug 127" in report
+
+    launches = [launch for launch in result.launches("l0_demo").values() if "started" in launch]
+    alone = launch_named(result, "l0_demo", "test_handoff-Tiny")
+    assert alone["gpus"] == ["GPU-0000", "GPU-0001"]
+    assert [each for each in launches if each["started"] < end_of(alone) and alone["started"] < end_of(each)] == [alone]
+
+
+def test_a_stale_id_a_crash_and_a_hang_are_red_and_the_later_entries_run(in_container):
+    result = in_container.run("l0_faults", "--wheel", in_container.wheel(), "--no-diagnose")
+
+    assert result.code == 1, result
+    causes = {name[:-7]: launch.get("cause") for name, launch in result.launches("l0_faults").items()}
+    assert causes == {
+        "test_renamed_long_ago": "nothing-ran",
+        "test_crashes": "crash",
+        "test_hangs": "hang",
+        "test_only_skips": "nothing-ran",
+        "test_gone": "nothing-ran",
+        "test_trouble": "crash",
+        "cpp-test_programs": "assertion",
+        "test_trouble-test_went": "nothing-ran",
+        "test_comes_last": None,
+    }
+    assert {name for name, case in cases_of(result, "l0_faults").items() if case["outcome"] == "passed"} == {
+        "unittest/test_trouble.py::test_after_the_crash",
+        "cpp/test_programs.py::test_program[first-90]",
+        "accuracy/test_faults.py::test_comes_last",
+    }
+    assert "test_renamed_long_ago any more; correct or remove it at l0_faults.yml:8" in result.stdout
+    assert "test_gone any more; correct or remove it at l0_faults.yml:12" in result.stdout
+    assert "'cpp/test_programs.py::test_program[gone-90]' matches no case that passed" in result.stdout
+    assert "needs 8 GPUs" in result.stdout
+
+
+@pytest.mark.slow
+def test_a_pasted_test_runs_without_its_waive_and_its_rerun_and_repro_use_the_same_wheel(new_miniature, gpumatrix):
+    miniature = new_miniature(HOST)
+    wheel = miniature.wheel()
+    pasted = f"FAILED DGX_H100-2_GPUs-PyTorch-Others-2/{KNOWN_BUG} - AssertionError: the known bug"
+
+    result = miniature.run("--test", pasted, "--wheel", wheel)
+
+    (launch,) = result.launches("l0_demo").values()
+    assert (result.code, launch["test"], len(launch["gpus"])) == (1, KNOWN_BUG, 2), result
+    assert result.record("l0_demo")["settings"]["checkout"] == {"test": pasted, "wheel": str(wheel)}
+    here = {"gpus": json.loads(gpumatrix.gpu_file.read_text())}
+    again = gpumatrix(*shlex.split(launch["rerun"])[1:], "--env", "MINIATURE_MENDED=1", **here)
+    assert again.code == 0 and cases_of(again, "l0_demo")[KNOWN_BUG]["properties"]["python"] == "wheel", again
+
+    repro = ("repro", result.out, "--source", miniature.source, "--here", *HOST)
+    refused = gpumatrix(*repro, **here)
+    assert refused.code == 2 and f"the wheel {str(wheel)!r}" in refused.stdout, refused
+    laptop = {"gpus": [gpu | {"name": "Another", "sm": 89} for gpu in here["gpus"]]}
+    repeated = gpumatrix(*repro, "--yes", **laptop)
+    assert repeated.code == 1 and "the known bug" in repeated.stdout, repeated
+    assert "this one tests" not in repeated.stdout
+
+    wheel.unlink()
+    lost = gpumatrix(*repro, "--yes", **here)
+    assert lost.code and "name it with --wheel" in lost.stderr, lost
+    other = gpumatrix(*repro, "--yes", "--wheel", miniature.wheel("other"), **here)
+    assert other.code == 1 and "and this one tests" in other.stdout, other
+
+
+@pytest.mark.slow
+def test_each_package_is_the_one_that_the_tests_import(new_miniature, runtime, request):
+    image = ["--image", request.getfixturevalue("builtin_image")] if runtime == "docker" else []
+    miniature = new_miniature(["--runtime", runtime, *image])
+    first, second = miniature.wheel("first"), miniature.wheel("second")
+    for options, expected in [
+        (["--wheel", first], ("first", "first")),
+        (["--wheel", second], ("second", "second")),
+        (["--precompiled", first], ("checkout", "first")),
+        (["--precompiled", "--wheel", second], ("checkout", "second")),
+        (["--wheel", first], ("first", "first")),
+    ]:
+        result = miniature.run("l0_demo", "--tag", "ray", *options)
+        (case,) = cases_of(result, "l0_demo").values()
+        assert (result.code, case["properties"]["python"], case["properties"]["binaries"]) == (0, *expected), result
+    assert miniature.calls() == [] and not list(miniature.source.rglob("*.so"))
+
+    (miniature.source / "tests/integration/defs/pytest.ini").write_text("[pytest]\npythonpath = ../../..\n")
+    shadowed = miniature.run("l0_demo", "--tag", "ray", "--wheel", first)
+    assert shadowed.code == 1 and "the tests import tensorrt_llm from" in shadowed.stdout, shadowed
+
+    (miniature.source / "setup.py").unlink()
+    without_binaries = miniature.run("l0_demo", "--tag", "ray", "--precompiled", first)
+    assert without_binaries.code == 4 and "took no binaries" in without_binaries.stderr, without_binaries
+
+
+@pytest.mark.slow
+def test_a_release_is_the_images_own_package_of_that_version(new_miniature, builtin_image, tmp_path):
+    miniature = new_miniature(["--runtime", "docker"], {"GPUMATRIX_TRTLLM_BASE": builtin_image})
+    without = miniature.run("l0_demo", "--tag", "ray", "--release", "1.2.1")
+    assert without.code == 4 and "finds no tensorrt_llm" in without.stderr, without
+
+    wheel, client = miniature.wheel("release", "1.2.1"), docker.from_env()
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path / "context/site")
+    copy = "cp -r /site/* $(python3 -c 'import site; print(site.getsitepackages()[0])')"
+    (tmp_path / "context/Dockerfile").write_text(f"FROM {builtin_image}\nCOPY site /site\nRUN {copy}\n")
+    image, _ = client.images.build(path=str(tmp_path / "context"), tag=f"miniature-release-{os.getpid()}", rm=True)
+    try:
+        miniature.options += ["--image", image.tags[0]]
+        result = miniature.run("l0_demo", "--tag", "ray", "--release", "v1.2.1")
+        (case,) = cases_of(result, "l0_demo").values()
+        assert (result.code, case["properties"]["python"]) == (0, "release"), result
+        assert result.record("l0_demo")["settings"]["checkout"] == {"release": "1.2.1"}
+        wrong = miniature.run("l0_demo", "--tag", "ray", "--release", "1.3.0")
+        assert wrong.code == 4 and "the image has TensorRT-LLM 1.2.1, and --release asks for 1.3.0" in wrong.stderr
+    finally:
+        client.images.remove(image.tags[0])
+
+
+@pytest.mark.slow
+def test_nvidia_smi_lists_only_a_launchs_gpus(new_miniature, tmp_path):
+    real = tmp_path / "bin/nvidia-smi"
+    real.parent.mkdir()
+    real.write_text('#!/bin/sh\nfor n in 0 1 2 3; do echo "GPU $n: NVIDIA H100 (UUID: GPU-000$n)"; done\n')
+    real.chmod(0o755)
+    miniature = new_miniature(HOST, {"PATH": f"{real.parent}:{os.environ['PATH']}"})
+    block = """
+- condition: {ranges: {system_gpu_count: {eq: 2}}, terms: {stage: %s}}
+  tests: [accuracy/test_scores.py::test_counts_gpus_as_upstream_does]"""
+    (miniature.source / LISTS / "test-db/l0_count.yml").write_text("l0_count:" + block % "early" + block % "late")
+
+    result = miniature.run("l0_count", "--wheel", miniature.wheel())
+
+    assert result.code == 0, result
+    assert len({gpu for launch in result.launches("l0_count").values() for gpu in launch["gpus"]}) == 4
+
+
+@pytest.mark.slow
+def test_an_entry_whose_tests_are_all_waived_is_skipped_and_no_waives_runs_them(new_miniature):
+    miniature = new_miniature(HOST)
+    (miniature.source / LISTS / "test-db/l0_waived.yml").write_text(
+        'l0_waived:\n- tests:\n  - unittest/widgets -k "inside"\n  - accuracy/test_faults.py::test_comes_last\n'
+    )
+    wheel = miniature.wheel()
+
+    result = miniature.run("l0_waived", "--wheel", wheel)
+    launch = launch_named(result, "l0_waived", "widgets")
+    assert (result.code, launch["status"]) == (0, "skipped") and "bug 124" in launch["reason"], result
+
+    result = miniature.run("l0_waived", "--wheel", wheel, "--no-waives")
+    assert launch_named(result, "l0_waived", "widgets")["test"].endswith("TestWaived::test_inside"), result

@@ -1,0 +1,384 @@
+"""What the miniature checkout's lists, waives and stages plan. They have a made-up twin of each form upstream uses."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import yaml
+from harness import FIXTURES, ROOT
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from miniature import LISTS
+
+from gpumatrix.errors import UsageError
+from gpumatrix.manifest.placeholders import fill
+from gpumatrix.matrix import Selection, expand, select
+from gpumatrix.projects import load_project
+from gpumatrix.projects.options import CheckoutOptions
+from gpumatrix.projects.tensorrt_llm.ci import yaml_subset
+from gpumatrix.projects.tensorrt_llm.ci.entries import read_entry
+from gpumatrix.projects.tensorrt_llm.ci.sharding import shard_of
+from gpumatrix.projects.tensorrt_llm.ci.stages import read_stages
+
+MINIATURE = FIXTURES / "miniature_checkout"
+SCORE = "accuracy/test_scores.py::TestLlama::test_score[tp2-fp8=True]"
+OTHER_SCORE = "accuracy/test_scores.py::TestLlama::test_score[org/model-pp:1-len:60,20]"
+KNOWN_BUG = "accuracy/test_scores.py::test_known_bug"
+WIDGETS = 'unittest/widgets -m "gpu2" -k "not (slow or huge)"'
+HANDOFF = "disaggregated/test_handoff.py::test_handoff"
+STAGE = "DGX_H100-2_GPUs-PyTorch-Others-1"
+
+
+@pytest.fixture
+def source(tmp_path):
+    return shutil.copytree(MINIATURE, tmp_path / "checkout")
+
+
+def sessions_of(source=MINIATURE, **options):
+    return {
+        each.name: each for each in expand(load_project(source=source, options=CheckoutOptions(**options)).manifest)
+    }
+
+
+def entries_of(launch):
+    ids = [each.removeprefix("--entry=") for each in launch.args if each.startswith("--entry=")]
+    return ids or [launch.program.removeprefix("tests/")]
+
+
+def by_entry(session):
+    return {entry: launch for launch in session.launches for entry in entries_of(launch)}
+
+
+def write_list(source, name, text):
+    (source / LISTS / f"test-db/{name}.yml").write_text(text)
+
+
+@pytest.mark.parametrize("path", sorted((MINIATURE / LISTS).glob("test-db/*.yml")), ids=lambda path: path.stem)
+def test_each_list_is_read_as_pyyaml_reads_it(path):
+    def plain(node):
+        if isinstance(node, dict):
+            return {key: plain(value) for key, value in node.items()}
+        return [plain(each) for each in node] if isinstance(node, list) else node or ""
+
+    assert plain(yaml_subset.parse(path.read_text())) == yaml.load(path.read_text(), yaml.BaseLoader)
+
+
+TEXTS = st.text("ab1 :,-#*[]{}'\"/", min_size=1, max_size=8)
+NODES = st.recursive(TEXTS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXTS, inner, max_size=3))
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(st.dictionaries(TEXTS, NODES, min_size=1, max_size=3), st.sampled_from([False, None, True]))
+def test_what_pyyaml_writes_is_read_back(document, flow_style):
+    text = yaml.dump(json.loads(json.dumps(document)), default_flow_style=flow_style, width=10_000)
+    assert yaml_subset.parse(text) == document
+
+
+@settings(max_examples=500, derandomize=True, deadline=None)
+@given(st.text("a:- ,#[]{}'\"\n", max_size=16))
+def test_any_text_is_read_or_refused_with_a_line(text):
+    try:
+        yaml_subset.parse(text)
+    except yaml_subset.Malformed as error:
+        assert 1 <= error.line <= text.count("\n") + 1
+
+
+@pytest.mark.parametrize(
+    ("line", "minutes", "is_isolated", "waive"),
+    [
+        ("a.py::t[x]", None, False, None),
+        ("a.py::t[x] TIMEOUT (90) # slow", 90, False, None),
+        ("a.py::t[x] TIMEOUT(90) ISOLATION", 90, True, None),
+        ("a.py::t[x] TIMEOUT (90),ISOLATION", 90, True, None),
+        ("a.py::t[x] ISOLATION,TIMEOUT (90)", 90, True, None),
+        ("a.py::t[x] UNSTABLE (bug 1)", None, False, None),
+        ("a.py::t[x] XFAIL (bug 1)", None, False, ("xfail", "bug 1 (f:1)")),
+        ("a.py::t[x] SKIP", None, False, ("skip", "no reason given (f:1)")),
+        ("a.py::t[x] SKIP bug 1", None, False, ("skip", "bug 1 (f:1)")),
+        ("a.py::t[x] SKIP (SKIP after a TIMEOUT (twice))", None, False, ("skip", "SKIP after a TIMEOUT (twice) (f:1)")),
+        ("a.py::t[x] SKIP (https://bugs.example/1#note)", None, False, ("skip", "https://bugs.example/1 (f:1)")),
+    ],
+)
+def test_markers(line, minutes, is_isolated, waive):
+    entry = read_entry(line, "f:1")
+    assert (entry.id, entry.minutes, entry.is_isolated, entry.waive) == ("a.py::t[x]", minutes, is_isolated, waive)
+
+
+def test_a_list_is_a_session_with_its_gpus_timeouts_and_tags():
+    sessions = sessions_of()
+    launches = by_entry(sessions["l0_demo"])
+    score, widgets = launches[SCORE], launches["unittest/widgets"]
+    assert (score.gpus, score.gpu_model, score.test_timeout, score.start) == (2, ("*h100*",), 5400, "direct")
+    assert score.tags == ("pre_merge", "pytorch", "others", "mpi", "llama")
+    assert launches[OTHER_SCORE].test_timeout == 3600
+    assert widgets.args[:4] == ("-m", "(gpu2) and (not cpu_only)", "-k", "not (slow or huge)")
+    assert launches[f"{HANDOFF}_nixl[DeepSeek-Lite]"].test_timeout == 1200
+    assert {entry for entry, launch in launches.items() if not launch.exclusive} == {
+        *(SCORE, OTHER_SCORE, KNOWN_BUG),
+        *("unittest/widgets", "unittest/widgets/test_widgets.py::TestWaived"),
+    }
+    assert [len(entries_of(launch)) for launch in sessions["l0_demo"].launches if "cpp/" in launch.program] == [2, 1]
+
+    blackwell = sessions["l0_blackwell"]
+    assert {(each.gpus, each.gpu_memory) for each in blackwell.launches} == {(8, 150_001)}
+    assert "supports_fp8" in blackwell.tags and len(blackwell.launches) == 3
+    assert sessions["l0_cpu"].gpus == 0 and sessions["l0_cpu"].launches[0].args[:2] == ("-m", "cpu_only")
+    assert [sessions[name].sm for name in ("l0_demo", "l0_blackwell", "l0_any_gpu")] == ["90", "100", None]
+    assert "needs --cluster" in sessions["l0_two_hosts"].unavailable
+
+    (chosen,) = select([sessions["l0_demo"]], Selection(tags=["pre_merge", "deepseek"]))
+    assert {launch.gpus for launch in chosen.launches} == {4}
+
+
+@pytest.mark.parametrize(
+    ("model", "sm"),
+    [
+        ("*a10*", "86"),
+        ("*a100*", "80"),
+        ("*l40s*", "89"),
+        ("*gh200*", "90"),
+        ("*gb10*", "121"),
+        ("*gb100*", "100"),
+        ("*gb200*", "100"),
+        ("*gb300*", "103"),
+        ("*gb110*", "103"),
+        ("*6000*", "120"),
+        ("*r900*", None),
+    ],
+)
+def test_a_gpu_model_gives_the_sm(source, model, sm):
+    write_list(source, "l0_x", f"l0_x:\n- condition: {{wildcards: {{gpu: '{model}'}}}}\n  tests: [a.py::t]")
+    assert sessions_of(source)["l0_x"].sm == sm
+
+
+def test_an_id_stays_text(source):
+    test = "a.py::t[{out}-{{sm}}-$(x)]"
+    write_list(source, "l0_x", f"l0_x:\n- tests:\n  - {test}")
+    (launch,) = sessions_of(source)["l0_x"].launches
+    assert fill(entries_of(launch)[0], {}) == test
+
+
+def waived(session):
+    return {entry for entry, launch in by_entry(session).items() if launch.waiver("skip")}
+
+
+def test_waives_hold_on_their_platform(source):
+    sessions = sessions_of()
+    assert waived(sessions["l0_demo"]) == {KNOWN_BUG, "unittest/widgets/test_widgets.py::TestWaived"}
+    assert waived(sessions["l0_blackwell"]) == {"unittest/widgets/test_widgets.py"}
+    assert (
+        "unittest/widgets/test_widgets.py::test_sizes[8]"
+        in by_entry(sessions["l0_demo"])["unittest/widgets"].skipped_tests
+    )
+    assert not any("test_sizes" in glob for glob in sessions["l0_cpu"].launches[0].skipped_tests)
+    assert by_entry(sessions["l0_any_gpu"])[KNOWN_BUG].expects_to_fail(KNOWN_BUG).reason.startswith("bug 100")
+    lists = [session for name, session in sessions_of(no_waives=True).items() if name.startswith("l0_")]
+    assert not any(launch.waivers for session in lists for launch in session.launches)
+
+    groovy = source / "jenkins/L0_Test.groovy"
+    groovy.write_text(groovy.read_text().replace("DGX_H100-2_GPUs-PyTorch-Others-2", "H100_PCIe-2_GPUs-PyTorch-2"))
+    assert KNOWN_BUG not in waived(sessions_of(source)["l0_demo"])  # another platform runs it
+
+
+def test_the_stage_table():
+    rows = {
+        name: (each.list_name, each.shard, each.shards, each.gpus, each.hosts)
+        for name, each in read_stages(MINIATURE).items()
+    }
+    assert len(rows) == 11 and not {"H100_PCIe-PyTorch-2", "A10-TensorRT-1"} & rows.keys()
+    assert rows["CPU-Generic-x86-1"] == ("l0_cpu", 1, 1, 0, 1)
+    assert rows["H100_PCIe-PyTorch-1"] == ("l0_faults", 1, 1, 1, 1)
+    assert rows["DGX_H100-2_GPUs-PyTorch-Ray-1"] == ("l0_demo", 1, 1, 2, 1)
+    assert rows["GB200-12_GPUs-3_Nodes-PyTorch-Post-Merge-2"] == ("l0_two_hosts", 2, 2, 12, 3)
+
+
+@pytest.mark.parametrize(
+    ("stage", "entries"),
+    [
+        (STAGE, {SCORE}),
+        (
+            "DGX_H100-2_GPUs-PyTorch-Others-2",
+            {OTHER_SCORE, KNOWN_BUG, "unittest/widgets", f"{HANDOFF}[TinyLlama-1.1B]"},
+        ),
+        ("dgx_h100-2_gpus-pytorch-ray-1", {"accuracy/test_scores.py::test_under_ray"}),
+        (
+            "DGX_H100-4_GPUs-CPP-[Post-Merge]-1",
+            {f"cpp/test_programs.py::test_program[{each}-90]" for each in ("first", "second", "third")}
+            | {"perf/test_perf.py::test_perf[tiny-bs:8]"},
+        ),
+        (
+            "DGX_B200-8_GPUs-PyTorch-GptOss-Post-Merge-1",
+            {f"{HANDOFF}[Qwen3-8B]", KNOWN_BUG, "unittest/widgets/test_widgets.py"},
+        ),
+        ("CPU-Generic-x86-1", {"unittest/widgets"}),
+    ],
+)
+def test_a_stage_runs_its_shard_of_its_blocks(stage, entries):
+    (session,) = sessions_of(stage=stage).values()
+    assert set(by_entry(session)) == entries
+    assert {each.name for each in session.launches} <= {each.name for each in sessions_of()[session.name].launches}
+
+
+def test_shards_are_those_of_pytest_split(tmp_path):
+    defs = tmp_path / "tests/integration/defs"
+    defs.mkdir(parents=True)
+    body = "import pytest\n@pytest.mark.parametrize('n', range(12))\ndef test_n(n): pass\n"
+    (defs / "test_b.py").write_text(body + "class TestZ:\n    def test_a(self): pass\n    def test_n(self): pass\n")
+    (defs / "test_a.py").write_text(body)
+    ids = ["test_b.py::TestZ::test_a", "test_b.py::TestZ::test_n"]
+    ids = [f"test_{file}.py::test_n[{n}]" for file in "ab" for n in range(12)] + ids
+    (defs / ".test_durations").write_text(json.dumps({test: len(test) % 3 + n % 4 for n, test in enumerate(ids[::3])}))
+    for shard in (1, 3):
+        options = ["--splits=3", f"--group={shard}", "--splitting-algorithm=least_duration", "--rootdir=."]
+        listing = subprocess.check_output([sys.executable, "-m", "pytest", "--co", "-q", *options], cwd=defs, text=True)
+        expected = set(re.findall(r"^test_\S+::\S+", listing, re.MULTILINE))
+        assert expected and shard_of([read_entry(test, "") for test in ids], shard, 3, tmp_path) == expected
+
+
+INNER = "unittest/widgets/test_widgets.py::TestWaived::test_inside"
+
+
+@pytest.mark.parametrize(
+    ("pasted", "entry", "gpus"),
+    [
+        (SCORE, SCORE, 2),
+        (f"{STAGE}/{OTHER_SCORE}", OTHER_SCORE, 2),
+        (f"Renamed-Since-1/{SCORE}", SCORE, 2),
+        (f"FAILED {STAGE}/{SCORE} - assert [1] == [2]", SCORE, 2),
+        (f"{STAGE}/{SCORE} FAILED [ 50%]", SCORE, 2),
+        (f"  - {SCORE} TIMEOUT (90)", SCORE, 2),
+        (f"full:DGX_H100/{KNOWN_BUG} SKIP (https://bugs.example/123)", KNOWN_BUG, 1),
+        (f"/code/tests/integration/defs/{SCORE}", SCORE, 2),
+        (f"{STAGE}.accuracy.test_scores.TestLlama.test_score[org/model-pp:1-len:60,20]", OTHER_SCORE, 2),
+        (f"DGX_B200-8_GPUs-PyTorch-GptOss-Post-Merge-1/{KNOWN_BUG}", KNOWN_BUG, 8),
+        ("DGX_H100-4_GPUs-CPP-[Post-Merge]-1/cpp/test_programs.py::test_program[second-90]", None, 4),
+        (f"{STAGE}/test_unittests.py::test_unittests_v2[{WIDGETS} TIMEOUT (30)]", "unittest/widgets", 2),
+        (f"{STAGE}.test_unittests.test_unittests_v2[{WIDGETS}]", "unittest/widgets", 2),
+        (f"{STAGE}/{INNER}", INNER, 2),
+        (f"{STAGE}.unittest.widgets.test_widgets.TestWaived.test_inside", INNER, 2),
+        (f"CPU-Generic-x86-1/{INNER}", INNER, 0),
+    ],
+)
+def test_a_pasted_test_is_found_and_not_waived(pasted, entry, gpus):
+    launch = next(iter(sessions_of(test=pasted).values())).launches[0]
+    assert (entries_of(launch), launch.gpus, launch.waivers) == ([entry or pasted.partition("/")[2]], gpus, ())
+
+
+@pytest.mark.parametrize(("model", "sm", "session"), [("NVIDIA B200", 100, "l0_blackwell"), ("A10", 86, "l0_any_gpu")])
+def test_a_test_of_several_lists_runs_once_where_it_fits(new_miniature, model, sm, session):
+    miniature = new_miniature()
+    write_list(
+        miniature.source,
+        "l0_blackwell",
+        (MINIATURE / LISTS / "test-db/l0_blackwell.yml").read_text().replace("150000", "1"),
+    )
+    result = miniature.run("--test", KNOWN_BUG, "--json", command="plan", gpus=8, model=model, sm=sm)
+    (planned,) = json.loads(result.stdout)["sessions"]
+    assert (planned["name"], [launch.get("left-out") for launch in planned["launches"]]) == (session, [None])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"stage": "DGX_H100-2_GPUs-PyTorch-Other-1"}, f"did you mean '{STAGE}'"),
+        ({"stage": "GB200-8_GPUs-2_Nodes-PyTorch-1"}, "runs on 2 hosts, which needs --cluster"),
+        ({"test": SCORE.replace("tp2", "tp3")}, f"did you mean '{SCORE}'"),
+        ({"test": "unittest/widgets/test_wigdets.py::test_a"}, "no list of this checkout has the test"),
+        ({"test": SCORE, "stage": "H100_PCIe-PyTorch-1"}, "stage 'H100_PCIe-PyTorch-1' has no test"),
+        ({"test": "disaggregated/test_handoff.py::test_across_hosts"}, "needs --cluster"),
+        ({"test": "unittest/a -k 'b"}, "quotes are not closed"),
+        ({"release": "latest"}, "is no version"),
+        ({"release": "1.2.1", "wheel": ROOT}, "keep one"),
+        ({"wheel": ROOT / "none.whl"}, "No such file"),
+        ({"wheel": ROOT / "README.md"}, "is no wheel"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(UsageError, match=re.escape(message)):
+        sessions_of(**options)
+
+
+def test_these_options_need_a_checkout():
+    with pytest.raises(UsageError, match="--stage is for a TensorRT-LLM checkout"):
+        load_project(options=CheckoutOptions(stage=STAGE))
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "problem"),
+    [
+        ("l0_x:\n- tests:\n\t- a.py::t", 3, "tab"),
+        ("l0_x:\n- tests:\n  - a.py::t\n    - a.py::u", 4, "indentation"),
+        ("l0_x:\n- tests:\n  - a.py::t\n<<<<<<< HEAD\n", 4, "neither"),
+        ("l0_x:\n- tests:\n  - a.py::t SKIP (why: this)", 3, "one text"),
+        ("l0_x:\n- tests:\n  - a.py::t\n  - a.py::u TIMEOUT (soon)", 4, "minutes"),
+        ("l0_x:\n- condition:\n    wildcards: {gpu: ['*a*'\n  tests: [a]", 3, "bracket"),
+        ("l0_x:\n- condition:\n    wildcards:\n      gpu: *h100*", 4, "quotes"),
+        ("l0_x:\n- condition:\n    ranges: {system_gpu_count: {gte: many}}", 3, "number"),
+        ("l0_x:\n- condition:\n    tests:\n    - a.py::t", 3, "indentation"),
+        ("- a.py::t", 1, "key: value"),
+    ],
+)
+def test_a_list_that_cannot_be_read_names_its_line_and_spares_the_others(source, text, line, problem):
+    write_list(source, "l0_x", text)
+    sessions = sessions_of(source)
+    assert f"test-db/l0_x.yml:{line} " in sessions["l0_x"].unavailable and problem in sessions["l0_x"].unavailable
+    assert sessions["l0_demo"].launches
+
+
+def test_what_cannot_be_read_is_told_even_where_a_glob_passes_over_it(source, gpumatrix):
+    write_list(source, "l0_x", "l0_x: [")
+    (source / LISTS / "waives.txt").write_text("\na.py::t TIMEOUT (soon)\n")
+    result = gpumatrix("list", "l0_*", "--source", source)
+    assert result.code == 0 and "l0_demo" in result.stdout
+    assert "l0_x.yml:1 cannot be read" in result.stderr and "waives.txt:2 cannot be read" in result.stderr
+
+
+def test_nox_lists_them_without_any_other_package():
+    code = "import sys; from gpumatrix.cli.arguments import *; from gpumatrix.matrix import expand\n"
+    code += "print(*(each.name for each in expand(load_project(source=Path(sys.argv[1])).manifest)))"
+    names = subprocess.check_output([sys.executable, "-S", "-c", code, MINIATURE], cwd=ROOT / "src", text=True)
+    assert "l0_demo" in names.split()
+
+
+@pytest.mark.parametrize(
+    ("session", "family", "expected"),
+    [
+        ("disagg-90-ucx", None, {"[TinyLlama-1.1B]", "_ucx[DeepSeek-Lite]"}),
+        ("disagg-90-nixl", None, {"[TinyLlama-1.1B]", "_nixl[DeepSeek-Lite]"}),
+        ("disagg-90-ucx", "deepseek", {"_ucx[DeepSeek-Lite]"}),
+        ("disagg-100-mooncake", None, {"[Qwen3-8B]"}),
+        ("disagg-120-ucx", None, set()),
+    ],
+)
+def test_disagg_takes_the_lists_entries_for_its_sm_and_transport(source, session, family, expected):
+    (source / "cpp/tests/unit_tests/multi_gpu").mkdir(parents=True)
+    (chosen,) = select(list(sessions_of(source).values()), Selection([session], family=[family] if family else []))
+    gtests = [launch.name for launch in chosen.launches if launch.kind == "gtest"]
+    assert gtests == ([] if family else ["cache-2", "cache-8"])
+    assert {entry.removeprefix(HANDOFF) for entry in by_entry(chosen) if entry.startswith("disagg")} == expected
+    assert len(chosen.launches) == len(gtests) + len(expected)
+
+
+def test_a_prebuilt_package_needs_no_build_and_has_no_gtests(new_miniature):
+    miniature = new_miniature()
+    miniature.become_layout_c()
+    sessions = sessions_of(miniature.source, wheel=miniature.wheel())
+    assert not any(session.table.build for session in sessions.values() if not session.unavailable)
+    assert "holds no gtests" in sessions["simple-90-ucx"].unavailable
+    assert {launch.kind for launch in sessions["disagg-90-ucx"].unwaived} == {"pytest"}
+    release = load_project(source=miniature.source, options=CheckoutOptions(release="1.2.1"))
+    assert release.manifest.image.build_args == {"BASE": "nvcr.io/nvidia/tensorrt-llm/release:1.2.1"}
+
+
+def test_ray_is_installed_at_the_version_of_upstreams_jenkins(source):
+    with (source / "jenkins/L0_Test.groovy").open("a") as groovy:
+        groovy.write('sh "pip3 install ray[default]==2.0.1"')
+    manifest = load_project(source=source).manifest
+    assert manifest.prepare["ray"].run[0].endswith("'ray[default]==2.0.1'")
+    needing = [launch for launch in sessions_of(source)["l0_demo"].launches if launch.needs]
+    assert [(entries_of(each), each.needs) for each in needing] == [
+        (["accuracy/test_scores.py::test_under_ray"], ("ray",))
+    ]
