@@ -70,9 +70,8 @@ def has_static_nvrtc() -> bool:
 
 def test_targets(wanted: list[str]) -> list[str]:
     """Upstream names a gtest's target after its binary. Where a checkout does not, all of its gtests are built."""
-    command = ["cmake", "--build", "cpp/build", "--target", "help"]
-    known = re.split(r"[\s:]+", subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout)
-    targets = wanted if set(wanted) <= set(known) else ["google-tests"]
+    folders = Path("cpp/build/CMakeFiles/TargetDirectories.txt").read_text().splitlines()
+    targets = wanted if set(wanted) <= {Path(folder).stem for folder in folders} else ["google-tests"]
     # Until it joined the bindings, the preparation scripts imported a module with a target of its own.
     helpers = Path("cpp/tests/resources/scripts/build_engines_utils.py")
     separate_spec = helpers.is_file() and b"init_model_spec_module" in helpers.read_bytes()

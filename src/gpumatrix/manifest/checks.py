@@ -47,9 +47,9 @@ def _check_size(manifest: Manifest) -> None:
         raise Invalid("suites", "there is none; add a [suites.NAME] table with launches")
     sessions = launches = 0
     for suite in manifest.suites.values():
-        combinations = prod(map(len, suite.axes.values()))
-        sessions += combinations
-        launches += combinations * sum(len(launch.ranks) or 1 for launch in suite.launches)
+        sessions += prod(map(len, suite.axes.values()))
+        for launch in suite.launches:
+            launches += prod(map(len, (suite.axes | launch.when.axes).values())) * (len(launch.ranks) or 1)
     for what, number, limit in (("sessions", sessions, MAX_SESSIONS), ("launches", launches, MAX_LAUNCHES)):
         if number > limit:
             raise Invalid("suites", f"they make {number} {what}, past the limit of {limit}; shorten the axes")

@@ -347,3 +347,9 @@ def test_every_missing_model_is_listed_at_once(checkout, gpumatrix, tmp_path):
     for missing in ("datasets/cimec/lambada", "llama-3.2-models/Llama-3.2-1B", "t5-small"):
         assert str(models / missing) in result.stderr
     assert "pytorch_model.bin" not in result.stderr
+
+
+def test_on_a_prebuilt_package_the_python_suites_keep_out_of_the_checkouts_top_folder(checkout, plan):
+    launches = plan(checkout("B"), "generate-90-dbrx", "--release", "1.2.1")
+    assert {(launch["cwd"], launch["needs"][0]) for launch in launches} == {("{build}", "package")}
+    assert all("gpumatrix_trtllm" in launch["args"] for launch in launches)

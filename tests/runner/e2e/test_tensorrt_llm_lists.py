@@ -88,8 +88,8 @@ def test_a_stale_id_a_crash_and_a_hang_are_red_and_the_later_entries_run(in_cont
         "cpp/test_programs.py::test_program[first-90]",
         "accuracy/test_faults.py::test_comes_last",
     }
-    assert "test_renamed_long_ago any more; correct or remove it at l0_faults.yml:8" in result.stdout
-    assert "test_gone any more; correct or remove it at l0_faults.yml:12" in result.stdout
+    assert "test_renamed_long_ago is out of date; correct or remove it at l0_faults.yml:8" in result.stdout
+    assert "test_gone is out of date; correct or remove it at l0_faults.yml:12" in result.stdout
     assert "'cpp/test_programs.py::test_program[gone-90]' matches no case that passed" in result.stdout
     assert "needs 8 GPUs" in result.stdout
 

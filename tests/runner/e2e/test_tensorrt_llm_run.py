@@ -119,8 +119,9 @@ def test_disagg_runs_the_transceivers_gtests_and_the_lists_entries_where_the_cpp
     result = miniature.run("disagg-90-ucx")
 
     assert result.code == 0, result
-    cases = {case["name"]: case for launch in result.launches("disagg-90-ucx").values() for case in launch["cases"]}
-    assert {name.rpartition("::")[2] for name, case in cases.items() if case["outcome"] == "passed"} == {
+    launches = result.launches("disagg-90-ucx").values()
+    cases = {case["name"]: case for launch in launches for case in launch["cases"] if case["outcome"] == "passed"}
+    assert {name.rpartition("::")[2] for name in cases} == {
         "SymmetricalCacheTest.SimpleTest",
         "AsymmetricCaseTest0/AsymmetricalCacheTest.TestCase/0",
         "test_handoff[TinyLlama-1.1B]",

@@ -382,3 +382,8 @@ def test_ray_is_installed_at_the_version_of_upstreams_jenkins(source):
     assert [(entries_of(each), each.needs) for each in needing] == [
         (["accuracy/test_scores.py::test_under_ray"], ("ray",))
     ]
+
+
+def test_a_models_folder_that_is_missing_is_refused_before_anything_is_installed(gpumatrix, tmp_path):
+    result = gpumatrix("run", "l0_cpu", "--source", MINIATURE, "--models", tmp_path / "none")
+    assert result.code == 3 and "none is no folder" in result.stderr, result

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from gpumatrix.errors import UsageError
+from gpumatrix.errors import Unavailable, UsageError
 from gpumatrix.manifest import parse_manifest
 from gpumatrix.manifest.tables import Waiver
 from gpumatrix.matrix import Session
@@ -40,7 +40,7 @@ def load(
     data["project"]["notice"] = _notice(checkout, options, tested)
     data["image"]["build-args"] = {"BASE": _base_image(checkout, options)}
     manifest = parse_manifest(data, origin=f"the tensorrt-llm project, layout {checkout.layout}")
-    check = partial(_check, source, options)
+    check = partial(_check, source, models, options)
     warnings = tuple(listed.warnings)
     return Project(manifest, bundled(), source, models, check, options, tested, warnings, bool(options.test))
 
@@ -86,10 +86,13 @@ def _base_image(checkout: Checkout, options: CheckoutOptions) -> str:
     return f"{DEVEL_IMAGE}:{options.release or checkout.version}"
 
 
-def _check(source: Path, options: CheckoutOptions, sessions: Sequence[Session]) -> None:
+def _check(source: Path, models: Path | None, options: CheckoutOptions, sessions: Sequence[Session]) -> None:
     if not options.is_prebuilt:
         check_buildable(source)
     for session in sessions:
+        # Not by `requires`, which would search the whole of a shared models folder for links.
+        if models and not models.is_dir() and any("LLM_MODELS_ROOT" in launch.env for launch in session.launches):
+            raise Unavailable(f"{session.name}: {models} is no folder; name that of the models with --models")
         is_ours = any(launch.program.startswith("{project}") for launch in session.launches)
         if is_ours and not (source / "tensorrt_llm/_tensorrt_engine").is_dir():
             raise UsageError(f"{session.name}: {PYTHON_NEEDS}, and {source} has no tensorrt_llm/_tensorrt_engine")

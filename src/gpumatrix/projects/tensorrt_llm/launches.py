@@ -2,13 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpumatrix.manifest.placeholders import literal
-from gpumatrix.projects.tensorrt_llm.ci.entries import Entry, Waive, is_within
+from gpumatrix.projects.tensorrt_llm.ci.entries import Entry
 from gpumatrix.projects.tensorrt_llm.ci.lists import Block
+from gpumatrix.projects.tensorrt_llm.ci.waives import Waives
 from gpumatrix.store.paths import digest
 
 Table = dict[str, Any]
@@ -38,12 +39,12 @@ class Launcher:
     has_models: bool
     installs_ray: bool
 
-    def make(self, block: Block, entries: Sequence[Entry], gpus: int, waives: Mapping[str, Entry]) -> Iterator[Made]:
+    def make(self, block: Block, entries: Sequence[Entry], gpus: int, waives: Waives) -> Iterator[Made]:
         for group in _groups(entries):
             launch = self._launch(block, group, gpus, waives)
-            yield Made(launch, [each | {"launch": launch["name"]} for each in _waivers(group, waives)])
+            yield Made(launch, [each | {"launch": launch["name"]} for each in waives.waivers_for(group)])
 
-    def _launch(self, block: Block, group: list[Entry], gpus: int, waives: Mapping[str, Entry]) -> Table:
+    def _launch(self, block: Block, group: list[Entry], gpus: int, waives: Waives) -> Table:
         first, is_ray = group[0], block.is_for_ray
         name = _name(group, block)
         launch = self._unit(first, gpus) if first.is_unit else self._integration(group, name)
@@ -58,7 +59,6 @@ class Launcher:
             "tags": block.tags,
             "family": _families(group),
             "needs": ["ray"] if is_ray and self.installs_ray else [],
-            "requires": ["{models}"] if self.has_models else [],
             **_timeouts(group, waives),
         }
 
@@ -78,7 +78,7 @@ class Launcher:
             "args": arguments,
             "env": self._env(PLUGIN_FOLDER),
             "must-pass": [_glob(entry.id) for entry in group],
-            "hint": f"no test has the id {first.id} any more; correct or remove it at {first.place}",
+            "hint": f"the entry {first.id} is out of date; correct or remove it at {first.place}",
         }
 
     def _unit(self, entry: Entry, gpus: int) -> Table:
@@ -92,7 +92,7 @@ class Launcher:
             "args": [*words, "--rootdir=.", "--ignore=integration", *PLUGIN_ARGUMENTS],
             "env": self._env(f"{{build}}/venv/vendored:{{source}}/tests/unittest:{PLUGIN_FOLDER}"),
             "must-pass": ["*"],
-            "hint": f"{entry.id} matches none any more; correct or remove it at {entry.place}",
+            "hint": f"the entry {entry.id} is out of date; correct or remove it at {entry.place}",
         }
 
     def _env(self, python_path: str) -> dict[str, str]:
@@ -139,8 +139,8 @@ def _families(group: list[Entry]) -> list[str]:
     return [family for family in _FAMILIES if all(family in entry.id.lower() for entry in group)]
 
 
-def _timeouts(group: list[Entry], waives: Mapping[str, Entry]) -> Table:
-    limits = [60 * (waives.get(entry.id, entry).minutes or entry.minutes or DEFAULT_MINUTES) for entry in group]
+def _timeouts(group: list[Entry], waives: Waives) -> Table:
+    limits = [60 * (waives.minutes_of(entry) or DEFAULT_MINUTES) for entry in group]
     compiling = COMPILE_SECONDS if _compiles(group[0]) else 0
     each = min(limits[0], UNIT_TEST_SECONDS) if group[0].is_unit else max(limits)
     return {"test-timeout": each + compiling, "timeout": min(sum(limits) + compiling + START_SECONDS, 1e7)}
@@ -157,41 +157,3 @@ def _with_mark(words: list[str], mark: str) -> list[str]:
 def _glob(test: str) -> str:
     """Braces could be taken for a placeholder."""
     return re.sub(r"[{}]", "?", test)
-
-
-def _waivers(group: list[Entry], waives: Mapping[str, Entry]) -> list[Table]:
-    whole = {entry.id: waive for entry in group if (waive := _waive_of(entry, waives))}
-    if len(whole) == len(group) and all(waive.action == "skip" for waive in whole.values()):
-        return [{"action": "skip", "reason": "; ".join(waive.reason for waive in whole.values())}]
-    if not group[0].is_unit:
-        return [{"test": test, **waive._asdict()} for test, waive in whole.items()]
-    # An xfail names its tests, since one for the whole launch would also excuse an entry that runs none.
-    waivers = [{"test": "*", **waive._asdict()} for waive in whole.values()]
-    paths = group[0].paths
-    for test, waive in _of_unit_tests(waives):
-        if any(is_within(test, path) for path in paths):
-            waivers += [{"test": glob, **waive._asdict()} for glob in _globs_within(test)]
-    return waivers
-
-
-def _waive_of(entry: Entry, waives: Mapping[str, Entry]) -> Waive | None:
-    """One that covers the whole entry."""
-    if exact := entry.waive or waives.get(entry.id, entry).waive:
-        return exact
-    if paths := entry.paths:
-        return next((waive for test, waive in _of_unit_tests(waives) if all(is_within(p, test) for p in paths)), None)
-    return None
-
-
-def _of_unit_tests(waives: Mapping[str, Entry]) -> Iterator[tuple[str, Waive]]:
-    """Those that name a file or something in it. A folder, or an id with options, waives only that very entry."""
-    for test, entry in waives.items():
-        is_file = test.endswith(".py") and " " not in test
-        if entry.waive and entry.is_unit and (is_file or ".py::" in test):
-            yield test, entry.waive
-
-
-def _globs_within(test: str) -> list[str]:
-    if "::" not in test:
-        return [f"{test}::*"]
-    return [test] if test.endswith("]") else [test, f"{test}[*", f"{test}::*"]

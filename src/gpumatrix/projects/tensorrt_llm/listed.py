@@ -14,7 +14,7 @@ from gpumatrix.projects.tensorrt_llm.ci.lists import Block, TestList
 from gpumatrix.projects.tensorrt_llm.ci.pasted import read_pasted
 from gpumatrix.projects.tensorrt_llm.ci.sharding import shard_of
 from gpumatrix.projects.tensorrt_llm.ci.stages import Stage
-from gpumatrix.projects.tensorrt_llm.ci.waives import Waives, read_waives
+from gpumatrix.projects.tensorrt_llm.ci.waives import WaivesFile, read_waives
 from gpumatrix.projects.tensorrt_llm.launches import DEFS, Launcher, Made, Table
 
 ANY_SM = "90"  # to build for, where a list asks for no GPU
@@ -37,7 +37,7 @@ class Listed:
         self._root, self._with_waives = root, with_waives
         self.lists = lists.read_lists(root)
         self._stages = stages.read_stages(root)
-        self._waives = read_waives(root) if with_waives else Waives()
+        self._waives = read_waives(root) if with_waives else WaivesFile()
         self.ray = stages.ray_requirement(root)
         self._launcher = Launcher(text_of(root / DEFS / "conftest.py"), has_models, bool(self.ray))
         self.warnings = [*(each.problem for each in self.lists.values() if each.problem), *self._waives.problems]
@@ -154,12 +154,12 @@ class Listed:
         waives = self._waives.on(self._platforms(tests, part, stage))
         return self._launcher.make(part.block, entries, part.gpus, waives)
 
-    def _platforms(self, tests: TestList, part: Part, stage: Stage | None) -> set[str]:
+    def _platforms(self, tests: TestList, part: Part, stage: Stage | None) -> frozenset[str]:
         """Without a stage, a platform's waives hold only if no other platform runs the block."""
         running = [stage] if stage else [each for each in self._stages_of(tests) if part.block in each.blocks_of(tests)]
         named = {each.platform for each in running}
         sms = {f"sm{sm}" for sm in tests.sms} if part.gpus else set()
-        return (named if len(named) == 1 else set()) | (sms if len(sms) == 1 else set())
+        return frozenset(name for names in (named, sms) if len(names) == 1 for name in names)
 
 
 def _holder(test: Entry, block: Block) -> Entry | None:

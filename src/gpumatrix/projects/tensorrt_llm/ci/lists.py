@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 
 from gpumatrix.manifest.tables import MAX_RANKS
@@ -58,6 +59,7 @@ class TestList:
         return {sm for block in self.blocks for model in block.models if (sm := _sm_of(model))}
 
 
+@cache
 def _sm_of(pattern: str) -> str | None:
     """The longest name counts: `gb100` holds `gb10`."""
     names = [name for name in _SM_OF if re.search(rf"{name}(?!\d)", pattern)]

@@ -1,35 +1,81 @@
 """waives.txt: the tests that upstream's CI skips, everywhere or on one platform."""
 
 import re
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from gpumatrix.projects.tensorrt_llm.checkout import text_of
-from gpumatrix.projects.tensorrt_llm.ci.entries import Entry, read_entry
+from gpumatrix.projects.tensorrt_llm.ci.entries import Entry, Waive, is_within, read_entry
 
 FILE = "tests/integration/test_lists/waives.txt"
 _PLATFORM = re.compile(r"(?:full:([^/\s]+)/)?(.*)")
 
 
-@dataclass
 class Waives:
-    lines: list[tuple[str | None, Entry]] = field(default_factory=list)  # each with its platform
-    problems: list[str] = field(default_factory=list)
+    """Those that hold on some machine."""
 
-    def on(self, platforms: Collection[str]) -> dict[str, Entry]:
-        """By id. A platform is a stage's name up to its first hyphen, or smNN."""
-        return {entry.id: entry for platform, entry in self.lines if platform is None or platform in platforms}
+    def __init__(self, lines: Iterable[Entry]) -> None:
+        self._by_id = {line.id: line for line in lines}
+        # A folder, or an id with options, waives only that very entry. These reach into any entry.
+        self._of_unit_tests = {
+            test: line.waive
+            for test, line in self._by_id.items()
+            if line.waive and line.is_unit and re.fullmatch(r"\S+\.py(::.*)?", test)
+        }
+
+    def minutes_of(self, entry: Entry) -> float | None:
+        return self._by_id.get(entry.id, entry).minutes or entry.minutes
+
+    def waivers_for(self, entries: Sequence[Entry]) -> list[dict[str, str]]:
+        """For the launch that runs these, as a manifest has them."""
+        whole = {entry.id: waive for entry in entries if (waive := self._of_whole(entry))}
+        if len(whole) == len(entries) and all(waive.action == "skip" for waive in whole.values()):
+            return [{"action": "skip", "reason": "; ".join(f"{test}: {each.reason}" for test, each in whole.items())}]
+        # An xfail names its tests, since one for the whole launch would also excuse an entry that runs none.
+        by_glob = {"*" if entries[0].is_unit else test: waive for test, waive in whole.items()}
+        for path in entries[0].paths:
+            for test, waive in self._of_unit_tests.items():
+                if is_within(test, path):
+                    by_glob |= dict.fromkeys(_globs_within(test), waive)
+        return [{"test": glob, **waive._asdict()} for glob, waive in by_glob.items()]
+
+    def _of_whole(self, entry: Entry) -> Waive | None:
+        exact, paths = entry.waive or self._by_id.get(entry.id, entry).waive, entry.paths
+        if exact or not paths:
+            return exact
+        covering = (waive for test, waive in self._of_unit_tests.items() if all(is_within(p, test) for p in paths))
+        return next(covering, None)
 
 
-def read_waives(root: Path) -> Waives:
-    waives = Waives()
-    for number, line in enumerate(text_of(root / FILE).split("\n"), 1):
-        if not (text := line.partition("#")[0].strip()):
-            continue
-        platform, rest = _PLATFORM.findall(text)[0]
+def _globs_within(test: str) -> list[str]:
+    if "::" not in test:
+        return [f"{test}::*"]
+    return [test] if test.endswith("]") else [test, f"{test}[*", f"{test}::*"]
+
+
+class WaivesFile:
+    def __init__(self, text: str = "") -> None:
+        self.problems: list[str] = []
+        self._lines: list[tuple[str, Entry]] = []  # each with its platform, or ""
+        self._by_platforms: dict[frozenset[str], Waives] = {}
+        for number, line in enumerate(text.split("\n"), 1):
+            if content := line.partition("#")[0].strip():
+                self._add(content, number)
+
+    def _add(self, content: str, number: int) -> None:
+        platform, rest = _PLATFORM.findall(content)[0]
         try:
-            waives.lines.append((platform or None, read_entry(rest, f"waives.txt:{number}")))
+            self._lines.append((platform, read_entry(rest, f"waives.txt:{number}")))
         except ValueError as error:
-            waives.problems.append(f"{FILE}:{number} cannot be read, and waives nothing: {error}")
-    return waives
+            self.problems.append(f"{FILE}:{number} cannot be read, and waives nothing: {error}")
+
+    def on(self, platforms: frozenset[str]) -> Waives:
+        """A platform is a stage's name up to its first hyphen, or smNN."""
+        if platforms not in self._by_platforms:
+            holding = (line for platform, line in self._lines if not platform or platform in platforms)
+            self._by_platforms[platforms] = Waives(holding)
+        return self._by_platforms[platforms]
+
+
+def read_waives(root: Path) -> WaivesFile:
+    return WaivesFile(text_of(root / FILE))
