@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 import venv
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +19,9 @@ def make_venv(folder: Path) -> str:
     constraint = folder / "keep-torch.txt"
     if not constraint.exists():
         venv.create(folder, system_site_packages=True, symlinks=True)
+        if sys.prefix != sys.base_prefix:  # that setting reaches only the base, and torch may be in this venv
+            packages = sysconfig.get_path("purelib", "venv", {"base": str(folder)})
+            Path(packages, "outer.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
         # With this, a requirement that NVIDIA's torch does not meet fails instead of replacing it.
         torch = next(iter(importlib.metadata.distributions(name="torch")), None)
         constraint.write_text(f"torch=={torch.version}\n" if torch else "")

@@ -1,6 +1,7 @@
 """What the build script of the `tensorrt-llm` project decides from its machine."""
 
 import importlib
+import subprocess
 import sys
 
 import pytest
@@ -36,3 +37,10 @@ def test_nvrtc_is_linked_dynamically_where_the_toolkit_has_no_static_library(bui
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.chdir(FIXTURES / "miniature_checkout")
     assert ("--nvrtc_dynamic_linking" in build.optional_flags(sys.executable)) == (folder is None)
+
+
+def test_the_venv_sees_the_packages_of_the_python_that_made_it_even_if_that_is_a_venv(build, monkeypatch, tmp_path):
+    monkeypatch.setenv("PIP_CONSTRAINT", "")  # so that it is put back
+    python = build.make_venv(tmp_path / "venv")
+    found = subprocess.check_output([python, "-c", "import pytest; print(pytest.__file__)"], text=True)
+    assert found.strip() == pytest.__file__
