@@ -44,6 +44,12 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         )
 
 
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
+def pytest_timeout_set_timer(item: pytest.Item) -> bool | None:
+    """An entry's limit is the launch's test-timeout, which also takes stacks. True leaves pytest-timeout's unset."""
+    return True if item.config.getoption("--entry") else None
+
+
 def package_folder() -> str:
     module = sys.modules.get("tensorrt_llm")
     spec = getattr(module, "__spec__", None) if module else importlib.util.find_spec("tensorrt_llm")

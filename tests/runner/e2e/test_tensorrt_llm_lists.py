@@ -206,3 +206,17 @@ def test_an_entry_whose_tests_are_all_waived_is_skipped_and_no_waives_runs_them(
 
     result = miniature.run("l0_waived", "--wheel", wheel, "--no-waives")
     assert launch_named(result, "l0_waived", "widgets")["test"].endswith("TestWaived::test_inside"), result
+
+
+@pytest.mark.slow
+def test_a_lists_timeout_goes_before_a_shorter_mark_of_pytest_timeout(new_miniature):
+    miniature = new_miniature(HOST)
+    (miniature.source / "requirements-dev.txt").write_text("pytest-timeout\n")
+    slow = "import pytest, time\n@pytest.mark.timeout(1)\ndef test_slow(request):\n    time.sleep(2)\n"
+    slow += "    assert request.config.pluginmanager.hasplugin('timeout')\n"
+    (miniature.source / "tests/integration/defs/test_slow.py").write_text(slow)
+    (miniature.source / LISTS / "test-db/l0_x.yml").write_text("l0_x:\n- tests: [test_slow.py::test_slow TIMEOUT (5)]")
+
+    result = miniature.run("l0_x", "--wheel", miniature.wheel())
+
+    assert result.code == 0, result

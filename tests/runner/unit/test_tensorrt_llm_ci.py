@@ -154,6 +154,36 @@ def test_a_gpu_model_gives_the_sm(source, model, sm):
     assert sessions_of(source)["l0_x"].sm == sm
 
 
+MARKED = """
+@pytest.mark.timeout(14400)
+@pytest.mark.skip_less_device(
+    8)
+class TestLarge:
+    def test_plain(self): ...
+
+    @pytest.mark.timeout(timeout=7200)
+    @parametrize("a", [1])
+    async def test_own(self, a): ...
+
+def test_plain(): ...
+"""
+
+
+@pytest.mark.parametrize(
+    ("entry", "seconds"),
+    [
+        ("TestLarge::test_plain", 14400),
+        ("TestLarge::test_own[1]", 7200),
+        ("TestLarge::test_own[1] TIMEOUT (180)", 10800),
+        ("test_plain", 3600),
+    ],
+)
+def test_a_timeout_mark_in_the_source_counts(source, entry, seconds):
+    (source / "tests/integration/defs/test_marked.py").write_text(MARKED)
+    write_list(source, "l0_x", f"l0_x:\n- tests:\n  - test_marked.py::{entry}")
+    assert sessions_of(source)["l0_x"].launches[0].test_timeout == seconds
+
+
 def test_an_id_stays_text(source):
     test = "a.py::t[{out}-{{sm}}-$(x)]"
     write_list(source, "l0_x", f"l0_x:\n- tests:\n  - {test}")

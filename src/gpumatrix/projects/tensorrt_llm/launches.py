@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from gpumatrix.manifest.placeholders import literal
 from gpumatrix.projects.tensorrt_llm.ci.entries import Entry
 from gpumatrix.projects.tensorrt_llm.ci.lists import Block
+from gpumatrix.projects.tensorrt_llm.ci.marks import TimeoutMarks
 from gpumatrix.projects.tensorrt_llm.ci.waives import Waives
 from gpumatrix.store.paths import digest
 
@@ -38,6 +39,7 @@ class Launcher:
     conftest: str  # its text tells which options it takes
     has_models: bool
     installs_ray: bool
+    marks: TimeoutMarks
 
     def make(self, block: Block, entries: Sequence[Entry], gpus: int, waives: Waives) -> Iterator[Made]:
         for group in _groups(entries):
@@ -59,8 +61,13 @@ class Launcher:
             "tags": block.tags,
             "family": _families(group),
             "needs": ["ray"] if is_ray and self.installs_ray else [],
-            **_timeouts(group, waives),
+            **_timeouts(group, [self._seconds(entry, waives) for entry in group]),
         }
+
+    def _seconds(self, entry: Entry, waives: Waives) -> float:
+        listed = 60 * (waives.minutes_of(entry) or 0)
+        marked = 0 if entry.is_unit else self.marks.seconds(entry.id) or 0
+        return max(listed, marked) or 60 * DEFAULT_MINUTES
 
     def _integration(self, group: list[Entry], name: str) -> Table:
         """Upstream's conftest chooses the tests, from a list that our plugin writes."""
@@ -84,7 +91,8 @@ class Launcher:
     def _unit(self, entry: Entry, gpus: int) -> Table:
         """With `tests` as the root, each test has the name that upstream's reports give it."""
         path, *words = map(literal, entry.words)
-        if self._takes("--unittest-markexpr") and "::" not in path:  # a test that is named runs, whatever its marks
+        # A test that is named runs whatever its marks, and so do those of upstream's sanity check.
+        if self._takes("--unittest-markexpr") and "::" not in path and "sanity_check" not in entry.place:
             words = _with_mark(words, "not cpu_only" if gpus else "cpu_only")
         return {
             "pytest": f"tests/{path}",
@@ -96,10 +104,12 @@ class Launcher:
         }
 
     def _env(self, python_path: str) -> dict[str, str]:
+        models = "{models}" if self.has_models else "{prepared}"  # it must exist
         return {
             "LLM_ROOT": "{source}",
             "LLM_BACKEND_ROOT": "{source}/triton_backend",
-            "LLM_MODELS_ROOT": "{models}" if self.has_models else "{prepared}",  # it must exist
+            "LLM_MODELS_ROOT": models,
+            "MODEL_CACHE_DIR": models,
             "CPP_TEST_TIMEOUT_OVERRIDDEN": str(DEFAULT_MINUTES * 60),  # as in upstream's CI
             "PYTHONPATH": python_path,
         }
@@ -139,8 +149,7 @@ def _families(group: list[Entry]) -> list[str]:
     return [family for family in _FAMILIES if all(family in entry.id.lower() for entry in group)]
 
 
-def _timeouts(group: list[Entry], waives: Waives) -> Table:
-    limits = [60 * (waives.minutes_of(entry) or DEFAULT_MINUTES) for entry in group]
+def _timeouts(group: list[Entry], limits: list[float]) -> Table:
     compiling = COMPILE_SECONDS if _compiles(group[0]) else 0
     each = min(limits[0], UNIT_TEST_SECONDS) if group[0].is_unit else max(limits)
     return {"test-timeout": each + compiling, "timeout": min(sum(limits) + compiling + START_SECONDS, 1e7)}

@@ -11,6 +11,7 @@ from gpumatrix.projects.tensorrt_llm.checkout import text_of
 from gpumatrix.projects.tensorrt_llm.ci import lists, stages
 from gpumatrix.projects.tensorrt_llm.ci.entries import Entry, is_within
 from gpumatrix.projects.tensorrt_llm.ci.lists import Block, TestList
+from gpumatrix.projects.tensorrt_llm.ci.marks import TimeoutMarks
 from gpumatrix.projects.tensorrt_llm.ci.pasted import read_pasted
 from gpumatrix.projects.tensorrt_llm.ci.sharding import shard_of
 from gpumatrix.projects.tensorrt_llm.ci.stages import Stage
@@ -39,7 +40,8 @@ class Listed:
         self._stages = stages.read_stages(root)
         self._waives = read_waives(root) if with_waives else WaivesFile()
         self.ray = stages.ray_requirement(root)
-        self._launcher = Launcher(text_of(root / DEFS / "conftest.py"), has_models, bool(self.ray))
+        conftest = text_of(root / DEFS / "conftest.py")
+        self._launcher = Launcher(conftest, has_models, bool(self.ray), TimeoutMarks(root / DEFS))
         self.warnings = [*(each.problem for each in self.lists.values() if each.problem), *self._waives.problems]
 
     def every_list(self, taken: Collection[str]) -> Table:
