@@ -76,7 +76,7 @@ class Build:
 
     def is_current(self) -> bool:
         if not self._workspace.builds:
-            return True
+            return not self._forced
         if self._forced or not self._workspace.build.exists():
             return False
         built = self._built_targets()
@@ -90,6 +90,10 @@ class Build:
     @once_took("mpi_version", 3)
     async def run(self, agent: Agent, log: Path) -> None:
         workspace, context = self._workspace, self._workspace.context
+        if not workspace.builds:  # --rebuild: what prepare steps have put into its tree is made anew
+            await in_thread(self._empty_tree)
+            self._forced = False
+            return
         await in_thread(self._remove_what_would_be_stale)
         targets = sorted({*self._targets, *(self._built_targets() or ())})
         self._ccache.set_up()

@@ -62,6 +62,8 @@ class Group:
 
     async def run_session(self, session: SessionRun) -> None:
         self._check_built(session)
+        if self.context.options.build_only:
+            self._require_steps(self._preparation.labels(session.plan, self._preparation.names(session.plan)))
         if self.context.options.build_only or session.error:
             return
         async with asyncio.TaskGroup() as tasks:
@@ -126,8 +128,7 @@ class Group:
         self._scan_steps()
 
     def _scan_steps(self) -> None:
-        plans = [] if self.context.options.build_only else [session.plan for session in self.sessions]
-        self._preparation.scan(plans, self._build)
+        self._preparation.scan([session.plan for session in self.sessions], self._build)
 
     def _is_current(self) -> bool:
         if not (self._build.mirror.is_current() and self._build.is_current()):

@@ -15,6 +15,7 @@ from gpumatrix.execution.step_variables import DEVICE, StepReads, axes_read, axi
 from gpumatrix.execution.steps import run_step
 from gpumatrix.execution.workspace import Workspace, fixed_folders
 from gpumatrix.machine.scheduler import Demand
+from gpumatrix.manifest import steps_in_order
 from gpumatrix.manifest.placeholders import fill, fill_shell, used
 from gpumatrix.manifest.tables import Prepare
 from gpumatrix.plan import Plan, prepare_steps
@@ -87,8 +88,16 @@ class Preparation:
         self._steps.clear()
         reads = StepReads(self._workspace)
         for plan in plans:
-            for name in prepare_steps(self._project.manifest, plan.launches):
+            for name in self.names(plan):
                 self._add(name, plan, build, reads)
+
+    def names(self, plan: Plan) -> list[str]:
+        """Of the steps that it needs, in order."""
+        manifest = self._project.manifest
+        names = prepare_steps(manifest, plan.launches)
+        if self._workspace.context.options.build_only:
+            return steps_in_order(manifest, [name for name in names if manifest.prepare[name].builds])
+        return names
 
     def _add(self, name: str, plan: Plan, build: Build, step_reads: StepReads) -> None:
         manifest = self._project.manifest

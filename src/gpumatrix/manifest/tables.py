@@ -120,6 +120,7 @@ class Prepare:
     env: dict[str, str] = key(ENV, "Variables for these commands.", dict)
     cwd: str | None = key(FILLED, "The working folder; default {source}.", None)
     timeout: float = key(SECONDS, "Seconds for each command.", 3600)
+    builds: bool = key(FLAG, "It stands in for [build], so --build-only runs it too.", False)
 
 
 @dataclass(frozen=True)

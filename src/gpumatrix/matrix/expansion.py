@@ -101,7 +101,7 @@ def _launch(manifest: Manifest, session: Session, table: LaunchTable, ranks: int
         junit=table.junit,
         needs=tuple(dict.fromkeys(suite.needs + table.needs)),
         requires=filled(table.requires),
-        tags=tuple(dict.fromkeys(suite.tags + table.tags + table.family)),
+        tags=tuple(dict.fromkeys(suite.tags + table.tags)),
         waivers=tuple(waiver for waiver in waivers if globs.matches(waiver.launch, name)),
         test_timeout=None if test_timeout == AUTO else test_timeout,
         auto_timeout=AutoTimeout() if test_timeout == AUTO else None,

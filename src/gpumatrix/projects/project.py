@@ -19,4 +19,5 @@ class Project:
     options: CheckoutOptions = CheckoutOptions()
     package: str | None = None  # what is under test, where that is not built from the source
     warnings: tuple[str, ...] = ()  # about files that could not be read
+    unreadable: tuple[str, ...] = ()  # the sessions that such files would have given
     runs_one_launch: bool = False  # its launches are alternatives, in the order of preference

@@ -181,7 +181,8 @@ def contradiction(history: History, excused: bool) -> Failure | None:
 
 
 def _found_no_test(history: History) -> bool:
-    if any(rank.endings or rank.running for rank in history.ranks):
+    """A file that skips itself has an ending, although no test was listed."""
+    if any(rank.running or (rank.endings and rank.listed != {}) for rank in history.ranks):
         return False
     return all(rank.status in history.framework.empty_statuses for rank in history.ranks)
 

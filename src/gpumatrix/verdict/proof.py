@@ -85,9 +85,8 @@ def _why_no_case(history: History) -> str:
         return f"the program ended before its tests; {launch.hint or 'check `args`'}"
     if any(rank.listed for rank in history.ranks) or history.ranks[0].reported:
         return "the program ran none of the tests that it selects; check `args`"
-    if launch.filter:
-        return f"filter {launch.filter!r} selects no test"
-    return f"the program selects no test; {launch.hint}" if launch.hint else "the program selects no test"
+    selector = f"filter {launch.filter!r}" if launch.filter else "the program"
+    return f"{selector} selects no test; {launch.hint}" if launch.hint else f"{selector} selects no test"
 
 
 def _why_not_passed(launch: Launch, pattern: str, cases: list[Case]) -> str | None:

@@ -248,3 +248,11 @@ def test_an_optional_launch_that_does_not_fit_is_skipped_and_a_hint_explains_an_
     assert (result.record("fits")["verdict"], result.record("fits")["exit_code"]) == ("passed", 0), result
     assert result.launches("fits")["large"]["reason"].startswith("it is optional, and needs 1000000000 MiB")
     assert "ended before its tests; it needs a switch" in result.stdout and "check `args`" not in result.stdout
+
+
+def test_a_file_that_skips_itself_ran_nothing_and_says_why(gpumatrix, project):
+    manifest = 'suites.s.launches = [{ name = "a", pytest = "test_a.py" }]'
+    folder = project(manifest, test_a_py='import pytest\npytest.importorskip("no_such_module")')
+    result = gpumatrix("run", "s", *HOST, cwd=folder)
+    (failure,) = result.launches("s")["a"]["failures"]
+    assert failure["cause"] == "nothing-ran" and "no_such_module" in failure["message"], result

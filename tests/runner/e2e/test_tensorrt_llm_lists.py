@@ -139,6 +139,9 @@ def test_each_package_is_the_one_that_the_tests_import(new_miniature, runtime, r
         result = miniature.run("l0_demo", "--tag", "ray", *options)
         (case,) = cases_of(result, "l0_demo").values()
         assert (result.code, case["properties"]["python"], case["properties"]["binaries"]) == (0, *expected), result
+    (copy,) = miniature.copies()
+    next(copy.parent.glob("build/venv/lib/*/site-packages/tensorrt_llm/__init__.py")).write_text("damaged by a test")
+    assert miniature.run("l0_demo", "--tag", "ray", "--wheel", first, "--rebuild").code == 0
     assert miniature.calls() == [] and not list(miniature.source.rglob("*.so"))
 
     (miniature.source / "tests/integration/defs/pytest.ini").write_text("[pytest]\npythonpath = ../../..\n")

@@ -108,9 +108,13 @@ def test_a_list_runs_on_the_build_of_its_sm_and_a_wheel_leaves_that_build_alone(
     assert miniature.run("l0_demo", "--tag", "ray").code == 0
     assert miniature.calls() == []
 
-    for_several_sms = miniature.run("l0_any_gpu")
-    assert for_several_sms.code == 0, for_several_sms
-    assert miniature.calls() == ["build_wheel.py all --clean"]
+    for options, calls in [(["--build-only"], 1), ([], 0), (["--rebuild"], 1)]:
+        for_several_sms = miniature.run("l0_any_gpu", *options)
+        assert for_several_sms.code == 0, for_several_sms
+        assert miniature.calls() == ["build_wheel.py all --clean"] * calls
+
+    (miniature.source / "scripts/build_wheel.py").write_text("raise SystemExit('broken')")
+    assert miniature.run("l0_any_gpu", "--build-only").code == 4
 
 
 def test_disagg_runs_the_transceivers_gtests_and_the_lists_entries_where_the_cpp_tests_are_gone(miniature):

@@ -112,9 +112,10 @@ def test_a_list_is_a_session_with_its_gpus_timeouts_and_tags():
     launches = by_entry(sessions["l0_demo"])
     score, widgets = launches[SCORE], launches["unittest/widgets"]
     assert (score.gpus, score.gpu_model, score.test_timeout, score.start) == (2, ("*h100*",), 5400, "direct")
-    assert score.tags == ("pre_merge", "pytorch", "others", "mpi", "llama")
+    assert score.tags == ("pre_merge", "pytorch", "others", "mpi") and score.family == ("llama",)
     assert launches[OTHER_SCORE].test_timeout == 3600
-    assert widgets.args[:4] == ("-m", "(gpu2) and (not cpu_only)", "-k", "not (slow or huge)")
+    assert (widgets.args[:2], widgets.filter) == (("-m", "(gpu2) and (not cpu_only)"), "not (slow or huge)")
+    assert "-k" not in widgets.args
     assert launches[f"{HANDOFF}_nixl[DeepSeek-Lite]"].test_timeout == 1200
     assert {entry for entry, launch in launches.items() if not launch.exclusive} == {
         *(SCORE, OTHER_SCORE, KNOWN_BUG),
@@ -348,6 +349,7 @@ def test_these_options_need_a_checkout():
         ("l0_x:\n- condition:\n    wildcards:\n      gpu: *h100*", 4, "quotes"),
         ("l0_x:\n- condition:\n    ranges: {system_gpu_count: {gte: many}}", 3, "number"),
         ("l0_x:\n- condition:\n    tests:\n    - a.py::t", 3, "indentation"),
+        ("l0_x:\n- tests:\n  - a.py::t\n  tests:\n  - a.py::u", 4, "twice"),
         ("- a.py::t", 1, "key: value"),
     ],
 )
@@ -364,6 +366,9 @@ def test_what_cannot_be_read_is_told_even_where_a_glob_passes_over_it(source, gp
     result = gpumatrix("list", "l0_*", "--source", source)
     assert result.code == 0 and "l0_demo" in result.stdout
     assert "l0_x.yml:1 cannot be read" in result.stderr and "waives.txt:2 cannot be read" in result.stderr
+    assert [gpumatrix("matrix", glob, "--source", source).code for glob in ("l0_*", "l0_d*")] == [2, 0]
+    runs = [gpumatrix("run", glob, "--source", source, "--allow-skips") for glob in ("l0_[dx]*", "l0_d*")]
+    assert [each.code for each in runs] == [2, 0] and runs[0].record("l0_demo"), runs
 
 
 def test_nox_lists_them_without_any_other_package():
@@ -389,7 +394,7 @@ def test_disagg_takes_the_lists_entries_for_its_sm_and_transport(source, session
     gtests = [launch.name for launch in chosen.launches if launch.kind == "gtest"]
     assert gtests == ([] if family else ["cache-2", "cache-8"])
     assert {entry.removeprefix(HANDOFF) for entry in by_entry(chosen) if entry.startswith("disagg")} == expected
-    assert len(chosen.launches) == len(gtests) + len(expected)
+    assert len(chosen.launches) == len(gtests) + len(expected) and "mpi" not in chosen.tags
 
 
 def test_a_prebuilt_package_needs_no_build_and_has_no_gtests(new_miniature):
@@ -417,3 +422,28 @@ def test_ray_is_installed_at_the_version_of_upstreams_jenkins(source):
 def test_a_models_folder_that_is_missing_is_refused_before_anything_is_installed(gpumatrix, tmp_path):
     result = gpumatrix("run", "l0_cpu", "--source", MINIATURE, "--models", tmp_path / "none")
     assert result.code == 3 and "none is no folder" in result.stderr, result
+
+
+def test_two_blocks_with_one_condition_lose_no_entry(source):
+    write_list(source, "l0_x", "l0_x:\n- tests: [cpp/a.py::t, b.py::t]\n- tests: [cpp/a.py::u, b.py::t]")
+    launches = sessions_of(source)["l0_x"].launches
+    assert list(map(entries_of, launches)) == [["cpp/a.py::t", "cpp/a.py::u"], ["b.py::t"]]
+
+
+@pytest.mark.parametrize("test", ["unittest/widgets/test_widgets.py", "unittest/widgets/test_widgets.py::test_slow"])
+def test_a_test_that_gpus_run_does_not_move_to_the_cpu_list(gpumatrix, test):
+    result = gpumatrix("plan", "--test", test, "--source", MINIATURE, "--json", gpus=[])
+    ((launch,),) = (session["launches"] for session in json.loads(result.stdout)["sessions"])
+    assert launch["gpus"] and launch["left-out"] and "-m" not in launch["args"]
+
+
+def test_a_mistyped_unit_test_gets_the_nearest_names_of_its_file():
+    session = next(iter(sessions_of(test="unittest/widgets/test_widgets.py::test_size[2]").values()))
+    assert "did you mean 'test_sizes'" in session.launches[0].hint
+
+
+def test_a_disagg_session_with_only_gtests_refuses_a_wheel(new_miniature):
+    miniature = new_miniature()
+    miniature.become_layout_c()
+    result = miniature.run("disagg-80-ucx", "--wheel", miniature.wheel(), sm=80)
+    assert result.code == 2 and "a wheel holds no gtests" in result.stderr, result

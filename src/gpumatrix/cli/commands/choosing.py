@@ -4,6 +4,7 @@ import os
 import sys
 from argparse import Namespace
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
 from gpumatrix.cli.arguments import project_choice, project_from
 from gpumatrix.errors import UsageError
@@ -37,8 +38,17 @@ def _first_that_fits(project: Project, sessions: list[Session], arguments: Names
     """With one launch. Where none fits this host, the first says why."""
     host, any_gpu = inspect_host(), getattr(arguments, "any_gpu", False)
     each_alone = [replace(session, launches=(launch,)) for session in sessions for launch in session.launches]
+    # Without a GPU, a test that is also listed for one would do less, or nothing.
+    each_alone = [each for each in each_alone if each.gpus] or each_alone
     fitting = (each for each in each_alone if not place(project.manifest, each, host, "auto", any_gpu).left_out)
     return next(fitting, each_alone[0])
+
+
+def require_readable(project: Project, arguments: Namespace) -> None:
+    """A glob must not go green without a session that a typo has taken away."""
+    for name in project.unreadable:
+        if any(fnmatchcase(name.lower(), pattern.lower()) for pattern in arguments.sessions or ["*"]):
+            raise UsageError(f"{name} is among the sessions, and its file cannot be read; mend it, or leave it out")
 
 
 def choose_one(arguments: Namespace) -> tuple[Project, Session]:

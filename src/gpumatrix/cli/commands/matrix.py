@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import Any
 
 from gpumatrix.cli.arguments import project_choice
-from gpumatrix.cli.commands.choosing import choose
+from gpumatrix.cli.commands.choosing import choose, require_readable
 from gpumatrix.errors import UsageError
 from gpumatrix.frameworks import globs
 from gpumatrix.manifest.tables import Manifest
@@ -26,6 +26,7 @@ RUNNER_GPUS = "1,2,4,8"
 def main(arguments: Namespace) -> int:
     labels, sizes = _read_labels(arguments.labels or LABELS), _read_sizes(arguments.runner_gpus or RUNNER_GPUS)
     project, sessions = choose(arguments)
+    require_readable(project, arguments)
     groups = _by_build(project.manifest, sessions)
     shards = [min(arguments.shards, sum(len(session.unwaived) for session in group)) for group in groups]
     if sum(shards) > MOST_JOBS:

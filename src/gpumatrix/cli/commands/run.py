@@ -4,7 +4,7 @@ from argparse import Namespace
 from typing import TYPE_CHECKING
 
 from gpumatrix import _released
-from gpumatrix.cli.commands.choosing import choose
+from gpumatrix.cli.commands.choosing import choose, require_readable
 from gpumatrix.cli.commands.narrowing import share_of_run
 from gpumatrix.errors import UsageError
 from gpumatrix.execution.run import Run
@@ -41,4 +41,6 @@ def main(arguments: Namespace) -> int:
         terminal.hand_over()
         print_errors(records)
     github.publish(records, folders, project.source)
-    return overall_exit_code(records)
+    if not (exit_code := overall_exit_code(records)):
+        require_readable(project, arguments)
+    return exit_code

@@ -41,8 +41,18 @@ def load(
     data["image"]["build-args"] = {"BASE": _base_image(checkout, options)}
     manifest = parse_manifest(data, origin=f"the tensorrt-llm project, layout {checkout.layout}")
     check = partial(_check, source, models, options)
-    warnings = tuple(listed.warnings)
-    return Project(manifest, bundled(), source, models, check, options, tested, warnings, bool(options.test))
+    return Project(
+        manifest,
+        bundled(),
+        source,
+        models,
+        check,
+        options,
+        package=tested,
+        warnings=tuple(listed.warnings),
+        unreadable=tuple(name for name, tests in listed.lists.items() if tests.problem and name in manifest.suites),
+        runs_one_launch=bool(options.test),
+    )
 
 
 def _add_lists(data: Table, listed: Listed, checkout: Checkout, options: CheckoutOptions) -> None:
@@ -65,7 +75,7 @@ def _build_where_no_sm_is_known(data: Table) -> None:
     """[build] is for one SM. A list for several, or for a GPU that is new to us, gets all that upstream supports."""
     build = data["build"]
     command = build["run"][0].replace(" --sm {sm}", "").replace(" --targets {targets}", "")
-    data["prepare"]["package"] = {"run": [command], "inputs": ["."], "env": build["env"], "timeout": build["timeout"]}
+    data["prepare"]["package"] = build | {"run": [command], "inputs": ["."], "builds": True}
     for suite in data["suites"].values():
         if "sm" not in suite and "unavailable" not in suite:
             suite.update(build=False, needs=["package"])
@@ -89,6 +99,8 @@ def _base_image(checkout: Checkout, options: CheckoutOptions) -> str:
 def _check(source: Path, models: Path | None, options: CheckoutOptions, sessions: Sequence[Session]) -> None:
     if not options.is_prebuilt:
         check_buildable(source)
+    elif all(launch.kind == "gtest" for session in sessions for launch in session.launches):
+        raise UsageError(f"{sessions[0].name} has only gtests here, and {package.NO_GTESTS}")
     for session in sessions:
         # Not by `requires`, which would search the whole of a shared models folder for links.
         if models and not models.is_dir() and any("LLM_MODELS_ROOT" in launch.env for launch in session.launches):

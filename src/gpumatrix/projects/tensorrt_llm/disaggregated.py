@@ -19,7 +19,8 @@ def add_entries(data: Table, listed: Listed) -> None:
             for transport, launch in _by_transport(made.launch, part.entries[0], data["transports"]):
                 # The session asks for an SM. Its entries come from the lists of several GPU models.
                 when = {"sm": sm, "transport": transport}
-                suite["launches"].append(launch | {"when": when, "gpu-model": [], "evidence": False})
+                tags = [tag for tag in launch["tags"] if tag not in data["transports"]]  # `orchestrator: mpi`
+                suite["launches"].append(launch | {"when": when, "tags": tags, "gpu-model": [], "evidence": False})
             data["waivers"] += [waiver | {"session": f"disagg-{sm}-*"} for waiver in made.waivers]
 
 

@@ -85,22 +85,25 @@ class Launcher:
             "args": arguments,
             "env": self._env(PLUGIN_FOLDER),
             "must-pass": [_glob(entry.id) for entry in group],
-            "hint": f"the entry {first.id} is out of date; correct or remove it at {first.place}",
+            "hint": _out_of_date(first),
         }
 
     def _unit(self, entry: Entry, gpus: int) -> Table:
         """With `tests` as the root, each test has the name that upstream's reports give it."""
         path, *words = map(literal, entry.words)
         # A test that is named runs whatever its marks, and so do those of upstream's sanity check.
-        if self._takes("--unittest-markexpr") and "::" not in path and "sanity_check" not in entry.place:
+        is_named = "::" in path or entry.advice
+        if self._takes("--unittest-markexpr") and not is_named and "sanity_check" not in entry.place:
             words = _with_mark(words, "not cpu_only" if gpus else "cpu_only")
+        words, keywords = _without_keywords(words)
         return {
+            **({"filter": keywords} if keywords.strip() else {}),
             "pytest": f"tests/{path}",
             "cwd": "tests",
             "args": [*words, "--rootdir=.", "--ignore=integration", *PLUGIN_ARGUMENTS],
             "env": self._env(f"{{build}}/venv/vendored:{{source}}/tests/unittest:{PLUGIN_FOLDER}"),
             "must-pass": ["*"],
-            "hint": f"the entry {entry.id} is out of date; correct or remove it at {entry.place}",
+            "hint": entry.advice or _out_of_date(entry),
         }
 
     def _env(self, python_path: str) -> dict[str, str]:
@@ -140,7 +143,7 @@ def _name(group: list[Entry], block: Block) -> str:
     else:
         telling = whole.partition("::")[2] or whole
     words = re.findall(r"[A-Za-z0-9_]+", telling.replace(".py", ""))
-    mark = digest(whole, block.terms, block.gpus.start, block.models)[:6]
+    mark = digest(whole, block.condition)[:6]
     return "-".join(["-".join(words)[:60].rstrip("-") or "entry", mark])
 
 
@@ -161,6 +164,18 @@ def _with_mark(words: list[str], mark: str) -> list[str]:
         return [*words, "-m", mark]
     place = words.index("-m") + 1
     return [*words[:place], f"({words[place]}) and ({mark})", *words[place + 1 :]]
+
+
+def _without_keywords(words: list[str]) -> tuple[list[str], str]:
+    """And the expression of -k. As the launch's filter, it combines with --filter."""
+    if "-k" not in words[:-1]:
+        return words, ""
+    place = words.index("-k")
+    return [*words[:place], *words[place + 2 :]], words[place + 1]
+
+
+def _out_of_date(entry: Entry) -> str:
+    return f"the entry {entry.id} is out of date; correct or remove it at {entry.place}"
 
 
 def _glob(test: str) -> str:

@@ -12,7 +12,7 @@ from gpumatrix.projects.tensorrt_llm.ci import lists, stages
 from gpumatrix.projects.tensorrt_llm.ci.entries import Entry, is_within
 from gpumatrix.projects.tensorrt_llm.ci.lists import Block, TestList
 from gpumatrix.projects.tensorrt_llm.ci.marks import TimeoutMarks
-from gpumatrix.projects.tensorrt_llm.ci.pasted import read_pasted
+from gpumatrix.projects.tensorrt_llm.ci.pasted import advice_on, read_pasted
 from gpumatrix.projects.tensorrt_llm.ci.sharding import shard_of
 from gpumatrix.projects.tensorrt_llm.ci.stages import Stage
 from gpumatrix.projects.tensorrt_llm.ci.waives import WaivesFile, read_waives
@@ -86,36 +86,41 @@ class Listed:
         # A stage that has been renamed since the report is no reason to refuse its test.
         named = stage_name or (prefix if prefix in self._stages else None)
         stage = self._stage(named) if named else None
-        places: list[tuple[TestList, Stage | None]] = [(self._list_of(stage), stage)] if stage else []
-        if not stage_name:
-            places += [(tests, None) for tests in self.lists.values() if not self.why_unavailable(tests)]
+        found = self._find(test, [self._list_of(stage)], stage) if stage else {}
+        if not found and not stage_name:
+            stage = None
+            found = self._find(test, [tests for tests in self.lists.values() if not self.why_unavailable(tests)], None)
+        if not found:
+            raise self._unknown(test, stage, ids)
         data: Table = {"suites": {}, "waivers": []}
-        for tests, of_stage in places:
-            if parts := self._parts_with(test, tests, of_stage):
-                self._add(data, tests, parts, of_stage)
-                if of_stage:
-                    break
-        if not data["suites"]:
-            raise self._unknown(test, stage if stage_name else None, ids)
+        for name, parts in found.items():
+            self._add(data, self.lists[name], parts, stage)
         return data
 
-    def _parts_with(self, test: Entry, tests: TestList, stage: Stage | None) -> list[Part]:
-        """An entry of its own tells how few GPUs will do. For a test within an entry, more are the safer guess."""
-        exact, within = [], []
-        is_there = test.is_unit and all((self._root / "tests" / p.partition("::")[0]).exists() for p in test.paths)
-        for block in stage.blocks_of(tests) if stage else tests.blocks:
-            gpus = stage.gpus if stage else block.gpus.start
-            if entry := next((each for each in block.entries if each.id == test.id), None):
-                exact.append(Part(block, [replace(entry, is_isolated=True)], gpus))
-            elif is_there and (entry := _holder(test, block)):
-                within.append(Part(block, [replace(test, place=entry.place, minutes=entry.minutes)], gpus))
-        exact.sort(key=lambda part: (part.block.is_for_ray, part.gpus))
-        return exact or sorted(within, key=lambda part: (part.block.is_for_ray, -part.gpus))
+    def _find(self, test: Entry, among: Sequence[TestList], stage: Stage | None) -> dict[str, list[Part]]:
+        """By list. An entry of its own tells how few GPUs will do. For a test within an entry, more are safer."""
+        exact: list[tuple[str, Part]] = []
+        within: list[tuple[str, Part]] = []
+        advice = advice_on(test, self._root)
+        for tests in among:
+            for block in stage.blocks_of(tests) if stage else tests.blocks:
+                gpus = stage.gpus if stage else block.gpus.start
+                if entry := next((each for each in block.entries if each.id == test.id), None):
+                    exact.append((tests.name, Part(block, [replace(entry, is_isolated=True)], gpus)))
+                elif advice and (entry := _holder(test, block)):
+                    within.append(
+                        (tests.name, Part(block, [replace(test, minutes=entry.minutes, advice=advice)], gpus))
+                    )
+        exact.sort(key=lambda each: (each[1].block.is_for_ray, not each[1].gpus, each[1].gpus))
+        within.sort(key=lambda each: (each[1].block.is_for_ray, -each[1].gpus))
+        found: dict[str, list[Part]] = {}
+        for name, part in exact or within:
+            found.setdefault(name, []).append(part)
+        return found
 
     def _unknown(self, test: Entry, stage: Stage | None, ids: Iterable[str]) -> UsageError:
-        for tests in self.lists.values():
-            if not stage and self._parts_with(test, tests, None):
-                return UsageError(f"--test {test.id!r} is only in {tests.name}: {self.why_unavailable(tests)}")
+        if not stage and (name := next(iter(self._find(test, list(self.lists.values()), None)), None)):
+            return UsageError(f"--test {test.id!r} is only in {name}: {self.why_unavailable(self.lists[name])}")
         if stage:
             ids = [entry.id for block in stage.blocks_of(self._list_of(stage)) for entry in block.entries]
         where = f"stage {stage.name!r} has no" if stage else "no list of this checkout has the"
@@ -142,14 +147,14 @@ class Listed:
         return [stage for stage in self._stages.values() if stage.list_name == tests.name]
 
     def _add(self, data: Table, tests: TestList, parts: Sequence[Part], stage: Stage | None = None) -> None:
-        made = {each.launch["name"]: each for part in parts for each in self.made(tests, part, stage)}
-        suite: Table = {"plain-name": True, "launches": [each.launch for each in made.values()]}
+        made = [each for part in _joined(parts) for each in self.made(tests, part, stage)]
+        suite: Table = {"plain-name": True, "launches": [each.launch for each in made]}
         if len(tests.sms) == 1:
             suite["sm"] = list(tests.sms)
         elif not any(block.gpus.start for block in tests.blocks):
             suite["sm"] = [ANY_SM]
         data["suites"][tests.name] = suite
-        data["waivers"] += [waiver | {"session": tests.name} for each in made.values() for waiver in each.waivers]
+        data["waivers"] += [waiver | {"session": tests.name} for each in made for waiver in each.waivers]
 
     def made(self, tests: TestList, part: Part, stage: Stage | None = None) -> Iterator[Made]:
         entries = part.entries if self._with_waives else [replace(entry, waive=None) for entry in part.entries]
@@ -162,6 +167,15 @@ class Listed:
         named = {each.platform for each in running}
         sms = {f"sm{sm}" for sm in tests.sms} if part.gpus else set()
         return frozenset(name for names in (named, sms) if len(names) == 1 for name in names)
+
+
+def _joined(parts: Sequence[Part]) -> list[Part]:
+    """Blocks with the same condition become one, since their launches' names would not tell them apart."""
+    joined: dict[str, Part] = {}
+    for part in parts:
+        first = joined.setdefault(part.block.condition, part._replace(entries=[]))
+        joined[part.block.condition] = first._replace(entries=[*first.entries, *part.entries])
+    return list(joined.values())
 
 
 def _holder(test: Entry, block: Block) -> Entry | None:

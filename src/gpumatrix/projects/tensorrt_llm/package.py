@@ -64,6 +64,7 @@ def install_instead_of_building(data: Table, options: CheckoutOptions, checkout:
         "run": [f"python3 {SCRIPTS}/install.py --venv {{build}}/venv {_install_arguments(options, checkout)}"],
         "inputs": [SCRIPTS, *(name for name in _INPUTS if (checkout.root / name).exists())],
         "env": {"PIP_CACHE_DIR": "{cache}/pip", "PACKAGE": literal(package)},  # another package runs it again
+        "builds": True,
     }
     if options.wheel:
         data["container"]["mounts"] = [{"from": literal(str(options.wheel)), "to": literal(str(options.wheel))}]

@@ -27,6 +27,7 @@ class Entry:
     is_isolated: bool = False
     waive: Waive | None = None
     words: tuple[str, ...] = ()  # of a unittest/ entry
+    advice: str | None = None  # for a test that the user has named within an entry, should there be none such
 
     @property
     def is_unit(self) -> bool:

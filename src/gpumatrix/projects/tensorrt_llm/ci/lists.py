@@ -37,6 +37,11 @@ class Block:
     cpus: tuple[str, ...]
 
     @property
+    def condition(self) -> str:
+        """All of it that a launch is made from."""
+        return repr((sorted(self.terms.items()), self.gpus.start, self.gpu_memory, self.models))
+
+    @property
     def is_for_ray(self) -> bool:
         return "ray" in self.terms.get("orchestrator", ())
 

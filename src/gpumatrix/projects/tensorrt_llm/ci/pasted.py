@@ -1,10 +1,12 @@
 """Finds the test that someone has pasted from upstream's log or report."""
 
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path
 
-from gpumatrix.errors import UsageError
+from gpumatrix.errors import UsageError, suggest
+from gpumatrix.projects.tensorrt_llm.checkout import text_of
 from gpumatrix.projects.tensorrt_llm.ci.entries import UNIT, Entry, read_entry
 
 _BEFORE = re.compile(r"^(?:(?:FAILED|ERROR|-)\s+)?(?:full:[^/\s]+/)?")
@@ -23,6 +25,18 @@ def read_pasted(pasted: str, ids: Collection[str], root: Path) -> tuple[str | No
         return (stage[1] if stage else None), read_entry(_with_slashes(text, ids, root), "--test")
     except ValueError as error:
         raise UsageError(f"--test {pasted!r}: {error}") from None
+
+
+def advice_on(test: Entry, root: Path) -> str | None:
+    """What to say if a unit test turns out not to exist. None where not even its file does."""
+    files = [root / "tests" / path.partition("::")[0] for path in test.paths]
+    if not (files and all(map(os.path.exists, files))):
+        return None
+    names = re.findall(r"def (test\w*)", text_of(files[0]) if files[0].is_file() else "")
+    name = test.id.partition("[")[0].rpartition("::")[2]
+    if name in names or not names or "::" not in test.id:
+        return f"check {test.id}, and its parameters"
+    return f"there is no {test.id}; {suggest(name, names)}"
 
 
 def _with_slashes(text: str, ids: Collection[str], root: Path) -> str:

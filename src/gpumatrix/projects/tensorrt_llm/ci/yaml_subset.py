@@ -97,6 +97,8 @@ def _mapping(lines: list[_Line], depth: int) -> dict[Text, Node]:
         if not (found := _KEY.match(line.text)):
             raise Malformed(line.number, "it is neither `key: value` nor an item that starts with `- `")
         key, rest = _scalar(line.number, found[1]), line.text[found.end() :]
+        if isinstance(mapping.get(key), list | dict):
+            raise Malformed(line.number, f"`{key}` comes twice, so that the first would be lost")
         if rest:
             mapping[key] = _inline(line._replace(text=rest), lines)
         elif lines and (lines[-1].indent > indent or (lines[-1].indent == indent and lines[-1].is_item)):
