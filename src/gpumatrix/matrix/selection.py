@@ -128,4 +128,5 @@ def _chosen_launches(session: Session, selection: Selection) -> Iterator[Launch]
         if selection.filter is None:
             yield launch
         elif "filter" in launch.framework.keys:
-            yield replace(launch, filter=launch.framework.narrow(launch.filter, selection.filter), must_pass=())
+            narrowed = launch.framework.narrow(launch.filter, selection.filter)
+            yield replace(launch, filter=narrowed, must_pass=(), is_narrowed=True)

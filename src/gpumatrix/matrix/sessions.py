@@ -79,6 +79,7 @@ class Launch:
     family: tuple[str, ...] = ()
     hint: str | None = None
     targets: tuple[str, ...] = ()
+    is_narrowed: bool = False  # by --filter; no key either
 
     @property
     def framework(self) -> Framework:
@@ -134,7 +135,7 @@ class Launch:
         }
 
 
-_NOT_SHOWN = ("auto_timeout", "resumes_if_flaky", "met_before", "seeds")
+_NOT_SHOWN = ("auto_timeout", "resumes_if_flaky", "met_before", "seeds", "is_narrowed")
 _LAUNCH_KEYS = {each.name: toml_name(each.name) for each in fields(Launch) if each.name not in _NOT_SHOWN}
 
 

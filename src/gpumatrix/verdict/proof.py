@@ -86,7 +86,8 @@ def _why_no_case(history: History) -> str:
     if any(rank.listed for rank in history.ranks) or history.ranks[0].reported:
         return "the program ran none of the tests that it selects; check `args`"
     selector = f"filter {launch.filter!r}" if launch.filter else "the program"
-    return f"{selector} selects no test; {launch.hint}" if launch.hint else f"{selector} selects no test"
+    hint = f"; {launch.hint}" if launch.hint and not launch.is_narrowed else ""
+    return f"{selector} selects no test{hint}"
 
 
 def _why_not_passed(launch: Launch, pattern: str, cases: list[Case]) -> str | None:

@@ -223,3 +223,16 @@ def test_a_lists_timeout_goes_before_a_shorter_mark_of_pytest_timeout(new_miniat
     result = miniature.run("l0_x", "--wheel", miniature.wheel())
 
     assert result.code == 0, result
+
+
+@pytest.mark.slow
+def test_filter_narrows_an_entrys_own_keywords_and_does_not_blame_the_list(new_miniature):
+    miniature = new_miniature(HOST)
+    options = ("l0_demo", "--only", "widgets-m-*", "--wheel", miniature.wheel())
+
+    some = miniature.run(*options, "--filter", "4 or slow")
+    assert (some.code, list(cases_of(some, "l0_demo"))) == (0, ["unittest/widgets/test_widgets.py::test_sizes[4]"]), (
+        some
+    )
+    none = miniature.run(*options, "--filter", "no_such_test")
+    assert none.code == 1 and "selects no test" in none.stdout and "out of date" not in none.stdout, none
