@@ -95,7 +95,10 @@ def test_ctrl_c_is_the_debuggers_and_the_prompt_outlives_other_ranks(terminal, p
     folder = project('suites.s.launches = [{ name = "a", pytest = "test_a.py", ranks = 2 }]', test_a_py=SLEEPERS)
     screen = terminal("-C", folder, "debug", "s", "--runtime", "host")
     screen.type("continue")
-    screen.expect("(?s)asleep.*rank 1 has ended with its work undone|rank 1 has ended.*asleep")
+    screen.expect("asleep")
+    screen.read_up_to = 0  # rank 1 may have ended even before the first prompt
+    screen.expect("rank 1 has ended with its work undone")
+    screen.read_up_to = len(screen.text)
     os.write(screen.ours, b"\x03")
     screen.expect("received signal SIGINT")
     if ending == "quit":
