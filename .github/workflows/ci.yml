@@ -45,11 +45,12 @@ jobs:
         run: exec nox -s "$SESSION"
 
   # The variable GPUMATRIX_SM names the SMs that have a runner, such as 80,90. A job for any other would wait for a day.
+  # --allow-skips leaves out the sessions for several nodes.
   gpu:
     if: github.event_name == 'workflow_dispatch' || (github.event_name != 'push' && vars.GPUMATRIX_SM != '')
     uses: ./.github/workflows/gpu.yml
     with:
       select: >-
         ${{ inputs.select
-        || format('--sm {0} {1}', vars.GPUMATRIX_SM, github.event_name == 'pull_request' && '--tag pr' || '') }}
+        || format('--allow-skips --sm {0} {1}', vars.GPUMATRIX_SM, github.event_name == 'pull_request' && '--tag pr' || '') }}
       runner-gpus: ${{ vars.GPUMATRIX_RUNNER_GPUS }}

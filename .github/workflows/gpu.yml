@@ -73,10 +73,16 @@ jobs:
     timeout-minutes: 15
     outputs:
       matrix: ${{ steps.matrix.outputs.matrix }}
-      count: ${{ steps.matrix.outputs.count }}
       sessions: ${{ steps.matrix.outputs.sessions }}
       timings: ${{ steps.timings.outputs.artifact }}
     steps:
+      # These events check out the base branch. To check out the change instead would give its code their rights.
+      - name: Refuse an event that would test other code than the change
+        if: contains(fromJSON('["pull_request_target", "workflow_run", "issue_comment"]'), github.event_name)
+        run: |
+          echo "::error::On $GITHUB_EVENT_NAME, GitHub checks out the base branch, so the change would not be tested." \
+            "Call this workflow on pull_request, push, merge_group, schedule or workflow_dispatch."
+          exit 1
       - uses: actions/checkout@v6
         with:
           submodules: ${{ inputs.submodules }}
@@ -138,11 +144,9 @@ jobs:
   run:
     name: ${{ matrix.name }}
     needs: plan
-    # An empty matrix is an error, and a fork's code must not reach the runners.
+    # A fork's code must not reach the runners.
     if: >-
-      needs.plan.outputs.count != '0'
-      && (!github.event.pull_request || github.event.pull_request.head.repo.full_name == github.repository)
-      && (!github.event.workflow_run || github.event.workflow_run.head_repository.full_name == github.repository)
+      !github.event.pull_request || github.event.pull_request.head.repo.full_name == github.repository
     strategy:
       fail-fast: false
       matrix: ${{ fromJSON(needs.plan.outputs.matrix) }}
@@ -190,6 +194,7 @@ jobs:
         with:
           name: ${{ inputs.name }}-results-${{ strategy.job-index }}-${{ matrix.name }}-attempt-${{ github.run_attempt }}
           path: ${{ env.SHARED_TEMP || runner.temp }}/results
+          include-hidden-files: true
       - name: Remove the shared folder
         if: always() && inputs.cluster
         run: rm -rf "$GITHUB_WORKSPACE.gpumatrix"
@@ -197,7 +202,7 @@ jobs:
   report:
     needs: [plan, run]
     # Also after a cancel or a failed plan, and for a fork: a required check that is skipped counts as passed.
-    if: always() && (needs.plan.result != 'success' || needs.plan.outputs.count != '0')
+    if: always()
     runs-on: ubuntu-latest
     timeout-minutes: 15
     steps:

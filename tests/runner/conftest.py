@@ -152,7 +152,7 @@ def project_images(builtin_image):
 @pytest.fixture(scope="session", autouse=True)
 def remove_our_build_trees(tmp_path_factory):
     yield
-    for link in paths.cache().glob("trees/*/source"):
+    for link in paths.cache().glob("trees/*/checkout"):
         if link.is_symlink() and link.readlink().is_relative_to(tmp_path_factory.getbasetemp()):
             shutil.rmtree(link.parent, ignore_errors=True)
             link.parent.with_name(f"{link.parent.name}.lock").unlink(missing_ok=True)

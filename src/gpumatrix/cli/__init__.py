@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from gpumatrix.cli.arguments import build_parser
 from gpumatrix.cli.streams import open_closed_streams
-from gpumatrix.errors import GpumatrixError, from_os_error
+from gpumatrix.errors import ExitCode, GpumatrixError, from_os_error
 from gpumatrix.store.account import complete_environment
 
 
@@ -27,6 +27,9 @@ def execute(argv: Sequence[str]) -> int:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
+    except MemoryError:
+        print_error("gpumatrix ran out of memory; raise its limit (`ulimit -v`), or give it fewer or smaller files")
+        return ExitCode.ENVIRONMENT
     except (GpumatrixError, OSError) as error:
         known = from_os_error(error) if isinstance(error, OSError) else error
         print_error(str(known))

@@ -21,6 +21,7 @@ from gpumatrix.runtime import DEFAULT_ENGINE, ENGINES
 from gpumatrix.supervisor.tools import SANITIZERS
 
 T = TypeVar("T")
+DEFAULT_OUT = Path("gpumatrix-results")
 
 
 class Parser(argparse.ArgumentParser):
@@ -185,9 +186,7 @@ def _add_environment(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--timeout-scale", type=_checked(SECONDS.read), metavar="X", default=1, help="multiplies timeouts"
     )
-    group.add_argument(
-        "--out", type=_path, metavar="DIR", default=Path("gpumatrix-results"), help="default: %(default)s"
-    )
+    group.add_argument("--out", type=_path, metavar="DIR", default=DEFAULT_OUT, help="default: %(default)s")
 
 
 def _add_tools(parser: argparse.ArgumentParser, sanitizes: bool = True) -> None:
@@ -228,7 +227,7 @@ def _add_running(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--rebuild", action="store_true", help="build from an empty tree")
     group.add_argument("--allow-skips", action="store_true", help="a launch that does not fit this host is no error")
     group.add_argument("--any-gpu", action="store_true", help="also on other GPU models than a launch asks for")
-    parser.set_defaults(retries=None, fail_flaky=False, failed=False, repeat=1)
+    parser.set_defaults(retries=None, fail_flaky=False, failed=False, repeat=1, record_untracked=False)
 
 
 def _add_cluster(parser: argparse.ArgumentParser, runs: bool = True) -> None:
@@ -260,6 +259,9 @@ def _add_sharing(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         default=1,
         help="run N times, each with another seed",
+    )
+    group.add_argument(
+        "--record-untracked", action="store_true", help="put untracked files into run.json, for `repro` to restore"
     )
     group.add_argument("--shard", type=_shard, metavar="K/N", help="only the Kth of N parts of the launches")
     group.add_argument("--timings", type=_path, metavar="FILE", help="from `report`: makes the shards equally long")
@@ -339,7 +341,7 @@ def _add_repro(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("record", metavar="RECORD", help="a run.json, a results folder, a zip, or a GitHub run's URL")
     parser.add_argument("--session", action="append", default=[], help="only this session of the record")
     parser.add_argument("--only", metavar="LAUNCH", action="append", default=[], help="only this launch")
-    parser.add_argument("--here", action="store_true", help="use the working tree; exit 125 if it cannot be built")
+    parser.add_argument("--here", action="store_true", help="use the working tree; exit 125 if it cannot be tested")
     parser.add_argument("--repeat", type=_checked(count(1, 99999).read), metavar="N", default=1, help="run N times")
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--shell", action="store_true", help="open the environment instead of running")
@@ -356,6 +358,7 @@ def _add_repro(parser: argparse.ArgumentParser) -> None:
 def _add_matrix(parser: argparse.ArgumentParser) -> None:
     _add_selection(parser, "*")
     _add_cluster(parser)
+    parser.add_argument("--allow-skips", action="store_true", help="leave out the sessions that need a cluster")
     parser.add_argument("--labels", metavar="LIST", help="runner labels, with {sm}, {gpus} and own axes to fill in")
     parser.add_argument("--runner-gpus", metavar="LIST", help="the GPU counts that runners have, such as 1,4,8")
     parser.add_argument(

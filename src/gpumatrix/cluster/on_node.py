@@ -1,7 +1,6 @@
 """What the controller asks a node about itself. Each function runs there, and has JSON for argument and result."""
 
 import fcntl
-import glob
 import json
 import os
 import socket
@@ -14,7 +13,7 @@ from typing import Any
 
 from gpumatrix.machine.gpus import Gpu, Inventory
 from gpumatrix.machine.health import health
-from gpumatrix.machine.host import inspect_host
+from gpumatrix.machine.host import has_fabric, inspect_host
 
 ANSWER = "gpumatrix answer: "
 _GET_ADDRESS = 0x8915  # SIOCGIFADDR
@@ -39,7 +38,7 @@ def survey(has_gpus: bool, neighbour: str | None, paths: list[str]) -> dict[str,
         "kernel": os.uname().release,
         "address": address,
         "interface": _interface_with(address),
-        "has_fabric": bool(glob.glob("/dev/infiniband/uverbs*")),
+        "has_fabric": has_fabric(),
         "stamps": {path: stamp(path) for path in paths},
     }
 
@@ -52,10 +51,6 @@ def stamp(path: str) -> int | None:
 
 
 def health_of(gpus: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    import pynvml
-
-    with suppress(pynvml.NVMLError):  # `health` will say so
-        pynvml.nvmlInit()
     return [asdict(health(Gpu(**each))) for each in gpus]
 
 

@@ -10,6 +10,7 @@ from docker.utils.build import exclude_paths
 from gpumatrix.environment import archives, variables
 from gpumatrix.environment.images import ignore_file
 from gpumatrix.errors import BuildFailed
+from gpumatrix.store.limits import read_text
 
 NETWORK = ".gpumatrix/network"
 IN_CONTEXT = ".gpumatrix/Dockerfile"
@@ -64,7 +65,7 @@ def context(folder: Path, dockerfile: Path, text: str) -> Iterator[bytes]:
 
 
 def _ignored(file: Path) -> list[str]:
-    lines = file.read_text("utf-8-sig", errors="replace").splitlines() if file.exists() else []
+    lines = read_text(file).splitlines() if file.exists() else []
     return [line.strip() for line in lines if line.strip() and not line.startswith("#")]
 
 

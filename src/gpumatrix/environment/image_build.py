@@ -23,7 +23,8 @@ from gpumatrix.environment.docker_client import connect
 from gpumatrix.environment.dockerfiles import NETWORK
 from gpumatrix.environment.images import Recipe
 from gpumatrix.errors import BuildFailed, Unavailable
-from gpumatrix.store.locks import entry_lock
+from gpumatrix.store.limits import read_text
+from gpumatrix.store.locks import entry_lock, whoami
 from gpumatrix.store.paths import cache
 
 PREFIX = Path("/opt/gpumatrix")
@@ -60,6 +61,7 @@ def _workspace(recipe: Recipe) -> Iterator[Path]:
         if not lock.take():
             print("waiting for another run's build of this image", flush=True)
             lock.wait()
+        lock.sign(whoami("an image's build"))
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
         try:
@@ -113,7 +115,7 @@ def _names_in(folder: Path) -> Iterator[str]:
 
 def _build_dockerfile(api: docker.APIClient, recipe: Recipe, dockerfile: Path) -> None:
     """Both builders get the same context and arguments."""
-    text = dockerfile.read_text("utf-8-sig", errors="replace")
+    text = read_text(dockerfile)
     context = dockerfiles.context(Path(recipe.context or "."), dockerfile, text)
     print(f"building {recipe.tag}", flush=True)
     if feature := dockerfiles.buildkit_feature(text, recipe.arguments):

@@ -12,6 +12,7 @@ from gpumatrix.errors import UsageError
 from gpumatrix.manifest.tables import Image
 from gpumatrix.projects.project import Project
 from gpumatrix.store import sources
+from gpumatrix.store.limits import read_text
 from gpumatrix.store.paths import bundled, cache, digest, write_whole
 
 PARENT_ARGUMENT = "GPUMATRIX_IMAGE"
@@ -38,7 +39,7 @@ def has_toolchain(project: Project, image: Image) -> bool:
     """Whether it is the built-in image, or builds on that."""
     if not image.dockerfile:
         return not image.name
-    text = _path(project, "dockerfile", image.dockerfile).read_text("utf-8-sig", errors="replace")
+    text = read_text(_path(project, "dockerfile", image.dockerfile))
     return bool(re.search(rf"^\s*ARG\s+{PARENT_ARGUMENT}\b", text, re.MULTILINE))
 
 
@@ -60,13 +61,13 @@ def chain(project: Project, variant: str, image: Image | None = None, conda: Seq
         return built_in(variant, conda)
     dockerfile = _path(project, "dockerfile", image.dockerfile)
     context = _path(project, "context", image.context or ".")
-    text = dockerfile.read_text("utf-8-sig", errors="replace")
+    text = read_text(dockerfile)
     parents = built_in(variant, conda) if has_toolchain(project, image) else []
     arguments = ({PARENT_ARGUMENT: parents[-1].tag} if parents else {}) | image.build_args
     name = re.sub(r"[^a-z0-9]+", "-", project.manifest.project.name.lower()).strip("-") or "project"
     inputs = [text, image.target, arguments, _copied(text, context)]
     if (ignore := ignore_file(dockerfile, context)) != context / ".dockerignore":
-        inputs.append(ignore.read_text(errors="replace"))
+        inputs.append(read_text(ignore))
     tag = f"gpumatrix-project-{name}:{digest(*inputs)}"
     return [*parents, Recipe(tag, str(dockerfile), None, str(context), image.target, arguments)]
 
@@ -110,7 +111,7 @@ def _copied(dockerfile: str, context: Path) -> dict[str, str]:
             words = [".", ""]
         if "--from" not in flags:
             patterns += ["." if "$" in word else word.lstrip("/") for word in words[:-1]]
-    files = sources.remembered_index(sources.expand(context, patterns))
+    files = sources.scan(sources.expand(context, patterns)).index
     return {str(Path(path).relative_to(context)): content for path, content in sources.contents(files).items()}
 
 

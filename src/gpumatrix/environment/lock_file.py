@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gpumatrix.errors import UsageError
 from gpumatrix.manifest.tables import Image
+from gpumatrix.store.limits import read_limited
 from gpumatrix.store.paths import digest, write_whole
 from gpumatrix.store.pins import Pins
 
@@ -43,7 +44,7 @@ def read_lock(root: Path) -> list[Entry] | None:
     if not path.exists():
         return None
     try:
-        content = path.read_bytes()
+        content = read_limited(path, remedy=REMEDY)
         if (number := msgspec.json.decode(content, type=_Header).format) != FORMAT:
             raise UsageError(f"{path} has format {number}, and this gpumatrix reads {FORMAT}; update it, or {REMEDY}")
         entries = msgspec.json.decode(content, type=_Content).environments

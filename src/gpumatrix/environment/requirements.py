@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gpumatrix.errors import UsageError
 from gpumatrix.manifest.tables import Packages
+from gpumatrix.store.limits import read_limited
 
 _COMMENT = re.compile(r"(^|\s)#.*")
 _INCLUDE = re.compile(r"(-r|-c|--requirement|--constraint)[\s=]*(.+)")
@@ -69,7 +70,7 @@ class _Reader:
             return
         self._seen.add((file.resolve(), constrains))
         try:
-            content = file.read_bytes()
+            content = read_limited(file)
             text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
         except (OSError, UnicodeError) as error:
             reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"

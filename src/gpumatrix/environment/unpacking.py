@@ -14,6 +14,7 @@ from gpumatrix.environment.docker_client import LABEL, connect, docker_errors
 from gpumatrix.environment.images import Recipe
 from gpumatrix.environment.unpacked import Unpacked
 from gpumatrix.errors import BuildFailed, Unavailable
+from gpumatrix.store.limits import read_text
 from gpumatrix.store.locks import entry_lock, using
 from gpumatrix.store.paths import remove
 
@@ -135,7 +136,7 @@ def _build_with_podman(recipe: Recipe, context: Path) -> None:
             podman.import_folder(tools.root, recipe.tag, tools.settings())
         return
     dockerfile = Path(recipe.dockerfile)
-    text = dockerfile.read_text("utf-8-sig", errors="replace")
+    text = read_text(dockerfile)
     _extract(dockerfiles.context(Path(recipe.context or "."), dockerfile, text), context)
     podman.build(recipe, context)
     remove(context)

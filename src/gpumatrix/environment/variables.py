@@ -7,6 +7,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
+from gpumatrix.store.credentials import is_secret
+
 PROXIES = tuple(each for name in ("http", "https", "all", "no") for each in (f"{name}_proxy", f"{name}_proxy".upper()))
 DOWNLOADS = (*PROXIES, "PIP_*INDEX*", "PIP_TRUSTED_HOST", "PIP_*TIMEOUT", "UV_*INDEX*", "CONDA_CHANNEL_ALIAS", "HF_*")
 CA_BUNDLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT", "GIT_SSL_CAINFO")
@@ -36,7 +38,10 @@ def local_indexes(options: Iterable[str]) -> list[Path]:
 
 
 def download_settings(bundle: str | None) -> dict[str, str]:
-    """What builds and prepare steps need to reach the package indexes that the caller reaches."""
+    """What builds and prepare steps need to reach the package indexes that the caller reaches.
+
+    A login in an index's or a proxy's address is part of that. A token, such as HF_TOKEN, is not.
+    """
     import configparser
 
     config = configparser.ConfigParser(interpolation=None)
@@ -49,7 +54,7 @@ def download_settings(bundle: str | None) -> dict[str, str]:
     for key in ("index-url", "extra-index-url", "trusted-host"):
         if config.has_option("global", key):
             settings[f"PIP_{key.upper().replace('-', '_')}"] = config["global"][key]
-    settings |= matching(os.environ, DOWNLOADS)
+    settings |= {name: value for name, value in matching(os.environ, DOWNLOADS).items() if not is_secret(name, value)}
     if bundle:
         settings |= dict.fromkeys(CA_BUNDLES, bundle)
     return settings

@@ -167,17 +167,17 @@ class Attempts:
         if attempt.purpose == "listing":
             return "listing its tests"
         if attempt.purpose == "diagnosis":
-            test = self._context.secrets.hide(", ".join(attempt.tests or ()))
+            test = ", ".join(attempt.tests or ())
             return f"running {test} under {attempt.sanitizer or 'the debugger'}"
         done = max(len(rank.endings) for rank in history.ranks)
         of = "" if attempt.tests is None else f" of the {len(attempt.tests)}{_WHICH.get(attempt.purpose, '')}"
-        test = self._context.secrets.hide(history.current_test() or "")
+        test = history.current_test() or ""
         return f"{plural(self._launch.ranks, 'rank')}, {done} done{of}  {test}"
 
     def _show_news(self, history: History) -> None:
         while history.whereabouts:
             where = stacks.describe(history, history.whereabouts.pop(0))
-            self._context.emit(Noted(f"{self._label}: {self._context.secrets.hide(where)}"))
+            self._context.emit(Noted(f"{self._label}: {where}"))
         for (rank, test), (problem, *_) in islice(history.problems.items(), MOST_SHOWN * len(history.ranks)):
             self._show(Failure(problem["cause"], problem["message"], rank if self._launch.has_launcher else None, test))
         for found in islice((each for each in history.findings if each["is_failure"]), MOST_SHOWN * len(history.ranks)):

@@ -1,151 +1,185 @@
 """Builds a tree when its inputs have changed, and only then."""
 
 import json
-import re
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import Any
 
-from gpumatrix._released import once_took
-from gpumatrix.execution import cmake_trees, includes
+from gpumatrix.execution import checkout_writes, cmake_trees
 from gpumatrix.execution.ccache import USE_CCACHE, Ccache
 from gpumatrix.execution.changes import Changes
 from gpumatrix.execution.context import Activity
+from gpumatrix.execution.inputs import Inputs
 from gpumatrix.execution.jobs import fill_all, workspace_job
+from gpumatrix.execution.snapshot import clear
 from gpumatrix.execution.source_copy import Mirror
+from gpumatrix.execution.staleness import Staleness
 from gpumatrix.execution.steps import StepFailed, run_step
 from gpumatrix.execution.workspace import Workspace
 from gpumatrix.machine.scheduler import Demand
 from gpumatrix.manifest.axes import axis_variable
-from gpumatrix.manifest.placeholders import fill, fill_shell
+from gpumatrix.manifest.placeholders import fill_shell, used
 from gpumatrix.plan.work import with_targets
+from gpumatrix.results import FailedStep
 from gpumatrix.runtime.agent import Agent, in_thread
 from gpumatrix.store import sources
 from gpumatrix.store.git import git, split_paths
-from gpumatrix.store.outputs import CODE
-from gpumatrix.store.paths import digest, open_up, read_state, remove, write_whole
+from gpumatrix.store.paths import digest, read_state, write_whole
 
 # A binary whose target was removed would otherwise stay, and run.
 _REMOVE_DEAD_TARGETS = "test ! -e {build}/build.ninja || ninja -C {build} -t cleandead >/dev/null || true"
-_BUILD_FILE = re.compile(r"(CMakeLists\.txt|[Mm]akefile|\.cmake|\.mk)$")
 
 
-class _State(TypedDict):
-    recipe: str
-    files: sources.StoredIndex
-    at: int  # when the last build ended, in nanoseconds
-    finished: str | None  # its key, if it succeeded
-    unconfigured: NotRequired[list[str]]  # the CMake trees whose caches we removed, relative to our tree
-    targets: NotRequired[list[str]]  # that have been built from the files of `finished`
+@dataclass(frozen=True)
+class _State:
+    """What the tree knows of its last build. Its paths are relative to the tree."""
+
+    recipe: str = ""  # a hash of the commands and their variables
+    generation: int = 0  # when the tree was last emptied
+    at: int = 0  # when the build ended, in nanoseconds
+    finished: str | None = None  # its key, if it succeeded
+    targets: list[str] = field(default_factory=list)  # that have been built from the files of `finished`
+    scripts: dict[str, str] = field(default_factory=dict)  # what CMake's scripts meant, by their content
+    unconfigured: list[str] = field(default_factory=list)  # the CMake trees whose caches we removed
+    lost: list[str] = field(default_factory=list)  # what launches have changed, and is to be made again
+    in_checkout: list[str] = field(default_factory=list)  # the binaries that it made in the user's checkout
 
 
 class Build:
     def __init__(self, workspace: Workspace, targets: Sequence[str] = ()) -> None:
         self._workspace, self._project, self._targets = workspace, workspace.context.project, targets
         self._table = self._project.manifest.build
-        self._state = workspace.tree / "build.json"
-        settings = self._project.manifest.project
-        self._recipe = digest(self._table.run, self._table.env | workspace.axes_env, settings.env, settings.path)
+        self._state_file, self._files_file = workspace.tree / "build.json", workspace.tree / "build-files.json"
         self._forced = workspace.context.options.rebuild
-        self._files: sources.Index = {}
-        self._unconfigured: list[Path] = []
         self._ccache = Ccache(workspace)
-        self.mirror = Mirror(workspace)
+        self._recipe = self.key = ""
+
+    def scan(self, inputs: Inputs, mirror: Mirror) -> None:
+        workspace, settings = self._workspace, self._project.manifest.project
+        self._mirror = mirror
+        if workspace.builds:
+            env = self._table.env | workspace.axes_env
+            self._recipe = digest(self._table.run, env, settings.env, settings.path, inputs.variables(self._table))
+            self._scan = self._scan_with(inputs)
+            self.key = digest(self._recipe, self._scan.digest)
+
+    def _scan_with(self, inputs: Inputs) -> sources.Scan:
+        if not self._table.inputs:
+            return inputs.everything
+        return inputs.declared(self._table.inputs, self._workspace.on_host, "build.inputs")
 
     @property
-    def key(self) -> str:
-        return digest(self._recipe, sources.contents(self._files))
-
-    @property
-    def generation(self) -> str:
+    def generation(self) -> int:
         """Changes whenever the tree is emptied, with all that prepare steps put there."""
-        return str(read_state(self._workspace.tree / "generation.json").get("emptied"))
-
-    def scan(self) -> None:
-        self.mirror.scan()
-        if not self._workspace.builds:
-            return
-        mirror_has_all = self.mirror.files and not self._table.inputs
-        self._files = self.mirror.files if mirror_has_all else self._index_inputs()
-
-    def _index_inputs(self) -> sources.Index:
-        values = self._workspace.on_host | {"source": str(self._project.source)}
-        patterns = [fill(each, values) for each in self._table.inputs or ["."]]
-        inputs = sources.expand_inputs(self._project.source, patterns, f"{self._project.manifest.origin}: build.inputs")
-        return sources.index(sources.files_in(inputs), read_state(self._state, _State).get("files", {}))
+        return self._state.generation
 
     def is_current(self) -> bool:
-        if not self._workspace.builds:
+        if self._forced or not self._workspace.builds:
             return not self._forced
-        if self._forced or not self._workspace.build.exists():
-            return False
-        built = self._built_targets()
-        return built is not None and built.issuperset(self._targets)
+        state = self._state
+        return state.finished == self.key and set(state.targets).issuperset(self._targets)
 
-    def _built_targets(self) -> set[str] | None:
-        """None unless the last build has succeeded on today's files."""
-        state = read_state(self._state, _State)
-        return set(state.get("targets", ())) if state.get("finished") == self.key else None
+    def forget(self, made: Collection[Path], originals: Collection[str]) -> None:
+        """Launches have changed these files of its making, and its copies of these files of the source."""
+        if self._workspace.builds and (made or not self._scan.index.keys().isdisjoint(originals)):
+            lost = [*self._state.lost, *(str(path.relative_to(self._workspace.tree)) for path in made)]
+            self._save(finished=None, lost=lost)
 
-    @once_took("mpi_version", 3)
     async def run(self, agent: Agent, log: Path) -> None:
         workspace, context = self._workspace, self._workspace.context
         if not workspace.builds:  # --rebuild: what prepare steps have put into its tree is made anew
             await in_thread(self._empty_tree)
-            self._forced = False
             return
-        await in_thread(self._remove_what_would_be_stale)
-        targets = sorted({*self._targets, *(self._built_targets() or ())})
+        if self._state.recipe == self._recipe:
+            self._refuse_writes_to_checkout()
+        targets = sorted({*self._targets, *(self._state.targets if self._state.finished == self.key else ())})
+        staleness = await in_thread(self._remove_what_would_be_stale)
         self._ccache.set_up()
         axes = (f"sm_{value}" if axis == "sm" else value for axis, value in workspace.axes.items())
         label = " ".join(["build", *axes])
         async with context.scheduler.claim(Demand(label, float("inf"), load=1)):
             with context.activity(label) as activity:
-                await self._build(agent, log, activity)
-                if not self.mirror.files:
-                    await in_thread(self._notice_edits)
-                self._save(finished=self.key, targets=targets)
-                self._forced = False
+                await self._build(agent, log, activity, staleness)
+                self._refuse_writes_to_checkout()
+                is_sound = workspace.is_copy or await in_thread(self._notice_edits)
+                self._save(finished=self.key if is_sound else self._unsound_key(), targets=targets, lost=[])
                 activity.finish(f"built{self._ccache.summary()}")
 
-    async def _build(self, agent: Agent, log: Path, activity: Activity) -> None:
-        """Some commands run CMake only in a new tree. Those get one, once they have left a tree unconfigured."""
+    def _unsound_key(self) -> str:
+        """It serves this run, and fits no other."""
+        self.key = os.urandom(8).hex()
+        return self.key
+
+    async def _build(self, agent: Agent, log: Path, activity: Activity, staleness: Staleness) -> None:
+        """It builds a second time where the first did not give what a fresh clone would."""
+        watched = [] if self._table.inputs else staleness.configured
+        rules = {tree: cmake_trees.generated_rules(tree) for tree in watched}
         try:
             await self._run_commands(agent, log, activity)
         except StepFailed:
-            if not self._left_unconfigured():
+            if not (staleness.left_unconfigured() or self._still_lost()):
                 raise
-        if self._left_unconfigured():
+        # Some commands run CMake, or make a file, only in a new tree.
+        if staleness.left_unconfigured() or self._still_lost():
             await in_thread(self._empty_tree)
             await self._run_commands(agent, log, activity)
+        # Some projects configure otherwise once there is a cache, as where an option is used before it is declared.
+        elif drifted := [tree for tree in watched if cmake_trees.generated_rules(tree) != rules[tree]]:
+            staleness.unconfigure(drifted)
+            await self._build(agent, log, activity, staleness)
 
-    def _left_unconfigured(self) -> list[Path]:
-        return [tree for tree in self._unconfigured if tree.exists() and not (tree / cmake_trees.CACHE).exists()]
+    def _still_lost(self) -> bool:
+        return not all(os.path.lexists(self._workspace.tree / name) for name in self._state.lost)
 
     async def _run_commands(self, agent: Agent, log: Path, activity: Activity) -> None:
         workspace = self._workspace
         job = workspace_job(workspace, log, alone=True)
-        job["cwd"], job["env"] = workspace.build_values["source"], self._env()
+        job["cwd"], job["env"] = workspace.values["source"], self._env()
         job["path"].append(str(self._ccache.programs))
         job["timeout"] = self._table.timeout * workspace.context.options.timeout_scale
-        self._save(finished=None)
+        self._save(recipe=self._recipe, finished=None)
+        started = self._state_file.stat().st_mtime_ns
         try:
             for command in (*with_targets(self._table.run, self._targets), _REMOVE_DEAD_TARGETS):
-                job["shell"] = USE_CCACHE + fill_shell(command, workspace.build_values)
+                job["shell"] = USE_CCACHE + fill_shell(command, workspace.values)
                 await run_step(agent, job, "the build", activity, kind="build")
         finally:
-            self._save(finished=None)
+            written = {*filter(os.path.exists, self._state.in_checkout), *self._binaries_in_checkout(started)}
+            self._save(at=time.time_ns(), in_checkout=sorted(written))
 
-    def _notice_edits(self) -> None:
-        """Nobody knows which version of a file the build read if it was edited meanwhile, so the next run rebuilds."""
-        now, source = self._index_inputs(), self._project.source
-        edited = {path for path, state in self._files.items() if now.get(path) != state}
+    def _binaries_in_checkout(self, since: int) -> list[str]:
+        workspace = self._workspace
+        is_enforced = workspace.context.runtime.isolated and self._project.manifest.project.source == "read-only"
+        if workspace.is_copy or is_enforced:
+            return []
+        has_own_folder = "build" in used(self._table.run, self._table.env)
+        return list(checkout_writes.binaries_since(workspace.repository, since, in_build_trees=not has_own_folder))
+
+    def _refuse_writes_to_checkout(self) -> None:
+        """A container would have refused them. They would outlast any change, and --rebuild too."""
+        written = list(filter(os.path.exists, self._state.in_checkout))
+        if written and self._project.manifest.project.source == "read-only":
+            more = f" and {len(written) - 1} more" if len(written) > 1 else ""
+            summary = f"the build wrote {written[0]}{more} into the source, which is read-only"
+            remedy = 'remove that, and build in {build} or set source = "copy" under [project]'
+            raise StepFailed(f"{summary}; {remedy}", FailedStep("build", summary))
+
+    def _notice_edits(self) -> bool:
+        """False if a file was edited meanwhile. Nobody knows which version the build read, so the next run builds."""
+        now, source = self._scan_with(Inputs(self._workspace)), self._project.source
+        if now.is_untouched_since(self._scan):
+            return True
+        files = self._scan.index
+        edited = {path for path, state in files.items() if now.index.get(path) != state}
         if self._project.manifest.project.source == "writable":  # the build's own writing is no edit
             if tracked := split_paths(git(source, "ls-files", "-z")):
                 edited &= {str(source / name) for name in tracked}
-            self._files = now
-        self._files |= dict.fromkeys(edited, sources.UNKNOWN)
+            files, self.key = now.index, digest(self._recipe, now.digest)
+        write_whole(self._files_file, json.dumps(files | dict.fromkeys(edited, sources.UNKNOWN)))
+        return not edited
 
     def _env(self) -> dict[str, str]:
         workspace = self._workspace
@@ -153,63 +187,50 @@ class Build:
             **workspace.step_env(),
             **{axis_variable(axis): value for axis, value in workspace.axes.items()},
             **self._ccache.env(),
-            **fill_all(
-                self._project.manifest.project.env | self._table.env | workspace.axes_env, workspace.build_values
-            ),
+            **workspace.context.passed_to(self._table),
+            **fill_all(self._project.manifest.project.env | self._table.env | workspace.axes_env, workspace.values),
         }
 
-    def _remove_what_would_be_stale(self) -> None:
-        """Build tools go by mtimes, and remember old options and headers. They must do what they would in a clone."""
-        state = read_state(self._state, _State)
-        names = [name for name in state.get("unconfigured", ()) if not name.startswith("/") and ".." not in name]
-        self._unconfigured = [self._workspace.tree / name for name in names]
-        changes = Changes.between(sources.as_index(state.get("files", {})), self._files)
-        if self._forced or state.get("recipe") != self._recipe or self._misleads_the_tool(changes, state["at"]):
+    def _remove_what_would_be_stale(self) -> Staleness:
+        state, tree, files = self._state, self._workspace.tree, self._scan.index
+        before = sources.as_index(read_state(self._files_file, sources.StoredIndex))
+        changes = Changes.between(before, files)
+        scripts = {
+            file.content: state.scripts.get(file.content) or cmake_trees.meaning_of(path)
+            for path, file in files.items()
+            if cmake_trees.is_script(path)
+        }
+        same_meaning = [
+            path
+            for path in filter(cmake_trees.is_script, changes.edited)
+            if state.scripts.get(before[path].content) == scripts[files[path].content]
+        ]
+        self._save(finished=None)
+        staleness = Staleness(self._workspace, self._mirror, [tree / name for name in state.unconfigured])
+        if self._forced or state.recipe != self._recipe or staleness.needs_empty_tree(changes, state.at):
             self._empty_tree()
-            return
-        if includes.may_resolve_otherwise(changes, self._built_in()):
-            if not self.mirror.files:
-                self._empty_tree()
-                return
-            self.mirror.touch()
-        for tree in self._cmake_trees():
-            if cmake_trees.is_outdated(tree, changes):
-                self._unconfigured.append(tree)
-                cmake_trees.unconfigure(tree)
-
-    def _misleads_the_tool(self, changes: Changes, built_at: int) -> bool:
-        build = self._workspace.build
-        is_copy = bool(self.mirror.files)  # its files get new mtimes, and it may hold the build itself
-        is_ninjas = (build / "build.ninja").exists() or (build / ".ninja_log").exists()
-        keeps_dead_targets = (build / "Makefile").exists() if is_copy else not is_ninjas
-        may_drop_a_target = any(map(_BUILD_FILE.search, [*changes.edited, *changes.removed]))
-        lost_code = any(path.endswith(CODE) for path in changes.removed)
-        if keeps_dead_targets and (may_drop_a_target or lost_code):
-            return True
-        return not is_copy and any(file.mtime <= built_at for file in changes.edited.values())
-
-    def _built_in(self) -> list[Path]:
-        """Of the folders that a build may write, those that are ours to change."""
-        return [self._workspace.build, *([self._workspace.source] if self.mirror.files else [])]
-
-    def _cmake_trees(self) -> list[Path]:
-        workspace = self._workspace
-        spellings = [workspace.build_values["source"], workspace.values["source"]]
-        return cmake_trees.find(self._built_in(), spellings)
+            staleness = Staleness(self._workspace, self._mirror, [])
+        else:
+            staleness.refresh(changes.without_edits(same_meaning))
+        self._save(scripts=scripts, unconfigured=[str(each.relative_to(tree)) for each in staleness.unconfigured])
+        write_whole(self._files_file, json.dumps(files))
+        return staleness
 
     def _empty_tree(self) -> None:
-        """A copy stays, since prepare steps may have filled it, but nothing that was built there counts as new."""
-        self._state.unlink(missing_ok=True)
-        write_whole(self._workspace.tree / "generation.json", json.dumps({"emptied": time.time_ns()}))
-        open_up(self._workspace.build)
-        for path in self._workspace.build.iterdir():
-            remove(path)
-        for tree in (*self._cmake_trees(), *self._left_unconfigured()):
-            cmake_trees.unconfigure(tree, objects_too=True)
-        self._unconfigured = []
-        self.mirror.touch()
+        state = self._state
+        self._save(recipe="", finished=None, generation=time.time_ns(), unconfigured=[], lost=[])
+        clear(self._workspace.build, self._workspace.mount_points)
+        if state.generation or not self._workspace.builds:  # otherwise nothing has ever run in the copy
+            self._mirror.start_over()
+        if self._project.manifest.project.source == "writable":
+            checkout_writes.backdate(state.in_checkout, self._workspace.repository)
+        self._save(in_checkout=[] if state.recipe != self._recipe else state.in_checkout)
+        self._forced = False
 
-    def _save(self, finished: str | None, targets: Sequence[str] = ()) -> None:
-        unconfigured = [str(tree.relative_to(self._workspace.tree)) for tree in self._left_unconfigured()]
-        state = {"recipe": self._recipe, "files": self._files, "at": time.time_ns(), "finished": finished}
-        write_whole(self._state, json.dumps(state | {"unconfigured": unconfigured, "targets": targets}))
+    @property
+    def _state(self) -> _State:
+        known = read_state(self._state_file, _State)
+        return _State(**{name: value for name, value in known.items() if name in _State.__dataclass_fields__})
+
+    def _save(self, **changes: Any) -> None:
+        write_whole(self._state_file, json.dumps(asdict(replace(self._state, **changes))))

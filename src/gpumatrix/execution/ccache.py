@@ -43,11 +43,12 @@ class Ccache:
 
     def env(self) -> dict[str, str]:
         workspace = self._workspace
-        moved = workspace.build_values["source"] != str(workspace.tree / "source")
+        moved = workspace.values["source"] != str(workspace.source)
         preprocessor = str(self.programs / _PREPROCESSOR)
         return {
             "CCACHE_DIR": str(workspace.ccache),
-            "CCACHE_BASEDIR": workspace.build_values["source"] if moved else str(workspace.tree),
+            # Paths below it become relative. Those of a checkout stay, so that messages and binaries name its files.
+            "CCACHE_BASEDIR": workspace.values["source"] if moved else str(workspace.tree),
             "CCACHE_NOHASHDIR": "1",
             "CCACHE_COMPILERCHECK": "content",  # a compiler's mtime is that of its install
             "CCACHE_NODIRECT": "1",  # the direct mode checks the headers of last time, and so misses a new one

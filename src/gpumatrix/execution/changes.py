@@ -1,6 +1,7 @@
 """How a build's inputs differ from those of the build before."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Self
 
 from gpumatrix.store.sources import Index
@@ -22,6 +23,9 @@ class Changes:
             edited={path: file for path, file in kept.items() if file.content != before[path].content},
             unchanged={path: file for path, file in kept.items() if file.content == before[path].content},
         )
+
+    def without_edits(self, paths: Collection[str]) -> Self:
+        return replace(self, edited={path: file for path, file in self.edited.items() if path not in paths})
 
     @property
     def came_or_went(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Makes a launch's result fit to keep: with what its events do not know, and without what is secret."""
+"""Adds to a launch's result what its events do not know."""
 
 import shlex
 from collections.abc import Sequence
@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from gpumatrix.execution.jobs import as_typed
 from gpumatrix.execution.workspace import Workspace
 from gpumatrix.plan.command_line import rerun_command
-from gpumatrix.results import AttemptResult, Case, Failure, Finding, LaunchResult, StackGroup
-from gpumatrix.supervisor.protocol import Job, nodes_of
+from gpumatrix.results import AttemptResult, Failure, Finding, LaunchResult, StackGroup
+from gpumatrix.runtime.base import OWN_NETWORK
+from gpumatrix.supervisor.protocol import Job, nodes_of, seats_of
 from gpumatrix.supervisor.tools import FOR_GPU_FAULTS
 from gpumatrix.verdict.names import name_nodes
+from gpumatrix.verdict.remedies import NETWORK_REMEDY, lacks_network
 from gpumatrix.verdict.tool_findings import is_bare_gpu_fault
 
 
@@ -28,9 +30,8 @@ class Circumstances:
 
     def describe(self, result: LaunchResult, attempts: Sequence[AttemptResult] = ()) -> LaunchResult:
         context = self.workspace.context
-        wrapper = context.options.wrapper and tuple(map(self._hide, context.options.wrapper))
         env, seed = context.secrets.hide_env(context.options.env), self.seed or context.options.seed
-        options = replace(context.options, env=env, wrapper=wrapper, seed=seed)
+        options = replace(context.options, env=env, seed=seed)
         checked = shlex.join(rerun_command(self.session, result.name, replace(options, sanitize=FOR_GPU_FAULTS)))
         folder = result.name  # under the session's
         nodes_by_attempt = {number: attempt.nodes for number, attempt in enumerate(attempts, 1)}
@@ -38,7 +39,8 @@ class Circumstances:
 
         def described(failure: Failure) -> Failure:
             own = nodes_by_attempt.get(failure.attempt or 1, nodes)
-            return self._failure(_with_command(on_its_node(failure, own), checked), folder)
+            failure = self._with_network_remedy(_with_command(on_its_node(failure, own), checked))
+            return self._failure(failure, folder)
 
         return replace(
             result,
@@ -46,33 +48,33 @@ class Circumstances:
             started=self.started,
             gpus=self.devices,
             seed=None if seed == context.options.seed else seed,
-            command=self._hide(as_typed(self.job)),
+            command=as_typed(self.job),
             env=context.secrets.hide_env(self.job["env"]),
             rerun=shlex.join(rerun_command(self.session, result.name, options)),
-            notes=[*self.notes, *map(self._hide, result.notes)],
-            test=result.test and self._hide(result.test),
+            notes=[*self.notes, *result.notes],
             logs=[f"{folder}/{name}" for name in result.logs],
             stacks=[self._stack_group(group, folder) for group in result.stacks],
             failures=list(map(described, result.failures)),
             retried=result.retried and list(map(described, result.retried)),
-            cases=[self._case(case) for case in result.cases],
             attempts=[self._attempt(attempt, folder) for attempt in attempts],
         )
 
+    def _with_network_remedy(self, failure: Failure) -> Failure:
+        is_cut_off = self.workspace.network_for(len(seats_of(self.job))) == OWN_NETWORK
+        if not is_cut_off or not lacks_network(f"{failure.message}\n{failure.details}\n{failure.log_tail}"):
+            return failure
+        return replace(failure, remedy=" ".join(filter(None, (failure.remedy, NETWORK_REMEDY))))
+
     def _attempt(self, attempt: AttemptResult, folder: str) -> AttemptResult:
         logs = [f"{folder}/{name}" for name in attempt.logs]
-        return replace(attempt, logs=logs, test=attempt.test and self._hide(attempt.test))
+        return replace(attempt, logs=logs)
 
     def _stack_group(self, group: StackGroup, folder: str) -> StackGroup:
-        return replace(group, summary=self._hide(group.summary), files=[f"{folder}/{name}" for name in group.files])
+        return replace(group, files=[f"{folder}/{name}" for name in group.files])
 
     def _failure(self, failure: Failure, folder: str) -> Failure:
         return replace(
             failure,
-            message=self._hide(failure.message),
-            details=self._hide(failure.details),
-            log_tail=self._hide(failure.log_tail),
-            test=failure.test and self._hide(failure.test),
             log=failure.log and f"{folder}/{failure.log}",
             file=failure.file and self.workspace.relative(failure.file),
             finding=failure.finding and self._finding(failure.finding),
@@ -80,14 +82,6 @@ class Circumstances:
 
     def _finding(self, finding: Finding) -> Finding:
         return replace(finding, file=finding.file and self.workspace.relative(finding.file))
-
-    def _case(self, case: Case) -> Case:
-        name, message = self._hide(case.name), case.message and self._hide(case.message)
-        properties = {key: self._hide(value) for key, value in case.properties.items()}
-        return Case(name, case.outcome, case.seconds, case.ranks, message, properties, case.flaky)
-
-    def _hide(self, text: str) -> str:
-        return self.workspace.context.secrets.hide(text)
 
 
 def on_its_node(failure: Failure, nodes: Sequence[str] | None) -> Failure:

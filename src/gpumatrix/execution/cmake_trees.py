@@ -2,18 +2,29 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 
 from gpumatrix.execution.changes import Changes
+from gpumatrix.execution.snapshot import clear
+from gpumatrix.store.limits import TooLarge, read_limited
 from gpumatrix.store.outputs import CODE
-from gpumatrix.store.paths import remove
+from gpumatrix.store.paths import digest
 
 CACHE = "CMakeCache.txt"
 _CMAKE_FILE = re.compile(r"(CMakeLists\.txt|\.cmake(\.in)?|CMake(User)?Presets\.json)$")
 _SOURCE = re.compile(rb"^CMAKE_HOME_DIRECTORY:INTERNAL=(.*)$", re.MULTILINE)
 _REGENERATION = re.compile(rb"^build build\.ninja.*: RERUN_CMAKE .*$", re.MULTILINE)
+# A comment, or else a word: a bracket argument, a parenthesis, or a run of quoted and plain text.
+_TOKEN = re.compile(
+    rb'#\[(=*)\[.*?\]\1\]|#[^\n]*|(\[(=*)\[.*?\]\3\]|[()]|(?:"(?:[^"\\]|\\.)*+"|\\.|[^\s()#"\\])++|\S)', re.DOTALL
+)
+_GENERATED = ("build.ninja", "flags.make", "link.txt", "CTestTestfile.cmake")
+_LINE_NUMBERS = re.compile(rb'_BACKTRACE_TRIPLES "[^"]*"')
+# Objects and fetched dependencies, whose age the build tool judges rightly.
+_COSTLY = ("CMakeFiles", "_deps", ".ninja_log", ".ninja_deps", ".git")
 
 
 def find(folders: Iterable[Path], sources: Sequence[str]) -> list[Path]:
@@ -21,32 +32,53 @@ def find(folders: Iterable[Path], sources: Sequence[str]) -> list[Path]:
     trees = []
     for top in folders:
         for folder, subfolders, names in os.walk(top):
-            if CACHE in names and "CMakeFiles" in subfolders and _is_made_from(Path(folder), sources):
+            is_tree = CACHE in names and "CMakeFiles" in subfolders
+            if is_tree and any(map(source_of(Path(folder)).is_relative_to, sources)):
                 trees.append(Path(folder))
             subfolders[:] = set(subfolders) - {".git", "CMakeFiles", "site-packages"}
     return trees
 
 
-def _is_made_from(tree: Path, sources: Sequence[str]) -> bool:
+def source_of(tree: Path) -> Path:
     found = _SOURCE.search(_read(tree / CACHE))
-    return found is not None and any(Path(os.fsdecode(found[1])).is_relative_to(source) for source in sources)
+    return Path(os.fsdecode(found[1]) if found else "")
+
+
+def is_script(path: str) -> bool:
+    return path.endswith(("CMakeLists.txt", ".cmake"))
+
+
+def meaning_of(script: str) -> str:
+    """A hash of its words, which no comment and no white space changes."""
+    with suppress(OSError, TooLarge):
+        return digest([found[2].hex() for found in _TOKEN.finditer(read_limited(Path(script))) if found[2]])
+    return os.urandom(8).hex()
 
 
 def is_outdated(tree: Path, changes: Changes) -> bool:
     """Code that came or went counts too: globs, `find_path` and `check_include_file` look for it."""
     if any(map(_CMAKE_FILE.search, changes.paths)) or any(path.endswith(CODE) for path in changes.came_or_went):
         return True
+    if not changes.paths:
+        return False
     # CMake lists what else it read, such as an included file of another name.
     listed = b" ".join([*_REGENERATION.findall(_read(tree / "build.ninja")), _read(tree / "CMakeFiles/Makefile.cmake")])
     names = set(re.findall(rb'/([^/\s"]+)(?![^\s"])', listed))
     return any(os.fsencode(os.path.basename(path)) in names for path in changes.paths)
 
 
-def unconfigure(tree: Path, objects_too: bool = False) -> None:
-    """The build files go too: they would run CMake by themselves, and without the options that it was given."""
-    for name in ("build.ninja", "Makefile", CACHE, *(["CMakeFiles"] if objects_too else [])):
-        with suppress(FileNotFoundError):
-            remove(tree / name)
+def unconfigure(tree: Path, kept: Collection[Path]) -> None:
+    """Leaves only objects and fetched dependencies, since CMake never removes a file that it has stopped making."""
+    clear(tree, kept, _COSTLY)
+
+
+def generated_rules(tree: Path) -> str:
+    """A hash of the compile commands and the tests that CMake has written."""
+    files = sorted(Path(folder, name) for folder, _, names in os.walk(tree) for name in _GENERATED if name in names)
+    checksum = sha256()
+    for file in files:
+        checksum.update(_LINE_NUMBERS.sub(b"", _read(file)))
+    return checksum.hexdigest()
 
 
 def _read(path: Path) -> bytes:

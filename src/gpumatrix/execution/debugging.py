@@ -57,7 +57,7 @@ async def open_debugger(group: Group, session: SessionRun, debugged: Debugged) -
         return None
     (launch,) = session.plan.launches
     group.require_ready(session, launch)
-    kit = Kit(group.workspace, group.runner, session, replace(launch, sanitize=None))
+    kit = Kit(group.workspace, group.runner_for(launch), session, replace(launch, sanitize=None))
     await kit.find_tools()
     debugger = await _find_debugger(kit)
     try:
@@ -121,12 +121,11 @@ class _DebugRun:
     async def _tell_of_others(self, history: History) -> None:
         """The person would otherwise wait for a rank that is gone."""
         others = {number: rank for number, rank in enumerate(history.ranks) if number != self._debugged.rank}
-        hide = self.context.secrets.hide
         while True:
             await asyncio.sleep(TICK)
             for (number, test), (problem, *_) in history.problems.items():
                 if number in others:  # the terminal shows each test once
-                    failure = Failure(problem["cause"], hide(problem["message"]), number, test and hide(test))
+                    failure = Failure(problem["cause"], problem["message"], number, test)
                     self.context.emit(FailureSeen(self.label, failure))
             for number, rank in others.items():
                 if history.died(rank):

@@ -31,6 +31,11 @@ def may_resolve_otherwise(changes: Changes, trees: Sequence[Path]) -> bool:
     return any(came_or_went.intersection(_names_in_directives(path, told_by_record)) for path in code)
 
 
+def are_recorded(trees: Sequence[Path]) -> bool:
+    """Whether the build tool keeps track of the headers that were included."""
+    return any(_dependency_records(trees))
+
+
 def _header_names(paths: Iterable[str]) -> set[bytes]:
     """A header may have any suffix, or none."""
     return {os.fsencode(os.path.basename(path)) for path in paths if not path.endswith(COMPILED)}

@@ -7,7 +7,6 @@ import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from gpumatrix._released import once_took
 from gpumatrix.execution.variables import TEST_SELECTORS, seed_variables, transport_variables
 from gpumatrix.execution.workspace import Workspace
 from gpumatrix.frameworks.base import Call, Start
@@ -26,7 +25,6 @@ def fill_all(env: Mapping[str, str], values: Mapping[str, str]) -> dict[str, str
     return {name: fill(value, values) for name, value in env.items()}
 
 
-@once_took("mpi_version", 2)
 def workspace_job(
     workspace: Workspace, log: Path, alone: bool, gpus: Sequence[str] = (), start: Start | None = None
 ) -> Job:
@@ -36,7 +34,7 @@ def workspace_job(
     job = plain_job(log, start.argv, start.shell, context.secrets.values)
     job["skip"] = dict(start.skip)
     job["unset"] = [*TEST_SELECTORS, *transport_variables(manifest), "PYTHONDONTWRITEBYTECODE"]
-    job["path"] = workspace.path
+    job["path"] = workspace.path(workspace.values)
     job["launcher"], job["mpi_version"], job["mpi"] = workspace.launcher.name, workspace.mpi_version, workspace.mpi
     job["on_gpu"] = bool(gpus)
     job["holds"] = [(str(workspace.tree / "busy"), alone)]
@@ -50,14 +48,13 @@ def session_env(session: Session, device: str, gpus: Sequence[str]) -> dict[str,
     return axes | {"GPUMATRIX_DEVICE": device, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
 
 
-@once_took("mpi_version", 4)
 def launch_job(
     workspace: Workspace, plan: Plan, launch: Launch, out: Path, gpus: Sequence[str], seed: int | None = None
 ) -> Job:
     context = workspace.context
-    values = workspace.values | plan.session.axes | {"out": str(out), "ranks": str(launch.ranks)}
+    values = workspace.values_for(plan) | {"out": str(out), "ranks": str(launch.ranks)}
     job = workspace_job(workspace, out, alone=False, gpus=gpus, start=launch.framework.start(_call(launch, values)))
-    job["kind"], job["timeout"] = launch.kind, launch.timeout
+    job["kind"], job["timeout"], job["path"] = launch.kind, launch.timeout, workspace.path(values)
     job["cwd"] = os.path.join(values["source"], fill(launch.cwd, values))
     job["env"] = {
         **workspace.base_env(),
@@ -69,7 +66,7 @@ def launch_job(
         **plan.env,
     }
     job["env"]["CUDA_VISIBLE_DEVICES"] = _among(gpus, job["env"]["CUDA_VISIBLE_DEVICES"])
-    folders = [values["source"], workspace.build_values["source"], values["build"]]
+    folders = [values["source"], values["build"], str(workspace.source if workspace.is_copy else workspace.repository)]
     job["code"] = Code(folders=folders, tree=str(workspace.tree), origins=workspace.origins)
     job["tallies"] = dict(launch.framework.tallies)
     job["ranks"] = launch.ranks if launch.has_launcher else 0

@@ -33,7 +33,7 @@ class Kit:
         self.claims = Claims(self.context, session.plan, launch, self.memory.seconds)
         job = launch_job(workspace, session.plan, launch, self.folder, [])
         self.toolbox = Toolbox(workspace, agent, job, session.folder)
-        self.wrapping = Wrapping(launch, workspace.values | session.plan.session.axes)
+        self.wrapping = Wrapping(launch, workspace.values_for(session.plan))
         self.attempts = 0  # that have been started
         self.shown: set[str | None] = set()  # the tests whose failure has been
         self._checking: Checking | None = None
@@ -90,6 +90,5 @@ class Kit:
         if test in self.shown or len(self.shown) >= MOST_SHOWN or is_expected:
             return
         self.shown.add(test)
-        hide = self.context.secrets.hide
-        shown = Failure(failure.cause, hide(failure.message), failure.rank, test and hide(test), node=failure.node)
+        shown = Failure(failure.cause, failure.message, failure.rank, test, node=failure.node)
         self.context.emit(FailureSeen(self._whole.label, shown))

@@ -1,10 +1,7 @@
 """Runs one launch, once or with --repeat several times, and gives its session the result."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from gpumatrix import _released
-from gpumatrix._released import once_took
 from gpumatrix.execution.ctest.round import CtestRound
 from gpumatrix.execution.kit import Kit
 from gpumatrix.execution.own_reports import write_own_reports
@@ -17,12 +14,8 @@ from gpumatrix.results.progress import Noted
 from gpumatrix.runtime.agent import Runner
 from gpumatrix.verdict.repeats import Repeats
 
-if not TYPE_CHECKING:
-    __getattr__ = _released.moved_names(__name__)
-
 
 class LaunchRun:
-    @once_took("mpi_version", 5)
     def __init__(self, workspace: Workspace, agent: Runner, session: SessionRun, launch: Launch) -> None:
         self.workspace, self.context, self.agent, self.session = workspace, workspace.context, agent, session
         self.plan, self.launch = session.plan, launch

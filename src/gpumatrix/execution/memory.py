@@ -45,7 +45,7 @@ class Memory:
         if options.sanitize or options.wrapper is not None:
             return
         is_whole = options.filter is None and not result.partial
-        self._history.add(self._place, self._session.record.source, result, is_whole)
+        self._history.add(self._place, self._session.record.source, self._context.secrets.scrubbed(result), is_whole)
         if is_whole and result.status == "passed":
             self._context.durations.record("/".join(self._place), result.work)
 

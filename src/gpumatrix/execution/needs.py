@@ -14,7 +14,7 @@ from gpumatrix.execution.session import SessionRun
 from gpumatrix.execution.steps import run_step
 from gpumatrix.execution.workspace import Workspace
 from gpumatrix.manifest.placeholders import fill
-from gpumatrix.matrix import Launch
+from gpumatrix.matrix import Launch, Session
 from gpumatrix.runtime.agent import Agent, in_thread
 from gpumatrix.runtime.base import probe_command
 from gpumatrix.store.sources import files_in
@@ -45,9 +45,10 @@ def missing_launcher(workspace: Workspace) -> Unavailable:
     )
 
 
-def require_launcher(workspace: Workspace, env: Iterable[str]) -> None:
+def require_launcher(workspace: Workspace, env: Iterable[str], prepared: Path) -> None:
     """For a launch or a step that sets these variables. What a container has on the project's `path` is not known."""
-    folders = [fill(folder, workspace.on_host) for folder in workspace.context.project.manifest.project.path]
+    values = workspace.on_host | {"prepared": str(prepared)}
+    folders = [fill(folder, values) for folder in workspace.context.project.manifest.project.path]
     if has_launcher(workspace) or "PATH" in env or (folders and workspace.context.runtime.isolated):
         return
     path = os.pathsep.join(str(workspace.source / folder) for folder in folders)
@@ -76,24 +77,27 @@ class Modules:
         self._missing: dict[str, list[str]] = {}  # by all that the answer depends on
 
     async def require(self, session: SessionRun, launch: Launch) -> None:
-        wanted, facts = session.plan.session.table.modules, self._workspace.environment.facts
-        if facts:  # the runtime has asked already
+        wanted, facts = session.plan.session.table.required_modules, self._workspace.environment.facts
+        may_have_other_python = self._workspace.context.project.manifest.project.path or "PATH" in launch.env
+        if facts and not may_have_other_python:  # the runtime has asked already
             wanted = tuple(name for name in wanted if name in facts["missing"])
         if not wanted or (launch.framework.is_shell and _CHOOSES_ITS_PYTHON.search(launch.program)):
             return
         job = launch_job(self._workspace, session.plan, launch, session.folder / launch.name, [])
         env = matching(job["env"], _FIND_MODULES)
-        key = json.dumps([wanted, env, job["cwd"], launch.framework.is_shell])
+        key = json.dumps([wanted, env, job["path"], job["cwd"], launch.framework.is_shell])
         if key not in self._missing:
-            unknown = await self._ask(self._job(session.folder / "modules.log", env, [job["cwd"], *wanted]))
+            unknown = await self._ask(
+                self._job(session.folder / "modules.log", env, job["path"], [job["cwd"], *wanted])
+            )
             self._missing[key] = unknown and await in_thread(lambda: self._nowhere(unknown, launch))
         if missing := self._missing[key]:
-            raise self._error(session.plan.session.suite, missing)
+            raise self._error(session.plan.session, missing)
 
-    def _job(self, log: Path, env: dict[str, str], arguments: list[str]) -> Job:
+    def _job(self, log: Path, env: dict[str, str], path: list[str], arguments: list[str]) -> Job:
         job = workspace_job(self._workspace, log, alone=False)
         job["argv"] = [*probe_command("python3", self._workspace.context.runtime.library, "print_missing"), *arguments]
-        job["env"], job["launcher"] = env, None
+        job["env"], job["launcher"], job["path"] = env, None, path
         return job
 
     async def _ask(self, job: Job) -> list[str]:
@@ -113,7 +117,7 @@ class Modules:
         files += [os.path.join(parent, name) for top in folders for parent, _, names in os.walk(top) for name in names]
         return [name for name in modules if not _is_among(name, set(files))]
 
-    def _error(self, suite: str, missing: list[str]) -> Unavailable:
+    def _error(self, session: Session, missing: list[str]) -> Unavailable:
         environment = self._workspace.environment
         if self._workspace.context.runtime.isolated:
             remedy = "add that to environment.pip, or install it in the project's [image]"
@@ -123,7 +127,9 @@ class Modules:
             )
         if environment.pinned and {"torch", "transformers"}.intersection(missing):
             remedy = f'set stage = "torch" on the suite, or {remedy}'
+        asks = f"lists {listed(missing)} in `modules`"
+        if not set(missing) <= set(session.table.modules):
+            asks = f'has stage = "torch", and so needs {listed(missing)}'
         return Unavailable(
-            f"suite {suite!r} lists {listed(missing)} in `modules`, which Python does not find "
-            f"in {environment.description}; {remedy}"
+            f"suite {session.suite!r} {asks}, which Python does not find in {environment.description}; {remedy}"
         )

@@ -1,22 +1,18 @@
 """Takes groups of sessions from the host on which they were built to the nodes of a cluster."""
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 
-from gpumatrix.cluster.crew import Crew
 from gpumatrix.cluster.nodes import Cluster
 from gpumatrix.cluster.request import salloc_options
 from gpumatrix.environment import toolchain
 from gpumatrix.errors import Unavailable
-from gpumatrix.execution.provision import learn_facts_of_nodes
 from gpumatrix.execution.session import SessionRun
-from gpumatrix.execution.workspace import Workspace
 from gpumatrix.machine.gpus import Inventory
 from gpumatrix.machine.host import Host
 from gpumatrix.manifest.tables import Manifest
 from gpumatrix.plan import Options, Plan, place
-from gpumatrix.runtime.base import Bind, Movable, Runtime
+from gpumatrix.runtime.base import Runtime
 from gpumatrix.store.paths import cache
 
 
@@ -39,27 +35,14 @@ class Muster:
             plans = [session.plan for session in self._sessions if not session.error]
             self.cluster.ask_for(salloc_options(self._manifest, plans, self._options, self.cluster.offer))
 
-    @asynccontextmanager
-    async def move(
-        self, workspace: Workspace, sessions: Sequence[SessionRun], binds: list[Bind]
-    ) -> AsyncIterator[Crew]:
-        """The sessions get their final plans, and their environment an agent on every node."""
+    async def settle(self, sessions: Sequence[SessionRun]) -> None:
+        """Waits for the nodes, and gives the sessions their final plans."""
         self._is_wanted = True
         self.go_on_without(sessions)
         await self.cluster.ready()
         for session in sessions:
             session.take_plan(self._final_plan(session.plan, self.cluster.host))
             session.record.machine |= self._machine()
-        context, channels = workspace.context, {}
-        gpus = list(dict.fromkeys(gpu for session in sessions for gpu in session.plan.gpus))
-        for node in self.cluster.host.nodes:
-            own = [gpu for gpu in gpus if gpu.node == node]
-            channel = context.runtime.channel(context.project, workspace.environment, binds, own)
-            assert isinstance(channel, Movable)  # choose_runtime has seen to that
-            channels[node] = channel
-        async with self.cluster.crew(channels) as crew:
-            await learn_facts_of_nodes(workspace, crew, sessions)
-            yield crew
 
     def _final_plan(self, hopeful: Plan, host: Host) -> Plan:
         """On the device that it was prepared for, and with no launch that it was not prepared for."""
@@ -73,6 +56,7 @@ class Muster:
             notes=(*hopeful.notes, *host.inventory.problems) if hopeful.device == "gpu" else hopeful.notes,
             left_out=plan.left_out | hopeful.left_out,
             obstacles=plan.obstacles | hopeful.obstacles,
+            has_broken_driver=plan.has_broken_driver,
         )
 
     def _machine(self) -> dict[str, str]:

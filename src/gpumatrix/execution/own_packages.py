@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from gpumatrix.execution.workspace import Workspace
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.store import sources
 from gpumatrix.store.git import git
+from gpumatrix.store.limits import parse_toml, read_text
 from gpumatrix.store.mirror import checkout_files, mirror
 from gpumatrix.store.paths import digest, read_state, remove, write_whole
 
@@ -45,7 +45,7 @@ class OwnPackages:
         # setuptools would put what an earlier build left there into the wheel.
         leftovers = re.compile(rf"({'|'.join(re.escape(str(each)) for each in folders)})/build/(lib|temp|bdist)\b")
         files = [path for path in checkout_files(self._source) if not leftovers.match(path)]
-        self._files = sources.remembered_files(files, ["own packages", self._source])
+        self._files = sources.Scan(files, ["own packages", self._source]).index
         version = git(self._source, "describe", "--tags", "--long", "--always")
         # They are edited often, and what they mean for a build counts elsewhere.
         ours = {str(self._workspace.context.project.root / name) for name in (manifest.FILE_NAME, lock_file.FILE_NAME)}
@@ -133,7 +133,7 @@ def _repository_or_itself(folder: Path) -> Path:
 
 def _build_system(file: Path) -> dict[str, Any]:
     try:
-        tables = tomllib.loads(file.read_text("utf-8")) if file.exists() else {}
+        tables = parse_toml(read_text(file)) if file.exists() else {}
     except ValueError as error:
         raise UsageError(f"{file} is not TOML ({error}); correct it") from None
     system = tables.get("build-system", {})

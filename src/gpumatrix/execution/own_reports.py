@@ -18,12 +18,13 @@ def write_own_reports(
     """`paths` are the environment's. Returns a note on each that could not be written."""
     notes = []
     for path in paths:
+        record = workspace.context.secrets.scrubbed(replace(session.record, launches=[result]))
         target = _on_host(workspace, session, Path(os.path.normpath(path)))
         if target is None:
             notes.append(f"{path} was not written, as it lies inside the container; put it under {{out}}")
             continue
         try:
-            write_whole(target, junit.render([replace(session.record, launches=[result])]))
+            write_whole(target, junit.render([record]))
         except OSError as error:
             notes.append(f"{path} was not written: {error.strerror}")
     return notes

@@ -1,195 +1,207 @@
 """Runs the prepare steps that the chosen launches need, unless a finished result is there."""
 
-import json
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypedDict
 
-from gpumatrix._released import once_took
-from gpumatrix.errors import Unavailable
+from gpumatrix.errors import BuildFailed
 from gpumatrix.execution.build import Build
+from gpumatrix.execution.inputs import Inputs
 from gpumatrix.execution.jobs import fill_all, workspace_job
-from gpumatrix.execution.step_variables import DEVICE, StepReads, axes_read, axis_env, passed_read
-from gpumatrix.execution.steps import run_step
-from gpumatrix.execution.workspace import Workspace, fixed_folders
+from gpumatrix.execution.snapshot import Listing, Snapshot
+from gpumatrix.execution.step_outputs import Output, StepOutputs
+from gpumatrix.execution.steps import StepFailed, run_step
+from gpumatrix.execution.workspace import Workspace
 from gpumatrix.machine.gpus import on_each
 from gpumatrix.machine.scheduler import Demand
 from gpumatrix.manifest import steps_in_order
+from gpumatrix.manifest.axes import axis_variable
 from gpumatrix.manifest.placeholders import fill, fill_shell, used
 from gpumatrix.manifest.tables import Prepare
 from gpumatrix.plan import Plan, prepare_steps
-from gpumatrix.projects import Project
-from gpumatrix.runtime.agent import Runner
+from gpumatrix.results import FailedStep
+from gpumatrix.runtime.agent import Runner, in_thread
 from gpumatrix.store import sources
 from gpumatrix.store.git import git
-from gpumatrix.store.paths import digest, open_up, read_state, remove, write_whole
+from gpumatrix.store.paths import digest
 from gpumatrix.supervisor.protocol import Job
 
 
 @dataclass(frozen=True)
 class Step:
-    """A prepare step for the values of the axes that it depends on."""
+    """A prepare step for the values of the variables that it gets. It serves every session that has those."""
 
-    label: str
+    id: str
+    name: str
+    label: str  # its name and those values, for people
     table: Prepare
-    plan: Plan
-    key: str
-    needs: tuple[str, ...]  # labels
-    axes: frozenset[str] = frozenset()  # it is not told the others, since it stands for all of their values
-    knows_device: bool = False
+    plan: Plan  # of the first session that needs it
+    axes: dict[str, str]
+    device: str | None
+    folder: Path  # its {prepared}
+    needs: tuple[str, ...]  # the ids of all the steps that run before it
+    key: str  # a hash of all that its result depends on
 
     @property
     def is_on_gpus(self) -> bool:
         return bool(self.table.gpus) and self.plan.device == "gpu"
 
 
-class _Done(TypedDict):
-    key: str
-    made: list[str]  # paths in {prepared}
-
-
-def requirements(project: Project, plans: Iterable[Plan]) -> dict[Path, str]:
-    """The paths under `requires`, each with its text in the manifest."""
-    required = {}
-    for plan in plans:
-        values = fixed_folders(project) | plan.session.axes
-        for text in _required_texts(project, plan):
-            required[project.source / fill(text, values)] = text
-    return required
-
-
-def _required_texts(project: Project, plan: Plan) -> list[str]:
-    # Where nothing fits this host, what else is missing is worth knowing too.
-    launches = plan.launches or [each for each in plan.session.launches if each.name in plan.left_out]
-    steps = [project.manifest.prepare[name] for name in prepare_steps(project.manifest, launches)]
-    of_steps = [text for step in steps for text in step.requires]
-    return of_steps + [text for launch in launches for text in launch.requires]
-
-
-def check_requirements(project: Project, plans: Iterable[Plan]) -> None:
-    """Lists all that is missing at once, before anything is built."""
-    missing = []
-    for path, text in requirements(project, plans).items():
-        if not path.exists():
-            has_no_folder = "{models}" in text and not project.models
-            missing.append(Path(text) if has_no_folder else path)
-    if missing:
-        listed = "".join(f"\n  {path}" for path in dict.fromkeys(missing))
-        raise Unavailable(
-            f"the chosen launches need files that are missing:{listed}\nFetch them, or name their folder with --models."
-        )
-
-
 class Preparation:
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace, self._project = workspace, workspace.context.project
-        self._state = workspace.tree / "prepared.json"
-        self._steps: dict[str, Step] = {}
-        self._labels: dict[tuple[str, str], str] = {}  # by session and step
-        self._packages = ""
+    def __init__(self, workspace: Workspace, snapshot: Snapshot) -> None:
+        self._workspace, self._project, self._snapshot = workspace, workspace.context.project, snapshot
+        self._steps: dict[str, Step] = {}  # by id, in the order in which they run
+        self._ids: dict[tuple[str, str], str] = {}  # by session and name
+        self._conflicts: dict[str, BuildFailed] = {}  # by id
+        self._wanted: set[tuple[str, Path]] = set()  # each step's id, with each session's {prepared} that needs it
 
-    def scan(self, plans: Iterable[Plan], build: Build, packages: str = "") -> None:
+    def scan(self, plans: Iterable[Plan], inputs: Inputs, build: Build, packages: str) -> None:
         """`packages` changes with the Python packages of [environment], which any step may import."""
-        self._packages = packages
         self._steps.clear()
-        reads = StepReads(self._workspace)
+        self._wanted.clear()
         for plan in plans:
             for name in self.names(plan):
-                self._add(name, plan, build, reads)
+                step = self._step(name, plan, inputs, build, packages)
+                self._steps[step.id], self._ids[plan.session.name, name] = step, step.id
+                self._wanted.add((step.id, self._workspace.prepared_for(plan.session.axes, plan.device)))
 
     def names(self, plan: Plan) -> list[str]:
-        """Of the steps that it needs, in order."""
+        """The names of the steps that a session needs, in order."""
         manifest = self._project.manifest
         names = prepare_steps(manifest, plan.launches)
         if self._workspace.context.options.build_only:
             return steps_in_order(manifest, [name for name in names if manifest.prepare[name].builds])
         return names
 
-    def _add(self, name: str, plan: Plan, build: Build, step_reads: StepReads) -> None:
-        manifest = self._project.manifest
-        table = manifest.prepare[name]
-        needs = tuple(self.labels(plan, table.needs))
-        mentioned = used(table.run, table.env, table.inputs, table.requires, table.cwd)
-        values = self._workspace.on_host | plan.session.axes
-        values |= {"source": str(self._project.source), "out": "", "ranks": ""}
-        reads = step_reads.of(table, values, list(sources.files_in(self._expand(name, table.inputs, values))))
-        own_axes = mentioned | axes_read(plan.session, reads)
-        label = _label(name, plan, own_axes, needs, with_device=reads.names(DEVICE))
-        self._labels[plan.session.name, name] = label
-        if label in self._steps:
-            return
-        uses_build = "build" in mentioned | used(manifest.project.path)
-        built = (build.generation, table.by_commit or build.key) if uses_build else None
-        key = digest(self._inputs(name, plan, values), built, [self._steps[each].key for each in needs])
-        if self._packages:
-            key = digest(key, self._packages)
-        if passed := passed_read(self._workspace, table, reads):
-            key = digest(key, passed)  # only ever hashed, since they may be secrets
-        axes = frozenset(own_axes).union(self._workspace.axes, *(self._steps[each].axes for each in needs))
-        self._steps[label] = Step(label, table, plan, key, needs, axes, reads.names(DEVICE) or bool(table.gpus))
+    def ids(self, plan: Plan, names: Iterable[str]) -> list[str]:
+        return [self._ids[plan.session.name, name] for name in names]
 
-    def labels(self, plan: Plan, names: Iterable[str]) -> list[str]:
-        return [self._labels[plan.session.name, name] for name in names]
+    def _step(self, name: str, plan: Plan, inputs: Inputs, build: Build, packages: str) -> Step:
+        workspace, manifest = self._workspace, self._project.manifest
+        table = manifest.prepare[name]
+        needs = [self._steps[each] for each in self.ids(plan, steps_in_order(manifest, table.needs))]
+        mentioned = used(table.run, table.env, table.inputs, table.requires, table.cwd)
+        told = mentioned.union(plan.session.axes if table.axes is None else table.axes, workspace.axes)
+        told.update(axis for need in needs for axis in need.axes)
+        axes = {axis: value for axis, value in plan.session.axes.items() if axis in told}
+        # --build-only has no device, and what it makes must serve the run that follows.
+        is_told_device = table.gpus or (table.axes is None and not table.builds) or any(need.device for need in needs)
+        device = plan.device if is_told_device else None
+        if (step_id := f"{name}-{digest(axes, device)}") in self._steps:
+            return self._steps[step_id]
+        folder = workspace.prepared_for(axes, device)
+        values = workspace.on_host | axes | {"prepared": str(folder), "out": "", "ranks": ""}
+        uses_build = not table.inputs or "build" in mentioned | used(manifest.project.path, workspace.shared_env)
+        built = (build.generation, table.by_commit or build.key) if uses_build else None
+        key = digest(self._depends_on(name, inputs, values), built, packages, [need.key for need in needs])
+        label = "/".join([name, *(value for axis, value in axes.items() if axis not in workspace.axes)])
+        return Step(step_id, name, label, table, plan, axes, device, folder, tuple(need.id for need in needs), key)
+
+    def _depends_on(self, name: str, inputs: Inputs, values: dict[str, str]) -> object:
+        """Its settings, files and variables, only to be hashed. A change of this shape makes every step run again."""
+        source, table, shared_env = (
+            self._project.source,
+            self._project.manifest.prepare[name],
+            self._workspace.shared_env,
+        )
+        files = inputs.declared(table.inputs, values, f"prepare.{name}.inputs") if table.inputs else inputs.everything
+        required = sources.scan(
+            sources.expand(source, [fill(each, values | {"source": str(source)}) for each in table.requires])
+        )
+        commit = table.by_commit and git(source, "rev-parse", "HEAD")
+        models = "models" in used(table.run, table.env, shared_env) and values["models"]
+        settings = (table.run, table.env, table.cwd, table.ranks, shared_env, self._project.manifest.project.path)
+        return settings, files.digest, table.requires and required.digest, commit, models, inputs.variables(table)
 
     def outdated(self) -> list[Step]:
-        """In the order in which they must run."""
-        state = self._done()
-        return [step for step in self._steps.values() if not self._is_finished(step, state.get(step.label))]
+        """The steps to run, in order."""
+        outputs = StepOutputs(self._workspace).by_id
+        stale = {
+            step.id for step in self._steps.values() if step.id not in outputs or outputs[step.id]["key"] != step.key
+        }
+        for step in reversed(self._steps.values()):  # a step must find what it needs as that was made
+            if step.id in stale and step.id in outputs:
+                stale.update(outputs[step.id]["altered"])
+        for step in self._steps.values():
+            if not stale.isdisjoint(step.needs):
+                stale.add(step.id)
+        return [step for step in self._steps.values() if step.id in stale]
 
-    def _done(self) -> dict[str, _Done]:
-        """By label."""
-        return read_state(self._state, dict[str, _Done])
+    def is_tidy(self) -> bool:
+        """Whether each session's {prepared} has the files of its finished steps, and none of abandoned ones."""
+        outputs = StepOutputs(self._workspace)
+        return not self._abandoned(outputs) and not self._unlinked(outputs, self._wanted)
 
-    def _is_finished(self, step: Step, done: _Done | None) -> bool:
-        if not done or done["key"] != step.key:
-            return False
-        return all(os.path.lexists(self._workspace.prepared / path) for path in done["made"] if "/" not in path)
+    def remove_outdated(self) -> None:
+        outputs, stale = StepOutputs(self._workspace), self.outdated()
+        incremental = [step.id for step in stale if step.table.builds and step.table.inputs]
+        outputs.discard([*(step.id for step in stale), *self._abandoned(outputs)], incremental)
 
-    def _expand(self, name: str, patterns: Iterable[str], values: dict[str, str]) -> list[Path]:
-        where = f"{self._project.manifest.origin}: prepare.{name}.inputs"
-        return sources.expand_inputs(self._project.source, [fill(each, values) for each in patterns], where)
+    def hand_out(self) -> None:
+        """A step that serves several sessions has its own {prepared}. Each of theirs gets links to its files."""
+        outputs = StepOutputs(self._workspace)
+        for step, folder in self._unlinked(outputs, self._wanted):
+            outputs.link(step.id, step.folder, folder)
 
-    def _inputs(self, name: str, plan: Plan, values: dict[str, str]) -> object:
-        """All on which a step's result depends, only to be hashed. A change of its shape makes every step run again."""
-        source, table = self._project.source, self._project.manifest.prepare[name]
-        files = sources.remembered_index(self._expand(name, (*table.inputs, *table.requires), values))
-        commit = table.by_commit and git(source, "rev-parse", "HEAD")
-        models = "models" in used(table.run, table.env, self._workspace.shared_env) and values["models"]
-        settings = (table.run, table.env, table.cwd, table.ranks, table.gpus and plan.device)
-        return (settings, self._workspace.shared_env, sources.contents(files), commit, models)
+    def _unlinked(self, outputs: StepOutputs, wanted: Collection[tuple[str, Path]]) -> list[tuple[Step, Path]]:
+        """The later steps come first, since their version of a file counts."""
+        unlinked = []
+        for step in reversed(self._steps.values()):
+            if (output := outputs.by_id.get(step.id)) and output["key"] == step.key:
+                folders = sorted(folder for each, folder in wanted if each == step.id and folder != step.folder)
+                unlinked += [(step, folder) for folder in folders if folder.name not in output["linked"]]
+        return unlinked
 
-    def _listing(self) -> set[str]:
-        open_up(self._workspace.prepared)
-        return {str(path.relative_to(self._workspace.prepared)) for path in self._workspace.prepared.rglob("*")}
+    def _abandoned(self, outputs: StepOutputs) -> list[str]:
+        """The steps that are gone from the manifest, or that the suite for which they ran no longer needs."""
+        manifest = self._project.manifest
 
-    @once_took("mpi_version", 4)
+        def is_needed(output: Output) -> bool:
+            if not (suite := manifest.suites.get(output["suite"])):
+                return output["name"] in manifest.prepare
+            needs = [*suite.needs, *(name for launch in suite.launches for name in launch.needs)]
+            return output["name"] in steps_in_order(manifest, needs)
+
+        return [each for each, output in outputs.by_id.items() if each not in self._steps and not is_needed(output)]
+
     async def run(self, step: Step, agent: Runner, out: Path) -> None:
-        outdated = {each.label for each in self.outdated()}
-        state = {label: each for label, each in self._done().items() if label not in outdated}
-        write_whole(self._state, json.dumps(state))
-        kept = self._keep_only([Path(path) for each in state.values() for path in each["made"]])
-        await self._run_commands(step, agent, out)
-        there = self._listing()
-        for each in state.values():  # a step may remove what an earlier one made
-            each["made"] = [path for path in each["made"] if path in there]
-        state[step.label] = {"key": step.key, "made": sorted(there - kept)}
-        write_whole(self._state, json.dumps(state))
+        outputs = StepOutputs(self._workspace)
+        for need, folder in self._unlinked(outputs, [(each, step.folder) for each in step.needs]):
+            outputs.link(need.id, need.folder, folder)
+        is_incremental = step.table.builds and step.table.inputs
+        siblings = [each for each, output in outputs.by_id.items() if output["name"] == step.name and each != step.id]
+        with outputs.hidden([] if is_incremental else siblings) as conflicts:
+            before = await in_thread(self._snapshot.listing)
+            try:
+                await self._run_commands(step, agent, out)
+            finally:
+                self._note_output(step, outputs, before, self._snapshot.listing())
+        for rival in conflicts.keys() & self._steps.keys():
+            self._conflicts[rival] = _conflict(step, self._steps[rival], self._workspace.tree / conflicts[rival])
+            raise self._conflicts[rival]
+        outputs.by_id[step.id]["key"] = step.key
+        outputs.save()
 
-    def _keep_only(self, made: list[Path]) -> set[str]:
-        """Whatever no finished step made is left from an outdated or a half-finished one. Returns what stays."""
-        kept = {str(each) for path in made for each in (path, *path.parents)}
-        unwanted = self._listing() - kept
-        for path in unwanted:
-            if os.path.dirname(path) not in unwanted:
-                remove(self._workspace.prepared / path)
-        return kept
+    def why_undone(self, step: Step) -> BuildFailed:
+        """For a step that had finished, and has lost its files to its run for another session."""
+        unknown = BuildFailed(f"prepare step {step.label!r} lost its files to its failed run for another session")
+        return self._conflicts.get(step.id, unknown)
+
+    def _note_output(self, step: Step, outputs: StepOutputs, before: Listing, after: Listing) -> None:
+        touched = {name for name, status in before.items() if after.get(name) != status}
+        altered = [each for each in step.needs if not touched.isdisjoint(outputs.by_id[each]["made"])]
+        for output in outputs.by_id.values():  # a step may remove what an earlier one made
+            output["made"] = [name for name in output["made"] if name in after or name not in before]
+        earlier = outputs.by_id[step.id]["made"] if step.id in outputs.by_id else []
+        made = sorted({*(name for name in earlier if name in after), *(after.keys() - before.keys())})
+        suite = step.plan.session.suite
+        outputs.by_id[step.id] = Output(name=step.name, suite=suite, key="", made=made, linked=[], altered=altered)
 
     async def _run_commands(self, step: Step, agent: Runner, out: Path) -> None:
         context = self._workspace.context
-        values = self._workspace.values | step.plan.session.axes
-        values |= {"out": str(out), "ranks": str(step.table.ranks or 1)}
+        values = self._workspace.values | step.axes
+        values |= {"prepared": str(step.folder), "out": str(out), "ranks": str(step.table.ranks or 1)}
         gpus = step.plan.gpus if step.table.gpus else ()
         count = min(step.table.gpus, on_each(gpus))
         demand = Demand(f"prepare {step.label}", float("inf"), count, gpus, load=0 if gpus else 1)
@@ -205,26 +217,25 @@ class Preparation:
                 activity.finish("ready")
 
     def _job(self, step: Step, log: Path, values: dict[str, str], devices: list[str]) -> Job:
-        context = self._workspace.context
-        job = workspace_job(self._workspace, log, alone=True, gpus=devices)
-        job["cwd"] = os.path.join(values["source"], fill(step.table.cwd or "", values))
+        workspace, context = self._workspace, self._workspace.context
+        job = workspace_job(workspace, log, alone=True, gpus=devices)
+        job["cwd"], job["path"] = (
+            os.path.join(values["source"], fill(step.table.cwd or "", values)),
+            workspace.path(values),
+        )
         job["ranks"], job["timeout"] = step.table.ranks or 0, step.table.timeout * context.options.timeout_scale
-        of_session = axis_env(step.plan.session, step.axes, step.plan.device, devices)
-        if not step.knows_device:
-            del of_session[DEVICE]
         job["env"] = {
-            **self._workspace.step_env(),
-            **of_session,
-            **context.passed_env,
-            **fill_all(self._workspace.shared_env | step.table.env, values),
+            **workspace.step_env(),
+            **{axis_variable(axis): value for axis, value in step.axes.items()},
+            **({"GPUMATRIX_DEVICE": step.device} if step.device else {}),
+            "CUDA_VISIBLE_DEVICES": ",".join(devices),
+            **context.passed_to(step.table),
+            **fill_all(workspace.shared_env | step.table.env, values),
         }
         return job
 
 
-def _label(name: str, plan: Plan, mentioned: set[str], needs: Iterable[str], with_device: bool) -> str:
-    """The step's name and the values of the axes on which it, or a step that it needs, depends."""
-    values = [value for axis, value in plan.session.axes.items() if axis in mentioned and axis != "sm"]
-    if with_device:
-        values.append(plan.device)
-    inherited = [part for label in needs for part in label.split("/")[1:] if part not in values]
-    return "/".join([name, *values, *inherited])
+def _conflict(step: Step, rival: Step, path: Path) -> StepFailed:
+    summary = f"prepare steps {rival.label!r} and {step.label!r} write different content to {path}"
+    remedy = "write it under {prepared}, or set `axes = []` if one run serves all sessions"
+    return StepFailed(f"{summary}; {remedy}", FailedStep("prepare", summary))

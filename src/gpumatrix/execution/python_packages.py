@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypedDict, cast
@@ -51,7 +51,7 @@ class PythonPackages:
         if not requirements:
             return
         self._own.scan()
-        archives = sources.contents(sources.remembered_index(requirements.archives))
+        archives = sources.scan(requirements.archives).digest
         below = workspace.environment.facts and workspace.environment.facts["packages"]  # those on PATH may change
         self._key = digest(archives, below, build_variables(workspace), workspace.path_below, _FINDER.read_text())
 
@@ -61,6 +61,13 @@ class PythonPackages:
         state = read_state(self._state, _State)
         is_finished = (state.get("key"), state.get("source")) == (self._key, self._own.key)
         return is_finished and not self._forced and self._layer.exists()
+
+    def forget(self, lost: Collection[Path]) -> set[Path]:
+        """Has everything installed anew if any of these is an installed file. Returns those."""
+        installed = {path for path in lost if path.is_relative_to(self._layer)}
+        if installed:
+            self._state.unlink(missing_ok=True)
+        return installed
 
     async def update(self, agent: Agent, log: Path) -> None:
         context = self._workspace.context

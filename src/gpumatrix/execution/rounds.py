@@ -122,7 +122,7 @@ class Round(BaseRound):
         chosen = [test for test in self._listed if test in wanted]
         if len(chosen) == len(wanted) or (chosen and context.options.filter is not None):
             return chosen
-        gone = context.secrets.hide(min(wanted.difference(chosen)))
+        gone = min(wanted.difference(chosen))
         self._run_whole(f"{gone} is not among its tests now, so all of them ran")
         return self._listed
 

@@ -5,6 +5,7 @@ import os
 import platform
 import resource
 import signal
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
@@ -19,21 +20,24 @@ from gpumatrix.execution.context import Context
 from gpumatrix.execution.durations import Durations
 from gpumatrix.execution.group import Group
 from gpumatrix.execution.on_cluster import Muster, require_plain_cache
-from gpumatrix.execution.prepare import check_requirements
+from gpumatrix.execution.requirements import check_requirements
 from gpumatrix.execution.session import SessionRun
 from gpumatrix.execution.variables import passed_variables
 from gpumatrix.machine.host import inspect_host
 from gpumatrix.machine.locks import GpuLocks
 from gpumatrix.machine.scheduler import Limits, Scheduler
 from gpumatrix.manifest.schema import AUTO
+from gpumatrix.manifest.tables import Container, Image
 from gpumatrix.matrix import Session, session_at
 from gpumatrix.plan import Options, build_key, plan_session
 from gpumatrix.plan.tailoring import check_launches
 from gpumatrix.projects import Project
 from gpumatrix.reports import warm_up, write_reports
 from gpumatrix.results import LaunchResult, Record, Settings
+from gpumatrix.results.earlier import remove_replaced
+from gpumatrix.results.fingerprint import note_run
 from gpumatrix.results.history import RunHistory
-from gpumatrix.results.progress import LaunchEnded, Listener, Noted
+from gpumatrix.results.progress import ActivityStarted, LaunchEnded, Listener, Noted, RunEvent
 from gpumatrix.results.provenance import describe_source
 from gpumatrix.results.secrets import Secrets
 from gpumatrix.results.shards import describe_shard
@@ -41,8 +45,11 @@ from gpumatrix.runtime import choose_runtime
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.base import Runtime
 from gpumatrix.store import paths
+from gpumatrix.store.git import repository_of
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_CLOCK_TICK = 0.01  # seconds by which a file's time may lag
+
 Visit = Callable[[Group, SessionRun], Awaitable[None]]
 
 
@@ -60,7 +67,7 @@ class Run:
         terminal: Listener,
         visit: Visit = Group.run_session,
     ) -> None:
-        self._project, self._options, self._emit, self._visit = project, options, terminal, visit
+        self._project, self._options, self._terminal, self._visit = project, options, terminal, visit
         self._host = inspect_host()
         self._offer = slurm.offer(options.slurm_args) if options.cluster and not options.build_only else None
         site = self._offer.as_host() if self._offer else self._host
@@ -106,6 +113,9 @@ class Run:
             with suppress(asyncio.CancelledError):
                 await self._work
 
+    def _emit(self, event: RunEvent) -> None:
+        self._terminal(event if isinstance(event, ActivityStarted) else self._secrets.scrubbed(event))
+
     def _note(self, text: str) -> None:
         self._emit(Noted(text))
 
@@ -128,7 +138,7 @@ class Run:
 
     def _describe(self) -> None:
         options, manifest, host = self._options, self._project.manifest, self._host
-        source = describe_source(self._project, self._secrets)
+        source = describe_source(self._project, self._secrets, options.record_untracked)
         settings = Settings(
             seed=options.seed,
             env=self._secrets.hide_env(options.env),
@@ -143,17 +153,17 @@ class Run:
             fail_flaky=options.fail_flaky or None,
             resume=None if options.resume else False,
             sanitize=options.sanitize,
-            wrapper=None if options.wrapper is None else list(map(self._secrets.hide, options.wrapper)),
+            wrapper=None if options.wrapper is None else list(options.wrapper),
             checkout=self._project.options.as_json() or None,
             package=self._project.package,
         )
         machine = {"cores": str(host.cores), "memory": f"{round(host.memory / 1024)} GiB", "kernel": platform.release()}
-        shard = describe_shard(options.division, source.commit) if options.division else None
         for session in self.sessions:
-            session.record.shard = shard
             waivers = dict.fromkeys(waiver for launch in session.plan.session.launches for waiver in launch.waivers)
             session.record.source = source
             session.record.settings = replace(settings, waivers=[vars(waiver) for waiver in waivers])
+            if options.division:
+                session.record.shard = describe_shard(options.division, session.record.code)
             session.record.machine = machine | {"driver": host.inventory.driver or "none"}
             session.record.runtime = options.runtime or "host"
             if session.folder.name != session.record.session:
@@ -166,16 +176,25 @@ class Run:
             check_requirements(self._project, plans)
         if not groups:
             return
-        runtime, line = await in_thread(lambda: choose_runtime(self._options))
+        runtime, line = await in_thread(lambda: choose_runtime(self._options, self._container_key()))
         self._note(line)
         self._announce(runtime)
         context = self._context(runtime, cleanup)
         providing = asyncio.Lock()
+        cleanup.callback(self._note_writing, runtime)
         warming_up = in_thread(warm_up)  # while the environment starts, and this process only waits
         async with self._mustered(context, groups) as muster, asyncio.TaskGroup() as tasks:
             for sessions in groups:
                 tasks.create_task(self._run_group(context, sessions, providing, muster))
         await warming_up
+
+    def _note_writing(self, runtime: Runtime) -> None:
+        """Where launches may have written into the checkout, later runs must not take that for other code."""
+        source, kind = self._project.source, self._project.manifest.project.source
+        launches = [launch for session in self.sessions for launch in session.results.values() if launch.started]
+        if launches and (kind == "writable" or (kind == "read-only" and not runtime.isolated)):
+            started = min(launch.started or 0 for launch in launches)
+            note_run(repository_of(source) or source, started, time.time() - _CLOCK_TICK)
 
     @asynccontextmanager
     async def _mustered(self, context: Context, groups: list[list[SessionRun]]) -> AsyncIterator[Muster | None]:
@@ -193,6 +212,11 @@ class Run:
             if not session.closed and self._signal is None:
                 session.lose_to_cluster(error)
         self._cancel()
+
+    def _container_key(self) -> str | None:
+        if any(plan.launches and plan.session.image != Image() for plan in self._plans):
+            return "an [image]"
+        return "a [container] table" if self._project.manifest.container != Container() else None
 
     def _announce(self, runtime: Runtime) -> None:
         for session in self.sessions:
@@ -252,7 +276,9 @@ class Run:
         if session.closed:
             return
         try:
+            session.scrub_remaining_files()
             write_reports(session.close(self._signal, self._why_cancelled), session.folder)
+            remove_replaced(session.folder, session.record)
         except OSError as error:
             session.close(self._signal, self._why_cancelled, write_error=from_os_error(error))
 
@@ -264,7 +290,8 @@ def _find_secrets(project: Project, sessions: Sequence[Session], options: Option
     declared += [manifest.build.env, download_settings(None), *(session.image.build_args for session in sessions)]
     wrappers = [options.wrapper or (), *(launch.wrapper for session in sessions for launch in session.launches)]
     declared += [dict(word.split("=", 1) for word in words if "=" in word) for words in wrappers if words]
-    return Secrets(os.environ, options.env, *declared)
+    passed = passed_variables(manifest, options.passed_env)
+    return Secrets(os.environ, options.env, *declared, passed=passed, recorded=manifest.project.record_env)
 
 
 def _first_error(errors: ExceptionGroup[GpumatrixError | OSError]) -> GpumatrixError:

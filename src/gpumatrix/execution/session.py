@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -13,38 +14,39 @@ from gpumatrix.execution.steps import StepFailed
 from gpumatrix.matrix import Launch
 from gpumatrix.plan import Options, Plan
 from gpumatrix.results import FailedStep, LaunchResult, Record
-from gpumatrix.results.earlier import set_aside
+from gpumatrix.results.earlier import RECORD, set_aside
+from gpumatrix.results.outgoing import scrub_folder
 from gpumatrix.results.secrets import Secrets
+from gpumatrix.results.serial import read_record
 from gpumatrix.store.locks import Lock
-from gpumatrix.store.paths import open_up, remove
-from gpumatrix.store.sources import RESULTS_MARK
+from gpumatrix.store.outputs import RESULTS_MARK
+from gpumatrix.store.paths import open_up
 from gpumatrix.verdict.session import SessionFacts, judge_session, launch_result
 
 
-def claim_folder(wanted: Path, only: Collection[str] | None = None) -> tuple[Path, Lock]:
-    """Empties the folder of earlier results; for a run of `only` some launches, it sets them aside instead.
-
-    If a run is writing there now, takes NAME@2.
-    """
+def claim_folder(wanted: Path) -> tuple[Path, Lock]:
+    """If a run is writing there now, takes NAME@2."""
     for number in count(1):
         folder = wanted if number == 1 else wanted.with_name(f"{wanted.name}@{number}")
         folder.mkdir(parents=True, exist_ok=True)
         if os.path.exists(folder / RESULTS_MARK):
             open_up(folder)
-        if (names := os.listdir(folder)) and RESULTS_MARK not in names:
+        elif os.listdir(folder) and not _has_record_of(wanted.name, folder):
             raise UsageError(f"{folder} holds files that are not results of gpumatrix; choose another --out")
         lock = Lock(folder / RESULTS_MARK)
         if lock.take():
             break
         lock.close()
-    if only is None:
-        for path in folder.iterdir():
-            if path.name != RESULTS_MARK:
-                remove(path)
-    else:
-        set_aside(folder, only)
-    (folder / ".gitignore").write_text("*\n")
+    if not os.path.lexists(folder / ".gitignore"):
+        (folder / ".gitignore").write_text("*\n")
     return folder, lock
+
+
+def _has_record_of(session: str, folder: Path) -> bool:
+    """A CI artifact may have lost the hidden mark."""
+    with suppress(UsageError):
+        return read_record(folder / RECORD).session == session
+    return False
 
 
 class SessionRun:
@@ -59,11 +61,12 @@ class SessionRun:
         all_launches: bool = True,
     ) -> None:
         self.plan, self._options, self._on_launch = plan, options, on_launch
-        self._hide = (secrets or Secrets()).hide
+        self._secrets = secrets or Secrets()
         self.is_whole = all_launches and options.filter is None and not options.build_only and not options.failed
-        only = None if self.is_whole else [launch.name for launch in plan.session.launches]
-        self.folder, self._lock = claim_folder(options.out.resolve() / plan.session.name, only)
-        self.record = _first_record(plan)
+        self.folder, self._lock = claim_folder(options.out.resolve() / plan.session.name)
+        self._unscrubbed = {launch.name for launch in plan.session.launches}
+        set_aside(self.folder, self._unscrubbed, self.is_whole)
+        self.record = replace(_first_record(plan), whole=self.is_whole or None)
         self.results: dict[str, LaunchResult] = {}  # by launch
         self.error: GpumatrixError | None = None
         self.closed = False
@@ -74,6 +77,15 @@ class SessionRun:
         """In place of one that was made before its nodes were known."""
         self.record.notes += [note for note in plan.notes if note not in self.plan.notes]
         self.plan = plan
+
+    def scrub_files(self, launch: str) -> None:
+        """Those that the launch has left, once it has ended."""
+        scrub_folder(self.folder / launch, self._secrets)
+        self._unscrubbed.discard(launch)
+
+    def scrub_remaining_files(self) -> None:
+        for launch in list(self._unscrubbed):
+            self.scrub_files(launch)
 
     def finish_launch(self, result: LaunchResult) -> None:
         self._on_launch(self.record.session, result)
@@ -92,17 +104,18 @@ class SessionRun:
         self._cluster_fault = str(error).partition(";")[0]
 
     def close(self, signal: int | None, why_cancelled: str, write_error: GpumatrixError | None = None) -> Record:
-        """Completes the record."""
+        """Completes the record, and takes the secrets out of it."""
         facts = replace(self._facts(), signal=signal, why_cancelled=why_cancelled, write_error=write_error)
         judged = judge_session(self.plan, self._options, facts)
         record, self.closed = self.record, True
         record.verdict, record.exit_code, record.launches = judged.verdict, judged.exit_code, judged.launches
         for launch in record.launches:
             launch.shard = record.shard.number if record.shard else None
-        record.error = self._hide(str(judged.error)) if judged.error else None
-        record.failed_step = self._failed_step(judged.error)
+        record.error = str(judged.error) if judged.error else None
+        record.failed_step = _failed_step(judged.error)
         record.seconds = round(time.time() - record.started, 3)
-        return record
+        self.record = self._secrets.scrubbed(record)
+        return self.record
 
     def release(self) -> None:
         self._lock.close()
@@ -114,12 +127,13 @@ class SessionRun:
                 results[name] = replace(result, reason=self._cluster_fault)
         return SessionFacts(results, self._machine_faults, self.error)
 
-    def _failed_step(self, error: GpumatrixError | None) -> FailedStep | None:
-        if isinstance(error, StepFailed):
-            return FailedStep(error.step.kind, self._hide(error.step.summary), self._hide(error.step.complaint))
-        if isinstance(error, BuildFailed):  # an image that was refused before any step could start
-            return FailedStep("environment", self._hide(str(error)))
-        return None
+
+def _failed_step(error: GpumatrixError | None) -> FailedStep | None:
+    if isinstance(error, StepFailed):
+        return error.step
+    if isinstance(error, BuildFailed):  # an image that was refused before any step could start
+        return FailedStep("environment", str(error))
+    return None
 
 
 def _first_record(plan: Plan) -> Record:

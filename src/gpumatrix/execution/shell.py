@@ -23,7 +23,7 @@ async def open_shell(group: Group, session: SessionRun) -> int:
         group.require_prepared(session, first)
     except GpumatrixError as error:  # a shell is the place to find out why
         problem = str(error)
-    commands = {name: group.context.secrets.hide(as_typed(job)) for name, job in jobs.items()}
+    commands = {name: as_typed(job) for name, job in jobs.items()}
     group.context.emit(ShellOpening(commands, problem))
     job = jobs[first.name]
     env = workspace.launcher.settings(job, "/dev/shm") | job["env"]

@@ -1,7 +1,7 @@
 """Which of the caller's variables reach a launch."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from gpumatrix.environment.variables import matching
 from gpumatrix.frameworks import FRAMEWORKS
@@ -21,10 +21,13 @@ def transport_variables(manifest: Manifest) -> set[str]:
     return {name for transport in manifest.transports.values() for name in transport.env}
 
 
-def passed_variables(manifest: Manifest, env: Mapping[str, str] | None = None) -> dict[str, str]:
-    """By pass-env. A variable that selects a transport is never the caller's to set."""
+def passed_variables(
+    manifest: Manifest, env: Mapping[str, str] | None = None, globs: Sequence[str] | None = None
+) -> dict[str, str]:
+    """By `globs`, or else by the project's pass-env. A variable that selects a transport is never the caller's."""
     never = (*TEST_SELECTORS, *OURS, *transport_variables(manifest))
-    return matching(os.environ if env is None else env, manifest.project.pass_env, without=never)
+    wanted = manifest.project.pass_env if globs is None else globs
+    return matching(os.environ if env is None else env, wanted, without=never)
 
 
 def seed_variables(seed: int) -> dict[str, str]:

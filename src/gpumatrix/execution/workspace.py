@@ -2,8 +2,9 @@
 
 import asyncio
 import os
+import re
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from gpumatrix.environment import toolchain, tools, variables
@@ -12,15 +13,19 @@ from gpumatrix.execution.context import Context
 from gpumatrix.manifest.axes import axes_env
 from gpumatrix.manifest.placeholders import fill, used
 from gpumatrix.matrix import Session
-from gpumatrix.plan import build_axes
+from gpumatrix.plan import Plan, build_axes
 from gpumatrix.projects.project import Project
-from gpumatrix.runtime.base import Bind, Environment
+from gpumatrix.runtime.base import HOST_NETWORK, OWN_NETWORK, Bind, Environment
 from gpumatrix.runtime.links import MOST_ENTRIES, LinkSearch
+from gpumatrix.store.account import home
+from gpumatrix.store.git import repository_of
 from gpumatrix.store.locks import using
 from gpumatrix.store.paths import cache, digest, write_whole
 from gpumatrix.supervisor import launchers
 from gpumatrix.supervisor.own_code import in_source
 from gpumatrix.supervisor.protocol import UNKNOWN_MPI
+
+_RDMA_DEVICE = re.compile(r"/dev/(infiniband|cxi|hfi1)")
 
 
 def fixed_folders(project: Project) -> dict[str, str]:
@@ -62,14 +67,46 @@ class Workspace:
         self.build, self.prepared = self.tree / "build", self.tree / "prepared"
         self.python = self.tree / "python"  # the virtual environment with the packages of pip
         self.origins: dict[str, str] = {}  # by the path of a copied or an installed folder: the one in the source
-        self.source = self.tree / "source" if manifest.project.source == "copy" else project.source
+        self.is_copy = manifest.project.source == "copy"
+        self.source = self.tree / "source" if self.is_copy else project.source
+        top = repository_of(project.source)
+        self.repository = top if top and top != home().resolve() else project.source
         self.on_host = fixed | {"source": str(self.source), "build": str(self.build), "prepared": str(self.prepared)}
         self.on_host |= self.axes
         moved = context.runtime.isolated and manifest.container.source_at
         self.values = self.on_host | ({"source": moved} if moved else {})
-        # The build sees the source beside its tree. Relative paths, and so ccache's keys, are then those of any clone.
-        self.build_values = self.values | ({} if moved else {"source": str(self.tree / "source")})
+        mounts = [(mount.from_, mount.to) for mount in manifest.container.mounts]
+        # A mount and a build serve all sessions, so where they name {prepared} there can be only one.
+        self.shares_prepared = "prepared" in used(mounts, manifest.build.run, manifest.build.env)
+        self.mount_points: set[Path] = set()  # the folders and files that the container's mounts hang on
         self._create_folders()
+
+    def prepared_for(self, axes: Mapping[str, str], device: str | None) -> Path:
+        """The folder that {prepared} stands for where these are known. It is created."""
+        own = {axis: value for axis, value in axes.items() if axis not in self.axes}
+        name = "-".join([*own.values(), device or "any", digest(own)[:6]])
+        folder = self.prepared if self.shares_prepared else self.prepared / name
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def values_for(self, plan: Plan) -> dict[str, str]:
+        """The placeholders of a session's launches."""
+        return self.values | plan.session.axes | {"prepared": str(self.prepared_for(plan.session.axes, plan.device))}
+
+    def network_for(self, nodes: int) -> str:
+        """The network mode of a launch on so many nodes. The host's is needed to reach other nodes, and for RDMA."""
+        context, table = self.context, self.context.project.manifest.container
+        if not context.runtime.isolated:
+            return HOST_NETWORK
+        devices = " ".join([*table.devices, *(mount.from_ for mount in table.mounts)])
+        has_rdma = _RDMA_DEVICE.search(devices) or (context.runtime.shares_devices and context.has_fabric)
+        return table.network or (HOST_NETWORK if nodes > 1 or has_rdma else OWN_NETWORK)
+
+    @property
+    def step_network(self) -> str:
+        """That of the build and the prepare steps, which reach their indexes as the caller does."""
+        network = self.context.runtime.isolated and self.context.project.manifest.container.network
+        return network or HOST_NETWORK
 
     @property
     def cuda(self) -> int:
@@ -83,10 +120,9 @@ class Workspace:
         inside = {copy: Path(path) for copy, path in origins.items() if Path(path).is_relative_to(checkout)}
         self.origins = {copy: str(self.values["source"] / path.relative_to(checkout)) for copy, path in inside.items()}
 
-    @property
-    def path(self) -> list[str]:
+    def path(self, values: Mapping[str, str]) -> list[str]:
         """The folders to put in front of the environment's PATH."""
-        folders = [fill(folder, self.values) for folder in self.context.project.manifest.project.path]
+        folders = [fill(folder, values) for folder in self.context.project.manifest.project.path]
         if not self.wanted.requirements:
             return folders
         below = self.path_below
@@ -110,22 +146,23 @@ class Workspace:
             folder.mkdir(exist_ok=True)
         for lock in ("busy", "junit"):
             (self.tree / lock).touch()
-        if not os.path.lexists(self.tree / "source"):
-            partial = self.tree / f".source-{os.getpid()}"
-            partial.symlink_to(self.source)
-            partial.replace(self.tree / "source")
+        with suppress(FileExistsError):  # for whoever wonders whose tree this is
+            (self.tree / "checkout").symlink_to(self.context.project.source)
 
     def binds(self, results: list[Path], required: Sequence[Path] = ()) -> list[Bind]:
         """`required` are the paths that the launches declare they need."""
         context, project = self.context, self.context.project
         if not context.runtime.isolated:
             return []
+        is_writable = project.manifest.project.source != "read-only"
         binds = [Bind(project.root, str(project.root))]
+        if self.values["source"] == str(project.source) and self.repository != project.source:
+            binds.insert(0, Bind(self.repository, str(self.repository)))  # `..` leads where it does on the host
         if project.models and project.models.exists():
             binds.append(Bind(project.models, str(project.models)))
         for folder in (self.tree, self.ccache, self.bytecode, self.lasting, *results):
             binds.append(Bind(folder, str(folder), writable=True))
-        binds.append(Bind(self.source, self.values["source"], writable=project.manifest.project.source != "read-only"))
+        binds.append(Bind(self.source, self.values["source"], writable=is_writable))
         if locks := context.gpu_locks:
             binds.append(Bind(locks.folder, str(locks.folder), writable=True, optional=True))
         binds.append(Bind(tools.home(), str(tools.address()), optional=True))
@@ -174,6 +211,11 @@ class Workspace:
                 origin.mkdir(parents=True)
             if target.is_relative_to(self.values["source"]) and origin.is_dir():
                 (self.source / target.relative_to(self.values["source"])).mkdir(parents=True, exist_ok=True)
+            is_in_source = target.is_relative_to(self.values["source"])
+            self.mount_points |= {
+                origin,
+                self.source / target.relative_to(self.values["source"]) if is_in_source else target,
+            }
             binds.append(Bind(origin.resolve(), str(target), mount.writable))
         return binds
 
@@ -202,7 +244,9 @@ class Workspace:
         return self.base_env() | variables.matching(settings, ["*"], without=["HF_HOME", "HF_*CACHE"])
 
     def relative(self, path: str) -> str:
-        """A file of the source, as the repository names it."""
+        """A file of the repository, by its path from the source folder."""
         absolute = Path(in_source(os.path.normpath(self.build / path), self.origins))
-        roots = (self.build_values["source"], self.values["source"])
-        return next((str(absolute.relative_to(root)) for root in roots if absolute.is_relative_to(root)), path)
+        source = self.values["source"]
+        is_beside = source == str(self.context.project.source) and absolute.is_relative_to(self.repository)
+        is_inside = absolute.is_relative_to(source) or (is_beside and not absolute.is_relative_to(cache()))
+        return os.path.relpath(absolute, source) if is_inside else path

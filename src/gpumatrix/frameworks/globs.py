@@ -7,6 +7,12 @@ import re
 from collections.abc import Mapping
 from functools import cache
 
+MOST_GLOBS = 2000  # of an intersection, whose size grows exponentially with the stars
+
+
+class TooManyGlobs(Exception):
+    pass
+
 
 @cache
 def to_regex(glob: str) -> re.Pattern[str]:
@@ -59,6 +65,24 @@ def _is_literal(glob: str) -> bool:
 def _after_star(starred: str, other: str) -> frozenset[str]:
     """The star either ends here, or also takes the start of the other glob."""
     ends, goes_on = intersection(starred[1:], other), intersection(starred, other[1:])
+    if len(ends) + len(goes_on) > MOST_GLOBS:
+        raise TooManyGlobs
     if other.startswith("*"):
         return frozenset("*" + rest.lstrip("*") for rest in ends | goes_on)
     return ends | {other[0] + rest for rest in goes_on}
+
+
+def overlap(a: str, b: str) -> bool:
+    """Whether some name matches both globs."""
+    reached, waiting = set(), [(0, 0)]  # how much of each has been used
+    while waiting:
+        if (place := waiting.pop()) in reached:
+            continue
+        reached.add(place)
+        i, j = place
+        x, y = a[i : i + 1], b[j : j + 1]
+        if "*" in (x, y):
+            waiting += [(i + bool(x), j), (i, j + bool(y))]
+        elif x and y and (x == y or "?" in (x, y)):
+            waiting.append((i + 1, j + 1))
+    return (len(a), len(b)) in reached

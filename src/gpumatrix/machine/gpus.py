@@ -12,6 +12,7 @@ from typing import Any
 from gpumatrix.machine import nvml
 
 _MIG_ENABLED = 1  # NVML's number for that mode
+_CONTROL_NODE = "/dev/nvidiactl"
 
 
 def on_node(node: str, device: str) -> str:
@@ -76,7 +77,7 @@ class Inventory:
     driver: str | None = None
     cuda: int = 0  # the newest major version that the driver runs
     problems: tuple[str, ...] = ()  # why some GPU is missing from the list
-    lost: bool = False  # some GPU does not answer
+    lost: bool = False  # the driver, or some GPU, does not answer
 
 
 def discover() -> Inventory:
@@ -91,7 +92,9 @@ def discover() -> Inventory:
         driver, cuda = pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlSystemGetCudaDriverVersion() // 1000
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
-        return Inventory(problems=(f"no NVIDIA driver answers: {error}",))
+        if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND and not os.path.exists(_CONTROL_NODE):
+            return Inventory(problems=(f"no NVIDIA driver answers: {error}",))
+        return Inventory(problems=(f"the NVIDIA driver is installed, but does not answer: {error}",), lost=True)
     # NVML counts in PCI order, as CUDA does with CUDA_DEVICE_ORDER=PCI_BUS_ID.
     cards = [_card(index) for index in range(count)]
     if visible is not None:

@@ -36,3 +36,8 @@ def inspect_host() -> Host:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cores = min(cores, max(1, quota // period))
     return Host(cores, memory, min(memory, meminfo.get("MemAvailable", memory)), discover())
+
+
+def has_fabric() -> bool:
+    """Whether this host has RDMA devices."""
+    return any(Path("/dev/infiniband").glob("uverbs*"))

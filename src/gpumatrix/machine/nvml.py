@@ -9,6 +9,7 @@ def handles(uuid: str, is_instance: bool) -> tuple[Any, Any]:
     """A GPU's own, and that of the whole GPU, which answers for its MIG instances."""
     import pynvml
 
+    pynvml.nvmlInit()  # on a cluster's node, nothing has asked NVML before
     handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
     whole = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if is_instance else handle
     return handle, whole

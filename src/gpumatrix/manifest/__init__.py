@@ -3,7 +3,6 @@
 from gpumatrix.manifest.checks import MAX_LAUNCHES, MAX_SESSIONS
 from gpumatrix.manifest.reading import (
     FILE_NAME,
-    MAX_BYTES,
     json_schema,
     parse_manifest,
     read_manifest,
@@ -15,7 +14,6 @@ from gpumatrix.manifest.tables import Manifest
 
 __all__ = [
     "FILE_NAME",
-    "MAX_BYTES",
     "MAX_LAUNCHES",
     "MAX_SESSIONS",
     "Manifest",

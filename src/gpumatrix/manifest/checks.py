@@ -93,6 +93,7 @@ def _check_steps(manifest: Manifest, own: Collection[str]) -> None:
         _check_placeholders(step, _STEP_TEXTS, (*_IN_A_LAUNCH, *own), f"prepare.{name}")
         _check_placeholders(step, ("requires",), (*_BEFORE_THE_BUILD, *own), f"prepare.{name}")
         _check_known(step.needs, manifest.prepare, "prepare step", f"prepare.{name}.needs")
+        _check_known(step.axes or (), (*AXES, *own), "axis", f"prepare.{name}.axes")
     try:
         steps_in_order(manifest, manifest.prepare)
     except CycleError as error:

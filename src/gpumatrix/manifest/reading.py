@@ -2,7 +2,6 @@
 
 import codecs
 import re
-import tomllib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,25 +10,22 @@ from gpumatrix.errors import UsageError
 from gpumatrix.manifest.checks import check_manifest
 from gpumatrix.manifest.schema import Invalid
 from gpumatrix.manifest.tables import MANIFEST, WAIVERS, Manifest, Waiver
+from gpumatrix.store.limits import LARGEST_MANIFEST, parse_toml, read_limited
 
 FILE_NAME = "gpumatrix.toml"
-MAX_BYTES = 2 << 20
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-        if len(raw) > MAX_BYTES:
-            raise UsageError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB; use axes instead of repeating")
+        raw = read_limited(path, LARGEST_MANIFEST, "use axes instead of repeating")
         wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return tomllib.loads(re.sub(r"\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig")))
+        return parse_toml(re.sub(r"\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig")))
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}; `gpumatrix init` starts a manifest") from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise UsageError(f"{path}: not valid TOML: {error}; mend that place") from None
 
 

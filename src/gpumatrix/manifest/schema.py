@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Final, Literal
@@ -72,7 +73,7 @@ def _seconds(value: Any, where: str) -> float:
 
 
 def _name(value: Any, where: str) -> str:
-    name = _text(value, where)
+    name = unicodedata.normalize("NFC", _text(value, where))
     if not re.fullmatch(r"\w[\w.+ -]{0,99}", name) or ".." in name or name.endswith(" "):
         raise _wrong(value, where, "a name of up to 100 letters, digits, '-', '_' and '.', without '/' or '..'")
     return name

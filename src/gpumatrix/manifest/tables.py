@@ -83,11 +83,12 @@ class ProjectTable:
     notice: str = key(TEXT, "The first line of every run's output.", "")
     cpu: bool = key(FLAG, "Launches that ask for GPUs can run without.", False)
     share_gpus: bool = key(FLAG, "Launches can run on fewer GPUs than they ask for.", False)
-    pass_env: tuple[str, ...] = key(TEXTS, "Globs: the caller's variables that ranks and prepare steps get.", ())
+    pass_env: tuple[str, ...] = key(TEXTS, "Globs: the caller's variables that the build, the steps and ranks get.", ())
     env: dict[str, str] = key(ENV, "Variables for the build, the prepare steps and every launch.", dict)
     source: str = key(choice("read-only", "writable", "copy"), "What {source} is.", "read-only")
     path: tuple[str, ...] = key(TEXTS, "Folders to put in front of the environment's PATH.", ())
     tools: tuple[str, ...] = key(TEXTS, "Programs that the host runtime must find on PATH.", ())
+    record_env: tuple[str, ...] = key(TEXTS, "Globs: those of pass-env whose values the results may hold.", ())
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ class Container:
     devices: tuple[str, ...] = key(TEXTS, "Host devices, such as /dev/infiniband.", ())
     cap_add: tuple[str, ...] = key(TEXTS, "Capabilities besides SYS_PTRACE.", ())
     ipc: str | None = key(FILLED, "The IPC mode, such as host.", None)
-    network: str = key(FILLED, "The network mode.", "host")
+    network: str | None = key(FILLED, "The network mode; by default, launches get a network of their own.", None)
     shm_size: str = key(TEXT, "The size of /dev/shm.", "2g")
     ulimits: dict[str, int] = key(mapping(NAME, count(-1, 1 << 52)), "Limits by name; -1 is unlimited.", dict)
     tmpfs: dict[str, str] = key(mapping(FILLED, TEXT), "In-memory folders, with their mount options.", dict)
@@ -142,14 +143,15 @@ class Container:
 class Build:
     run: tuple[str, ...] = key(TEXTS, "Shell commands, run in order in {source}.", ())
     env: dict[str, str] = key(ENV, "Variables for these commands.", dict)
-    inputs: tuple[str, ...] = key(TEXTS, "Paths or globs that the build reads; default: all of {source}.", ())
+    inputs: tuple[str, ...] = key(TEXTS, "Paths or globs that the build reads; default: the whole repository.", ())
     timeout: float = key(SECONDS, "Seconds for each command.", 6 * 3600)
+    pass_env: tuple[str, ...] | None = key(TEXTS, "Replaces the project's pass-env for the build.", None)
 
 
 @dataclass(frozen=True)
 class Prepare:
     run: tuple[str, ...] = key(many(FILLED, least=1), "Shell commands, run in order.")
-    inputs: tuple[str, ...] = key(TEXTS, "Paths or globs; a change in them runs the step again.", ())
+    inputs: tuple[str, ...] = key(TEXTS, "Paths or globs that it reads; default: the whole repository.", ())
     requires: tuple[str, ...] = key(TEXTS, "Paths that must exist before anything is built.", ())
     needs: tuple[str, ...] = key(NAMES, "Steps that run first.", ())
     by_commit: bool = key(FLAG, "Another commit of the source runs the step again.", False)
@@ -159,6 +161,8 @@ class Prepare:
     cwd: str | None = key(FILLED, "The working folder; default {source}.", None)
     timeout: float = key(SECONDS, "Seconds for each command.", 3600)
     builds: bool = key(FLAG, "It stands in for [build], so --build-only runs it too.", False)
+    pass_env: tuple[str, ...] | None = key(TEXTS, "Replaces the project's pass-env for this step.", None)
+    axes: tuple[str, ...] | None = key(many(LOWER_NAME), "The axes that it is told and depends on; default: all.", None)
 
 
 @dataclass(frozen=True)
@@ -273,6 +277,13 @@ class Suite(_WithAxes):
     split: int | Auto = key(SPLIT, "For every launch that does not set its own.", 1)
     plain_name: bool = key(FLAG, "Its one session has the suite's name, without the axes.", False)
     axes_: dict[str, tuple[str, ...]] = key(OWN_AXES, "Axes of the project's own, with their values.", dict)
+
+    @property
+    def required_modules(self) -> tuple[str, ...]:
+        """Its `modules`, and those of its stage. A suite that lists torch itself has said all that it needs."""
+        if self.stage == "torch" and "torch" not in self.modules:
+            return tuple(dict.fromkeys(("torch", "transformers", *self.modules)))
+        return self.modules
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,7 @@ class Options:
     cluster: str | None = None  # None: this host
     slurm_args: tuple[str, ...] = ()
     one_host: bool = False  # launches with `nodes` get all their ranks on this host
+    record_untracked: bool = False  # the record gets the content of untracked files
 
     @property
     def resumes(self) -> bool:

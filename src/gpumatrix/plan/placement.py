@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gpumatrix.errors import plural
 from gpumatrix.machine.gpus import Gpu, on_each
+from gpumatrix.machine.health import driver_remedy
 from gpumatrix.machine.host import Host
 from gpumatrix.manifest.tables import Manifest
 from gpumatrix.matrix import Launch, Session
@@ -28,6 +29,7 @@ class Plan:
     obstacles: dict[str, str] = field(default_factory=dict)  # by launch: only why
     env: dict[str, str] = field(default_factory=dict)  # from --env: over each launch's own, and with no placeholders
     build_only: bool = False
+    has_broken_driver: bool = False  # which neither `optional` nor --allow-skips excuses
 
     @property
     def launches(self) -> list[Launch]:
@@ -39,7 +41,7 @@ class Plan:
 
     def misses(self, launch: Launch) -> bool:
         """Whether it is left out, and that counts. An optional launch counts only where no other can run."""
-        return launch.name in self.left_out and not (launch.optional and self.launches)
+        return launch.name in self.left_out and (self.has_broken_driver or not (launch.optional and self.launches))
 
     def why_not_run(self, launch: Launch) -> str | None:
         if waiver := launch.waiver("skip"):
@@ -94,9 +96,16 @@ class _Placement:
         if fitting := tuple(gpu for gpu in inventory.gpus if gpu.runs(self.sm)):
             return self._leave_out_misfits(Plan(self.session, "gpu", fitting, inventory.problems))
         if self.device == "gpu" or inventory.lost:  # running on the CPU would hide a lost GPU
-            misfit = _Misfit(self._why_no_gpu(), self._remedy())
-            return _leave_out(Plan(self.session, "gpu"), {launch.name: misfit for launch in self.session.unwaived})
+            return self._without_gpu_launches()
         return self._on_cpu(needs_gpus)
+
+    def _without_gpu_launches(self) -> Plan:
+        """Only the launches that ask for no GPU can run."""
+        plan = self._leave_out_misfits(Plan(self.session, "cpu"))
+        misfit = _Misfit(self._why_no_gpu(), self._remedy())
+        unmet = [launch.name for launch in self.session.unwaived if gpus_needed(self.manifest, launch)]
+        plan = _leave_out(plan, dict.fromkeys(unmet, misfit))
+        return replace(plan, device="cpu" if plan.launches else "gpu", has_broken_driver=self.host.inventory.lost)
 
     def _on_cpu(self, needs_gpus: bool) -> Plan:
         notes = []
@@ -179,7 +188,9 @@ class _Placement:
     def _remedy(self) -> str:
         gpus = self.host.inventory.gpus
         first = f"choose a session for SM {gpus[0].sm}" if gpus else "use a host with a GPU (see `gpumatrix doctor`)"
-        if self.host.nodes:
+        if self.host.inventory.lost:
+            first = driver_remedy(" ".join(self.host.inventory.problems)) or "mend the driver (see `nvidia-smi`)"
+        elif self.host.nodes:
             first = "ask for GPUs that suit it, with --slurm-args or for your own allocation"
         if gpus and not self.manifest.project.cpu and not build_commands(self.manifest, self.session):
             return f"{first}, or use --any-gpu"
@@ -189,8 +200,8 @@ class _Placement:
 def _leave_out(plan: Plan, misfits: dict[str, _Misfit]) -> Plan:
     return replace(
         plan,
-        left_out={name: str(misfit) for name, misfit in misfits.items()},
-        obstacles={name: misfit.obstacle for name, misfit in misfits.items()},
+        left_out=plan.left_out | {name: str(misfit) for name, misfit in misfits.items()},
+        obstacles=plan.obstacles | {name: misfit.obstacle for name, misfit in misfits.items()},
     )
 
 

@@ -37,7 +37,7 @@ def load_project(
     manifest = replace(project.manifest, waivers=tuple(dict.fromkeys(project.manifest.waivers + own_waivers)))
     if image:
         manifest = with_one_image(manifest, image)
-    return replace(project, manifest=manifest)
+    return replace(project, manifest=manifest, own_waivers=own_waivers if source else manifest.waivers)
 
 
 def for_checkout(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpumatrix.manifest.tables import Manifest
+from gpumatrix.manifest.tables import Manifest, Waiver
 from gpumatrix.matrix import Session
 from gpumatrix.projects.options import CheckoutOptions
 
@@ -21,3 +21,4 @@ class Project:
     warnings: tuple[str, ...] = ()  # about files that could not be read
     unreadable: tuple[str, ...] = ()  # the sessions that such files would have given
     runs_one_launch: bool = False  # its launches are alternatives, in the order of preference
+    own_waivers: tuple[Waiver, ...] = ()  # those of the manifest's that the user wrote

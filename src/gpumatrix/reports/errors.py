@@ -1,5 +1,6 @@
 """Prints errors and notes, on stderr."""
 
+import os
 import sys
 from contextlib import suppress
 
@@ -7,11 +8,12 @@ from gpumatrix.errors import ExitCode
 from gpumatrix.reports.github import inert
 from gpumatrix.reports.wording import printable
 from gpumatrix.results import Record
+from gpumatrix.results.secrets import Secrets
 
 
 def print_error(message: str) -> None:
     with suppress(OSError):
-        print(f"gpumatrix: error: {inert(printable(message))}", file=sys.stderr, flush=True)
+        print(f"gpumatrix: error: {inert(printable(Secrets(os.environ).hide(message)))}", file=sys.stderr, flush=True)
 
 
 def print_note(note: str) -> None:
@@ -31,10 +33,9 @@ def _left_out(record: Record) -> str | None:
         return None
     first, *others = launches
     if len(launches) == len(record.launches):
-        what = "every launch"
-    else:
-        what = f"{first.name} and {len(others)} more" if others else first.name
-    return f"{record.session} left out {what}: {first.reason} (--allow-skips accepts that)"
+        return f"{record.session} left out every launch: {first.reason}"
+    what = f"{first.name} and {len(others)} more" if others else first.name
+    return f"{record.session} left out {what}: {first.reason} (--allow-skips accepts a launch that does not fit)"
 
 
 def status_of_visit(ending: int | Record) -> int:

@@ -3,9 +3,7 @@
 import heapq
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from gpumatrix import _released
 from gpumatrix.manifest.tables import AXES
 from gpumatrix.results import Case, LaunchResult, Record
 
@@ -13,9 +11,6 @@ MOST_PASSED = 300  # rows of one launch; every case that failed has a row
 MOST_FOLDED = 2000
 MOST_RANKS = 64
 MOST_SLOW = 10
-
-if not TYPE_CHECKING:
-    __getattr__ = _released.moved_names(__name__)
 
 
 @dataclass

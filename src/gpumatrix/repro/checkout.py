@@ -1,20 +1,27 @@
 """Restores a recorded commit and diff in the cache. The user's repository is only read."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from gpumatrix.errors import Unavailable, UsageError
 from gpumatrix.reports.terminal import Terminal
 from gpumatrix.repro.consent import Consent
+from gpumatrix.repro.edits import CHECKOUT, READY, recorded_tree, save_edits
+from gpumatrix.results import Source
+from gpumatrix.results.fingerprint import changes_in, hashes_of
+from gpumatrix.results.provenance import MOST_FILES
 from gpumatrix.results.secrets import Secrets
 from gpumatrix.store.git import GitFailed, git, run_git, split_paths
 from gpumatrix.store.locks import Lock, using
 from gpumatrix.store.paths import cache, digest, remove
 
 LOCAL = "gpumatrix-checkout"  # the copy's name for the user's repository
+_PULL_REQUEST = re.compile(r"refs/remotes/([^/]+/)?(pr|pull|merge-requests)/\d+(/head|/merge)?$")
 
 
 def _text(output: bytes | None) -> str:
@@ -25,43 +32,97 @@ def _complaint(error: GitFailed) -> str:
     return Secrets(os.environ).hide(str(error))[-600:]
 
 
-def repository_of(folder: Path) -> Path | None:
-    top = _text(git(folder, "rev-parse", "--show-toplevel"))
-    return Path(top) if top else None
+class Restored(NamedTuple):
+    folder: Path
+    missing: list[str]  # the files that differ from those of the recorded run
 
 
 @contextmanager
-def restored(repository: Path, commit: str, diff: str, consent: Consent, terminal: Terminal) -> Iterator[Path]:
+def restored(repository: Path, source: Source, consent: Consent, terminal: Terminal) -> Iterator[Restored]:
     """The copy stays for the next time, and so does the build tree that belongs to its path."""
-    with using(cache() / "repro" / f"{commit[:12]}-{digest(repository, commit, diff)}") as entry:
-        copy, ready = entry / "checkout", entry / "ready"
+    commit, found = str(source.commit), _omitted_files_in(repository, source)
+    key = digest(repository, commit, source.diff, found)
+    with using(cache() / "repro" / f"{commit[:12]}-{key}") as entry:
+        copy, ready = entry / CHECKOUT, entry / READY
         with Lock(entry / "restore.lock") as lock:
             lock.wait()
-            # The index holds the recorded state, so this undoes any edit that was made in a shell.
-            if not (ready.exists() and git(copy, "checkout", "--quiet", "--", ".") is not None):
+            if patch := save_edits(entry):
+                terminal.say(f"what was changed in the restored copy is undone, and saved as {patch}", "yellow")
+            if ready.exists() and _reset(copy, commit, recorded_tree(entry)):
+                _require_a_branch(repository, copy, commit, consent)
+            else:
                 ready.unlink(missing_ok=True)
-                _make(repository, copy, commit, diff, consent, terminal)
-                ready.touch()
-        yield copy
+                _make(repository, copy, source, list(found), consent, terminal)
+                ready.write_text(_text(run_git(copy, "write-tree")))
+        missing = [name for name in source.omitted if name not in found]
+        yield Restored(copy, missing or (["further files"] if len(source.omitted) >= MOST_FILES else []))
 
 
-def _make(repository: Path, copy: Path, commit: str, diff: str, consent: Consent, terminal: Terminal) -> None:
+def _omitted_files_in(repository: Path, source: Source) -> dict[str, str]:
+    """The hashes of those files that the record omits, and that the user's working tree has just as they were."""
+    recorded = source.hashes or {}
+    tracked, untracked = changes_in(repository) if recorded else ([], [])
+    here = hashes_of(repository, [name for name in (*tracked, *untracked) if name in recorded])
+    is_folder = {name for name in here if (repository / name).is_dir() and not (repository / name).is_symlink()}
+    return {name: content for name, content in here.items() if content == recorded[name] and name not in is_folder}
+
+
+def _reset(copy: Path, commit: str, tree: str) -> bool:
+    """Also removes what earlier launches have left there."""
+    commands = (
+        ("update-ref", "--no-deref", "HEAD", commit),
+        ("read-tree", "--reset", "-u", tree),
+        ("clean", "-ffdxq"),
+        ("submodule", "foreach", "--recursive", "git reset -q --hard $sha1 && git clean -ffdxq"),
+    )
+    return (copy / ".git").exists() and all(git(copy, *command) is not None for command in commands)
+
+
+def _make(repository: Path, copy: Path, source: Source, found: list[str], consent: Consent, terminal: Terminal) -> None:
+    """`found` are the files to take from the user's working tree."""
+    commit = str(source.commit)
     _discard(copy)
     try:
         run_git(copy.parent, "clone", "--quiet", "--no-checkout", "--origin", LOCAL, "--", str(repository), str(copy))
         remotes = _copy_remotes(repository, copy)
         if not (_has(copy, commit) or _fetch(copy, commit, "--update-shallow", "--", LOCAL, commit)):
-            _fetch_from_remotes(repository, copy, commit, remotes, consent, terminal)
+            _fetch_from_remotes(repository, copy, commit, remotes, terminal)
+        _require_a_branch(repository, copy, commit, consent)
         run_git(copy, "checkout", "--quiet", "--detach", commit)
         _complete(repository, copy, terminal)
-        if diff:
-            _apply(copy, diff)
+        if source.diff:
+            _apply(copy, source.diff)
+        for name in found:
+            _take_file(repository, copy, name)
     except BaseException as error:
         _discard(copy)
         if isinstance(error, GitFailed):
             problem = f"git cannot restore {commit[:12]}: {_complaint(error)}"
             raise Unavailable(f"{problem}; check it out and use --here") from None
         raise
+
+
+def _take_file(repository: Path, copy: Path, name: str) -> None:
+    target = copy / name
+    if not target.parent.resolve().is_relative_to(copy):
+        raise UsageError(f"the record's {name!r} lies behind a link; fetch the record again, or use --here")
+    if os.path.lexists(target):
+        remove(target)
+    if os.path.lexists(repository / name):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(repository / name, target, follow_symlinks=False)
+    run_git(copy, "update-index", "--add", "--remove", "--replace", "--", name)
+
+
+def _require_a_branch(repository: Path, copy: Path, commit: str, consent: Consent) -> None:
+    """Anyone can write the commit of a pull request or a fork, and it may have been fetched only to be read."""
+    containing = ("for-each-ref", "--format=%(refname)", "--contains", commit)
+    here = _text(git(repository, *containing, "refs/heads", "refs/remotes")) if _has(repository, commit) else ""
+    fetched = _text(git(copy, *containing, "refs/remotes")).split()
+    branches = [*here.split(), *(name for name in fetched if not name.startswith(f"refs/remotes/{LOCAL}/"))]
+    if all(map(_PULL_REQUEST.match, branches)):
+        summary = _text(run_git(copy, "log", "-1", "--format=%an: %s", commit))
+        consent.require([f"commit {commit}, which is on no branch ({summary})"])
 
 
 def _discard(copy: Path) -> None:
@@ -92,18 +153,13 @@ def _fetch(copy: Path, commit: str, *arguments: str) -> bool:
     return _has(copy, commit)
 
 
-def _fetch_from_remotes(
-    repository: Path, copy: Path, commit: str, remotes: list[str], consent: Consent, terminal: Terminal
-) -> None:
+def _fetch_from_remotes(repository: Path, copy: Path, commit: str, remotes: list[str], terminal: Terminal) -> None:
     for remote in remotes:
         terminal.say(f"commit {commit[:12]} is not in {repository}; asking its remote {remote!r}")
         is_shallow = _text(run_git(copy, "rev-parse", "--is-shallow-repository")) == "true"
         if _fetch(copy, commit, *(["--unshallow"] if is_shallow else []), "--", remote):
             return
         if _fetch(copy, commit, "--", remote, commit):
-            # A forge also hands out the commits of pull requests and forks, which anyone can write.
-            summary = _text(run_git(copy, "log", "-1", "--format=%an: %s", commit))
-            consent.require([f"commit {commit}, which is on no branch of {remote!r} ({summary})"])
             return
     raise UsageError(
         f"commit {commit} is not in {repository}, and no remote of it gave that commit; fetch it, "

@@ -36,7 +36,14 @@ def compare(target: Target, now: Record, here: bool) -> Iterator[Finding]:
     for launch in target.launches:
         # A launch that had only waited for the failed step is no finding while that step still fails.
         if launch.status == "failed" or not still_fails:
-            yield _compare_launch(f"{recorded.session}/{launch.name}", launch, results[launch.name], now, here)
+            yield _compare_launch(f"{recorded.session}/{launch.name}", launch, results[launch.name], now)
+
+
+def in_doubt(finding: Finding, why: str) -> Finding:
+    """A pass says nothing where the run differed from the recorded one."""
+    if finding.answer != PASSED:
+        return finding
+    return Finding(finding.label, UNTESTED, f"it passed, but {why}", ExitCode.ENVIRONMENT)
 
 
 def _compare_steps(recorded: Record, now: Record, here: bool) -> Finding:
@@ -48,7 +55,7 @@ def _compare_steps(recorded: Record, now: Record, here: bool) -> Finding:
     if now.failed_step and recorded.failed_step and _gist(now.failed_step) == _gist(recorded.failed_step):
         return Finding(label, REPRODUCED, detail, ExitCode.FAILED)
     if here:
-        return Finding(label, UNTESTED, detail, CANNOT_TEST)
+        return Finding(label, UNTESTED, detail, ExitCode.BUILD)
     return Finding(label, DIFFERENT, detail, ExitCode.FAILED)
 
 
@@ -61,21 +68,19 @@ def _gist(step: FailedStep) -> list[str]:
     return [re.sub(r"/.*/|\S*/|\d+", "", text[:500]) for text in (step.summary, step.complaint)]
 
 
-def _compare_launch(label: str, recorded: LaunchResult, launch: LaunchResult, now: Record, here: bool) -> Finding:
-    cannot_test = CANNOT_TEST if here else ExitCode.ENVIRONMENT
+def _compare_launch(label: str, recorded: LaunchResult, launch: LaunchResult, now: Record) -> Finding:
     untested = _not_passed(recorded, launch)
     if untested and launch.cause == "nothing-ran":  # as when the recorded filter names a test that this tree lacks
-        return Finding(label, UNTESTED, untested, cannot_test)
+        return Finding(label, UNTESTED, untested, ExitCode.ENVIRONMENT)
     if launch.status == "failed":
         return _compare_failures(label, recorded, launch)
     if launch.status == "passed":
         if untested:
-            return Finding(label, UNTESTED, f"the launch passed, but {untested}", cannot_test)
+            return Finding(label, UNTESTED, f"the launch passed, but {untested}", ExitCode.ENVIRONMENT)
         return Finding(label, PASSED, outcome(launch) or "passed", ExitCode.PASSED)
     if launch.status == "skipped":
-        return Finding(label, UNTESTED, outcome(launch), ExitCode.ENVIRONMENT if launch.left_out else cannot_test)
-    code = CANNOT_TEST if here and now.exit_code == ExitCode.BUILD else now.exit_code
-    return Finding(label, UNTESTED, _first_line(now.error or outcome(launch)), code)
+        return Finding(label, UNTESTED, outcome(launch), ExitCode.ENVIRONMENT)
+    return Finding(label, UNTESTED, _first_line(now.error or outcome(launch)), now.exit_code)
 
 
 def _compare_failures(label: str, recorded: LaunchResult, launch: LaunchResult) -> Finding:
@@ -117,7 +122,7 @@ def _weightiest(findings: Sequence[Finding]) -> Finding:
     return min(findings, key=lambda each: (list(_STYLES).index(each.answer), each.exit_code))
 
 
-def conclude(findings: Sequence[Finding]) -> tuple[list[Line], int]:
+def conclude(findings: Sequence[Finding], here: bool) -> tuple[list[Line], int]:
     """A line for each launch, then the answer on a line of its own; and the exit code."""
     by_label = defaultdict(list)
     for finding in findings:
@@ -127,7 +132,8 @@ def conclude(findings: Sequence[Finding]) -> tuple[list[Line], int]:
         first = _weightiest(attempts)
         lines.append((f"{label}: {first.answer}: {first.detail}{_rate(attempts)}", ""))
     overall = _weightiest(findings)
-    return [*lines, (overall.answer, _STYLES[overall.answer])], int(overall.exit_code)
+    exit_code = CANNOT_TEST if here and overall.answer == UNTESTED else overall.exit_code
+    return [*lines, (overall.answer, _STYLES[overall.answer])], int(exit_code)
 
 
 def _rate(attempts: Sequence[Finding]) -> str:

@@ -5,12 +5,14 @@ import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import suppress
 
-from gpumatrix.errors import UsageError
+from gpumatrix.errors import Unavailable, UsageError
 from gpumatrix.projects.options import checkout_options
 from gpumatrix.reports.terminal import Terminal
 from gpumatrix.results import Record, Settings
-from gpumatrix.results.secrets import HIDDEN
+from gpumatrix.runtime import DEFAULT_ENGINE, ENGINES
+from gpumatrix.supervisor.scrubber import HIDDEN
 
 
 class Consent:
@@ -56,6 +58,12 @@ def recorded_wheel(settings: Settings) -> str | None:
 def brought(record: Record, arguments: Namespace) -> Iterator[str]:
     """Leaves out what the user has replaced by an option, or has set to the same value."""
     settings = record.settings
+    if (
+        record.runtime == "host"
+        and not (arguments.runtime or arguments.image or arguments.cluster)
+        and _docker_answers()
+    ):
+        yield "the host runtime, so it runs outside any container; --runtime docker runs it in one"
     if settings.image and not arguments.image:
         yield f"the image {settings.image}"
     if settings.wrapper and arguments.wrapper is None:
@@ -68,6 +76,13 @@ def brought(record: Record, arguments: Namespace) -> Iterator[str]:
         yield f"the variable {name}={value}".replace("\n", "\\n")
     if record.source.diff and not arguments.here and record.source.kind != "bundled":
         yield from _diff_lines(record.source.diff)
+
+
+def _docker_answers() -> bool:
+    with suppress(Unavailable):
+        ENGINES[DEFAULT_ENGINE]()
+        return True
+    return False
 
 
 def _brought_variables(settings: Settings, own: dict[str, str]) -> list[tuple[str, str]]:

@@ -12,10 +12,11 @@ from typing import IO, NamedTuple
 from gpumatrix.errors import UsageError
 from gpumatrix.repro.download import downloaded
 from gpumatrix.results import Record, load_record
-from gpumatrix.results.earlier import earlier_runs
+from gpumatrix.results.earlier import EARLIER, earlier_runs
+from gpumatrix.store.limits import LARGEST_RESULTS
+from gpumatrix.store.outputs import RESULTS_MARK
 
 RECORD = "run.json"
-LARGEST_RECORD = 64 << 20
 MOST_BYTES = 512 << 20  # of all records and inner zips together
 MOST_MEMBERS = 200_000
 MOST_FILES_READ = 10_000
@@ -52,7 +53,7 @@ class _Reader:
         records: list[Path] = []
         zips: list[Path] = []
         for folder, folders, names in os.walk(top):
-            if RECORD in names:
+            if RECORD in names or RESULTS_MARK in names:
                 records += [run / RECORD for run in (Path(folder), *earlier_runs(Path(folder)))]
                 folders.clear()  # what lies below is the tests' own output
             elif os.path.basename(folder) == "repro" and Path(folder) != top:
@@ -67,7 +68,7 @@ class _Reader:
             if path.suffix == ".zip" or file.peek(2)[:2] == b"PK":
                 records = list(self._zip(file, str(path), 1))
             else:
-                records = [load_record(self._read(file, str(path), LARGEST_RECORD), str(path))]
+                records = [load_record(self._read(file, str(path), LARGEST_RESULTS), str(path))]
         yield from (Found(record, path.resolve()) for record in records)
 
     def _zip(self, file: IO[bytes], origin: str, depth: int) -> Iterator[Record]:
@@ -78,7 +79,7 @@ class _Reader:
                 for member in self._wanted(archive.infolist(), origin):
                     name, is_zip = f"{origin}/{member.filename}", member.filename.endswith(".zip")
                     with archive.open(member) as inner:
-                        content = self._read(inner, name, MOST_BYTES if is_zip else LARGEST_RECORD)
+                        content = self._read(inner, name, MOST_BYTES if is_zip else LARGEST_RESULTS)
                     if is_zip:
                         yield from self._zip(io.BytesIO(content), name, depth + 1)
                     else:
@@ -116,7 +117,9 @@ def _outermost_records(paths: Iterable[PurePosixPath]) -> list[PurePosixPath]:
     """As in a folder, the tests' own output and our own earlier attempts are passed over."""
     folders = {path.parent for path in paths if path.name == RECORD}
     folders = {folder for folder in folders if "repro" not in folder.parent.parts} or folders
-    return [folder / RECORD for folder in sorted(folders) if folders.isdisjoint(folder.parents)]
+    sessions = {folder for folder in folders if folders.isdisjoint(folder.parents)}
+    earlier = {folder for folder in folders if folder.parent in sessions and EARLIER.fullmatch(folder.name)}
+    return [folder / RECORD for folder in sorted(sessions | earlier)]
 
 
 def _check_member(member: zipfile.ZipInfo, origin: str) -> None:

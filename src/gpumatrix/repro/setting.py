@@ -3,7 +3,7 @@
 import os
 import shutil
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -20,21 +20,25 @@ from gpumatrix.plan.options import Options
 from gpumatrix.projects import Project, load_project
 from gpumatrix.projects.options import CheckoutOptions, checkout_options
 from gpumatrix.reports.terminal import Terminal
-from gpumatrix.repro.checkout import repository_of, restored
+from gpumatrix.repro.checkout import Restored, restored
 from gpumatrix.repro.consent import Consent, known, recorded_models, recorded_wheel
 from gpumatrix.repro.targets import Target
 from gpumatrix.results import LaunchResult, Record, Settings, Source
-from gpumatrix.results.secrets import HIDDEN
 from gpumatrix.runtime import DEFAULT_ENGINE, ENGINES
+from gpumatrix.store.credentials import has_secret_name
+from gpumatrix.store.git import repository_of
 from gpumatrix.store.paths import bundled
 from gpumatrix.store.pins import Pins
+from gpumatrix.supervisor.scrubber import HIDDEN
 
 
-def find_source(source: Source, arguments: Namespace, consent: Consent, terminal: Terminal, cleanup: ExitStack) -> Path:
+def find_source(
+    source: Source, arguments: Namespace, consent: Consent, terminal: Terminal, cleanup: ExitStack
+) -> Restored:
     """The folder with the code to run: in the working tree, or in a restored copy."""
     if source.kind == "bundled":
         terminal.say_once("source: the reference project of this gpumatrix")
-        return bundled()
+        return Restored(bundled(), [])
     start = Path(arguments.source or getattr(arguments, "folder", None) or ".").expanduser().resolve()
     if not start.is_dir():
         raise UsageError(f"{str(start)!r} is not a folder; name a clone of the project with -C or --source")
@@ -42,7 +46,7 @@ def find_source(source: Source, arguments: Namespace, consent: Consent, terminal
     if arguments.here:
         folder = _in_working_tree(source, start, repository)
         terminal.say_once(f"source: the working tree, {folder}")
-        return folder
+        return Restored(folder, [])
     if not source.commit:
         raise UsageError(
             "the record names no commit, as its project was not in git; use --here in the project's folder"
@@ -50,9 +54,16 @@ def find_source(source: Source, arguments: Namespace, consent: Consent, terminal
     if not repository:
         option = "--source" if source.kind == "checkout" else "-C"
         raise UsageError(f"{start} is not in a git repository; run this in a clone of the project, or give {option}")
-    copy = cleanup.enter_context(restored(repository, source.commit, source.diff, consent, terminal))
+    copy, missing = cleanup.enter_context(restored(repository, source, consent, terminal))
     terminal.say_once(f"source: commit {source.commit[:12]}{' and the diff' if source.diff else ''}, in {copy}")
-    return _in_copy(source, source.commit, copy, terminal)
+    if missing:
+        why = "untracked, private, too large, or in a submodule"
+        terminal.say_once(f"the record omits the changes to {some_of(missing)} ({why}), and they are not here")
+    return Restored(_in_copy(source, source.commit, copy), missing)
+
+
+def some_of(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
 
 
 def _in_working_tree(source: Source, start: Path, repository: Path | None) -> Path:
@@ -61,10 +72,7 @@ def _in_working_tree(source: Source, start: Path, repository: Path | None) -> Pa
     return recorded if is_there else start
 
 
-def _in_copy(source: Source, commit: str, copy: Path, terminal: Terminal) -> Path:
-    if source.omitted:
-        names = ", ".join(map(repr, source.omitted[:10])) + (", ..." if len(source.omitted) > 10 else "")
-        terminal.say_once(f"the record omits the changes to {names} (private, too large, or in a submodule)")
+def _in_copy(source: Source, commit: str, copy: Path) -> Path:
     folder = Path(os.path.realpath(copy / source.subfolder))
     if not (folder.is_relative_to(copy) and os.path.isdir(folder)):
         raise UsageError(f"commit {commit[:12]} has no folder {source.subfolder!r}; use --here in the project")
@@ -197,6 +205,14 @@ def _choice(project: Project, record: Record, image: str | None) -> ProjectChoic
     return ProjectChoice(folder=project.source, models=project.models, image=image)
 
 
+def unset_variables(record: Record, arguments: Namespace) -> list[str]:
+    """The settings that the recorded run got by pass-env, whose values are neither in the record nor given here."""
+    withheld = record.settings.passed_env.keys() - known(record.settings.passed_env).keys()
+    return sorted(
+        name for name in withheld - os.environ.keys() - dict(arguments.env).keys() if not has_secret_name(name)
+    )
+
+
 def departures(project: Project, session: Session, target: Target, options: Options) -> Iterator[str]:
     """Where the launches will not get what they got then, or get more than the manifest says."""
     record = target.record
@@ -225,7 +241,8 @@ def _variable_departures(project: Project, record: Record, options: Options) -> 
         yield f"{name} is secret, so its value is not in the record; give yours with --env {name}=VALUE"
     for name in sorted(settings.passed_env.keys() - known(settings.passed_env).keys()):
         remedy = "yours is used" if name in passed else "set yours"
-        yield f"{name} is secret, so its value is not in the record; {remedy}"
+        why = "is secret" if has_secret_name(name) else "is not known to be harmless"
+        yield f"{name} {why}, so its value is not in the record; {remedy}"
     for name in sorted(known(settings.passed_env).keys() - passed.keys()):
         yield f"the recorded {name} is left out, as the manifest's pass-env does not name it"
     for name, value in passed_variables(project.manifest).items():

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpumatrix.errors import UsageError
-from gpumatrix.results import Record, load_record
+from gpumatrix.results import Record
 from gpumatrix.results.earlier import earlier_runs
 from gpumatrix.results.merging import merge, prefix_files, standing
+from gpumatrix.results.serial import read_record
 from gpumatrix.results.shards import find_gaps, with_gaps
-from gpumatrix.store.sources import RESULTS_MARK
+from gpumatrix.store.outputs import RESULTS_MARK
 
 LONGEST_TIME = 1e10  # seconds; as a date, the year 2286
 
@@ -34,15 +35,18 @@ class _Run(NamedTuple):
 def collect(roots: Sequence[Path]) -> Collection:
     found = Collection()
     runs = defaultdict(list)
+    codes = {}  # by project: that of its newest run
     # Between runs that started together, the worse result counts.
     for run in sorted(_read_all(roots, found.problems), key=lambda run: (run.record.started, run.record.exit_code)):
         runs[run.record.session].append(run)
+        codes[_project(run.record)] = run.record.code
     gaps = defaultdict(list)
     for gap in find_gaps([run.record for of_session in runs.values() for run in of_session]):
         gaps[gap.session].append(gap)
     for session in sorted(runs):
-        found.folders[session] = _share_a_folder(runs[session])
-        found.records.append(with_gaps(merge([run.record for run in runs[session]]), gaps.pop(session, [])))
+        code = codes[_project(runs[session][-1].record)]
+        found.folders[session] = _share_a_folder(runs[session], code)
+        found.records.append(with_gaps(merge([run.record for run in runs[session]], code), gaps.pop(session, [])))
     found.lost = {session: "\n".join(gap.why for gap in of_session) for session, of_session in sorted(gaps.items())}
     return found
 
@@ -56,9 +60,13 @@ def runs_in(folder: Path) -> list[Record]:
     return [*records, _read(folder, folder)]
 
 
-def _share_a_folder(runs: list[_Run]) -> Path:
+def _project(record: Record) -> tuple[object, ...]:
+    return record.source.project, record.source.subfolder, record.settings.package
+
+
+def _share_a_folder(runs: list[_Run], code: str) -> Path:
     """Makes the names of the logs start at the nearest folder that holds all runs which still count."""
-    shown = {id(entries[-1].record) for entries in standing([run.record for run in runs]).values()}
+    shown = {id(entries[-1].record) for entries in standing([run.record for run in runs], code).values()}
     counting = [run for run in runs if id(run.record) in shown or run is runs[-1]]
     shared = Path(os.path.commonpath([run.folder for run in counting]))
     for record, folder in counting:
@@ -94,10 +102,7 @@ def _read(run: Path, folder: Path) -> Record:
     """`run` is the session's folder, or that of an earlier run in it."""
     if not (run / "run.json").is_file():
         raise UsageError("holds no run.json: its run was killed, or has not ended")
-    try:
-        record = load_record((run / "run.json").read_bytes(), "run.json")
-    except OSError as error:
-        raise UsageError(f"run.json cannot be read ({error.strerror})") from None
+    record = read_record(run / "run.json")
     if not all(abs(time) < LONGEST_TIME for time in _times(record)):
         raise UsageError("run.json holds an impossible time; fetch it again")
     for launch in record.launches:

@@ -1,87 +1,134 @@
-"""What a session's folder keeps of earlier runs, when a run repeats only a part of the session.
+"""What a session's folder keeps of earlier runs.
 
-Each has a folder `earlier@N`, which no launch can be called, with its run.json and the logs of its steps. A launch's
-folder moves there only when a later run needs the place.
+A run removes nothing as it starts. It moves the last run to `earlier@N`, which no launch can be called, with its
+run.json and the logs of its steps. A launch's folder follows once a later run needs the place. Only when the new
+record is written do the runs go that it has replaced. Files that gpumatrix cannot show to be its own go to `kept@N`.
 """
 
 import os
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 from gpumatrix.errors import UsageError
-from gpumatrix.results.merging import standing
+from gpumatrix.results.merging import Entry, standing
 from gpumatrix.results.record import Record
-from gpumatrix.results.serial import load_record
+from gpumatrix.results.serial import read_record
 from gpumatrix.store.paths import open_up, remove
 
 RECORD = "run.json"
-_FOLDER = re.compile(r"earlier@([0-9]{1,9})")
+EARLIER = re.compile(r"earlier@([0-9]{1,9})")
+_STEP_LOG = re.compile(
+    r"(build|prepare-.+|packages|package-list|image|toolchain|download|probe|modules"
+    r"|compute-sanitizer|cuda-gdb|valgrind|git)\.log"
+)
 
 
 def earlier_runs(folder: Path) -> list[Path]:
     """The oldest first."""
-    found = [each for each in map(_FOLDER.fullmatch, os.listdir(folder)) if each]
+    found = [each for each in map(EARLIER.fullmatch, os.listdir(folder)) if each]
     runs = [folder / each[0] for each in sorted(found, key=lambda each: int(each[1]))]
     return [run for run in runs if run.is_dir() and not run.is_symlink()]
 
 
-def set_aside(folder: Path, launches: Collection[str]) -> None:
-    """Makes room for a run of these launches. The folders of the others stay where they are.
-
-    An earlier run is removed once it makes no difference to what counts.
-    """
+def set_aside(folder: Path, launches: Collection[str], is_whole: bool) -> None:
+    """Makes room for a run of these launches. Unless it is whole, the folders of the others stay where they are."""
+    was_killed = not (folder / RECORD).exists()
     _move_last_run(folder)
     records = _readable(earlier_runs(folder))
-    for name in launches:
-        if os.path.lexists(folder / name):
-            _move_launch(folder / name, records)
-    for run in list(records):
-        others = {each: record for each, record in records.items() if each != run}
-        if _counting(others) == _counting(records):
-            remove(run)
-            records = others
-
-
-def _counting(records: dict[Path, Record]) -> set[int]:
-    """The identities of the results that still count, and of the records that tell which shards there are."""
-    runs = list(records.values())
-    entries = [entry for of_launch in standing(runs).values() for entry in of_launch]
-    results = {id(each.launch) for entry in entries for each in (entry, *entry.earlier)}
-    sharded = [(run.shard, run) for run in runs if run.shard]
-    shards = {shard.number: id(run) for shard, run in sharded if shard.division == sharded[-1][0].division}
-    return results.union(shards.values())
+    owners = {launch.name: run for run, record in records.items() for launch in record.launches}
+    for name in os.listdir(folder):
+        if name not in launches and not (is_whole and name in owners):
+            continue
+        open_up(folder / name)  # a folder's entry for its parent is written when it moves
+        if name in owners and not os.path.lexists(owners[name] / name):
+            (folder / name).rename(owners[name] / name)
+        elif was_killed:
+            remove(folder / name)
+        else:
+            (folder / name).rename(_new_folder(folder, "kept") / name)
 
 
 def _move_last_run(folder: Path) -> None:
     for name in ("junit.xml", "report.html"):
         (folder / name).unlink(missing_ok=True)
-    step_logs = [path for path in folder.glob("*.log") if path.is_file()]
-    if not (folder / RECORD).exists():  # it was killed
+    step_logs = [path for path in folder.iterdir() if _STEP_LOG.fullmatch(path.name) and path.is_file()]
+    if not (folder / RECORD).exists():
         for path in step_logs:
             path.unlink()
         return
     numbers = [int(run.name.partition("@")[2]) for run in earlier_runs(folder)]
-    run = folder / f"earlier@{max(numbers, default=0) + 1}"
-    run.mkdir()
+    run = _new_folder(folder, "earlier", max(numbers, default=0) + 1)
     for path in (folder / RECORD, *step_logs):
         path.rename(run / path.name)
+
+
+def _new_folder(folder: Path, kind: str, first: int = 1) -> Path:
+    new = next(path for number in count(first) if not os.path.lexists(path := folder / f"{kind}@{number}"))
+    new.mkdir()
+    return new
+
+
+def remove_replaced(folder: Path, newest: Record) -> None:
+    """Removes each earlier run that makes no difference to what counts, now that `newest` is written."""
+    runs = earlier_runs(folder)
+    records = _readable(runs)
+    if newest.is_complete:
+        for run in runs:
+            _discard(run)
+        return
+    has_started = any(launch.started for launch in newest.launches)
+    for run, record in list(records.items()):
+        if not has_started and any(launch.started for launch in record.launches):
+            continue
+        others = {each: record for each, record in records.items() if each != run}
+        if _counting([*others.values(), newest]) == _counting([*records.values(), newest]):
+            _discard(run)
+            records = others
+
+
+def _counting(runs: list[Record]) -> set[int]:
+    """The identities of the results that still count, and of the records that tell which shards there are."""
+    newest = runs[-1]
+    by_launch = standing(runs, newest.code)
+    if newest.whole:
+        by_launch = {launch.name: by_launch[launch.name] for launch in newest.launches if launch.is_unsettled}
+    entries = [each for of_launch in by_launch.values() for entry in of_launch for each in (entry, *entry.earlier)]
+    # On other code, --failed goes back to the last run of the whole launch.
+    wholes = {each.name: each for run in runs for each in run.launches if Entry(run, each).is_whole}
+    results = [
+        *(entry.launch for entry in entries),
+        *(each for each in wholes.values() if each.name in by_launch and each.status == "failed"),
+    ]
+    sharded = [(run.shard, run) for run in runs if run.shard]
+    shards = {shard.number: id(run) for shard, run in sharded if shard.division == sharded[-1][0].division}
+    return {*map(id, results), *shards.values()}
+
+
+def _discard(run: Path) -> None:
+    """A file that was written after the record is someone else's."""
+    try:
+        recorded = (run / RECORD).stat().st_mtime_ns
+    except FileNotFoundError:
+        recorded = 0
+    kept = None
+    for parent, folders, files in os.walk(run):
+        for name in folders:
+            open_up(Path(parent, name))
+        for path in (Path(parent, name) for name in files):
+            if path.lstat().st_mtime_ns > recorded:
+                kept = kept or _new_folder(run.parent, "kept")
+                (kept / path.relative_to(run)).parent.mkdir(parents=True, exist_ok=True)
+                path.rename(kept / path.relative_to(run))
+    remove(run)
 
 
 def _readable(runs: list[Path]) -> dict[Path, Record]:
     """The others stay as they are, for `report` to complain of."""
     records = {}
     for run in runs:
-        with suppress(OSError, UsageError):
-            records[run] = load_record((run / RECORD).read_bytes(), RECORD)
+        with suppress(UsageError):
+            records[run] = read_record(run / RECORD)
     return records
-
-
-def _move_launch(path: Path, records: dict[Path, Record]) -> None:
-    runs = [run for run, record in records.items() if any(launch.name == path.name for launch in record.launches)]
-    if runs and not os.path.lexists(runs[-1] / path.name):
-        open_up(path)  # a folder's entry for its parent is written when it moves
-        path.rename(runs[-1] / path.name)
-    else:
-        remove(path)

@@ -1,4 +1,8 @@
-"""Makes one record of several runs of a session. For each launch, the last run that tested it counts."""
+"""Makes one record of several runs of a session.
+
+For each launch, the last run that tested it counts. A failure stands whatever code it came from, and a pass only for
+the code that it ran on.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,9 +24,11 @@ class Entry:
 
     @property
     def ran(self) -> bool:
-        """A skipped launch with failures ran, and a waiver expected them."""
-        status = self.launch.status
-        return status in ("passed", "failed") or (status == "skipped" and bool(self.launch.failures))
+        return self.launch.ran
+
+    @property
+    def is_whole(self) -> bool:
+        return self.ran and not self.launch.partial and self.record.settings.filter is None
 
     @property
     def is_red(self) -> bool:
@@ -38,18 +44,21 @@ class Entry:
             return ExitCode.FAILED.value
         return ExitCode.ENVIRONMENT.value if self.record.exit_code <= ExitCode.FAILED else self.record.exit_code
 
-    def replaces(self, red: "Entry") -> bool:
+    def replaces(self, red: "Entry", code: str) -> bool:
+        """`code` is that for which a verdict is wanted."""
+        if self.is_red and not red.launch.failures and self.launch.status == red.launch.status:
+            return True  # once more, it has come to no verdict
         if red.launch.status == "skipped":  # it was not built, or did not fit the host
             return self.ran or (not self.record.exit_code and self.launch.left_out == red.launch.left_out)
         if not self.ran:
             return False
         if self.launch.partial:
-            return self._repeats_owed_tests(red.launch)
+            return self.record.code == code and self._repeats_owed_tests(red.launch)
         if self.record.settings.filter in (None, red.record.settings.filter):
             return True
         if red.record.settings.filter is not None and red.launch.cause == "nothing-ran" and not red.launch.cases:
             return True  # that filter selected nothing, so no test is owed
-        return self._repeats_what_failed(red.launch)
+        return self.record.code == red.record.code == code and self._repeats_what_failed(red.launch)
 
     def _repeats_owed_tests(self, red: LaunchResult) -> bool:
         owed = owed_tests(red)
@@ -73,14 +82,16 @@ def owed_tests(red: LaunchResult) -> list[str] | None:
     return [name for name, case in tests.items() if name in failed or case.outcome == "unfinished"]
 
 
-def standing(records: Sequence[Record]) -> dict[str, list[Entry]]:
+def standing(records: Sequence[Record], code: str) -> dict[str, list[Entry]]:
     """By launch: the results that still count, with the one to show last. `records` are in order, the newest last."""
     entries: dict[str, list[Entry]] = defaultdict(list)
     for record in records:
         for launch in record.launches:
+            if record.is_complete:
+                entries[launch.name] = [entry for entry in entries[launch.name] if entry.is_red]
             earlier = _with_other_tests(entries[launch.name], launch) if launch.partial else ()
             entries[launch.name].append(Entry(record, launch, earlier))
-    return {name: _standing(history) for name, history in entries.items()}
+    return {name: _standing(history, code) for name, history in entries.items()}
 
 
 def _with_other_tests(history: list[Entry], partial: LaunchResult) -> tuple[Entry, ...]:
@@ -96,24 +107,55 @@ def _with_other_tests(history: list[Entry], partial: LaunchResult) -> tuple[Entr
     return tuple(reversed(found))
 
 
-def _standing(history: list[Entry]) -> list[Entry]:
+def _standing(history: list[Entry], code: str) -> list[Entry]:
     red: list[Entry] = []
     for entry in history:
-        red = [earlier for earlier in red if not entry.replaces(earlier)]
+        red = [earlier for earlier in red if not entry.replaces(earlier, code)]
         if entry.is_red:
             red.append(entry)
     if red:
         return sorted(red, key=lambda entry: (entry.launch.status == "failed", entry.launch.cause != "nothing-ran"))
     ran = [entry for entry in history if entry.ran]
-    return (ran or history)[-1:]
+    return ([entry for entry in ran if entry.record.code == code] or ran or history)[-1:]
 
 
-def merge(records: Sequence[Record]) -> Record:
-    """The newest record, with the launches that count. Each one of an earlier run says so."""
+def merge(records: Sequence[Record], code: str) -> Record:
+    """The newest record, with the launches that count for that code. Each one of an earlier run says so."""
+    shown = [entries[-1] for entries in standing(records, code).values()]
+    merged = _merged(records, shown) if len(records) > 1 else records[0]
+    origins = {entry.launch.name: other for entry in shown if (other := _pass_of_other_code(entry, code))}
+    return _without(merged, origins) if origins else merged
+
+
+def _pass_of_other_code(entry: Entry, code: str) -> Record | None:
+    """The run on which a result that is not red rests, if that run had other code."""
+    records = [] if entry.is_red else [each.record for each in (entry, *entry.earlier)]
+    return next((record for record in records if record.code != code), None)
+
+
+def _without(record: Record, origins: dict[str, Record]) -> Record:
+    """With no verdict on these launches, whose results are from those runs."""
+    reason = "its results are of other code"
+    launches = [
+        LaunchResult(each.name, each.ranks, "cancelled", reason=reason, kind=each.kind)
+        if each.name in origins
+        else each
+        for each in record.launches
+    ]
+    (name, other), *more = origins.items()
+    what = f"{name} and {len(more)} more have" if more else f"{name} has"
+    error = f"{what} results of other code than the newest run's, {_origin(other)}; run the whole session again"
+    return replace(
+        record,
+        verdict="failed" if record.verdict == "failed" else "incomplete",
+        exit_code=record.exit_code or ExitCode.ENVIRONMENT.value,
+        error=record.error or (None if record.verdict == "failed" else error),
+        launches=launches,
+    )
+
+
+def _merged(records: Sequence[Record], shown: list[Entry]) -> Record:
     *earlier, newest = records
-    if not earlier:
-        return newest
-    shown = [entries[-1] for entries in standing(records).values()]
     carried = [entry for entry in shown if entry.record is not newest]
     red = [entry for entry in carried if entry.is_red]
     exit_code = overall_exit_code([newest, *(replace(entry.record, exit_code=entry.exit_code) for entry in red)])

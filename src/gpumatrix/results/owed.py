@@ -10,15 +10,16 @@ from gpumatrix.results.merging import Entry, owed_tests, standing
 from gpumatrix.results.record import Record
 
 
-def still_owed(session: Session, records: Sequence[Record], keeps_seeds: bool) -> Session:
-    """It may be left without launches. `records` are its runs, the newest last."""
-    entries = standing(records)
+def still_owed(session: Session, records: Sequence[Record], code: str, keeps_seeds: bool) -> Session:
+    """It may be left without launches. `records` are its runs, the newest last, and `code` is today's."""
+    last_complete = max((number for number, record in enumerate(records) if record.is_complete), default=0)
+    entries = standing(records[last_complete:], code)
     red = {name: [entry for entry in each if entry.is_red] for name, each in entries.items()}
-    launches = [_narrowed(launch, red[launch.name], keeps_seeds) for launch in session.launches if red.get(launch.name)]
-    return replace(session, launches=tuple(launches))
+    launches = [launch for launch in session.launches if red.get(launch.name)]
+    return replace(session, launches=tuple(_narrowed(each, red[each.name], code, keeps_seeds) for each in launches))
 
 
-def _narrowed(launch: Launch, red: list[Entry], keeps_seeds: bool) -> Launch:
+def _narrowed(launch: Launch, red: list[Entry], code: str, keeps_seeds: bool) -> Launch:
     last = max(red, key=lambda entry: entry.record.started)
     if keeps_seeds:
         launch = replace(launch, seeds=tuple(dict.fromkeys(seed for entry in red for seed in _failed_seeds(entry))))
@@ -26,8 +27,17 @@ def _narrowed(launch: Launch, red: list[Entry], keeps_seeds: bool) -> Launch:
     if None in owed or not launch.framework.streams:
         return launch
     tests = tuple(dict.fromkeys(test for each in owed for test in each or ()))
+    if last.record.code != code:
+        return replace(launch, tests=(*tests, *_tests_for_must_pass(launch, tests, red)))
     met = tuple(pattern for pattern in launch.must_pass if _is_met_without(pattern, tests, last))
     return replace(launch, tests=tests, met_before=met)
+
+
+def _tests_for_must_pass(launch: Launch, tests: Sequence[str], red: list[Entry]) -> list[str]:
+    """A pass on other code meets no `must-pass`, so one test that met each pattern runs again."""
+    passed = [case.name for entry in red for case in entry.launch.cases if case.outcome in ("passed", "xfailed")]
+    matches = ([test for test in (*tests, *passed) if globs.matches_case(each, test)] for each in launch.must_pass)
+    return list(dict.fromkeys(found[0] for found in matches if found and found[0] not in tests))
 
 
 def _failed_seeds(entry: Entry) -> list[int]:

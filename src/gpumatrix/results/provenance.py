@@ -4,13 +4,16 @@ import os
 import re
 import tempfile
 from fnmatch import fnmatch
+from itertools import islice
 from pathlib import Path
 
+from gpumatrix import __version__
 from gpumatrix.projects.project import Project
-from gpumatrix.results.record import Source
+from gpumatrix.results import fingerprint
+from gpumatrix.results.record import Record, Settings, Source
 from gpumatrix.results.secrets import Secrets
-from gpumatrix.store.git import git, split_paths
-from gpumatrix.store.paths import bundled
+from gpumatrix.store.git import git, repository_of
+from gpumatrix.store.paths import bundled, digest
 
 LARGEST_FILE = 1 << 20
 LARGEST_DIFF = 4 << 20
@@ -27,26 +30,43 @@ _PRIVATE_TEXT = re.compile(
 )
 
 
-def describe_source(project: Project, secrets: Secrets) -> Source:
+def describe_source(project: Project, secrets: Secrets, with_untracked: bool = False) -> Source:
+    """The content of untracked files is recorded only `with_untracked`."""
     source = Source(project.manifest.project.name)
     if project.root != project.source:
         source.kind = "checkout"
     elif project.root == bundled() and not (project.root / ".git").exists():
-        source.kind = "bundled"
+        source.kind, source.fingerprint = "bundled", __version__
         return source
-    head = git(project.source, "rev-parse", "HEAD", "--show-toplevel", "--show-prefix")
-    if head is None:
+    top = repository_of(project.source)
+    head = top and git(project.source, "rev-parse", "HEAD", "--show-prefix")
+    if not top or not head:
+        source.fingerprint = fingerprint.of_folder(project.source)
         return source
-    source.commit, top, source.subfolder = os.fsdecode(head).split("\n")[:3]
-    status = git(Path(top), "status", "--porcelain", "-z", "--untracked-files=all", "--no-renames")
-    if changed := sorted({entry[len("XY ") :] for entry in split_paths(status)}):
-        source.diff, source.omitted = _diff(Path(top), changed, secrets)
+    source.commit, source.subfolder = os.fsdecode(head).split("\n")[:2]
+    tracked, untracked = fingerprint.changes_in(top)
+    if hashes := fingerprint.hashes_of(top, sorted([*tracked, *untracked])):
+        source.fingerprint = digest(source.commit, hashes)
+        source.diff, recorded = _diff(top, list(hashes) if with_untracked else tracked, secrets)
+        source.omitted = [name for name in hashes if name not in recorded][:MOST_FILES]
+        source.hashes = {name: hashes[name] for name in source.omitted} or None
     return source
 
 
-def _diff(top: Path, changed: list[str], secrets: Secrets) -> tuple[str, list[str]]:
-    """Uses an index and an object store of its own, so that nothing in the user's repository is written."""
-    wanted = [name for name in changed if _may_record(top, name, secrets)][:MOST_FILES]
+def current_code(project: Project) -> str:
+    """What a record of a run that started now would have as its `code`."""
+    source, settings = describe_source(project, Secrets()), Settings(package=project.package)
+    return Record("", "incomplete", source=source, settings=settings).code
+
+
+def _diff(top: Path, changed: list[str], secrets: Secrets) -> tuple[str, set[str]]:
+    """The diff, and the files that it holds.
+
+    It uses an index and an object store of its own, so that nothing in the user's repository is written.
+    """
+    wanted = list(islice((name for name in changed if _may_record(top, name, secrets)), MOST_FILES))
+    if not wanted:
+        return "", set()
     objects = top / os.fsdecode(git(top, "rev-parse", "--git-path", "objects") or b"").strip()
     with tempfile.TemporaryDirectory() as scratch:
         env = {
@@ -55,12 +75,12 @@ def _diff(top: Path, changed: list[str], secrets: Secrets) -> tuple[str, list[st
             "GIT_ALTERNATE_OBJECT_DIRECTORIES": str(objects),
         }
         git(top, "read-tree", "HEAD", env=env)
-        git(top, "update-index", "--add", "--remove", "--replace", "--", *wanted, env=env)
+        updated = git(top, "update-index", "--add", "--remove", "--replace", "--", *wanted, env=env)
         raw = git(top, "diff-index", "--cached", "--patch", "--binary", "HEAD", env=env)
     diff = os.fsdecode(raw or b"")
-    if raw is None or len(raw) > LARGEST_DIFF or secrets.hide(diff) != diff:
-        return "", changed[:MOST_FILES]
-    return diff, sorted(set(changed) - set(wanted))[:MOST_FILES]
+    if updated is None or raw is None or len(raw) > LARGEST_DIFF or secrets.hide(diff) != diff:
+        return "", set()
+    return diff, set(wanted)
 
 
 def _may_record(top: Path, name: str, secrets: Secrets) -> bool:

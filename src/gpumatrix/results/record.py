@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gpumatrix.errors import ExitCode
+from gpumatrix.store.paths import digest
 from gpumatrix.store.pins import Pins
 
 FORMAT = 1
@@ -135,6 +136,16 @@ class LaunchResult:
     nodes: list[str] | None = None  # on a cluster: that of each rank, as its first ranks were placed
 
     @property
+    def ran(self) -> bool:
+        """A skipped launch with failures ran, and a waiver expected them."""
+        return self.status in ("passed", "failed") or (self.status == "skipped" and bool(self.failures))
+
+    @property
+    def is_unsettled(self) -> bool:
+        """It was to run, and came to no verdict."""
+        return self.status == "cancelled" or self.left_out
+
+    @property
     def work(self) -> float:
         """The seconds that its tests take one set of ranks, without retries and diagnoses."""
         times = [each.seconds for each in self.attempts or () if each.purpose in ("first", "resume")]
@@ -150,7 +161,9 @@ class Source:
     commit: str | None = None
     subfolder: str = ""  # of the repository
     diff: str = ""  # uncommitted changes, as `git apply` takes them
-    omitted: list[str] = field(default_factory=list)  # changed files that the diff leaves out
+    omitted: list[str] = field(default_factory=list)  # changed and untracked files that the diff leaves out
+    hashes: dict[str, str] | None = None  # of those files
+    fingerprint: str | None = None  # a hash of all the code, where that is not just the commit
 
 
 @dataclass
@@ -224,6 +237,18 @@ class Record:
     failed_step: FailedStep | None = None
     shard: Shard | None = None
     versions: Pins | None = None  # where the toolchain is not just the pinned one
+    whole: bool | None = None  # every launch and test of the session was selected
+
+    @property
+    def code(self) -> str:
+        """The same for two runs if they tested the same code."""
+        source = self.source
+        return digest(source.fingerprint or (source.commit, source.diff, source.omitted), self.settings.package)
+
+    @property
+    def is_complete(self) -> bool:
+        """Every launch of the session has its verdict, so no earlier run adds anything."""
+        return bool(self.whole) and not any(launch.is_unsettled for launch in self.launches)
 
     def is_sibling(self, other: "Record") -> bool:
         """Whether the two are different shards of one run."""

@@ -1,37 +1,102 @@
-"""Keeps tokens and passwords out of all that gpumatrix writes."""
+"""Finds a run's secrets, and takes them out of whatever the run reports."""
 
+import json
 import os
-import re
-from collections.abc import Mapping
+from base64 import b64encode
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import fields, is_dataclass, replace
+from fnmatch import fnmatchcase
+from html import escape
+from typing import Any, TypeVar, cast
+from urllib.parse import quote, quote_plus, unquote
 
-HIDDEN = "***"
+from gpumatrix.store.credentials import is_harmless, is_secret, looks_generated
+from gpumatrix.supervisor.scrubber import HIDDEN, Scrubber, tokens_in
 
-_SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|APIKEY)(_|$)|(^|_)(KEY|PASS|PAT|AUTH)$", re.I)
-_URL_LOGIN = re.compile(r"://([^/@\s]+)@")
-_TOKEN = re.compile(r"\b(?:gh[pousr]_|github_pat_|hf_|nvapi-|glpat-|AKIA)[\w-]{16,}")
+T = TypeVar("T")
+SHORTEST = 6  # shorter values would blank out ordinary words
+# How programs write a text: Python, pytest's ids, JSON, XML, URLs and shells.
+_SPELLINGS: tuple[Callable[[str], str], ...] = (
+    lambda text: repr(text)[1:-1],
+    lambda text: repr(f'{text}"')[1:-2],
+    lambda text: repr(os.fsencode(text))[2:-1],
+    lambda text: text.encode("unicode_escape").decode(),
+    lambda text: json.dumps(text)[1:-1],
+    lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
+    lambda text: escape(text),
+    lambda text: escape(text, quote=False),
+    lambda text: escape(text, quote=False).replace('"', "&quot;"),
+    lambda text: escape(text).replace("&#x27;", "&apos;"),
+    lambda text: text.replace("'", "'\"'\"'"),
+    lambda text: text.replace("'", "'\\''"),
+)
+# Fields of a record or an event that hold a name from the manifest, or a word or a hash of ours. Programs go by them.
+_NEVER_SECRET = {
+    *("session", "suite", "axes", "sm", "transport", "family", "runtime", "device", "toolchain", "shard", "versions"),
+    *("verdict", "status", "cause", "outcome", "purpose", "kind", "commit", "fingerprint", "activity"),
+    "LaunchResult.name",
+}
 
 
-class Secrets:
-    """The tokens and passwords among some variables, and their removal from whatever we write."""
+class Secrets(Scrubber):
+    """The scrubber for the tokens and passwords among some variables."""
 
-    def __init__(self, *envs: Mapping[str, str]) -> None:
-        pairs = [pair for env in envs for pair in env.items()]
-        found = {value for name, value in pairs if _is_secret(name, value)}
-        for _, value in pairs:
-            for login in _URL_LOGIN.findall(value):
-                found |= {login, login.rpartition(":")[2]}
-            found.update(_TOKEN.findall(value))
-        # Very short values would blank out ordinary words.
-        self.values = sorted((value for value in found if len(value) >= 6), key=len, reverse=True)
-
-    def hide(self, text: str) -> str:
-        for value in self.values:
-            text = text.replace(value, HIDDEN)
-        return _TOKEN.sub(HIDDEN, _URL_LOGIN.sub(f"://{HIDDEN}@", text))
+    def __init__(self, *envs: Mapping[str, str], passed: Mapping[str, str] = {}, recorded: Iterable[str] = ()) -> None:
+        """`passed` are the caller's variables that ranks get, and `recorded` globs of those that are harmless."""
+        declared = [name for name in passed if any(fnmatchcase(name, glob) for glob in recorded)]
+        self._withheld = {
+            name: value for name, value in passed.items() if name not in declared and not is_harmless(name, value)
+        }
+        found = {each for env in envs for name, value in env.items() for each in _secrets_in(name, value)}
+        found |= {value for name, value in self._withheld.items() if looks_generated(name, value)}
+        super().__init__(each for value in found for each in _forms(value) if len(each) >= SHORTEST)
 
     def hide_env(self, env: Mapping[str, str]) -> dict[str, str]:
-        return {name: HIDDEN if _is_secret(name, value) else self.hide(value) for name, value in env.items()}
+        """Of the caller's variables it keeps the names, and only the values that are known to be harmless."""
+        hidden = [name for name, value in env.items() if is_secret(name, value) or self._withheld.get(name) == value]
+        return {name: self.hide(value) for name, value in env.items()} | dict.fromkeys(hidden, HIDDEN)
+
+    def scrubbed(self, value: T) -> T:
+        """A record, an event or a part of one, with every text in it scrubbed, however deep it lies."""
+        return cast(T, self._scrubbed(value))
+
+    def _scrubbed(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.hide(value)
+        if isinstance(value, list | tuple):
+            return type(value)(map(self._scrubbed, value)) if self._may_hold_secret(value) else value
+        if isinstance(value, Mapping):
+            return {self._scrubbed(key): self._scrubbed(each) for key, each in value.items()}
+        if not is_dataclass(value) or isinstance(value, type) or not self._may_hold_secret(value):
+            return value
+        owner = type(value).__name__
+        names = [each.name for each in fields(value) if _NEVER_SECRET.isdisjoint([each.name, f"{owner}.{each.name}"])]
+        return replace(value, **{name: self._scrubbed(getattr(value, name)) for name in names})
+
+    def _may_hold_secret(self, value: object) -> bool:
+        """One search of all its texts together, which is many times quicker than one of each."""
+        import msgspec  # late: an error's message needs this module, also before any dependency is installed
+
+        try:
+            texts = msgspec.msgpack.encode(value)
+        except UnicodeEncodeError:
+            return True
+        return self.scrub(texts) != texts
 
 
-def _is_secret(name: str, value: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) and not (value.startswith("/") and os.path.exists(value))
+def _secrets_in(name: str, value: str) -> Iterator[str]:
+    if is_secret(name, value):
+        yield value
+    for token in tokens_in(value):
+        yield from (token, unquote(token), token.partition(":")[2], unquote(token.partition(":")[2]))  # a login
+
+
+def _forms(value: str) -> set[str]:
+    """Each line counts by itself. Spellings nest, as where JSON holds a test's id."""
+    if len(value) < SHORTEST:
+        return set()
+    lines = {line.strip() for line in value.splitlines()}
+    once = {spell(value) for spell in _SPELLINGS}
+    twice = {spell(each) for each in once for spell in _SPELLINGS} if len(lines) == 1 else set()
+    raw = os.fsencode(value)
+    return {value, *lines, *once, *twice, quote(raw, safe=""), quote_plus(raw), b64encode(raw).decode().rstrip("=")}

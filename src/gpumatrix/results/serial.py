@@ -2,10 +2,12 @@
 
 import json
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from gpumatrix.errors import UsageError
 from gpumatrix.results.record import FORMAT, Record
+from gpumatrix.store.limits import LARGEST_RESULTS, read_limited
 
 
 def dump_record(record: Record) -> str:
@@ -14,6 +16,14 @@ def dump_record(record: Record) -> str:
         return {name: value for name, value in values.items() if value is not None}
 
     return json.dumps({"format": record.format, **known(record)}, default=known) + "\n"
+
+
+def read_record(path: Path) -> Record:
+    """Raises UsageError where the file is missing, too large or no record."""
+    try:
+        return load_record(read_limited(path, LARGEST_RESULTS, "fetch it again, or remove it"), path.name)
+    except OSError as error:
+        raise UsageError(f"{path.name} cannot be read ({error.strerror})") from None
 
 
 def load_record(text: str | bytes, origin: str) -> Record:

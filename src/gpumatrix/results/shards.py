@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from gpumatrix.errors import ExitCode
 from gpumatrix.plan.shards import Division
-from gpumatrix.results.merging import Entry
 from gpumatrix.results.record import LaunchResult, Record, Shard
 from gpumatrix.store.paths import digest
 
@@ -20,8 +19,8 @@ class Gap(NamedTuple):
     why: str
 
 
-def describe_shard(division: Division, commit: str | None) -> Shard:
-    identity = digest(division.count, division.shards, division.work, commit)
+def describe_shard(division: Division, code: str) -> Shard:
+    identity = digest(division.count, division.shards, division.work, code)
     return Shard(division.number, division.count, identity, division.shards)
 
 
@@ -54,7 +53,7 @@ def _brought(record: Record, first: Record) -> list[str]:
         return [launch.name for launch in record.launches]
     if record.started <= first.started or record.settings.filter not in (None, first.settings.filter):
         return []
-    ran = [launch for launch in record.launches if Entry(record, launch).ran and not launch.partial]
+    ran = [launch for launch in record.launches if launch.ran and not launch.partial]
     is_a_run = any(launch.started for launch in record.launches)
     waived = [launch for launch in record.launches if launch.status == "skipped" and not launch.started and is_a_run]
     return [launch.name for launch in ran + waived]
@@ -64,7 +63,7 @@ def _why(number: int, shard: Shard, is_alone: bool) -> str:
     missing = f"shard {number}/{shard.count} is missing"
     if is_alone:
         return f"{missing}; run it, or add the folder of its results"
-    return f"{missing}, or was divided differently; give every shard the same commit, options and --timings file"
+    return f"{missing}, or was divided differently; give every shard the same code, options and --timings file"
 
 
 def with_gaps(record: Record, gaps: Sequence[Gap]) -> Record:

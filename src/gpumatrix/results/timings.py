@@ -9,6 +9,7 @@ from gpumatrix.errors import UsageError
 from gpumatrix.plan.shards import Timing, Timings
 from gpumatrix.results.collect import LONGEST_TIME
 from gpumatrix.results.record import LaunchResult, Record
+from gpumatrix.store.limits import LARGEST_RESULTS, read_limited
 
 FILE_NAME = "timings.json"
 FORMAT = 1
@@ -25,7 +26,7 @@ def read_timings(path: Path) -> Timings:
 
     remedy = f"give the {FILE_NAME} that `gpumatrix report` wrote, or leave --timings out on every runner"
     try:
-        content = msgspec.convert(json.loads(path.expanduser().read_bytes()), _File)
+        content = msgspec.convert(json.loads(read_limited(path.expanduser(), LARGEST_RESULTS, remedy)), _File)
     except OSError as error:
         raise UsageError(f"--timings {path} cannot be read ({error.strerror}); {remedy}") from None
     except (msgspec.ValidationError, ValueError, RecursionError) as error:

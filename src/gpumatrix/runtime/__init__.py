@@ -31,20 +31,29 @@ ENGINES: dict[str, Callable[[], Engine]] = {"docker": _docker, "podman": _podman
 DEFAULT_ENGINE = "docker"
 
 
-def choose_runtime(options: Options) -> tuple[Runtime, str]:
-    """The runtime, and a line that says which and why."""
+def choose_runtime(options: Options, container_key: str | None = None) -> tuple[Runtime, str]:
+    """The runtime, and a line that says which and why.
+
+    `container_key` is what the manifest asks of a container, for which the host is no stand-in.
+    """
     from gpumatrix.runtime.host import HostRuntime
 
     if options.runtime == "host":
         return HostRuntime(options.toolchain), "runtime: host"
     name = options.runtime or DEFAULT_ENGINE
+    is_chosen = options.runtime or options.image
     if options.cluster and name == "docker":
-        if options.runtime or options.image:
-            raise UsageError("the nodes of a cluster do not use Docker; choose --runtime apptainer or --runtime podman")
+        problem = "the nodes of a cluster do not use Docker; choose --runtime apptainer or --runtime podman"
+        if is_chosen:
+            raise UsageError(problem)
+        if container_key:
+            raise Unavailable(f"the project has {container_key}, and {problem}, or --runtime host to do without")
         return HostRuntime(options.toolchain), "runtime: host, because the nodes of a cluster do not use Docker"
     try:
         return ENGINES[name](), f"runtime: {name}"
-    except Unavailable:
-        if options.runtime or options.image:
+    except Unavailable as error:
+        if is_chosen:
             raise
+        if container_key:
+            raise Unavailable(f"the project has {container_key}, so it needs a container: {error}") from None
         return HostRuntime(options.toolchain), f"runtime: host, because {name.title()} does not answer"

@@ -1,15 +1,17 @@
-"""The Apptainer engine. Its containers share the host's network, devices, /tmp and /dev/shm."""
+"""The Apptainer engine. Its containers share the host's devices, /tmp and /dev/shm."""
 
 import os
+import socket
 from pathlib import Path
 
+from gpumatrix.environment import tags
 from gpumatrix.environment.docker_client import connect, docker_errors
 from gpumatrix.environment.variables import matching
 from gpumatrix.errors import UsageError
 from gpumatrix.projects.project import Project
 from gpumatrix.runtime import nvidia
 from gpumatrix.runtime.agent import in_thread
-from gpumatrix.runtime.base import Bind, Environment, Worker
+from gpumatrix.runtime.base import HOST_NETWORK, OWN_NETWORK, Bind, Environment, Worker
 from gpumatrix.runtime.child_container import ChildContainer, Setting, limits, mount_options
 from gpumatrix.runtime.daemonless import Daemonless
 from gpumatrix.runtime.local import clean_up_after
@@ -20,7 +22,6 @@ _ADDING = [start + end for start in ("APPTAINER", "SINGULARITY") for end in ("EN
 # With these, Apptainer takes a .sif file that it had to unpack for a temporary one, and deletes it.
 _DELETING = ["APPTAINER_DISABLE_CACHE", "SINGULARITY_DISABLE_CACHE"]
 _LIBRARY_FOLDER = "/.singularity.d/libs"  # Apptainer adds it to any image's library path
-_SANDBOX_DEPTH = 3  # as far as /usr/lib/x86_64-linux-gnu and /var/lib/dpkg
 
 
 class ApptainerContainer(ChildContainer):
@@ -28,15 +29,15 @@ class ApptainerContainer(ChildContainer):
 
     def _command(self, setting: Setting, is_interactive: bool) -> list[str]:
         table = setting.table
-        if table.network not in ("host", "none"):
+        if table.network not in (None, HOST_NETWORK, OWN_NETWORK):
             raise UsageError(f'container.network: Apptainer has no {table.network!r}; use "host" or "none"')
         argv = ["prlimit", *(f"--{name}={size}" for name, size in limits(table.ulimits).items())]
         argv += ["apptainer", "--silent", "exec", "--cleanenv", "--no-eval", "--pid", "--pwd=/"]
         argv += ["--no-home", "--no-mount=cwd,hostfs"]
         if os.geteuid() == 0:  # without it, root needs privileges that a runner in a container lacks
             argv.append("--userns")
-        if table.network == "none":
-            argv += ["--net", "--network=none"]
+        if table.network == OWN_NETWORK:
+            argv += ["--net", "--network=none", *mount_options([Bind(self._hosts_file(), "/etc/hosts")])]
         if empty := [folder for folder in table.tmpfs if folder not in ("/tmp", "/var/tmp", "/dev/shm")]:
             self._state.mkdir(mode=0o700, exist_ok=True)  # without it they would share 64 MiB
             argv += [f"--workdir={self._state}", *(f"--scratch={folder}" for folder in empty)]
@@ -44,6 +45,13 @@ class ApptainerContainer(ChildContainer):
         on_path = [Bind(bind.source, f"{_LIBRARY_FOLDER}/{os.path.basename(bind.target)}") for bind in of_driver]
         settings = [f"{name}={value}" for name, value in setting.env.items()]
         return [*argv, *mount_options([*setting.binds, *on_path]), str(setting.root), "env", *settings]
+
+    def _hosts_file(self) -> Path:
+        """Programs look up their host's name, whose usual address lies outside a network of their own."""
+        self._state.mkdir(mode=0o700, exist_ok=True)
+        name = socket.gethostname()
+        (self._state / "hosts").write_text(f"127.0.0.1 localhost {name} {name.partition('.')[0]}\n::1 localhost\n")
+        return self._state / "hosts"
 
     def _engine_env(self) -> dict[str, str]:
         return matching(os.environ, ["*"], without=[*_ADDING, *_DELETING])
@@ -55,6 +63,7 @@ class ApptainerContainer(ChildContainer):
 
 class ApptainerRuntime(Daemonless):
     name = "apptainer"
+    shares_devices = True
     container = ApptainerContainer
 
     def _as_it_is(self, project: Project, image: str) -> Environment | None:
@@ -70,16 +79,25 @@ class ApptainerRuntime(Daemonless):
         return Environment(identity, f"image {image}", False, image, root=path)
 
     async def _key_of(self, image: str, work: Worker) -> str:
-        """A name in a registry stands for itself. A source on this host counts with its present content."""
+        """An image counts with its present content, whether it is in a registry or on this host."""
         transport, _, rest = image.partition(":")
         if transport == "docker-daemon":
             return f"{image}:{await in_thread(lambda: _id_in_docker(rest))}"
         if transport not in ("docker-archive", "oci-archive", "oci"):
-            return image
+            return await self._key_in_registry(image)
         path = Path(rest.partition(":")[0]).resolve()
         if not path.exists():
             raise _no_image_at(path)
         return f"{image}:{digest(path, _change_times(path / 'index.json' if transport == 'oci' else path))}"
+
+    async def _key_in_registry(self, image: str) -> str:
+        name = image.removeprefix("docker://").removeprefix("oras://")
+        if "@" in name or "://" in name:
+            return image
+        found, is_fresh = await in_thread(lambda: tags.current_digest(name))
+        if not is_fresh:
+            self._unconfirmed.add(image)
+        return f"{image}@{found}" if found else image
 
 
 def _no_image_at(path: Path) -> UsageError:
@@ -87,14 +105,11 @@ def _no_image_at(path: Path) -> UsageError:
 
 
 def _change_times(image: Path) -> list[int]:
-    """Of a file, or of a folder's upper folders. To walk all of a large sandbox would take minutes."""
+    """Of a file, or of everything in a folder."""
     times = [image.stat().st_ctime_ns]
-    for parent, folders, _ in os.walk(image):
-        folders.sort()
-        times += [Path(parent, name).lstat().st_ctime_ns for name in folders]
-        if len(Path(parent).relative_to(image).parts) + 1 >= _SANDBOX_DEPTH:
-            folders.clear()
-    return times
+    for parent, folders, files in os.walk(image):
+        times += [os.lstat(os.path.join(parent, name)).st_ctime_ns for name in (*folders, *files)]
+    return sorted(times)
 
 
 def _id_in_docker(image: str) -> str:

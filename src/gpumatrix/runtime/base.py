@@ -14,6 +14,9 @@ from gpumatrix.store.paths import python_calling
 if TYPE_CHECKING:
     from gpumatrix.supervisor.probe import Facts
 
+HOST_NETWORK = "host"
+OWN_NETWORK = "none"  # as the engines call a network that has only a loopback interface
+
 # Runs `module:function` of gpumatrix with a JSON argument on the host, as a step that can be cancelled.
 Worker = Callable[[str, str, dict[str, Any]], Awaitable[None]]
 
@@ -81,6 +84,7 @@ class Movable(Protocol):
 class Runtime(Protocol):
     name: str
     isolated: bool  # it sees only what is mounted
+    shares_devices: bool  # it sees all of the host's
     library: Path  # where its Python finds gpumatrix.supervisor
 
     async def provide(

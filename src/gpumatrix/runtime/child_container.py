@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import re
 import resource
 import shlex
 import signal
@@ -22,7 +23,7 @@ from gpumatrix.errors import GpumatrixError, UsageError
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.manifest.tables import Container
 from gpumatrix.runtime import nvidia
-from gpumatrix.runtime.base import Bind
+from gpumatrix.runtime.base import OWN_NETWORK, Bind
 from gpumatrix.runtime.child import Child
 from gpumatrix.runtime.inside import agent_in_container
 from gpumatrix.store.paths import python_calling, remove
@@ -107,6 +108,11 @@ class ChildContainer(Child, ABC):
             return f"{self.title}'s container died during the run{f' ({said})' if said else ''}; run again"
         if "no python" in said or '"sh"' in said or "too old" in said:
             return f"image {self._setting.image!r} cannot run the supervisor ({said}); install sh and Python 3.8 in it"
+        if self._setting.table.network == OWN_NETWORK and re.search("network|netns|namespace", said):
+            return (
+                f"{self.title} cannot give the container a network of its own ({said}); "
+                'allow network namespaces on this host, or set network = "host" under [container]'
+            )
         return (
             f"{self.title} cannot start the container ({said or 'it ended at once'}); "
             "check [container] in the manifest and `gpumatrix doctor`, or use --runtime host"

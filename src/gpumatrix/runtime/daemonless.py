@@ -27,12 +27,14 @@ from gpumatrix.store.paths import digest
 class Daemonless(ABC):
     name: str  # also that of its program
     isolated = True
+    shares_devices = False
     library = LIBRARY
     container: ClassVar[type[ChildContainer]]
 
     def __init__(self) -> None:
         if not shutil.which(self.name):
             raise Unavailable(f"{self.name} is not on PATH; install {self.name.title()}, or choose another --runtime")
+        self._unconfirmed: set[str] = set()  # the tags about which their registry could not be asked
 
     async def provide(
         self, project: Project, sessions: Sequence[Session], variant: str, work: Worker, wanted: Wanted = NOTHING
@@ -48,10 +50,13 @@ class Daemonless(ABC):
         final = chain[-1]
         key = final.tag if final.dockerfile else await self._key_of(final.tag, work)
         unpacked = Unpacked(key)
-        if not await in_thread(unpacked.is_finished):
+        was_there = await in_thread(unpacked.is_finished)
+        if not was_there:
             arguments = {"engine": self.name, "recipes": [vars(each) for each in chain], "key": key}
             await work("image", "gpumatrix.environment.unpacking:make", arguments)
         description = f"image {final.tag}"
+        if was_there and final.tag in self._unconfirmed:
+            description += ", as fetched earlier: its registry does not say whether the tag has moved"
         if unpacked.is_from_apt():
             description += ", on a base system from the host's apt sources"
         env = {name: value for name, _, value in (each.partition("=") for each in unpacked.settings())}

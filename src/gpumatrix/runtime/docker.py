@@ -27,6 +27,7 @@ from gpumatrix.store.paths import cache, digest
 class DockerRuntime:
     name = "docker"
     isolated = True
+    shares_devices = False
     library = LIBRARY
 
     def __init__(self) -> None:

@@ -19,7 +19,7 @@ from gpumatrix.errors import Unavailable
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.projects.project import Project
 from gpumatrix.runtime import docker_gpus
-from gpumatrix.runtime.base import Bind
+from gpumatrix.runtime.base import HOST_NETWORK, OWN_NETWORK, Bind
 from gpumatrix.runtime.docker_gpus import Way
 from gpumatrix.runtime.inside import agent_in_container, supervisor_bind
 from gpumatrix.runtime.mounts import for_daemon
@@ -77,6 +77,7 @@ class Container:
             raise Unavailable("the run was cancelled")
         settings = self._project.manifest.container
         rootless = _has_security(daemon, "rootless")
+        hostname = socket.gethostname() if settings.network == OWN_NETWORK else None
         host_config = self._api.create_host_config(
             init=True,
             auto_remove=True,
@@ -92,7 +93,8 @@ class Container:
             # The other way, relabelling, would change the user's source and models for good.
             security_opt=["label=disable"] if _has_security(daemon, "selinux") else None,
             ipc_mode=settings.ipc,
-            network_mode=settings.network,
+            network_mode=settings.network or HOST_NETWORK,
+            extra_hosts={hostname: "127.0.0.1"} if hostname else None,  # programs look up their host's name
             shm_size=settings.shm_size.lower().replace(" ", "").replace("i", ""),
             tmpfs=settings.tmpfs,
             ulimits=[Ulimit(name=name, soft=size, hard=size) for name, size in limits.items()],
@@ -106,6 +108,7 @@ class Container:
             user="0:0" if rootless else f"{os.getuid()}:{os.getgid()}",
             environment=dict(way.env),
             stdin_open=True,
+            hostname=hostname,
             labels={LABEL: str(os.getpid()), JOB_LABEL: os.environ.get("GPUMATRIX_JOB", "")},
             host_config=host_config,
             use_config_proxy=False,

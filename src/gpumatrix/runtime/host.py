@@ -21,6 +21,7 @@ from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.base import Bind, Environment, Worker, probe_command
 from gpumatrix.runtime.local import Local
 from gpumatrix.runtime.toolchains import conda_pins
+from gpumatrix.store.limits import read_limited
 from gpumatrix.store.paths import PACKAGE, digest
 from gpumatrix.supervisor import launchers
 from gpumatrix.supervisor.launchers import LAUNCHERS
@@ -42,6 +43,7 @@ _SOUGHT_MPI = "the MPI that CMake looks for"
 class HostRuntime:
     name = "host"
     isolated = False
+    shares_devices = True
     library = PACKAGE.parent
 
     def __init__(self, choice: str) -> None:
@@ -55,6 +57,8 @@ class HostRuntime:
         if self._choice == "auto" and wanted.needs_toolchain:
             return await _pinned(variant, work, wanted, "as [environment] asks")
         environment, missing = await in_thread(lambda: on_path(project, sessions))
+        if variant == "torch-gpu" and _has_torch_for_cpu(environment):
+            missing.append("a torch that is built for CUDA")
         if self._choice == "path":
             missing = [each for each in missing if not _may_come_later(each, sessions, wanted)]
         if not missing:
@@ -86,11 +90,15 @@ async def _pinned(variant: str, work: Worker, wanted: Wanted, why: str) -> Envir
     )
 
 
+def _has_torch_for_cpu(environment: Environment) -> bool:
+    return bool(environment.facts and environment.facts["packages"].get("torch", "").endswith("+cpu"))
+
+
 def _may_come_later(missing: str, sessions: Sequence[Session], wanted: Wanted) -> bool:
     """pip, the build or a prepare step may yet provide a module. CMake may find an MPI elsewhere, or need none."""
     if missing == _SOUGHT_MPI or (wanted.requirements and missing.startswith("Python's ")):
         return True
-    return any(missing == f"Python's {module}" for session in sessions for module in session.table.modules)
+    return any(missing == f"Python's {module}" for session in sessions for module in session.table.required_modules)
 
 
 def on_path(project: Project, sessions: Sequence[Session]) -> tuple[Environment, list[str]]:
@@ -120,7 +128,7 @@ def requirements(project: Project, sessions: Sequence[Session]) -> tuple[set[str
     modules: set[str] = set()
     for session in sessions:
         programs |= _pinned_programs_in(build_commands(project.manifest, session))
-        modules.update(session.table.modules)
+        modules.update(session.table.required_modules)
         if session.environment.pip or session.environment.requirements or session.environment.install:
             programs.add("python3")
             modules.add("pip")
@@ -159,7 +167,7 @@ def _lacks_mpi_for_members(source: Path, sessions: Sequence[Session]) -> bool:
 
 def _cmake_says(source: Path, pattern: bytes) -> bool:
     files = (file for depth in range(3) for file in source.glob("*/" * depth + "CMakeLists.txt"))
-    return any(re.search(pattern, file.read_bytes()) for file in files)
+    return any(re.search(pattern, read_limited(file)) for file in files)
 
 
 def probe(python: str, modules: list[str], env: dict[str, str]) -> Facts:

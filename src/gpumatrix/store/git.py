@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gpumatrix.errors import Unavailable
+from gpumatrix.store.account import home
 
 # Hooks and `git bisect run` may set these, and they would turn our commands on another repository.
 _REPOSITORY_VARIABLES = (
@@ -46,3 +47,17 @@ def git(folder: Path, *arguments: str, env: Mapping[str, str] | None = None) -> 
 def split_paths(output: bytes | None) -> list[str]:
     """The entries of a listing that was asked for with -z."""
     return [os.fsdecode(entry) for entry in (output or b"").split(b"\0") if entry]
+
+
+def repository_of(folder: Path) -> Path | None:
+    """The top of the working tree that the folder belongs to.
+
+    A folder that git ignores belongs to none. Nor does one that merely lies in a home folder which is kept in git.
+    """
+    if not (said := git(folder, "rev-parse", "--show-toplevel")):
+        return None
+    top = Path(os.fsdecode(said.removesuffix(b"\n")))
+    if top == folder:
+        return top
+    is_apart = top == home().resolve() or git(folder, "check-ignore", "--quiet", "--no-index", ".") is not None
+    return None if is_apart and not git(folder, "ls-files") else top

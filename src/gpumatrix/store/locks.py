@@ -2,10 +2,13 @@
 
 import fcntl
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
+
+_SIGNATURE = re.compile(rb".* \(pid \d+, user .*\) *|nox *", re.DOTALL)
 
 
 def whoami(doing: str) -> str:
@@ -68,6 +71,16 @@ def entry_lock(entry: Path) -> Lock:
     """Guards an entry of the cache. It lies beside the entry, so that it outlives the entry's removal."""
     entry.parent.mkdir(parents=True, exist_ok=True)
     return Lock(entry.with_name(f"{entry.name}.lock"))
+
+
+def is_entry(folder: Path) -> bool:
+    """Whether gpumatrix made this folder of the cache: it is no link, and the lock beside it has our signature."""
+    lock = folder.with_name(f"{folder.name}.lock")
+    if folder.is_symlink() or not folder.is_dir() or lock.is_symlink() or not lock.is_file():
+        return False
+    with suppress(OSError), lock.open("rb") as file:
+        return _SIGNATURE.fullmatch(file.read(257)) is not None
+    return False
 
 
 @contextmanager

@@ -9,11 +9,25 @@ from gpumatrix.store.git import git, split_paths
 
 COMPILED = (".c", ".cc", ".cpp", ".cxx", ".c++", ".cu")
 CODE = (*COMPILED, ".h", ".hh", ".hpp", ".hxx", ".h++", ".cuh", ".inc", ".inl", ".ipp", ".tpp", ".tcc", ".def")
+RESULTS_MARK = ".gpumatrix-results"
+SESSION_FILES = frozenset({"run.json", "junit.xml", "report.html"})
+REPORT_FILES = frozenset({"timings.json", "junit.xml", "report.html"})
+
 _TOOL_FOLDERS = {".nox", ".tox", ".hypothesis", "node_modules", "CMakeFiles", "conda-meta"}
 # Each mark counts only beside one of these. Alone, it has strayed there.
 _MARKS = {"CMakeCache.txt": {"CMakeFiles"}, "pyvenv.cfg": {"bin", "lib"}, "conda-meta": {"bin", "lib"}}
 _PROJECT_FILES = {"CMakeLists.txt", "meson.build", "pyproject.toml", "setup.py"}
 _CACHE_SIGNATURE = b"Signature: 8a477f597d28d172789f06886806bc55"
+
+
+def is_results(entries: Collection[str]) -> bool:
+    """Whether these are the entries of a session's results. A CI artifact may have lost the hidden mark."""
+    return RESULTS_MARK in entries or all(name in entries for name in SESSION_FILES)
+
+
+def without_report(files: Collection[str]) -> Collection[str]:
+    """The files of a folder, less those that `report` has written there."""
+    return set(files) - REPORT_FILES if REPORT_FILES.issubset(files) else files
 
 
 def is_output(folder: str, entries: Collection[str]) -> bool:
@@ -27,8 +41,8 @@ def is_output(folder: str, entries: Collection[str]) -> bool:
 
 
 def _is_tagged(folder: str) -> bool:
-    with suppress(OSError):
-        return Path(folder, "CACHEDIR.TAG").read_bytes().startswith(_CACHE_SIGNATURE)
+    with suppress(OSError), Path(folder, "CACHEDIR.TAG").open("rb") as tag:
+        return tag.read(len(_CACHE_SIGNATURE)) == _CACHE_SIGNATURE
     return False
 
 

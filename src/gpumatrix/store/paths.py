@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gpumatrix.store.account import home
+from gpumatrix.store.limits import LARGEST_RESULTS, TooLarge, read_limited
 
 PACKAGE = Path(__file__).resolve().parents[1]
 
@@ -86,8 +87,8 @@ def opened(folder: Path) -> Iterator[None]:
 def read_state(path: Path, shape: Any = None) -> dict[str, Any]:
     """A JSON object that we cached. A missing or damaged one is empty, as is one that is not of the type `shape`."""
     try:
-        state = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
+        state = json.loads(read_limited(path, LARGEST_RESULTS))
+    except (OSError, ValueError, RecursionError, TooLarge):
         return {}
     if shape is not None and not _has_shape(state, shape):
         return {}

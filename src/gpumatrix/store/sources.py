@@ -3,19 +3,21 @@
 import glob
 import hashlib
 import json
+import marshal
 import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpumatrix.errors import UsageError
-from gpumatrix.store.outputs import is_output, sources_among_output
+from gpumatrix.store.outputs import is_output, is_results, sources_among_output, without_report
 from gpumatrix.store.paths import cache, digest, read_state, write_whole
 
-RESULTS_MARK = ".gpumatrix-results"
 _NOT_SOURCE = {".git", "__pycache__"}
+_OF_EDITORS = (".swp", ".swo", ".swx", "~")
 _HASHED_UP_TO = 32 << 20
 
 
@@ -63,7 +65,7 @@ def files_in(paths: Iterable[Path]) -> Iterator[str]:
             real = os.path.realpath(folder)
             is_below = folder != str(path)
             entries = {*folders, *files}
-            if real in visited or (is_below and RESULTS_MARK in entries):
+            if real in visited or (is_below and is_results(entries)):
                 folders.clear()
             elif is_below and is_output(folder, entries):
                 folders.clear()
@@ -71,23 +73,62 @@ def files_in(paths: Iterable[Path]) -> Iterator[str]:
             else:
                 visited.add(real)
                 folders[:] = sorted(set(folders) - _NOT_SOURCE)
-                yield from (os.path.join(folder, name) for name in sorted(files))
+                start = os.path.join(folder, "")
+                yield from [start + name for name in sorted(without_report(files)) if not name.endswith(_OF_EDITORS)]
 
 
-def index(files: Iterable[str], before: Mapping[str, Sequence[Any]]) -> Index:
-    """Reads only the files whose size or times differ from `before`, which may come straight from JSON."""
-    known = as_index(before)
-    found: Index = {}
+class Scan:
+    """Some files as they are now. It reads only those whose size or times differ from the last scan's with its key."""
+
+    def __init__(self, files: Iterable[str], key: object, root: Path = Path("/")) -> None:
+        """`digest` takes the paths relative to `root`, so that it is the same for any copy of that folder."""
+        self._stats, self._root = _stats(files), os.path.join(root, "")
+        self._memo = cache() / "state" / f"index-{digest(key, root)}.json"
+
+    def is_untouched_since(self, earlier: "Scan") -> bool:
+        return self._stats == earlier._stats
+
+    @cached_property
+    def index(self) -> Index:
+        before = as_index(read_state(self._memo, StoredIndex))
+        files: Index = {}
+        for path, (size, mtime, ctime, mode) in self._stats.items():
+            if (old := before.get(path)) and old[:3] == (size, mtime, ctime):
+                files[path] = old
+            else:
+                with suppress(OSError):
+                    files[path] = FileState(size, mtime, ctime, _content(path, size, mtime, mode))
+        if files != before:
+            write_whole(self._memo, json.dumps(files))
+        return files
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of their names and content. Where no size or time has changed, the index is not even loaded."""
+        summary = self._memo.with_suffix(".sum")
+        stamp = hashlib.sha256(marshal.dumps(self._stats, 2)).hexdigest()  # later versions mark shared objects
+        if (known := read_state(summary, dict[str, str])).get("stamp") == stamp and "digest" in known:
+            return str(known["digest"])
+        found = digest({path.removeprefix(self._root): file.content for path, file in self.index.items()})
+        write_whole(summary, json.dumps({"stamp": stamp, "digest": found}))
+        return found
+
+
+def scan(paths: Sequence[Path], root: Path = Path("/")) -> Scan:
+    """These files, and those in these folders."""
+    return Scan(files_in(paths), paths, root)
+
+
+def _stats(files: Iterable[str]) -> dict[str, tuple[int, int, int, int]]:
+    stats = {}
     for path in files:
-        with suppress(OSError):
+        try:
             status = os.stat(path)
-            size_and_times = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            old = known.get(path)
-            if old and (old.size, old.mtime, old.ctime) == size_and_times:
-                found[path] = old
-            elif stat.S_ISREG(status.st_mode):
-                found[path] = FileState(*size_and_times, _content(path, status))
-    return found
+        except OSError:
+            continue
+        if stat.S_ISREG(status.st_mode):
+            stats[path] = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode)
+    return stats
 
 
 def as_index(stored: Mapping[str, Sequence[Any]]) -> Index:
@@ -96,28 +137,18 @@ def as_index(stored: Mapping[str, Sequence[Any]]) -> Index:
     return {path: FileState(*state) if len(state) == size else UNKNOWN for path, state in stored.items()}
 
 
-def remembered_index(paths: list[Path]) -> Index:
-    """The index of these files and folders, starting from the last one that was made of them."""
-    return remembered_files(files_in(paths), paths)
+def content_of(path: Path) -> str:
+    """The hash that an index has of this file."""
+    status = path.stat()
+    return _content(str(path), status.st_size, status.st_mtime_ns, status.st_mode)
 
 
-def remembered_files(paths: Iterable[str], key: object) -> Index:
-    """The index of these files, starting from the last one that was made under that key."""
-    memo = cache() / "state" / f"index-{digest(key)}.json"
-    before = as_index(read_state(memo, StoredIndex))
-    files = index(paths, before)
-    if files != before:
-        write_whole(memo, json.dumps(files))
-    return files
-
-
-def _content(path: str, status: os.stat_result) -> str:
-    if status.st_size > _HASHED_UP_TO:
-        return f"{status.st_size}-{status.st_mtime_ns}"
+def _content(path: str, size: int, mtime: int, mode: int) -> str:
+    if size > _HASHED_UP_TO:
+        return f"{size}-{mtime}"
     with open(path, "rb") as file:
-        checksum = hashlib.file_digest(file, "sha256").hexdigest()[:20]
-    is_executable = status.st_mode & stat.S_IXUSR
-    return f"{checksum}x" if is_executable else checksum
+        checksum = hashlib.sha256(file.read(size + 1)).hexdigest()[:20]
+    return f"{checksum}x" if mode & stat.S_IXUSR else checksum
 
 
 def contents(files: Index) -> dict[str, str]:

@@ -11,6 +11,7 @@ from typing import BinaryIO, Callable, Sequence
 
 from .events import Sign, Tally
 from .protocol import Tallies, Watch
+from .scrubber import Scrubber
 
 HEAD = 4 << 20
 TAIL = 2 << 20  # at least; at most twice that
@@ -42,7 +43,7 @@ class Log:
         self,
         path: str,
         watch: Watch,
-        secrets: list[str],
+        scrubber: Scrubber,
         on_seen: Callable[[Sign, str], None],
         tallies: Tallies | None = None,
         readers: Sequence[Callable[[bytes], None]] = (),
@@ -54,7 +55,7 @@ class Log:
         self._words = {name: [word.encode() for word in words] for name, (_, words) in watch.items()}
         # A leading .* finds nothing more, and makes the search of a long line quadratic.
         self._watch = {name: re.compile(_ANY_START.sub("", each), re.MULTILINE) for name, (each, _) in watch.items()}
-        self._secrets = [os.fsencode(secret) for secret in secrets]
+        self._scrubber = scrubber
         self._on_seen, self._readers = on_seen, readers
         self._head = open(path, "ab", buffering=0)  # noqa: SIM115
         self._tails: deque[BinaryIO] = deque()
@@ -65,8 +66,6 @@ class Log:
     def write(self, data: bytes, last: bool = False) -> None:
         """Whole lines are passed on, so that neither a pattern nor a secret is cut in two."""
         data = self._unfinished + data
-        for secret in self._secrets:
-            data = data.replace(secret, b"***")
         cut = len(data) if last else data.rfind(b"\n") + 1
         overlong = len(data) - cut > LONGEST_LINE
         new = data if overlong else data[:cut]
@@ -75,18 +74,20 @@ class Log:
             before = self._recent.partition(b"\n")[2] if len(self._recent) == OVERLAP else self._recent
             self._search(before + new)
         if overlong:
-            cut = len(data) - OVERLAP
+            data = self._scrubber.replace_values(data)
+            cut = max(0, len(data) - OVERLAP)
         self._unfinished = data[cut:]
         self._recent = (self._recent + data[max(0, cut - OVERLAP) : cut])[-OVERLAP:]
         if cut:
-            plain = _without_colour(data[:cut])
+            lines = self._scrubber.scrub(data[:cut])
+            plain = _without_colour(lines)
             self._count(plain)
             for reader in self._readers:
                 reader(plain)
-            self._store(data[:cut])
+            self._store(lines)
 
     def last_lines(self, count: int) -> list[str]:
-        return last_lines(_plain(self._recent + self._unfinished[-OVERLAP:]), count)
+        return last_lines(_plain(self._scrubber.scrub(self._recent + self._unfinished[-OVERLAP:])), count)
 
     def text(self) -> str:
         """All that it has kept, once it is closed."""
@@ -114,7 +115,7 @@ class Log:
                 del self._watch[name]
                 line_start = max(text.rfind("\n", 0, found.start()) + 1, found.start() - 200)
                 line_end = text[found.end() : found.end() + 200].partition("\n")[0]
-                self._on_seen(name, (text[line_start : found.end()] + line_end)[:600])
+                self._on_seen(name, self._scrubber.hide(text[line_start : found.end()] + line_end)[:600])
 
     def _count(self, data: bytes) -> None:
         for name, (pattern, words) in self._tallies.items():

@@ -13,6 +13,7 @@ from .junit import read_report
 from .listeners import LISTENERS, Additions, Listening
 from .loop import Loop, Reader
 from .protocol import Emitter, Job
+from .scrubber import Scrubber
 
 MOST_TROUBLED = 200  # failed tests of one rank whose own output is looked for
 LISTED_AT_ONCE = 1000
@@ -21,6 +22,7 @@ LISTED_AT_ONCE = 1000
 class Reporting:
     def __init__(self, job: Job, scratch: str, loop: Loop, emit: Emitter) -> None:
         self._job, self._scratch, self._loop, self._emit = job, scratch, loop, emit
+        self.scrubber = Scrubber(job["secrets"])
         self.listener = LISTENERS.get(job["kind"])
         self.progressed = time.monotonic()  # when a test last started or ended
         self.started: dict[str, int] = {}  # the tests that any rank has started, with their place in that order
@@ -94,6 +96,6 @@ class Reporting:
         """Secrets go first: reports cut these texts short, after which a part of one would not be found."""
         texts: Any = event
         for key in ("message", "details", "output"):
-            for secret in self._job["secrets"] if texts.get(key) else ():
-                texts[key] = texts[key].replace(secret, "***")
+            if texts.get(key):
+                texts[key] = self.scrubber.hide(texts[key])
         self._emit.relay(event, rank)

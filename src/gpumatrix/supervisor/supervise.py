@@ -283,7 +283,7 @@ class Supervisor:
             readers.append(self.findings[rank].feed)
         if rank in job["followed"]:
             readers.append(Following(rank, self.emit).feed)
-        self.logs[rank] = Log(path, job["watch"], job["secrets"], on_seen, job["tallies"], readers)
+        self.logs[rank] = Log(path, job["watch"], self.ranks.reporting.scrubber, on_seen, job["tallies"], readers)
         return self.logs[rank].write
 
     def _follow(self) -> None:

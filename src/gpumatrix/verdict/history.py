@@ -3,9 +3,8 @@
 from collections import Counter, defaultdict
 from itertools import islice
 from posixpath import basename
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from gpumatrix import _released
 from gpumatrix.matrix import Launch
 from gpumatrix.results import Failure
 from gpumatrix.supervisor import events, launchers
@@ -19,9 +18,6 @@ STRANDED_SECONDS = 10
 AFTER_DEATH_SECONDS = 2  # for the other ranks to reach the same test
 HANDLER_SECONDS = 5  # for a rank that has a fatal signal to print its trace and die
 LAST_WORDS_SECONDS = 0.3  # once they have: a rank that exits may only be answering another's crash
-
-if not TYPE_CHECKING:
-    __getattr__ = _released.moved_names(__name__)
 
 Where = tuple[int, str | None]  # a rank and a test
 

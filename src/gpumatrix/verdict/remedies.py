@@ -1,5 +1,7 @@
 """One line of help for errors that are well known."""
 
+import re
+
 from gpumatrix.errors import find_remedy
 from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.supervisor import launchers
@@ -35,6 +37,20 @@ _VAGUER_REMEDIES = {
     r"gpumatrix: cannot start": "Check the launch's program and `cwd`, and that the build or the image provides them.",
     r"Read-only file system": 'The source is read-only: write under {out}, or set source = "writable" in [project].',
 }
+
+_NO_NETWORK = re.compile(
+    r"Network is unreachable|Connection refused|failure in name resolution|Name or service not known|Could not resolve"
+    r"|No address associated|No route to host|Cannot assign requested address|NameResolutionError|ConnectionRefused"
+    r"|(Failed to|[Cc]ouldn't|[Cc]ould not) connect|ENETUNREACH|ECONNREFUSED|EAI_AGAIN|[Nn]o valid IP address"
+)
+NETWORK_REMEDY = (
+    "In a container, a launch has a network of its own, and reaches neither the host nor the internet. "
+    'Fetch what it needs in a prepare step, or set network = "host" under [container].'
+)
+
+
+def lacks_network(text: str) -> bool:
+    return _NO_NETWORK.search(text) is not None
 
 
 def remedy_for(text: str, launcher: Launcher = launchers.DEFAULT) -> str | None:

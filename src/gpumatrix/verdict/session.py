@@ -33,7 +33,7 @@ def judge_session(plan: Plan, options: Options, facts: SessionFacts) -> SessionV
     launches = [launch_result(plan, launch, facts) for launch in plan.session.launches]
     if options.filter is not None and (any(launch.cases for launch in launches) or _goes_on_elsewhere(plan, options)):
         launches = [_excuse_filtered(launch) for launch in launches]
-    exit_code = _exit_code(launches, options, facts)
+    exit_code = _exit_code(plan, launches, options, facts)
     return SessionVerdict(_verdict(launches, exit_code), exit_code, facts.write_error or facts.error, launches)
 
 
@@ -61,7 +61,7 @@ def _excuse_filtered(launch: LaunchResult) -> LaunchResult:
     return replace(launch, status="skipped", reason="--filter selects none of its cases", cause=None, failures=[])
 
 
-def _exit_code(launches: list[LaunchResult], options: Options, facts: SessionFacts) -> int:
+def _exit_code(plan: Plan, launches: list[LaunchResult], options: Options, facts: SessionFacts) -> int:
     if facts.write_error:
         return int(facts.write_error.exit_code)
     if facts.signal:
@@ -74,7 +74,7 @@ def _exit_code(launches: list[LaunchResult], options: Options, facts: SessionFac
     if "failed" in statuses:
         return ExitCode.FAILED.value
     left_out = any(launch.left_out for launch in launches)
-    if "cancelled" in statuses or (left_out and not options.allow_skips):
+    if "cancelled" in statuses or (left_out and (plan.has_broken_driver or not options.allow_skips)):
         return ExitCode.ENVIRONMENT.value
     return ExitCode.PASSED.value
 

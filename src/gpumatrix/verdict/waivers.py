@@ -1,12 +1,15 @@
 """What waivers make of a launch's cases and failures."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from gpumatrix.frameworks import globs
 from gpumatrix.manifest.tables import Waiver
-from gpumatrix.matrix import Launch
-from gpumatrix.results import Case
+from gpumatrix.matrix import Launch, expand
+from gpumatrix.projects import Project
+from gpumatrix.results import Case, Record
 from gpumatrix.verdict.tool_findings import is_a_sanitizers
 from gpumatrix.verdict.totals import Totals
 
@@ -66,4 +69,29 @@ def _notes_on_skips(launch: Launch, cases: list[Case]) -> list[str]:
         f"{glob} is skipped by a waiver: {reason}"
         for glob, reason in launch.skipped_tests.items()
         if any(globs.matches_case(glob, case.name) for case in cases)
+    ]
+
+
+def idle_test_waivers(project: Project, records: Sequence[Record]) -> list[Waiver]:
+    """Those that match no test, although all the launches that they cover have run whole."""
+    whole = {
+        (record.session, launch.name): launch
+        for record in records
+        for launch in record.launches
+        if launch.status == "passed" and not launch.partial and record.settings.filter is None
+    }
+    covered = defaultdict(list)
+    for session in expand(project.manifest) if any(waiver.test for waiver in project.own_waivers) else ():
+        for launch in session.launches:
+            for waiver in launch.waivers:
+                covered[waiver].append(whole.get((session.name, launch.name)))
+    return [
+        waiver
+        for waiver, results in covered.items()
+        if waiver.test
+        and waiver in project.own_waivers
+        and all(
+            result and not any(globs.matches_case(waiver.test, case.name) for case in result.cases)
+            for result in results
+        )
     ]

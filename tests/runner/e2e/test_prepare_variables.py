@@ -1,10 +1,10 @@
-"""A prepare step runs once for each value of the variables that it reads."""
+"""A prepare step gets its session's variables, and runs once for each of their values."""
 
 import pytest
 
-from gpumatrix.execution.step_reads import Search
 from gpumatrix.store.paths import cache
 
+HOST = ("--runtime", "host")
 SUITE = """
     [suites.s]
     family = ["x", "y"]
@@ -12,68 +12,72 @@ SUITE = """
 """
 
 
-def test_a_script_that_reads_an_axis_runs_for_each_value_and_a_shared_step_is_not_told(gpumatrix, project):
+def steps_run(result):
+    return sorted(line.partition(":")[0].split()[1] for line in result.stdout.splitlines() if ": ready" in line)
+
+
+def test_each_session_has_its_own_result_and_a_step_with_axes_is_shared_and_not_told(gpumatrix, project):
     steps = """
-        prepare.own.run = "sh {source}/outer.sh {prepared}"
-        prepare.shared.run = "sh unseen.sh {prepared}"
+        prepare.shared = { run = "mkdir {prepared}/w && touch {prepared}/w/told-${GPUMATRIX_FAMILY-nothing}", axes = [] }
+        prepare.own = { run = "sh make.sh {prepared}", needs = "shared" }
     """
-    folder = project(
-        steps + SUITE.replace("COMMAND", "ls {prepared}/{family} {prepared}/told-nothing"),
-        outer_sh='sh "$(dirname "$0")/inner.sh" "$1"',
-        inner_sh='touch "$1/$GPUMATRIX_FAMILY"',
-        unseen_sh='start=GPU; touch "$1/told-$(printenv ${start}MATRIX_FAMILY || echo nothing)"',
-    )
-    result = gpumatrix("run", "s-*", "--runtime", "host", cwd=folder)
-    ran = [line.partition(":")[0] for line in result.stdout.splitlines() if ": ready" in line]
-    assert result.code == 0 and sorted(ran) == ["prepare own/x", "prepare own/y", "prepare shared"], result
+    command = "grep -x {family} {prepared}/w/model && ls {prepared}/w/told-nothing"
+    folder = project(steps + SUITE.replace("COMMAND", command), make_sh='echo "$GPUMATRIX_FAMILY" > "$1/w/model"')
+    results = [gpumatrix("run", sessions, *HOST, cwd=folder) for sessions in ("s-x", "s-*", "s-*")]
+    assert [(each.code, steps_run(each)) for each in results] == [(0, ["own/x", "shared"]), (0, ["own/y"]), (0, [])]
+
+
+@pytest.mark.parametrize(("content", "code"), [("same", 0), ("$GPUMATRIX_FAMILY", 4)])
+def test_sessions_whose_step_writes_to_the_build_tree_never_get_each_others_file(gpumatrix, project, content, code):
+    steps = f"""
+        prepare.shared.run = "true"
+        prepare.own.run = "mkdir {{build}}/made && echo {content} > {{build}}/made/model"
+    """
+    folder = project(steps + SUITE.replace("COMMAND", f"grep -x {content} {{build}}/made/model"))
+    assert [gpumatrix("run", session, *HOST, cwd=folder).code for session in ("s-x", "s-y", "s-x")] == [0, 0, 0]
+    both = gpumatrix("run", "s-*", *HOST, cwd=folder)
+    assert both.code == code and ("write different content" in both.stderr) == bool(code), both
 
 
 def test_a_changed_passed_variable_runs_the_step_again_and_is_not_stored(gpumatrix, project):
     steps = """
         project = { name = "passed", pass-env = "MY_*" }
         prepare.own.run = "sh hash.sh > {prepared}/sum"
-        prepare.shared.run = "mkdir {prepared}/weights"
+        prepare.shared = { run = 'test -z "$MY_TOKEN"', pass-env = [] }
     """
     folder = project(
         steps + SUITE.replace("COMMAND", "sh hash.sh | cmp - {prepared}/sum"), hash_sh="echo $MY_TOKEN | cksum"
     )
     tokens = ["secret-one", "secret-one", "secret-two"]
-    results = [gpumatrix("run", "s-x", "--runtime", "host", cwd=folder, env={"MY_TOKEN": each}) for each in tokens]
-    ran = [(each.code, "prepare own" in each.stdout, "prepare shared" in each.stdout) for each in results]
-    assert ran == [(0, True, True), (0, False, False), (0, True, False)]
+    results = [gpumatrix("run", "s-x", *HOST, cwd=folder, env={"MY_TOKEN": each}) for each in tokens]
+    assert [(each.code, steps_run(each)) for each in results] == [(0, ["own/x", "shared/x"]), (0, []), (0, ["own/x"])]
     stored = [path.read_text() for path in cache().glob("trees/passed-*/*.json")]
     assert stored and not any("secret-" in text for text in stored)
 
 
-FILES = {
-    "top.py": "import os, pkg.other\nfrom pkg import deep",
-    "pkg/__init__.py": "",
-    "pkg/other.py": "",
-    "pkg/deep.py": "from .deeper import (\n    name,\n)",
-    "pkg/deeper.py": "name = os.environ['GPUMATRIX_FAMILY']",
-    "built.py": "os.environ[f'GPUMATRIX_{axis}']",
-    "a b/tool": "\x7fELF\0GPUMATRIX_FAMILY\0",
-    "models/Makefile": "all:\n\ttouch $(GPUMATRIX_FAMILY)",
-}
+def test_nothing_is_left_of_a_step_that_is_gone_or_no_longer_makes_it(gpumatrix, project):
+    manifest = """
+        prepare.p = { run = "touch {prepared}/a {build}/b", inputs = "in.txt" }
+        suites.s.launches = [
+          { name = "a", command = "ls {prepared}/a", needs = "p" },
+          { name = "b", command = "ls {build}/b", needs = "p" },
+        ]
+    """
+
+    def statuses(text):
+        result = gpumatrix("run", "s", *HOST, cwd=project(text, in_txt=""))
+        return [launch["status"] for launch in result.launches("s").values()]
+
+    assert statuses(manifest) == ["passed", "passed"]
+    assert statuses(manifest.replace(' {build}/b", inputs', '", inputs')) == ["passed", "failed"]
+    assert statuses(manifest.replace(', needs = "p"', "")) == ["failed", "failed"]
 
 
-@pytest.mark.parametrize(
-    ("command", "reads"),
-    [
-        ("echo $GPUMATRIX_FAMILY", True),
-        ("python3 top.py", True),
-        ("python3 -m pkg.deep", True),
-        ("python3 -c 'import top'", True),
-        ("python3 built.py", True),
-        ("'a b/tool' --go", True),
-        ("make -C models", True),
-        ("env | sort > all", True),
-        ("python3 pkg/other.py $GPUMATRIX_SM", False),
-        ("cp top.py elsewhere", False),
-    ],
-)
-def test_the_search_follows_what_a_command_runs(tmp_path, command, reads):
-    for name, text in FILES.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert Search([tmp_path], tmp_path / "prepared").reads([command], [], []).names("GPUMATRIX_FAMILY") == reads
+def test_a_step_finds_what_it_needs_as_that_was_made(gpumatrix, project):
+    manifest = """
+        prepare.first = { run = "echo one > {prepared}/list", inputs = "first.txt" }
+        prepare.second = { run = "echo two >> {prepared}/list", inputs = "second.txt", needs = "first" }
+        suites.s.launches = { name = "a", command = "test $(wc -l < {prepared}/list) = 2", needs = "second" }
+    """
+    runs = [gpumatrix("run", "s", *HOST, cwd=project(manifest, first_txt="", second_txt=each)) for each in "12"]
+    assert [each.code for each in runs] == [0, 0], runs

@@ -7,6 +7,7 @@ from test_verdict import history_of, stream_of
 
 from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.supervisor.logs import Log
+from gpumatrix.supervisor.scrubber import Scrubber
 from gpumatrix.supervisor.shell import for_bash
 from gpumatrix.verdict import judge
 
@@ -80,7 +81,7 @@ def test_what_a_test_runner_says_of_itself(tmp_path, output, cause):
         events.append({"event": "seen", "name": name, "rank": 0, "line": line})
 
     command = FRAMEWORKS["command"]
-    log = Log(str(tmp_path / "log"), command.watched, [], on_seen, command.tallies)
+    log = Log(str(tmp_path / "log"), command.watched, Scrubber(), on_seen, command.tallies)
     for line in output.splitlines(keepends=True):
         log.write(line.encode())
     log.close()

@@ -1,20 +1,11 @@
-"""What the first release wrote still opens, whole, and what it offered to Python is still there."""
+"""What the first release wrote still opens, whole."""
 
-import importlib
-import inspect
 import json
-import subprocess
-import sys
-from argparse import Namespace
 from dataclasses import asdict, replace
-from functools import reduce
-from pathlib import Path
 
 import pytest
-from harness import FIXTURES, ROOT
+from harness import FIXTURES
 
-from gpumatrix._released import once_took
-from gpumatrix.cli.commands import doctor, matrix
 from gpumatrix.manifest import read_manifest
 from gpumatrix.manifest.tables import Suite
 from gpumatrix.matrix import Selection, Session, expand
@@ -23,7 +14,6 @@ from gpumatrix.repro.older import upgraded
 from gpumatrix.results import FailedStep, dump_record, load_record
 
 RELEASE = FIXTURES / "first_release"
-NAMES = json.loads((RELEASE / "names.json").read_text())
 SESSIONS = ["crash", "exit", "green-llama", "stranded", "unbuilt", "unprepared"]
 
 
@@ -95,55 +85,9 @@ def test_its_own_manifest_has_its_sessions():
     assert len(names) == 68 and "disagg-90-ucx" in names
 
 
-@pytest.mark.parametrize("module", NAMES)
-def test_a_module_offers_its_names_with_their_parameters(module):
-    for name, parameters in NAMES[module].items():
-        offered = reduce(getattr, name.split("."), importlib.import_module(module))
-        if parameters is None:
-            continue
-        if hasattr(getattr(offered, "__init__", None), "__wrapped__") or hasattr(offered, "__wrapped__"):
-            parameters = [each for each in parameters if each != "mpi_version"]  # once_took accepts it
-        now = [each for each in inspect.signature(offered).parameters.values() if each.name != "self"]
-        assert [each.name for each in now[: len(parameters)]] == parameters, name
-        added = now[len(parameters) :]
-        assert all(each.default is not each.empty or each.kind >= each.VAR_POSITIONAL for each in added), name
-
-
-def test_an_argument_that_was_dropped_is_still_accepted():
-    @once_took("mpi_version", 1)
-    def job(log, alone, gpus=()):
-        return log, alone, gpus
-
-    calls = [job(Path(), "5.0", True, ["a"]), job(Path(), mpi_version="5.0", alone=True, gpus=["a"])]
-    assert calls == [job(Path(), True, ["a"])] * 2
-
-
-def test_a_command_takes_the_arguments_that_its_parser_gave(capsys):
-    project = {"folder": ROOT, "source": None, "models": None, "image": None, "waivers": []}
-    selection = {"sessions": ["simple-90-*"], "sm": [], "transport": [], "family": [], "tag": [], "only": []}
-    assert matrix.main(Namespace(**project, **selection, filter=None, labels=None, runner_gpus=None)) == 0
-    assert "simple-90-ucx" in capsys.readouterr().out
-    doctor.main(Namespace(**project))
-    assert "cache" in capsys.readouterr().out
-
-
 def test_the_three_axes_are_still_fields_beside_any_others():
     session = Session.at("s", {"sm": "90", "family": "gpt", "config": "debug"}, Suite())
     assert (session.name, asdict(session)["sm"], session.transport) == ("s-90-gpt-debug", "90", None)
     assert replace(session, sm=None).axes == {"family": "gpt", "config": "debug"}
     selection = Selection(["s-*"], ["90"], [], ["gpt"], axes={"config": ["debug"]})
     assert replace(selection, sm=()).narrowed_axes == {"family": ["gpt"], "config": ["debug"]}
-
-
-def test_an_old_path_leads_to_the_same_objects_as_the_new_one():
-    """In a new process, where the old path comes first."""
-    program = """if True:
-        from gpumatrix import paths, sources
-        import gpumatrix.commands.run, gpumatrix.project
-        from gpumatrix.cli.commands import run
-        from gpumatrix.projects import Project
-        from gpumatrix.store import mirror, paths as new_paths
-        print(paths is new_paths, gpumatrix.commands.run is run, gpumatrix.project.Project is Project)
-        print(sources.mirror is mirror.mirror, gpumatrix.options.Options is gpumatrix.plan.Options)
-    """
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["True"] * 5

@@ -4,6 +4,7 @@ import pytest
 
 from gpumatrix.supervisor.launchers.openmpi import WATCHED
 from gpumatrix.supervisor.logs import Log
+from gpumatrix.supervisor.scrubber import Scrubber
 
 OUTPUT = b"x" * 5000 + b" anchored\nprterun noticed that process rank 1 exited on\nsignal 11, token hunter22\n"
 
@@ -12,7 +13,7 @@ OUTPUT = b"x" * 5000 + b" anchored\nprterun noticed that process rank 1 exited o
 def test_any_chunk_size(tmp_path, size):
     seen = []
     watch = WATCHED | {"never": (r"^x{1,4999} anchored", [])}
-    log = Log(str(tmp_path / "log"), watch, ["hunter22"], lambda name, _: seen.append(name))
+    log = Log(str(tmp_path / "log"), watch, Scrubber(["hunter22"]), lambda name, _: seen.append(name))
     for start in range(0, len(OUTPUT), size):
         log.write(OUTPUT[start : start + size])
     log.close()

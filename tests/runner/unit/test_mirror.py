@@ -41,7 +41,7 @@ def test_git_in_the_copy_sees_the_commit_and_leaves_the_users_repository_alone(t
     copy.mkdir()
     if "worktree" in kind:  # as an earlier release left it
         (copy / ".git").write_bytes((source / ".git").read_bytes())
-    files = sources.index(checkout_files(source), {})
+    files = sources.Scan(checkout_files(source), source).index
     mirror(source, copy, files, {})
     mirror(source, copy, files, files)
     head, before = git(source, "rev-parse", "HEAD"), contents(users)

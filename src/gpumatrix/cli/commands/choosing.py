@@ -3,11 +3,13 @@
 import os
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from gpumatrix.cli.arguments import project_choice, project_from, slurm_arguments
-from gpumatrix.errors import UsageError
+from gpumatrix.errors import UsageError, suggest
+from gpumatrix.frameworks import globs
 from gpumatrix.machine.host import inspect_host
 from gpumatrix.manifest.tables import AXES
 from gpumatrix.matrix import Selection, Session, expand, passed_over, select
@@ -29,12 +31,26 @@ def choose(arguments: Namespace) -> tuple[Project, list[Session]]:
     chosen = select(sessions, selection)
     if project.runs_one_launch:
         chosen = [_first_that_fits(project, chosen, arguments)]
-    for reason in (*project.warnings, *passed_over(sessions, selection.patterns)):
+    for reason in (*project.warnings, *passed_over(sessions, selection.patterns), *_idle_waivers(project, sessions)):
         from gpumatrix.reports.github import inert  # late, so that listing stays quick
         from gpumatrix.reports.wording import printable
 
         print(f"gpumatrix: {inert(printable(reason))}", file=sys.stderr)
     return project, chosen
+
+
+def _idle_waivers(project: Project, sessions: list[Session]) -> Iterator[str]:
+    """A word on each of the user's waivers that matches no launch."""
+    used = {waiver for session in sessions for launch in session.launches for waiver in launch.waivers}
+    for waiver in project.own_waivers:
+        if waiver in used:
+            continue
+        matching = [session for session in sessions if globs.matches(waiver.session, session.name)]
+        if not matching:
+            hint = suggest(waiver.session, (session.name for session in sessions))
+            yield f"the waiver for session {waiver.session!r} matches no session; {hint}"
+        elif launches := [launch.name for session in matching for launch in session.launches]:
+            yield f"the waiver for launch {waiver.launch!r} matches no launch; {suggest(waiver.launch, launches)}"
 
 
 def narrowed_axes(arguments: Namespace) -> dict[str, list[str]]:
@@ -99,6 +115,7 @@ def options_from(arguments: Namespace) -> Options:
         repeat=arguments.repeat,
         failed=arguments.failed,
         any_gpu=arguments.any_gpu,
+        record_untracked=arguments.record_untracked,
         cluster=getattr(arguments, "cluster", None),
         slurm_args=slurm_arguments(arguments),
         one_host=getattr(arguments, "one_host", False),

@@ -7,19 +7,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from gpumatrix import _released
 from gpumatrix.errors import Unavailable
+from gpumatrix.repro.edits import save_edits
 from gpumatrix.runtime import ENGINES
 from gpumatrix.runtime.base import Engine, Stored
-from gpumatrix.store.locks import entry_lock
+from gpumatrix.store.locks import entry_lock, is_entry
 from gpumatrix.store.paths import cache, open_up, remove
 
 KINDS = ("trees", "toolchains", "unpacked", "tools", "packages", "compiled", "projects", "repro", "scratch", "venvs")
-
-if not TYPE_CHECKING:
-    __getattr__ = _released.moved_names(__name__)
 
 
 def main(arguments: Namespace) -> int:
@@ -64,9 +60,8 @@ def _is_unwanted(entry: Stored, size_of_all: int, arguments: Namespace) -> bool:
 def _folders() -> Iterator[Stored]:
     counted: set[int] = set()  # toolchains are hard links to their packages
     for kind in KINDS:
-        # Only what has our lock beside it, should the cache have been pointed at a folder with other things.
         for lock in sorted(cache().glob(f"{kind}/*.lock")):
-            if (folder := lock.with_suffix("")).is_dir():
+            if is_entry(folder := lock.with_suffix("")):
                 size = _disk_use(folder, counted)
                 yield Stored(f"{kind}/{folder.name}", size, lock.stat().st_mtime, partial(_remove_folder, folder))
 
@@ -86,6 +81,8 @@ def _remove_folder(folder: Path) -> bool:
     with entry_lock(folder) as lock:
         if not lock.take():
             return False
+        if folder.parent.name == "repro" and (patch := save_edits(folder)):
+            print(f"what was changed in {folder.name} is saved as {patch}")
         # Its stamps go first: half a folder must never be taken for a finished one.
         open_up(folder)
         for path in folder.iterdir():

@@ -68,7 +68,7 @@ def _newest_cuda(sessions: list[Session]) -> int:
 def _gpus(host: Host, cuda: int) -> Iterator[Finding]:
     inventory = host.inventory
     for problem in inventory.problems:
-        if inventory.driver:
+        if inventory.driver or inventory.lost:
             yield Finding("problem", "GPU", f"{problem}; check `nvidia-smi`")
         else:
             yield Finding("note", "GPU", f"{problem}; without a GPU, only projects with `cpu = true` run")

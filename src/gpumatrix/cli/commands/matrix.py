@@ -27,11 +27,9 @@ MOST_JOBS = 256
 LABELS = "self-hosted,sm{sm},gpus-{gpus}"
 CLUSTER_LABELS = "self-hosted,slurm,sm{sm}"  # of a login node, which has no GPUs of its own
 RUNNER_GPUS = "1,2,4,8"
-_LATER_OPTIONS = {"shards": 1, "cluster": None, "one_host": False}  # which a caller of the first release lacks
 
 
 def main(arguments: Namespace) -> int:
-    arguments = Namespace(**{**_LATER_OPTIONS, **vars(arguments)})
     sizes = _read_sizes(arguments.runner_gpus or RUNNER_GPUS)
     project, sessions = choose(arguments)
     default_labels = CLUSTER_LABELS if arguments.cluster else LABELS
@@ -40,8 +38,10 @@ def main(arguments: Namespace) -> int:
     if arguments.one_host:
         sessions = [_on_one_host(session) for session in sessions]
     elif not arguments.cluster:
-        sessions = _for_single_hosts(sessions, arguments.sessions)
+        sessions = _for_single_hosts(sessions, arguments.sessions, arguments.allow_skips)
     groups = _by_job(project.manifest, sessions, labels)
+    if not groups:
+        raise UsageError("every launch of these sessions is waived, so nothing would run; select other sessions")
     shards = [min(arguments.shards, sum(len(session.unwaived) for session in group)) for group in groups]
     if sum(shards) > MOST_JOBS:
         fewer_shards = "use fewer shards, or " if arguments.shards > 1 else ""
@@ -63,8 +63,8 @@ def _on_one_host(session: Session) -> Session:
     return replace(session, launches=tuple(replace(launch, nodes=1) for launch in session.launches))
 
 
-def _for_single_hosts(sessions: list[Session], patterns: list[str]) -> list[Session]:
-    """A glob may pass over a session that needs a cluster. Asking for it by name, or for nothing else, is an error."""
+def _for_single_hosts(sessions: list[Session], patterns: list[str], allow_skips: bool) -> list[Session]:
+    """Only with --allow-skips may a glob pass over a session that needs a cluster, and only beside other work."""
     remedy = "add --cluster slurm (in the workflow, `cluster: slurm`), or --one-host"
     kept = [session for session in sessions if not _needs_cluster(session)]
     has_work = any(session.unwaived for session in kept)
@@ -72,6 +72,8 @@ def _for_single_hosts(sessions: list[Session], patterns: list[str]) -> list[Sess
         missed = [launch.name for launch in session.unwaived if launch.nodes > 1 and not launch.optional]
         if _needs_cluster(session) and (session.name in patterns or not has_work):
             raise UsageError(f"{session.name} needs several nodes; {remedy}")
+        if _needs_cluster(session) and not allow_skips:
+            raise UsageError(f"{session.name} needs several nodes; {remedy}, or --allow-skips to leave it out")
         if _needs_cluster(session):
             print(f"gpumatrix: {session.name} gets no job: it needs several nodes; {remedy}", file=sys.stderr)
         elif missed:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpumatrix.cli.arguments import DEFAULT_OUT
 from gpumatrix.cli.commands.choosing import options_from
 from gpumatrix.errors import UsageError
 from gpumatrix.matrix import Session
@@ -30,7 +31,7 @@ def share_of_run(project: Project, sessions: list[Session], arguments: Namespace
         # With --failed its results are a later run of some launches, and not the whole shard.
         sessions, options = division.own(sessions), replace(options, division=None if options.failed else division)
     if options.failed and sessions:
-        sessions = _failed(project, sessions, options, keeps_seeds=not arguments.seed)
+        sessions = _failed(project, sessions, options, arguments)
     return sessions, options
 
 
@@ -39,18 +40,21 @@ def _work(sessions: list[Session], options: Options) -> str:
     return digest(launches, options.build_only)
 
 
-def _failed(project: Project, sessions: list[Session], options: Options, keeps_seeds: bool) -> list[Session]:
+def _failed(project: Project, sessions: list[Session], options: Options, arguments: Namespace) -> list[Session]:
     from gpumatrix.reports.errors import print_note
     from gpumatrix.results.history import RunHistory
     from gpumatrix.results.owed import still_owed
+    from gpumatrix.results.provenance import current_code
 
     folders = RunHistory.of(project, print_note).last_folders(project.source)
-    runs = {each.name: _last_runs(options.out.resolve() / each.name, folders.get(each.name, [])) for each in sessions}
+    out, is_named = options.out.resolve(), arguments.out is not DEFAULT_OUT
+    runs = {each.name: _last_runs(out / each.name, is_named, folders.get(each.name, [])) for each in sessions}
     if not any(runs.values()):
         raise UsageError(
             f"--failed: {options.out} has no results of these sessions; name their folder with --out, or run them first"
         )
-    owed = [still_owed(session, runs[session.name], keeps_seeds) for session in sessions]
+    code = current_code(project)
+    owed = [still_owed(session, runs[session.name], code, keeps_seeds=not arguments.seed) for session in sessions]
     if not any(session.launches for session in owed):
         raise UsageError("--failed: nothing of these failed last time, so nothing is left to run; leave it out")
     if unknown := [name for name, records in runs.items() if not records]:
@@ -59,12 +63,25 @@ def _failed(project: Project, sessions: list[Session], options: Options, keeps_s
     return [session for session in owed if session.launches]
 
 
-def _last_runs(own: Path, known: list[Path]) -> list["Record"]:
-    """The oldest first. Results in --out that were made elsewhere, or long ago, are taken by themselves."""
+def _last_runs(own: Path, is_named: bool, known: list[Path]) -> list["Record"]:
+    """The oldest first. `known` are the folders of the last runs from this source, and `own` is that of --out.
+
+    Results in `own` that were made elsewhere are taken by themselves, if --out names them or they are the newest.
+    """
+    if not own.is_dir() or own in known:
+        return _runs_in(list(filter(Path.is_dir, known)))
+    if is_named or not known:
+        return _runs_in([own])
+    if not (last := _runs_in(list(filter(Path.is_dir, known)))):
+        raise UsageError(f"--failed: the last results were in {known[-1]}, which is gone; name others with --out")
+    return max(last, _runs_in([own]), key=lambda records: records[-1].started)
+
+
+def _runs_in(folders: list[Path]) -> list["Record"]:
     from gpumatrix.results.collect import runs_in
 
     records = []
-    for folder in [own] if own.is_dir() and own not in known else filter(Path.is_dir, known):
+    for folder in folders:
         try:
             records += runs_in(folder)
         except UsageError as error:

@@ -1,6 +1,7 @@
 """`report`: merges the results of many runs."""
 
 import os
+import re
 from argparse import Namespace
 from pathlib import Path
 
@@ -14,12 +15,20 @@ from gpumatrix.results import LaunchResult, Record, timings
 from gpumatrix.results.collect import Collection, collect
 from gpumatrix.store.paths import write_whole
 
+# How each file that `report` writes starts, in every release.
+_BEGINNINGS = {
+    "junit.xml": rb'<\?xml [^>]*>\n<testsuites(>\n  <testsuite name="[^"]*" package="[^"]*" id="0" hostname=| />)',
+    "report.html": rb"""\s*<!doctype html>\n<html lang="en">\n[^!]*content="default-src 'none'; style-src 'sha256-""",
+    timings.FILE_NAME: rb'\{\s*"format": \d+(\}|,\s*"launches": )',
+}
+
 
 def main(arguments: Namespace) -> int:
     found = collect([folder.expanduser() for folder in arguments.folders])
     absent = _absent(found, arguments.expect)
     records = found.records + absent
     out = arguments.out.expanduser()
+    _require_no_foreign_files(out)
     write_whole(out / "junit.xml", junit.render(records))
     write_whole(out / "report.html", html.render(records, _linked_folders(found, out), out))
     write_whole(out / timings.FILE_NAME, timings.render(found.records, _earlier_timings(arguments.timings)))
@@ -32,6 +41,19 @@ def main(arguments: Namespace) -> int:
         for record in absent:
             print_error(f"{record.session}: {record.error}")
     return ExitCode.FAILED if any(map(is_red, records)) else ExitCode.PASSED
+
+
+def _require_no_foreign_files(out: Path) -> None:
+    for name, beginning in _BEGINNINGS.items():
+        if os.path.lexists(out / name) and not re.match(beginning, _beginning_of(out / name)):
+            raise UsageError(f"{out / name} is not a report of gpumatrix; move it, or choose another --out")
+
+
+def _beginning_of(path: Path) -> bytes:
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(4096)
 
 
 def _earlier_timings(path: Path | None) -> Timings:
@@ -48,9 +70,10 @@ def _absent(found: Collection, expect: list[str]) -> list[Record]:
     reasons = {name: "no run.json of it was found" for name in expected if name not in found.folders} | found.lost
     missing = [_stand_in(name, reason) for name, reason in reasons.items()]
     unreadable = [_stand_in(str(path), problem) for path, problem in found.problems.items()]
-    if found.records or missing or unreadable:
+    has_verdict = any(is_red(record) or any(launch.ran for launch in record.launches) for record in found.records)
+    if has_verdict or missing or unreadable:
         return missing + unreadable
-    return [_stand_in("results", "no run.json was found")]
+    return [_stand_in("results", "no launch of these sessions ran" if found.records else "no run.json was found")]
 
 
 def _stand_in(name: str, problem: str) -> Record:

@@ -8,22 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpumatrix.cli.arguments import slurm_arguments
-from gpumatrix.errors import GpumatrixError, UsageError
+from gpumatrix.errors import GpumatrixError, UsageError, from_os_error
 from gpumatrix.reports import github
 from gpumatrix.reports.errors import print_error
 from gpumatrix.reports.terminal import Terminal
 from gpumatrix.repro import setting
 from gpumatrix.repro.attempts import Attempts
-from gpumatrix.repro.comparison import CANNOT_TEST, UNTESTED, Finding, compare, conclude
+from gpumatrix.repro.checkout import Restored
+from gpumatrix.repro.comparison import UNTESTED, Finding, compare, conclude, in_doubt
 from gpumatrix.repro.consent import Consent, brought
 from gpumatrix.repro.reading import Found, read_records
 from gpumatrix.repro.targets import Target, choose_targets, first_failure
-
-
-class NotInTree(GpumatrixError):
-    """The working tree has no such test, as happens in the course of a bisection."""
-
-    exit_code = CANNOT_TEST
 
 
 class Interrupted(Exception):
@@ -45,31 +40,28 @@ def main(arguments: Namespace) -> int:
     with github.guard(), ExitStack() as cleanup:
         for target in targets:  # every question comes before the first wait
             consent.require(list(brought(target.record, arguments)))
-        folders = [setting.find_source(each.record.source, arguments, consent, terminal, cleanup) for each in targets]
+        codes = [setting.find_source(each.record.source, arguments, consent, terminal, cleanup) for each in targets]
         if arguments.shell:
-            return _set_up(targets[0], folders[0], arguments, terminal).shell()
+            return _set_up(targets[0], codes[0].folder, arguments, terminal).shell()
         if arguments.debug:
             target, debugged = first_failure(targets[0])
-            return _set_up(target, folders[0], arguments, terminal).debug(debugged)
+            return _set_up(target, codes[0].folder, arguments, terminal).debug(debugged)
         out = _beside_records(arguments.out.expanduser().resolve(), found, targets)
         findings: list[Finding] = []
         try:
-            for target, folder in zip(targets, folders, strict=True):
-                findings += _repeat(target, folder, out, arguments, terminal)
+            for target, code in zip(targets, codes, strict=True):
+                findings += _repeat(target, code, out, arguments, terminal)
         except Interrupted as interruption:
             return interruption.exit_code
-        lines, exit_code = conclude(findings)
+        lines, exit_code = conclude(findings, arguments.here)
         terminal.say_all(lines)
     return exit_code
 
 
 def _set_up(target: Target, folder: Path, arguments: Namespace, terminal: Terminal) -> Attempts:
     record = target.record
-    try:
-        project = setting.project_in(folder, target, arguments)
-        session = setting.session_in(project, target, arguments.sm)
-    except UsageError as error:
-        raise NotInTree(str(error)) if arguments.here else error from None
+    project = setting.project_in(folder, target, arguments)
+    session = setting.session_in(project, target, arguments.sm)
     options = setting.options_for(project, target, arguments)
     options = replace(options, one_host=not options.cluster and any(each.nodes > 1 for each in session.launches))
     if project.manifest.project.notice:
@@ -84,20 +76,32 @@ def _set_up(target: Target, folder: Path, arguments: Namespace, terminal: Termin
     return attempts
 
 
-def _repeat(target: Target, folder: Path, out: Path, arguments: Namespace, terminal: Terminal) -> Iterator[Finding]:
+def _repeat(target: Target, code: Restored, out: Path, arguments: Namespace, terminal: Terminal) -> Iterator[Finding]:
     """An error ends this session, and no other."""
     try:
-        for record in _set_up(target, folder, arguments, terminal).repeat(arguments.repeat, out):
+        doubt = _doubt(target, code, arguments)
+        for record in _set_up(target, code.folder, arguments, terminal).repeat(arguments.repeat, out):
             if record.exit_code > 128:
                 raise Interrupted(record.exit_code)
-            yield from compare(target, record, arguments.here)
-    except GpumatrixError as error:
+            for finding in compare(target, record, arguments.here):
+                yield in_doubt(finding, doubt) if doubt else finding
+    except (GpumatrixError, OSError) as caught:
+        error = from_os_error(caught) if isinstance(caught, OSError) else caught
         print_error(str(error))
         yield Finding(target.record.session, UNTESTED, str(error).partition(";")[0], error.exit_code)
 
 
+def _doubt(target: Target, code: Restored, arguments: Namespace) -> str | None:
+    """What a repetition lacks of the recorded run."""
+    if code.missing:
+        return f"without the recorded {setting.some_of(code.missing)}; put that in your working tree, or use --here"
+    if unset := setting.unset_variables(target.record, arguments):
+        return f"without the recorded {setting.some_of(unset)}; set that, or give it with --env"
+    return None
+
+
 def _beside_records(out: Path, found: Sequence[Found], targets: Sequence[Target]) -> Path:
-    """A session's folder is emptied before it runs, so the results move down until none of ours holds a record."""
+    """A run replaces its session's earlier results, so the results move down until none of ours holds a record."""
     suites = "|".join(re.escape(each.record.session.partition("-")[0]) for each in targets)
     ours = re.compile(rf"(attempt-\d+/)?({suites})([-.][^/]*)?/")  # --sm changes the rest of a session's name
     while any(each.file.is_relative_to(out) and ours.match(str(each.file.relative_to(out))) for each in found):

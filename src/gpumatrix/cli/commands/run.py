@@ -1,21 +1,18 @@
 """`run`."""
 
 from argparse import Namespace
-from typing import TYPE_CHECKING
 
-from gpumatrix import _released
 from gpumatrix.cli.commands.choosing import choose, require_readable
 from gpumatrix.cli.commands.narrowing import share_of_run
-from gpumatrix.errors import UsageError
+from gpumatrix.errors import Unavailable, UsageError
 from gpumatrix.execution.run import Run
+from gpumatrix.plan import Options
 from gpumatrix.reports import github
 from gpumatrix.reports.errors import print_errors
 from gpumatrix.reports.summary import summarise
 from gpumatrix.reports.terminal import Terminal, short_path
-from gpumatrix.results import overall_exit_code
-
-if not TYPE_CHECKING:
-    __getattr__ = _released.moved_names(__name__)
+from gpumatrix.results import Record, overall_exit_code
+from gpumatrix.verdict.waivers import idle_test_waivers
 
 
 def main(arguments: Namespace) -> int:
@@ -38,9 +35,23 @@ def main(arguments: Namespace) -> int:
         # With no launch to show, the error alone says it all.
         shown = [each for each in records if not each.exit_code or any(launch.started for launch in each.launches)]
         terminal.say_all(summarise(shown, folders))
+        for waiver in idle_test_waivers(project, records):
+            terminal.say(f"the waiver for test {waiver.test!r} matches no test; correct or remove it", "yellow")
         terminal.hand_over()
         print_errors(records)
     github.publish(records, folders, project.source)
     if not (exit_code := overall_exit_code(records)):
         require_readable(project, arguments)
+        _require_a_launch(records, options)
     return exit_code
+
+
+def _require_a_launch(records: list[Record], options: Options) -> None:
+    """A run in which nothing ran is not green. Of several shards, only `report` can tell that."""
+    launches = [launch for record in records for launch in record.launches]
+    is_one_of_several = options.division and options.division.count > 1
+    if options.build_only or is_one_of_several or any(launch.ran for launch in launches):
+        return
+    if left_out := [launch for launch in launches if launch.left_out]:
+        raise Unavailable(f"nothing ran, which --allow-skips does not accept: {left_out[0].reason}")
+    raise UsageError(f"nothing ran, as every chosen launch is skipped ({launches[0].reason}); choose other launches")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gpumatrix.cli.starters.cmake_language import UNKNOWN
 from gpumatrix.cli.starters.cmake_walk import BUILD, Step, Walk
+from gpumatrix.store.limits import read_text
 
 # The switches that `init` turns on: those for the tests as a whole, and for MPI.
 _WANTED = re.compile(
@@ -48,7 +49,7 @@ class Program:
 
     @property
     def text(self) -> str:
-        return "\n".join(path.read_text(errors="replace") for path in self.sources if os.path.isfile(path))
+        return "\n".join(read_text(path) for path in self.sources if os.path.isfile(path))
 
     @property
     def kind(self) -> str | None:

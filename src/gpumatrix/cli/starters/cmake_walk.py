@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpumatrix.cli.starters.cmake_language import UNKNOWN, Answer, Call, Word, blocks, calls_in, holds, truth
+from gpumatrix.store.limits import read_text
 
 BUILD = "{build}"
 MOST_DEPTH = 20
@@ -42,7 +43,7 @@ class Walk:
 
     def _file(self, path: Path, variables: dict[str, str]) -> Iterator[Step]:
         if os.path.isfile(path):
-            yield from self._run(list(calls_in(path.read_text(errors="replace"))), variables)
+            yield from self._run(list(calls_in(read_text(path))), variables)
 
     def _run(self, calls: list[Call], variables: dict[str, str]) -> Iterator[Step]:
         self._depth += 1

@@ -3,7 +3,6 @@
 import ast
 import configparser
 import re
-import tomllib
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Any
 
 from gpumatrix.cli.starters.python_tests import parsed
 from gpumatrix.errors import UsageError
+from gpumatrix.store.limits import parse_toml, read_text
 
 _FOR_TESTS = re.compile(r"test(s|ing)?", re.IGNORECASE)
 _TEST_FILES = (
@@ -43,7 +43,7 @@ class Packaging:
     def names(self, folder: Path) -> set[str]:
         """Its own, and those of all the packages that it asks for."""
         lines = [self.name, *self.pip, *self.dependencies, *(line for extra in self.extras.values() for line in extra)]
-        lines += [line for name in self.files for line in (folder / name).read_text(errors="replace").splitlines()]
+        lines += [line for name in self.files for line in read_text(folder / name).splitlines()]
         return {re.sub(r"[_.]", "-", found[0]).lower() for line in lines if (found := re.match(r"\w[\w.-]*", line))}
 
     def take_extras(self, extras: dict[str, list[str]]) -> None:
@@ -80,8 +80,8 @@ def _words(value: str | list[str]) -> list[str]:
 
 def _take_pyproject(packaging: Packaging, path: Path) -> None:
     try:
-        tables = tomllib.loads(path.read_text(errors="replace")) if path.is_file() else {}
-    except tomllib.TOMLDecodeError as error:
+        tables = parse_toml(read_text(path)) if path.is_file() else {}
+    except ValueError as error:
         raise UsageError(f"{path} is not TOML ({error}); correct it, and run init again") from None
     project, tool = tables.get("project", {}), tables.get("tool", {})
     packaging.is_package, packaging.name = "build-system" in tables, project.get("name", "")

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpumatrix.store.limits import read_limited
 from gpumatrix.store.sources import files_in
 
 DEFAULT_PARALLEL = 3  # the ranks of mpi-pytest's marker, where it names none
@@ -17,14 +18,14 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 def test_files(folder: Path) -> list[Path]:
     named = [path for path in map(Path, files_in([folder])) if _TEST_FILE.fullmatch(path.name) and path.is_file()]
-    return [path for path in named if path.name == "conftest.py" or _HAS_TESTS.search(path.read_bytes())]
+    return [path for path in named if path.name == "conftest.py" or _HAS_TESTS.search(read_limited(path))]
 
 
 def parsed(path: Path) -> ast.Module:
     """Empty for a file that this Python cannot read."""
     with warnings.catch_warnings(action="ignore"):
         try:
-            return ast.parse(path.read_bytes())
+            return ast.parse(read_limited(path))
         except (OSError, SyntaxError, ValueError):
             return ast.Module([], [])
 

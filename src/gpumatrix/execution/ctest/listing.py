@@ -8,6 +8,7 @@ from gpumatrix.execution.kit import Kit
 from gpumatrix.execution.steps import StepFailed, run_step
 from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.runtime.base import probe_command
+from gpumatrix.store.limits import LARGEST_RESULTS, read_limited
 from gpumatrix.supervisor.ctest_probe import Question
 from gpumatrix.supervisor.logs import last_lines
 from gpumatrix.supervisor.protocol import STEP, Job
@@ -42,6 +43,6 @@ async def list_tests(kit: Kit, job: Job) -> list[Test]:
 
 
 def _read(answer: Path) -> list[Test]:
-    tests = read_tests(json.loads(answer.read_text()))
+    tests = read_tests(json.loads(read_limited(answer, LARGEST_RESULTS, "divide the tests among several launches")))
     answer.unlink()
     return tests

@@ -91,7 +91,7 @@ class CtestRound(BaseRound):
             return chosen
         owners = {case: names.owner(case, self._latest) for case in launch.tests}
         if gone := [case for case, test in owners.items() if test is None]:
-            self._run_whole(f"{self._kit.context.secrets.hide(gone[0])} is not among its tests now, so all of them ran")
+            self._run_whole(f"{gone[0]} is not among its tests now, so all of them ran")
             return chosen
         wanted = set(owners.values())
         return {test: cases for test, cases in chosen.items() if test in wanted}

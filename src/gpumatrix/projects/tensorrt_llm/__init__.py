@@ -12,7 +12,7 @@ from gpumatrix.matrix import Session
 from gpumatrix.projects.options import CheckoutOptions
 from gpumatrix.projects.project import Project
 from gpumatrix.projects.tensorrt_llm import disaggregated, package
-from gpumatrix.projects.tensorrt_llm.checkout import Checkout, check_buildable, read_checkout
+from gpumatrix.projects.tensorrt_llm.checkout import Checkout, build_inputs, check_buildable, read_checkout
 from gpumatrix.projects.tensorrt_llm.launches import Table
 from gpumatrix.projects.tensorrt_llm.layouts import FILES, PYTHON_NEEDS, PYTHON_RELEASES, manifest_of_layout
 from gpumatrix.projects.tensorrt_llm.listed import Listed
@@ -32,6 +32,7 @@ def load(
     if models is None and (default := os.environ.get("LLM_MODELS_ROOT")):
         models = Path(default).expanduser().resolve()
     data = manifest_of_layout(checkout, models, waivers)
+    data["build"]["inputs"] = build_inputs(source)
     listed = Listed(source, has_models=bool(models), with_waives=not (options.no_waives or options.test))
     _add_lists(data, listed, checkout, options)
     if tested := package.describe(options, checkout):
@@ -62,6 +63,7 @@ def _add_lists(data: Table, listed: Listed, checkout: Checkout, options: Checkou
     if listed.ray:
         install = f"python3 -m pip install -c {{build}}/venv/keep-torch.txt '{listed.ray}'"
         data["prepare"]["ray"] = {"run": [install], "env": {"PIP_CACHE_DIR": "{cache}/pip"}}
+        data["prepare"]["ray"] |= {"inputs": ["tensorrt_llm/version.py"], "axes": [], "builds": True}
     if options.test:
         data.update(listed.one_test(options.test, options.stage))
     elif options.stage:
@@ -78,7 +80,7 @@ def _build_where_no_sm_is_known(data: Table) -> None:
     """[build] is for one SM. A list for several, or for a GPU that is new to us, gets all that upstream supports."""
     build = data["build"]
     command = build["run"][0].replace(" --sm {sm}", "").replace(" --targets {targets}", "")
-    data["prepare"]["package"] = build | {"run": [command], "inputs": ["."], "builds": True}
+    data["prepare"]["package"] = build | {"run": [command], "axes": [], "builds": True}
     for suite in data["suites"].values():
         if "sm" not in suite and "unavailable" not in suite:
             suite.update(build=False, needs=["package"])

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpumatrix.errors import Unavailable, UsageError
+from gpumatrix.manifest.placeholders import literal
+from gpumatrix.store.limits import read_text
 
 DRIVER = "tests/integration/defs/cpp/test_multi_gpu.py"
 MOONCAKE = "cpp/tensorrt_llm/executor/cache_transmission/mooncake_utils"
+_NOT_BUILT = (".git", ".github", "docs", "jenkins", "tests")
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 LFS_POINTER_MAX_BYTES = 1024
 
@@ -78,11 +81,17 @@ def _layout(root: Path) -> str | None:
 def text_of(path: Path) -> str:
     """Empty where there is no such file."""
     try:
-        return path.read_text(encoding="utf-8", errors="replace")
+        return read_text(path)
     except (FileNotFoundError, NotADirectoryError):
         return ""
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
+
+
+def build_inputs(root: Path) -> list[str]:
+    """Everything but what is known to play no part in the build."""
+    names = [name for name in sorted(os.listdir(root)) if name not in _NOT_BUILT and (root / name).exists()]
+    return [*map(literal, names), "{project}/docker/tensorrt-llm"]
 
 
 def check_buildable(root: Path) -> None:

@@ -65,6 +65,7 @@ def install_instead_of_building(data: Table, options: CheckoutOptions, checkout:
         "inputs": [SCRIPTS, *(name for name in _INPUTS if (checkout.root / name).exists())],
         "env": {"PIP_CACHE_DIR": "{cache}/pip", "PACKAGE": literal(package)},  # another package runs it again
         "builds": True,
+        "axes": [],
     }
     if options.wheel:
         data["container"]["mounts"] = [{"from": literal(str(options.wheel)), "to": literal(str(options.wheel))}]

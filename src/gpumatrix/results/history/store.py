@@ -145,9 +145,7 @@ class RunHistory:
 
     def add(self, place: Place, source: Source, result: LaunchResult, is_whole: bool) -> None:
         """`is_whole`: none of its tests was filtered out, so it tells of the launch too."""
-        code = source.commit or ""
-        if code and (source.diff or source.omitted):
-            code += f"+{digest(source.diff, source.omitted)}"
+        code = (source.commit or "") + (f"+{source.fingerprint}" if source.fingerprint else "")
         if results := list(_results_of(result, is_whole)):
             self._runs.append(_Run(place, code, result.started or 0, results))
 

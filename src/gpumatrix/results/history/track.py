@@ -50,7 +50,7 @@ class Track:
     def _last_pass(self) -> str:
         if self.passed_on is None:
             return "it has never passed here"
-        if not self.passed_at:
+        commit, changed, _ = (self.passed_at or "").partition("+")
+        if not commit:
             return f"last passed on {datetime.fromtimestamp(self.passed_on, UTC):%Y-%m-%d %H:%M} UTC"
-        commit, changed, _ = self.passed_at.partition("+")
         return f"last passed at {commit[:7]}{' with uncommitted changes' if changed else ''}"

@@ -11,6 +11,7 @@ from pathlib import Path
 from gpumatrix.manifest.tables import MAX_RANKS
 from gpumatrix.projects.tensorrt_llm.ci.entries import Entry, read_entry
 from gpumatrix.projects.tensorrt_llm.ci.yaml_subset import Malformed, Node, Text, parse
+from gpumatrix.store.limits import TooLarge, read_text
 
 FOLDER = "tests/integration/test_lists/test-db"
 # The names by which lists ask for a GPU: those of products, and those of chips.
@@ -87,9 +88,11 @@ def read_lists(root: Path) -> dict[str, TestList]:
 
 def _read_list(path: Path) -> TestList:
     try:
-        blocks = list(_blocks(parse(path.read_text(encoding="utf-8-sig", errors="replace")), path))
+        blocks = list(_blocks(parse(read_text(path)), path))
     except OSError as error:
         return TestList(path.stem, problem=f"{FOLDER}/{path.name} cannot be read: {error.strerror}")
+    except TooLarge as error:
+        return TestList(path.stem, problem=str(error))
     except Malformed as error:
         return TestList(path.stem, problem=f"{FOLDER}/{path.name}:{error.line} cannot be read: {error}")
     return TestList(path.stem, fitting(blocks, lambda block: block.cpus, platform.machine()))

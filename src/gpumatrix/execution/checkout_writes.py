@@ -1,0 +1,41 @@
+"""Finds what a build has compiled inside the user's checkout, where gpumatrix may remove nothing."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from gpumatrix.store.outputs import is_output, is_results
+from gpumatrix.store.paths import cache
+
+_BINARY = (b"\x7fELF", b"!<arch>")
+
+
+def binaries_since(checkout: Path, moment: int, in_build_trees: bool) -> Iterator[str]:
+    """`moment` is in nanoseconds. Other files may be the user's own edits, and other build trees an editor's."""
+    for folder, folders, files in os.walk(checkout):
+        entries = {*folders, *files}
+        is_skipped = is_output(folder, entries) and not (in_build_trees and "CMakeFiles" in entries)
+        if folder != str(checkout) and (is_skipped or is_results(entries) or folder == str(cache())):
+            folders.clear()
+            continue
+        folders[:] = set(folders) - {".git"}
+        with suppress(OSError):
+            if os.stat(folder).st_mtime_ns >= moment:
+                yield from (path for name in files if _is_new_binary(path := os.path.join(folder, name), moment))
+
+
+def _is_new_binary(path: str, moment: int) -> bool:
+    with suppress(OSError):
+        if os.path.isfile(path) and os.lstat(path).st_mtime_ns >= moment:
+            with open(path, "rb") as file:
+                return file.read(8).startswith(_BINARY)
+    return False
+
+
+def backdate(binaries: Iterable[str], checkout: Path) -> None:
+    """So that the build tool makes them again."""
+    for path in binaries:
+        with suppress(OSError):
+            if Path(path).resolve().is_relative_to(checkout) and _is_new_binary(path, 0):
+                os.utime(path, (1, 1))
