@@ -15,6 +15,7 @@ from benchmarks.cluster import agents, nodes
 from benchmarks.faults import clean, deadlock, resuming, stranded
 from benchmarks.measure import HOST, ROOT, Row, added_row, gpumatrix, medians, pinned_tools, ratio_row, record, run
 from benchmarks.sharing import history, shards, split
+from benchmarks.warm import edits, large
 from gpumatrix.machine.gpus import discover
 from gpumatrix.store.paths import python_calling
 from gpumatrix.supervisor.launchers import openmpi_settings
@@ -159,6 +160,8 @@ _ALL = (
     shards,
     history,
     overhead,
+    edits,
+    large,
     clean,
     stranded,
     deadlock,

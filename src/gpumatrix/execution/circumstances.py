@@ -8,7 +8,7 @@ from gpumatrix.execution.jobs import as_typed
 from gpumatrix.execution.workspace import Workspace
 from gpumatrix.plan.command_line import rerun_command
 from gpumatrix.results import AttemptResult, Failure, Finding, LaunchResult, StackGroup
-from gpumatrix.runtime.base import OWN_NETWORK
+from gpumatrix.runtime.base import NO_NETWORK, OWN_NETWORK
 from gpumatrix.supervisor.protocol import Job, nodes_of, seats_of
 from gpumatrix.supervisor.tools import FOR_GPU_FAULTS
 from gpumatrix.verdict.names import name_nodes
@@ -60,7 +60,7 @@ class Circumstances:
         )
 
     def _with_network_remedy(self, failure: Failure) -> Failure:
-        is_cut_off = self.workspace.network_for(len(seats_of(self.job))) == OWN_NETWORK
+        is_cut_off = self.workspace.network_for(len(seats_of(self.job))) in (NO_NETWORK, OWN_NETWORK)
         if not is_cut_off or not lacks_network(f"{failure.message}\n{failure.details}\n{failure.log_tail}"):
             return failure
         return replace(failure, remedy=" ".join(filter(None, (failure.remedy, NETWORK_REMEDY))))

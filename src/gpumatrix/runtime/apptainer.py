@@ -11,7 +11,7 @@ from gpumatrix.errors import UsageError
 from gpumatrix.projects.project import Project
 from gpumatrix.runtime import nvidia
 from gpumatrix.runtime.agent import in_thread
-from gpumatrix.runtime.base import HOST_NETWORK, OWN_NETWORK, Bind, Environment, Worker
+from gpumatrix.runtime.base import HOST_NETWORK, NO_NETWORK, OWN_NETWORK, Bind, Environment, Worker
 from gpumatrix.runtime.child_container import ChildContainer, Setting, limits, mount_options
 from gpumatrix.runtime.daemonless import Daemonless
 from gpumatrix.runtime.local import clean_up_after
@@ -29,14 +29,14 @@ class ApptainerContainer(ChildContainer):
 
     def _command(self, setting: Setting, is_interactive: bool) -> list[str]:
         table = setting.table
-        if table.network not in (None, HOST_NETWORK, OWN_NETWORK):
+        if table.network not in (None, HOST_NETWORK, NO_NETWORK, OWN_NETWORK):
             raise UsageError(f'container.network: Apptainer has no {table.network!r}; use "host" or "none"')
         argv = ["prlimit", *(f"--{name}={size}" for name, size in limits(table.ulimits).items())]
         argv += ["apptainer", "--silent", "exec", "--cleanenv", "--no-eval", "--pid", "--pwd=/"]
         argv += ["--no-home", "--no-mount=cwd,hostfs"]
         if os.geteuid() == 0:  # without it, root needs privileges that a runner in a container lacks
             argv.append("--userns")
-        if table.network == OWN_NETWORK:
+        if table.network in (NO_NETWORK, OWN_NETWORK):
             argv += ["--net", "--network=none", *mount_options([Bind(self._hosts_file(), "/etc/hosts")])]
         if empty := [folder for folder in table.tmpfs if folder not in ("/tmp", "/var/tmp", "/dev/shm")]:
             self._state.mkdir(mode=0o700, exist_ok=True)  # without it they would share 64 MiB

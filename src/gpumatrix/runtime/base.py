@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from gpumatrix.supervisor.probe import Facts
 
 HOST_NETWORK = "host"
-OWN_NETWORK = "none"  # as the engines call a network that has only a loopback interface
+NO_NETWORK = "none"  # only a loopback interface
+OWN_NETWORK = "of its own"  # whatever keeps a container apart under its engine; no network can have this name
 
 # Runs `module:function` of gpumatrix with a JSON argument on the host, as a step that can be cancelled.
 Worker = Callable[[str, str, dict[str, Any]], Awaitable[None]]

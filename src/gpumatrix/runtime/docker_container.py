@@ -19,8 +19,9 @@ from gpumatrix.errors import Unavailable
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.projects.project import Project
 from gpumatrix.runtime import docker_gpus
-from gpumatrix.runtime.base import HOST_NETWORK, OWN_NETWORK, Bind
+from gpumatrix.runtime.base import HOST_NETWORK, NO_NETWORK, OWN_NETWORK, Bind
 from gpumatrix.runtime.docker_gpus import Way
+from gpumatrix.runtime.docker_network import own_network
 from gpumatrix.runtime.inside import agent_in_container, supervisor_bind
 from gpumatrix.runtime.mounts import for_daemon
 
@@ -34,6 +35,7 @@ class Container:
         self, api: docker.APIClient, project: Project, image: str, binds: list[Bind], gpus: Sequence[Gpu]
     ) -> None:
         self._api, self._project, self._image, self._binds, self._gpus = api, project, image, binds, gpus
+        self._network = project.manifest.container.network or HOST_NETWORK
         self._id: str | None = None
         self._stream: Any = None
         self._hung_up = False
@@ -43,6 +45,8 @@ class Container:
         binds = [*self._binds, supervisor_bind()]
         with docker_errors("start the container"):
             daemon = self._api.info()
+            if self._network == OWN_NETWORK:
+                self._network = own_network(self._api)
             for way in docker_gpus.ways(self._gpus, daemon, self._library_path()):
                 mounts = for_daemon(self._api, [*way.binds, *binds])
                 try:
@@ -77,7 +81,7 @@ class Container:
             raise Unavailable("the run was cancelled")
         settings = self._project.manifest.container
         rootless = _has_security(daemon, "rootless")
-        hostname = socket.gethostname() if settings.network == OWN_NETWORK else None
+        hostname = socket.gethostname() if self._network == NO_NETWORK else None
         host_config = self._api.create_host_config(
             init=True,
             auto_remove=True,
@@ -93,7 +97,7 @@ class Container:
             # The other way, relabelling, would change the user's source and models for good.
             security_opt=["label=disable"] if _has_security(daemon, "selinux") else None,
             ipc_mode=settings.ipc,
-            network_mode=settings.network or HOST_NETWORK,
+            network_mode=self._network,
             extra_hosts={hostname: "127.0.0.1"} if hostname else None,  # programs look up their host's name
             shm_size=settings.shm_size.lower().replace(" ", "").replace("i", ""),
             tmpfs=settings.tmpfs,

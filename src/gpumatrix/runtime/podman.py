@@ -14,7 +14,7 @@ from gpumatrix.environment.docker_client import JOB_LABEL, LABEL
 from gpumatrix.errors import Unavailable
 from gpumatrix.runtime import nvidia
 from gpumatrix.runtime.agent import in_thread
-from gpumatrix.runtime.base import HOST_NETWORK, OWN_NETWORK, Worker
+from gpumatrix.runtime.base import HOST_NETWORK, NO_NETWORK, OWN_NETWORK, Worker
 from gpumatrix.runtime.child_container import ChildContainer, Setting, limits, mount_options
 from gpumatrix.runtime.daemonless import Daemonless
 
@@ -31,8 +31,9 @@ class PodmanContainer(ChildContainer):
         # The other way, relabelling, would change the user's source and models for good.
         argv += ["--security-opt=label=disable", "--group-add=keep-groups", "--pids-limit=-1"]
         argv += [f"--cap-add={each}" for each in ("SYS_PTRACE", *table.cap_add)]
-        argv.append(f"--network={table.network or HOST_NETWORK}")
-        if table.network == OWN_NETWORK:
+        network = NO_NETWORK if table.network == OWN_NETWORK else table.network or HOST_NETWORK
+        argv.append(f"--network={network}")
+        if network == NO_NETWORK:
             argv += [f"--hostname={socket.gethostname()}", f"--add-host={socket.gethostname()}:127.0.0.1"]
         if table.ipc:
             argv.append(f"--ipc={table.ipc}")

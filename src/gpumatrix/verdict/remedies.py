@@ -42,6 +42,7 @@ _NO_NETWORK = re.compile(
     r"Network is unreachable|Connection refused|failure in name resolution|Name or service not known|Could not resolve"
     r"|No address associated|No route to host|Cannot assign requested address|NameResolutionError|ConnectionRefused"
     r"|(Failed to|[Cc]ouldn't|[Cc]ould not) connect|ENETUNREACH|ECONNREFUSED|EAI_AGAIN|[Nn]o valid IP address"
+    r"|tcp/lo - no route"
 )
 NETWORK_REMEDY = (
     "In a container, a launch has a network of its own, and reaches neither the host nor the internet. "

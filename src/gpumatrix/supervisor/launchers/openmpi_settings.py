@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 
 from ..protocol import Job, Mpi, Spread, seats_of
 
@@ -37,7 +38,9 @@ def settings(job: Job, shared_memory: str) -> dict[str, str]:
 
     ours = defaults(job["mpi_version"], shared_memory)
     if job["on_gpu"]:
-        ours = _for_gpus(ours, installation, chosen, ruled_out)
+        # A program that starts alone may spawn its ranks, and UCX does not reach those over loopback.
+        suits_ucx = bool(job["ranks"]) or _has_a_route()
+        ours = _for_gpus(ours, installation, chosen, ruled_out if suits_ucx else {"pml": ["ucx"]})
     if seats_of(job):
         ours = _for_nodes(ours, job["spread"])
     if _selects(of_environment.get("btl")):
@@ -113,6 +116,13 @@ def _for_gpus(
         # The second choice, because it uses CUDA IPC only in programs that start CUDA before MPI.
         settings["OMPI_MCA_btl"] += ",smcuda"
     return settings
+
+
+def _has_a_route() -> bool:
+    """Whether some interface besides loopback is up, with an address."""
+    with suppress(OSError), open("/proc/net/route") as table:
+        return any(line.split()[0] != "lo" for line in list(table)[1:])
+    return True
 
 
 def _for_nodes(settings: dict[str, str], spread: Spread) -> dict[str, str]:
