@@ -37,6 +37,12 @@ class Agents:
             self._here[network] = await self._started.enter_async_context(agent.connected())
         return self._here[network]
 
+    def dismiss(self, spared: Agent) -> None:
+        """Ends the other agents on this host, once they have no more to do."""
+        for agent in self._here.values():
+            if agent is not spared:
+                agent.channel.hang_up()
+
     async def on_nodes(self, network: str, gpus: Sequence[Gpu]) -> Crew:
         cluster = self._workspace.context.cluster
         assert cluster

@@ -55,6 +55,7 @@ class Group:
                 await learn_facts(workspace, agent, sessions)
                 group = cls(sessions, workspace, agents, agent, muster)
                 await group._upkeep.bring_up_to_date(lock)
+                agents.dismiss(spared=agent)
                 await group._find_unmet_needs()
                 if muster and (launches := group._ready_launches()):
                     await group._start_on_nodes(launches)

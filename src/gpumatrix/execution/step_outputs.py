@@ -29,6 +29,8 @@ class StepOutputs:
         self._workspace, self._tree = workspace, workspace.tree
         self._file = workspace.tree / "prepared.json"
         self.by_id: dict[str, Output] = read_state(self._file, dict[str, Output])
+        for output in self.by_id.values():  # launches can write this file, and its paths get moved and removed
+            output["made"] = [name for name in output["made"] if not name.startswith("/") and "../" not in name]
 
     def save(self) -> None:
         write_whole(self._file, json.dumps(self.by_id))

@@ -3,13 +3,16 @@
 import hashlib
 import io
 import json
+import shutil
 import tarfile
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from daemons import LOGIN, own_registry
 from sandboxes import apptainer, small_sandbox
 
+import docker
 from gpumatrix.environment.registry import NoRegistry, pull_with
 from gpumatrix.errors import BuildFailed
 
@@ -71,7 +74,6 @@ def test_a_sif_file_runs_stays_and_is_used_by_repro(gpumatrix, project, run, san
 def test_an_image_that_has_changed_is_read_again_and_built_in_again(project, run, sandbox, tmp_path, is_archive):
     folder, image = project(SHOWS_THE_BUILD), f"docker-archive:{tmp_path}/image.tar" if is_archive else sandbox
     for note in ("first", "second"):
-        (sandbox / "usr/lib/note").unlink()  # as a package manager does
         (sandbox / "usr/lib/note").write_text(note)
         if is_archive:
             save_as_docker_does(sandbox, tmp_path / "image.tar")
@@ -107,3 +109,23 @@ def test_a_tmpfs_holds_more_than_apptainers_own_64_mebibytes(project, run, sandb
     command = "head -c 100M /dev/zero > /scratch/large && echo written"
     manifest = f'container.tmpfs."/scratch" = ""\nsuites.s.launches = [{{ name = "a", command = "{command}" }}]'
     assert said(run(project(manifest), sandbox)) == "written"
+
+
+def test_a_tag_that_has_moved_is_fetched_again_and_one_that_cannot_be_checked_says_so(
+    project, run, sandbox, tmp_path, needs_docker
+):
+    folder, api = project(SHOWS_THE_BUILD), docker.from_env().api
+    login = dict(zip(("APPTAINER_DOCKER_USERNAME", "APPTAINER_DOCKER_PASSWORD"), LOGIN, strict=True))
+    env = login | {"APPTAINER_NOHTTPS": "1", "GPUMATRIX_CACHE": tmp_path / "cache"}
+    with own_registry(tmp_path) as address:
+        image = f"{address}/small:latest"
+        for note in ("first", "second"):
+            (sandbox / "usr/lib/note").write_text(note)
+            archive = shutil.make_archive(tmp_path / "root", "tar", sandbox)
+            api.import_image_from_file(archive, f"{address}/small", "latest", ["ENV PATH=/usr/bin:/bin"])
+            api.push(image, auth_config=dict(zip(("username", "password"), LOGIN, strict=True)))
+            api.remove_image(image)
+            assert said(run(folder, image, **env)) == note
+        assert "image: " not in run(folder, image, **env).stdout
+    offline = run(folder, image, **env)
+    assert said(offline) == "second" and "whether the tag has moved" in offline.stdout

@@ -245,11 +245,11 @@ def test_repro_of_a_crash_that_needs_earlier_tests_and_of_a_mended_set_up(gpumat
     pinned = (*HOST, "--toolchain", "pinned")
     crashed = gpumatrix("run", "poison", *pinned, cwd=repository)
     assert has(crashed.launches("poison")["a"]["failures"][0]["finding"], CPP_CRASH), crashed
-    again = gpumatrix("repro", crashed.out, "--here", cwd=repository)
+    again = gpumatrix("repro", crashed.out, "--here", "--yes", cwd=repository)
     assert (again.code, again.stdout.splitlines()[-1]) == (1, "reproduced"), again
 
     failed = gpumatrix("run", "set-up", *pinned, "--env", "BAD_RANK=0", cwd=repository)
-    mended = gpumatrix("repro", failed.out, "--here", "--env", "BAD_RANK=-1", cwd=repository)
+    mended = gpumatrix("repro", failed.out, "--here", "--yes", "--env", "BAD_RANK=-1", cwd=repository)
     assert (failed.code, mended.code) == (1, 0), mended
 
 

@@ -48,7 +48,8 @@ def test_an_edit_rebuilds_what_depends_on_it_and_a_stale_binary_never_runs(gpuma
     assert run().code == 1
 
 
-def test_a_clone_at_another_path_has_its_own_tree_and_hits_ccache(gpumatrix, cmake_project, tmp_path):
+def test_a_copy_of_a_clone_at_another_path_has_its_own_tree_and_hits_ccache(gpumatrix, cmake_project, tmp_path):
+    (cmake_project / "gpumatrix.toml").write_text(f'project.source = "copy"{MANIFEST}')
     (cmake_project / "other.cpp").write_text(f'const char* unique = "{tmp_path}";\n')
     shutil.copytree(cmake_project, clone := tmp_path / "deeper/clone")
     pinned = ("run", "s-x", *HOST, "--toolchain", "pinned")
@@ -90,6 +91,7 @@ PREPARED = """
     [prepare.weights]
     run = ["echo weights >> LOG", "mkdir {prepared}/weights", "test ! -e {source}/broken"]
     inputs = "recipe.txt"
+    axes = []
     [prepare.engine]
     run = "echo engine-{family} >> LOG; ls {prepared}/weights && touch {prepared}/{family}"
     needs = "weights"

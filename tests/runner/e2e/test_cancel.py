@@ -118,6 +118,7 @@ def test_a_dead_container_gives_exit_3(gpumatrix, folder, sleep, builtin_image):
     import docker
 
     started = start_launch(gpumatrix, folder, sleep, "run", "s", "--runtime", "docker")
+    wait_until(lambda: len(containers_of(started)) == 1)  # that of the build ends by itself
     docker.from_env().api.kill(containers_of(started)[0]["Id"])
     result = started.finish(60)
     assert (result.code, result.record("s")["verdict"]) == (3, "incomplete"), result

@@ -132,7 +132,7 @@ def test_ctrl_c_is_the_debuggers_and_the_prompt_outlives_other_ranks(terminal, p
 
 def test_repro_opens_the_failed_test_on_its_rank(gpumatrix, terminal):
     result = gpumatrix("-C", PROJECT, "run", "compiled", "--only", "ubsan-silent", "--runtime", "host")
-    screen = terminal("-C", PROJECT, "repro", result.out, "--here", "--debug", "--follow", 0)
+    screen = terminal("-C", PROJECT, "repro", result.out, "--here", "--yes", "--debug", "--follow", 0)
     screen.expect("rank 1 of 2 waits in the debugger, for Arithmetic.Overflows alone")
     screen.type("break addOffset")
     screen.type("continue")

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -178,6 +179,36 @@ def test_two_nodes_of_a_cluster_run_the_same_image(gpumatrix, user, slurm, engin
     result = user.run(gpumatrix, clone, "run", *options, "--cluster", "slurm", before=slurm.on("head"))
     assert result.code == 0 and result.launches("multinode-90-ucx")["bandwidth"]["nodes"] == ["n1", "n2"], result
     assert (slurm.jobs(), slurm.leftovers("n1"), slurm.leftovers("n2")) == ([], [], [])
+
+
+KNOCK = """import os, socket
+socket.create_server((socket.gethostbyname(socket.gethostname()), 0))
+socket.create_connection(("127.0.0.1", int(os.environ["PORT"])))"""
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_only_the_build_has_the_hosts_network(gpumatrix, user, engine):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        manifest = f'project.env.PORT = {server.getsockname()[1]}\nbuild.run = "python3 knock.py"\n'
+        folder = user.project(
+            manifest + 'suites.s.launches = { name = "a", command = "python3 knock.py" }', **{"knock.py": KNOCK}
+        )
+        result = user.run(gpumatrix, folder, "run", "s", "--runtime", engine)
+    assert result.code == 1 and "ConnectionRefusedError" in result.stdout and 'network = "host"' in result.stdout, (
+        result
+    )
+
+
+def test_on_a_cluster_only_a_launch_on_several_nodes_has_their_network(gpumatrix, user, slurm):
+    folder = user.project("""suites.s.launches = [
+      { name = "one", command = "! grep -q eth0 /proc/net/dev", ranks = 2 },
+      { name = "two", command = "grep -q eth0 /proc/net/dev", ranks = 2, nodes = 2 },
+    ]""")
+    options = ("s", "--runtime", "apptainer")
+    assert user.run(gpumatrix, folder, "run", *options, "--build-only").code == 0
+    slurm.add_user(user.home)
+    result = user.run(gpumatrix, folder, "run", *options, "--cluster", "slurm", before=slurm.on("head"))
+    assert result.code == 0, result
 
 
 def test_an_engine_that_is_not_installed_is_exit_3(gpumatrix, project):

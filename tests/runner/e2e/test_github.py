@@ -289,19 +289,13 @@ def holds(condition, values):
 
 
 @pytest.mark.parametrize(
-    ("plan", "count", "run", "reports", "refuses"),
-    [
-        ("success", "2", "skipped", True, True),
-        ("success", "2", "failure", True, False),
-        ("failure", "", "skipped", True, False),
-        ("success", "0", "skipped", False, None),
-    ],
+    ("plan", "run", "refuses"),
+    [("success", "skipped", True), ("success", "failure", False), ("failure", "skipped", False)],
 )
-def test_the_required_check_is_red_for_a_fork(gpumatrix, tmp_path, plan, count, run, reports, refuses):
-    values = {"needs.plan.result": plan, "needs.plan.outputs.count": count, "needs.run.result": run}
+def test_the_required_check_is_red_for_a_fork(gpumatrix, tmp_path, plan, run, refuses):
+    values = {"needs.plan.result": plan, "needs.run.result": run}
     job = GPU["jobs"]["report"]
-    assert holds(job["if"], values) == reports
-    assert not reports or holds(job["steps"][0]["if"], values) == refuses
+    assert holds(job["if"], values) and holds(job["steps"][0]["if"], values) == refuses
     if refuses:
         step = Runner(gpumatrix, tmp_path)("report", job["steps"][0]["name"])
         ((_, reason),) = step.commands("error")
@@ -361,7 +355,18 @@ def test_no_expression_reaches_a_shell_and_no_fork_reaches_a_runner():
     assert not [step for job in jobs for step in job["steps"] if "${{" in step.get("run", "")]
     (self_hosted,) = [job for job in jobs if job["runs-on"] != "ubuntu-latest"]
     same_repository = "github.event.pull_request.head.repo.full_name == github.repository"
-    assert f"(!github.event.pull_request || {same_repository})" in self_hosted["if"].split(" && ")
+    assert self_hosted["if"] == f"!github.event.pull_request || {same_repository}"
+
+
+def test_an_event_that_checks_out_the_base_branch_is_refused_first(gpumatrix, tmp_path):
+    step = GPU["jobs"]["plan"]["steps"][0]
+    assert '"pull_request_target", "workflow_run"' in step["if"] and '"pull_request"' not in step["if"]
+    assert Runner(gpumatrix, tmp_path)("plan", step["name"]).code == 1
+
+
+def test_hidden_results_are_uploaded():
+    (step,) = (step for step in GPU["jobs"]["run"]["steps"] if step.get("name") == "Upload the results")
+    assert step["with"]["include-hidden-files"] is True
 
 
 @pytest.fixture
@@ -416,11 +421,13 @@ def test_a_runner_is_sized_by_the_gpus_of_one_node(matrix):
     assert job["labels"][-1] == "gpus-8" and job["arguments"].endswith(" --one-host")
 
 
-def test_without_a_cluster_only_a_glob_passes_over_a_session_for_several_nodes(matrix, actions):
-    assert matrix(NODES)["narrow-90"]["labels"][-1] == "gpus-1"
+def test_without_a_cluster_only_allow_skips_passes_over_a_session_for_several_nodes(matrix, actions):
+    code, error = matrix(NODES)
+    assert code == 2 and "--allow-skips" in error
+    assert matrix(NODES, "--allow-skips")["narrow-90"]["labels"][-1] == "gpus-1"
     assert "sessions=narrow-90\n" in (actions / "output").read_text()
     for patterns in (["wide-90", "narrow-90"], ["wide-*"]):
-        code, error = matrix(NODES, *patterns)
+        code, error = matrix(NODES, "--allow-skips", *patterns)
         assert code == 2 and "wide-90 needs several nodes" in error
 
 
@@ -446,9 +453,8 @@ def test_a_wrong_option_is_named(matrix, wrong):
     assert code == 2 and wrong.partition("=")[0] in error
 
 
-def test_the_matrix_may_be_empty_but_not_too_large(matrix, actions):
-    assert matrix(BUILDS + '[[waivers]]\naction = "skip"\nreason = "off"') == {}
-    assert "count=0\n" in (actions / "output").read_text()
+def test_the_matrix_is_neither_empty_nor_too_large(matrix):
+    assert matrix(BUILDS + '[[waivers]]\naction = "skip"\nreason = "off"')[0] == 2
     many = 'build.run = ["make {family}"]\n[suites.s]\nlaunches = [{ name = "a", command = "true" }]\nfamily = '
     families = [f"f{number}" for number in range(257)]
     assert len(matrix(many + str(families[:256]))) == 256

@@ -72,7 +72,7 @@ def test_repro_takes_the_versions_of_the_record(gpumatrix, tmp_path):
     failed = gpumatrix("run", "s", "-C", folder, *PINNED)
     assert failed.code == 1, failed
     make_wheel(index, "gm-b", "2.0")
-    repeated = gpumatrix("repro", failed.out, "-C", folder)
+    repeated = gpumatrix("repro", failed.out, "--yes", "-C", folder)
     assert (repeated.code, repeated.record("s")["packages"]["gm-b"]) == (1, "1.0"), repeated
 
 
@@ -83,12 +83,12 @@ def test_repro_drops_the_versions_that_no_longer_fit_and_refuses_misshapen_ones(
     make_wheel(index, "gm-b", "2.0")
     with (folder / "requirements.txt").open("a") as file:
         file.write("gm-b>=2\n")
-    fixed = gpumatrix("repro", failed.out, "-C", folder, "--here")
+    fixed = gpumatrix("repro", failed.out, "--yes", "-C", folder, "--here")
     assert fixed.code == 0, fixed
     assert "the recorded versions of its packages are not used" in fixed.stdout
     file = failed.out / "s/run.json"
     file.write_text(file.read_text().replace("gm-b==1.0", "--pre"))
-    refused = gpumatrix("repro", failed.out, "-C", folder, "--here")
+    refused = gpumatrix("repro", failed.out, "--yes", "-C", folder, "--here")
     assert refused.code == 2, refused
     assert "'--pre' is no package with a version" in refused.stderr
 

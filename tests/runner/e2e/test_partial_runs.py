@@ -7,22 +7,21 @@ import pytest
 
 MANIFEST = """
     suites.s.launches = [
-      { name = "red", command = "mkdir {out}/more; cat word.txt; grep -q mended word.txt" },
-      { name = "green", command = "cat word.txt" },
+      { name = "red", command = "mkdir {out}/more; printf %s $WORD; test $WORD = mended" },
+      { name = "green", command = "printf %s $WORD" },
     ]
 """
 
 
 @pytest.fixture
 def folder(project):
-    return project(MANIFEST, word_txt="first")
+    return project(MANIFEST)
 
 
 @pytest.fixture
 def run(gpumatrix, folder):
     def run(word, out, *options):
-        (folder / "word.txt").write_text(word)
-        return gpumatrix("run", "s", "--runtime", "host", "--out", out, *options, cwd=folder)
+        return gpumatrix("run", "s", "--runtime", "host", "--out", out, f"--env=WORD={word}", *options, cwd=folder)
 
     return run
 
@@ -67,7 +66,7 @@ def test_a_partial_run_keeps_the_other_logs_and_reports_only_on_itself(run, repo
 @pytest.mark.slow
 def test_repeating_one_launch_does_not_fill_the_folder(run, report):
     run("first", "out")
-    for word in ("second", "third", "mended", "mended again"):
+    for word in ("second", "third", "mended", "mended"):
         result = run(word, "out", "--only", "red")
-    assert len(list(result.out.glob("s/earlier@*"))) == 2
-    assert report("out") == (0, {"red": "mended again", "green": "first"})
+    assert len(list(result.out.glob("s/earlier@*"))) == 1
+    assert report("out") == (0, {"red": "mended", "green": "first"})

@@ -18,7 +18,8 @@ def steps_run(result):
 
 def test_each_session_has_its_own_result_and_a_step_with_axes_is_shared_and_not_told(gpumatrix, project):
     steps = """
-        prepare.shared = { run = "mkdir {prepared}/w && touch {prepared}/w/told-${GPUMATRIX_FAMILY-nothing}", axes = [] }
+        prepare.shared.run = "mkdir {prepared}/w && touch {prepared}/w/told-${GPUMATRIX_FAMILY-nothing}"
+        prepare.shared.axes = []
         prepare.own = { run = "sh make.sh {prepared}", needs = "shared" }
     """
     command = "grep -x {family} {prepared}/w/model && ls {prepared}/w/told-nothing"

@@ -20,6 +20,7 @@ MANIFEST = """
     [project]
     cpu = true
     pass-env = ["DEMO_*"]
+    record-env = ["DEMO_*"]
 
     [build]
     run = ["sh build.sh", "cp check.sh {build}"]
@@ -90,7 +91,7 @@ def record(gpumatrix, repository, own):
 @pytest.fixture
 def repro(gpumatrix, repository, own):
     def run(*arguments, cwd=repository, env=None, **settings):
-        return gpumatrix("repro", *arguments, cwd=cwd, env=own | (env or {}), **settings)
+        return gpumatrix("repro", *HOST, *arguments, cwd=cwd, env=own | (env or {}), **settings)
 
     return run
 
@@ -108,7 +109,7 @@ def test_from_one_clone_to_another(gpumatrix, runtime, tmp_path, own):
     shutil.rmtree(first)
     before = snapshot(second)
 
-    again = gpumatrix("repro", artifact, cwd=second, env=own)
+    again = gpumatrix("repro", artifact, "--runtime", runtime, cwd=second, env=own)
     assert answer(again) == (1, "reproduced"), again
     assert "assertion on ranks 0, 1, 2, 3 in Ring.AgreesWithAllgather" in again.stdout
     assert again.stdout.index("packages and limits: as recorded") < again.stdout.index("ring/ranks-4: failed")
@@ -117,7 +118,7 @@ def test_from_one_clone_to_another(gpumatrix, runtime, tmp_path, own):
         assert again.record("ring")[key] == recorded.record("ring")[key]
     assert snapshot(second) == before
 
-    fixed = gpumatrix("repro", artifact, "--here", cwd=second, env=own)
+    fixed = gpumatrix("repro", artifact, "--runtime", runtime, "--here", cwd=second, env=own)
     assert answer(fixed) == (0, "not reproduced"), fixed
 
 
@@ -126,7 +127,7 @@ def test_uncommitted_changes_need_consent(record, repro, repository, tmp_path):
     (repository / "check.sh").write_text(". ./new.sh\n")
     (repository / "new.sh").write_bytes(b"touch '%s'; exit 7 # \x1b[2J \xff\n" % bytes(ran))
     (repository / "large.bin").write_bytes(bytes(2 << 20))
-    file = record()
+    file = record("--record-untracked")
     ran.unlink()
     git(repository, "stash", "--include-untracked", "--quiet")
 
@@ -177,7 +178,7 @@ def test_no_secret_reaches_the_results(record, repository):
     (repository / "model.py").write_text("eos_token = '<|endoftext|>'\n# nothing private\n")
     index = f"https://user:{secrets['index']}@index.invalid/simple"
     env = {"DEMO_TOKEN": secrets["caller"], "HF_TOKEN": secrets["caller"], "PIP_INDEX_URL": index}
-    file = record("--env", f"MY_PASSWORD={secrets['option']}", env=env)
+    file = record("--record-untracked", "--env", f"MY_PASSWORD={secrets['option']}", env=env)
     written = {str(path.relative_to(file.parent)): path.read_text() for path in file.parent.rglob("*.*")}
     assert "PIP_INDEX_URL=https://***@" in written["build.log"] and "MY_PASSWORD=***" in written["bad/rank-0.log"]
     assert [(name, what) for name, text in written.items() for what, each in secrets.items() if each in text] == []

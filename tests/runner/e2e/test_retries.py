@@ -129,7 +129,7 @@ def test_repro_shows_a_flaky_failure_instead_of_retrying_it(gpumatrix, project):
     command = "test -e {out}/mark || (touch {out}/mark; exit 7)"
     folder = project(f'suites.s.launches = {{ name = "a", command = "{command}", retries = 1 }}')
     flaky = gpumatrix("run", "s", *HOST, cwd=folder)
-    again = gpumatrix("repro", flaky.out, "--here", "--only", "a", cwd=folder)
+    again = gpumatrix("repro", flaky.out, "--yes", "--here", "--only", "a", cwd=folder)
     assert (flaky.code, again.code, again.stdout.splitlines()[-1]) == (0, 1, "reproduced"), again
 
 
@@ -288,7 +288,7 @@ def test_repeats_vary_the_seed_and_name_the_one_that_failed(gpumatrix, project):
     assert [(case["runs"], case.get("failed_seeds")) for case in launch.cases.values()] == [(4, None), (4, [99999, 1])]
     assert "test_by_seed failed 2 of 4 runs (50%), with seeds 99999, 1" in result.stdout
     assert "--seed 99999" in launch.record["rerun"] and launch.record["failures"][0]["log"] == "a/attempt-2/rank-0.log"
-    assert gpumatrix("repro", result.out, cwd=folder).stdout.splitlines()[-1] == "reproduced"
+    assert gpumatrix("repro", result.out, "--yes", cwd=folder).stdout.splitlines()[-1] == "reproduced"
 
     stopped = gpumatrix("run", "s", *HOST, "--repeat", 50, "--seed", 2, "--fail-fast", cwd=folder)
     assert (stopped.code, stopped.launches("s")["a"]["repeats"]) == (1, 2)

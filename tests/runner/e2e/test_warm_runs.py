@@ -35,7 +35,8 @@ def launch(command, more=""):
 # Each launch prints what it sees, and then runs the project's own mischief.
 SEES = """
 {build}/sum; cat {build}/*.dat {prepared}/table; ls {build}/*.dat {build}/junk {prepared} junk sub/junk
-python3 -c 'import module; print(module.VALUE)'; test SOURCE = read-only || cat notes.txt; sh mischief.sh {build} {prepared} 2>/dev/null; true
+python3 -c 'import module; print(module.VALUE)'; test SOURCE = read-only || cat notes.txt
+sh mischief.sh {build} {prepared} 2>/dev/null; true
 """
 BUILDS = {
     "cmake": CMAKE_BUILD,
@@ -133,7 +134,7 @@ def test_every_warm_run_sees_what_a_fresh_clone_does(gpumatrix, tmp_path, tool, 
 
 
 def test_what_a_launch_did_to_the_trees_is_undone(gpumatrix, project, runtime):
-    command = "grep -x 1 {build}/made in.txt && ! ls {build}/new && ! ls new && touch {build}/new new && echo 2 | tee {build}/made in.txt"
+    command = "grep -x 1 {build}/made && grep -x 1 in.txt && mkdir {build}/new new && echo 2 | tee {build}/made in.txt"
     folder = project('project.source = "copy"\nbuild.run = "cp in.txt {build}/made"\n' + launch(command), in_txt="1\n")
     results = [gpumatrix("run", "s", "--runtime", runtime, cwd=folder) for _ in range(2)]
     assert [each.code for each in results] == [0, 0], results

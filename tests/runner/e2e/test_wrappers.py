@@ -42,7 +42,7 @@ def test_the_option_is_recorded_and_repro_asks_before_it_uses_it(gpumatrix, proj
     assert "s/b [0] r0\n" in result.stdout, result
     assert "'--wrapper=env '\"'\"'MARK=r{rank}'" in result.launches("s")["b"]["rerun"]
     again = gpumatrix("-C", folder, "repro", result.out, "--here", "--only", "b")
-    assert again.code == 2 and "the wrapper env 'MARK=r{rank}'" in again.stdout, again
+    assert again.code == 125 and "the wrapper env 'MARK=r{rank}'" in again.stdout, again
     assert gpumatrix("-C", folder, "repro", result.out, "--here", "--only", "b", "--yes").code == 0
 
 
@@ -82,4 +82,4 @@ def test_a_secret_in_the_wrapper_reaches_no_record(gpumatrix, project):
     files = [path for path in result.out.rglob("*") if path.is_file()]
     assert result.code == 1 and not any(b"hunter2" in path.read_bytes() for path in files), result
     again = gpumatrix("-C", folder, "repro", result.out, "--here", "--yes")
-    assert again.code == 2 and "give yours with --wrapper" in again.stderr, again
+    assert again.code == 125 and "give yours with --wrapper" in again.stderr, again

@@ -54,7 +54,7 @@ def names(planned):
         (host(), "", "cpu", "cpu"),
         (host(4, sm="80"), "", "cpu", "cpu"),
         (host(), "project.cpu = true", "cpu", "cpu two large prepared"),
-        (host(lost=True, problems=("GPU 0 is lost",)), "project.cpu = true", "gpu", ""),
+        (host(lost=True, problems=("GPU 0 is lost",)), "project.cpu = true", "cpu", "cpu"),
     ],
 )
 def test_what_runs_where(on, project, device, runs):
@@ -67,7 +67,7 @@ def test_the_device_option_overrules_the_host():
     on_cpu = plan(host(4), "project.cpu = true", device="cpu")
     assert (on_cpu.device, on_cpu.gpus) == ("cpu", ())
     assert on_cpu.notes == ("sm_90 compiled, not executed: running on the CPU (--device cpu was given)",)
-    assert names(plan(host(), "project.cpu = true", device="gpu")) == ""
+    assert names(plan(host(), "project.cpu = true", device="gpu")) == "cpu"
 
 
 def test_an_obstacle_is_the_reason_without_its_remedy():

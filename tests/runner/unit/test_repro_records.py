@@ -62,7 +62,7 @@ REFUSED = {
     "surrogate": (record(source={"diff": "\ud800"}), "no text"),
     "scale": (record(settings={"timeout_scale": float("nan")}), "timeout_scale"),
     "waiver": (record(settings={"waivers": [{"action": "other"}]}), "waivers"),
-    "no-repository": (record(source={"commit": "a" * 40}), "not in a git repository"),
+    "no-repository": (record(source={"commit": "a" * 40}, runtime="docker"), "not in a git repository"),
     "zip-cut-off": (nested(1)[:-30], "cut off"),
     "zip-empty": (zipped({"readme": ""}), "holds no run.json"),
     "zip-escape": (zipped({"run.json": record(), "../x": ""}), "outside its folder"),
@@ -83,7 +83,7 @@ def test_a_bad_record_gets_a_message(name, tmp_path, monkeypatch, capsys):
     assert os.listdir(tmp_path) == ["record"]
 
 
-@pytest.mark.parametrize("limit", ["LARGEST_RECORD", "MOST_BYTES", "MOST_MEMBERS", "MOST_FILES_READ"])
+@pytest.mark.parametrize("limit", ["LARGEST_RESULTS", "MOST_BYTES", "MOST_MEMBERS", "MOST_FILES_READ"])
 def test_a_zip_is_bounded(limit, tmp_path, monkeypatch):
     (file := tmp_path / "a.zip").write_bytes(zipped({f"{name}/run.json": record(name) for name in "abc"}))
     assert sessions(file) == ["a", "b", "c"]

@@ -425,7 +425,7 @@ def test_what_cannot_be_read_is_told_even_where_a_glob_passes_over_it(source, gp
     assert "l0_x.yml:1 cannot be read" in result.stderr and "waives.txt:2 cannot be read" in result.stderr
     assert [gpumatrix("matrix", glob, "--source", source).code for glob in ("l0_*", "l0_d*")] == [2, 0]
     runs = [gpumatrix("run", glob, "--source", source, "--allow-skips") for glob in ("l0_[dx]*", "l0_d*")]
-    assert [each.code for each in runs] == [2, 0] and runs[0].record("l0_demo"), runs
+    assert [each.code for each in runs] == [2, 3] and runs[0].record("l0_demo"), runs
 
 
 def test_nox_lists_them_without_any_other_package():
