@@ -22,6 +22,11 @@ _TOKEN = re.compile(
     rb'#\[(=*)\[.*?\]\1\]|#[^\n]*|(\[(=*)\[.*?\]\3\]|[()]|(?:"(?:[^"\\]|\\.)*+"|\\.|[^\s()#"\\])++|\S)', re.DOTALL
 )
 _GENERATED = ("build.ninja", "flags.make", "link.txt", "CTestTestfile.cmake")
+# The rest of that file differs between CMake's first run and its second in any project.
+_NINJA_RULE = re.compile(
+    rb"^(?:  (?:FLAGS|DEFINES|INCLUDES|LINK_FLAGS|LINK_LIBRARIES|COMMAND) = |build \S+: \w+_(?:COMPILER|LINKER)).*",
+    re.MULTILINE,
+)
 _LINE_NUMBERS = re.compile(rb'_BACKTRACE_TRIPLES "[^"]*"')
 # Objects and fetched dependencies, whose age the build tool judges rightly.
 _COSTLY = ("CMakeFiles", "_deps", ".ninja_log", ".ninja_deps", ".git")
@@ -77,7 +82,10 @@ def generated_rules(tree: Path) -> str:
     files = sorted(Path(folder, name) for folder, _, names in os.walk(tree) for name in _GENERATED if name in names)
     checksum = sha256()
     for file in files:
-        checksum.update(_LINE_NUMBERS.sub(b"", _read(file)))
+        text = _read(file)
+        checksum.update(
+            b"".join(_NINJA_RULE.findall(text)) if file.suffix == ".ninja" else _LINE_NUMBERS.sub(b"", text)
+        )
     return checksum.hexdigest()
 
 

@@ -70,8 +70,7 @@ class Snapshot:
         return None
 
     def _stored(self) -> Listing | None:
-        files = read_state(self._file).get("files")
-        return files if isinstance(files, dict) else None
+        return read_state(self._file, dict[str, Listing]).get("files")
 
     def _roots(self) -> list[Path]:
         workspace = self._workspace

@@ -18,6 +18,7 @@ SHORTEST = 6  # shorter values would blank out ordinary words
 # How programs write a text: Python, pytest's ids, JSON, XML, URLs and shells.
 _SPELLINGS: tuple[Callable[[str], str], ...] = (
     lambda text: repr(text)[1:-1],
+    lambda text: ascii(text)[1:-1],
     lambda text: repr(f'{text}"')[1:-2],
     lambda text: repr(os.fsencode(text))[2:-1],
     lambda text: text.encode("unicode_escape").decode(),

@@ -230,10 +230,12 @@ def test_git_bisect_finds_the_commit(gpumatrix, record, repository, own, tmp_pat
     file = record()
     for back in ("~3", "~4"):  # the tree that does not build, and the one without the launch
         git(repository, "checkout", "--quiet", f"{git(repository, 'rev-list', '-1', '--branches')}{back}")
-        result = gpumatrix("repro", file, "--here", cwd=repository, env=own)
+        result = gpumatrix("repro", file, *HOST, "--here", cwd=repository, env=own)
         assert answer(result) == (125, "could not be repeated"), result
     git(repository, "bisect", "start", json.loads(file.read_text())["source"]["commit"], good)
-    result = gpumatrix("repro", file, "--here", program=["git", "bisect", "run", *GPUMATRIX], cwd=repository, env=own)
+    result = gpumatrix(
+        "repro", file, *HOST, "--here", program=["git", "bisect", "run", *GPUMATRIX], cwd=repository, env=own
+    )
     assert f"{culprit} is the first bad commit" in result.stdout, result
 
 
@@ -270,14 +272,14 @@ def test_filter_and_waivers_hold_and_a_skip_is_no_pass(gpumatrix, tmp_path, own)
     (waivers := tmp_path / "waivers.toml").write_text('waivers = [{ test = "test_a", action = "skip", reason = "r" }]')
     settings = {"cwd": folder, "env": own | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}}
     file = gpumatrix("run", "s", *HOST, "--filter", "not other", "--waivers", waivers, **settings).out
-    result = gpumatrix("repro", file, **settings)
+    result = gpumatrix("repro", file, *HOST, **settings)
     assert answer(result) == (1, "reproduced"), result
     assert [each["outcome"] for each in result.launches("s")["py"]["cases"]] == ["skipped", "failed"]
     commit(folder, test_x_py="import pytest\ndef test_b(): pytest.skip()\ndef test_c(): pass\n")
-    result = gpumatrix("repro", file, "--here", **settings)
+    result = gpumatrix("repro", file, *HOST, "--here", **settings)
     assert answer(result) == (125, "could not be repeated") and "test_b was skipped" in result.stdout, result
     commit(folder, test_x_py="def test_other(): pass\n")  # now the filter selects nothing
-    result = gpumatrix("repro", file, "--here", **settings)
+    result = gpumatrix("repro", file, *HOST, "--here", **settings)
     assert answer(result) == (125, "could not be repeated") and "test_b is not among" in result.stdout, result
 
 
@@ -336,9 +338,9 @@ def test_lfs_files_are_restored(record, repro, repository):
 def test_a_record_of_the_bundled_project_needs_no_repository(record, repro, tmp_path):
     file = record()
     edit(file, lambda data: data.update(source={"kind": "bundled"}, session="simple-90-mpi", device="gpu"))
-    edit(file, lambda data: data["launches"][1].update(name="utilities"))
+    edit(file, lambda data: data["launches"][1].update(name="bandwidth"))
     result = repro(file, cwd=tmp_path, gpus=[])
-    assert result.code == 3 and "repeating utilities of simple-90-mpi" in result.stdout, result
+    assert result.code == 3 and "repeating bandwidth of simple-90-mpi" in result.stdout, result
     assert "--device cpu" in result.stderr
 
 
@@ -350,9 +352,9 @@ def test_a_record_of_a_checkout_is_restored_from_source(gpumatrix, tmp_path, own
     assert recorded.code == 0, recorded
     launch = next(iter(recorded.launches("simple-90-mpi")))
     shutil.rmtree(checkout / "cpp")
-    assert (result := gpumatrix("repro", recorded.out, "--only", launch, **settings)).code == 2
+    assert (result := gpumatrix("repro", recorded.out, *HOST, "--only", launch, **settings)).code == 2
     assert "--source" in result.stderr, result
-    result = gpumatrix("repro", recorded.out, "--only", launch, "--source", checkout, **settings)
+    result = gpumatrix("repro", recorded.out, *HOST, "--only", launch, "--source", checkout, **settings)
     assert answer(result) == (0, "not reproduced"), result
     assert result.record("simple-90-mpi")["source"] == recorded.record("simple-90-mpi")["source"]
 
@@ -378,7 +380,7 @@ def test_a_signal_ends_the_series(gpumatrix, record, repository, own, tmp_path):
     commit(repository, check_sh=f"test -e {slow} && touch {started} && sleep 100; exit 3")
     file = record()
     slow.touch()
-    running = gpumatrix.start("repro", file, "--repeat", "5", cwd=repository, env=own)
+    running = gpumatrix.start("repro", file, *HOST, "--repeat", "5", cwd=repository, env=own)
     wait_until(started.exists)
     running.process.send_signal(signal.SIGTERM)
     result = running.finish(30)

@@ -15,7 +15,7 @@ from gpumatrix.reports.terminal import Terminal
 from gpumatrix.repro import setting
 from gpumatrix.repro.attempts import Attempts
 from gpumatrix.repro.checkout import Restored
-from gpumatrix.repro.comparison import UNTESTED, Finding, compare, conclude, in_doubt
+from gpumatrix.repro.comparison import CANNOT_TEST, UNTESTED, Finding, compare, conclude, in_doubt
 from gpumatrix.repro.consent import Consent, brought
 from gpumatrix.repro.reading import Found, read_records
 from gpumatrix.repro.targets import Target, choose_targets, first_failure
@@ -29,6 +29,16 @@ class Interrupted(Exception):
 
 
 def main(arguments: Namespace) -> int:
+    try:
+        return _repro(arguments)
+    except GpumatrixError as error:
+        if not arguments.here:
+            raise
+        print_error(str(error))
+        return CANNOT_TEST  # `git bisect run` would take the error's own code for a bad commit
+
+
+def _repro(arguments: Namespace) -> int:
     slurm_arguments(arguments)
     found = read_records(arguments.record)
     targets = choose_targets([each.record for each in found], arguments.session, arguments.only)
