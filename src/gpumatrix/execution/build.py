@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,7 @@ class _State:
     scripts: dict[str, str] = field(default_factory=dict)  # what CMake's scripts meant, by their content
     unconfigured: list[str] = field(default_factory=list)  # the CMake trees whose caches we removed
     lost: list[str] = field(default_factory=list)  # what launches have changed, and is to be made again
+    patched: list[str] = field(default_factory=list)  # the copied files that it has changed or removed
     in_checkout: list[str] = field(default_factory=list)  # the binaries that it made in the user's checkout
 
 
@@ -140,7 +142,8 @@ class Build:
         job["cwd"], job["env"] = workspace.values["source"], self._env()
         job["path"].append(str(self._ccache.programs))
         job["timeout"] = self._table.timeout * workspace.context.options.timeout_scale
-        self._save(recipe=self._recipe, finished=None)
+        await in_thread(partial(self._mirror.copy_again, self._state.patched))
+        self._save(recipe=self._recipe, finished=None, patched=[])
         started = self._state_file.stat().st_mtime_ns
         try:
             for command in (*with_targets(self._table.run, self._targets), _REMOVE_DEAD_TARGETS):
@@ -148,7 +151,8 @@ class Build:
                 await run_step(agent, job, "the build", activity, kind="build")
         finally:
             written = {*filter(os.path.exists, self._state.in_checkout), *self._binaries_in_checkout(started)}
-            self._save(at=time.time_ns(), in_checkout=sorted(written))
+            patched = self._mirror.changed_since(started)
+            self._save(at=time.time_ns(), in_checkout=sorted(written), patched=patched)
 
     def _binaries_in_checkout(self, since: int) -> list[str]:
         workspace = self._workspace

@@ -21,6 +21,8 @@ _REGENERATION = re.compile(rb"^build build\.ninja.*: RERUN_CMAKE .*$", re.MULTIL
 _TOKEN = re.compile(
     rb'#\[(=*)\[.*?\]\1\]|#[^\n]*|(\[(=*)\[.*?\]\3\]|[()]|(?:"(?:[^"\\]|\\.)*+"|\\.|[^\s()#"\\])++|\S)', re.DOTALL
 )
+_CHECK = re.compile(rb"\b(?:check_\w+|try_compile|try_run)\s*\([^)]*", re.IGNORECASE)
+_CUSTOM_OUTPUTS = re.compile(rb"^build (.*?): CUSTOM_COMMAND", re.MULTILINE)
 _GENERATED = ("build.ninja", "flags.make", "link.txt", "CTestTestfile.cmake")
 # The rest of that file differs between CMake's first run and its second in any project.
 _NINJA_RULE = re.compile(
@@ -70,6 +72,32 @@ def is_outdated(tree: Path, changes: Changes) -> bool:
     listed = b" ".join([*_REGENERATION.findall(_read(tree / "build.ninja")), _read(tree / "CMakeFiles/Makefile.cmake")])
     names = set(re.findall(rb'/([^/\s"]+)(?![^\s"])', listed))
     return any(os.fsencode(os.path.basename(path)) in names for path in changes.paths)
+
+
+def is_checked(paths: Collection[str], scripts: Iterable[str]) -> bool:
+    """Whether a check in one of the scripts names one of these files. CMake never asks such a question again."""
+    names = {os.fsencode(os.path.basename(path)) for path in paths}
+    checks = (check for script in scripts for check in _CHECK.findall(_read(Path(script))))
+    return bool(names) and any(names.intersection(re.findall(rb"[\w.+-]+", check)) for check in checks)
+
+
+def remove_generated(tree: Path, kept: Collection[Path]) -> None:
+    """Has CMake and the custom commands run again, since they may read a file that they do not declare."""
+    outputs = [
+        name for names in _CUSTOM_OUTPUTS.findall(_read(tree / "build.ninja")) for name in re.split(rb"(?<!\$) ", names)
+    ]
+    outputs = [name.replace(b"$ ", b" ") for name in outputs]
+    outputs += [line.partition(b" ")[2] for line in _read(tree / "CMakeFiles/CMakeRuleHashes.txt").splitlines()]
+    for name in map(os.fsdecode, outputs):
+        path = Path(os.path.normpath(tree / name))
+        if (
+            path.is_relative_to(tree)
+            and path.is_file()
+            and path not in kept
+            and not re.search("-stamp/|_deps/|CMakeFiles/", name)
+        ):
+            path.unlink()
+    (tree / CACHE).touch()
 
 
 def unconfigure(tree: Path, kept: Collection[Path]) -> None:

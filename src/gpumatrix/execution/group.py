@@ -141,7 +141,7 @@ class Group:
         modules = Modules(self.workspace, self.agent)
         for session in self.sessions:
             plan = session.plan
-            prepared = self.workspace.prepared_for(plan.session.axes, plan.device)
+            prepared = self.workspace.prepared_of(plan)
             for launch in plan.launches:
                 try:
                     if launch.has_launcher:

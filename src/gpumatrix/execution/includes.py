@@ -36,6 +36,13 @@ def are_recorded(trees: Sequence[Path]) -> bool:
     return any(_dependency_records(trees))
 
 
+def are_included(changes: Changes) -> bool:
+    """Whether any code includes one of the edited files."""
+    edited = {os.fsencode(os.path.basename(path)) for path in changes.edited}
+    code = [path for path, file in changes.unchanged.items() if _is_code(path) and file.size <= _LARGEST_SEARCHED]
+    return any(edited.intersection(_names_in_directives(path, set())) for path in code)
+
+
 def _header_names(paths: Iterable[str]) -> set[bytes]:
     """A header may have any suffix, or none."""
     return {os.fsencode(os.path.basename(path)) for path in paths if not path.endswith(COMPILED)}

@@ -10,7 +10,7 @@ from gpumatrix.execution.build import Build
 from gpumatrix.execution.inputs import Inputs
 from gpumatrix.execution.jobs import fill_all, workspace_job
 from gpumatrix.execution.snapshot import Listing, Snapshot
-from gpumatrix.execution.step_outputs import Output, StepOutputs
+from gpumatrix.execution.step_outputs import LARGEST_COPIED, Output, StepOutputs
 from gpumatrix.execution.steps import StepFailed, run_step
 from gpumatrix.execution.workspace import Workspace
 from gpumatrix.machine.gpus import on_each
@@ -18,6 +18,7 @@ from gpumatrix.machine.scheduler import Demand
 from gpumatrix.manifest import steps_in_order
 from gpumatrix.manifest.axes import axis_variable
 from gpumatrix.manifest.placeholders import fill, fill_shell, used
+from gpumatrix.manifest.steps import steps_of_suite
 from gpumatrix.manifest.tables import Prepare
 from gpumatrix.plan import Plan, prepare_steps
 from gpumatrix.results import FailedStep
@@ -44,6 +45,11 @@ class Step:
     key: str  # a hash of all that its result depends on
 
     @property
+    def is_incremental(self) -> bool:
+        """It works like a build, on what it has left outside {prepared} last time."""
+        return self.table.builds and bool(self.table.inputs)
+
+    @property
     def is_on_gpus(self) -> bool:
         return bool(self.table.gpus) and self.plan.device == "gpu"
 
@@ -64,7 +70,7 @@ class Preparation:
             for name in self.names(plan):
                 step = self._step(name, plan, inputs, build, packages)
                 self._steps[step.id], self._ids[plan.session.name, name] = step, step.id
-                self._wanted.add((step.id, self._workspace.prepared_for(plan.session.axes, plan.device)))
+                self._wanted.add((step.id, self._workspace.prepared_of(plan)))
 
     def names(self, plan: Plan) -> list[str]:
         """The names of the steps that a session needs, in order."""
@@ -133,13 +139,19 @@ class Preparation:
         outputs = StepOutputs(self._workspace)
         return not self._abandoned(outputs) and not self._unlinked(outputs, self._wanted)
 
+    def changed_by_outdated(self) -> set[str]:
+        """The files that must be made again, since the steps that have changed them no longer count."""
+        outputs = StepOutputs(self._workspace)
+        ids = [*(step.id for step in self.outdated()), *self._abandoned(outputs)]
+        return {name for each in ids if each in outputs.by_id for name in outputs.by_id[each]["changed"]}
+
     def remove_outdated(self) -> None:
         outputs, stale = StepOutputs(self._workspace), self.outdated()
-        incremental = [step.id for step in stale if step.table.builds and step.table.inputs]
+        incremental = [step.id for step in stale if step.is_incremental]
         outputs.discard([*(step.id for step in stale), *self._abandoned(outputs)], incremental)
 
     def hand_out(self) -> None:
-        """A step that serves several sessions has its own {prepared}. Each of theirs gets links to its files."""
+        """A step that serves several sessions has its own {prepared}. Each of theirs gets its files."""
         outputs = StepOutputs(self._workspace)
         for step, folder in self._unlinked(outputs, self._wanted):
             outputs.link(step.id, step.folder, folder)
@@ -160,8 +172,7 @@ class Preparation:
         def is_needed(output: Output) -> bool:
             if not (suite := manifest.suites.get(output["suite"])):
                 return output["name"] in manifest.prepare
-            needs = [*suite.needs, *(name for launch in suite.launches for name in launch.needs)]
-            return output["name"] in steps_in_order(manifest, needs)
+            return output["name"] in steps_of_suite(manifest, suite)
 
         return [each for each, output in outputs.by_id.items() if each not in self._steps and not is_needed(output)]
 
@@ -169,14 +180,15 @@ class Preparation:
         outputs = StepOutputs(self._workspace)
         for need, folder in self._unlinked(outputs, [(each, step.folder) for each in step.needs]):
             outputs.link(need.id, need.folder, folder)
-        is_incremental = step.table.builds and step.table.inputs
         siblings = [each for each, output in outputs.by_id.items() if output["name"] == step.name and each != step.id]
-        with outputs.hidden([] if is_incremental else siblings) as conflicts:
-            before = await in_thread(self._snapshot.listing)
+        with outputs.hidden([] if step.is_incremental else siblings) as conflicts:
+            # Should we be killed, the next run undoes the step's work as it would a launch's.
+            before = await in_thread(self._snapshot.listing if step.is_incremental else self._snapshot.take)
             try:
                 await self._run_commands(step, agent, out)
             finally:
                 self._note_output(step, outputs, before, self._snapshot.listing())
+                self._snapshot.suspend()
         for rival in conflicts.keys() & self._steps.keys():
             self._conflicts[rival] = _conflict(step, self._steps[rival], self._workspace.tree / conflicts[rival])
             raise self._conflicts[rival]
@@ -189,26 +201,45 @@ class Preparation:
         return self._conflicts.get(step.id, unknown)
 
     def _note_output(self, step: Step, outputs: StepOutputs, before: Listing, after: Listing) -> None:
-        touched = {name for name, status in before.items() if after.get(name) != status}
+        touched = {name for name, status in before.items() if after.get(name) != status and not name.endswith("/")}
         altered = [each for each in step.needs if not touched.isdisjoint(outputs.by_id[each]["made"])]
+        of_steps = {name for output in outputs.by_id.values() for name in output["made"]}
         for output in outputs.by_id.values():  # a step may remove what an earlier one made
             output["made"] = [name for name in output["made"] if name in after or name not in before]
         earlier = outputs.by_id[step.id]["made"] if step.id in outputs.by_id else []
-        made = sorted({*(name for name in earlier if name in after), *(after.keys() - before.keys())})
-        suite = step.plan.session.suite
-        outputs.by_id[step.id] = Output(name=step.name, suite=suite, key="", made=made, linked=[], altered=altered)
+        outputs.by_id[step.id] = Output(
+            name=step.name,
+            suite=step.plan.session.suite,
+            key="",
+            made=sorted({*(name for name in earlier if name in after), *(after.keys() - before.keys())}),
+            changed=[] if step.is_incremental else sorted(touched - of_steps),
+            linked=[],
+            altered=altered,
+        )
+        outputs.save()
+        tree = self._workspace.tree
+        edited = [tree / name for name in touched & after.keys() if name.startswith("prepared/")]
+        if shared := [path for path in edited if path.lstat().st_nlink > 1 and path.lstat().st_size > LARGEST_COPIED]:
+            outputs.forget(shared)
+            summary = (
+                f"prepare step {step.label!r} has changed {shared[0]} in place, and other sessions share that file"
+            )
+            raise StepFailed(f"{summary}; write a new file instead", FailedStep("prepare", summary))
 
     async def _run_commands(self, step: Step, agent: Runner, out: Path) -> None:
         context = self._workspace.context
         values = self._workspace.values | step.axes
-        values |= {"prepared": str(step.folder), "out": str(out), "ranks": str(step.table.ranks or 1)}
+        name = f"prepare-{step.label.replace('/', '-')}"
+        if "out" in used(step.table.run, step.table.env, step.table.cwd):
+            (out / f"{name}@out").mkdir(exist_ok=True)
+        values |= {"prepared": str(step.folder), "out": str(out / f"{name}@out"), "ranks": str(step.table.ranks or 1)}
         gpus = step.plan.gpus if step.table.gpus else ()
         count = min(step.table.gpus, on_each(gpus))
         demand = Demand(f"prepare {step.label}", float("inf"), count, gpus, load=0 if gpus else 1)
         async with (context.packer if gpus else context.scheduler).shares(demand) as ((node, held),):
             devices = [gpu.uuid for label in held for gpu in gpus if gpu.label == label]
             with context.activity(demand.label) as activity:
-                job = self._job(step, out / f"prepare-{step.label.replace('/', '-')}.log", values, devices)
+                job = self._job(step, out / f"{name}.log", values, devices)
                 if context.cluster and node:
                     job["spread"] = context.cluster.spread([node], [job["ranks"]], [",".join(devices)])
                 for command in step.table.run:

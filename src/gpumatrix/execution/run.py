@@ -34,8 +34,8 @@ from gpumatrix.plan.tailoring import check_launches
 from gpumatrix.projects import Project
 from gpumatrix.reports import warm_up, write_reports
 from gpumatrix.results import LaunchResult, Record, Settings
-from gpumatrix.results.earlier import remove_replaced
-from gpumatrix.results.fingerprint import note_run
+from gpumatrix.results.earlier import note_own_files, remove_replaced
+from gpumatrix.results.fingerprint import Edits, note_run
 from gpumatrix.results.history import RunHistory
 from gpumatrix.results.progress import ActivityStarted, LaunchEnded, Listener, Noted, RunEvent
 from gpumatrix.results.provenance import describe_source
@@ -46,6 +46,7 @@ from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.base import Runtime
 from gpumatrix.store import paths
 from gpumatrix.store.git import repository_of
+from gpumatrix.store.paths import digest
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _CLOCK_TICK = 0.01  # seconds by which a file's time may lag
@@ -139,6 +140,7 @@ class Run:
     def _describe(self) -> None:
         options, manifest, host = self._options, self._project.manifest, self._host
         source = describe_source(self._project, self._secrets, options.record_untracked)
+        self._edits = Edits(self._project.source, source, self.sessions[0].record.started)
         settings = Settings(
             seed=options.seed,
             env=self._secrets.hide_env(options.env),
@@ -192,9 +194,9 @@ class Run:
         """Where launches may have written into the checkout, later runs must not take that for other code."""
         source, kind = self._project.source, self._project.manifest.project.source
         launches = [launch for session in self.sessions for launch in session.results.values() if launch.started]
-        if launches and (kind == "writable" or (kind == "read-only" and not runtime.isolated)):
-            started = min(launch.started or 0 for launch in launches)
-            note_run(repository_of(source) or source, started, time.time() - _CLOCK_TICK)
+        may_write = kind == "writable" or (kind == "read-only" and not runtime.isolated)
+        starts = [launch.started or 0 for launch in launches if may_write]
+        note_run(repository_of(source) or source, (min(starts), time.time() - _CLOCK_TICK) if starts else None)
 
     @asynccontextmanager
     async def _mustered(self, context: Context, groups: list[list[SessionRun]]) -> AsyncIterator[Muster | None]:
@@ -272,12 +274,22 @@ class Run:
             for session in sessions:
                 session.fail(_first_error(errors))
 
+    def _notice_edits(self, session: SessionRun) -> None:
+        """Nobody knows which version of a file the launches had if it was edited meanwhile."""
+        if session.results and (edited := self._edits.so_far()):
+            record, source = session.record, session.record.source
+            fingerprint = digest(source.fingerprint, source.commit, self.sessions[0].record.started)
+            record.source = replace(source, fingerprint=fingerprint, omitted=sorted({*source.omitted, *edited}))
+            record.notes.append(f"{edited[0]} was changed during the run, so these results count for no other run")
+
     def _report(self, session: SessionRun) -> None:
         if session.closed:
             return
         try:
             session.scrub_remaining_files()
+            self._notice_edits(session)
             write_reports(session.close(self._signal, self._why_cancelled), session.folder)
+            note_own_files(session.folder, session.record)
             remove_replaced(session.folder, session.record)
         except OSError as error:
             session.close(self._signal, self._why_cancelled, write_error=from_os_error(error))

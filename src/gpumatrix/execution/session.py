@@ -14,7 +14,7 @@ from gpumatrix.execution.steps import StepFailed
 from gpumatrix.matrix import Launch
 from gpumatrix.plan import Options, Plan
 from gpumatrix.results import FailedStep, LaunchResult, Record
-from gpumatrix.results.earlier import RECORD, set_aside
+from gpumatrix.results.earlier import PUT_AWAY, RECORD, set_aside
 from gpumatrix.results.outgoing import scrub_folder
 from gpumatrix.results.secrets import Secrets
 from gpumatrix.results.serial import read_record
@@ -66,6 +66,9 @@ class SessionRun:
         self.folder, self._lock = claim_folder(options.out.resolve() / plan.session.name)
         self._unscrubbed = {launch.name for launch in plan.session.launches}
         set_aside(self.folder, self._unscrubbed, self.is_whole)
+        self._not_strays = {*self._unscrubbed, *filter(PUT_AWAY.fullmatch, os.listdir(self.folder))}
+        (self.folder / RESULTS_MARK).touch()
+        self._began_ns = (self.folder / RESULTS_MARK).stat().st_ctime_ns
         self.record = replace(_first_record(plan), whole=self.is_whole or None)
         self.results: dict[str, LaunchResult] = {}  # by launch
         self.error: GpumatrixError | None = None
@@ -86,6 +89,8 @@ class SessionRun:
     def scrub_remaining_files(self) -> None:
         for launch in list(self._unscrubbed):
             self.scrub_files(launch)
+        for name in set(os.listdir(self.folder)) - self._not_strays:  # as what a prepare step has left
+            scrub_folder(self.folder / name, self._secrets, self._began_ns)
 
     def finish_launch(self, result: LaunchResult) -> None:
         self._on_launch(self.record.session, result)

@@ -26,7 +26,7 @@ class Snapshot:
         self._is_ours = False  # this run has restored the tree
 
     def is_intact(self) -> bool:
-        if self._suspended.exists():
+        if self.is_suspended:
             return False
         if self._is_ours:
             return True
@@ -38,7 +38,7 @@ class Snapshot:
     def restore(self) -> set[str] | None:
         """Removes what is new or changed. Returns the paths to make again; None if that is everything."""
         self._is_ours = True
-        if self._suspended.exists():
+        if self.is_suspended:
             return set()
         stored, now = self._stored(), self.listing()
         changed = self._differences(stored or {}, now)
@@ -55,10 +55,15 @@ class Snapshot:
         """Until `take`, whatever is written belongs to the tree."""
         self._suspended.touch()
 
-    def take(self) -> None:
-        if self._suspended.exists():
-            write_whole(self._file, json.dumps({"files": self.listing()}))
-            self._suspended.unlink()
+    @property
+    def is_suspended(self) -> bool:
+        return self._suspended.exists()
+
+    def take(self) -> Listing:
+        listing = self.listing()
+        write_whole(self._file, json.dumps({"files": listing}))
+        self._suspended.unlink(missing_ok=True)
+        return listing
 
     def listing(self) -> Listing:
         """It enters a folder that a test has closed, so only for a tree that nobody else is using."""

@@ -13,7 +13,7 @@ from gpumatrix.execution.workspace import Workspace
 from gpumatrix.store import sources
 from gpumatrix.store.git import git
 from gpumatrix.store.mirror import mirror
-from gpumatrix.store.paths import digest, read_state, write_whole
+from gpumatrix.store.paths import digest, read_state, remove, write_whole
 
 
 class Mirror:
@@ -53,6 +53,21 @@ class Mirror:
         return {
             path for path in in_copy if ".git" in path.parts or os.path.lexists(self._source / path.relative_to(folder))
         }
+
+    def changed_since(self, moment: int) -> list[str]:
+        """The originals of the copied files that were changed or removed after it. It is in nanoseconds."""
+        return [
+            original
+            for path, original in self.paths.items()
+            if not os.path.lexists(path) or os.lstat(path).st_mtime_ns > moment
+        ]
+
+    def copy_again(self, originals: Collection[str]) -> None:
+        if paths := [path for path, original in self.paths.items() if original in originals] if originals else []:
+            self._state.unlink(missing_ok=True)
+            for path in filter(os.path.lexists, paths):
+                remove(path)
+            self.update()
 
     def start_over(self) -> None:
         """Removes all that builds and steps have made or changed in it."""

@@ -1,7 +1,7 @@
 """Removes from a build tree whatever would make the next build differ from that of a fresh clone."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from gpumatrix.execution import cmake_trees, includes
@@ -40,26 +40,33 @@ class Staleness:
         if not changes.edited or includes.are_recorded(self._folders):
             return True
         uses_make = any(map(_MAKE.search, self._workspace.context.project.manifest.build.run))
-        return uses_make and all(path.endswith(COMPILED) for path in changes.edited)
+        return (
+            uses_make and all(path.endswith(COMPILED) for path in changes.edited) and not includes.are_included(changes)
+        )
 
     def refresh(self, changes: Changes) -> None:
         """For a tree that is kept."""
         if self._workspace.is_copy and includes.may_resolve_otherwise(changes, self._folders):
             self._mirror.touch()
+        is_checked = cmake_trees.is_checked(changes.edited, filter(cmake_trees.is_script, changes.unchanged))
         outdated = [
             tree
             for tree in self.configured
-            if cmake_trees.is_outdated(tree, changes) or self._lost_a_file(tree, changes)
+            if is_checked or cmake_trees.is_outdated(tree, changes) or self._may_read(tree, changes.removed)
         ]
         self.unconfigure(outdated)
+        data = [path for path in (*changes.edited, *changes.added) if not path.endswith(CODE)]
+        for tree in self.configured:
+            if self._may_read(tree, data):
+                cmake_trees.remove_generated(tree, self._mirror.paths)
 
-    def _lost_a_file(self, tree: Path, changes: Changes) -> bool:
-        """The tree may hold a copy of that file, or something made from it."""
+    def _may_read(self, tree: Path, paths: Collection[str]) -> bool:
+        """Whether the tree may hold a copy of one of these files, or something made from it."""
         workspace, folder = self._workspace, cmake_trees.source_of(tree)
         if not workspace.is_copy or not folder.is_relative_to(workspace.values["source"]):
-            return bool(changes.removed)
+            return bool(paths)
         original = workspace.context.project.source / folder.relative_to(workspace.values["source"])
-        return any(Path(path).is_relative_to(original) for path in changes.removed)
+        return any(Path(path).is_relative_to(original) for path in paths)
 
     def unconfigure(self, trees: Sequence[Path]) -> None:
         for tree in sorted(trees, reverse=True):  # the inner ones first

@@ -3,6 +3,7 @@
 import filecmp
 import json
 import os
+import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +13,8 @@ from gpumatrix.execution.snapshot import clear
 from gpumatrix.execution.workspace import Workspace
 from gpumatrix.store.paths import opened, read_state, remove, write_whole
 
+LARGEST_COPIED = 16 << 20  # a larger file, such as a model's weights, is shared as a hard link
+
 
 class Output(TypedDict):
     """What one run of a step has left. Its paths are those of a Listing."""
@@ -20,6 +23,7 @@ class Output(TypedDict):
     suite: str  # for which it ran
     key: str  # empty unless it has finished
     made: list[str]
+    changed: list[str]  # the files of the build, the packages or the source's copy that it has changed or removed
     linked: list[str]  # the further folders of {prepared} that have its files
     altered: list[str]  # the ids of the steps that it needs, and whose files it has changed or removed
 
@@ -30,7 +34,7 @@ class StepOutputs:
         self._file = workspace.tree / "prepared.json"
         self.by_id: dict[str, Output] = read_state(self._file, dict[str, Output])
         for output in self.by_id.values():  # launches can write this file, and its paths get moved and removed
-            output["made"] = [name for name in output["made"] if not name.startswith("/") and "../" not in name]
+            output["made"], output["changed"] = _within(output["made"]), _within(output["changed"])
 
     def save(self) -> None:
         write_whole(self._file, json.dumps(self.by_id))
@@ -42,6 +46,8 @@ class StepOutputs:
             if own := {self._tree / name for name in output["made"]}.intersection(lost):
                 output["key"] = ""
                 theirs |= own
+            if not {self._tree / name for name in output["changed"]}.isdisjoint(lost):
+                output["key"], output["changed"] = "", []
         self.save()
         return theirs
 
@@ -83,7 +89,7 @@ class StepOutputs:
                 target.mkdir(parents=True, exist_ok=True)
             elif not os.path.lexists(target):
                 target.parent.mkdir(parents=True, exist_ok=True)
-                os.link(self._tree / name, target, follow_symlinks=False)
+                _copy_or_link(self._tree / name, target)
             output["made"].append(f"{folder.relative_to(self._tree)}/{name.removeprefix(start)}")
         output["linked"].append(folder.name)
         self.save()
@@ -123,6 +129,17 @@ class StepOutputs:
         own = set(made)
         shared = [name for name in made if self._workspace.shares_prepared or not name.startswith("prepared/")]
         return [name.removesuffix("/") for name in shared if f"{Path(name).parent}/" not in own]
+
+
+def _within(names: list[str]) -> list[str]:
+    return [name for name in names if not name.startswith("/") and "../" not in name]
+
+
+def _copy_or_link(original: Path, target: Path) -> None:
+    if original.lstat().st_size <= LARGEST_COPIED:
+        shutil.copy2(original, target, follow_symlinks=False)
+    else:
+        os.link(original, target)
 
 
 def _is_empty(folder: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Protocol
 
 from gpumatrix.errors import BuildFailed, GpumatrixError, Unavailable
@@ -23,6 +24,7 @@ from gpumatrix.results import FailedStep
 from gpumatrix.runtime.agent import Agent, Runner, in_thread
 from gpumatrix.store import sources
 from gpumatrix.store.locks import Lock, whoami
+from gpumatrix.store.paths import remove
 
 
 class Site(Protocol):
@@ -108,20 +110,32 @@ class Upkeep:
     async def _update(self) -> None:
         await in_thread(self._undo_launches)
         if not (self._is_built() and self._is_prepared()):
+            await in_thread(self._undo_outdated_steps)
             self._snapshot.suspend()
             await self._make()
-        await in_thread(self._snapshot.take)
+        if self._snapshot.is_suspended:
+            await in_thread(self._snapshot.take)
 
     def _undo_launches(self) -> None:
-        """Whoever made a file that launches have changed or removed has to make it again."""
-        tree, names = self._workspace.tree, self._snapshot.restore()
-        if names is None:  # nothing tells what launches have done to this tree, so it has been emptied
-            for state in tree.glob("*.json"):
+        lost = self._snapshot.restore()
+        if lost is None:  # nothing tells what launches have done to this tree, so it has been emptied
+            for state in self._workspace.tree.glob("*.json"):
                 state.unlink()
             self._scan_steps()
-        elif not names:
-            return
-        lost = {tree / name for name in names or ()}
+            self._snapshot.suspend()
+        elif lost:
+            self._have_made_again(lost)
+
+    def _undo_outdated_steps(self) -> None:
+        if changed := self._preparation.changed_by_outdated():
+            for name in changed:
+                with suppress(FileNotFoundError):
+                    remove(self._workspace.tree / name)
+            self._have_made_again(changed)
+
+    def _have_made_again(self, names: Iterable[str]) -> None:
+        """Tells whoever made these files, which are gone."""
+        lost = {self._workspace.tree / name for name in names}
         copied = self._mirror.forget(lost)
         of_others = copied | self._python.forget(lost) | StepOutputs(self._workspace).forget(lost)
         self._build.forget(lost - of_others, [self._mirror.paths[path] for path in copied & self._mirror.paths.keys()])

@@ -12,6 +12,7 @@ from gpumatrix.errors import Unavailable
 from gpumatrix.execution.context import Context
 from gpumatrix.manifest.axes import axes_env
 from gpumatrix.manifest.placeholders import fill, used
+from gpumatrix.manifest.steps import steps_of_suite
 from gpumatrix.matrix import Session
 from gpumatrix.plan import Plan, build_axes
 from gpumatrix.projects.project import Project
@@ -81,17 +82,23 @@ class Workspace:
         self.mount_points: set[Path] = set()  # the folders and files that the container's mounts hang on
         self._create_folders()
 
-    def prepared_for(self, axes: Mapping[str, str], device: str | None) -> Path:
+    def prepared_for(self, axes: Mapping[str, str], device: str | None, suite: str = "") -> Path:
         """The folder that {prepared} stands for where these are known. It is created."""
         own = {axis: value for axis, value in axes.items() if axis not in self.axes}
-        name = "-".join([*own.values(), device or "any", digest(own)[:6]])
+        name = "-".join([*own.values(), device or "any", digest(own, suite)[:6]])
         folder = self.prepared if self.shares_prepared else self.prepared / name
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
+    def prepared_of(self, plan: Plan) -> Path:
+        """A session's {prepared}. It never has the files of a step that the session's suite does not need."""
+        manifest, session = self.context.project.manifest, plan.session
+        needs_all = len(steps_of_suite(manifest, session.table)) == len(manifest.prepare)
+        return self.prepared_for(session.axes, plan.device, "" if needs_all else session.suite)
+
     def values_for(self, plan: Plan) -> dict[str, str]:
         """The placeholders of a session's launches."""
-        return self.values | plan.session.axes | {"prepared": str(self.prepared_for(plan.session.axes, plan.device))}
+        return self.values | plan.session.axes | {"prepared": str(self.prepared_of(plan))}
 
     def network_for(self, nodes: int) -> str:
         """The network mode of a launch on so many nodes. The host's is needed to reach other nodes, and for RDMA."""

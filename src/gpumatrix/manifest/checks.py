@@ -14,7 +14,7 @@ from gpumatrix.manifest.axes import IMAGE_TEXTS, PACKAGE_LISTS, with_image
 from gpumatrix.manifest.axis_checks import check_axes, own_axes
 from gpumatrix.manifest.placeholders import FOLDERS
 from gpumatrix.manifest.schema import Invalid, toml_name
-from gpumatrix.manifest.steps import steps_in_order
+from gpumatrix.manifest.steps import steps_in_order, steps_of_suite
 from gpumatrix.manifest.tables import AXES, Container, Image, LaunchTable, Manifest, Suite
 
 MAX_SESSIONS = 10_000
@@ -153,8 +153,7 @@ def _shared_texts(manifest: Manifest, suite: Suite) -> dict[str, object]:
     for name in suite.transport:
         transport = manifest.transports[name]
         texts[f"transports.{name}"] = (transport.env, transport.built)
-    needs = [*suite.needs, *(name for launch in suite.launches for name in launch.needs)]
-    for name in steps_in_order(manifest, needs):
+    for name in steps_of_suite(manifest, suite):
         texts[f"prepare.{name}"] = [getattr(manifest.prepare[name], key) for key in _STEP_TEXTS]
     return texts
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from graphlib import TopologicalSorter
 
-from gpumatrix.manifest.tables import Manifest
+from gpumatrix.manifest.tables import Manifest, Suite
 
 
 def steps_in_order(manifest: Manifest, names: Iterable[str]) -> list[str]:
@@ -16,3 +16,8 @@ def steps_in_order(manifest: Manifest, names: Iterable[str]) -> list[str]:
             needs[name] = manifest.prepare[name].needs
             pending += needs[name]
     return list(TopologicalSorter(needs).static_order())
+
+
+def steps_of_suite(manifest: Manifest, suite: Suite) -> list[str]:
+    """The prepare steps that any launch of the suite needs."""
+    return steps_in_order(manifest, [*suite.needs, *(name for launch in suite.launches for name in launch.needs)])

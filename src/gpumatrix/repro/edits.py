@@ -5,6 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from gpumatrix.results.provenance import LARGEST_FILE, MOST_FILES
 from gpumatrix.store.git import git, run_git, split_paths
 from gpumatrix.store.paths import cache, digest
 
@@ -36,6 +37,9 @@ def _changes(folder: Path, tree: str, prefix: str) -> bytes:
         env = {"GIT_INDEX_FILE": f"{scratch}/index"}
         run_git(folder, "read-tree", tree, env=env)
         git(folder, "add", "--all", "--ignore-errors", env=env)
+        ignored = split_paths(run_git(folder, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", env=env))
+        small = [name for name in ignored if os.lstat(folder / name).st_size <= LARGEST_FILE and name[-1] != "/"]
+        git(folder, "update-index", "--add", "--", *small[:MOST_FILES], env=env)
         options = ["--binary", "--ignore-submodules", f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}"]
         patch = run_git(folder, "diff-index", "--cached", "--patch", *options, tree, env=env)
     for entry in split_paths(run_git(folder, "ls-tree", "-rz", tree)):

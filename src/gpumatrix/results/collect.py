@@ -40,6 +40,7 @@ def collect(roots: Sequence[Path]) -> Collection:
     for run in sorted(_read_all(roots, found.problems), key=lambda run: (run.record.started, run.record.exit_code)):
         runs[run.record.session].append(run)
         codes[_project(run.record)] = run.record.code
+    _tell_projects_apart(runs)
     gaps = defaultdict(list)
     for gap in find_gaps([run.record for of_session in runs.values() for run in of_session]):
         gaps[gap.session].append(gap)
@@ -58,6 +59,18 @@ def runs_in(folder: Path) -> list[Record]:
         with suppress(UsageError):
             records.append(_read(run, folder))
     return [*records, _read(folder, folder)]
+
+
+def _tell_projects_apart(runs: dict[str, list[_Run]]) -> None:
+    """Another project's session of the same name replaces no result. The newest keeps the name."""
+    for session, of_session in list(runs.items()):
+        newest = of_session[-1].record.source
+        for run in list(of_session):
+            source = run.record.source
+            if (source.project, source.subfolder) != (newest.project, newest.subfolder):
+                run.record.session = f"{session} ({os.path.join(source.project, source.subfolder).rstrip('/')})"
+                runs[run.record.session].append(run)
+                runs[session] = [each for each in runs[session] if each is not run]
 
 
 def _project(record: Record) -> tuple[object, ...]:

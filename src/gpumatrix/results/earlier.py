@@ -5,9 +5,10 @@ run.json and the logs of its steps. A launch's folder follows once a later run n
 record is written do the runs go that it has replaced. Files that gpumatrix cannot show to be its own go to `kept@N`.
 """
 
+import json
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -16,13 +17,15 @@ from gpumatrix.errors import UsageError
 from gpumatrix.results.merging import Entry, standing
 from gpumatrix.results.record import Record
 from gpumatrix.results.serial import read_record
-from gpumatrix.store.paths import open_up, remove
+from gpumatrix.store.paths import open_up, opened, read_state, remove, write_whole
 
 RECORD = "run.json"
+_OWN_FILES = ".gpumatrix-files"  # lists the files of the run beside it
 EARLIER = re.compile(r"earlier@([0-9]{1,9})")
+PUT_AWAY = re.compile(r"(earlier|kept)@[0-9]+")
 _STEP_LOG = re.compile(
     r"(build|prepare-.+|packages|package-list|image|toolchain|download|probe|modules"
-    r"|compute-sanitizer|cuda-gdb|valgrind|git)\.log"
+    r"|compute-sanitizer|cuda-gdb|valgrind|git)\.log|prepare-.+@out"
 )
 
 
@@ -35,8 +38,7 @@ def earlier_runs(folder: Path) -> list[Path]:
 
 def set_aside(folder: Path, launches: Collection[str], is_whole: bool) -> None:
     """Makes room for a run of these launches. Unless it is whole, the folders of the others stay where they are."""
-    was_killed = not (folder / RECORD).exists()
-    _move_last_run(folder)
+    strays = _move_last_run(folder)
     records = _readable(earlier_runs(folder))
     owners = {launch.name: run for run, record in records.items() for launch in record.launches}
     for name in os.listdir(folder):
@@ -45,24 +47,46 @@ def set_aside(folder: Path, launches: Collection[str], is_whole: bool) -> None:
         open_up(folder / name)  # a folder's entry for its parent is written when it moves
         if name in owners and not os.path.lexists(owners[name] / name):
             (folder / name).rename(owners[name] / name)
-        elif was_killed:
-            remove(folder / name)
-        else:
-            (folder / name).rename(_new_folder(folder, "kept") / name)
+        else:  # someone else's, or that of a run that was killed before it could list its files
+            strays.append(folder / name)
+    if strays:
+        kept = _new_folder(folder, "kept")
+        for path in strays:
+            path.rename(kept / path.name)
 
 
-def _move_last_run(folder: Path) -> None:
+def step_files(folder: Path) -> list[Path]:
+    """The logs of the steps in a session's folder, and the folders that prepare steps had as {out}."""
+    return [path for path in folder.iterdir() if _STEP_LOG.fullmatch(path.name)]
+
+
+def note_own_files(folder: Path, record: Record) -> None:
+    """Lists the files that the run has left, which are all that a later one may remove."""
+    tops = [folder / RECORD, *step_files(folder), *(folder / launch.name for launch in record.launches)]
+    names = [str(path.relative_to(folder)) for top in tops for path in _files_in(top)]
+    write_whole(folder / _OWN_FILES, json.dumps({"files": names}))
+
+
+def _files_in(top: Path) -> Iterator[Path]:
+    if top.is_symlink() or not top.is_dir():
+        yield top
+        return
+    with opened(top):
+        for path in list(top.iterdir()):
+            yield from _files_in(path)
+
+
+def _move_last_run(folder: Path) -> list[Path]:
+    """Returns the files that have no run to go to."""
     for name in ("junit.xml", "report.html"):
         (folder / name).unlink(missing_ok=True)
-    step_logs = [path for path in folder.iterdir() if _STEP_LOG.fullmatch(path.name) and path.is_file()]
     if not (folder / RECORD).exists():
-        for path in step_logs:
-            path.unlink()
-        return
+        return step_files(folder)
     numbers = [int(run.name.partition("@")[2]) for run in earlier_runs(folder)]
     run = _new_folder(folder, "earlier", max(numbers, default=0) + 1)
-    for path in (folder / RECORD, *step_logs):
+    for path in filter(os.path.lexists, (folder / _OWN_FILES, folder / RECORD, *step_files(folder))):
         path.rename(run / path.name)
+    return []
 
 
 def _new_folder(folder: Path, kind: str, first: int = 1) -> Path:
@@ -108,21 +132,22 @@ def _counting(runs: list[Record]) -> set[int]:
 
 
 def _discard(run: Path) -> None:
-    """A file that was written after the record is someone else's."""
-    try:
-        recorded = (run / RECORD).stat().st_mtime_ns
-    except FileNotFoundError:
-        recorded = 0
-    kept = None
-    for parent, folders, files in os.walk(run):
-        for name in folders:
-            open_up(Path(parent, name))
-        for path in (Path(parent, name) for name in files):
-            if path.lstat().st_mtime_ns > recorded:
-                kept = kept or _new_folder(run.parent, "kept")
-                (kept / path.relative_to(run)).parent.mkdir(parents=True, exist_ok=True)
-                path.rename(kept / path.relative_to(run))
+    if foreign := _foreign_files(run):
+        kept = _new_folder(run.parent, "kept")
+        for path in foreign:
+            (kept / path.relative_to(run)).parent.mkdir(parents=True, exist_ok=True)
+            open_up(path.parent)
+            path.rename(kept / path.relative_to(run))
     remove(run)
+
+
+def _foreign_files(run: Path) -> list[Path]:
+    """Results of an earlier release, or from an artifact, have no list. Theirs are the files up to the record's age."""
+    files = [path for path in _files_in(run) if path != run / _OWN_FILES]
+    if listed := set(read_state(run / _OWN_FILES, dict[str, list[str]]).get("files", ())):
+        return [path for path in files if str(path.relative_to(run)) not in listed]
+    recorded = (run / RECORD).stat().st_mtime_ns if (run / RECORD).exists() else 0
+    return [path for path in files if path.lstat().st_mtime_ns > recorded]
 
 
 def _readable(runs: list[Path]) -> dict[Path, Record]:

@@ -89,20 +89,22 @@ def standing(records: Sequence[Record], code: str) -> dict[str, list[Entry]]:
         for launch in record.launches:
             if record.is_complete:
                 entries[launch.name] = [entry for entry in entries[launch.name] if entry.is_red]
-            earlier = _with_other_tests(entries[launch.name], launch) if launch.partial else ()
+            is_narrowed = launch.partial or (launch.ran and record.settings.filter is not None)
+            earlier = _with_other_tests(entries[launch.name], launch) if is_narrowed else ()
             entries[launch.name].append(Entry(record, launch, earlier))
     return {name: _standing(history, code) for name, history in entries.items()}
 
 
-def _with_other_tests(history: list[Entry], partial: LaunchResult) -> tuple[Entry, ...]:
-    """Back to the last whole run, those that have the last result of some test. The oldest comes first."""
-    seen = {case.name for case in partial.cases}
+def _with_other_tests(history: list[Entry], narrowed: LaunchResult) -> tuple[Entry, ...]:
+    """The last whole run, and the runs since that have the last result of some test. The oldest comes first."""
+    seen = {case.name for case in narrowed.cases}
     found = []
     for entry in reversed([each for each in history if each.ran]):
-        if names := {case.name for case in entry.launch.cases} - seen:
+        names = {case.name for case in entry.launch.cases} - seen
+        if names or entry.is_whole:  # only a whole run knows which tests there are
             found.append(entry)
             seen |= names
-        if not entry.launch.partial:
+        if entry.is_whole:
             break
     return tuple(reversed(found))
 
@@ -144,7 +146,8 @@ def _without(record: Record, origins: dict[str, Record]) -> Record:
     ]
     (name, other), *more = origins.items()
     what = f"{name} and {len(more)} more have" if more else f"{name} has"
-    error = f"{what} results of other code than the newest run's, {_origin(other)}; run the whole session again"
+    error = f"{what} results of other code than the newest run's, {_origin(other)}; "
+    error += "run the whole session again, or give another project its own `name`"
     return replace(
         record,
         verdict="failed" if record.verdict == "failed" else "incomplete",

@@ -12,22 +12,30 @@ from gpumatrix.store.paths import opened
 from gpumatrix.supervisor.scrubber import Scrubber
 
 CHUNK = 4 << 20
+_CONTROL = bytes([*range(8), *range(14, 27), *range(28, 32)])  # a tenth of random data, and rare in a log
 OVERLAP = 1 << 16  # no secret is longer
 
 
-def scrub_folder(folder: Path, scrubber: Scrubber) -> None:
-    """`folder` is a launch's. Links within its session's folder stay."""
+def scrub_folder(folder: Path, scrubber: Scrubber, since_ns: int = 0) -> None:
+    """`folder` is an entry of a session's folder, and may be a file. Links within the session's folder stay.
+
+    What last changed before `since_ns`, by the file system's clock, is left alone.
+    """
     with suppress(FileNotFoundError):
-        _scrub(folder, Path(os.path.realpath(folder.parent)), scrubber)
+        _scrub(folder, Path(os.path.realpath(folder.parent)), scrubber, since_ns)
 
 
-def _scrub(path: Path, session: Path, scrubber: Scrubber) -> None:
-    mode = path.lstat().st_mode
+def _scrub(path: Path, session: Path, scrubber: Scrubber, since_ns: int) -> None:
+    status = path.lstat()
+    mode = status.st_mode
     if stat.S_ISDIR(mode):
         with opened(path):
             for child in list(path.iterdir()):
-                _scrub(child, session, scrubber)
-                _scrub_name(child, scrubber)
+                _scrub(child, session, scrubber, since_ns)
+                if status.st_ctime_ns >= since_ns:
+                    _scrub_name(child, scrubber)
+    elif status.st_ctime_ns < since_ns:
+        return
     elif stat.S_ISLNK(mode) and not Path(os.path.realpath(path)).is_relative_to(session):
         target = os.readlink(os.fsencode(path))  # an upload, or `zip -r`, would follow it
         path.unlink()
@@ -48,7 +56,8 @@ def _scrub_name(path: Path, scrubber: Scrubber) -> None:
 def _scrub_file(path: Path, scrubber: Scrubber) -> None:
     """Into a new file, since this one may be a hard link to one of the user's."""
     with path.open("rb") as file:
-        is_binary = b"\0" in file.read(OVERLAP)
+        head = file.read(OVERLAP)
+    is_binary = len(head) - len(head.translate(None, _CONTROL)) > max(len(head) / 20, 1)
     scrub = scrubber.mask_values if is_binary else scrubber.scrub
     if (is_binary and not scrubber.values) or not _would_change(path, scrub):
         return

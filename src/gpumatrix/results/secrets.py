@@ -100,4 +100,11 @@ def _forms(value: str) -> set[str]:
     once = {spell(value) for spell in _SPELLINGS}
     twice = {spell(each) for each in once for spell in _SPELLINGS} if len(lines) == 1 else set()
     raw = os.fsencode(value)
-    return {value, *lines, *once, *twice, quote(raw, safe=""), quote_plus(raw), b64encode(raw).decode().rstrip("=")}
+    return {value, *lines, *once, *twice, quote(raw, safe=""), quote_plus(raw), *_in_base64(raw)}
+
+
+def _in_base64(raw: bytes) -> Iterator[str]:
+    """Within a longer text, such as a login, it may start at any of three places in a group of bytes."""
+    for skipped in range(3):
+        if len(groups := raw[skipped:][: len(raw[skipped:]) // 3 * 3]) >= SHORTEST:
+            yield b64encode(groups).decode()

@@ -25,7 +25,8 @@ def has_secret_name(name: str) -> bool:
 
 def is_secret(name: str, value: str) -> bool:
     is_a_file = value.startswith("/") and os.path.exists(value)
-    return has_secret_name(name) and not is_a_file and not _SWITCH.fullmatch(value)
+    is_a_count = value.isdecimal() and "TOKEN" in name.upper() and len(value) < 10  # as of a model's tokens
+    return has_secret_name(name) and not is_a_file and not is_a_count and not _SWITCH.fullmatch(value)
 
 
 def is_harmless(name: str, value: str) -> bool:

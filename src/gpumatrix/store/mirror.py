@@ -43,7 +43,9 @@ def mirror(source: Path, copy: Path, files: Index, before: Index) -> None:
     old, new = contents(before), contents(files)
     for path in old.keys() - new.keys():
         with suppress(FileNotFoundError, NotADirectoryError):
-            remove(copy / Path(path).relative_to(source))
+            remove(gone := copy / Path(path).relative_to(source))
+            while (gone := gone.parent) != copy and not os.listdir(gone):  # Python would import an empty folder
+                remove(gone)
     for path in checkout_files(source):
         target = copy / Path(path).relative_to(source)
         outdated = path in new and (old.get(path) != new[path] or not target.exists())

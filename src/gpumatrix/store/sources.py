@@ -6,7 +6,7 @@ import json
 import marshal
 import os
 import stat
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -80,9 +80,20 @@ def files_in(paths: Iterable[Path]) -> Iterator[str]:
 class Scan:
     """Some files as they are now. It reads only those whose size or times differ from the last scan's with its key."""
 
-    def __init__(self, files: Iterable[str], key: object, root: Path = Path("/")) -> None:
-        """`digest` takes the paths relative to `root`, so that it is the same for any copy of that folder."""
+    def __init__(
+        self,
+        files: Iterable[str],
+        key: object,
+        root: Path = Path("/"),
+        unless: Callable[[str, int], bool] | None = None,
+    ) -> None:
+        """`digest` takes the paths relative to `root`, so that it is the same for any copy of that folder.
+
+        `unless` gets each path with its change time, and says which to leave out.
+        """
         self._stats, self._root = _stats(files), os.path.join(root, "")
+        if unless:
+            self._stats = {path: each for path, each in self._stats.items() if not unless(path, each[2])}
         self._memo = cache() / "state" / f"index-{digest(key, root)}.json"
 
     def is_untouched_since(self, earlier: "Scan") -> bool:
@@ -125,9 +136,13 @@ def _stats(files: Iterable[str]) -> dict[str, tuple[int, int, int, int]]:
         try:
             status = os.stat(path)
         except OSError:
-            continue
-        if stat.S_ISREG(status.st_mode):
+            status = None
+        if status and stat.S_ISREG(status.st_mode):
             stats[path] = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode)
+        elif os.path.islink(path):  # to a folder, or to nothing
+            with suppress(OSError):
+                status = os.lstat(path)
+                stats[path] = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode)
     return stats
 
 
@@ -137,13 +152,9 @@ def as_index(stored: Mapping[str, Sequence[Any]]) -> Index:
     return {path: FileState(*state) if len(state) == size else UNKNOWN for path, state in stored.items()}
 
 
-def content_of(path: Path) -> str:
-    """The hash that an index has of this file."""
-    status = path.stat()
-    return _content(str(path), status.st_size, status.st_mtime_ns, status.st_mode)
-
-
 def _content(path: str, size: int, mtime: int, mode: int) -> str:
+    if stat.S_ISLNK(mode):
+        return f"link-{digest(os.readlink(path))}"
     if size > _HASHED_UP_TO:
         return f"{size}-{mtime}"
     with open(path, "rb") as file:

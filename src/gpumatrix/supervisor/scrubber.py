@@ -15,16 +15,16 @@ _TOKENS = {
     b"gh": rb"[pousr]_[A-Za-z0-9]{16,}",
     b"github_pat_": rb"\w{16,}",
     b"glpat-": rb"[\w-]{16,}",
-    b"hf_": rb"[A-Za-z0-9]{20,}",
+    b"hf_": rb"(?![A-Z]?[a-z]{2,20}(?:[A-Z][a-z]{2,20}){2,9}\b)[A-Za-z0-9]{20,}",  # not hf_LlamaForCausalLM
     b"nvapi-": rb"[\w-]{16,}",
     b"AKIA": rb"[A-Z0-9]{16}",
-    b"sk-": rb"(?:(?:ant|proj)-[\w-]{32,}|[A-Za-z0-9]{40,})",
+    b"sk-": rb"(?<![a-z]sk-)(?:(?:ant|proj)-[\w-]{32,}|[A-Za-z0-9]{40,})",
     b"xox": rb"[abprs]-[\w-]{16,}",
     b"eyJ": rb"[\w-]{10,1000}\.eyJ[\w-]{10,}\.[\w-]+",
 }
 # What stands before a secret, and a pattern for the secret.
 _LEADS = {
-    b"://": rb"[^/\s\"'<>]+(?=@)",
+    b"://": rb"(?!git@)[^/\s\"'<>]+(?=@(?!sha256:))",
     b"Bearer ": rb"[\w.~+/=-]{20,}",
     b"hooks.slack.com/": rb"[\w/-]{20,}",
     b"PRIVATE KEY-----": rb"(?:(?:\r?\n|\\n)[A-Za-z0-9+/=]{4,})+",

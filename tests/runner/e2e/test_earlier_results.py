@@ -1,6 +1,8 @@
 """gpumatrix removes only its own files, and counts a pass only for the code that it ran on."""
 
 import json
+import os
+import shlex
 import shutil
 
 import pytest
@@ -56,6 +58,7 @@ def test_the_users_files_among_the_results_stay(run):
     session = run().out / "s"
     for name in ("notes.txt", "mine.log", "a/notes.txt"):
         (session / name).write_text("mine")
+        os.utime(session / name, (1, 1))
     run()
     run()
     kept = sorted(
@@ -197,3 +200,34 @@ def test_a_commit_that_does_not_fit_the_host_is_skipped_in_a_bisection(gpumatrix
     results = run().out
     (folder / "gpumatrix.toml").write_text(TWO.replace('name = "a",', 'name = "a", host-memory = 99999999,'))
     assert gpumatrix("repro", results, "--here", *HOST, cwd=folder).code == 125
+
+
+def test_a_filtered_pass_does_not_stand_for_the_other_tests_on_new_code(gpumatrix, project):
+    assert gpumatrix("run", "s", *HOST, *OUT, cwd=project(PYTEST, test_a_py=TESTS, lib_py="A, B = 1, 1")).code == 0
+    folder = project(PYTEST, lib_py="A, B = 0, 1")
+    filtered = gpumatrix("run", "s", *HOST, *OUT, "--filter", "test_b", cwd=folder)
+    assert (filtered.code, gpumatrix("report", filtered.out).code) == (0, 1)
+
+
+def test_another_projects_session_of_the_same_name_replaces_no_failure(gpumatrix, project):
+    outs = [
+        gpumatrix("run", "s", *HOST, cwd=project(f'project.name = "{word}"{TWO}', a_txt=word, b_txt=word)).out
+        for word in ("bad", "good")
+    ]
+    result = gpumatrix("report", *outs)
+    assert result.code == 1 and "s (bad): failed" in result.stdout and "s: passed" in result.stdout, result
+
+
+def test_a_run_during_which_a_file_was_edited_does_not_count_for_its_commit(gpumatrix, project):
+    folder = project('build.run = "echo good > a.txt"' + TWO, a_txt="bad", b_txt="good")
+    commit(folder)
+    record = gpumatrix("run", "s", *HOST, cwd=folder).record("s")
+    assert record["source"]["fingerprint"] and record["source"]["omitted"] == ["a.txt"]
+
+
+def test_a_runs_own_output_in_the_checkout_is_not_other_code(gpumatrix, project):
+    folder = project(TWO, a_txt="good", b_txt="good")
+    run = f"{shlex.join(GPUMATRIX)} run s --runtime host"
+    script = f"{run} --only a > first.txt; {run} --only b | tee second.txt; {run} --only b"
+    assert gpumatrix(program=["sh", "-ec", script], cwd=folder).code == 0
+    assert gpumatrix("report", "gpumatrix-results", cwd=folder).code == 0

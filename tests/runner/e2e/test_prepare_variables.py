@@ -82,3 +82,14 @@ def test_a_step_finds_what_it_needs_as_that_was_made(gpumatrix, project):
     """
     runs = [gpumatrix("run", "s", *HOST, cwd=project(manifest, first_txt="", second_txt=each)) for each in "12"]
     assert [each.code for each in runs] == [0, 0], runs
+
+
+def test_a_session_changes_only_its_own_copy_of_a_shared_file_and_sees_no_other_suites(gpumatrix, project):
+    steps = """
+        prepare.shared = { run = "echo shared > {prepared}/settings", axes = [] }
+        prepare.own = { run = "echo $GPUMATRIX_FAMILY > {prepared}/settings", needs = "shared" }
+        suites.other = { family = ["x"], launches = { name = "a", command = "test ! -e {prepared}/settings" } }
+    """
+    folder = project(steps + SUITE.replace("COMMAND", "grep -x {family} {prepared}/settings"))
+    result = gpumatrix("run", "*", *HOST, cwd=folder)
+    assert result.code == 0, result

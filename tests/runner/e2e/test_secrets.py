@@ -1,5 +1,6 @@
 """No secret gets into the results, the history or GitHub's output."""
 
+import base64
 import json
 import os
 
@@ -108,3 +109,17 @@ def test_untracked_files_are_recorded_only_on_request_and_never_assumed(gpumatri
     assert answer(plain) == "reproduced"  # from the working tree
     (folder / "notes.txt").write_text("other notes")
     assert [answer(plain), answer(asked)] == ["could not be repeated", "reproduced"]
+
+
+def test_what_a_prepare_step_leaves_among_the_results_is_scrubbed_and_replaced(gpumatrix, project):
+    folder = project("""
+        project.pass-env = "MY_TOKEN"
+        prepare.p.run = "mkdir {out}/more && (env; printf user:$MY_TOKEN | base64) > {out}/more/env.txt"
+        suites.s.launches = { name = "a", command = "env > {out}/../side.txt", needs = "p" }
+    """)
+    for token in ("MADEUP-first-token", "MADEUP-other-token"):
+        result = gpumatrix("run", "s", *HOST, "--out", "out", cwd=folder, env={"MY_TOKEN": token})
+        assert result.code == 0 and len(holders("MY_TOKEN=***", result.out)) == 2, result
+        assert not holders("MADEUP", result.out) and not holders(
+            base64.b64encode(f"user:{token}".encode())[8:24].decode(), result.out
+        )

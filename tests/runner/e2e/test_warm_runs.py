@@ -5,7 +5,7 @@ import random
 import shutil
 
 import pytest
-from harness import git
+from harness import git, wait_until
 
 HOST = ("--runtime", "host")
 CMAKE_BUILD = '["cmake -S {source} -B {build} -G Ninja", "cmake --build {build}"]'
@@ -239,3 +239,86 @@ def test_a_tree_whose_snapshot_is_lost_is_made_anew(gpumatrix, project, tmp_path
     (snapshot,) = tmp_path.glob("cache/trees/*/snapshot.json")
     shutil.copyfile(os.devnull, snapshot)
     assert gpumatrix("run", "s", *HOST, **settings).code == 0
+
+
+def cmake_case(lists, change, **files):
+    manifest = f"build.run = {CMAKE_BUILD}\n" + launch("{build}/answer")
+    lists = START + "add_executable(answer main.c)\ninclude_directories(${CMAKE_BINARY_DIR})\n" + lists
+    return {"gpumatrix.toml": manifest, "CMakeLists.txt": lists, "main.c": "int main() { return S; }"} | files, change
+
+
+CHECK = """include(CheckSymbolExists)
+check_symbol_exists(FAST ${CMAKE_SOURCE_DIR}/api.h HAS)
+add_compile_definitions(S=$<NOT:$<BOOL:${HAS}>>)
+"""
+GENERATED = """add_custom_command(OUTPUT made.h COMMAND cp ${CMAKE_SOURCE_DIR}/made.txt made.h)
+target_sources(answer PRIVATE made.h)
+target_compile_options(answer PRIVATE -includemade.h)
+"""
+COPY = 'project.source = "copy"\n'
+NEEDS = ', needs = "p"'
+# The files of a green project, and a change that makes a fresh clone red.
+STALE = {
+    "checked header": cmake_case(CHECK, {"api.h": ""}, **{"api.h": "#define FAST 1"}),
+    "undeclared dependency": cmake_case(GENERATED, {"made.txt": "#define S 1"}, **{"made.txt": "#define S 0"}),
+    "included source": (
+        {
+            "gpumatrix.toml": 'build.run = "make OUT={build}"\n' + launch("{build}/m"),
+            "Makefile": "$(OUT)/m: m.c\n\tcc -o $@ m.c",
+            "m.c": '#include "impl.c"',
+            "impl.c": "int main() { return 0; }",
+        },
+        {"impl.c": "int main() { return 1; }"},
+    ),
+    "a step's edit of the copy": (
+        {
+            "gpumatrix.toml": COPY + 'prepare.p.run = "sh p.sh"\n' + launch("sh t.sh", NEEDS),
+            "p.sh": "echo > t.sh",
+            "t.sh": "false",
+        },
+        {"p.sh": "true"},
+    ),
+    "a step's edit of the build": (
+        {
+            "gpumatrix.toml": 'build = { run = "cp t.sh {build}", inputs = "t.sh" }\n'
+            + 'prepare.p.run = "sh p.sh {build}"\n'
+            + launch("sh {build}/t.sh", NEEDS),
+            "p.sh": "echo > $1/t.sh",
+            "t.sh": "false",
+        },
+        {"p.sh": "true"},
+    ),
+    "emptied folder": ({"gpumatrix.toml": COPY + launch("ls pkg"), "pkg/a.py": ""}, {"pkg/a.py": None}),
+}
+
+
+@pytest.mark.parametrize(("files", "change"), STALE.values(), ids=STALE)
+def test_a_change_that_makes_a_fresh_clone_red_makes_a_warm_run_red(gpumatrix, tmp_path, files, change):
+    for code, written in enumerate((files, change)):
+        write(tmp_path, written)
+        result = gpumatrix("run", "s", *HOST, "--toolchain", "pinned", cwd=tmp_path)
+        assert result.code == code, result
+
+
+def test_a_build_that_patches_its_copy_finds_the_original_each_time(gpumatrix, project):
+    manifest = COPY + 'build.run = ["printf 1 >> n.txt", "make -v"]\n' + launch("grep -x 11 n.txt")
+    assert [gpumatrix("run", "s", *HOST, cwd=project(manifest, n_txt="1", a_c=each)).code for each in "ab"] == [0, 0]
+
+
+def test_the_copy_follows_a_link_to_a_folder(gpumatrix, tmp_path):
+    write(tmp_path, {"gpumatrix.toml": COPY + launch("sh current/t.sh"), "0/t.sh": "exit 0", "1/t.sh": "exit 1"})
+    for code in (0, 1):
+        (tmp_path / "current").unlink(missing_ok=True)
+        (tmp_path / "current").symlink_to(str(code))
+        git(tmp_path, "init", "-q")
+        git(tmp_path, "add", "--all")
+        assert gpumatrix("run", "s", *HOST, cwd=tmp_path).code == code
+
+
+def test_nothing_is_left_of_a_step_that_was_killed(gpumatrix, project, tmp_path):
+    step = f"test -e made || (cp t.sh made; touch {tmp_path}/running; sleep $(cat seconds.txt))"
+    manifest = COPY + f'prepare.p.run = "{step}"\n' + launch("sh made", NEEDS)
+    killed = gpumatrix.start("run", "s", *HOST, cwd=project(manifest, t_sh="true", seconds_txt="1000"))
+    wait_until((tmp_path / "running").exists)
+    killed.process.kill()
+    assert gpumatrix("run", "s", *HOST, cwd=project(manifest, t_sh="false", seconds_txt="0")).code == 1

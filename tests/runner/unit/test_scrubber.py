@@ -6,7 +6,7 @@ from gpumatrix.results import Case, Failure, LaunchResult, Record, outgoing
 from gpumatrix.results.secrets import Secrets
 
 SECRET = "MADEUP-0123456789-abcdefghijklmnop"
-SECRETS = Secrets({"MY_TOKEN": SECRET, "PWD": "/made/up/folder", "USE_TOKEN": "false", "MAX_TOKENIZERS": "1234567"})
+SECRETS = Secrets({"MY_TOKEN": SECRET, "PWD": "/made/up/folder", "USE_TOKEN": "false", "MAX_NUM_TOKENS": "131072"})
 
 
 @pytest.mark.parametrize(
@@ -30,8 +30,10 @@ def test_a_secret_is_hidden(text, hidden):
     [
         "test_hf_hub_download_with_many_retries",
         "MADEUP and more",
+        "test[hf_LlamaForSequenceClassification] task-" + "a1" * 20,
+        "ssh://git@github.com docker://ubuntu@sha256:0123 131072",
         '"https://host", "me@host"',
-        "false /made/up/folder 1234567",
+        "false /made/up/folder",
         "caf\u00e9 \udcff",
     ],
 )
