@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from benchmarks.measure import HOST, ROOT, Cost, Row, added_row, gpumatrix, medians, pinned_tools, run
+from gpumatrix.supervisor.launchers import openmpi_settings
 
 CONFIGURE = "cmake -S {source} -B {build} -G Ninja -DCMAKE_BUILD_TYPE=Debug"
 GIT = ("git", "-c", "user.name=benchmark", "-c", "user.email=benchmark@example.invalid")
@@ -37,16 +38,17 @@ def edits(scratch: Path) -> Iterator[Row]:
         (folder / "CMakeLists.txt").write_text(LISTS)
         (folder / "gpumatrix.toml").write_text(MANIFEST)
         _commit(folder)
-    env, numbers = pinned_tools() | {"OMPI_MCA_pml": "ob1"}, count()
+    env, numbers = pinned_tools(), count()
+    tuned = env | openmpi_settings.defaults("5.0", "/dev/shm")
     run("sh", "-c", CONFIGURE.format(source=theirs, build=scratch / "build"), env=env)
 
     def edit(path: Path, line: str) -> None:
         with path.open("a") as file:
             file.write(line.format(f"{scratch.name.strip('_')}_{next(numbers)}"))
 
-    def by_hand(name: str, line: str) -> Cost:
+    def by_hand(variables: dict[str, str], name: str, line: str) -> Cost:
         edit(theirs / name, line)
-        return run("sh", "-c", "cmake --build . && ctest", cwd=scratch / "build", env=env)
+        return run("sh", "-c", "cmake --build . && ctest", cwd=scratch / "build", env=variables)
 
     def by_gpumatrix(name: str, line: str) -> Cost:
         edit(ours / name, line)
@@ -58,8 +60,11 @@ def edits(scratch: Path) -> Iterator[Row]:
         "a comment in `CMakeLists.txt`": ("CMakeLists.txt", "# {}\n"),
     }
     for what, change in changes.items():
-        with_us, without = medians(partial(by_gpumatrix, *change), partial(by_hand, *change))
-        yield added_row(f"edit {what}, and rerun", with_us.seconds, without.seconds, "`cmake --build && ctest`", 1)
+        with_us, plain, same = medians(
+            partial(by_gpumatrix, *change), partial(by_hand, env, *change), partial(by_hand, tuned, *change)
+        )
+        yield added_row(f"edit {what}, and rerun", with_us.seconds, plain.seconds, "`cmake --build && ctest`", 1)
+        yield added_row(f"edit {what}, and rerun", with_us.seconds, same.seconds, "the same with our MPI settings", 1)
 
 
 def large(scratch: Path) -> Iterator[Row]:
