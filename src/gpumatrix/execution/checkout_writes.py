@@ -13,10 +13,11 @@ _BINARY = (b"\x7fELF", b"!<arch>")
 
 def binaries_since(checkout: Path, moment: int, in_build_trees: bool) -> Iterator[str]:
     """`moment` is in nanoseconds. Other files may be the user's own edits, and other build trees an editor's."""
+    our_cache = str(cache())
     for folder, folders, files in os.walk(checkout):
         entries = {*folders, *files}
         is_skipped = is_output(folder, entries) and not (in_build_trees and "CMakeFiles" in entries)
-        if folder != str(checkout) and (is_skipped or is_results(entries) or folder == str(cache())):
+        if folder != str(checkout) and (is_skipped or is_results(entries) or folder == our_cache):
             folders.clear()
             continue
         folders[:] = set(folders) - {".git"}

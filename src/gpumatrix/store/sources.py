@@ -57,24 +57,32 @@ def expand_inputs(root: Path, patterns: Iterable[str], where: str) -> list[Path]
 
 def files_in(paths: Iterable[Path]) -> Iterator[str]:
     """Also what git ignores, which a build may well read, but not environments, build trees and results."""
-    visited = {str(cache())}
+    visited = {_identity(str(cache()))}
     for path in paths:
         if not path.is_dir():
             yield str(path)
         for folder, folders, files in os.walk(path, followlinks=True):
-            real = os.path.realpath(folder)
+            identity = _identity(folder)
             is_below = folder != str(path)
             entries = {*folders, *files}
-            if real in visited or (is_below and is_results(entries)):
+            if identity in visited or (is_below and is_results(entries)):
                 folders.clear()
             elif is_below and is_output(folder, entries):
                 folders.clear()
                 yield from sources_among_output(folder, entries)
             else:
-                visited.add(real)
+                visited.add(identity)
                 folders[:] = sorted(set(folders) - _NOT_SOURCE)
                 start = os.path.join(folder, "")
                 yield from [start + name for name in sorted(without_report(files)) if not name.endswith(_OF_EDITORS)]
+
+
+def _identity(folder: str) -> tuple[int, int] | str:
+    """The same by whichever link the folder is reached."""
+    with suppress(OSError):
+        status = os.stat(folder)
+        return status.st_dev, status.st_ino
+    return folder
 
 
 class Scan:
