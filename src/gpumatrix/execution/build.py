@@ -119,13 +119,18 @@ class Build:
         """It builds a second time where the first did not give what a fresh clone would."""
         watched = [] if self._table.inputs else staleness.configured
         rules = {tree: cmake_trees.generated_rules(tree) for tree in watched}
+        fetched = cmake_trees.fetch_notes(staleness.unconfigured)
+
+        def needs_new_tree() -> bool:
+            """Some commands run CMake, make a file or apply a patch only there."""
+            return bool(staleness.left_unconfigured()) or self._still_lost() or cmake_trees.has_other_patch(fetched)
+
         try:
             await self._run_commands(agent, log, activity)
         except StepFailed:
-            if not (staleness.left_unconfigured() or self._still_lost()):
+            if not needs_new_tree():
                 raise
-        # Some commands run CMake, or make a file, only in a new tree.
-        if staleness.left_unconfigured() or self._still_lost():
+        if needs_new_tree():
             await in_thread(self._empty_tree)
             await self._run_commands(agent, log, activity)
         # Some projects configure otherwise once there is a cache, as where an option is used before it is declared.

@@ -22,6 +22,11 @@ _TOKEN = re.compile(
     rb'#\[(=*)\[.*?\]\1\]|#[^\n]*|(\[(=*)\[.*?\]\3\]|[()]|(?:"(?:[^"\\]|\\.)*+"|\\.|[^\s()#"\\])++|\S)', re.DOTALL
 )
 _CHECK = re.compile(rb"\b(?:check_\w+|try_compile|try_run)\s*\([^)]*", re.IGNORECASE)
+_WORD = re.compile(rb"[\w.+-]+")
+_PATCH_NOTE = "-patch-info.txt"
+_FETCH_NOTES = (_PATCH_NOTE, "-urlinfo.txt")
+_PATCH_COMMAND = re.compile(rb"^command=(.*)", re.MULTILINE)
+_URLS = re.compile(rb"^url\(s\)=(.+)", re.MULTILINE)  # each may be an archive or a folder
 _CUSTOM_OUTPUTS = re.compile(rb"^build (.*?): CUSTOM_COMMAND", re.MULTILINE)
 _GENERATED = ("build.ninja", "flags.make", "link.txt", "CTestTestfile.cmake")
 # The rest of that file differs between CMake's first run and its second in any project.
@@ -78,7 +83,27 @@ def is_checked(paths: Collection[str], scripts: Iterable[str]) -> bool:
     """Whether a check in one of the scripts names one of these files. CMake never asks such a question again."""
     names = {os.fsencode(os.path.basename(path)) for path in paths}
     checks = (check for script in scripts for check in _CHECK.findall(_read(Path(script))))
-    return bool(names) and any(names.intersection(re.findall(rb"[\w.+-]+", check)) for check in checks)
+    return bool(names) and any(names.intersection(_WORD.findall(check)) for check in checks)
+
+
+def fetch_notes(trees: Iterable[Path]) -> dict[Path, bytes]:
+    """Where CMake has noted the archive and the patch command of each dependency that it has fetched."""
+    walk = (each for tree in trees for each in os.walk(tree))
+    notes = [Path(folder, name) for folder, _, names in walk for name in names if name.endswith(_FETCH_NOTES)]
+    return {note: _read(note) for note in notes}
+
+
+def is_fetched(paths: Collection[str], trees: Iterable[Path]) -> bool:
+    """Whether a dependency was unpacked from one of these files, or patched with it. CMake never does that again."""
+    notes = b"\n".join(fetch_notes(trees).values()) if paths else b""
+    files = {os.fsdecode(word) for command in _PATCH_COMMAND.findall(notes) for word in _WORD.findall(command)}
+    origins = {Path(os.fsdecode(url)).name for urls in _URLS.findall(notes) for url in urls.split(b";")}
+    return any(os.path.basename(path) in files or not origins.isdisjoint(path.split("/")) for path in paths)
+
+
+def has_other_patch(notes: dict[Path, bytes]) -> bool:
+    """Since these notes were read. CMake applies a new patch command to files that the old one has patched."""
+    return any(_read(note) != text for note, text in notes.items() if note.name.endswith(_PATCH_NOTE))
 
 
 def remove_generated(tree: Path, kept: Collection[Path]) -> None:

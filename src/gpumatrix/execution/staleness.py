@@ -31,6 +31,8 @@ class Staleness:
             return True
         if not (self.configured or self.unconfigured):
             return not self._another_tool_follows(changes)
+        if cmake_trees.is_fetched(changes.paths, [*self.configured, *self.unconfigured]):
+            return True
         return not is_copy and includes.may_resolve_otherwise(changes, self._folders)
 
     def _another_tool_follows(self, changes: Changes) -> bool:

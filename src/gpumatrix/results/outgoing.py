@@ -1,19 +1,13 @@
 """Makes the files that launches have left fit to hand on: without secrets, and without links to other files."""
 
 import os
-import shutil
 import stat
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 
+from gpumatrix.results.file_scrubbing import scrub_file
 from gpumatrix.store.paths import opened
 from gpumatrix.supervisor.scrubber import Scrubber
-
-CHUNK = 4 << 20
-_CONTROL = bytes([*range(8), *range(14, 27), *range(28, 32)])  # a tenth of random data, and rare in a log
-OVERLAP = 1 << 16  # no secret is longer
 
 
 def scrub_folder(folder: Path, scrubber: Scrubber, since_ns: int = 0) -> None:
@@ -43,7 +37,7 @@ def _scrub(path: Path, session: Path, scrubber: Scrubber, since_ns: int) -> None
     elif stat.S_ISREG(mode):
         if not os.access(path, os.R_OK):
             path.chmod(mode | stat.S_IRUSR)
-        _scrub_file(path, scrubber)
+        scrub_file(path, scrubber)
 
 
 def _scrub_name(path: Path, scrubber: Scrubber) -> None:
@@ -51,35 +45,3 @@ def _scrub_name(path: Path, scrubber: Scrubber) -> None:
         while os.path.lexists(path.with_name(name)):
             name = f"_{name}"
         path.rename(path.with_name(name))
-
-
-def _scrub_file(path: Path, scrubber: Scrubber) -> None:
-    """Into a new file, since this one may be a hard link to one of the user's."""
-    with path.open("rb") as file:
-        head = file.read(OVERLAP)
-    is_binary = len(head) - len(head.translate(None, _CONTROL)) > max(len(head) / 20, 1)
-    scrub = scrubber.mask_values if is_binary else scrubber.scrub
-    if (is_binary and not scrubber.values) or not _would_change(path, scrub):
-        return
-    whole_values = scrubber.mask_values if is_binary else scrubber.replace_values
-    with path.open("rb") as file, NamedTemporaryFile(dir=path.parent, delete=False) as new:
-        rest = b""
-        while chunk := file.read(CHUNK):
-            data = whole_values(rest + chunk)
-            kept_back = max(0, len(data) - OVERLAP)
-            cut = data.rfind(b"\n", max(0, kept_back - OVERLAP), kept_back) + 1 or kept_back
-            new.write(scrub(data[:cut]))
-            rest = data[cut:]
-        new.write(scrub(rest))
-    shutil.copymode(path, new.name)
-    os.replace(new.name, path)
-
-
-def _would_change(path: Path, scrub: Callable[[bytes], bytes]) -> bool:
-    with path.open("rb") as file:
-        window = b""
-        while chunk := file.read(CHUNK):
-            window = window[-OVERLAP:] + chunk
-            if scrub(window) != window:
-                return True
-    return False

@@ -255,12 +255,22 @@ GENERATED = """add_custom_command(OUTPUT made.h COMMAND cp ${CMAKE_SOURCE_DIR}/m
 target_sources(answer PRIVATE made.h)
 target_compile_options(answer PRIVATE -includemade.h)
 """
+FETCHED = """include(FetchContent)
+FetchContent_Declare(dep URL ${CMAKE_SOURCE_DIR}/dep PATCH_COMMAND sh ${CMAKE_SOURCE_DIR}/fix.sh)
+FetchContent_MakeAvailable(dep)
+target_compile_options(answer PRIVATE -include${dep_SOURCE_DIR}/s.h)
+"""
+PATCHED = {"dep/s.h": "#define S 1", "fix.sh": "sed -i s/1/0/ s.h"}
+UNPATCHED = cmake_case(FETCHED.replace("PATCH_COMMAND sh", "PATCH_COMMAND true"), {})[0]
 COPY = 'project.source = "copy"\n'
 NEEDS = ', needs = "p"'
 # The files of a green project, and a change that makes a fresh clone red.
 STALE = {
     "checked header": cmake_case(CHECK, {"api.h": ""}, **{"api.h": "#define FAST 1"}),
     "undeclared dependency": cmake_case(GENERATED, {"made.txt": "#define S 1"}, **{"made.txt": "#define S 0"}),
+    "a dependency's patch": cmake_case(FETCHED, {"fix.sh": "true"}, **PATCHED),
+    "a dependency's patch command": cmake_case(FETCHED, UNPATCHED, **PATCHED),
+    "a dependency's folder": cmake_case(FETCHED, {"dep/s.h": "#define S 2"}, **PATCHED),
     "included source": (
         {
             "gpumatrix.toml": 'build.run = "make OUT={build}"\n' + launch("{build}/m"),

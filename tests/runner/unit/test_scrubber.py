@@ -1,8 +1,14 @@
 """The scrubber hides secrets, and nothing else."""
 
+import bz2
+import gzip
+import lzma
+import shutil
+import zipfile
+
 import pytest
 
-from gpumatrix.results import Case, Failure, LaunchResult, Record, outgoing
+from gpumatrix.results import Case, Failure, LaunchResult, Record, file_scrubbing, outgoing
 from gpumatrix.results.secrets import Secrets
 
 SECRET = "MADEUP-0123456789-abcdefghijklmnop"
@@ -55,10 +61,41 @@ def test_every_text_of_a_record_is_covered_but_the_words_that_programs_go_by():
 @pytest.mark.parametrize("filler", [b"x", b"x\n", b"\0"])
 def test_a_secret_across_two_chunks_of_a_file_is_hidden_and_a_hard_link_keeps_its_content(tmp_path, filler):
     (tmp_path / "out").mkdir()
-    content = (filler * outgoing.CHUNK)[: outgoing.CHUNK - 10] + SECRET.encode() + filler * 100
+    content = (filler * file_scrubbing.CHUNK)[: file_scrubbing.CHUNK - 10] + SECRET.encode() + filler * 100
     (tmp_path / "original").write_bytes(content)
     (tmp_path / "out/file").hardlink_to(tmp_path / "original")
     outgoing.scrub_folder(tmp_path / "out", SECRETS)
     stars = b"*" * (len(SECRET) if filler == b"\0" else 3)
     assert (tmp_path / "out/file").read_bytes() == content.replace(SECRET.encode(), stars)
     assert (tmp_path / "original").read_bytes() == content
+
+
+@pytest.mark.parametrize(("suffix", "module"), [("gz", gzip), ("bz2", bz2), ("xz", lzma)])
+def test_a_compressed_file_is_packed_again_only_if_it_holds_a_secret(tmp_path, suffix, module):
+    harmless = module.compress(b"nothing\n")
+    (tmp_path / f"a.{suffix}").write_bytes(module.compress(f"token {SECRET}\n".encode()))
+    (tmp_path / f"b.{suffix}").write_bytes(harmless)
+    (tmp_path / f"not-packed.{suffix}").write_text(SECRET)
+    outgoing.scrub_folder(tmp_path, SECRETS)
+    assert module.decompress((tmp_path / f"a.{suffix}").read_bytes()) == b"token ***\n"
+    assert (tmp_path / f"b.{suffix}").read_bytes() == harmless
+    assert (tmp_path / f"not-packed.{suffix}").read_text() == "***"
+
+
+def test_a_compressed_file_that_was_cut_short_keeps_what_can_be_read(tmp_path):
+    (tmp_path / "a.gz").write_bytes(gzip.compress(f"token {SECRET}\n".encode())[:-8])
+    outgoing.scrub_folder(tmp_path, SECRETS)
+    assert gzip.decompress((tmp_path / "a.gz").read_bytes()) == b"token ***\n"
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar", "tar"])
+def test_an_archive_still_opens_without_its_secret(tmp_path, kind):
+    (tmp_path / "files/more").mkdir(parents=True)
+    (tmp_path / "files/env.txt").write_text(SECRET + " filler\n" * 20_000)
+    (tmp_path / "files/more/other.txt").write_text("kept")
+    archive = shutil.make_archive(tmp_path / "out/logs", kind, tmp_path / "files")
+    outgoing.scrub_folder(tmp_path / "out", SECRETS)
+    shutil.unpack_archive(archive, tmp_path / "again")
+    assert (tmp_path / "again/env.txt").read_text().lstrip("*") == " filler\n" * 20_000
+    assert (tmp_path / "again/more/other.txt").read_text() == "kept"
+    assert zipfile.is_zipfile(archive) == (kind == "zip")
