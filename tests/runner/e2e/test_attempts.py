@@ -203,6 +203,7 @@ def test_a_framework_that_is_told_to_stop_is_not_resumed(faults):
     assert launch.purposes == ["first"] and launch.messages["test_later"].endswith("the test framework stopped early")
 
 
+@pytest.mark.slow
 def test_healthy_tests_that_sit_in_mpi_stay_green(gpumatrix):
     result = gpumatrix("-C", PROJECT, "run", "healthy", *HOST, "--toolchain", "pinned", "--jobs", 5, "--slots", 1)
     assert result.code == 0, result
@@ -254,6 +255,7 @@ def test_repro_of_a_crash_that_needs_earlier_tests_and_of_a_mended_set_up(gpumat
 
 
 @together
+@pytest.mark.slow
 def test_a_diagnosis_finds_the_line_in_objects_that_ccache_took_from_another_clone(gpumatrix, faults, repository):
     result = gpumatrix("run", "faults", "--only", "handled", *HOST, "--toolchain", "pinned", cwd=repository)
     assert has(result.launches("faults")["handled"]["failures"][0]["finding"], CPP_CRASH), result

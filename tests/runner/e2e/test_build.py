@@ -30,6 +30,7 @@ def cmake_project(project):
     return project(MANIFEST, CMakeLists_txt=CMAKE, main_cpp=program(0), other_cpp="int other;\n")
 
 
+@pytest.mark.slow_in_docker
 def test_an_edit_rebuilds_what_depends_on_it_and_a_stale_binary_never_runs(gpumatrix, cmake_project, runtime):
     def run():
         return gpumatrix("run", "s-*", "--runtime", runtime, cwd=cmake_project)

@@ -88,6 +88,7 @@ def test_a_failed_image_build(gpumatrix, project, project_images, builtin_image)
     assert result.code == 4 and "the reason" in result.stderr and "image.log" in result.stderr, result
 
 
+@pytest.mark.slow
 def test_an_image_follows_its_inputs_and_keeps_nothing_of_the_hosts_network(gpumatrix, project, project_images):
     dockerfile = """
         ARG GPUMATRIX_IMAGE

@@ -125,12 +125,12 @@ def under_mpich(tmp_path, project, release):
 @pytest.mark.parametrize(
     ("project", "runtime_name", "release"),
     [
-        ("harder_faults", "host", "5."),
-        *(pytest.param(project, "host", "5.", marks=pytest.mark.slow) for project in ("faults", "more_faults")),
-        *(pytest.param(project, "docker", "5.", marks=pytest.mark.slow) for project in ("faults", "harder_faults")),
-        *(pytest.param(project, "host", "4.2", marks=pytest.mark.slow) for project in ("faults", "harder_faults")),
+        *((project, "host", "5.") for project in PROJECTS),
+        *((project, "docker", "5.") for project in ("faults", "harder_faults")),
+        *((project, "host", "4.2") for project in ("faults", "harder_faults")),
     ],
 )
+@pytest.mark.slow
 def test_mpich_gives_the_same_verdicts(request, tmp_path, project, runtime_name, release):
     if runtime_name == "docker":
         request.getfixturevalue("needs_docker")

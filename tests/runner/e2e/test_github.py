@@ -182,6 +182,7 @@ def test_a_pull_request_with_a_failing_rank_from_plan_to_report(gpumatrix, proje
     assert f"{REPRO} kv-90" in merged.read_text() and '.log"' not in merged.read_text()
 
 
+@pytest.mark.slow
 def test_shards_with_retries_carry_their_timings_to_the_next_run(gpumatrix, project):
     manifest = """
         suites.s.launches = [

@@ -32,6 +32,7 @@ SPAWNS = """
 """
 
 
+@pytest.mark.slow
 def test_the_inner_rank_is_named_where_it_is_known_and_none_elsewhere(gpumatrix, project):
     manifest = 'suites.s.launches = { name = "a", pytest = "test_a.py", test-timeout = 12 }'
     result = gpumatrix("run", "s", *PINNED, cwd=project(manifest, test_a_py=TESTS, rank_py=RANK))
@@ -61,7 +62,7 @@ def test_survivors_that_report_sigterm_are_not_blamed_for_a_crash(gpumatrix, pro
             until [ -e $1/ready-0 ]; do sleep 0.05; done
             kill -SEGV $$
         fi
-        sleep 1000 & wait
+        while true; do sleep 1000 & wait; done  # sleep may get its SIGTERM first
     """
     manifest = 'suites.s.launches = { name = "a", command = "bash r.sh {out}", junit = "{out}/*.xml", ranks = 2 }'
     result = gpumatrix("run", "s", *PINNED, cwd=project(manifest, r_sh=script))

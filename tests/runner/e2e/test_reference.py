@@ -36,6 +36,7 @@ def test_the_main_job(gpumatrix, runtime, tmp_path):
 
 
 @pytest.mark.xdist_group("reference")
+@pytest.mark.slow
 def test_the_other_sm_90_sessions(gpumatrix, builtin_image):
     started = gpumatrix.start("run", "disagg-90-mpi", "simple-90-*", "--runtime", "docker", "--device", "cpu")
     result = started.finish()

@@ -96,6 +96,7 @@ def repro(gpumatrix, repository, own):
     return run
 
 
+@pytest.mark.slow_in_docker
 def test_from_one_clone_to_another(gpumatrix, runtime, tmp_path, own):
     first, second = tmp_path / "first", tmp_path / "second"
     shutil.copytree(ROOT / "examples/cmake", first)

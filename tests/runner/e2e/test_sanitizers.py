@@ -126,6 +126,7 @@ def test_valgrind(gpumatrix, runtime):
     assert result.record("plain")["settings"]["sanitize"] == "valgrind"
 
 
+@pytest.mark.slow
 def test_no_redirection_hides_what_valgrind_finds(gpumatrix):
     result = gpumatrix("-C", PROJECT, "run", "redirected", "--runtime", "host")
     found = (None, 1, "valgrind", "invalid read", "readSlot", "memory.cpp", 24)
