@@ -15,6 +15,7 @@ H100 = "NVIDIA H100 80GB HBM3"
 class Miniature:
     def __init__(self, gpumatrix, folder, options, env):
         self.gpumatrix, self.options, self.env = gpumatrix, options, env
+        self._seen = set()
         self.source, self.models = folder / "TensorRT-LLM", folder / "models"
         shutil.copytree(FIXTURES / "miniature_checkout", self.source, ignore=shutil.ignore_patterns("__pycache__"))
         git(self.source, "init", "--initial-branch=main")
@@ -61,11 +62,10 @@ class Miniature:
 
     def calls(self):
         """The checkout's scripts that ran since the last look."""
-        logs = [copy / "calls.log" for copy in self.copies() if (copy / "calls.log").exists()]
-        calls = [line for log in logs for line in log.read_text().splitlines()]
-        for log in logs:
-            log.unlink()
-        return calls
+        logs = {log.name: log for copy in self.copies() for log in copy.glob("call-*.log")}
+        new = sorted(logs.keys() - self._seen)
+        self._seen.update(new)
+        return [logs[name].read_text().strip() for name in new]
 
     def remove_trees(self):
         for copy in self.copies():
