@@ -89,7 +89,7 @@ def test_repro_drops_the_versions_that_no_longer_fit_and_refuses_misshapen_ones(
     file = failed.out / "s/run.json"
     file.write_text(file.read_text().replace("gm-b==1.0", "--pre"))
     refused = gpumatrix("repro", failed.out, "--yes", "-C", folder, "--here")
-    assert refused.code == 2, refused
+    assert refused.code == 125, refused
     assert "'--pre' is no package with a version" in refused.stderr
 
 

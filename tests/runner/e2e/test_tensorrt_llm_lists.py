@@ -111,7 +111,7 @@ def test_a_pasted_test_runs_without_its_waive_and_its_rerun_and_repro_use_the_sa
 
     repro = ("repro", result.out, "--source", miniature.source, "--here", *HOST)
     refused = gpumatrix(*repro, **here)
-    assert refused.code == 2 and f"the wheel {str(wheel)!r}" in refused.stdout, refused
+    assert refused.code == 125 and f"the wheel {str(wheel)!r}" in refused.stdout, refused
     laptop = {"gpus": [gpu | {"name": "Another", "sm": 89} for gpu in here["gpus"]]}
     repeated = gpumatrix(*repro, "--yes", **laptop)
     assert repeated.code == 1 and "the known bug" in repeated.stdout, repeated
