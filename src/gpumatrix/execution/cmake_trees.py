@@ -35,7 +35,7 @@ _NINJA_RULE = re.compile(
     re.MULTILINE,
 )
 _LINE_NUMBERS = re.compile(rb'_BACKTRACE_TRIPLES "[^"]*"')
-# Objects and fetched dependencies, whose age the build tool judges rightly.
+# Objects, whose age the build tool judges rightly, and fetched dependencies, which `fetch_notes` watches.
 _COSTLY = ("CMakeFiles", "_deps", ".ninja_log", ".ninja_deps", ".git")
 
 

@@ -106,11 +106,8 @@ class Preparation:
 
     def _depends_on(self, name: str, inputs: Inputs, values: dict[str, str]) -> object:
         """Its settings, files and variables, only to be hashed. A change of this shape makes every step run again."""
-        source, table, shared_env = (
-            self._project.source,
-            self._project.manifest.prepare[name],
-            self._workspace.shared_env,
-        )
+        source, shared_env = self._project.source, self._workspace.shared_env
+        table = self._project.manifest.prepare[name]
         files = inputs.declared(table.inputs, values, f"prepare.{name}.inputs") if table.inputs else inputs.everything
         required = sources.scan(
             sources.expand(source, [fill(each, values | {"source": str(source)}) for each in table.requires])
@@ -250,10 +247,8 @@ class Preparation:
     def _job(self, step: Step, log: Path, values: dict[str, str], devices: list[str]) -> Job:
         workspace, context = self._workspace, self._workspace.context
         job = workspace_job(workspace, log, alone=True, gpus=devices)
-        job["cwd"], job["path"] = (
-            os.path.join(values["source"], fill(step.table.cwd or "", values)),
-            workspace.path(values),
-        )
+        job["cwd"] = os.path.join(values["source"], fill(step.table.cwd or "", values))
+        job["path"] = workspace.path(values)
         job["ranks"], job["timeout"] = step.table.ranks or 0, step.table.timeout * context.options.timeout_scale
         job["env"] = {
             **workspace.step_env(),

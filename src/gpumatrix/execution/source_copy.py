@@ -63,7 +63,8 @@ class Mirror:
         ]
 
     def copy_again(self, originals: Collection[str]) -> None:
-        if paths := [path for path, original in self.paths.items() if original in originals] if originals else []:
+        wanted = set(originals)
+        if paths := [path for path, original in self.paths.items() if original in wanted]:
             self._state.unlink(missing_ok=True)
             for path in filter(os.path.lexists, paths):
                 remove(path)

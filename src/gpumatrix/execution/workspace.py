@@ -216,13 +216,12 @@ class Workspace:
             # Docker would create missing folders as root, or fail to inside a read-only mount.
             if not origin.exists():
                 origin.mkdir(parents=True)
-            if target.is_relative_to(self.values["source"]) and origin.is_dir():
-                (self.source / target.relative_to(self.values["source"])).mkdir(parents=True, exist_ok=True)
-            is_in_source = target.is_relative_to(self.values["source"])
-            self.mount_points |= {
-                origin,
-                self.source / target.relative_to(self.values["source"]) if is_in_source else target,
-            }
+            point = target
+            if target.is_relative_to(self.values["source"]):
+                point = self.source / target.relative_to(self.values["source"])
+                if origin.is_dir():
+                    point.mkdir(parents=True, exist_ok=True)
+            self.mount_points |= {origin, point}
             binds.append(Bind(origin.resolve(), str(target), mount.writable))
         return binds
 

@@ -135,11 +135,12 @@ def _target(link: str) -> str:
 
 
 def _without_leftovers(top: Path, paths: list[str]) -> list[str]:
-    leftovers = _Leftovers(top) if paths else None
-    kept = []
+    if not paths:
+        return []
+    leftovers, kept = _Leftovers(top), []
     for path in paths:
         with suppress(OSError):
-            if leftovers and not leftovers.has(path, os.lstat(path).st_ctime_ns):
+            if not leftovers.has(path, os.lstat(path).st_ctime_ns):
                 kept.append(path)
     return kept
 

@@ -69,10 +69,10 @@ def _last_runs(own: Path, is_named: bool, known: list[Path]) -> list["Record"]:
     Results in `own` that were made elsewhere are taken by themselves, if --out names them or they are the newest.
     """
     if not own.is_dir() or own in known:
-        return _runs_in(list(filter(Path.is_dir, known)))
+        return _runs_in(known)
     if is_named or not known:
         return _runs_in([own])
-    if not (last := _runs_in(list(filter(Path.is_dir, known)))):
+    if not (last := _runs_in(known)):
         raise UsageError(f"--failed: the last results were in {known[-1]}, which is gone; name others with --out")
     return max(last, _runs_in([own]), key=lambda records: records[-1].started)
 
@@ -81,7 +81,7 @@ def _runs_in(folders: list[Path]) -> list["Record"]:
     from gpumatrix.results.collect import runs_in
 
     records = []
-    for folder in folders:
+    for folder in filter(Path.is_dir, folders):
         try:
             records += runs_in(folder)
         except UsageError as error:
