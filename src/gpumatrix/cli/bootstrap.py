@@ -12,7 +12,8 @@ from gpumatrix.errors import Unavailable
 from gpumatrix.store.locks import Lock, entry_lock
 from gpumatrix.store.paths import bundled, cache, digest
 
-_MODULES = ("docker", "jinja2", "msgspec", "pynvml", "rattler", "rich")
+_ZSTD = ("backports", "backports.zstd") if sys.version_info < (3, 14) else ()  # a parent must be found first
+_MODULES = ("docker", "jinja2", "msgspec", "pynvml", "rattler", "rich", *_ZSTD)
 
 
 def python_with_dependencies(log: Callable[[str], None]) -> str:

@@ -1,15 +1,22 @@
 """The scrubber hides secrets, and nothing else."""
 
 import bz2
+import functools
 import gzip
+import importlib
+import io
 import lzma
 import shutil
+import sys
+import tarfile
 import zipfile
 
 import pytest
 
 from gpumatrix.results import Case, Failure, LaunchResult, Record, file_scrubbing, outgoing
 from gpumatrix.results.secrets import Secrets
+
+zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 SECRET = "MADEUP-0123456789-abcdefghijklmnop"
 SECRETS = Secrets({"MY_TOKEN": SECRET, "PWD": "/made/up/folder", "USE_TOKEN": "false", "MAX_NUM_TOKENS": "131072"})
@@ -99,3 +106,65 @@ def test_an_archive_still_opens_without_its_secret(tmp_path, kind):
     assert (tmp_path / "again/env.txt").read_text().lstrip("*") == " filler\n" * 20_000
     assert (tmp_path / "again/more/other.txt").read_text() == "kept"
     assert zipfile.is_zipfile(archive) == (kind == "zip")
+
+
+def zipped(content):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("member", content)
+    return buffer.getvalue()
+
+
+def tarred(content):
+    member = tarfile.TarInfo(f"of-{SECRET}")
+    member.size = len(content)
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        archive.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def untarred(content):
+    with tarfile.open(fileobj=io.BytesIO(content), mode="r:") as archive:
+        return archive.extractfile("of-***").read()
+
+
+FORMATS = {
+    "gz": (gzip.compress, gzip.decompress),
+    "bz2": (bz2.compress, bz2.decompress),
+    "xz": (lzma.compress, lzma.decompress),
+    "zst": (zstd.compress, zstd.decompress),
+    "zip": (zipped, lambda content: zipfile.ZipFile(io.BytesIO(content)).read("member")),
+    "tar": (tarred, untarred),
+}
+
+
+@pytest.mark.parametrize("outer", FORMATS)
+@pytest.mark.parametrize("inner", FORMATS)
+def test_an_archive_within_an_archive_loses_its_secrets_whatever_its_name(tmp_path, outer, inner):
+    text = f"{SECRET} ghp_{'a' * 36} kept\n".encode()
+    (tmp_path / "file").write_bytes(FORMATS[outer][0](FORMATS[inner][0](text)))
+    outgoing.scrub_folder(tmp_path, SECRETS)
+    assert FORMATS[inner][1](FORMATS[outer][1]((tmp_path / "file").read_bytes())) == b"*** *** kept\n"
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (gzip.compress(b"\x04\x22\x4d\x18 and so on"), "cannot unpack LZ4"),
+        (zipped("text")[:-10], "cut short"),
+        (gzip.compress(b"text") + b"junk", "damaged"),
+        (functools.reduce(lambda content, _: gzip.compress(content), range(9), b"text"), "more than 8 archives"),
+        (gzip.compress(bytes(2 << 20)), "unpacks to more than"),
+    ],
+    ids=["unknown", "cut-short", "damaged", "deep", "large"],
+)
+def test_an_archive_that_cannot_be_searched_is_kept_out_of_the_results(tmp_path, monkeypatch, content, reason):
+    monkeypatch.setenv("GPUMATRIX_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(file_scrubbing, "MOST_UNPACKED", 1 << 20)
+    (out := tmp_path / "out").mkdir()
+    (out / "file").write_bytes(content)
+    outgoing.scrub_folder(out, Secrets())
+    assert (out / "file").read_bytes() == content
+    outgoing.scrub_folder(out, SECRETS)
+    (note,), (kept,) = out.iterdir(), tmp_path.glob("cache/withheld/*/file")
+    assert reason in note.read_text() and str(kept) in note.read_text() and kept.read_bytes() == content

@@ -15,7 +15,19 @@ from gpumatrix.runtime.base import Engine, Stored
 from gpumatrix.store.locks import entry_lock, is_entry
 from gpumatrix.store.paths import cache, open_up, remove
 
-KINDS = ("trees", "toolchains", "unpacked", "tools", "packages", "compiled", "projects", "repro", "scratch", "venvs")
+KINDS = (
+    "trees",
+    "toolchains",
+    "unpacked",
+    "tools",
+    "packages",
+    "compiled",
+    "projects",
+    "repro",
+    "scratch",
+    "venvs",
+    "withheld",
+)
 
 
 def main(arguments: Namespace) -> int:
