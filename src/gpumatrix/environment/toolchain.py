@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpumatrix.environment import variables
-from gpumatrix.errors import BuildFailed
+from gpumatrix.errors import BuildFailed, Unavailable
 from gpumatrix.store.account import private_folder
 from gpumatrix.store.locks import entry_lock, using
 from gpumatrix.store.paths import bundled, cache, digest
@@ -27,6 +27,10 @@ VARIANTS = {
     "torch-gpu": ["cpp.conda.txt", "torch-gpu.pip.txt", "torch.pip.txt"],
 }
 _INSTALLED = ".gpumatrix-installed"
+# pip and uv show this text in place of installing (PEP 668). A virtual environment is not affected.
+_NO_INSTALLS = """[externally-managed]
+Error=All projects share gpumatrix's pinned toolchain. Name the package in `pip` under [environment] instead.
+"""
 
 
 def pins(variant: str, kind: str) -> list[str]:
@@ -97,7 +101,23 @@ def install_on_host(variant: str, conda: Sequence[str] = ()) -> None:
         lock.wait()
         if not is_installed(folder):
             install(variant, folder, address(folder), conda)
+            for library in folder.glob("lib/python3*/os.py"):
+                library.with_name("EXTERNALLY-MANAGED").write_text(_NO_INSTALLS)
             mark_installed(folder)
+
+
+def require_unchanged(folder: Path) -> None:
+    """On the host, nothing keeps a launch from writing into the Python packages, which all projects share."""
+    installed = (folder / _INSTALLED).stat().st_mtime_ns
+    for top in {each.resolve() for each in folder.glob("lib/python3*/site-packages")}:
+        for parent, folders, files in os.walk(top):
+            folders[:] = set(folders) - {"__pycache__"}
+            for name in files:
+                if os.lstat(f"{parent}/{name}").st_mtime_ns > installed:
+                    raise Unavailable(
+                        f"{parent}/{name} was written after the pinned toolchain was installed, and could change "
+                        "a verdict; run `gpumatrix clean --all`, and name your packages under [environment]"
+                    )
 
 
 def install(variant: str, folder: Path, final: Path, conda: Sequence[str] = ()) -> None:

@@ -1,4 +1,4 @@
-"""Finds what a build has compiled inside the user's checkout, where gpumatrix may remove nothing."""
+"""Finds what a build or a launch has written into the user's checkout, where gpumatrix may remove nothing."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -13,6 +13,11 @@ _BINARY = (b"\x7fELF", b"!<arch>")
 
 def binaries_since(checkout: Path, moment: int, in_build_trees: bool) -> Iterator[str]:
     """`moment` is in nanoseconds. Other files may be the user's own edits, and other build trees an editor's."""
+    return (path for path in in_folders_changed_since(checkout, moment, in_build_trees) if _is_new_binary(path, moment))
+
+
+def in_folders_changed_since(checkout: Path, moment: int, in_build_trees: bool = False) -> Iterator[str]:
+    """The files of each folder that has gained or lost an entry. An empty folder stands for itself."""
     our_cache = str(cache())
     for folder, folders, files in os.walk(checkout):
         entries = {*folders, *files}
@@ -20,10 +25,10 @@ def binaries_since(checkout: Path, moment: int, in_build_trees: bool) -> Iterato
         if folder != str(checkout) and (is_skipped or is_results(entries) or folder == our_cache):
             folders.clear()
             continue
-        folders[:] = set(folders) - {".git"}
+        folders[:] = set(folders) - {".git", "__pycache__"}
         with suppress(OSError):
             if os.stat(folder).st_mtime_ns >= moment:
-                yield from (path for name in files if _is_new_binary(path := os.path.join(folder, name), moment))
+                yield from [os.path.join(folder, name) for name in files] if entries else [folder]
 
 
 def _is_new_binary(path: str, moment: int) -> bool:

@@ -19,6 +19,7 @@ from gpumatrix.errors import GpumatrixError, from_os_error
 from gpumatrix.execution.context import Context
 from gpumatrix.execution.durations import Durations
 from gpumatrix.execution.group import Group
+from gpumatrix.execution.launch_writes import CLOCK_TICK, LaunchWrites
 from gpumatrix.execution.on_cluster import Muster, require_plain_cache
 from gpumatrix.execution.requirements import check_requirements
 from gpumatrix.execution.session import SessionRun
@@ -35,8 +36,9 @@ from gpumatrix.projects import Project
 from gpumatrix.reports import warm_up, write_reports
 from gpumatrix.results import LaunchResult, Record, Settings
 from gpumatrix.results.earlier import note_own_files, remove_replaced
-from gpumatrix.results.fingerprint import Edits, note_run
+from gpumatrix.results.fingerprint import Checkout
 from gpumatrix.results.history import RunHistory
+from gpumatrix.results.leftovers import Leftovers
 from gpumatrix.results.progress import ActivityStarted, LaunchEnded, Listener, Noted, RunEvent
 from gpumatrix.results.provenance import describe_source
 from gpumatrix.results.secrets import Secrets
@@ -45,11 +47,9 @@ from gpumatrix.runtime import choose_runtime
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.base import Runtime
 from gpumatrix.store import paths
-from gpumatrix.store.git import repository_of
 from gpumatrix.store.paths import digest
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_CLOCK_TICK = 0.01  # seconds by which a file's time may lag
 
 Visit = Callable[[Group, SessionRun], Awaitable[None]]
 
@@ -79,6 +79,8 @@ class Run:
         self._secrets = _find_secrets(project, sessions, options)
         self.history = RunHistory.of(project, self._note)
         self._durations = Durations(project.manifest.project.name, self.history)
+        self._checkout = Checkout(project.source)
+        self._launch_writes = LaunchWrites(self._checkout)
         self._signal: int | None = None
         self._why_cancelled = "the run was interrupted"
         self._work: asyncio.Task[None] | None = None
@@ -139,8 +141,7 @@ class Run:
 
     def _describe(self) -> None:
         options, manifest, host = self._options, self._project.manifest, self._host
-        source = describe_source(self._project, self._secrets, options.record_untracked)
-        self._edits = Edits(self._project.source, source, self.sessions[0].record.started)
+        source = describe_source(self._project, self._checkout, self._secrets, options.record_untracked)
         settings = Settings(
             seed=options.seed,
             env=self._secrets.hide_env(options.env),
@@ -192,11 +193,16 @@ class Run:
 
     def _note_writing(self, runtime: Runtime) -> None:
         """Where launches may have written into the checkout, later runs must not take that for other code."""
-        source, kind = self._project.source, self._project.manifest.project.source
+        kind = self._project.manifest.project.source
         launches = [launch for session in self.sessions for launch in session.results.values() if launch.started]
         may_write = kind == "writable" or (kind == "read-only" and not runtime.isolated)
         starts = [launch.started or 0 for launch in launches if may_write]
-        note_run(repository_of(source) or source, (min(starts), time.time() - _CLOCK_TICK) if starts else None)
+        span = (min(starts) - CLOCK_TICK, time.time() - CLOCK_TICK) if starts else None
+        if starts and kind == "read-only":
+            self._launch_writes.note(self.sessions, min(starts))
+        if may_write:
+            self._checkout.note_own_writes()
+        Leftovers(self._checkout.top).note_run(span)
 
     @asynccontextmanager
     async def _mustered(self, context: Context, groups: list[list[SessionRun]]) -> AsyncIterator[Muster | None]:
@@ -276,7 +282,7 @@ class Run:
 
     def _notice_edits(self, session: SessionRun) -> None:
         """Nobody knows which version of a file the launches had if it was edited meanwhile."""
-        if session.results and (edited := self._edits.so_far()):
+        if session.results and (edited := self._checkout.edited_since(self.sessions[0].record.started)):
             record, source = session.record, session.record.source
             fingerprint = digest(source.fingerprint, source.commit, self.sessions[0].record.started)
             record.source = replace(source, fingerprint=fingerprint, omitted=sorted({*source.omitted, *edited}))
@@ -288,6 +294,8 @@ class Run:
         try:
             session.scrub_remaining_files()
             self._notice_edits(session)
+            if self._project.manifest.project.source == "read-only":
+                self._launch_writes.check(session)
             write_reports(session.close(self._signal, self._why_cancelled), session.folder)
             note_own_files(session.folder, session.record)
             remove_replaced(session.folder, session.record)

@@ -73,6 +73,7 @@ class SessionRun:
         self.results: dict[str, LaunchResult] = {}  # by launch
         self.error: GpumatrixError | None = None
         self.closed = False
+        self._ended: dict[str, float] = {}
         self._machine_faults: dict[str, str] = {}
         self._cluster_fault: str | None = None
 
@@ -93,7 +94,12 @@ class SessionRun:
             scrub_folder(self.folder / name, self._secrets, self._began_ns)
 
     def finish_launch(self, result: LaunchResult) -> None:
+        self._ended[result.name] = time.time()
         self._on_launch(self.record.session, result)
+
+    def ended_at(self, launch: str) -> float:
+        """The Unix time of the launch's end. For one that was cut short, that is now."""
+        return self._ended.get(launch) or time.time()
 
     def lose_to_gpu(self, launch: Launch, reason: str) -> None:
         self._machine_faults[launch.name] = reason

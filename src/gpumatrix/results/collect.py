@@ -35,19 +35,19 @@ class _Run(NamedTuple):
 def collect(roots: Sequence[Path]) -> Collection:
     found = Collection()
     runs = defaultdict(list)
-    codes = {}  # by project: that of its newest run
+    newest = {}  # by project
     # Between runs that started together, the worse result counts.
     for run in sorted(_read_all(roots, found.problems), key=lambda run: (run.record.started, run.record.exit_code)):
         runs[run.record.session].append(run)
-        codes[_project(run.record)] = run.record.code
+        newest[_project(run.record)] = run.record
     _tell_projects_apart(runs)
     gaps = defaultdict(list)
     for gap in find_gaps([run.record for of_session in runs.values() for run in of_session]):
         gaps[gap.session].append(gap)
     for session in sorted(runs):
-        code = codes[_project(runs[session][-1].record)]
-        found.folders[session] = _share_a_folder(runs[session], code)
-        found.records.append(with_gaps(merge([run.record for run in runs[session]], code), gaps.pop(session, [])))
+        current = newest[_project(runs[session][-1].record)]
+        found.folders[session] = _share_a_folder(runs[session], current)
+        found.records.append(with_gaps(merge([run.record for run in runs[session]], current), gaps.pop(session, [])))
     found.lost = {session: "\n".join(gap.why for gap in of_session) for session, of_session in sorted(gaps.items())}
     return found
 
@@ -77,9 +77,9 @@ def _project(record: Record) -> tuple[object, ...]:
     return record.source.project, record.source.subfolder, record.settings.package
 
 
-def _share_a_folder(runs: list[_Run], code: str) -> Path:
+def _share_a_folder(runs: list[_Run], current: Record) -> Path:
     """Makes the names of the logs start at the nearest folder that holds all runs which still count."""
-    shown = {id(entries[-1].record) for entries in standing([run.record for run in runs], code).values()}
+    shown = {id(entries[-1].record) for entries in standing([run.record for run in runs], current).values()}
     counting = [run for run in runs if id(run.record) in shown or run is runs[-1]]
     shared = Path(os.path.commonpath([run.folder for run in counting]))
     for record, folder in counting:

@@ -116,7 +116,7 @@ def remove_replaced(folder: Path, newest: Record) -> None:
 def _counting(runs: list[Record]) -> set[int]:
     """The identities of the results that still count, and of the records that tell which shards there are."""
     newest = runs[-1]
-    by_launch = standing(runs, newest.code)
+    by_launch = standing(runs, newest)
     if newest.whole:
         by_launch = {launch.name: by_launch[launch.name] for launch in newest.launches if launch.is_unsettled}
     entries = [each for of_launch in by_launch.values() for entry in of_launch for each in (entry, *entry.earlier)]

@@ -2,30 +2,88 @@
 
 import json
 import os
+import platform
 import re
-import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache as once
+from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
-from typing import TypedDict
 
-from gpumatrix.results.record import Source
+from gpumatrix.results.leftovers import MOST_RUNS, PROGRAM_TEXT, Leftovers
 from gpumatrix.store import sources
 from gpumatrix.store.git import git, repository_of, split_paths
-from gpumatrix.store.outputs import CODE, is_output, is_results, without_report
+from gpumatrix.store.outputs import is_made_by_tool, without_report
 from gpumatrix.store.paths import cache, digest, read_state, write_whole
 
-MOST_RUNS = 200  # whose times are kept
-# What people and schedulers leave beside the code.
-_LEFTOVER = re.compile(r"(\.log|\.swp|~|\.pyc|/nohup\.out|/slurm-[\d_]+\.out)$")
-_PROGRAM_TEXT = (*CODE, ".py", ".sh", ".cmake", "CMakeLists.txt", "Makefile", ".toml", ".ini", ".cfg")
+_HIDDEN = re.compile(r"(^|/)\.(?!env)")  # the state of editors and other tools
 
 
-def changes_in(top: Path, with_untracked: bool = True) -> tuple[list[str], list[str]]:
+class Checkout:
+    """A project's files as a run found them. Each part is looked up once, when it is first asked for."""
+
+    def __init__(self, folder: Path) -> None:
+        repository = repository_of(folder)
+        head = repository and git(folder, "rev-parse", "HEAD", "--show-prefix")
+        self.top = repository if repository and head else folder
+        commit, _, prefix = os.fsdecode(head or b"").partition("\n")
+        self.commit, self.subfolder = commit or None, prefix.removesuffix("\n")
+        self.identity = digest(platform.node(), self.top)
+        self._ignored_file = cache() / "state" / f"ignored-{digest(self.top)}.json"
+
+    @cached_property
+    def changes(self) -> tuple[list[str], list[str]]:
+        return changes_in(self.top)
+
+    @cached_property
+    def files(self) -> sources.Scan:
+        """All files of a project that is not in git."""
+        return sources.Scan(sources.files_in([self.top]), "project", self.top, unless=Leftovers(self.top).has)
+
+    @cached_property
+    def ignored(self) -> str:
+        """A hash of the code that git ignores. What a run itself writes there does not change it."""
+        now = digest(self._ignored_now)
+        return str(read_state(self._ignored_file, dict[str, str]).get(now, now))
+
+    @cached_property
+    def _ignored_now(self) -> dict[str, tuple[int, int]]:
+        return _ignored_code(self.top)
+
+    def note_own_writes(self) -> None:
+        """Call it at the end of a run that could write into the checkout."""
+        if self.commit and (now := _ignored_code(self.top)) != self._ignored_now:
+            known = read_state(self._ignored_file, dict[str, str]) | {digest(now): self.ignored}
+            with suppress(OSError):
+                write_whole(self._ignored_file, json.dumps(dict(list(known.items())[-MOST_RUNS:])))
+
+    def not_among_code(self, paths: Iterable[str]) -> set[str]:
+        """Those of these files that were no part of the code when the run started."""
+        if not (wanted := set(paths)):
+            return set()
+        if not self.commit:
+            return wanted - self.files.index.keys()
+        names = [*split_paths(git(self.top, "ls-files", "-z", "--recurse-submodules")), *self.changes[1]]
+        return wanted - {os.path.join(self.top, name) for name in names}
+
+    def edited_since(self, moment: float) -> list[str]:
+        """The tracked files that have been edited since that Unix time."""
+        if not self.commit:
+            return []
+        # Against the recorded commit, so that a checkout of another one counts too.
+        changed = split_paths(git(self.top, "diff", "--name-only", "--no-renames", "-z", self.commit, "--"))
+        return sorted(name for name in {*changed, *self.changes[0]} if self._is_edited(name, moment))
+
+    def _is_edited(self, name: str, moment: float) -> bool:
+        if not os.path.lexists(self.top / name):
+            return name not in self.changes[0]
+        return not os.path.isdir(self.top / name) and os.lstat(self.top / name).st_ctime >= moment
+
+
+def changes_in(top: Path) -> tuple[list[str], list[str]]:
     """The tracked files that differ from the commit, and the untracked files that may be code."""
-    which = "all" if with_untracked else "no"
-    status = split_paths(git(top, "status", "--porcelain", "-z", f"--untracked-files={which}", "--no-renames"))
+    status = split_paths(git(top, "status", "--porcelain", "-z", "--untracked-files=all", "--no-renames"))
     tracked = {entry[len("XY ") :] for entry in status if not entry.startswith("??")}
     untracked = [entry[len("XY ") :].removesuffix("/") for entry in status if entry.startswith("??")]
     kept = _without_leftovers(top, [os.path.join(top, name) for name in _outside_outputs(top, untracked)])
@@ -52,92 +110,37 @@ def _hash(path: str) -> str:
     return digest(git(Path(path), "rev-parse", "HEAD"), hashes_of(Path(path), [*tracked, *untracked]))
 
 
-class Edits:
-    """Notices the tracked files that are edited during a run."""
-
-    def __init__(self, folder: Path, source: Source, started: float) -> None:
-        self._top = repository_of(folder) if source.commit else None
-        self._commit, self._started = source.commit, started
-        self._changed_before = (
-            changes_in(self._top, with_untracked=False)[0] if self._top and source.fingerprint else []
-        )
-
-    def so_far(self) -> list[str]:
-        if not self._top:
-            return []
-        # Against the recorded commit, so that a checkout of another one counts too.
-        changed = split_paths(git(self._top, "diff", "--name-only", "--no-renames", "-z", str(self._commit), "--"))
-        return sorted(name for name in {*changed, *self._changed_before} if self._is_edited(self._top, name))
-
-    def _is_edited(self, top: Path, name: str) -> bool:
-        if not os.path.lexists(top / name):
-            return name not in self._changed_before
-        return not os.path.isdir(top / name) and os.lstat(top / name).st_ctime >= self._started
-
-
-def of_folder(folder: Path) -> str:
-    """The fingerprint of a project that is not in git."""
-    return sources.Scan(sources.files_in([folder]), "project", folder, unless=_Leftovers(folder).has).digest
-
-
-class _Leftovers:
-    """Tells the files that lie beside the code, and are none: logs, and what earlier runs and their launches wrote."""
-
-    def __init__(self, top: Path) -> None:
-        self._file = cache() / "state" / f"runs-{digest(top)}.json"
-        known = read_state(self._file, _Runs)
-        self._times = known.get("times", [])
-        self._first = min((started for started, _ in self._times), default=float("inf"))
-        self._outputs = [*known.get("outputs", ()), *_redirections(top)]
-
-    def has(self, path: str, changed: int) -> bool:
-        """`changed` is the file's change time, in nanoseconds."""
-        if path in self._outputs or _LEFTOVER.search(path, len(path) - 40):
-            return True
-        if changed < self._first or path.endswith(_PROGRAM_TEXT):
-            return False
-        return any(started <= changed <= ended for started, ended in self._times)
-
-    def note_run(self, launches: tuple[float, float] | None) -> None:
-        times = [*self._times, *([[round(each * 1e9) for each in launches]] if launches else [])]
-        outputs = list(dict.fromkeys(self._outputs))
+def _ignored_code(top: Path) -> dict[str, tuple[int, int]]:
+    """The size and the modification time of each file that git ignores and a test may read."""
+    listing = git(top, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+    names = [name for name in split_paths(listing) if not _HIDDEN.search(name) and "__pycache__" not in name]
+    states = {}
+    for path in _without_logs(top, _files_among(top, names)):
         with suppress(OSError):
-            write_whole(self._file, json.dumps({"times": times[-MOST_RUNS:], "outputs": outputs[-MOST_RUNS:]}))
+            status = os.stat(path)
+            states[path] = (status.st_size, status.st_mtime_ns)
+    return states
 
 
-class _Runs(TypedDict):
-    times: list[tuple[int, int]]  # in which launches could write into the checkout
-    outputs: list[str]  # the files to which a run's own output went
+def _files_among(top: Path, names: list[str]) -> Iterator[str]:
+    """The files that are named, and the program text in the folders. Those may also hold a great deal of data."""
+    for name in _outside_outputs(top, [name.removesuffix("/") for name in names]):
+        path = os.path.join(top, name)
+        if not os.path.isdir(path):
+            yield path
+        elif not os.path.islink(path) and os.access(path, os.R_OK) and not is_made_by_tool(path, os.listdir(path)):
+            yield from (file for file in sources.files_in([Path(path)]) if file.endswith(PROGRAM_TEXT))
 
 
-def note_run(top: Path, launches: tuple[float, float] | None) -> None:
-    """`launches` is the span of time in which they could write into the checkout, if they could."""
-    _Leftovers(top).note_run(launches)
-
-
-def _redirections(top: Path) -> list[str]:
-    """The files in the checkout that our output goes to, by `>` or through a program such as tee."""
-    ours = {_target(f"/proc/self/fd/{number}") for number in (1, 2)}
-    files = set(ours)
-    if any(each.startswith("pipe:") for each in ours):
-        for pid in filter(str.isdecimal, os.listdir("/proc")):
-            if _target(f"/proc/{pid}/fd/0") in ours - {""}:
-                with suppress(OSError):
-                    descriptors = list(Path(f"/proc/{pid}/fd").iterdir())
-                    files |= {_target(str(each)) for each in descriptors if each.lstat().st_mode & stat.S_IWUSR}
-    return sorted(each for each in files if each.startswith(os.path.join(top, "")))
-
-
-def _target(link: str) -> str:
-    with suppress(OSError):
-        return os.readlink(link)
-    return ""
+def _without_logs(top: Path, paths: Iterable[str]) -> list[str]:
+    found = list(paths)
+    return list(filterfalse(Leftovers(top).is_log, found)) if found else []
 
 
 def _without_leftovers(top: Path, paths: list[str]) -> list[str]:
     if not paths:
         return []
-    leftovers, kept = _Leftovers(top), []
+    leftovers, kept = Leftovers(top), []
     for path in paths:
         with suppress(OSError):
             if not leftovers.has(path, os.lstat(path).st_ctime_ns):
@@ -157,7 +160,7 @@ def _outside_outputs(top: Path, names: list[str]) -> list[str]:
             entries = set(os.listdir(top / folder))
         except OSError:
             return frozenset()
-        if folder and (is_results(entries) or is_output(str(top / folder), entries)):
+        if folder and is_made_by_tool(str(top / folder), entries):
             return frozenset()
         return frozenset(without_report(entries))
 

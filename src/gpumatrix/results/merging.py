@@ -44,8 +44,8 @@ class Entry:
             return ExitCode.FAILED.value
         return ExitCode.ENVIRONMENT.value if self.record.exit_code <= ExitCode.FAILED else self.record.exit_code
 
-    def replaces(self, red: "Entry", code: str) -> bool:
-        """`code` is that for which a verdict is wanted."""
+    def replaces(self, red: "Entry", current: Record) -> bool:
+        """`current` has the code for which a verdict is wanted."""
         if self.is_red and not red.launch.failures and self.launch.status == red.launch.status:
             return True  # once more, it has come to no verdict
         if red.launch.status == "skipped":  # it was not built, or did not fit the host
@@ -53,12 +53,13 @@ class Entry:
         if not self.ran:
             return False
         if self.launch.partial:
-            return self.record.code == code and self._repeats_owed_tests(red.launch)
+            return self.record.has_code_of(current) and self._repeats_owed_tests(red.launch)
         if self.record.settings.filter in (None, red.record.settings.filter):
             return True
         if red.record.settings.filter is not None and red.launch.cause == "nothing-ran" and not red.launch.cases:
             return True  # that filter selected nothing, so no test is owed
-        return self.record.code == red.record.code == code and self._repeats_what_failed(red.launch)
+        is_same_code = self.record.has_code_of(current) and red.record.has_code_of(current)
+        return is_same_code and self._repeats_what_failed(red.launch)
 
     def _repeats_owed_tests(self, red: LaunchResult) -> bool:
         owed = owed_tests(red)
@@ -82,7 +83,7 @@ def owed_tests(red: LaunchResult) -> list[str] | None:
     return [name for name, case in tests.items() if name in failed or case.outcome == "unfinished"]
 
 
-def standing(records: Sequence[Record], code: str) -> dict[str, list[Entry]]:
+def standing(records: Sequence[Record], current: Record) -> dict[str, list[Entry]]:
     """By launch: the results that still count, with the one to show last. `records` are in order, the newest last."""
     entries: dict[str, list[Entry]] = defaultdict(list)
     for record in records:
@@ -92,7 +93,7 @@ def standing(records: Sequence[Record], code: str) -> dict[str, list[Entry]]:
             is_narrowed = launch.partial or (launch.ran and record.settings.filter is not None)
             earlier = _with_other_tests(entries[launch.name], launch) if is_narrowed else ()
             entries[launch.name].append(Entry(record, launch, earlier))
-    return {name: _standing(history, code) for name, history in entries.items()}
+    return {name: _standing(history, current) for name, history in entries.items()}
 
 
 def _with_other_tests(history: list[Entry], narrowed: LaunchResult) -> tuple[Entry, ...]:
@@ -109,30 +110,30 @@ def _with_other_tests(history: list[Entry], narrowed: LaunchResult) -> tuple[Ent
     return tuple(reversed(found))
 
 
-def _standing(history: list[Entry], code: str) -> list[Entry]:
+def _standing(history: list[Entry], current: Record) -> list[Entry]:
     red: list[Entry] = []
     for entry in history:
-        red = [earlier for earlier in red if not entry.replaces(earlier, code)]
+        red = [earlier for earlier in red if not entry.replaces(earlier, current)]
         if entry.is_red:
             red.append(entry)
     if red:
         return sorted(red, key=lambda entry: (entry.launch.status == "failed", entry.launch.cause != "nothing-ran"))
     ran = [entry for entry in history if entry.ran]
-    return ([entry for entry in ran if entry.record.code == code] or ran or history)[-1:]
+    return ([entry for entry in ran if entry.record.has_code_of(current)] or ran or history)[-1:]
 
 
-def merge(records: Sequence[Record], code: str) -> Record:
-    """The newest record, with the launches that count for that code. Each one of an earlier run says so."""
-    shown = [entries[-1] for entries in standing(records, code).values()]
+def merge(records: Sequence[Record], current: Record) -> Record:
+    """The newest record, with the launches that count for the code of `current`. Each one of an earlier run says so."""
+    shown = [entries[-1] for entries in standing(records, current).values()]
     merged = _merged(records, shown) if len(records) > 1 else records[0]
-    origins = {entry.launch.name: other for entry in shown if (other := _pass_of_other_code(entry, code))}
+    origins = {entry.launch.name: other for entry in shown if (other := _pass_of_other_code(entry, current))}
     return _without(merged, origins) if origins else merged
 
 
-def _pass_of_other_code(entry: Entry, code: str) -> Record | None:
+def _pass_of_other_code(entry: Entry, current: Record) -> Record | None:
     """The run on which a result that is not red rests, if that run had other code."""
     records = [] if entry.is_red else [each.record for each in (entry, *entry.earlier)]
-    return next((record for record in records if record.code != code), None)
+    return next((record for record in records if not record.has_code_of(current)), None)
 
 
 def _without(record: Record, origins: dict[str, Record]) -> Record:

@@ -10,16 +10,16 @@ from gpumatrix.results.merging import Entry, owed_tests, standing
 from gpumatrix.results.record import Record
 
 
-def still_owed(session: Session, records: Sequence[Record], code: str, keeps_seeds: bool) -> Session:
-    """It may be left without launches. `records` are its runs, the newest last, and `code` is today's."""
+def still_owed(session: Session, records: Sequence[Record], today: Record, keeps_seeds: bool) -> Session:
+    """It may be left without launches. `records` are its runs, the newest last, and `today` has the code."""
     last_complete = max((number for number, record in enumerate(records) if record.is_complete), default=0)
-    entries = standing(records[last_complete:], code)
+    entries = standing(records[last_complete:], today)
     red = {name: [entry for entry in each if entry.is_red] for name, each in entries.items()}
     launches = [launch for launch in session.launches if red.get(launch.name)]
-    return replace(session, launches=tuple(_narrowed(each, red[each.name], code, keeps_seeds) for each in launches))
+    return replace(session, launches=tuple(_narrowed(each, red[each.name], today, keeps_seeds) for each in launches))
 
 
-def _narrowed(launch: Launch, red: list[Entry], code: str, keeps_seeds: bool) -> Launch:
+def _narrowed(launch: Launch, red: list[Entry], today: Record, keeps_seeds: bool) -> Launch:
     last = max(red, key=lambda entry: entry.record.started)
     if keeps_seeds:
         launch = replace(launch, seeds=tuple(dict.fromkeys(seed for entry in red for seed in _failed_seeds(entry))))
@@ -27,7 +27,7 @@ def _narrowed(launch: Launch, red: list[Entry], code: str, keeps_seeds: bool) ->
     if None in owed or not launch.framework.streams:
         return launch
     tests = tuple(dict.fromkeys(test for each in owed for test in each or ()))
-    if last.record.code != code:
+    if not last.record.has_code_of(today):
         return replace(launch, tests=(*tests, *_tests_for_must_pass(launch, tests, red)))
     met = tuple(pattern for pattern in launch.must_pass if _is_met_without(pattern, tests, last))
     return replace(launch, tests=tests, met_before=met)

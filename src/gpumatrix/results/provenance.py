@@ -9,10 +9,10 @@ from pathlib import Path
 
 from gpumatrix import __version__
 from gpumatrix.projects.project import Project
-from gpumatrix.results import fingerprint
+from gpumatrix.results.fingerprint import Checkout, hashes_of
 from gpumatrix.results.record import Record, Settings, Source
 from gpumatrix.results.secrets import Secrets
-from gpumatrix.store.git import git, repository_of
+from gpumatrix.store.git import git
 from gpumatrix.store.paths import bundled, digest
 
 LARGEST_FILE = 1 << 20
@@ -30,7 +30,7 @@ _PRIVATE_TEXT = re.compile(
 )
 
 
-def describe_source(project: Project, secrets: Secrets, with_untracked: bool = False) -> Source:
+def describe_source(project: Project, checkout: Checkout, secrets: Secrets, with_untracked: bool = False) -> Source:
     """The content of untracked files is recorded only `with_untracked`."""
     source = Source(project.manifest.project.name)
     if project.root != project.source:
@@ -38,14 +38,13 @@ def describe_source(project: Project, secrets: Secrets, with_untracked: bool = F
     elif project.root == bundled() and not (project.root / ".git").exists():
         source.kind, source.fingerprint = "bundled", __version__
         return source
-    top = repository_of(project.source)
-    head = top and git(project.source, "rev-parse", "HEAD", "--show-prefix")
-    if not top or not head:
-        source.fingerprint = fingerprint.of_folder(project.source)
+    if not checkout.commit:
+        source.fingerprint = checkout.files.digest
         return source
-    source.commit, source.subfolder = os.fsdecode(head).split("\n")[:2]
-    tracked, untracked = fingerprint.changes_in(top)
-    if hashes := fingerprint.hashes_of(top, sorted([*tracked, *untracked])):
+    source.commit, source.subfolder = checkout.commit, checkout.subfolder
+    source.checkout, source.ignored = checkout.identity, checkout.ignored
+    top, (tracked, untracked) = checkout.top, checkout.changes
+    if hashes := hashes_of(top, sorted([*tracked, *untracked])):
         source.fingerprint = digest(source.commit, hashes)
         source.diff, recorded = _diff(top, list(hashes) if with_untracked else tracked, secrets)
         source.omitted = [name for name in hashes if name not in recorded][:MOST_FILES]
@@ -53,10 +52,10 @@ def describe_source(project: Project, secrets: Secrets, with_untracked: bool = F
     return source
 
 
-def current_code(project: Project) -> str:
-    """What a record of a run that started now would have as its `code`."""
-    source, settings = describe_source(project, Secrets()), Settings(package=project.package)
-    return Record("", "incomplete", source=source, settings=settings).code
+def record_of_today(project: Project) -> Record:
+    """An empty record with the code that a run would test if it started now."""
+    source = describe_source(project, Checkout(project.source), Secrets())
+    return Record("", "incomplete", source=source, settings=Settings(package=project.package))
 
 
 def _diff(top: Path, changed: list[str], secrets: Secrets) -> tuple[str, set[str]]:

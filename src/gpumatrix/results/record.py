@@ -164,6 +164,8 @@ class Source:
     omitted: list[str] = field(default_factory=list)  # changed and untracked files that the diff leaves out
     hashes: dict[str, str] | None = None  # of those files
     fingerprint: str | None = None  # a hash of all the code, where that is not just the commit
+    checkout: str | None = None  # a hash of the host and the folder
+    ignored: str | None = None  # a hash of the code that git ignores, to compare runs in the same checkout
 
 
 @dataclass
@@ -241,9 +243,13 @@ class Record:
 
     @property
     def code(self) -> str:
-        """The same for two runs if they tested the same code."""
+        """A hash of the code that ran, which is the same in any clone."""
         source = self.source
         return digest(source.fingerprint or (source.commit, source.diff, source.omitted), self.settings.package)
+
+    def has_code_of(self, other: "Record") -> bool:
+        ours, theirs = self.source, other.source
+        return self.code == other.code and (ours.ignored == theirs.ignored or ours.checkout != theirs.checkout)
 
     @property
     def is_complete(self) -> bool:

@@ -77,6 +77,7 @@ async def _pinned(variant: str, work: Worker, wanted: Wanted, why: str) -> Envir
     prefix = toolchain.prefix(variant, conda)
     if not toolchain.is_installed(prefix):
         await work("toolchain", "gpumatrix.environment.toolchain:install_on_host", {"variant": variant, "conda": conda})
+    toolchain.require_unchanged(prefix)
     env = variables.matching(os.environ, _ALWAYS)
     env |= {
         "PATH": f"{toolchain.address(prefix)}/bin{os.pathsep}{env.get('PATH', os.defpath)}",

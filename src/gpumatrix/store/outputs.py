@@ -30,6 +30,11 @@ def without_report(files: Collection[str]) -> Collection[str]:
     return set(files) - REPORT_FILES if REPORT_FILES.issubset(files) else files
 
 
+def is_made_by_tool(folder: str, entries: Collection[str]) -> bool:
+    """Whether the folder is a build tree, an environment, a cache or a session's results."""
+    return is_results(entries) or is_output(folder, entries)
+
+
 def is_output(folder: str, entries: Collection[str]) -> bool:
     if os.path.basename(folder) in _TOOL_FOLDERS:
         return True

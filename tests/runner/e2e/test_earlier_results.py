@@ -115,6 +115,22 @@ def test_reports_logs_and_what_launches_wrote_are_not_other_code(gpumatrix, proj
         assert gpumatrix("report", "gpumatrix-results", cwd=folder).code == 0
 
 
+@pytest.mark.parametrize("ignored", ["local.yaml", "generated/settings.py"])
+def test_an_ignored_file_is_code_unless_a_run_or_a_tool_wrote_it(gpumatrix, project, ignored):
+    folder = project(TWO.replace("cat a.txt", "date +%N > made.py; cat a.txt"), a_txt="good", b_txt="good")
+    (folder / ".gitignore").write_text("local.yaml\ngenerated/\nmade.py\n.idea/\n")
+    commit(folder)
+    for name in (ignored, "made.py", ".idea/state.py"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("first")
+    reports = []
+    for only, edited in (("a", ".idea/state.py"), ("b", ignored), ("a", "b.log")):
+        assert gpumatrix("run", "s", *HOST, *OUT, "--only", only, cwd=folder).code == 0
+        reports.append(gpumatrix("report", "gpumatrix-results", cwd=folder))
+        (folder / edited).write_text("second")
+    assert [each.code for each in reports] == [0, 0, 1] and "b has results of other code" in reports[-1].stdout
+
+
 def test_shards_of_different_changes_do_not_merge(gpumatrix, folder, run):
     (folder / "a.txt").write_text("good")
     commit(folder)

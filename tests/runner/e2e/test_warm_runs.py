@@ -7,6 +7,9 @@ import shutil
 import pytest
 from harness import git, wait_until
 
+from gpumatrix.environment import toolchain
+from gpumatrix.errors import Unavailable
+
 HOST = ("--runtime", "host")
 CMAKE_BUILD = '["cmake -S {source} -B {build} -G Ninja", "cmake --build {build}"]'
 START = "cmake_minimum_required(VERSION 3.24)\nproject(p C)\n"
@@ -332,3 +335,45 @@ def test_nothing_is_left_of_a_step_that_was_killed(gpumatrix, project, tmp_path)
     wait_until((tmp_path / "running").exists)
     killed.process.kill()
     assert gpumatrix("run", "s", *HOST, cwd=project(manifest, t_sh="false", seconds_txt="0")).code == 1
+
+
+@pytest.mark.parametrize("is_in_git", [True, False])
+@pytest.mark.parametrize("make", ["touch", "mkdir"])
+def test_a_pass_that_may_rest_on_a_leftover_in_the_checkout_is_refused(gpumatrix, project, is_in_git, make):
+    folder = project(launch(f"test -e made || {{ {make} made; exit 1; }}"))
+    if is_in_git:
+        commit(folder)
+    first, second = (gpumatrix("run", "s", *HOST, cwd=folder) for _ in range(2))
+    assert (first.code, second.code) == (1, 3), second
+    assert f"left {folder}/made in the source" in second.record("s")["error"] and (folder / "made").exists()
+    os.utime(folder / "made")  # the user says that it is theirs
+    assert gpumatrix("run", "s", *HOST, cwd=folder).code == 0
+
+
+def test_a_launch_may_write_into_the_checkout_while_it_does_so_each_time(gpumatrix, project):
+    folder = project(launch("sh make.sh; touch $$.log; test -e made"), make_sh="date +%N > made")
+    (folder / ".gitignore").write_text("made\n")
+    commit(folder)
+    codes = []
+    for script in ("date +%N > made", "echo other > made", "test -e made || touch made", "true"):
+        write(folder, {"make.sh": script})
+        codes.append(gpumatrix("run", "s", *HOST, cwd=folder).code)
+    assert codes == [0, 0, 3, 3]
+
+
+def test_pip_does_not_install_into_the_pinned_toolchain_and_other_writes_are_refused(tmp_path, monkeypatch):
+    def install(variant, folder, *_):
+        (folder / "lib/python3.12/site-packages/package").mkdir(parents=True)
+        (folder / "lib/python3.12/os.py").touch()
+
+    monkeypatch.setenv("GPUMATRIX_CACHE", str(tmp_path))
+    monkeypatch.setattr(toolchain, "install", install)
+    toolchain.install_on_host("cpp")
+    library = toolchain.prefix("cpp") / "lib/python3.12"
+    assert "[environment]" in (library / "EXTERNALLY-MANAGED").read_text()
+    write(library, {"site-packages/package/__pycache__/a.pyc": ""})
+    os.utime(library / "site-packages/package/__pycache__/a.pyc", (2**32, 2**32))
+    toolchain.require_unchanged(toolchain.prefix("cpp"))
+    (library / "site-packages/package/__pycache__/a.pyc").rename(library / "site-packages/package/patch.py")
+    with pytest.raises(Unavailable, match=r"patch\.py was written after"):
+        toolchain.require_unchanged(toolchain.prefix("cpp"))

@@ -61,10 +61,10 @@ HISTORIES = {
 
 @pytest.mark.parametrize(("records", "wanted"), HISTORIES.values(), ids=HISTORIES)
 def test_what_counts(records, wanted):
-    merged = merge(records, records[-1].code)
+    merged = merge(records, records[-1])
     assert " ".join([merged.verdict, str(merged.exit_code), *(each.status for each in merged.launches)]) == wanted
 
 
 def test_a_result_of_an_earlier_run_says_so_and_keeps_its_error():
-    merged = merge([run(3, unrun("cancelled"), error="GPU-1 is lost"), run(0, passed("b"))], run(0).code)
+    merged = merge([run(3, unrun("cancelled"), error="GPU-1 is lost"), run(0, passed("b"))], run(0))
     assert merged.error == "GPU-1 is lost" and merged.notes[0].startswith("a is from an earlier run, started 1970")

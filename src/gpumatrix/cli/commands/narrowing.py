@@ -44,7 +44,7 @@ def _failed(project: Project, sessions: list[Session], options: Options, argumen
     from gpumatrix.reports.errors import print_note
     from gpumatrix.results.history import RunHistory
     from gpumatrix.results.owed import still_owed
-    from gpumatrix.results.provenance import current_code
+    from gpumatrix.results.provenance import record_of_today
 
     folders = RunHistory.of(project, print_note).last_folders(project.source)
     out, is_named = options.out.resolve(), arguments.out is not DEFAULT_OUT
@@ -53,8 +53,8 @@ def _failed(project: Project, sessions: list[Session], options: Options, argumen
         raise UsageError(
             f"--failed: {options.out} has no results of these sessions; name their folder with --out, or run them first"
         )
-    code = current_code(project)
-    owed = [still_owed(session, runs[session.name], code, keeps_seeds=not arguments.seed) for session in sessions]
+    today = record_of_today(project)
+    owed = [still_owed(session, runs[session.name], today, keeps_seeds=not arguments.seed) for session in sessions]
     if not any(session.launches for session in owed):
         raise UsageError("--failed: nothing of these failed last time, so nothing is left to run; leave it out")
     if unknown := [name for name, records in runs.items() if not records]:
