@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from gpumatrix.environment.toolchain import install_conda
+from gpumatrix.environment.conda.toolchain import install_conda
 
 folder = Path(sys.argv[1])
 if not (folder / "bin/actionlint").exists():

@@ -106,9 +106,8 @@ def cold(scratch: Path) -> Iterator[Row]:
     imports = "import sys; from pathlib import Path; "
     imports += "from gpumatrix.environment import base_image, docker_client, toolchain"
     run(sys.executable, "-c", f"{imports}; {base}; {tools}", scratch, env={"GPUMATRIX_CACHE": f"{scratch}/alone"})
-    build = (
-        f"cmake -S tests/cpp -B {scratch}/b -G Ninja -DCMAKE_CUDA_ARCHITECTURES=90-real && cmake --build {scratch}/b"
-    )
+    configure = f"cmake -S tests/reference/cpp -B {scratch}/b -G Ninja -DCMAKE_CUDA_ARCHITECTURES=90-real"
+    build = f"{configure} && cmake --build {scratch}/b"
     run("bash", "-c", f"PATH={scratch}/tools/bin:$PATH; {build}")
     yield ratio_row(
         f"first `{MAIN}`, in a container", ours, time.perf_counter() - start, "installs and compile alone", 1.5

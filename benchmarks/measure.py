@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpumatrix.environment import toolchain
+from gpumatrix.environment.conda import toolchain
 
 ROOT = Path(__file__).resolve().parents[1]
 HOST = ("--runtime", "host", "--toolchain", "pinned", "--device", "cpu")

@@ -14,9 +14,9 @@ from miniature import Miniature
 from slurm import Slurm, why_no_slurm
 
 import docker
-from gpumatrix.environment.docker_client import connect
-from gpumatrix.environment.images import built_in
-from gpumatrix.environment.toolchain import install_conda, install_on_host
+from gpumatrix.environment.conda.toolchain import install_conda, install_on_host
+from gpumatrix.environment.images.docker_client import connect
+from gpumatrix.environment.images.recipes import built_in
 from gpumatrix.errors import Unavailable
 from gpumatrix.store import paths
 from gpumatrix.store.locks import entry_lock

@@ -132,7 +132,7 @@ def containers_of(started):
 
 def compile_library(source, path, *flags):
     """From C, with the pinned compiler."""
-    from gpumatrix.environment import toolchain
+    from gpumatrix.environment.conda import toolchain
 
     toolchain.install_on_host("cpp")
     path.parent.mkdir(exist_ok=True)

@@ -12,13 +12,13 @@ from gpumatrix import __version__
 from gpumatrix.errors import UsageError
 from gpumatrix.manifest.schema import SECONDS, count, read_sm
 from gpumatrix.manifest.tables import ARGUMENTS, AXES, MAX_RANKS, RETRIES, TEST_TIMEOUT
+from gpumatrix.matrix.checkout_options import checkout_options
 from gpumatrix.plan.command_line import ProjectChoice
 from gpumatrix.plan.options import LAST_SEED, NO_SANITIZER
 from gpumatrix.plan.shards import MOST_SHARDS
 from gpumatrix.projects import Project, load_project
-from gpumatrix.projects.options import checkout_options
 from gpumatrix.runtime import DEFAULT_ENGINE, ENGINES
-from gpumatrix.supervisor.tools import SANITIZERS
+from gpumatrix.supervisor.sanitizers import SANITIZERS
 
 T = TypeVar("T")
 DEFAULT_OUT = Path("gpumatrix-results")

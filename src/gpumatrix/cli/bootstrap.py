@@ -13,7 +13,18 @@ from gpumatrix.store.locks import Lock, entry_lock
 from gpumatrix.store.paths import bundled, cache, digest
 
 _ZSTD = ("backports", "backports.zstd") if sys.version_info < (3, 14) else ()  # a parent must be found first
-_MODULES = ("docker", "jinja2", "msgspec", "pynvml", "rattler", "rich", *_ZSTD)
+_MODULES = (
+    "dependency_groups",
+    "docker",
+    "jinja2",
+    "msgspec",
+    "packaging",
+    "pynvml",
+    "rattler",
+    "rich",
+    "yaml",
+    *_ZSTD,
+)
 
 
 def python_with_dependencies(log: Callable[[str], None]) -> str:

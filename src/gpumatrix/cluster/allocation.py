@@ -16,7 +16,7 @@ from gpumatrix.results.progress import Listener, Noted
 from gpumatrix.runtime.agent import Agent, in_thread
 from gpumatrix.runtime.local import Local
 from gpumatrix.runtime.plain_job import plain_job
-from gpumatrix.verdict.stream import decode
+from gpumatrix.verdict.attempt.stream import decode
 
 QUEUE_LOOK_SECONDS = 15
 _HOLDING = 'echo "gpumatrix holds $SLURM_JOB_ID"; exec sleep infinity'

@@ -2,13 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 
-from gpumatrix.cluster.joint import JointJob
+from gpumatrix.cluster.joint import MultiNodeJob
 from gpumatrix.errors import Unavailable
 from gpumatrix.runtime.agent import Agent, Watcher
 from gpumatrix.supervisor.protocol import STEP, Job
 
 
-class Crew:
+class NodeAgents:
     def __init__(self, agents: Mapping[str, Agent], explain_loss: Callable[[], Awaitable[str]]) -> None:
         """`agents` are by node."""
         self._agents, self._explain_loss = agents, explain_loss
@@ -26,7 +26,7 @@ class Crew:
                 step.pop("spread", None)
                 await self._agents[nodes[0]].run(step, on_line, watch)
             else:
-                await JointJob(job, [self._agents[node] for node in nodes], on_line).run(watch)
+                await MultiNodeJob(job, [self._agents[node] for node in nodes], on_line).run(watch)
         except* Unavailable:
             pass
         else:

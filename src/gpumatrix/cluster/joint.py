@@ -1,4 +1,4 @@
-"""Runs one launch on the agents of its nodes, and keeps their supervisors in step. supervisor/peers.py has the talk."""
+"""Runs one launch on the agents of its nodes, and keeps their supervisors in step."""
 
 import asyncio
 import json
@@ -11,15 +11,15 @@ from typing import Any
 
 from gpumatrix.cluster.merging import Merger
 from gpumatrix.runtime.agent import Agent, Controls, Running, Watcher
-from gpumatrix.supervisor import stalls
-from gpumatrix.supervisor.node_looks import BLOCKED, MOVING
-from gpumatrix.supervisor.peers import Message
+from gpumatrix.supervisor.hangs import stalls
+from gpumatrix.supervisor.hangs.node_looks import BLOCKED, MOVING
+from gpumatrix.supervisor.nodes.peers import Message
 from gpumatrix.supervisor.protocol import Job, own_ranks
 
 TICK = 0.25  # seconds between two looks at the ranks' progress
 
 
-class JointJob(Controls):
+class MultiNodeJob(Controls):
     """Its lines and its controls are those of a job on one host."""
 
     def __init__(self, job: Job, agents: Sequence[Agent], on_line: Callable[[bytes], None]) -> None:

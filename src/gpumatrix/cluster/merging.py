@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from gpumatrix.supervisor import peers
+from gpumatrix.supervisor.nodes import peers
 
 _NAME_STARTS = len(b'{"event": "')
 _PROGRESS = frozenset({b"rank-started", b"tests-started", b"test-started", b"test-ended"})

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from gpumatrix.cluster import faults, slurm, survey
 from gpumatrix.cluster.allocation import allocated
-from gpumatrix.cluster.crew import Crew
+from gpumatrix.cluster.crew import NodeAgents
 from gpumatrix.cluster.step import Step
 from gpumatrix.cluster.survey import Shared, Survey
 from gpumatrix.errors import GpumatrixError, Unavailable, from_os_error, listed
@@ -21,9 +21,9 @@ from gpumatrix.results.progress import Listener, Noted
 from gpumatrix.runtime.agent import SILENCE_SECONDS, Agent, in_thread
 from gpumatrix.runtime.base import Movable
 from gpumatrix.runtime.local import agent_command
-from gpumatrix.supervisor import scratch
 from gpumatrix.supervisor.agent import PATIENCE
-from gpumatrix.supervisor.protocol import Seat, Spread
+from gpumatrix.supervisor.cleanup import scratch
+from gpumatrix.supervisor.protocol import NodeShare, Placement
 
 
 class Cluster:
@@ -63,25 +63,27 @@ class Cluster:
         await self._is_ready.wait()
 
     @asynccontextmanager
-    async def crew(self, channels: Mapping[str, Movable]) -> AsyncIterator[Crew]:
+    async def crew(self, channels: Mapping[str, Movable]) -> AsyncIterator[NodeAgents]:
         """`channels` are by node."""
         variables = _agent_variables()
         commands = {node: channel.command_for_node(variables) for node, channel in channels.items()}
         async with self._agents(commands, {}) as agents:
-            yield Crew(agents, self._explain_loss)
+            yield NodeAgents(agents, self._explain_loss)
 
-    def spread(self, nodes: Sequence[str], ranks: Sequence[int], gpus: Sequence[str]) -> Spread:
+    def spread(self, nodes: Sequence[str], ranks: Sequence[int], gpus: Sequence[str]) -> Placement:
         """`ranks` and `gpus` are those of each node."""
         seats = []
         for node, count, visible in zip(nodes, ranks, gpus, strict=True):
             found = self.surveys[node]
-            seats.append(Seat(node=node, address=found.address, interface=found.interface, ranks=count, gpus=visible))
+            seats.append(
+                NodeShare(node=node, address=found.address, interface=found.interface, ranks=count, gpus=visible)
+            )
         if len(seats) > 1 and (alone := [seat["node"] for seat in seats if not seat["interface"]]):
             raise Unavailable(
                 f"no IPv4 route leads from {listed(alone)} to the other nodes; "
                 "check that each node can resolve and reach the others' NodeAddr"
             )
-        return Spread(seats=seats, here=0, token="", has_fabric=all(self.surveys[each].has_fabric for each in nodes))
+        return Placement(seats=seats, here=0, token="", has_fabric=all(self.surveys[each].has_fabric for each in nodes))
 
     def health(self, gpus: Sequence[Gpu]) -> dict[Gpu, Health]:
         """For a thread."""

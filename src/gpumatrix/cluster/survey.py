@@ -20,7 +20,7 @@ from gpumatrix.projects import Project
 from gpumatrix.runtime.agent import Agent
 from gpumatrix.runtime.plain_job import plain_job
 from gpumatrix.store.paths import cache, python_calling
-from gpumatrix.verdict.stream import decode
+from gpumatrix.verdict.attempt.stream import decode
 
 ANSWER_SECONDS = 45
 

@@ -6,7 +6,7 @@ from posixpath import basename, join
 
 from gpumatrix.ctest.tests import Test, Variables
 from gpumatrix.manifest.tables import MAX_RANKS
-from gpumatrix.supervisor.ctest_probe import LAUNCHER, PLAIN
+from gpumatrix.supervisor.probes.ctest_probe import LAUNCHER, PLAIN
 
 AS_IS = "gpumatrix-as-is"  # the label of a test that is to be started exactly as CTest would
 _LAUNCHERS = re.compile(r"(mpiexec|mpirun|orterun|prterun)([._]\w+)?|srun|jsrun|aprun|flux")

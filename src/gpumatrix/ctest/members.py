@@ -15,7 +15,7 @@ from gpumatrix.manifest.placeholders import literal
 from gpumatrix.manifest.tables import Waiver
 from gpumatrix.matrix import Launch
 from gpumatrix.matrix.sessions import WHOLE_LAUNCH, AutoTimeout
-from gpumatrix.supervisor.ctest_probe import PYTHON, UNITTEST_SCRIPT
+from gpumatrix.supervisor.probes.ctest_probe import PYTHON, UNITTEST_SCRIPT
 from gpumatrix.supervisor.protocol import Job
 
 PLAIN_KIND = "command"

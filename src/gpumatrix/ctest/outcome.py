@@ -10,9 +10,9 @@ from gpumatrix.ctest import expressions
 from gpumatrix.ctest.commands import Command
 from gpumatrix.ctest.tests import Test
 from gpumatrix.results import Failure, LaunchResult, Status
-from gpumatrix.verdict import History
-from gpumatrix.verdict.deaths import with_log
-from gpumatrix.verdict.tool_findings import is_a_sanitizers
+from gpumatrix.verdict import AttemptState
+from gpumatrix.verdict.blame.deaths import with_log
+from gpumatrix.verdict.blame.tool_findings import is_a_sanitizers
 
 _FAULTS = {-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGFPE, -signal.SIGILL, -signal.SIGKILL}
 _NOT_LOADED = re.compile(r"error while loading shared libraries|gpumatrix: cannot start|No such file or directory")
@@ -25,7 +25,7 @@ class Observed:
 
     test: Test
     command: Command
-    history: History
+    history: AttemptState
     outputs: Mapping[int | None, str]  # by rank; None is the launcher's
 
     @cached_property

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpumatrix.supervisor.ctest_probe import Answer, Program, properties_of
+from gpumatrix.supervisor.probes.ctest_probe import Answer, Program, properties_of
 
 Variables = dict[str, str | None]  # None: it is unset
 _SEPARATORS = {"string": "", "path_list": ":", "cmake_list": ";"}

@@ -7,15 +7,18 @@ from dataclasses import replace
 from gpumatrix.errors import plural
 from gpumatrix.matrix import Launch
 from gpumatrix.results import Case, Failure, LaunchResult
-from gpumatrix.supervisor.events import Sign
-from gpumatrix.verdict import explanation, proof
+from gpumatrix.supervisor.events import LogMarker
+from gpumatrix.verdict import proof
+from gpumatrix.verdict.blame import explanation
 from gpumatrix.verdict.waivers import as_expected
 
 MOST_NOTES = 40
 MOST_NAMES = 3
 
 
-def total(launch: Launch, parts: Sequence[LaunchResult], seen: Collection[Sign], is_cut_short: bool) -> LaunchResult:
+def total(
+    launch: Launch, parts: Sequence[LaunchResult], seen: Collection[LogMarker], is_cut_short: bool
+) -> LaunchResult:
     """`seen` is what any rank of any test has printed."""
     cases = explanation.with_brief_messages([case for part in parts for case in part.cases])
     retried, _ = explanation.within_bounds([failure for part in parts for failure in part.retried or ()])
@@ -58,7 +61,7 @@ def judged(launch: Launch, result: LaunchResult, failures: list[Failure], left_o
     return replace(result, status="failed", cause=first.cause, rank=first.rank, test=first.test)
 
 
-def _unproved(launch: Launch, cases: list[Case], seen: Collection[Sign]) -> Failure | None:
+def _unproved(launch: Launch, cases: list[Case], seen: Collection[LogMarker]) -> Failure | None:
     if not cases:
         return Failure("nothing-ran", f"no case passed: {_why_no_test(launch)}")
     if failure := proof.unproved_by_cases(launch, cases, "expect" in seen):

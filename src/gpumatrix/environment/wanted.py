@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass, field, replace
 
-from gpumatrix.environment import lock_file, toolchain
+from gpumatrix.environment import lock_file
+from gpumatrix.environment.conda import toolchain
 from gpumatrix.environment.requirements import Requirements, read_requirements
 from gpumatrix.errors import UsageError
 from gpumatrix.manifest.tables import Packages
 from gpumatrix.matrix import Session
+from gpumatrix.matrix.project import Project
 from gpumatrix.plan import Options
-from gpumatrix.projects.project import Project
 from gpumatrix.store.paths import digest
 from gpumatrix.store.pins import PINNED_PLATFORM, Pins, this_platform
-from gpumatrix.supervisor.probe import UNKNOWN, Facts
+from gpumatrix.supervisor.probes.environment_probe import UNKNOWN, Facts
 
 
 @dataclass(frozen=True)

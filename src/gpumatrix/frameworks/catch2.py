@@ -4,8 +4,8 @@ import re
 
 from gpumatrix.frameworks.base import Call, Framework, Start
 from gpumatrix.frameworks.globs import skip_patterns
-from gpumatrix.supervisor.listeners import catch2_arguments, catch2_specs
-from gpumatrix.supervisor.listeners.catch2_arguments import SPEC
+from gpumatrix.supervisor.frameworks.catch2 import command_line, test_spec
+from gpumatrix.supervisor.frameworks.catch2.command_line import SPEC
 
 _PUNCTUATION = re.compile(r'[,"\\\[]|^~|^exclude:')
 _ONLY_TAGS = re.compile(r"([\s,~]*\[[^\]]*\])+")
@@ -34,16 +34,16 @@ class Catch2(Framework):
     def start(self, call: Call) -> Start:
         words = list(call.arguments)
         if call.filter:
-            arguments = catch2_arguments.parse(words)
-            own = catch2_specs.joined(catch2_arguments.values(arguments, SPEC))
-            words = [catch2_specs.intersection(own, call.filter), *catch2_arguments.without(arguments, SPEC)]
+            arguments = command_line.parse(words)
+            own = test_spec.joined(command_line.values(arguments, SPEC))
+            words = [test_spec.intersection(own, call.filter), *command_line.without(arguments, SPEC)]
         return Start([call.program, *words], skip=skip_patterns(call.skipped))
 
     def narrow(self, own: str | None, wanted: str) -> str:
         """A name that is copied from a report selects its test, whatever its punctuation would mean in a spec."""
         if _PUNCTUATION.search(wanted) and not _ONLY_TAGS.fullmatch(wanted):
-            wanted = f"{catch2_specs.joined([wanted])},{catch2_specs.exactly(wanted)}"
-        return catch2_specs.intersection(own, wanted)
+            wanted = f"{test_spec.joined([wanted])},{test_spec.exactly(wanted)}"
+        return test_spec.intersection(own, wanted)
 
     def may_have(self, own_filter: str | None, glob: str) -> bool:
         return True

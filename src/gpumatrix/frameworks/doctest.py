@@ -4,7 +4,7 @@ from itertools import product
 
 from gpumatrix.frameworks.base import Call, Framework, Start
 from gpumatrix.frameworks.globs import intersection, skip_patterns
-from gpumatrix.supervisor.listeners import doctest_arguments
+from gpumatrix.supervisor.frameworks.doctest import command_line
 
 _NO_TEST = "(no test matches both filters)"  # an empty filter would select all
 
@@ -27,18 +27,18 @@ class Doctest(Framework):
     def start(self, call: Call) -> Start:
         words = list(call.arguments)
         if call.filter:
-            own = doctest_arguments.join(doctest_arguments.items(words, "test-case"))
+            own = command_line.join(command_line.items(words, "test-case"))
             selection = f"--dt-test-case={self.narrow(own, call.filter)}"
-            words = [*doctest_arguments.without(words, "test-case"), selection]
+            words = [*command_line.without(words, "test-case"), selection]
         return Start([call.program, *words], skip=skip_patterns(call.skipped))
 
     def narrow(self, own: str | None, wanted: str) -> str:
         if not own:
-            return doctest_arguments.join(_globs(wanted))
+            return command_line.join(_globs(wanted))
         both: set[str] = set()
         for first, second in product(_globs(own), _globs(wanted)):
             both |= intersection(first, second) | intersection(first.lower(), second.lower())  # doctest ignores case
-        return doctest_arguments.join(sorted(both)) or _NO_TEST
+        return command_line.join(sorted(both)) or _NO_TEST
 
     def may_have(self, own_filter: str | None, glob: str) -> bool:
         return True
@@ -46,7 +46,7 @@ class Doctest(Framework):
 
 def _globs(text: str) -> list[str]:
     """Reports put a test's suite before its name. A name that is copied from there must select its test."""
-    globs = doctest_arguments.split(text)
+    globs = command_line.split(text)
     if ", " in text:  # more likely a name than a list
         globs.append(text)
     globs += [f"  {glob}" for glob in globs if glob.startswith("Scenario: ")]  # as doctest itself has it

@@ -30,7 +30,7 @@ from gpumatrix.manifest.schema import (
     or_exactly,
     table,
 )
-from gpumatrix.supervisor.tools import SANITIZERS
+from gpumatrix.supervisor.sanitizers import SANITIZERS
 
 MAX_RANKS = 1024
 MAX_RETRIES = 100

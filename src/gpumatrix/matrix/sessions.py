@@ -8,7 +8,7 @@ from typing import Any, Self
 from gpumatrix.frameworks import FRAMEWORKS, Framework, globs
 from gpumatrix.manifest.schema import AUTO, Auto, toml_name
 from gpumatrix.manifest.tables import AXES, Image, Packages, Suite, Waiver
-from gpumatrix.supervisor.tools import SANITIZERS
+from gpumatrix.supervisor.sanitizers import SANITIZERS
 
 WHOLE_LAUNCH = ""  # where a test's name is asked for
 AUTO_SECONDS, AUTO_FACTOR = 60, 5

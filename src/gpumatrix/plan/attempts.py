@@ -37,7 +37,7 @@ class Suspect(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Standing:
+class PartProgress:
     """What the attempts so far have come to."""
 
     made: Sequence[Attempt] = ()
@@ -53,7 +53,7 @@ class Standing:
     only_flaky: bool = False  # tests have failed, and each has passed a retry
 
 
-def next_attempt(launch: Launch, standing: Standing, diagnoses_elsewhere: int = 0) -> Attempt | None:
+def next_attempt(launch: Launch, standing: PartProgress, diagnoses_elsewhere: int = 0) -> Attempt | None:
     """Results come first, then second chances, then explanations. Each set of ranks of a launch has its `standing`."""
     time_left = launch.timeout - standing.seconds
     if standing.is_over and standing.made:
@@ -73,7 +73,7 @@ def next_attempt(launch: Launch, standing: Standing, diagnoses_elsewhere: int = 
     return _next_diagnosis(standing, time_left, diagnoses_elsewhere) if launch.diagnose else None
 
 
-def _next_diagnosis(standing: Standing, time_left: float, elsewhere: int) -> Attempt | None:
+def _next_diagnosis(standing: PartProgress, time_left: float, elsewhere: int) -> Attempt | None:
     diagnosed = [test for each in standing.made if each.purpose == "diagnosis" for test in each.tests or ()]
     for suspect in standing.suspects if len(diagnosed) + elsewhere < MOST_DIAGNOSES else ():
         if suspect.test not in diagnosed and suspect.seconds <= DIAGNOSED_WITHIN:
@@ -82,7 +82,7 @@ def _next_diagnosis(standing: Standing, time_left: float, elsewhere: int) -> Att
     return None
 
 
-def why_not_diagnosed(launch: Launch, standing: Standing, test: str | None) -> str:
+def why_not_diagnosed(launch: Launch, standing: PartProgress, test: str | None) -> str:
     suspect = next((each for each in standing.suspects if each.test == test), None)
     if not launch.diagnose:
         return "diagnosing is turned off"
@@ -97,7 +97,7 @@ def why_not_diagnosed(launch: Launch, standing: Standing, test: str | None) -> s
     return f"a launch has at most {MOST_DIAGNOSES} diagnoses"
 
 
-def why_not_resumed(launch: Launch, standing: Standing) -> str | None:
+def why_not_resumed(launch: Launch, standing: PartProgress) -> str | None:
     if standing.is_over:
         return "the launch was interrupted"
     if launch.timeout - standing.seconds < LEAST_SECONDS:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from gpumatrix.manifest.tables import AXES
 from gpumatrix.matrix import Selection
+from gpumatrix.matrix.checkout_options import CheckoutOptions
 from gpumatrix.plan.options import Options
-from gpumatrix.projects.options import CheckoutOptions
 
 Given = tuple[str, object]  # an option and its value; None leaves it out
 

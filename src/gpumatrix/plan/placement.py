@@ -14,7 +14,7 @@ from gpumatrix.matrix import Launch, Session
 from gpumatrix.plan.options import Options
 from gpumatrix.plan.tailoring import with_options
 from gpumatrix.plan.work import build_commands, gpus_needed
-from gpumatrix.supervisor.tools import SANITIZERS
+from gpumatrix.supervisor.sanitizers import SANITIZERS
 
 ON_ONE_HOST = "the launches for several nodes had all their ranks on one host, so no network between nodes was used"
 

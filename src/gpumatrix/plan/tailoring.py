@@ -11,7 +11,7 @@ from gpumatrix.matrix import Launch, Session
 from gpumatrix.matrix.sessions import AutoTimeout
 from gpumatrix.plan.options import NO_SANITIZER, Options
 from gpumatrix.supervisor.launchers import LAUNCHERS
-from gpumatrix.supervisor.tools import SANITIZERS
+from gpumatrix.supervisor.sanitizers import SANITIZERS
 
 
 def with_options(session: Session, options: Options) -> Session:

@@ -8,8 +8,8 @@ from gpumatrix.errors import UsageError
 from gpumatrix.manifest import FILE_NAME, read_manifest, read_waivers
 from gpumatrix.manifest.axes import with_one_image
 from gpumatrix.manifest.tables import Waiver
-from gpumatrix.projects.options import CheckoutOptions
-from gpumatrix.projects.project import Project
+from gpumatrix.matrix.checkout_options import CheckoutOptions
+from gpumatrix.matrix.project import Project
 from gpumatrix.store.paths import bundled
 
 __all__ = ["Project", "for_checkout", "load_project"]

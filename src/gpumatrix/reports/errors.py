@@ -8,7 +8,7 @@ from gpumatrix.errors import ExitCode
 from gpumatrix.reports.github import inert
 from gpumatrix.reports.wording import printable
 from gpumatrix.results import Record
-from gpumatrix.results.secrets import Secrets
+from gpumatrix.results.scrubbing.secrets import Secrets
 
 
 def print_error(message: str) -> None:

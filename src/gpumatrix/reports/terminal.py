@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 from gpumatrix.reports.summary import STYLES, Line
 from gpumatrix.reports.wording import brief_outcome, duration, printable
 from gpumatrix.results import Failure, LaunchResult, progress
-from gpumatrix.verdict.names import with_nodes
+from gpumatrix.verdict.blame.names import with_nodes
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

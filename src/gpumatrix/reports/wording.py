@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gpumatrix.results import Failure, LaunchResult, Record
-from gpumatrix.verdict.names import name_nodes, name_ranks, with_nodes
+from gpumatrix.verdict.blame.names import name_nodes, name_ranks, with_nodes
 
 MOST_NAMES = 3
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\ud800-\udfff\ufffe\uffff]")

@@ -6,23 +6,23 @@ from functools import partial
 from pathlib import Path
 
 from gpumatrix.errors import Unavailable
-from gpumatrix.execution.debugging import Debugged, open_debugger, to_debug
-from gpumatrix.execution.group import Group
-from gpumatrix.execution.run import Run
-from gpumatrix.execution.session import SessionRun
-from gpumatrix.execution.shell import open_shell
-from gpumatrix.execution.visits import Stay, visit
+from gpumatrix.interactive.debug import Debugged, open_debugger, to_debug
+from gpumatrix.interactive.ready_session import Stay, visit
+from gpumatrix.interactive.shell import open_shell
 from gpumatrix.machine.host import Host, inspect_host
 from gpumatrix.matrix import Session
+from gpumatrix.matrix.project import Project
 from gpumatrix.plan import Plan, place
 from gpumatrix.plan.options import Options
 from gpumatrix.plan.tailoring import with_options
-from gpumatrix.projects.project import Project
 from gpumatrix.reports.errors import print_errors, status_of_visit
 from gpumatrix.reports.summary import summarise
 from gpumatrix.reports.terminal import Terminal, short_path
 from gpumatrix.repro import differences
 from gpumatrix.results import Record
+from gpumatrix.runner.group import Group
+from gpumatrix.runner.run import Run
+from gpumatrix.runner.session import SessionRun
 
 
 @dataclass

@@ -13,9 +13,9 @@ from gpumatrix.reports.terminal import Terminal
 from gpumatrix.repro.consent import Consent
 from gpumatrix.repro.edits import CHECKOUT, READY, recorded_tree, save_edits
 from gpumatrix.results import Source
-from gpumatrix.results.fingerprint import changes_in, hashes_of
-from gpumatrix.results.provenance import MOST_FILES
-from gpumatrix.results.secrets import Secrets
+from gpumatrix.results.scrubbing.secrets import Secrets
+from gpumatrix.results.source.fingerprint import changes_in, hashes_of
+from gpumatrix.results.source.provenance import MOST_FILES
 from gpumatrix.store.git import GitFailed, git, run_git, split_paths
 from gpumatrix.store.locks import Lock, using
 from gpumatrix.store.paths import cache, digest, remove

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from gpumatrix.errors import Unavailable, UsageError
-from gpumatrix.projects.options import checkout_options
+from gpumatrix.matrix.checkout_options import checkout_options
 from gpumatrix.reports.terminal import Terminal
 from gpumatrix.results import Record, Settings
 from gpumatrix.runtime import DEFAULT_ENGINE, ENGINES

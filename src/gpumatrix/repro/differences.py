@@ -8,7 +8,7 @@ from gpumatrix.plan import Plan, describe
 from gpumatrix.reports.summary import Line
 from gpumatrix.results import Record
 from gpumatrix.supervisor import launchers
-from gpumatrix.supervisor.probe import UNKNOWN
+from gpumatrix.supervisor.probes.environment_probe import UNKNOWN
 
 MOST_PACKAGES = 30
 _OF_HOST = ("gpus", "driver")

@@ -5,7 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from gpumatrix.results.provenance import LARGEST_FILE, MOST_FILES
+from gpumatrix.results.source.provenance import LARGEST_FILE, MOST_FILES
 from gpumatrix.store.git import git, run_git, split_paths
 from gpumatrix.store.paths import cache, digest
 

@@ -12,7 +12,7 @@ from typing import IO, NamedTuple
 from gpumatrix.errors import UsageError
 from gpumatrix.repro.download import downloaded
 from gpumatrix.results import Record, load_record
-from gpumatrix.results.earlier import EARLIER, earlier_runs
+from gpumatrix.results.runs.earlier import EARLIER, earlier_runs
 from gpumatrix.store.limits import LARGEST_RESULTS
 from gpumatrix.store.outputs import RESULTS_MARK
 

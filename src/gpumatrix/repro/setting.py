@@ -10,15 +10,14 @@ from pathlib import Path
 
 from gpumatrix.environment.wanted import asked_by
 from gpumatrix.errors import UsageError, listed, suggest
-from gpumatrix.execution.variables import passed_variables
 from gpumatrix.manifest import FILE_NAME
 from gpumatrix.manifest.schema import AUTO
 from gpumatrix.manifest.tables import Manifest
 from gpumatrix.matrix import Launch, Selection, Session, expand, select, session_at
+from gpumatrix.matrix.checkout_options import CheckoutOptions, checkout_options
 from gpumatrix.plan.command_line import ProjectChoice, project_arguments
 from gpumatrix.plan.options import Options
 from gpumatrix.projects import Project, load_project
-from gpumatrix.projects.options import CheckoutOptions, checkout_options
 from gpumatrix.reports.terminal import Terminal
 from gpumatrix.repro.checkout import Restored, restored
 from gpumatrix.repro.consent import Consent, known, recorded_models, recorded_wheel
@@ -30,6 +29,7 @@ from gpumatrix.store.git import repository_of
 from gpumatrix.store.paths import bundled
 from gpumatrix.store.pins import Pins
 from gpumatrix.supervisor.scrubber import HIDDEN
+from gpumatrix.workspace.variables import passed_variables
 
 
 def find_source(

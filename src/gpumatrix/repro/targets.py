@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from gpumatrix.errors import ExitCode, UsageError, suggest
-from gpumatrix.execution.debugging import Debugged
 from gpumatrix.frameworks import globs
+from gpumatrix.interactive.debug import Debugged
 from gpumatrix.manifest.placeholders import used
 from gpumatrix.manifest.schema import SECONDS, VARIABLE, Invalid, count, shown
 from gpumatrix.manifest.tables import WAIVERS, Waiver
 from gpumatrix.plan.options import LAST_SEED, NO_SANITIZER
 from gpumatrix.repro.older import upgraded
 from gpumatrix.results import LaunchResult, Record, Settings, Source
-from gpumatrix.results.provenance import LARGEST_DIFF
-from gpumatrix.supervisor.tools import SANITIZERS
+from gpumatrix.results.source.provenance import LARGEST_DIFF
+from gpumatrix.supervisor.sanitizers import SANITIZERS
 
 _NAME = r"(?!.*\.\.)\w[\w.+ -]{0,399}"
 _IMAGE = r"\w[\w.:/@-]{0,399}|(/|\.\.?/|~|\w[\w-]*-archive:|oci:)[\w .,+=:/@~-]{1,4000}"  # a name, or a path

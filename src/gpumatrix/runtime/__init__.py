@@ -8,19 +8,19 @@ from gpumatrix.runtime.base import Engine, Runtime
 
 
 def _docker() -> Engine:
-    from gpumatrix.runtime.docker import DockerRuntime
+    from gpumatrix.runtime.docker.engine import DockerRuntime
 
     return DockerRuntime()
 
 
 def _podman() -> Engine:
-    from gpumatrix.runtime.podman import PodmanRuntime
+    from gpumatrix.runtime.daemonless.podman import PodmanRuntime
 
     return PodmanRuntime()
 
 
 def _apptainer() -> Engine:
-    from gpumatrix.runtime.apptainer import ApptainerRuntime
+    from gpumatrix.runtime.daemonless.apptainer import ApptainerRuntime
 
     return ApptainerRuntime()
 

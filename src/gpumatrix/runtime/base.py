@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 from gpumatrix.environment.wanted import NOTHING, Wanted
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.matrix import Session
-from gpumatrix.projects.project import Project
+from gpumatrix.matrix.project import Project
 from gpumatrix.store.paths import python_calling
 
 if TYPE_CHECKING:
-    from gpumatrix.supervisor.probe import Facts
+    from gpumatrix.supervisor.probes.environment_probe import Facts
 
 HOST_NETWORK = "host"
 NO_NETWORK = "none"  # only a loopback interface
@@ -37,9 +37,9 @@ class Environment:
     root: Path | None = None  # the folder or file that an engine without a daemon runs
 
 
-def probe_command(python: str, library: Path, function: str = "main", module: str = "probe") -> list[str]:
+def probe_command(python: str, library: Path, function: str = "main", module: str = "environment_probe") -> list[str]:
     """By default it prints the Facts of that Python's environment, as its last line."""
-    _, *arguments = python_calling(f"gpumatrix.supervisor.{module}:{function}", python, library)
+    _, *arguments = python_calling(f"gpumatrix.supervisor.probes.{module}:{function}", python, library)
     return [python, "-B", *arguments]
 
 

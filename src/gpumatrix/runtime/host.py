@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gpumatrix.environment import toolchain, variables
+from gpumatrix.environment import variables
+from gpumatrix.environment.conda import toolchain
 from gpumatrix.environment.wanted import NOTHING, Wanted, unmet_choices
 from gpumatrix.errors import Unavailable
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.matrix import Session
+from gpumatrix.matrix.project import Project
 from gpumatrix.plan import build_commands
-from gpumatrix.projects.project import Project
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.base import Bind, Environment, Worker, probe_command
 from gpumatrix.runtime.local import Local
@@ -25,7 +26,7 @@ from gpumatrix.store.limits import read_limited
 from gpumatrix.store.paths import PACKAGE, digest
 from gpumatrix.supervisor import launchers
 from gpumatrix.supervisor.launchers import LAUNCHERS
-from gpumatrix.supervisor.probe import Facts
+from gpumatrix.supervisor.probes.environment_probe import Facts
 
 _ALWAYS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "HOME", "USER", "LOGNAME", "XDG_CACHE_HOME")
 # These would mix the caller's tools into the pinned toolchain.
@@ -76,7 +77,9 @@ async def _pinned(variant: str, work: Worker, wanted: Wanted, why: str) -> Envir
     conda = await conda_pins(wanted, variant, work)
     prefix = toolchain.prefix(variant, conda)
     if not toolchain.is_installed(prefix):
-        await work("toolchain", "gpumatrix.environment.toolchain:install_on_host", {"variant": variant, "conda": conda})
+        await work(
+            "toolchain", "gpumatrix.environment.conda.toolchain:install_on_host", {"variant": variant, "conda": conda}
+        )
     toolchain.require_unchanged(prefix)
     env = variables.matching(os.environ, _ALWAYS)
     env |= {

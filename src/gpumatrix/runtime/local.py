@@ -9,7 +9,8 @@ from collections.abc import Mapping
 
 from gpumatrix.runtime.child import Child
 from gpumatrix.store.paths import python_calling
-from gpumatrix.supervisor import processes, scratch
+from gpumatrix.supervisor import processes
+from gpumatrix.supervisor.cleanup import scratch
 
 
 def agent_command() -> list[str]:

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from gpumatrix.environment import choices, images, toolchain
+from gpumatrix.environment.conda import choices, toolchain
+from gpumatrix.environment.images import recipes
 from gpumatrix.environment.wanted import Wanted
 from gpumatrix.errors import UsageError
 from gpumatrix.manifest.tables import Image
-from gpumatrix.projects.project import Project
+from gpumatrix.matrix.project import Project
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.base import Worker
 
@@ -24,21 +25,21 @@ async def conda_pins(wanted: Wanted, variant: str, work: Worker) -> tuple[str, .
 
 
 class ImageChain(NamedTuple):
-    recipes: list[images.Recipe]
+    recipes: list[recipes.Recipe]
     conda: tuple[str, ...]
     has_toolchain: bool
 
 
 async def image_chain(project: Project, chosen: Image, variant: str, work: Worker, wanted: Wanted) -> ImageChain:
     """For any container engine."""
-    has_toolchain = images.has_toolchain(project, chosen)
+    has_toolchain = recipes.has_toolchain(project, chosen)
     if wanted.packages.conda and not has_toolchain:
         raise UsageError(
             f"environment.conda cannot add to {chosen.name or chosen.dockerfile}, which does not build on the "
-            f"built-in image; start a Dockerfile FROM ${{{images.PARENT_ARGUMENT}}}, or leave one of the two out"
+            f"built-in image; start a Dockerfile FROM ${{{recipes.PARENT_ARGUMENT}}}, or leave one of the two out"
         )
     conda = await conda_pins(wanted, variant, work) if has_toolchain else ()
-    chain = await in_thread(lambda: images.chain(project, variant, chosen, conda))
+    chain = await in_thread(lambda: recipes.chain(project, variant, chosen, conda))
     return ImageChain(chain, conda, has_toolchain)
 
 
@@ -47,5 +48,5 @@ async def _chosen(question: choices.Question, work: Worker) -> tuple[str, ...]:
     if usual and usual == question.recorded:
         return usual
     if not choices.recall(question):
-        await work("package list", "gpumatrix.environment.solving:choose", {"question": question})
+        await work("package list", "gpumatrix.environment.conda.solving:choose", {"question": question})
     return choices.recall(question)

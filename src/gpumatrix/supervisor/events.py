@@ -21,7 +21,7 @@ TestOutcome = Literal["passed", "failed", "skipped", "xfailed"]  # the last: it 
 Place = Tuple[str, Optional[str], Optional[int]]  # a function, its file and a line
 
 # Lines of the output that are the only witness of something.
-Sign = Literal[
+LogMarker = Literal[
     # The launcher's
     "signal",  # a process that it started died of one
     "worker-signal",  # a process is dying of one
@@ -80,7 +80,7 @@ class Seen(_Event):
     """The first line of a log that matches one of the job's patterns."""
 
     event: Literal["seen"]
-    name: Sign
+    name: LogMarker
     rank: int | None  # None: the launcher's log
     line: str
 
@@ -112,7 +112,7 @@ class Stack(_Whose):
     python: list[list[str]]
 
 
-class Whereabouts(_Event):
+class StackSnapshot(_Event):
     """No test has started or ended for a while, and the ranks go on."""
 
     event: Literal["whereabouts"]
@@ -328,7 +328,7 @@ class Skipping(_FromRank):
     message: str
 
 
-class Acquitted(_FromRank):
+class ProblemWithdrawn(_FromRank):
     """What looked like this test's problem, or may have been one, was a skip."""
 
     event: Literal["acquitted"]
@@ -393,7 +393,7 @@ class ReportRead(_ReportDetails):
 
 ProcessEvent = Union[RankStarted, RankTakenDown, RankEnded]
 TestEvent = Union[
-    TestsListed, TestsStarted, SettingUp, TestStarted, Problem, Skipping, Acquitted, Dying, TestEnded, TestsEnded
+    TestsListed, TestsStarted, SettingUp, TestStarted, Problem, Skipping, ProblemWithdrawn, Dying, TestEnded, TestsEnded
 ]
 RankEvent = Union[TestEvent, Linked, ReportWanted, Note]  # all that a listener may tell
 ReportEvent = Union[CaseReported, ReportRead]
@@ -401,5 +401,5 @@ ToolEvent = Union[Finding, Flooded, ToolRefused, DebuggerWanted, Kernels]
 # These count after a stop too.
 Exhibit = Union[Stack, Trace, Excerpt, LogClosed, Note, Error, Linked, InnerRank, ReportWanted, ToolEvent]
 Echo = Union[Output, Screen]  # for people alone
-JobEvent = Union[Started, Progress, Seen, Whereabouts, Deadlocked, LauncherEnded, Stopping, End]
+JobEvent = Union[Started, Progress, Seen, StackSnapshot, Deadlocked, LauncherEnded, Stopping, End]
 Event = Union[JobEvent, Exhibit, ProcessEvent, TestEvent, ReportEvent, Echo]

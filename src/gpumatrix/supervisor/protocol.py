@@ -9,10 +9,10 @@ import zlib
 from contextlib import suppress
 from typing import Any, List, Mapping, Tuple, TypedDict
 
-from .events import End, Event, RankEvent, ReportEvent, Sign, Tally
+from .events import End, Event, LogMarker, RankEvent, ReportEvent, Tally
 
 # A regular expression for each sign, with words of which a match holds one: looking for those is many times quicker.
-Watch = Mapping[Sign, Tuple[str, List[str]]]
+Watch = Mapping[LogMarker, Tuple[str, List[str]]]
 # Likewise. A match counts as one, or as the number in its group `count`.
 Tallies = Mapping[Tally, Tuple[str, List[str]]]
 STEP = "step"  # the kind of a job that is no launch
@@ -48,7 +48,7 @@ class Code(TypedDict):
     origins: dict[str, str]  # by the path of a copied or an installed folder: the one in the source
 
 
-class Checking(TypedDict):
+class SanitizerSpec(TypedDict):
     """A sanitizer to run ranks under."""
 
     tool: str  # a name in tools.SANITIZERS
@@ -63,7 +63,7 @@ class Prompt(TypedDict):
     term: str  # the value of TERM
 
 
-class Seat(TypedDict):
+class NodeShare(TypedDict):
     """One node's part of a job."""
 
     node: str  # its name
@@ -73,17 +73,17 @@ class Seat(TypedDict):
     gpus: str  # the value of CUDA_VISIBLE_DEVICES
 
 
-class Spread(TypedDict):
+class Placement(TypedDict):
     """The nodes of a cluster that a job runs on. Each gets the job, and the first starts the launcher."""
 
-    seats: list[Seat]
+    seats: list[NodeShare]
     here: int  # the seat of the node that has got this copy
     token: str  # names the job's temporary folders, which have the same path on every node
     has_fabric: bool  # every node has a faster network than TCP's
 
 
 class _OnCluster(TypedDict, total=False):
-    spread: Spread
+    spread: Placement
 
 
 class Job(_OnCluster):
@@ -111,7 +111,7 @@ class Job(_OnCluster):
     lists: bool  # the ranks only list their tests
     debugged: int | None  # the rank that runs under a debugger
     prompt: Prompt | None
-    checking: Checking | None
+    checking: SanitizerSpec | None
     wrappers: list[list[str]]  # the words before each rank's program; empty where there are none
     followed: list[int | None]  # the ranks whose output is passed on as it comes; None is the launcher
     code: Code
@@ -122,7 +122,7 @@ class Job(_OnCluster):
     holds: list[tuple[str, bool]]  # lock files to hold until the last process is gone, and whether alone
 
 
-def seats_of(job: Job) -> list[Seat]:
+def seats_of(job: Job) -> list[NodeShare]:
     """Empty unless its ranks are on several nodes."""
     seats = job["spread"]["seats"] if "spread" in job else []
     return seats if len(seats) > 1 else []

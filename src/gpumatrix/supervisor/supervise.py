@@ -16,9 +16,10 @@ from fnmatch import fnmatchcase
 from itertools import chain
 from typing import Iterator, get_args
 
-from . import exhibits, gdb, kernels, libraries, processes, scratch, stacks, wrapping
-from .abandoned import AbandonedFiles
-from .daemons import Daemons
+from . import processes
+from .cleanup import scratch
+from .cleanup.abandoned import AbandonedFiles
+from .cleanup.shared_memory import SharedMemory
 from .events import (
     WITH_KERNELS,
     WITH_STACKS,
@@ -27,28 +28,31 @@ from .events import (
     Event,
     LauncherEnded,
     Linked,
+    LogMarker,
     Note,
     Progress,
     Seen,
-    Sign,
     Started,
     Stopping,
     StopReason,
 )
-from .findings import Findings
-from .following import Following
+from .hangs import gdb, kernels, stacks
+from .hangs.node_looks import NodeLooks
+from .hangs.stalls import StallWatch
 from .launchers import HELPERS, LAUNCHERS
-from .logs import Log
-from .lookout import INTERVAL, Lookout
 from .loop import Loop, Reader, by_line
-from .node_looks import NodeLooks
-from .peers import Message, Peers
-from .prompt import PromptTerminal
+from .nodes.daemons import Daemons
+from .nodes.peers import Message, Peers
+from .output import evidence
+from .output.findings import Findings
+from .output.following import Following
+from .output.logs import Log
 from .protocol import STEP, UNKNOWN_MPI, Emitter, Job, seats_of
-from .ranks import Ranks
-from .shared_memory import SharedMemory
-from .stalls import StallWatch
-from .tools import compiled
+from .ranks import libraries, wrapping
+from .ranks.prompt import PromptTerminal
+from .ranks.scanner import INTERVAL, ProcessScanner
+from .ranks.tracker import Ranks
+from .sanitizers import compiled
 
 FILES_FOR_EACH_RANK, OTHER_FILES = 16, 256  # that we, or the launcher, may keep open
 DEBUGGER_SECONDS = 20  # that it may outlast the launcher
@@ -169,7 +173,7 @@ class Supervisor:
 
     def _close_logs(self) -> None:
         for rank, log in self.logs.items():
-            for event in exhibits.of_log(log, rank, self.ranks, self.env):
+            for event in evidence.of_log(log, rank, self.ranks, self.env):
                 self.emit.send(event)
         for rank, findings in self.findings.items():
             pid = None if rank is None else self.ranks.pids.get(rank)
@@ -272,7 +276,7 @@ class Supervisor:
                 self.emit.send(Linked(event="linked", rank=0, library=library))
 
     def _output(self, rank: int | None) -> Reader:
-        def on_seen(name: Sign, line: str) -> None:
+        def on_seen(name: LogMarker, line: str) -> None:
             self.emit.send(Seen(event="seen", name=name, rank=rank, line=line))
 
         job, path, readers = self.job, self.job["log"], []
@@ -289,7 +293,7 @@ class Supervisor:
     def _follow(self) -> None:
         keeps_time = 0 in self.ranks.own and not self.job["prompt"]
         deadline = time.monotonic() + (self.job["timeout"] if keeps_time else math.inf)
-        lookout = Lookout(self.ranks)
+        lookout = ProcessScanner(self.ranks)
         stalls = NodeLooks(self.ranks, self.env, self.peers) if self.peers else StallWatch(self.ranks, self.env)
         with closing(stalls):
             while self._is_running() and not self.stop_reason:

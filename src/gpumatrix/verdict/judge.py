@@ -6,14 +6,15 @@ from posixpath import join
 from gpumatrix.matrix import Launch
 from gpumatrix.plan.attempts import Attempt, why_not_diagnosed
 from gpumatrix.results import Case, Failure, LaunchResult, StackGroup, attempt_folder
-from gpumatrix.verdict import explanation, proof, stacks
-from gpumatrix.verdict.account import Account
-from gpumatrix.verdict.explanation import MOST_FAILURES
-from gpumatrix.verdict.failures import contradiction, retried_by_framework
-from gpumatrix.verdict.history import History
-from gpumatrix.verdict.ledger import Ledger
-from gpumatrix.verdict.tool_findings import is_a_sanitizers, is_bare_gpu_fault
-from gpumatrix.verdict.totals import Totals
+from gpumatrix.verdict import proof
+from gpumatrix.verdict.attempt.state import AttemptState
+from gpumatrix.verdict.blame import explanation, stacks
+from gpumatrix.verdict.blame.explanation import MOST_FAILURES
+from gpumatrix.verdict.blame.failures import contradiction, retried_by_framework
+from gpumatrix.verdict.blame.tool_findings import is_a_sanitizers, is_bare_gpu_fault
+from gpumatrix.verdict.ledger.ledger import Ledger
+from gpumatrix.verdict.ledger.outcome import AttemptOutcome
+from gpumatrix.verdict.ledger.totals import Totals
 from gpumatrix.verdict.waivers import Waived, as_expected, waive_tests
 
 __all__ = ["MOST_FAILURES", "judge", "judge_launch"]
@@ -22,7 +23,7 @@ MOST_FLAKY = 20  # that get a note
 ONLY_ITS_STATUS = "only its exit status was seen, and no tests were counted"
 
 
-def judge(history: History) -> LaunchResult:
+def judge(history: AttemptState) -> LaunchResult:
     """Of a launch that had this one attempt."""
     ledger = Ledger(history.launch)
     ledger.add(Attempt("first", history.launch.timeout), history)
@@ -120,7 +121,7 @@ def _real_failures(totals: Totals, waived: Waived) -> list[Failure]:
     return found
 
 
-def _was_disturbed(account: Account, retried: list[Failure]) -> bool:
+def _was_disturbed(account: AttemptOutcome, retried: list[Failure]) -> bool:
     """A failure that does not count has ended the attempt, so its exit statuses and reports say nothing."""
     was_fatal = any(failure.cause != "assertion" and is_a_sanitizers(failure) for failure in account.failures)
     was_fatal |= any(failure.cause != "assertion" or account.gave_up for failure in retried)
@@ -226,7 +227,7 @@ def _explain(totals: Totals, failure: Failure) -> Failure:
     return replace(failure, log=failure.log and join(attempt_folder(number), failure.log))
 
 
-def _stacks(account: Account, number: int) -> list[StackGroup]:
+def _stacks(account: AttemptOutcome, number: int) -> list[StackGroup]:
     blamed = [failure for failure in account.failures if failure.test in account.guilty] or account.failures
     groups = stacks.group(account.history, blamed[0].test if blamed else None)
     folder = attempt_folder(number)

@@ -4,10 +4,10 @@ from gpumatrix.errors import plural
 from gpumatrix.frameworks import globs
 from gpumatrix.matrix import Launch
 from gpumatrix.results import Case, Failure
-from gpumatrix.verdict.history import History
+from gpumatrix.verdict.attempt.state import AttemptState
 
 
-def said_it_ran_nothing(history: History) -> Failure | None:
+def said_it_ran_nothing(history: AttemptState) -> Failure | None:
     """Test runners say so when they find no test, and most then exit with 0."""
     sighting = next(iter(history.seen["no-tests"]), None)
     ran_some = history.seen["some-tests"] or history.counts["tests"] > history.counts["skipped-tests"]
@@ -16,14 +16,14 @@ def said_it_ran_nothing(history: History) -> Failure | None:
     return Failure("nothing-ran", f"the command ran no test: {' '.join(sighting.line.split())}")
 
 
-def left_in_the_middle(history: History) -> Failure | None:
+def left_in_the_middle(history: AttemptState) -> Failure | None:
     """Test runners also say when they begin, and sum up at their end."""
     if history.counts["runs-begun"] <= history.counts["runs-ended"]:
         return None
     return Failure("exit", "a test program of the command ended in the middle of its tests, without a summary")
 
 
-def nothing_ran(histories: list[History], cases: list[Case]) -> Failure | None:
+def nothing_ran(histories: list[AttemptState], cases: list[Case]) -> Failure | None:
     """`histories` are those of the attempts that ran tests."""
     history, launch = histories[0], histories[0].launch
     if history.files.report_error:
@@ -65,14 +65,14 @@ def is_waived_whole(launch: Launch, cases: list[Case]) -> bool:
     return are_waived and not unmet_patterns(launch, cases)
 
 
-def forbidden_transport(histories: list[History]) -> Failure | None:
+def forbidden_transport(histories: list[AttemptState]) -> Failure | None:
     sighting = next((sighting for each in histories for sighting in each.seen["forbid"]), None)
     if sighting is None:
         return None
     return Failure("transport", f"printed what the transport forbids: {sighting.line.strip()}", sighting.rank)
 
 
-def wrong_transport(histories: list[History]) -> Failure | None:
+def wrong_transport(histories: list[AttemptState]) -> Failure | None:
     is_printed = any(each.seen["evidence"] for each in histories)
     return forbidden_transport(histories) or missing_evidence(histories[0].launch, is_printed)
 
@@ -87,7 +87,7 @@ def _any_ran(cases: list[Case]) -> bool:
     return any(case.outcome in ("passed", "xfailed") for case in cases)
 
 
-def _why_no_case(history: History) -> str:
+def _why_no_case(history: AttemptState) -> str:
     launch = history.launch
     if history.framework.streams and not any(rank.tests_started for rank in history.ranks):
         return f"the program ended before its tests; {launch.hint or 'check `args`'}"

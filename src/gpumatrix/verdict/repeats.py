@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from gpumatrix.errors import plural
 from gpumatrix.results import AttemptResult, Case, Failure, LaunchResult, StackGroup
-from gpumatrix.verdict.cases import worse
-from gpumatrix.verdict.explanation import within_bounds
+from gpumatrix.verdict.blame.explanation import within_bounds
+from gpumatrix.verdict.ledger.cases import worse
 
 MOST_RATES = 20  # tests that get a note
 MOST_SEEDS = 5  # in a note

@@ -10,8 +10,8 @@ from gpumatrix.manifest.tables import Waiver
 from gpumatrix.matrix import Launch, expand
 from gpumatrix.projects import Project
 from gpumatrix.results import Case, Record
-from gpumatrix.verdict.tool_findings import is_a_sanitizers
-from gpumatrix.verdict.totals import Totals
+from gpumatrix.verdict.blame.tool_findings import is_a_sanitizers
+from gpumatrix.verdict.ledger.totals import Totals
 
 
 class Waived(NamedTuple):

@@ -13,7 +13,7 @@ from daemons import LOGIN, own_registry
 from sandboxes import apptainer, small_sandbox
 
 import docker
-from gpumatrix.environment.registry import NoRegistry, pull_with
+from gpumatrix.environment.images.registry import NoRegistry, pull_with
 from gpumatrix.errors import BuildFailed
 
 pytestmark = pytest.mark.slow

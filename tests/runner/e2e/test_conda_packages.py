@@ -10,9 +10,9 @@ import sys
 import pytest
 from harness import git, made_up_gpus
 
-from gpumatrix.environment import solving, toolchain, tools
-from gpumatrix.environment.choices import Question
-from gpumatrix.environment.conda import conda_forge, exactly
+from gpumatrix.environment.conda import solving, toolchain, tools
+from gpumatrix.environment.conda.choices import Question
+from gpumatrix.environment.conda.conda_forge import conda_forge, exactly
 from gpumatrix.errors import BuildFailed
 from gpumatrix.store.pins import name_in
 

@@ -11,7 +11,8 @@ import pytest
 from harness import GPUMATRIX, OWN_IMAGE, ROOT, containers_of, wait_until
 
 import docker
-from gpumatrix.environment import archives, base_image, images, toolchain
+from gpumatrix.environment.conda import toolchain
+from gpumatrix.environment.images import archives, base_image, recipes
 from gpumatrix.store import paths
 
 DOCKER = ("--runtime", "docker")
@@ -187,11 +188,11 @@ def test_a_base_image_that_docker_has_is_exported(builtin_image, tmp_path, monke
 def test_an_edit_changes_only_the_images_that_depend_on_it(tmp_path, monkeypatch, edited, changed):
     for name in ("docker", "constraints"):
         shutil.copytree(ROOT / name, tmp_path / name)
-    for module in (images, toolchain):
+    for module in (recipes, toolchain):
         monkeypatch.setattr(module, "bundled", lambda: tmp_path)
 
     def tags():
-        return [recipe.tag for variant in ("cpp", "torch-cpu") for recipe in images.built_in(variant)]
+        return [recipe.tag for variant in ("cpp", "torch-cpu") for recipe in recipes.built_in(variant)]
 
     before = tags()
     with (tmp_path / edited).open("a") as file:

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from harness import FIXTURES, Gpumatrix, made_up_gpus, processes_with, wait_until
 
-from gpumatrix.environment import toolchain
+from gpumatrix.environment.conda import toolchain
 
 pytestmark = pytest.mark.xdist_group("ctest")
 

@@ -13,7 +13,7 @@ import pytest
 from daemons import needs_program
 from harness import FIXTURES, ROOT, processes_with, wait_until
 
-from gpumatrix.environment.toolchain import install_conda
+from gpumatrix.environment.conda.toolchain import install_conda
 from gpumatrix.supervisor import processes
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("engines")]

@@ -11,7 +11,7 @@ import pytest
 import xmlschema
 from harness import FIXTURES, Gpumatrix, containers_of, processes_with
 
-from gpumatrix.environment.toolchain import install_conda
+from gpumatrix.environment.conda.toolchain import install_conda
 from gpumatrix.store.paths import cache as gpumatrix_cache
 
 PROJECTS = ("faults", "more_faults", "harder_faults")

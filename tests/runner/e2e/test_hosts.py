@@ -14,8 +14,8 @@ from daemons import HOLLOW_MOUNTS, import_hollow_image
 from harness import GPUMATRIX, OWN_IMAGE, ROOT, compile_library, made_up_gpus
 
 from gpumatrix import cli
-from gpumatrix.environment.docker_client import connect
-from gpumatrix.supervisor import yama
+from gpumatrix.environment.images.docker_client import connect
+from gpumatrix.supervisor.hangs import yama
 
 NEEDS_ROOT = pytest.mark.skipif(os.getuid() != 0, reason="only root can become another user")
 # flock as Linux's NFS client has it.

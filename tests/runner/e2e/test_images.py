@@ -13,8 +13,9 @@ from daemons import HOLLOW_MOUNTS, LOGIN, hollow_system, import_hollow_image, ne
 from docker.errors import NotFound
 from harness import OWN_IMAGE, made_up_gpus
 
-from gpumatrix.environment import base_image, dockerfiles, image_build, images, registry, toolchain
-from gpumatrix.environment.docker_client import connect
+from gpumatrix.environment.conda import toolchain
+from gpumatrix.environment.images import base_image, dockerfiles, image_build, recipes, registry
+from gpumatrix.environment.images.docker_client import connect
 from gpumatrix.errors import BuildFailed
 from gpumatrix.store import paths
 from gpumatrix.store.locks import entry_lock
@@ -98,7 +99,7 @@ class RateLimit(BaseHTTPRequestHandler):
 
 def test_only_a_registry_that_does_not_answer_lets_apt_stand_in(needs_docker, tmp_path, monkeypatch, capsys):
     server = HTTPServer(("127.0.0.1", 0), RateLimit)
-    monkeypatch.setattr(images, "base", lambda: (f"127.0.0.1:{server.server_port}/debian:12", False))
+    monkeypatch.setattr(recipes, "base", lambda: (f"127.0.0.1:{server.server_port}/debian:12", False))
     monkeypatch.setattr(base_image, "_download", lambda folder: [])
     threading.Thread(target=server.serve_forever, daemon=True).start()
     try:

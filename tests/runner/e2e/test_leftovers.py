@@ -12,7 +12,7 @@ import pytest
 from harness import GPUMATRIX, ROOT
 
 from gpumatrix.cli import bootstrap
-from gpumatrix.environment import toolchain
+from gpumatrix.environment.conda import toolchain
 from gpumatrix.store.locks import entry_lock
 
 HOST = ("--runtime", "host", "--toolchain", "path")

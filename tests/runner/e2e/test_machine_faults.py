@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from harness import FIXTURES, GPUMATRIX, compile_library, made_up_gpus, processes_with, wait_until
 
-from gpumatrix.environment import toolchain
-from gpumatrix.environment.toolchain import install_conda
+from gpumatrix.environment.conda import toolchain
+from gpumatrix.environment.conda.toolchain import install_conda
 from gpumatrix.store.paths import cache
 
 HOST = ("--runtime", "host")

@@ -90,9 +90,9 @@ def one_runtime():
 
 def patched_project(folder, file, good, bad):
     shutil.copy(ROOT / "gpumatrix.toml", folder)
-    for part in ("tests/cpp", "tests/python"):
+    for part in ("tests/reference/cpp", "tests/reference/python"):
         shutil.copytree(ROOT / part, folder / part, ignore=shutil.ignore_patterns("__pycache__"))
-    path = folder / "tests/python" / file
+    path = folder / "tests/reference/python" / file
     assert path.read_text().count(good) == 1, f"{file} has changed; move the fault with it"
     path.write_text(path.read_text().replace(good, bad))
     return folder
@@ -144,7 +144,7 @@ def test_a_failed_download_names_the_model_and_the_remedy(gpumatrix, one_runtime
 
 
 def test_what_was_saved_is_reused_only_if_it_matches_and_was_finished(tmp_path):
-    reuse_or_make = runpy.run_path(str(ROOT / "tests/python/saved.py"))["reuse_or_make"]
+    reuse_or_make = runpy.run_path(str(ROOT / "tests/reference/python/saved.py"))["reuse_or_make"]
     made = []
 
     def interrupted(folder):

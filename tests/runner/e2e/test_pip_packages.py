@@ -8,7 +8,7 @@ import pytest
 from harness import FIXTURES, Gpumatrix, git
 from wheels import make_wheel
 
-from gpumatrix.environment import toolchain
+from gpumatrix.environment.conda import toolchain
 
 PINNED = ("--runtime", "host", "--toolchain", "pinned")
 IMPORTS = """

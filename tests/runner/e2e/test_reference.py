@@ -9,7 +9,7 @@ import sys
 import pytest
 from harness import ROOT, containers_of, git, processes_with
 
-from gpumatrix.environment import toolchain
+from gpumatrix.environment.conda import toolchain
 
 NOX = [sys.executable, "-m", "nox"]
 
@@ -107,7 +107,7 @@ def copy(tmp_path):
 
 @pytest.mark.slow
 def test_an_off_by_one_in_the_resharding_is_red(gpumatrix, copy):
-    layout = copy / "tests/cpp/kvcache/layout.cpp"
+    layout = copy / "tests/reference/cpp/kvcache/layout.cpp"
     layout.write_text(layout.read_text().replace("std::min(a.end, b.end)}", "std::min(a.end, b.end) - 1}"))
     result = gpumatrix("run", "disagg-90-ucx", cwd=copy)
     assert result.code == 1 and {each["cause"] for each in result.launches("disagg-90-ucx").values()} == {

@@ -7,7 +7,7 @@ import pytest
 from harness import compile_library, wait_until
 
 from gpumatrix.supervisor import processes
-from gpumatrix.supervisor.sturdiness import is_sturdy
+from gpumatrix.supervisor.hangs.pausing import is_safe_to_pause
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,6 @@ def test_a_process_that_would_notice_is_left_alone(tmp_path, code, waits_in, deb
     with subprocess.Popen([sys.executable, "-c", f"import ctypes, select, time; {code}"], cwd=tmp_path) as process:
         try:
             wait_until(lambda: waits_in in processes.read(process.pid, "wchan"))
-            assert is_sturdy(process.pid, debugger) == sturdy
+            assert is_safe_to_pause(process.pid, debugger) == sturdy
         finally:
             process.kill()

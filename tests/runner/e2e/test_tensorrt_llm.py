@@ -283,7 +283,7 @@ def test_disagg_has_a_python_launch_where_the_api_is_supported(checkout, plan, v
 
 
 def test_python_launches_ask_for_what_their_family_needs(checkout, plan, monkeypatch):
-    suites = Path(__file__).parents[2] / "python"
+    suites = Path(__file__).parents[2] / "reference/python"
     monkeypatch.syspath_prepend(suites)
     families = importlib.import_module("families").FAMILIES
 
@@ -292,7 +292,7 @@ def test_python_launches_ask_for_what_their_family_needs(checkout, plan, monkeyp
     assert {launch["session"] for launch in launches} >= {f"generate-90-{name}" for name in families}
     for launch in launches:
         real = families[launch["session"].split("-")[-1]].real[0]
-        assert (suites / launch["pytest"].removeprefix("{project}/tests/python/")).is_file()
+        assert (suites / launch["pytest"].removeprefix("{project}/tests/reference/python/")).is_file()
         assert f"{{models}}/{real.folder}" in launch["requires"]
         assert launch["gpu-memory"] == real.gpu_memory
         assert launch["host-memory"] >= real.host_memory

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from harness import git, wait_until
 
-from gpumatrix.environment import toolchain
+from gpumatrix.environment.conda import toolchain
 from gpumatrix.errors import Unavailable
 
 HOST = ("--runtime", "host")

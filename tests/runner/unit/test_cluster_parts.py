@@ -18,7 +18,7 @@ from gpumatrix.plan import Options, plan_session
 from gpumatrix.plan.tailoring import check_launches
 from gpumatrix.projects import load_project
 from gpumatrix.supervisor.launchers import LAUNCHERS, openmpi_settings
-from gpumatrix.verdict.stream import Stream
+from gpumatrix.verdict.attempt.stream import Stream
 
 
 class Nodes:

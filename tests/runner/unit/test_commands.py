@@ -6,7 +6,7 @@ import pytest
 from test_verdict import history_of, stream_of
 
 from gpumatrix.frameworks import FRAMEWORKS
-from gpumatrix.supervisor.logs import Log
+from gpumatrix.supervisor.output.logs import Log
 from gpumatrix.supervisor.scrubber import Scrubber
 from gpumatrix.supervisor.shell import for_bash
 from gpumatrix.verdict import judge

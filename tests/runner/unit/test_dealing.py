@@ -14,7 +14,7 @@ from gpumatrix.matrix import expand
 from gpumatrix.plan.attempts import next_attempt
 from gpumatrix.plan.dealing import Deck, deal
 from gpumatrix.plan.shards import Division, Timing, divide
-from gpumatrix.verdict import History, Ledger, judge_launch
+from gpumatrix.verdict import AttemptState, Ledger, judge_launch
 
 SECONDS = st.floats(0, 1000)
 
@@ -75,7 +75,7 @@ def test_a_split_launch_has_the_results_of_a_whole_one_whatever_its_faults(progr
     on_all_ranks, number = Counter(), 0
     for ledger in ledgers:
         while attempt := next_attempt(launch, ledger.standing):
-            history, number = History(launch), number + 1
+            history, number = AttemptState(launch), number + 1
             for line in stream_of(events_of(program, attempt, on_all_ranks)).splitlines():
                 history.feed(line)
             ledger.add(attempt, history, number)

@@ -6,12 +6,13 @@ import pytest
 
 from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.frameworks.base import Call
-from gpumatrix.supervisor.listeners import catch2_specs, doctest_filters
-from gpumatrix.supervisor.listeners.catalogue import Catalogue, Entry
-from gpumatrix.supervisor.listeners.catch2_part import specs_for
-from gpumatrix.supervisor.listeners.doctest_output import DoctestOutput
-from gpumatrix.supervisor.listeners.doctest_stream import DoctestStream
-from gpumatrix.supervisor.listeners.teller import Teller
+from gpumatrix.supervisor.frameworks.catch2 import test_spec
+from gpumatrix.supervisor.frameworks.catch2.part import specs_for
+from gpumatrix.supervisor.frameworks.doctest import filters
+from gpumatrix.supervisor.frameworks.doctest.output import DoctestOutput
+from gpumatrix.supervisor.frameworks.doctest.stream import DoctestStream
+from gpumatrix.supervisor.frameworks.xml.catalogue import Catalogue, Entry
+from gpumatrix.supervisor.frameworks.xml.event_writer import RankEventWriter
 
 NAMES = ["io.Read.test_small", "io.Read.test_large", "halo.Ring.test_small"]
 
@@ -49,7 +50,7 @@ def test_catch2s_filters(own, wanted, spec):
 
 def test_a_part_of_catch2_lets_in_no_hidden_test_and_is_never_empty():
     catalogue = Catalogue([Entry("a", "f", 1)])
-    assert specs_for(["a"], catalogue, catch2_specs.explicit("")) == ['"a"~[.]']
+    assert specs_for(["a"], catalogue, test_spec.explicit("")) == ['"a"~[.]']
     assert specs_for([], catalogue, "") == ['"*"~*']
 
 
@@ -60,8 +61,8 @@ def test_doctests_filter_narrows_the_one_in_the_arguments():
 
 def test_doctests_range_counts_only_the_tests_that_run():
     catalogue = Catalogue(Entry(name, "f", line, is_skipped=name == "b") for line, name in enumerate("abcda"))
-    assert doctest_filters.within_range(catalogue, ["--first=2", "-l=3"]) == ["c", "d"]
-    narrowing = doctest_filters.narrowing(["d", "a (2)"], catalogue, [], barred=())
+    assert filters.within_range(catalogue, ["--first=2", "-l=3"]) == ["c", "d"]
+    narrowing = filters.narrowing(["d", "a (2)"], catalogue, [], barred=())
     assert narrowing.options == ["--dt-test-case-exclude=c", "--dt-first=2", "--dt-last=3"]
 
 
@@ -93,7 +94,7 @@ a.cpp:4: ERROR: <b> is NOT correct!
 def follow(text):
     """Byte by byte, as a pipe may deliver it."""
     events, shown = [], []
-    stream = DoctestStream(Teller(events.append, Catalogue(), None), lambda _: True)
+    stream = DoctestStream(RankEventWriter(events.append, Catalogue(), None), lambda _: True)
     output = DoctestOutput(lambda line: [stream.feed(bytes([byte])) for byte in line], shown.append)
     for byte in text.encode():
         output.feed(bytes([byte]))

@@ -5,10 +5,10 @@ from contextlib import closing
 
 import pytest
 
-from gpumatrix.execution.durations import Durations
 from gpumatrix.matrix.sessions import AutoTimeout
 from gpumatrix.results import Case, LaunchResult, Source
 from gpumatrix.results.history import Place, RunHistory, Track, database, store
+from gpumatrix.workspace.durations import Durations
 
 PLACE = Place("s", "a", "cpu")
 

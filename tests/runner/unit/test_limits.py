@@ -11,8 +11,8 @@ from gpumatrix.errors import UsageError
 from gpumatrix.frameworks import globs
 from gpumatrix.frameworks.gtest_filter import may_select, narrow_gtest_filter
 from gpumatrix.manifest import parse_manifest, read_manifest
-from gpumatrix.results.collect import collect
-from gpumatrix.results.timings import read_timings
+from gpumatrix.results.runs.collect import collect
+from gpumatrix.results.runs.timings import read_timings
 from gpumatrix.store.limits import parse_toml, read_limited
 
 

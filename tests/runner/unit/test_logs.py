@@ -3,7 +3,7 @@
 import pytest
 
 from gpumatrix.supervisor.launchers.openmpi import WATCHED
-from gpumatrix.supervisor.logs import Log
+from gpumatrix.supervisor.output.logs import Log
 from gpumatrix.supervisor.scrubber import Scrubber
 
 OUTPUT = b"x" * 5000 + b" anchored\nprterun noticed that process rank 1 exited on\nsignal 11, token hunter22\n"

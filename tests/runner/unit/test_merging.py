@@ -3,7 +3,7 @@
 import pytest
 
 from gpumatrix.results import Case, Failure, LaunchResult, Record, Settings
-from gpumatrix.results.merging import merge
+from gpumatrix.results.runs.merging import merge
 
 
 def run(exit_code, *launches, filter=None, error=None):

@@ -9,7 +9,7 @@ from test_verdict import launch_of, stream_of
 
 from gpumatrix.manifest.tables import Waiver
 from gpumatrix.plan.attempts import MOST_DIAGNOSES, next_attempt
-from gpumatrix.verdict import History, Ledger, judge_launch
+from gpumatrix.verdict import AttemptState, Ledger, judge_launch
 
 HEALTHY = ("passes", "skips")
 ENDS_THE_ATTEMPT = ("crashes", "exits", "strands", "deadlocks", "stalls", "times out")
@@ -122,7 +122,7 @@ def run(program, resume=True):
     while attempt := next_attempt(launch, ledger.standing):
         assert len(ledger.standing.made) <= len(program.tests) + 1 + MOST_DIAGNOSES, "the attempts do not end"
         assert attempt.purpose == "listing" or ledger.standing.seconds + attempt.timeout <= launch.timeout
-        history = History(launch)
+        history = AttemptState(launch)
         for line in stream_of(events_of(program, attempt, on_all_ranks)).splitlines():
             history.feed(line)
         ledger.add(attempt, history)
@@ -168,7 +168,7 @@ def test_a_program_that_ignores_the_selection_is_not_started_for_ever():
     launch = replace(launch_of("gtest", 2), diagnose=False)
     ledger = Ledger(launch)
     while attempt := next_attempt(launch, ledger.standing):
-        history = History(launch)
+        history = AttemptState(launch)
         for line in stream_of(events_of(program, replace(attempt, tests=None), Counter())).splitlines():
             history.feed(line)
         ledger.add(attempt, history)
@@ -181,7 +181,7 @@ def waived_launch(*attempts):
     launch = replace(launch_of("gtest", 2), waivers=(Waiver("xfail", "known", test="S.known"),))
     ledger = Ledger(launch)
     for events in attempts:
-        history = History(launch)
+        history = AttemptState(launch)
         for line in stream_of([{"event": "tests-started", "rank": rank} for rank in (0, 1)] + events).splitlines():
             history.feed(line)
         ledger.add(next_attempt(launch, ledger.standing), history)

@@ -9,7 +9,7 @@ from test_next_attempt import HEALTHY, events_of, programs
 from test_verdict import launch_of, seeded, stream_of
 
 from gpumatrix.plan.attempts import next_attempt
-from gpumatrix.verdict import History, Ledger, judge_launch
+from gpumatrix.verdict import AttemptState, Ledger, judge_launch
 
 
 @seeded
@@ -22,7 +22,7 @@ def test_a_test_is_flaky_if_it_has_a_turn_left_and_otherwise_red(program, bad_tu
     while attempt := next_attempt(launch, ledger.standing):
         assert len(ledger.standing.made) < 5 * len(tests) + 5, "the attempts do not end"
         now = [replace(each, does="passes") if 0 < bad[each.name] <= turns[each.name] else each for each in tests]
-        history = History(launch)
+        history = AttemptState(launch)
         for line in stream_of(events_of(replace(program, tests=now, bad_suites=set()), attempt, turns)).splitlines():
             history.feed(line)
         ledger.add(attempt, history)

@@ -13,8 +13,9 @@ import zipfile
 
 import pytest
 
-from gpumatrix.results import Case, Failure, LaunchResult, Record, file_scrubbing, outgoing
-from gpumatrix.results.secrets import Secrets
+from gpumatrix.results import Case, Failure, LaunchResult, Record
+from gpumatrix.results.scrubbing import file_scrubbing, folders
+from gpumatrix.results.scrubbing.secrets import Secrets
 
 zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
@@ -71,7 +72,7 @@ def test_a_secret_across_two_chunks_of_a_file_is_hidden_and_a_hard_link_keeps_it
     content = (filler * file_scrubbing.CHUNK)[: file_scrubbing.CHUNK - 10] + SECRET.encode() + filler * 100
     (tmp_path / "original").write_bytes(content)
     (tmp_path / "out/file").hardlink_to(tmp_path / "original")
-    outgoing.scrub_folder(tmp_path / "out", SECRETS)
+    folders.scrub_folder(tmp_path / "out", SECRETS)
     stars = b"*" * (len(SECRET) if filler == b"\0" else 3)
     assert (tmp_path / "out/file").read_bytes() == content.replace(SECRET.encode(), stars)
     assert (tmp_path / "original").read_bytes() == content
@@ -83,7 +84,7 @@ def test_a_compressed_file_is_packed_again_only_if_it_holds_a_secret(tmp_path, s
     (tmp_path / f"a.{suffix}").write_bytes(module.compress(f"token {SECRET}\n".encode()))
     (tmp_path / f"b.{suffix}").write_bytes(harmless)
     (tmp_path / f"not-packed.{suffix}").write_text(SECRET)
-    outgoing.scrub_folder(tmp_path, SECRETS)
+    folders.scrub_folder(tmp_path, SECRETS)
     assert module.decompress((tmp_path / f"a.{suffix}").read_bytes()) == b"token ***\n"
     assert (tmp_path / f"b.{suffix}").read_bytes() == harmless
     assert (tmp_path / f"not-packed.{suffix}").read_text() == "***"
@@ -91,7 +92,7 @@ def test_a_compressed_file_is_packed_again_only_if_it_holds_a_secret(tmp_path, s
 
 def test_a_compressed_file_that_was_cut_short_keeps_what_can_be_read(tmp_path):
     (tmp_path / "a.gz").write_bytes(gzip.compress(f"token {SECRET}\n".encode())[:-8])
-    outgoing.scrub_folder(tmp_path, SECRETS)
+    folders.scrub_folder(tmp_path, SECRETS)
     assert gzip.decompress((tmp_path / "a.gz").read_bytes()) == b"token ***\n"
 
 
@@ -101,7 +102,7 @@ def test_an_archive_still_opens_without_its_secret(tmp_path, kind):
     (tmp_path / "files/env.txt").write_text(SECRET + " filler\n" * 20_000)
     (tmp_path / "files/more/other.txt").write_text("kept")
     archive = shutil.make_archive(tmp_path / "out/logs", kind, tmp_path / "files")
-    outgoing.scrub_folder(tmp_path / "out", SECRETS)
+    folders.scrub_folder(tmp_path / "out", SECRETS)
     shutil.unpack_archive(archive, tmp_path / "again")
     assert (tmp_path / "again/env.txt").read_text().lstrip("*") == " filler\n" * 20_000
     assert (tmp_path / "again/more/other.txt").read_text() == "kept"
@@ -142,7 +143,7 @@ FORMATS = {
 def test_an_archive_within_an_archive_loses_its_secrets_whatever_its_name(tmp_path, outer, inner):
     text = f"{SECRET} ghp_{'a' * 36} kept\n".encode()
     (tmp_path / "file").write_bytes(FORMATS[outer][0](FORMATS[inner][0](text)))
-    outgoing.scrub_folder(tmp_path, SECRETS)
+    folders.scrub_folder(tmp_path, SECRETS)
     assert FORMATS[inner][1](FORMATS[outer][1]((tmp_path / "file").read_bytes())) == b"*** *** kept\n"
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
@@ -163,8 +164,8 @@ def test_an_archive_that_cannot_be_searched_is_kept_out_of_the_results(tmp_path,
     monkeypatch.setattr(file_scrubbing, "MOST_UNPACKED", 1 << 20)
     (out := tmp_path / "out").mkdir()
     (out / "file").write_bytes(content)
-    outgoing.scrub_folder(out, Secrets())
+    folders.scrub_folder(out, Secrets())
     assert (out / "file").read_bytes() == content
-    outgoing.scrub_folder(out, SECRETS)
+    folders.scrub_folder(out, SECRETS)
     (note,), (kept,) = out.iterdir(), tmp_path.glob("cache/withheld/*/file")
     assert reason in note.read_text() and str(kept) in note.read_text() and kept.read_bytes() == content

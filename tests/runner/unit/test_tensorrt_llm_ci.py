@@ -16,8 +16,8 @@ from miniature import LISTS
 from gpumatrix.errors import UsageError
 from gpumatrix.manifest.placeholders import fill
 from gpumatrix.matrix import Selection, expand, select
+from gpumatrix.matrix.checkout_options import CheckoutOptions
 from gpumatrix.projects import load_project
-from gpumatrix.projects.options import CheckoutOptions
 from gpumatrix.projects.tensorrt_llm.ci import yaml_subset
 from gpumatrix.projects.tensorrt_llm.ci.entries import read_entry
 from gpumatrix.projects.tensorrt_llm.ci.sharding import shard_of

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-SUITES = Path(__file__).parents[2] / "python"
+SUITES = Path(__file__).parents[2] / "reference/python"
 TOOL = """#!{python}
 import json, os, sys
 with open(os.environ["CALLS"], "a") as calls:

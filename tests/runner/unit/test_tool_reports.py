@@ -3,15 +3,16 @@
 import pytest
 from harness import FIXTURES
 
-from gpumatrix.execution.jobs import plain_job
 from gpumatrix.frameworks import FRAMEWORKS
-from gpumatrix.supervisor import kernels, shell
-from gpumatrix.supervisor.findings import Findings
-from gpumatrix.supervisor.listeners import LISTENERS
-from gpumatrix.supervisor.tools import SANITIZERS
-from gpumatrix.supervisor.tools.cuda_errors import BY_NUMBER
-from gpumatrix.verdict.gpu_errors import fatal_error_in
-from gpumatrix.verdict.tool_findings import finding_of
+from gpumatrix.supervisor import shell
+from gpumatrix.supervisor.frameworks import LISTENERS
+from gpumatrix.supervisor.hangs import kernels
+from gpumatrix.supervisor.output.findings import Findings
+from gpumatrix.supervisor.sanitizers import SANITIZERS
+from gpumatrix.supervisor.sanitizers.cuda_errors import BY_NUMBER
+from gpumatrix.verdict.attempt.gpu_errors import fatal_error_in
+from gpumatrix.verdict.blame.tool_findings import finding_of
+from gpumatrix.workspace.jobs import plain_job
 
 JOB = {**plain_job("log"), "code": {"folders": ["/src", "/build"], "tree": "/trees/a"}}
 TESTS = [

@@ -12,7 +12,7 @@ from gpumatrix.manifest import parse_manifest
 from gpumatrix.matrix import expand
 from gpumatrix.supervisor.launchers import LAUNCHERS
 from gpumatrix.supervisor.protocol import Emitter
-from gpumatrix.verdict import History, judge
+from gpumatrix.verdict import AttemptState, judge
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 KINDS = st.sampled_from(["gtest", "pytest"])
@@ -64,7 +64,7 @@ def stream_of(events):
 
 
 def history_of(kind, ranks, stream):
-    history = History(launch_of(kind, ranks))
+    history = AttemptState(launch_of(kind, ranks))
     for line in stream.split(b"\n")[:-1]:
         history.feed(line)
     return history
@@ -140,7 +140,7 @@ def test_no_pass_without_every_witness(kind, table, witness, data):
 @seeded
 @given(KINDS, tables(st.sampled_from(["passed", "skipped"])), st.randoms(use_true_random=False))
 def test_a_launch_with_no_failure_is_never_ended_early(kind, table, random):
-    history = History(launch_of(kind, len(table)))
+    history = AttemptState(launch_of(kind, len(table)))
     for line in stream_of(events_of(table, random)).splitlines():
         history.feed(line)
         assert history.patience() is None
@@ -170,7 +170,7 @@ def test_an_unknown_or_incomplete_event_is_no_progress_and_no_pass():
     for odd in ({"event": "heartbeat", "rank": 0}, {"event": "test-started", "rank": 0}):
         events = events_of([["passed"]])
         events.insert(1, odd)
-        history = History(launch_of("gtest", 1))
+        history = AttemptState(launch_of("gtest", 1))
         progress = [history.feed(line) for line in stream_of(events).splitlines()]
         assert progress[:3] == [True, False, True]
         assert judge(history).status == "cancelled"
@@ -221,7 +221,7 @@ def test_a_call_that_has_lost_its_worker_may_be_heard_first(ranks_line, workers_
     events.append({"event": "seen", "name": "abort", "rank": 0, "line": ranks_line})
     events.append({"event": "seen", "name": workers_sign, "rank": None, "line": workers_line})
     events += [{"event": "rank-ended", "rank": 0, "status": -9}, {"event": "launcher-ended", "status": 9}]
-    history = History(launch_of("gtest", 1), LAUNCHERS["mpich"])
+    history = AttemptState(launch_of("gtest", 1), LAUNCHERS["mpich"])
     for line in stream_of(events).splitlines():
         history.feed(line)
     failure = judge(history).failures[0]

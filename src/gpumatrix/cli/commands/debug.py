@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from gpumatrix.cli.commands.choosing import choose_one, options_from
-from gpumatrix.execution.debugging import Debugged, open_debugger, to_debug
-from gpumatrix.execution.visits import visit
+from gpumatrix.interactive.debug import Debugged, open_debugger, to_debug
+from gpumatrix.interactive.ready_session import visit
 from gpumatrix.reports.errors import status_of_visit
 from gpumatrix.reports.terminal import Terminal
 

@@ -12,7 +12,7 @@ from gpumatrix.cli.arguments import project_from, slurm_arguments
 from gpumatrix.cli.commands import doctor_cluster
 from gpumatrix.cli.commands.findings import Finding as Finding
 from gpumatrix.cli.commands.findings import of_driver, of_gpu
-from gpumatrix.environment import toolchain
+from gpumatrix.environment.conda import toolchain
 from gpumatrix.environment.wanted import Wanted, wanted_by
 from gpumatrix.errors import ExitCode, Unavailable, UsageError, plural
 from gpumatrix.machine.gpus import Gpu, Inventory
@@ -20,12 +20,12 @@ from gpumatrix.machine.health import health
 from gpumatrix.machine.host import Host, inspect_host
 from gpumatrix.machine.locks import GpuLocks
 from gpumatrix.matrix import Session, expand
+from gpumatrix.matrix.project import Project
 from gpumatrix.plan import Options, place
-from gpumatrix.projects.project import Project
 from gpumatrix.runtime import DEFAULT_ENGINE, ENGINES
 from gpumatrix.runtime.host import on_path
 from gpumatrix.store import paths
-from gpumatrix.supervisor import yama
+from gpumatrix.supervisor.hangs import yama
 
 LEAST_DISK = 10 << 30
 _PLACES = {"gpu": "run on a GPU", "cpu": "run on the CPU", "left out": "do not fit in full"}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from gpumatrix.environment import toolchain
+from gpumatrix.environment.conda import toolchain
 from gpumatrix.machine.gpus import Gpu, Inventory
 from gpumatrix.machine.health import Health
 

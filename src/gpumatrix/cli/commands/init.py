@@ -10,9 +10,9 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, Template
 
-from gpumatrix.cli.starters.cmake_project import read_cmake_project
-from gpumatrix.cli.starters.python_project import read_python_project
-from gpumatrix.cli.starters.python_tests import test_files
+from gpumatrix.cli.init.cmake_project import read_cmake_project
+from gpumatrix.cli.init.python_project import read_python_project
+from gpumatrix.cli.init.python_tests import test_files
 from gpumatrix.errors import UsageError
 from gpumatrix.manifest import FILE_NAME
 from gpumatrix.manifest.placeholders import literal
@@ -44,7 +44,7 @@ def main(arguments: Namespace) -> int:
 
 
 def _template(kind: str) -> Template:
-    templates = Environment(loader=FileSystemLoader(PACKAGE / "cli/starters"), trim_blocks=True)
+    templates = Environment(loader=FileSystemLoader(PACKAGE / "cli/init"), trim_blocks=True)
     # JSON's texts and lists are TOML too.
     templates.filters |= {"toml": partial(json.dumps, ensure_ascii=False), "literal": literal, "quoted": shlex.quote}
     return templates.get_template(f"{kind}.toml.jinja")

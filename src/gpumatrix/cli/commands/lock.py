@@ -5,9 +5,9 @@ from argparse import Namespace
 from gpumatrix.cli.arguments import project_from
 from gpumatrix.environment import lock_file
 from gpumatrix.errors import plural
-from gpumatrix.execution.locking import LockFailed, lock_entries, still_fitting
 from gpumatrix.reports.errors import print_errors
 from gpumatrix.reports.terminal import Terminal, short_path
+from gpumatrix.runner.locking import LockFailed, lock_entries, still_fitting
 
 
 def main(arguments: Namespace) -> int:

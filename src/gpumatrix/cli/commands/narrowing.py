@@ -22,7 +22,7 @@ def share_of_run(project: Project, sessions: list[Session], arguments: Namespace
     """A shard may get no session."""
     options = options_from(arguments)
     if arguments.timings:
-        from gpumatrix.results.timings import read_timings  # late, as below, so that a plain plan stays quick
+        from gpumatrix.results.runs.timings import read_timings
 
         options = replace(options, timings=read_timings(arguments.timings))
     if arguments.shard:
@@ -43,8 +43,8 @@ def _work(sessions: list[Session], options: Options) -> str:
 def _failed(project: Project, sessions: list[Session], options: Options, arguments: Namespace) -> list[Session]:
     from gpumatrix.reports.errors import print_note
     from gpumatrix.results.history import RunHistory
-    from gpumatrix.results.owed import still_owed
-    from gpumatrix.results.provenance import record_of_today
+    from gpumatrix.results.runs.owed import still_owed
+    from gpumatrix.results.source.provenance import record_of_today
 
     folders = RunHistory.of(project, print_note).last_folders(project.source)
     out, is_named = options.out.resolve(), arguments.out is not DEFAULT_OUT
@@ -78,7 +78,7 @@ def _last_runs(own: Path, is_named: bool, known: list[Path]) -> list["Record"]:
 
 
 def _runs_in(folders: list[Path]) -> list["Record"]:
-    from gpumatrix.results.collect import runs_in
+    from gpumatrix.results.runs.collect import runs_in
 
     records = []
     for folder in filter(Path.is_dir, folders):

@@ -11,8 +11,9 @@ from gpumatrix.reports import github, html, junit, step_summary
 from gpumatrix.reports.errors import print_error, print_note
 from gpumatrix.reports.verdicts import conclusion, is_red, state, why_red
 from gpumatrix.reports.wording import printable
-from gpumatrix.results import LaunchResult, Record, timings
-from gpumatrix.results.collect import Collection, collect
+from gpumatrix.results import LaunchResult, Record
+from gpumatrix.results.runs import timings
+from gpumatrix.results.runs.collect import Collection, collect
 from gpumatrix.store.paths import write_whole
 
 # How each file that `report` writes starts, in every release.

@@ -5,13 +5,13 @@ from argparse import Namespace
 from gpumatrix.cli.commands.choosing import choose, require_readable
 from gpumatrix.cli.commands.narrowing import share_of_run
 from gpumatrix.errors import Unavailable, UsageError
-from gpumatrix.execution.run import Run
 from gpumatrix.plan import Options
 from gpumatrix.reports import github
 from gpumatrix.reports.errors import print_errors
 from gpumatrix.reports.summary import summarise
 from gpumatrix.reports.terminal import Terminal, short_path
 from gpumatrix.results import Record, overall_exit_code
+from gpumatrix.runner.run import Run
 from gpumatrix.verdict.waivers import idle_test_waivers
 
 

@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from gpumatrix.cli.commands.choosing import choose_one, options_from
-from gpumatrix.execution.shell import open_shell
-from gpumatrix.execution.visits import visit
+from gpumatrix.interactive.ready_session import visit
+from gpumatrix.interactive.shell import open_shell
 from gpumatrix.reports.errors import status_of_visit
 from gpumatrix.reports.terminal import Terminal
 

@@ -9,8 +9,8 @@ from gpumatrix.errors import Unavailable, UsageError
 from gpumatrix.manifest import parse_manifest
 from gpumatrix.manifest.tables import Waiver
 from gpumatrix.matrix import Session
-from gpumatrix.projects.options import CheckoutOptions
-from gpumatrix.projects.project import Project
+from gpumatrix.matrix.checkout_options import CheckoutOptions
+from gpumatrix.matrix.project import Project
 from gpumatrix.projects.tensorrt_llm import disaggregated, package
 from gpumatrix.projects.tensorrt_llm.checkout import Checkout, build_inputs, check_buildable, read_checkout
 from gpumatrix.projects.tensorrt_llm.launches import Table

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpumatrix.errors import UsageError
 from gpumatrix.manifest.placeholders import literal
-from gpumatrix.projects.options import CheckoutOptions
+from gpumatrix.matrix.checkout_options import CheckoutOptions
 from gpumatrix.projects.tensorrt_llm.checkout import Checkout
 from gpumatrix.projects.tensorrt_llm.launches import PLUGIN_ARGUMENTS, PLUGIN_FOLDER, Table
 from gpumatrix.store.paths import digest

@@ -9,7 +9,7 @@ import os
 import re
 from contextlib import suppress
 
-from ..protocol import Job, Mpi, Spread, seats_of
+from ..protocol import Job, Mpi, Placement, seats_of
 
 _VARIABLE = re.compile(r"(?:OMPI|PRTE)_MCA_(\w+)")
 _OPTION = re.compile(r"--?(?:g?o?mca|prtemca)")
@@ -125,7 +125,7 @@ def _has_a_route() -> bool:
     return True
 
 
-def _for_nodes(settings: dict[str, str], spread: Spread) -> dict[str, str]:
+def _for_nodes(settings: dict[str, str], spread: Placement) -> dict[str, str]:
     """Open MPI would also try interfaces such as Docker's bridge, which has the same address on every node."""
     settings = {**settings, "OMPI_MCA_btl_tcp_if_include": spread["seats"][spread["here"]]["interface"]}
     if spread["has_fabric"]:  # Open MPI knows best how to use that

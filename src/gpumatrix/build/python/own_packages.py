@@ -1,0 +1,143 @@
+"""Builds wheels of the project's own Python packages, from a new copy of the source each time."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gpumatrix import manifest
+from gpumatrix.build.python.pip import Pip, versions_in
+from gpumatrix.build.python.wheels import Wheel, read_wheel
+from gpumatrix.environment import lock_file
+from gpumatrix.environment.requirements import OwnPackage
+from gpumatrix.errors import UsageError
+from gpumatrix.runtime.agent import in_thread
+from gpumatrix.store import sources
+from gpumatrix.store.git import git
+from gpumatrix.store.limits import parse_toml, read_text
+from gpumatrix.store.mirror import checkout_files, mirror
+from gpumatrix.store.paths import digest, read_state, remove, write_whole
+from gpumatrix.workspace.folders import Workspace
+
+_LEGACY_BACKEND = "setuptools.build_meta:__legacy__"
+
+
+class OwnPackages:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace, self._wanted = workspace, workspace.wanted
+        self._packages = workspace.wanted.requirements.own
+        self._folder = workspace.tree / "own"
+        self._source = workspace.context.project.source  # what is copied
+        self._files: sources.Index = {}
+        self.key = ""  # changes with the source
+
+    @property
+    def has_repository(self) -> bool:
+        return bool(self._packages) and (self._source / ".git").exists()
+
+    def scan(self) -> None:
+        if not self._packages:
+            return
+        folders = [each.folder for each in self._packages]
+        self._source = _repository_or_itself(Path(os.path.commonpath([self._source, *folders])))
+        # setuptools would put what an earlier build left there into the wheel.
+        leftovers = re.compile(rf"({'|'.join(re.escape(str(each)) for each in folders)})/build/(lib|temp|bdist)\b")
+        files = [path for path in checkout_files(self._source) if not leftovers.match(path)]
+        self._files = sources.Scan(files, ["own packages", self._source]).index
+        version = git(self._source, "describe", "--tags", "--long", "--always")
+        # They are edited often, and what they mean for a build counts elsewhere.
+        ours = {str(self._workspace.context.project.root / name) for name in (manifest.FILE_NAME, lock_file.FILE_NAME)}
+        contents = {path: content for path, content in sources.contents(self._files).items() if path not in ours}
+        self.key = digest(contents, version)
+
+    async def build(self, pip: Pip, tools_key: str) -> list[Wheel]:
+        """What the builds require is kept for as long as `tools_key` stays."""
+        if self._packages:
+            await in_thread(self._copy)
+        return [await self._build(package, pip, tools_key) for package in self._packages]
+
+    def forget_tools(self) -> None:
+        for package in self._packages:
+            (self._layer(package) / "finished.json").unlink(missing_ok=True)
+
+    def tool_pins(self) -> list[str]:
+        """Of what has built them. A tool of which they need different versions is left out."""
+        found = {each for package in self._packages for each in versions_in(self._layer(package)).items()}
+        names = [name for name, _ in found]
+        return sorted(f"{name}=={version}" for name, version in found if names.count(name) == 1)
+
+    def origins(self) -> dict[str, str]:
+        """The folders of the copy, each with the one in the source."""
+        return {str(self._copied(self._workspace.context.project.source)): str(self._workspace.context.project.source)}
+
+    def _copy(self) -> None:
+        for name in ("source", "wheels"):
+            if (self._folder / name).exists():
+                remove(self._folder / name)
+        mirror(self._source, self._folder / "source", self._files, {})
+        for path, state in self._files.items():  # Cython goes by them, should its output lie in the source
+            if not os.path.islink(copy := self._copied(Path(path))) and copy.exists():
+                os.utime(copy, ns=(state.mtime, state.mtime))
+
+    def _copied(self, path: Path) -> Path:
+        return self._folder / "source" / path.relative_to(self._source)
+
+    def _name(self, package: OwnPackage) -> str:
+        return os.path.relpath(package.folder, self._workspace.context.project.root)
+
+    def _layer(self, package: OwnPackage) -> Path:
+        return self._folder / f"tools-{digest(self._name(package))}"
+
+    async def _build(self, package: OwnPackage, pip: Pip, tools_key: str) -> Wheel:
+        copy, what = self._copied(package.folder), f"building the package {self._name(package)!r}"
+        if not copy.is_dir():
+            raise UsageError(f"environment.install: git ignores {package.folder}; add that folder to the repository")
+        wheels = self._folder / "wheels" / digest(self._name(package))
+        await self._provide_tools(package, pip, tools_key, what)
+        options = ["--no-deps", "--no-build-isolation", "--verbose", f"--wheel-dir={wheels}"]
+        await pip.run(self._layer(package), ["wheel", *options, str(copy)], what)
+        files = [path for path in self._files if path.startswith(f"{package.folder}/")]
+        return read_wheel(next(wheels.glob("*.whl")), package.extras, files)
+
+    async def _provide_tools(self, package: OwnPackage, pip: Pip, tools_key: str, what: str) -> None:
+        """pip's own isolation would hide the environment's mpi4py, and need the network for every edit."""
+        layer, system = self._layer(package), _build_system(package.folder / "pyproject.toml")
+        stamp, answer = layer / "finished.json", layer / "answer.json"
+        key, finished = digest(tools_key, system), read_state(stamp)
+        stamp.unlink(missing_ok=True)
+        if finished.get("key") != key:
+            finished = {}
+            await pip.create(layer)
+            await pip.call(layer, "equip_for_builds", [], what)
+            # A setup.py that declares nothing expects the project's requirements to be there.
+            await self._install(package, pip, system.get("requires", ["setuptools", *self._wanted.requirements.lines]))
+        arguments = [str(answer), system.get("build-backend", _LEGACY_BACKEND), *system.get("backend-path", ())]
+        await pip.call(layer, "ask_backend", arguments, what, self._copied(package.folder))
+        more = read_state(answer)["requires"]
+        if more and more != finished.get("more"):
+            await self._install(package, pip, more)
+        write_whole(stamp, json.dumps({"key": key, "more": more}))
+
+    async def _install(self, package: OwnPackage, pip: Pip, lines: Sequence[str]) -> None:
+        where = f"what {self._name(package)!r} of environment.install requires for its build"
+        await pip.install(self._layer(package), lines, where, self._wanted.pins.build)
+
+
+def _repository_or_itself(folder: Path) -> Path:
+    """A package in a subfolder may read files above it, and ask git for its version."""
+    top = git(folder, "ls-files") and git(folder, "rev-parse", "--show-toplevel")
+    return Path(os.fsdecode(top.removesuffix(b"\n"))) if top else folder
+
+
+def _build_system(file: Path) -> dict[str, Any]:
+    try:
+        tables = parse_toml(read_text(file)) if file.exists() else {}
+    except ValueError as error:
+        raise UsageError(f"{file} is not TOML ({error}); correct it") from None
+    system = tables.get("build-system", {})
+    lists = [system.get(key, []) for key in ("requires", "backend-path")] if isinstance(system, dict) else [None]
+    if not all(isinstance(each, list) and all(isinstance(item, str) for item in each) for each in lists):
+        raise UsageError(f"{file}: [build-system] needs a list of texts as `requires`; correct it")
+    return dict(system)

@@ -1,0 +1,180 @@
+"""Keeps the pip packages of [environment], and the project's own, in a virtual environment in the build tree."""
+
+import json
+import re
+import shutil
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TypedDict, cast
+
+from gpumatrix.build.python.own_packages import OwnPackages
+from gpumatrix.build.python.pip import Pip, build_variables, failure, site_packages, versions_below, versions_in
+from gpumatrix.build.python.wheels import Wheel
+from gpumatrix.environment import lock_file
+from gpumatrix.environment.conda import toolchain
+from gpumatrix.errors import UsageError, listed, plural
+from gpumatrix.machine.scheduler import Demand
+from gpumatrix.results import Record
+from gpumatrix.runtime.agent import Agent
+from gpumatrix.store import sources
+from gpumatrix.store.paths import PACKAGE, digest, read_state, write_whole
+from gpumatrix.store.pins import name_in, python_name, python_names
+from gpumatrix.workspace.folders import Workspace
+
+_FINDER = PACKAGE / "supervisor/probes/built_modules.py"
+
+
+class _State(TypedDict):
+    key: str  # of all but the source
+    source: str
+    dependencies: str  # a hash of what the own packages require
+    own: list[str]  # their names
+    origins: dict[str, str]  # by installed or copied path: the one in the source
+    broken: list[str]  # requirements of the packages below
+
+
+class PythonPackages:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace, self._wanted, self._layer = workspace, workspace.wanted, workspace.python
+        self._state = workspace.tree / "python.json"
+        self._own = OwnPackages(workspace)
+        self._forced = workspace.context.options.rebuild or workspace.context.options.locking
+        self._key = ""
+
+    @property
+    def key(self) -> str:
+        """Changes with what is installed; empty where nothing is."""
+        return self._key and digest(self._key, self._own.key)
+
+    def scan(self) -> None:
+        workspace, requirements = self._workspace, self._wanted.requirements
+        if not requirements:
+            return
+        self._own.scan()
+        archives = sources.scan(requirements.archives).digest
+        below = workspace.environment.facts and workspace.environment.facts["packages"]  # those on PATH may change
+        self._key = digest(archives, below, build_variables(workspace), workspace.path_below, _FINDER.read_text())
+
+    def is_current(self) -> bool:
+        if not self._wanted.requirements:
+            return True
+        state = read_state(self._state, _State)
+        is_finished = (state.get("key"), state.get("source")) == (self._key, self._own.key)
+        return is_finished and not self._forced and self._layer.exists()
+
+    def forget(self, lost: Collection[Path]) -> set[Path]:
+        """Has everything installed anew if any of these is an installed file. Returns those."""
+        installed = {path for path in lost if path.is_relative_to(self._layer)}
+        if installed:
+            self._state.unlink(missing_ok=True)
+        return installed
+
+    async def update(self, agent: Agent, log: Path) -> None:
+        context = self._workspace.context
+        async with context.scheduler.claim(Demand("Python packages", float("inf"), load=1)):
+            with context.activity("Python packages") as activity:
+                await self._install(Pip(self._workspace, agent, log, activity))
+                activity.finish("installed")
+        self._forced = False
+
+    async def _install(self, pip: Pip) -> None:
+        """A package that is no longer asked for must go, so only an edit of the source keeps the folder."""
+        if self._own.has_repository or any("git+" in line for line in self._wanted.requirements.lines):
+            await pip.provide_git()
+        if self._forced:
+            self._own.forget_tools()
+        wheels = await self._own.build(pip, self._key)
+        dependencies = self._dependencies(wheels)
+        before = read_state(self._state, _State)
+        self._state.unlink(missing_ok=True)
+        is_same = (before.get("key"), before.get("dependencies")) == (self._key, dependencies)
+        if is_same and self._layer.exists() and not self._forced:
+            broken = before["broken"]
+        else:
+            await self._install_anew(pip, wheels, use_pins=dependencies == self._wanted.pins.dependencies)
+            broken = pip.broken_requirements()
+        origins = await self._install_own(pip, wheels) if wheels else {}
+        own = [each.name for each in wheels]
+        state = _State(
+            key=self._key, source=self._own.key, dependencies=dependencies, own=own, origins=origins, broken=broken
+        )
+        write_whole(self._state, json.dumps(state))
+
+    def _dependencies(self, wheels: Sequence[Wheel]) -> str:
+        dependencies = digest(sorted((each.name, each.requires) for each in wheels)) if wheels else ""
+        if self._wanted.is_locked and dependencies != self._wanted.pins.dependencies:
+            path = self._workspace.context.project.root / lock_file.FILE_NAME
+            raise UsageError(
+                f"{path} is stale: it no longer fits the dependencies of environment.install; {lock_file.REMEDY}"
+            )
+        return dependencies
+
+    async def _install_anew(self, pip: Pip, wheels: Sequence[Wheel], use_pins: bool) -> None:
+        requirements, keys = self._wanted.requirements, self._keys()
+        await pip.create(self._layer)
+        pins = self._wanted.pins.pip if use_pins else ()
+        constraints = [*requirements.constraints, *self._held_by_conda(wheels), *pins]
+        where = keys
+        if self._wanted.is_locked:
+            where += f", and {lock_file.REMEDY}"
+        elif pins:
+            where += ", or use `gpumatrix run`, which is not held to the record's versions"
+        await pip.install(self._layer, [*requirements.lines, *(each.line for each in wheels)], where, constraints)
+        bringers = sorted(name for name in versions_in(self._layer) if re.search("mpi(?!4py)", name))
+        if bringers and any((self._layer / "bin" / name).exists() for name in ("mpirun", "mpiexec")):
+            summary = f"pip has installed a second MPI ({', '.join(bringers)}); take it out of {keys}"
+            raise failure(f"{summary}, and choose the MPI with environment.mpi", pip.log)
+
+    async def _install_own(self, pip: Pip, wheels: Sequence[Wheel]) -> dict[str, str]:
+        """By force, since the version says nothing of an edit. Returns where their files came from."""
+        await pip.replace(self._layer, [each.line for each in wheels])
+        folder = site_packages(self._layer)
+        shutil.copyfile(_FINDER, folder / "gpumatrix_built.py")
+        modules = [module for wheel in wheels for module in wheel.modules]
+        whole = [module for wheel in wheels for module in wheel.with_built_data]
+        line = f"import gpumatrix_built; gpumatrix_built.install({modules!a}, {whole!a})\n"
+        write_whole(folder / "gpumatrix-built.pth", line)
+        installed = {str(folder / top): path for wheel in wheels for top, path in wheel.origins.items()}
+        return installed | self._own.origins()
+
+    def _held_by_conda(self, wheels: Sequence[Wheel]) -> list[str]:
+        """What environment.conda has brought is built for the environment's libraries, and a wheel is not."""
+        added = python_names(self._workspace.environment.conda) - python_names(toolchain.pins("cpp", "conda"))
+        held = (added | python_names(self._wanted.packages.conda)) - {each.name for each in wheels}
+        versions = versions_below(self._layer) if self._wanted.packages.conda else {}
+        return [f"{name}=={version}" for name, version in versions.items() if name in held]
+
+    def _keys(self) -> str:
+        """Where the user can change what pip is given."""
+        keys = [key for key in ("pip", "requirements", "install", "conda") if getattr(self._wanted.packages, key)]
+        return " or ".join(f"environment.{key}" for key in keys)
+
+    def record(self, records: Sequence[Record]) -> None:
+        """Once it is current. The workspace learns where the installed files came from."""
+        if not self._wanted.requirements:
+            return
+        state, versions = cast(_State, read_state(self._state, _State)), versions_in(self._layer)
+        self._workspace.take_origins(state["origins"])
+        fetched = {name: version for name, version in versions.items() if name not in state["own"]}
+        pins = tuple(f"{name}=={version}" for name, version in sorted(fetched.items()))
+        notes = list(self._notes(state, fetched, pins))
+        for note in notes:
+            self._workspace.context.note_once(note)
+        for record in records:
+            below = {name: each for name, each in record.packages.items() if python_name(name) not in versions}
+            record.packages = below | versions
+            record.notes += [note for note in notes if note not in record.notes]
+            if record.versions:
+                build = tuple(self._own.tool_pins())
+                record.versions = replace(record.versions, pip=pins, build=build, dependencies=state["dependencies"])
+
+    def _notes(self, state: _State, fetched: dict[str, str], pins: Sequence[str]) -> Iterator[str]:
+        below = versions_below(self._layer)
+        if replaced := [f"{name} {below[name]} with {new}" for name, new in fetched.items() if name in below]:
+            yield f"pip has replaced the environment's {listed(replaced)}"
+        for conflict in state["broken"]:
+            yield f"Python packages conflict: {conflict}"
+        loose = [name_in(pin) for pin in pins if pin not in self._wanted.pins.pip]
+        if loose and self._wanted.is_locked:
+            yield f"{lock_file.FILE_NAME} lacks {plural(len(loose), 'package')} needed here: {listed(loose)}"

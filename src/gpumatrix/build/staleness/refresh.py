@@ -1,0 +1,80 @@
+"""Removes from a build tree whatever would make the next build differ from that of a fresh clone."""
+
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from gpumatrix.build.source_copy import Mirror
+from gpumatrix.build.staleness import cmake_trees, includes
+from gpumatrix.build.staleness.changes import Changes
+from gpumatrix.store.outputs import CODE, COMPILED
+from gpumatrix.workspace.folders import Workspace
+
+_MAKE = re.compile(r"\b(g?make|ninja)\b")
+
+
+class Staleness:
+    """Build tools go by modification times, and remember old options, headers and outputs."""
+
+    def __init__(self, workspace: Workspace, mirror: Mirror, unconfigured: Sequence[Path]) -> None:
+        """`unconfigured` are the CMake trees whose caches an earlier run removed."""
+        self._workspace, self._mirror = workspace, mirror
+        self._folders = [workspace.build, *([workspace.source] if workspace.is_copy else [])]
+        sources = [workspace.values["source"], str(workspace.repository)]
+        self.configured = cmake_trees.find(self._folders, sources)
+        self.unconfigured = [tree for tree in unconfigured if tree.exists() and tree not in self.configured]
+
+    def needs_empty_tree(self, changes: Changes, built_at: int) -> bool:
+        """`built_at` is when the last build ended, in nanoseconds."""
+        is_copy = self._workspace.is_copy  # its files get new modification times
+        if not is_copy and any(file.mtime <= built_at for file in changes.edited.values()):
+            return True
+        if not (self.configured or self.unconfigured):
+            return not self._another_tool_follows(changes)
+        if cmake_trees.is_fetched(changes.paths, [*self.configured, *self.unconfigured]):
+            return True
+        return not is_copy and includes.may_resolve_otherwise(changes, self._folders)
+
+    def _another_tool_follows(self, changes: Changes) -> bool:
+        """Of a build that is not CMake's, only make and ninja are trusted, and only with edits of code."""
+        if changes.came_or_went or not all(path.endswith(CODE) for path in changes.edited):
+            return False
+        if not changes.edited or includes.are_recorded(self._folders):
+            return True
+        uses_make = any(map(_MAKE.search, self._workspace.context.project.manifest.build.run))
+        return (
+            uses_make and all(path.endswith(COMPILED) for path in changes.edited) and not includes.are_included(changes)
+        )
+
+    def refresh(self, changes: Changes) -> None:
+        """For a tree that is kept."""
+        if self._workspace.is_copy and includes.may_resolve_otherwise(changes, self._folders):
+            self._mirror.touch()
+        is_checked = cmake_trees.is_checked(changes.edited, filter(cmake_trees.is_script, changes.unchanged))
+        outdated = [
+            tree
+            for tree in self.configured
+            if is_checked or cmake_trees.is_outdated(tree, changes) or self._may_read(tree, changes.removed)
+        ]
+        self.unconfigure(outdated)
+        data = [path for path in (*changes.edited, *changes.added) if not path.endswith(CODE)]
+        for tree in self.configured:
+            if self._may_read(tree, data):
+                cmake_trees.remove_generated(tree, self._mirror.paths)
+
+    def _may_read(self, tree: Path, paths: Collection[str]) -> bool:
+        """Whether the tree may hold a copy of one of these files, or something made from it."""
+        workspace, folder = self._workspace, cmake_trees.source_of(tree)
+        if not workspace.is_copy or not folder.is_relative_to(workspace.values["source"]):
+            return bool(paths)
+        original = workspace.context.project.source / folder.relative_to(workspace.values["source"])
+        return any(Path(path).is_relative_to(original) for path in paths)
+
+    def unconfigure(self, trees: Sequence[Path]) -> None:
+        for tree in sorted(trees, reverse=True):  # the inner ones first
+            cmake_trees.unconfigure(tree, {*self._mirror.paths, *self._workspace.mount_points})
+        self.unconfigured += [tree for tree in trees if not any(map(tree.is_relative_to, set(trees) - {tree}))]
+        self.configured = [tree for tree in self.configured if not any(map(tree.is_relative_to, trees))]
+
+    def left_unconfigured(self) -> list[Path]:
+        return [tree for tree in self.unconfigured if not (tree / cmake_trees.CACHE).exists()]

@@ -1,0 +1,1 @@
+"""Pulls, builds and unpacks container images."""

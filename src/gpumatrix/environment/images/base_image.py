@@ -1,0 +1,104 @@
+"""The system under the built-in image: from its registry, or where none answers, from this host's apt sources."""
+
+import re
+import shutil
+import subprocess
+import tarfile
+from collections.abc import Iterator
+from io import BytesIO
+from pathlib import Path
+
+import docker
+from gpumatrix.environment.images import archives, recipes
+from gpumatrix.environment.images.archives import Entry
+from gpumatrix.environment.images.docker_client import LABEL
+from gpumatrix.environment.images.registry import NoRegistry, pull_if_missing
+from gpumatrix.errors import BuildFailed
+
+_PACKAGES = ["base-files", "bash", "coreutils", "dash", "diffutils", "findutils", "grep", "gzip", "hostname"]
+_PACKAGES += ["libc-bin", "mawk", "netbase", "sed", "tar", "util-linux"]
+_MERGED = ("bin", "sbin", "lib", "lib64")
+_FILES = {
+    "etc/passwd": b"root:x:0:0:root:/root:/bin/bash\n",
+    "etc/group": b"root:x:0:\n",
+    "etc/nsswitch.conf": b"passwd: files\ngroup: files\nhosts: files dns\n",
+}
+_LINKS = {**{name: f"usr/{name}" for name in _MERGED}, "usr/bin/awk": "mawk"}
+
+
+def fetch(api: docker.APIClient, archive: Path) -> bool:
+    """Writes its root file system as a tar file. False: that came from apt, not from the image."""
+    tag, chosen = recipes.base()
+    try:
+        pull_if_missing(api, tag)
+    except NoRegistry as error:
+        if chosen:
+            raise
+        print(f"{error}\nmaking a base system from this host's apt sources instead", flush=True)
+        with archive.open("wb") as file:
+            file.writelines(from_apt(archive.parent / "apt"))
+        return False
+    container = api.create_container(tag, ["true"], labels={LABEL: ""})
+    try:
+        with archive.open("wb") as file:
+            file.writelines(api.export(container))
+    finally:
+        api.remove_container(container, v=True)
+    return True
+
+
+def from_apt(scratch: Path) -> Iterator[bytes]:
+    """As a tar stream."""
+    return archives.stream(_unpack(_download(scratch)))
+
+
+def _download(folder: Path) -> list[Path]:
+    """With apt's state in a folder of ours: it needs no root, checks signatures, and installs nothing."""
+    if not (shutil.which("apt-get") and shutil.which("dpkg-deb")):
+        raise BuildFailed(
+            "no image registry answers, and this host has no apt to make a base image from; "
+            "name an image with glibc 2.34 or later in GPUMATRIX_BASE_IMAGE, or use --runtime host"
+        )
+    for name in ("lists/partial", "cache/archives/partial"):
+        (folder / name).mkdir(parents=True)
+    (folder / "status").touch()
+    # The host's hooks are for the host's own packages.
+    (folder / "no-hooks").write_text(
+        "".join(f"#clear APT::Update::{hook};\n" for hook in ("Pre-Invoke", "Post-Invoke", "Post-Invoke-Success"))
+    )
+    settings = {
+        "Dir::State::Lists": folder / "lists",
+        "Dir::State::status": folder / "status",
+        "Dir::Cache": folder / "cache",
+    }
+    settings |= {"Dir::State::extended_states": folder / "extended_states"}
+    options = [f"-o{name}={value}" for name, value in settings.items()]
+    apt = ["apt-get", "-qq", f"-c{folder / 'no-hooks'}", *options, "-oDebug::NoLocking=1", "-oAcquire::Languages=none"]
+    apt += ["-oAPT::Sandbox::User=root", "-oAcquire::Retries=0"]
+    subprocess.call([*apt, "update"])  # some source that we do not need may be down
+    if subprocess.call([*apt, "install", "-y", "--download-only", "--no-install-recommends", *_PACKAGES]):
+        raise BuildFailed(
+            "no image registry answers, and apt cannot download a base system; check the host's apt sources, "
+            "name a local image in GPUMATRIX_BASE_IMAGE, or use --runtime host"
+        )
+    return sorted((folder / "cache/archives").glob("*.deb"))
+
+
+def _unpack(packages: list[Path]) -> Iterator[Entry]:
+    """The packages' files, with /bin and /lib inside /usr, and the little that their install scripts would add."""
+    for package in packages:
+        files = subprocess.run(["dpkg-deb", "--fsys-tarfile", package], capture_output=True, check=True).stdout
+        for member, content in archives.from_tar(BytesIO(files)):
+            if not re.match(r"\./usr/share/(doc|man|info|locale)/", member.name) and member.name[2:] not in _MERGED:
+                member.name = _under_usr(member.name)
+                member.linkname = _under_usr(member.linkname) if member.islnk() else member.linkname
+                yield member, content
+    yield from archives.from_bytes(_FILES)
+    for name, target in _LINKS.items():
+        member = tarfile.TarInfo(name)
+        member.type, member.linkname = tarfile.SYMTYPE, target
+        yield member, None
+
+
+def _under_usr(name: str) -> str:
+    return re.sub(rf"^\./({'|'.join(_MERGED)})/", r"./usr/\1/", name)

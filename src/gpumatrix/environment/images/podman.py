@@ -1,0 +1,73 @@
+"""Runs the podman command, to fetch and build images."""
+
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from gpumatrix.environment import variables
+from gpumatrix.environment.images import dockerfiles, registry
+from gpumatrix.environment.images.recipes import Recipe
+from gpumatrix.errors import BuildFailed
+
+
+def command() -> list[str]:
+    """Its default, crun, refuses a host that has both versions of cgroups mounted."""
+    runc = shutil.which("runc", path=f"{os.environ.get('PATH', '')}:/usr/sbin")
+    return ["podman", f"--runtime={runc}"] if runc and os.path.isdir("/sys/fs/cgroup/unified") else ["podman"]
+
+
+def inspect(image: str) -> dict[str, Any]:
+    """Empty where Podman does not have it."""
+    done = subprocess.run([*command(), "image", "inspect", "--", image], capture_output=True)
+    return {} if done.returncode else dict(json.loads(done.stdout)[0])
+
+
+def pull_if_missing(image: str) -> None:
+    """Docker's Hub is the registry of a name without one, as it is for the other engines."""
+    if inspect(image):
+        return
+    first, has_slash, _ = image.partition("/")
+    names_registry = has_slash and ("." in first or ":" in first or first == "localhost")
+    argv = [*command(), "pull", "--", image if names_registry else f"docker.io/{image}"]
+    registry.pull_with(argv, f"Podman cannot pull image {image!r}; check its name, the network and `podman login`")
+
+
+def export(image: str, archive: Path) -> list[str]:
+    """Writes its files as a tar file, and returns its variables."""
+    creating = [*command(), "create", "--pull=never", "--network=none", "--", image, "true"]
+    container = subprocess.run(creating, stdout=subprocess.PIPE, text=True).stdout.strip()
+    if not container:
+        raise BuildFailed(f"Podman cannot open image {image!r}; check `podman info`")
+    try:
+        if subprocess.call([*command(), "export", f"--output={archive}", container]):
+            raise BuildFailed(f"Podman cannot export image {image!r}; check the free space in the cache")
+    finally:
+        subprocess.run([*command(), "rm", "--volumes", container], capture_output=True)
+    return list(inspect(image)["Config"].get("Env") or [])
+
+
+def import_folder(root: Path, tag: str, env: Iterable[str]) -> None:
+    changes = [f"--change=ENV {each}" for each in env]
+    with subprocess.Popen(["tar", "-c", "--owner=0", "--group=0", "-C", root, "."], stdout=subprocess.PIPE) as packing:
+        status = subprocess.call([*command(), "import", "--quiet", *changes, "-", tag], stdin=packing.stdout)
+    if status or packing.returncode:
+        raise BuildFailed("Podman cannot import the built-in image; check `podman info` and its free space")
+
+
+def build(recipe: Recipe, context: Path) -> None:
+    """`context` holds what Docker would be sent. No layer is kept, since one may hold the host's network settings."""
+    argv = [*command(), "build", "--network=host", "--layers=false", "--force-rm", "--format=docker"]
+    argv += [f"--tag={recipe.tag}", f"--file={context / dockerfiles.IN_CONTEXT}", f"--ignorefile={os.devnull}"]
+    argv += [f"--target={recipe.target}"] if recipe.target else []
+    argv += [f"--build-arg={name}" for name in variables.matching(os.environ, variables.PROXIES)]
+    argv += [f"--build-arg={name}={value}" for name, value in recipe.arguments.items()]
+    if subprocess.call([*argv, str(context)]):
+        raise BuildFailed(f"`podman build` of {recipe.dockerfile} failed")
+
+
+def remove(tag: str) -> None:
+    subprocess.run([*command(), "rmi", "--", tag], capture_output=True)

@@ -1,1 +1,0 @@
-"""Carries plans out: environment, build, prepare steps and launches, in that order."""

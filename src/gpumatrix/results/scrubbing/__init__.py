@@ -1,0 +1,1 @@
+"""Keeps secrets out of records, events and the files that launches leave."""

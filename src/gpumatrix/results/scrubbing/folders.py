@@ -1,0 +1,62 @@
+"""Makes the files that launches have left fit to hand on: without secrets, and without links to other files."""
+
+import os
+import shutil
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+from gpumatrix.results.scrubbing.file_scrubbing import CannotSearch, scrub_file
+from gpumatrix.store.locks import using
+from gpumatrix.store.paths import cache, digest, opened
+from gpumatrix.supervisor.scrubber import Scrubber
+
+
+def scrub_folder(folder: Path, scrubber: Scrubber, since_ns: int = 0) -> None:
+    """`folder` is an entry of a session's folder, and may be a file. Links within the session's folder stay.
+
+    What last changed before `since_ns`, by the file system's clock, is left alone.
+    """
+    with suppress(FileNotFoundError):
+        _scrub(folder, Path(os.path.realpath(folder.parent)), scrubber, since_ns)
+
+
+def _scrub(path: Path, session: Path, scrubber: Scrubber, since_ns: int) -> None:
+    status = path.lstat()
+    mode = status.st_mode
+    if stat.S_ISDIR(mode):
+        with opened(path):
+            for child in list(path.iterdir()):
+                renamed = _scrub_name(child, scrubber) if status.st_ctime_ns >= since_ns else child
+                _scrub(renamed, session, scrubber, since_ns)
+    elif status.st_ctime_ns < since_ns:
+        return
+    elif stat.S_ISLNK(mode) and not Path(os.path.realpath(path)).is_relative_to(session):
+        target = os.readlink(os.fsencode(path))  # an upload, or `zip -r`, would follow it
+        path.unlink()
+        path.write_bytes(scrubber.scrub(b"a link to " + target + b"\n"))
+    elif stat.S_ISREG(mode):
+        if not os.access(path, os.R_OK):
+            path.chmod(mode | stat.S_IRUSR)
+        try:
+            scrub_file(path, scrubber)
+        except CannotSearch as reason:
+            if scrubber.values:
+                _withhold(path, str(reason), scrubber)
+
+
+def _withhold(path: Path, reason: str, scrubber: Scrubber) -> None:
+    """Moves the file out of the results, and leaves a note."""
+    with using(cache() / "withheld" / digest(path, path.stat().st_ctime_ns)) as folder:
+        folder.chmod(0o700)
+        kept = shutil.move(path, folder / path.name)
+    note = f"This file could not be searched for secrets: {reason}. It was moved to {kept}\n"
+    Path(f"{path}.withheld.txt").write_bytes(scrubber.scrub(os.fsencode(note)))
+
+
+def _scrub_name(path: Path, scrubber: Scrubber) -> Path:
+    if (name := scrubber.hide(path.name)) == path.name:
+        return path
+    while os.path.lexists(path.with_name(name)):
+        name = f"_{name}"
+    return path.rename(path.with_name(name))

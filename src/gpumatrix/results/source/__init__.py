@@ -1,0 +1,1 @@
+"""Records which code a run has tested, and tells whether two runs had the same."""

@@ -1,0 +1,167 @@
+"""Tells whether two runs had the same code, in git or outside it."""
+
+import json
+import os
+import platform
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache as once
+from functools import cached_property
+from itertools import filterfalse
+from pathlib import Path
+
+from gpumatrix.results.source.leftovers import MOST_RUNS, PROGRAM_TEXT, Leftovers
+from gpumatrix.store import sources
+from gpumatrix.store.git import git, repository_of, split_paths
+from gpumatrix.store.outputs import is_made_by_tool, without_report
+from gpumatrix.store.paths import cache, digest, read_state, write_whole
+
+_HIDDEN = re.compile(r"(^|/)\.(?!env)")  # the state of editors and other tools
+
+
+class Checkout:
+    """A project's files as a run found them. Each part is looked up once, when it is first asked for."""
+
+    def __init__(self, folder: Path) -> None:
+        repository = repository_of(folder)
+        head = repository and git(folder, "rev-parse", "HEAD", "--show-prefix")
+        self.top = repository if repository and head else folder
+        commit, _, prefix = os.fsdecode(head or b"").partition("\n")
+        self.commit, self.subfolder = commit or None, prefix.removesuffix("\n")
+        self.identity = digest(platform.node(), self.top)
+        self._ignored_file = cache() / "state" / f"ignored-{digest(self.top)}.json"
+
+    @cached_property
+    def changes(self) -> tuple[list[str], list[str]]:
+        return changes_in(self.top)
+
+    @cached_property
+    def files(self) -> sources.Scan:
+        """All files of a project that is not in git."""
+        return sources.Scan(sources.files_in([self.top]), "project", self.top, unless=Leftovers(self.top).has)
+
+    @cached_property
+    def ignored(self) -> str:
+        """A hash of the code that git ignores. What a run itself writes there does not change it."""
+        now = digest(self._ignored_now)
+        return str(read_state(self._ignored_file, dict[str, str]).get(now, now))
+
+    @cached_property
+    def _ignored_now(self) -> dict[str, tuple[int, int]]:
+        return _ignored_code(self.top)
+
+    def note_own_writes(self) -> None:
+        """Call it at the end of a run that could write into the checkout."""
+        if self.commit and (now := _ignored_code(self.top)) != self._ignored_now:
+            known = read_state(self._ignored_file, dict[str, str]) | {digest(now): self.ignored}
+            with suppress(OSError):
+                write_whole(self._ignored_file, json.dumps(dict(list(known.items())[-MOST_RUNS:])))
+
+    def not_among_code(self, paths: Iterable[str]) -> set[str]:
+        """Those of these files that were no part of the code when the run started."""
+        if not (wanted := set(paths)):
+            return set()
+        if not self.commit:
+            return wanted - self.files.index.keys()
+        names = [*split_paths(git(self.top, "ls-files", "-z", "--recurse-submodules")), *self.changes[1]]
+        return wanted - {os.path.join(self.top, name) for name in names}
+
+    def edited_since(self, moment: float) -> list[str]:
+        """The tracked files that have been edited since that Unix time."""
+        if not self.commit:
+            return []
+        # Against the recorded commit, so that a checkout of another one counts too.
+        changed = split_paths(git(self.top, "diff", "--name-only", "--no-renames", "-z", self.commit, "--"))
+        return sorted(name for name in {*changed, *self.changes[0]} if self._is_edited(name, moment))
+
+    def _is_edited(self, name: str, moment: float) -> bool:
+        if not os.path.lexists(self.top / name):
+            return name not in self.changes[0]
+        return not os.path.isdir(self.top / name) and os.lstat(self.top / name).st_ctime >= moment
+
+
+def changes_in(top: Path) -> tuple[list[str], list[str]]:
+    """The tracked files that differ from the commit, and the untracked files that may be code."""
+    status = split_paths(git(top, "status", "--porcelain", "-z", "--untracked-files=all", "--no-renames"))
+    tracked = {entry[len("XY ") :] for entry in status if not entry.startswith("??")}
+    untracked = [entry[len("XY ") :].removesuffix("/") for entry in status if entry.startswith("??")]
+    kept = _without_leftovers(top, [os.path.join(top, name) for name in _outside_outputs(top, untracked)])
+    start = os.path.join(top, "")
+    return sorted(tracked), sorted({path.removeprefix(start) for path in kept} - tracked)
+
+
+def hashes_of(top: Path, names: Iterable[str]) -> dict[str, str]:
+    """By name. That of a file which is gone is empty."""
+    paths = {name: os.path.join(top, name) for name in names}
+    index = sources.Scan(paths.values(), ["changes", top]).index
+    return {
+        name: index[path].content if path in index and not os.path.islink(path) else _hash(path)
+        for name, path in paths.items()
+    }
+
+
+def _hash(path: str) -> str:
+    if os.path.islink(path):
+        return f"link-{digest(os.readlink(path))}"
+    if not os.path.exists(os.path.join(path, ".git")):
+        return ""
+    tracked, untracked = changes_in(Path(path))  # a submodule
+    return digest(git(Path(path), "rev-parse", "HEAD"), hashes_of(Path(path), [*tracked, *untracked]))
+
+
+def _ignored_code(top: Path) -> dict[str, tuple[int, int]]:
+    """The size and the modification time of each file that git ignores and a test may read."""
+    listing = git(top, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+    names = [name for name in split_paths(listing) if not _HIDDEN.search(name) and "__pycache__" not in name]
+    states = {}
+    for path in _without_logs(top, _files_among(top, names)):
+        with suppress(OSError):
+            status = os.stat(path)
+            states[path] = (status.st_size, status.st_mtime_ns)
+    return states
+
+
+def _files_among(top: Path, names: list[str]) -> Iterator[str]:
+    """The files that are named, and the program text in the folders. Those may also hold a great deal of data."""
+    for name in _outside_outputs(top, [name.removesuffix("/") for name in names]):
+        path = os.path.join(top, name)
+        if not os.path.isdir(path):
+            yield path
+        elif not os.path.islink(path) and os.access(path, os.R_OK) and not is_made_by_tool(path, os.listdir(path)):
+            yield from (file for file in sources.files_in([Path(path)]) if file.endswith(PROGRAM_TEXT))
+
+
+def _without_logs(top: Path, paths: Iterable[str]) -> list[str]:
+    found = list(paths)
+    return list(filterfalse(Leftovers(top).is_log, found)) if found else []
+
+
+def _without_leftovers(top: Path, paths: list[str]) -> list[str]:
+    if not paths:
+        return []
+    leftovers, kept = Leftovers(top), []
+    for path in paths:
+        with suppress(OSError):
+            if not leftovers.has(path, os.lstat(path).st_ctime_ns):
+                kept.append(path)
+    return kept
+
+
+def _outside_outputs(top: Path, names: list[str]) -> list[str]:
+    """Those that are neither gpumatrix's results nor in a build tree or an environment."""
+
+    @once
+    def sources_in(folder: str) -> frozenset[str]:
+        parent, name = os.path.split(folder)
+        if folder and name not in sources_in(parent):
+            return frozenset()
+        try:
+            entries = set(os.listdir(top / folder))
+        except OSError:
+            return frozenset()
+        if folder and is_made_by_tool(str(top / folder), entries):
+            return frozenset()
+        return frozenset(without_report(entries))
+
+    return [name for name in names if os.path.basename(name) in sources_in(os.path.dirname(name))]

@@ -1,0 +1,1 @@
+"""Carries plans out: the environment, the build, the prepare steps and the launches, in that order."""

@@ -1,0 +1,1 @@
+"""Runs one launch: its repeats, its parts, and the attempts of each part."""

@@ -1,0 +1,62 @@
+"""What one launch learns from earlier runs, and what it leaves for later ones."""
+
+from dataclasses import replace
+from functools import cached_property
+
+from gpumatrix.matrix import Launch
+from gpumatrix.matrix.sessions import WHOLE_LAUNCH
+from gpumatrix.results import Failure, LaunchResult
+from gpumatrix.results.history.store import Place, Times
+from gpumatrix.runner.session import SessionRun
+from gpumatrix.workspace.context import Context
+
+
+class PastResults:
+    """The history of this host comes first. --timings stands in where that knows nothing."""
+
+    def __init__(self, context: Context, session: SessionRun, launch: Launch) -> None:
+        self._context, self._session, self._launch = context, session, launch
+        self._history = context.durations.history
+        self._place = Place(session.record.session, launch.name, session.plan.device)
+        self._timing = context.options.timings.get(f"{self._place.session}/{launch.name}")
+
+    @property
+    def seconds(self) -> float | None:
+        """That the whole launch takes one set of ranks."""
+        known = self._context.durations.get("/".join(self._place))
+        return self._timing.seconds if known is None and self._timing else known
+
+    @cached_property
+    def _times(self) -> Times:
+        return self._history.times(self._place)
+
+    @cached_property
+    def test_times(self) -> dict[str, float]:
+        return (self._timing.tests if self._timing else {}) | self._times.usual
+
+    def launch_with_limits(self) -> Launch:
+        if not (auto := self._launch.auto_timeout):
+            return self._launch
+        return replace(self._launch, auto_timeout=replace(auto, longest=self._times.longest))
+
+    def keep(self, result: LaunchResult) -> None:
+        """Not with another tool than the manifest's, which changes both times and outcomes."""
+        options = self._context.options
+        if options.sanitize or options.wrapper is not None:
+            return
+        is_whole = options.filter is None and not result.partial
+        self._history.add(self._place, self._session.record.source, self._context.secrets.scrubbed(result), is_whole)
+        if is_whole and result.status == "passed":
+            self._context.durations.record("/".join(self._place), result.work)
+
+    def with_history(self, result: LaunchResult) -> LaunchResult:
+        """Each failure gets what is known of its test, or else of its launch."""
+        failures = [*result.failures, *(result.retried or ())]
+        if not failures:
+            return result
+        known = self._history.known_of(self._place, [failure.test or WHOLE_LAUNCH for failure in failures])
+
+        def told(failures: list[Failure]) -> list[Failure]:
+            return [replace(failure, history=known.get(failure.test or WHOLE_LAUNCH)) for failure in failures]
+
+        return replace(result, failures=told(result.failures), retried=result.retried and told(result.retried))

@@ -1,0 +1,94 @@
+"""Refuses a pass that may rest on a file which an earlier run left in a read-only checkout.
+
+Only a container keeps launches from writing there, and gpumatrix removes nothing from a checkout.
+"""
+
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TypedDict
+
+from gpumatrix.build.checkout_writes import in_folders_changed_since
+from gpumatrix.errors import Unavailable
+from gpumatrix.results import LaunchResult, Record
+from gpumatrix.results.source.fingerprint import Checkout
+from gpumatrix.results.source.leftovers import PROGRAM_TEXT, Leftovers
+from gpumatrix.runner.session import SessionRun
+from gpumatrix.store.paths import cache, digest, read_state, write_whole
+
+CLOCK_TICK = 0.01  # seconds by which a file's time may lag
+
+
+class _Write(TypedDict):
+    changed: int  # the file's change time, in nanoseconds
+    code: str  # of the run that left it
+    passed: dict[str, bool]  # by SESSION/LAUNCH, for those that were running at that time
+
+
+class LaunchWrites:
+    def __init__(self, checkout: Checkout) -> None:
+        self._checkout = checkout
+        self._file = cache() / "state" / f"writes-{digest(checkout.top)}.json"
+
+    def check(self, session: SessionRun) -> None:
+        """Fails the session if a launch has passed without writing anew what it left in an earlier run."""
+        record, writes = session.record, self._untouched()
+        for launch in session.results.values():
+            doubtful = (path for path, write in writes.items() if _may_rest_on(write, record, launch))
+            if paths := sorted(self._checkout.not_among_code(doubtful)):
+                more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+                message = (
+                    f"{launch.name} may have passed only because an earlier run left {paths[0]}{more} in the source, "
+                    'which is read-only; remove that, and write under {out} or set source = "copy" under [project]. '
+                    "If the file is your own, `touch` it"
+                )
+                session.fail(Unavailable(message))
+
+    def note(self, sessions: Sequence[SessionRun], started: float) -> None:
+        """Remembers the files that have appeared since the first launch `started`."""
+        checkout, moment = self._checkout, round((started - CLOCK_TICK) * 1e9)
+        times = {path: _changed(path) for path in in_folders_changed_since(checkout.top, moment)}
+        new = checkout.not_among_code(
+            path for path, changed in times.items() if changed >= moment and not path.endswith(PROGRAM_TEXT)
+        )
+        if not new and not self._file.exists():
+            return
+        writes, leftovers = self._untouched(), Leftovers(checkout.top)
+        for path in (*new, *self._rewritten(moment)):
+            changed = _changed(path)
+            if not leftovers.is_log(path) and (passed := _running_at(changed / 1e9, sessions)):
+                writes[path] = _Write(changed=changed, code=sessions[0].record.code, passed=passed)
+        with suppress(OSError):
+            write_whole(self._file, json.dumps(writes))
+
+    def _untouched(self) -> dict[str, _Write]:
+        known = read_state(self._file, dict[str, _Write])
+        return {path: write for path, write in known.items() if _changed(path) == write["changed"]}
+
+    def _rewritten(self, moment: int) -> list[str]:
+        return [path for path in read_state(self._file) if _changed(path) >= moment]
+
+
+def _changed(path: str) -> int:
+    with suppress(OSError):
+        return os.lstat(path).st_ctime_ns
+    return 0
+
+
+def _running_at(moment: float, sessions: Sequence[SessionRun]) -> dict[str, bool]:
+    return {
+        f"{session.record.session}/{name}": launch.status == "passed"
+        for session in sessions
+        for name, launch in session.results.items()
+        if launch.started and launch.started - CLOCK_TICK <= moment <= session.ended_at(name)
+    }
+
+
+def _may_rest_on(write: _Write, record: Record, launch: LaunchResult) -> bool:
+    """A launch that passed when it wrote the file is in doubt only once all of it runs on other code."""
+    had_passed = write["passed"].get(f"{record.session}/{launch.name}")
+    if had_passed is None or launch.status != "passed":
+        return False
+    is_whole = record.settings.filter is None and not launch.partial
+    return not had_passed or (is_whole and write["code"] != record.code)

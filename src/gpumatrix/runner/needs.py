@@ -1,0 +1,135 @@
+"""Finds the launches for which a built and prepared environment lacks something: a launcher, or Python modules."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from gpumatrix.environment.variables import matching
+from gpumatrix.errors import Unavailable, listed
+from gpumatrix.manifest.placeholders import fill
+from gpumatrix.matrix import Launch, Session
+from gpumatrix.runner.session import SessionRun
+from gpumatrix.runtime.agent import Agent, in_thread
+from gpumatrix.runtime.base import probe_command
+from gpumatrix.store.sources import files_in
+from gpumatrix.supervisor.launchers import LAUNCHERS
+from gpumatrix.supervisor.probes.environment_probe import UNKNOWN
+from gpumatrix.supervisor.protocol import Job
+from gpumatrix.workspace.folders import Workspace
+from gpumatrix.workspace.jobs import launch_job, workspace_job
+from gpumatrix.workspace.steps import run_step
+
+_FIND_MODULES = ("PYTHON*", "PATH", "HOME", "LD_LIBRARY_PATH")
+_CHOOSES_ITS_PYTHON = re.compile(r"bin/py|activate|PATH=|\b(uvx?|pip3?|conda|(micro)?mamba|pixi|poetry|hatch|[nt]ox)\b")
+
+
+def has_launcher(workspace: Workspace) -> bool:
+    """The environment itself, whatever the project brings."""
+    return workspace.mpi_version not in ("", UNKNOWN)
+
+
+def missing_launcher(workspace: Workspace) -> Unavailable:
+    titles = " or ".join(launcher.title for launcher in LAUNCHERS.values())
+    environment, isolated = workspace.environment.description, workspace.context.runtime.isolated
+    problem = f"{environment} has no {titles}, which launches with `ranks` need"
+    if workspace.other_mpi:
+        problem = (
+            f"launches with `ranks` need {titles}, but {workspace.mpi['mpirun']}, "
+            f"in {environment}, belongs to {workspace.other_mpi}"
+        )
+    return Unavailable(
+        f"{problem}; {'install it' if isolated else f'use --toolchain pinned, or put {titles} first on PATH'}"
+    )
+
+
+def require_launcher(workspace: Workspace, env: Iterable[str], prepared: Path) -> None:
+    """For a launch or a step that sets these variables. What a container has on the project's `path` is not known."""
+    values = workspace.on_host | {"prepared": str(prepared)}
+    folders = [fill(folder, values) for folder in workspace.context.project.manifest.project.path]
+    if has_launcher(workspace) or "PATH" in env or (folders and workspace.context.runtime.isolated):
+        return
+    path = os.pathsep.join(str(workspace.source / folder) for folder in folders)
+    if not shutil.which(workspace.launcher.program, path=path):
+        raise missing_launcher(workspace)
+
+
+def require_mpi_settings(workspace: Workspace, env: Mapping[str, str]) -> None:
+    """For a launch that sets these variables."""
+    if objection := workspace.launcher.objection(workspace.mpi, {**workspace.context.passed_env, **env}):
+        raise Unavailable(objection)
+
+
+def _is_among(module: str, files: set[str]) -> bool:
+    """A package's own file of that name is no such module."""
+    pattern = re.compile(rf"/{re.escape(module.replace('.', '/'))}(/__init__)?(\.pyc?|(\.[\w-]+)?\.so)$")
+    folders = (path[: found.start()] for path in files if (found := pattern.search(path)))
+    return any(f"{folder}/__init__.py" not in files for folder in folders)
+
+
+class Modules:
+    """Asks the environment's Python for a suite's `modules`, with each launch's paths."""
+
+    def __init__(self, workspace: Workspace, agent: Agent) -> None:
+        self._workspace, self._agent = workspace, agent
+        self._missing: dict[str, list[str]] = {}  # by all that the answer depends on
+
+    async def require(self, session: SessionRun, launch: Launch) -> None:
+        wanted, facts = session.plan.session.table.required_modules, self._workspace.environment.facts
+        may_have_other_python = self._workspace.context.project.manifest.project.path or "PATH" in launch.env
+        if facts and not may_have_other_python:  # the runtime has asked already
+            wanted = tuple(name for name in wanted if name in facts["missing"])
+        if not wanted or (launch.framework.is_shell and _CHOOSES_ITS_PYTHON.search(launch.program)):
+            return
+        job = launch_job(self._workspace, session.plan, launch, session.folder / launch.name, [])
+        env = matching(job["env"], _FIND_MODULES)
+        key = json.dumps([wanted, env, job["path"], job["cwd"], launch.framework.is_shell])
+        if key not in self._missing:
+            unknown = await self._ask(
+                self._job(session.folder / "modules.log", env, job["path"], [job["cwd"], *wanted])
+            )
+            self._missing[key] = unknown and await in_thread(lambda: self._nowhere(unknown, launch))
+        if missing := self._missing[key]:
+            raise self._error(session.plan.session, missing)
+
+    def _job(self, log: Path, env: dict[str, str], path: list[str], arguments: list[str]) -> Job:
+        job = workspace_job(self._workspace, log, alone=False)
+        job["argv"] = [*probe_command("python3", self._workspace.context.runtime.library, "print_missing"), *arguments]
+        job["env"], job["launcher"], job["path"] = env, None, path
+        return job
+
+    async def _ask(self, job: Job) -> list[str]:
+        await run_step(self._agent, job, "looking for the suite's modules")
+        log = Path(job["log"])
+        answers = re.findall(r"^missing: (.*)$", log.read_text(errors="replace"), re.MULTILINE)
+        log.unlink()
+        return answers
+
+    def _nowhere(self, modules: list[str], launch: Launch) -> list[str]:
+        """A conftest.py or a script may put any folder of the project on Python's path."""
+        workspace = self._workspace
+        folders = [workspace.build, workspace.prepared, workspace.lasting]
+        files = list(files_in([workspace.source, workspace.context.project.root]))
+        if launch.framework.is_shell:  # it may also start a virtual environment that lies in the source
+            folders.append(workspace.source)
+        files += [os.path.join(parent, name) for top in folders for parent, _, names in os.walk(top) for name in names]
+        return [name for name in modules if not _is_among(name, set(files))]
+
+    def _error(self, session: Session, missing: list[str]) -> Unavailable:
+        environment = self._workspace.environment
+        if self._workspace.context.runtime.isolated:
+            remedy = "add that to environment.pip, or install it in the project's [image]"
+        else:
+            remedy = "add that to environment.pip, or install it for the python3 on PATH" + (
+                ", and use --toolchain path" if environment.pinned else ""
+            )
+        if environment.pinned and {"torch", "transformers"}.intersection(missing):
+            remedy = f'set stage = "torch" on the suite, or {remedy}'
+        asks = f"lists {listed(missing)} in `modules`"
+        if not set(missing) <= set(session.table.modules):
+            asks = f'has stage = "torch", and so needs {listed(missing)}'
+        return Unavailable(
+            f"suite {session.suite!r} {asks}, which Python does not find in {environment.description}; {remedy}"
+        )

@@ -1,0 +1,163 @@
+"""Provides the environment of a group of sessions, and finds out what it holds."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from typing import cast
+
+from gpumatrix.environment.conda import toolchain
+from gpumatrix.environment.wanted import unmet_choices, wanted_by
+from gpumatrix.errors import Unavailable, listed
+from gpumatrix.plan import describe
+from gpumatrix.runner.needs import has_launcher, missing_launcher
+from gpumatrix.runner.session import SessionRun
+from gpumatrix.runtime.agent import Agent, Runner
+from gpumatrix.runtime.base import Environment, probe_command
+from gpumatrix.store.paths import PACKAGE, cache, digest, read_state, write_whole
+from gpumatrix.store.pins import Pins, this_platform
+from gpumatrix.supervisor.launchers import LAUNCHERS
+from gpumatrix.supervisor.probes import environment_probe
+from gpumatrix.supervisor.probes.environment_probe import Facts
+from gpumatrix.workspace.context import Context
+from gpumatrix.workspace.folders import Workspace
+from gpumatrix.workspace.jobs import plain_job
+from gpumatrix.workspace.steps import run_step, run_worker
+
+
+def variant_for(sessions: Sequence[SessionRun]) -> str:
+    """Of the built-in toolchain."""
+    stage = sessions[0].plan.session.table.stage
+    return stage if stage == "cpp" else f"{stage}-{'gpu' if _on_gpu(sessions) else 'cpu'}"
+
+
+def _on_gpu(sessions: Sequence[SessionRun]) -> bool:
+    return any(session.plan.device == "gpu" for session in sessions)
+
+
+async def provide(context: Context, sessions: Sequence[SessionRun]) -> Environment:
+    declared, variant = [each.plan.session for each in sessions], variant_for(sessions)
+    wanted = wanted_by(context.project, declared[0], variant, context.options)
+    if warning := toolchain.unpinned_platform():
+        _note(context, sessions, warning)
+    work = partial(run_worker, context, sessions[0].folder)
+    environment = await context.runtime.provide(context.project, declared, variant, work, wanted)
+    context.note_once(f"environment: {environment.description}")
+    if wanted.pins.conda and not environment.has_toolchain:
+        _note(context, sessions, f"only pip's versions are pinned in {environment.description}, not conda's")
+    _require_driver(context, environment, sessions)
+    return environment
+
+
+def _require_driver(context: Context, environment: Environment, sessions: Sequence[SessionRun]) -> None:
+    inventory, cuda = context.site.inventory, environment.wanted.cuda
+    if _on_gpu(sessions) and environment.pinned and inventory.driver and inventory.cuda < cuda:
+        raise Unavailable(
+            f"driver {inventory.driver} runs CUDA {inventory.cuda}, and the pinned toolchain has {cuda}; "
+            f"{toolchain.driver_remedy(inventory.cuda)}, or use your own [image] or tools"
+        )
+
+
+def _note(context: Context, sessions: Sequence[SessionRun], note: str) -> None:
+    context.note_once(note)
+    for session in sessions:
+        session.record.notes.append(note)
+
+
+async def learn_facts(workspace: Workspace, agent: Agent, sessions: Sequence[SessionRun]) -> None:
+    """They go into the workspace, for its jobs, and into each session's record."""
+    facts = workspace.environment.facts or await _probe(workspace, agent, sessions)
+    workspace.launcher = LAUNCHERS[facts["launcher"]]
+    workspace.mpi_version, workspace.mpi = facts["tools"].get("mpi", ""), facts["mpi"]
+    workspace.other_mpi = facts["other_mpi"]
+    gpu_access = agent.channel.gpu_access
+    if gpu_access:
+        workspace.context.note_once(f"GPUs: given to the container through {gpu_access}")
+    for session in sessions:
+        _record(session, workspace, facts, gpu_access)
+        session.record.versions = _versions(workspace.environment, variant_for(sessions))
+    _require_choices(workspace.environment, facts)
+    _require_launcher(workspace, sessions)
+
+
+async def learn_facts_of_nodes(workspace: Workspace, crew: Runner, sessions: Sequence[SessionRun]) -> None:
+    """What the host on which the environment was built could not show, as it has no GPU."""
+    if not any(session.plan.gpus for session in sessions):
+        return
+    _require_driver(workspace.context, workspace.environment, sessions)
+    facts = await _probe(workspace, crew, sessions)
+    workspace.mpi = facts["mpi"]
+    for session in sessions:
+        session.record.machine["gpus"] = describe(session.plan.gpus) or "none"
+
+
+async def _probe(workspace: Workspace, agent: Runner, sessions: Sequence[SessionRun]) -> Facts:
+    """Once for each environment, and once more with GPUs: parts of MPI load only beside the driver."""
+    context = workspace.context
+    with_gpus = any(session.plan.gpus for session in sessions)
+    key = digest(workspace.environment.id, context.project.manifest.container, _probe_source(), with_gpus)
+    memo = cache() / "state" / f"facts-{key}.json"
+    known = read_state(memo, Facts)
+    if known and known["launcher"] in LAUNCHERS:
+        return cast(Facts, known)
+    log = sessions[0].folder / "probe.log"
+    job = plain_job(log, probe_command("python3", context.runtime.library))
+    job["launcher"] = None  # it would take our settings for the environment's own
+    await run_step(agent, job, "inspecting the environment")
+    answer = log.read_text().splitlines()[-1]
+    write_whole(memo, answer)
+    log.unlink()
+    return cast(Facts, json.loads(answer))
+
+
+def _probe_source() -> list[str]:
+    """Another release may ask for other facts."""
+    folder = PACKAGE / "supervisor"
+    return [
+        path.read_text() for path in (folder / "probes/environment_probe.py", *sorted(folder.glob("launchers/*.py")))
+    ]
+
+
+def _record(session: SessionRun, workspace: Workspace, facts: Facts, gpu_access: str | None) -> None:
+    record, environment, isolated = session.record, workspace.environment, workspace.context.runtime.isolated
+    record.machine["gpus"] = describe(session.plan.gpus) or "none"
+    if gpu_access and session.plan.gpus:
+        record.machine["gpu access"] = gpu_access
+    record.machine["environment"] = environment.description
+    record.machine |= facts["tools"]
+    if (
+        facts["tools"].get("mpi", environment_probe.UNKNOWN) != environment_probe.UNKNOWN
+    ):  # the version does not say whose it is
+        record.machine["launcher"] = workspace.launcher.title
+    record.machine |= (
+        facts["limits"] if isolated else environment_probe.limits()
+    )  # the host's may have changed since the probe
+    if environment.image:
+        record.machine["image"] = environment.image
+    if not isolated:
+        record.toolchain = "pinned" if environment.pinned else "path"
+    record.packages = facts["packages"]
+
+
+def _versions(environment: Environment, variant: str) -> Pins | None:
+    """Those of pip come once it has run."""
+    if not (environment.wanted.asked or environment.conda):
+        return None
+    conda = sorted(set(environment.conda or toolchain.pins(variant, "conda"))) if environment.has_toolchain else []
+    return Pins(environment.wanted.asked, this_platform(), variant, tuple(conda))
+
+
+def _require_choices(environment: Environment, facts: Facts) -> None:
+    if not environment.pinned and (unmet := unmet_choices(environment.wanted.packages, facts)):
+        raise Unavailable(
+            f"{environment.description} lacks {listed(unmet)}; install that there, or take the key out of [environment]"
+        )
+
+
+def _require_launcher(workspace: Workspace, sessions: Sequence[SessionRun]) -> None:
+    """Where no launch could run without one, no build is worth waiting for."""
+    context = workspace.context
+    launches = [launch for session in sessions for launch in session.plan.launches]
+    all_need_it = all(launch.has_launcher and "PATH" not in launch.env | context.options.env for launch in launches)
+    may_do_without = context.options.build_only or context.project.manifest.project.path
+    if all_need_it and not may_do_without and not has_launcher(workspace):
+        raise missing_launcher(workspace)

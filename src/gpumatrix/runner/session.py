@@ -1,0 +1,164 @@
+"""One session's results folder and record, from the start of a run to its reports."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from gpumatrix import __version__
+from gpumatrix.errors import BuildFailed, GpumatrixError, Unavailable, UsageError
+from gpumatrix.matrix import Launch
+from gpumatrix.plan import Options, Plan
+from gpumatrix.results import FailedStep, LaunchResult, Record
+from gpumatrix.results.runs.earlier import PUT_AWAY, RECORD, set_aside
+from gpumatrix.results.scrubbing.folders import scrub_folder
+from gpumatrix.results.scrubbing.secrets import Secrets
+from gpumatrix.results.serial import read_record
+from gpumatrix.store.locks import Lock
+from gpumatrix.store.outputs import RESULTS_MARK
+from gpumatrix.store.paths import open_up
+from gpumatrix.verdict.session import SessionFacts, judge_session, launch_result
+from gpumatrix.workspace.steps import StepFailed
+
+
+def claim_folder(wanted: Path) -> tuple[Path, Lock]:
+    """If a run is writing there now, takes NAME@2."""
+    for number in count(1):
+        folder = wanted if number == 1 else wanted.with_name(f"{wanted.name}@{number}")
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.path.exists(folder / RESULTS_MARK):
+            open_up(folder)
+        elif os.listdir(folder) and not _has_record_of(wanted.name, folder):
+            raise UsageError(f"{folder} holds files that are not results of gpumatrix; choose another --out")
+        lock = Lock(folder / RESULTS_MARK)
+        if lock.take():
+            break
+        lock.close()
+    if not os.path.lexists(folder / ".gitignore"):
+        (folder / ".gitignore").write_text("*\n")
+    return folder, lock
+
+
+def _has_record_of(session: str, folder: Path) -> bool:
+    """A CI artifact may have lost the hidden mark."""
+    with suppress(UsageError):
+        return read_record(folder / RECORD).session == session
+    return False
+
+
+class SessionRun:
+    """It only collects facts. `judge_session` says what they mean."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        options: Options,
+        on_launch: Callable[[str, LaunchResult], None],
+        secrets: Secrets | None = None,
+        all_launches: bool = True,
+    ) -> None:
+        self.plan, self._options, self._on_launch = plan, options, on_launch
+        self._secrets = secrets or Secrets()
+        self.is_whole = all_launches and options.filter is None and not options.build_only and not options.failed
+        self.folder, self._lock = claim_folder(options.out.resolve() / plan.session.name)
+        self._unscrubbed = {launch.name for launch in plan.session.launches}
+        set_aside(self.folder, self._unscrubbed, self.is_whole)
+        self._not_strays = {*self._unscrubbed, *filter(PUT_AWAY.fullmatch, os.listdir(self.folder))}
+        (self.folder / RESULTS_MARK).touch()
+        self._began_ns = (self.folder / RESULTS_MARK).stat().st_ctime_ns
+        self.record = replace(_first_record(plan), whole=self.is_whole or None)
+        self.results: dict[str, LaunchResult] = {}  # by launch
+        self.error: GpumatrixError | None = None
+        self.closed = False
+        self._ended: dict[str, float] = {}
+        self._machine_faults: dict[str, str] = {}
+        self._cluster_fault: str | None = None
+
+    def take_plan(self, plan: Plan) -> None:
+        """In place of one that was made before its nodes were known."""
+        self.record.notes += [note for note in plan.notes if note not in self.plan.notes]
+        self.plan = plan
+
+    def scrub_files(self, launch: str) -> None:
+        """Those that the launch has left, once it has ended."""
+        scrub_folder(self.folder / launch, self._secrets)
+        self._unscrubbed.discard(launch)
+
+    def scrub_remaining_files(self) -> None:
+        for launch in list(self._unscrubbed):
+            self.scrub_files(launch)
+        for name in set(os.listdir(self.folder)) - self._not_strays:  # as what a prepare step has left
+            scrub_folder(self.folder / name, self._secrets, self._began_ns)
+
+    def finish_launch(self, result: LaunchResult) -> None:
+        self._ended[result.name] = time.time()
+        self._on_launch(self.record.session, result)
+
+    def ended_at(self, launch: str) -> float:
+        """The Unix time of the launch's end. For one that was cut short, that is now."""
+        return self._ended.get(launch) or time.time()
+
+    def lose_to_gpu(self, launch: Launch, reason: str) -> None:
+        self._machine_faults[launch.name] = reason
+        self.fail(Unavailable(reason))
+        self.finish_launch(launch_result(self.plan, launch, self._facts()))
+
+    def fail(self, error: GpumatrixError) -> None:
+        self.error = self.error or error
+
+    def lose_to_cluster(self, error: GpumatrixError) -> None:
+        """It is also why the launches that were running have no verdict."""
+        self.fail(error)
+        self._cluster_fault = str(error).partition(";")[0]
+
+    def close(self, signal: int | None, why_cancelled: str, write_error: GpumatrixError | None = None) -> Record:
+        """Completes the record, and takes the secrets out of it."""
+        facts = replace(self._facts(), signal=signal, why_cancelled=why_cancelled, write_error=write_error)
+        judged = judge_session(self.plan, self._options, facts)
+        record, self.closed = self.record, True
+        record.verdict, record.exit_code, record.launches = judged.verdict, judged.exit_code, judged.launches
+        for launch in record.launches:
+            launch.shard = record.shard.number if record.shard else None
+        record.error = str(judged.error) if judged.error else None
+        record.failed_step = _failed_step(judged.error)
+        record.seconds = round(time.time() - record.started, 3)
+        self.record = self._secrets.scrubbed(record)
+        return self.record
+
+    def release(self) -> None:
+        self._lock.close()
+
+    def _facts(self) -> SessionFacts:
+        results = dict(self.results)
+        for name, result in self.results.items():
+            if self._cluster_fault and result.status == "cancelled":
+                results[name] = replace(result, reason=self._cluster_fault)
+        return SessionFacts(results, self._machine_faults, self.error)
+
+
+def _failed_step(error: GpumatrixError | None) -> FailedStep | None:
+    if isinstance(error, StepFailed):
+        return error.step
+    if isinstance(error, BuildFailed):  # an image that was refused before any step could start
+        return FailedStep("environment", str(error))
+    return None
+
+
+def _first_record(plan: Plan) -> Record:
+    session = plan.session
+    return Record(
+        session.name,
+        "incomplete",
+        device=plan.device,
+        suite=session.suite,
+        sm=session.sm,
+        transport=session.transport,
+        family=session.family,
+        axes=dict(session.axes),
+        started=time.time(),
+        version=__version__,
+        notes=list(plan.notes),
+    )

@@ -1,0 +1,217 @@
+"""Brings a build tree up to date: its copy of the source, its Python packages, the build and the prepare steps."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Protocol
+
+from gpumatrix.build.builder import Build
+from gpumatrix.build.inputs import Inputs
+from gpumatrix.build.prepare import Preparation, Step
+from gpumatrix.build.python.packages import PythonPackages
+from gpumatrix.build.snapshot import Snapshot
+from gpumatrix.build.source_copy import Mirror
+from gpumatrix.build.staleness.bytecode import remove_stale_bytecode
+from gpumatrix.build.step_outputs import StepOutputs
+from gpumatrix.errors import BuildFailed, GpumatrixError, Unavailable
+from gpumatrix.manifest.placeholders import fill
+from gpumatrix.plan.work import build_targets
+from gpumatrix.results import FailedStep
+from gpumatrix.runner.needs import require_launcher
+from gpumatrix.runner.session import SessionRun
+from gpumatrix.runtime.agent import Agent, Runner, in_thread
+from gpumatrix.store import sources
+from gpumatrix.store.locks import Lock, whoami
+from gpumatrix.store.paths import remove
+from gpumatrix.workspace.folders import Workspace
+from gpumatrix.workspace.steps import StepFailed
+
+
+class Site(Protocol):
+    """Where the steps run."""
+
+    @property
+    def awaits_nodes(self) -> bool:
+        """Whether the run is for a cluster, and has yet to get its nodes."""
+
+    async def builder(self) -> Agent: ...
+
+    async def with_gpus(self) -> Runner:
+        """For a step that needs GPUs. On a cluster it waits for the nodes."""
+
+    def stand_back(self) -> None:
+        """Says that these sessions wait for another run."""
+
+
+class TreeUpdate:
+    def __init__(self, workspace: Workspace, sessions: Sequence[SessionRun], site: Site) -> None:
+        self._workspace, self._context, self._sessions, self._site = workspace, workspace.context, sessions, site
+        launches = [launch for session in sessions for launch in session.plan.launches]
+        self._snapshot = Snapshot(workspace)
+        self._python = PythonPackages(workspace)
+        self._build = Build(workspace, build_targets(self._context.project.manifest, launches))
+        self._preparation = Preparation(workspace, self._snapshot)
+        self._failed_steps: dict[str, GpumatrixError] = {}  # by id
+        self._out = sessions[0].folder  # for the logs of the steps
+
+    async def bring_up_to_date(self, lock: Lock) -> None:
+        """Ends with the lock shared. An update takes it alone, and whoever waited then finds the work done."""
+        holder = whoami(self._sessions[0].record.session)
+        await in_thread(self._scan)
+        scan_is_fresh, pause = True, 0.05
+        while not (lock.take(alone=False) and await in_thread(self._is_current)):
+            if lock.take(holder=holder):
+                if not scan_is_fresh:  # the source may have changed meanwhile
+                    await in_thread(self._scan)
+                await self._update()
+            else:
+                self._context.note_once(f"waiting for the build tree, which {lock.holder()} is using")
+                self._site.stand_back()
+                await asyncio.sleep(pause)
+                pause = min(pause * 1.2, 1)
+            scan_is_fresh = False
+        lock.sign(holder)
+        await in_thread(lambda: remove_stale_bytecode(self._workspace))
+        self._python.record([session.record for session in self._sessions])
+
+    def require_steps(self, session: SessionRun, names: Iterable[str] | None = None) -> None:
+        """Raises the error of the first of these steps that has failed. By default, of all that the session needs."""
+        names = self._preparation.names(session.plan) if names is None else names
+        self._require_ids(self._preparation.ids(session.plan, names))
+
+    def _require_ids(self, ids: Iterable[str]) -> None:
+        for each in ids:
+            if each in self._failed_steps:
+                raise self._failed_steps[each]
+
+    def _scan(self) -> None:
+        self._inputs = Inputs(self._workspace)
+        self._mirror = Mirror(self._workspace, self._inputs)
+        self._python.scan()
+        self._build.scan(self._inputs, self._mirror)
+        self._scan_steps()
+
+    def _scan_steps(self) -> None:
+        plans = [session.plan for session in self._sessions]
+        self._preparation.scan(plans, self._inputs, self._build, self._python.key)
+
+    def _is_current(self) -> bool:
+        return self._is_built() and self._is_prepared() and self._snapshot.is_intact()
+
+    def _is_built(self) -> bool:
+        return self._python.is_current() and self._mirror.is_current() and self._build.is_current()
+
+    def _is_prepared(self) -> bool:
+        if all(session.error for session in self._sessions):
+            return True
+        untried = [step for step in self._preparation.outdated() if step.id not in self._failed_steps]
+        return not untried and self._preparation.is_tidy()
+
+    async def _update(self) -> None:
+        await in_thread(self._undo_launches)
+        if not (self._is_built() and self._is_prepared()):
+            await in_thread(self._undo_outdated_steps)
+            self._snapshot.suspend()
+            await self._make()
+        if self._snapshot.is_suspended:
+            await in_thread(self._snapshot.take)
+
+    def _undo_launches(self) -> None:
+        lost = self._snapshot.restore()
+        if lost is None:  # nothing tells what launches have done to this tree, so it has been emptied
+            for state in self._workspace.tree.glob("*.json"):
+                state.unlink()
+            self._scan_steps()
+            self._snapshot.suspend()
+        elif lost:
+            self._have_made_again(lost)
+
+    def _undo_outdated_steps(self) -> None:
+        if changed := self._preparation.changed_by_outdated():
+            for name in changed:
+                with suppress(FileNotFoundError):
+                    remove(self._workspace.tree / name)
+            self._have_made_again(changed)
+
+    def _have_made_again(self, names: Iterable[str]) -> None:
+        """Tells whoever made these files, which are gone."""
+        lost = {self._workspace.tree / name for name in names}
+        copied = self._mirror.forget(lost)
+        of_others = copied | self._python.forget(lost) | StepOutputs(self._workspace).forget(lost)
+        self._build.forget(lost - of_others, [self._mirror.paths[path] for path in copied & self._mirror.paths.keys()])
+        self._snapshot.suspend()
+
+    async def _make(self) -> None:
+        if not self._mirror.is_current():
+            with self._context.activity("source") as activity:
+                await in_thread(self._mirror.update)
+                activity.finish("copied")
+        await in_thread(lambda: remove_stale_bytecode(self._workspace))
+        if not self._python.is_current():
+            await self._python.update(await self._site.builder(), self._out / "packages.log")
+        self._python.record([session.record for session in self._sessions])  # also for a build that fails
+        if not self._build.is_current():
+            await self._build.run(await self._site.builder(), self._out / "build.log")
+        await in_thread(StepOutputs(self._workspace).forget_incomplete)
+        await in_thread(self._scan_steps)
+        for session in self._sessions:
+            self.check_built(session)
+        if not self._is_prepared():
+            await self._prepare()
+
+    async def _prepare(self) -> None:
+        """A step that fails takes only the steps and launches that need it along."""
+        await in_thread(self._preparation.remove_outdated)
+        if self._site.awaits_nodes:
+            await self._prepare_without_nodes()
+        for step in self._preparation.outdated():
+            await self._take_step(step)
+        self._preparation.hand_out()
+        for step in self._preparation.outdated():
+            self._failed_steps.setdefault(step.id, self._preparation.why_undone(step))
+
+    async def _prepare_without_nodes(self) -> None:
+        """As far as that goes. If steps with GPUs are left, it then gets the nodes."""
+        waiting: set[str] = set()
+        for step in self._preparation.outdated():
+            if (step.is_on_gpus and not self._obstacle(step)) or not waiting.isdisjoint(step.needs):
+                waiting.add(step.id)
+            else:
+                await self._take_step(step)
+        if waiting:
+            await self._site.with_gpus()
+            await in_thread(self._scan_steps)  # with the sessions' final plans
+
+    async def _take_step(self, step: Step) -> None:
+        try:
+            if obstacle := self._obstacle(step):
+                self._failed_steps[step.id] = obstacle
+            else:
+                agent = await (self._site.with_gpus() if step.is_on_gpus else self._site.builder())
+                await self._preparation.run(step, agent, self._out)
+        except BuildFailed as error:
+            self._failed_steps[step.id] = error
+
+    def _obstacle(self, step: Step) -> GpumatrixError | None:
+        try:
+            self._require_ids([step.id, *step.needs])
+            if step.table.ranks:
+                require_launcher(self._workspace, self._workspace.shared_env | step.table.env, step.folder)
+        except (BuildFailed, Unavailable) as error:
+            return error
+        return None
+
+    def check_built(self, session: SessionRun) -> None:
+        """Fails the session if the build has left out its transport."""
+        workspace, transport = self._workspace, session.plan.session.transport
+        if not transport or not workspace.builds:
+            return
+        values = workspace.on_host | session.plan.session.axes
+        for pattern in self._context.project.manifest.transports[transport].built:
+            wanted = fill(pattern, values)
+            if not sources.expand(workspace.build, [wanted]):
+                message = (
+                    f"the build left out transport {transport!r}: it made no {wanted}; "
+                    "install that transport's library in the environment, then run with --rebuild"
+                )
+                session.fail(StepFailed(message, FailedStep("build", message)))

@@ -1,0 +1,1 @@
+"""The container engines without a daemon: Apptainer and Podman."""

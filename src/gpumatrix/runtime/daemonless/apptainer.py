@@ -1,0 +1,117 @@
+"""The Apptainer engine. Its containers share the host's devices, /tmp and /dev/shm."""
+
+import os
+import socket
+from pathlib import Path
+
+from gpumatrix.environment.images import tags
+from gpumatrix.environment.images.docker_client import connect, docker_errors
+from gpumatrix.environment.variables import matching
+from gpumatrix.errors import UsageError
+from gpumatrix.matrix.project import Project
+from gpumatrix.runtime import nvidia
+from gpumatrix.runtime.agent import in_thread
+from gpumatrix.runtime.base import HOST_NETWORK, NO_NETWORK, OWN_NETWORK, Bind, Environment, Worker
+from gpumatrix.runtime.daemonless.container import ChildContainer, Setting, limits, mount_options
+from gpumatrix.runtime.daemonless.engine import Daemonless
+from gpumatrix.runtime.local import clean_up_after
+from gpumatrix.store.paths import digest
+
+# These would put the caller's variables and folders into the container.
+_ADDING = [start + end for start in ("APPTAINER", "SINGULARITY") for end in ("ENV_*", "_BIND*", "_MOUNT", "_NV")]
+# With these, Apptainer takes a .sif file that it had to unpack for a temporary one, and deletes it.
+_DELETING = ["APPTAINER_DISABLE_CACHE", "SINGULARITY_DISABLE_CACHE"]
+_LIBRARY_FOLDER = "/.singularity.d/libs"  # Apptainer adds it to any image's library path
+
+
+class ApptainerContainer(ChildContainer):
+    title = "Apptainer"
+
+    def _command(self, setting: Setting, is_interactive: bool) -> list[str]:
+        table = setting.table
+        if table.network not in (None, HOST_NETWORK, NO_NETWORK, OWN_NETWORK):
+            raise UsageError(f'container.network: Apptainer has no {table.network!r}; use "host" or "none"')
+        argv = ["prlimit", *(f"--{name}={size}" for name, size in limits(table.ulimits).items())]
+        argv += ["apptainer", "--silent", "exec", "--cleanenv", "--no-eval", "--pid", "--pwd=/"]
+        argv += ["--no-home", "--no-mount=cwd,hostfs"]
+        if os.geteuid() == 0:  # without it, root needs privileges that a runner in a container lacks
+            argv.append("--userns")
+        if table.network in (NO_NETWORK, OWN_NETWORK):
+            argv += ["--net", "--network=none", *mount_options([Bind(self._hosts_file(), "/etc/hosts")])]
+        if empty := [folder for folder in table.tmpfs if folder not in ("/tmp", "/var/tmp", "/dev/shm")]:
+            self._state.mkdir(mode=0o700, exist_ok=True)  # without it they would share 64 MiB
+            argv += [f"--workdir={self._state}", *(f"--scratch={folder}" for folder in empty)]
+        of_driver = [bind for bind in setting.binds if os.path.dirname(bind.target) == nvidia.LIBRARY_FOLDER]
+        on_path = [Bind(bind.source, f"{_LIBRARY_FOLDER}/{os.path.basename(bind.target)}") for bind in of_driver]
+        settings = [f"{name}={value}" for name, value in setting.env.items()]
+        return [*argv, *mount_options([*setting.binds, *on_path]), str(setting.root), "env", *settings]
+
+    def _hosts_file(self) -> Path:
+        """Programs look up their host's name, whose usual address lies outside a network of their own."""
+        self._state.mkdir(mode=0o700, exist_ok=True)
+        name = socket.gethostname()
+        (self._state / "hosts").write_text(f"127.0.0.1 localhost {name} {name.partition('.')[0]}\n::1 localhost\n")
+        return self._state / "hosts"
+
+    def _engine_env(self) -> dict[str, str]:
+        return matching(os.environ, ["*"], without=[*_ADDING, *_DELETING])
+
+    def _clean_up(self, was_killed: bool) -> None:
+        if was_killed:
+            clean_up_after(self._label)
+
+
+class ApptainerRuntime(Daemonless):
+    name = "apptainer"
+    shares_devices = True
+    container = ApptainerContainer
+
+    def _as_it_is(self, project: Project, image: str) -> Environment | None:
+        """A .sif file or a sandbox."""
+        if not image.endswith(".sif") and not image.startswith(("/", "./", "../", "~")):
+            return None
+        if "://" in image or "-archive:" in image:
+            return None
+        places = [(folder / Path(image).expanduser()).resolve() for folder in (Path.cwd(), project.root)]
+        if not (path := next((each for each in places if each.exists()), None)):
+            raise _no_image_at(places[0])
+        identity = digest(self.name, path, _change_times(path))
+        return Environment(identity, f"image {image}", False, image, root=path)
+
+    async def _key_of(self, image: str, work: Worker) -> str:
+        """An image counts with its present content, whether it is in a registry or on this host."""
+        transport, _, rest = image.partition(":")
+        if transport == "docker-daemon":
+            return f"{image}:{await in_thread(lambda: _id_in_docker(rest))}"
+        if transport not in ("docker-archive", "oci-archive", "oci"):
+            return await self._key_in_registry(image)
+        path = Path(rest.partition(":")[0]).resolve()
+        if not path.exists():
+            raise _no_image_at(path)
+        return f"{image}:{digest(path, _change_times(path / 'index.json' if transport == 'oci' else path))}"
+
+    async def _key_in_registry(self, image: str) -> str:
+        name = image.removeprefix("docker://").removeprefix("oras://")
+        if "@" in name or "://" in name:
+            return image
+        found, is_fresh = await in_thread(lambda: tags.current_digest(name))
+        if not is_fresh:
+            self._unconfirmed.add(image)
+        return f"{image}@{found}" if found else image
+
+
+def _no_image_at(path: Path) -> UsageError:
+    return UsageError(f"there is no image at {path}; correct its path, or name an image of a registry")
+
+
+def _change_times(image: Path) -> list[int]:
+    """Of a file, or of everything in a folder."""
+    times = [image.stat().st_ctime_ns]
+    for parent, folders, files in os.walk(image):
+        times += [os.lstat(os.path.join(parent, name)).st_ctime_ns for name in (*folders, *files)]
+    return sorted(times)
+
+
+def _id_in_docker(image: str) -> str:
+    with docker_errors(f"find image {image!r}"):
+        return str(connect().inspect_image(image)["Id"])

@@ -1,0 +1,164 @@
+"""One Docker container, whose main process is the agent, and which removes itself when that ends."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from docker.errors import APIError, DockerException
+from docker.types import Mount, Ulimit
+from docker.utils.socket import SocketError, frames_iter
+
+import docker
+from gpumatrix.environment.images.docker_client import JOB_LABEL, LABEL, docker_errors
+from gpumatrix.errors import Unavailable
+from gpumatrix.machine.gpus import Gpu
+from gpumatrix.matrix.project import Project
+from gpumatrix.runtime.base import HOST_NETWORK, NO_NETWORK, OWN_NETWORK, Bind
+from gpumatrix.runtime.docker import gpu_access
+from gpumatrix.runtime.docker.gpu_access import Way
+from gpumatrix.runtime.docker.mounts import for_daemon
+from gpumatrix.runtime.docker.network import own_network
+from gpumatrix.runtime.inside import agent_in_container, supervisor_bind
+
+
+def _has_security(daemon: Mapping[str, Any], feature: str) -> bool:
+    return any(f"name={feature}" in option.split(",") for option in daemon.get("SecurityOptions") or [])
+
+
+class Container:
+    def __init__(
+        self, api: docker.APIClient, project: Project, image: str, binds: list[Bind], gpus: Sequence[Gpu]
+    ) -> None:
+        self._api, self._project, self._image, self._binds, self._gpus = api, project, image, binds, gpus
+        self._network = project.manifest.container.network or HOST_NETWORK
+        self._id: str | None = None
+        self._stream: Any = None
+        self._hung_up = False
+        self.gpu_access: str | None = None
+
+    def connect(self) -> None:
+        binds = [*self._binds, supervisor_bind()]
+        with docker_errors("start the container"):
+            daemon = self._api.info()
+            if self._network == OWN_NETWORK:
+                self._network = own_network(self._api)
+            for way in gpu_access.ways(self._gpus, daemon, self._library_path()):
+                mounts = for_daemon(self._api, [*way.binds, *binds])
+                try:
+                    self._start_within_limits(way, mounts, daemon)
+                except APIError as error:
+                    if not gpu_access.is_not_offered(way, str(error)):
+                        raise
+                    self.dispose()
+                else:
+                    self.gpu_access = way.name
+                    return
+
+    def _library_path(self) -> str:
+        if not self._gpus:
+            return ""
+        variables = self._api.inspect_image(self._image)["Config"].get("Env") or []
+        return next((each.partition("=")[2] for each in variables if each.startswith("LD_LIBRARY_PATH=")), "")
+
+    def _start_within_limits(self, way: Way, binds: list[Bind], daemon: Mapping[str, Any]) -> None:
+        limits = self._project.manifest.container.ulimits
+        try:
+            self._start(way, binds, daemon, {"memlock": -1} | limits)
+        except APIError as error:
+            # A rootless or confined daemon may not raise the locked-memory limit.
+            if "rlimit" not in str(error):
+                raise
+            self.dispose()
+            self._start(way, binds, daemon, {name: size for name, size in limits.items() if name != "memlock"})
+
+    def _start(self, way: Way, binds: list[Bind], daemon: Mapping[str, Any], limits: dict[str, int]) -> None:
+        if self._hung_up:  # a container that is made now would be removed by nobody
+            raise Unavailable("the run was cancelled")
+        settings = self._project.manifest.container
+        rootless = _has_security(daemon, "rootless")
+        hostname = socket.gethostname() if self._network == NO_NETWORK else None
+        host_config = self._api.create_host_config(
+            init=True,
+            auto_remove=True,
+            log_config={"type": "none"},  # type: ignore[arg-type]
+            mounts=[Mount(each.target, str(each.source), type="bind", read_only=not each.writable) for each in binds],
+            device_requests=way.requests,
+            devices=[*map(str, way.devices), *settings.devices],
+            cap_add=["SYS_PTRACE", *settings.cap_add],
+            # A rootless daemon maps none of the caller's other groups.
+            group_add=[] if rootless else list(map(str, os.getgroups())),
+            # Remapped, the caller's uid would own none of the mounted files, and the host's network is refused.
+            userns_mode="host" if _has_security(daemon, "userns") else None,
+            # The other way, relabelling, would change the user's source and models for good.
+            security_opt=["label=disable"] if _has_security(daemon, "selinux") else None,
+            ipc_mode=settings.ipc,
+            network_mode=self._network,
+            extra_hosts={hostname: "127.0.0.1"} if hostname else None,  # programs look up their host's name
+            shm_size=settings.shm_size.lower().replace(" ", "").replace("i", ""),
+            tmpfs=settings.tmpfs,
+            ulimits=[Ulimit(name=name, soft=size, hard=size) for name, size in limits.items()],
+        )
+        shell, *arguments = agent_in_container()
+        self._id = self._api.create_container(
+            self._image,
+            entrypoint=[shell],
+            command=arguments,
+            # In a rootless daemon, root is the caller.
+            user="0:0" if rootless else f"{os.getuid()}:{os.getgid()}",
+            environment=dict(way.env),
+            stdin_open=True,
+            hostname=hostname,
+            labels={LABEL: str(os.getpid()), JOB_LABEL: os.environ.get("GPUMATRIX_JOB", "")},
+            host_config=host_config,
+            use_config_proxy=False,
+        )["Id"]
+        self._stream = self._api.attach_socket(self._id, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1})
+        self._api.start(self._id)
+
+    @property
+    def _socket(self) -> Any:
+        return getattr(self._stream, "_sock", self._stream)
+
+    def receive(self) -> Iterator[tuple[int, bytes]]:
+        with suppress(SocketError):
+            yield from frames_iter(self._stream, tty=False)
+
+    def send(self, data: bytes) -> None:
+        self._socket.sendall(data)
+
+    def hang_up(self) -> None:
+        self._hung_up = True
+        if self._stream:
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
+
+    def dispose(self) -> None:
+        if not self._id:
+            return
+        with suppress(DockerException, OSError):
+            self._api.remove_container(self._id, force=True, v=True)
+        with suppress(DockerException, OSError):  # the daemon may have been removing it already
+            self._api.wait(self._id, timeout=15, condition="removed")
+
+    def explain_loss(self, stderr: str, greeted: bool) -> str:
+        if greeted:
+            why = f" ({stderr})" if stderr else ""
+            return f"the container or the Docker daemon died during the run{why}; check `docker info`, and run again"
+        return (
+            f"image {self._image!r} cannot run the supervisor ({stderr or 'it ended at once'}); "
+            "install sh and Python 3.8 or later in it"
+        )
+
+    def interact(self, argv: list[str], cwd: str, env: dict[str, str]) -> int:
+        if not shutil.which("docker"):
+            raise Unavailable("a shell in the container needs the `docker` command; install it, or use --runtime host")
+        # By name, so that no value shows in the process list. HOME and the like must not change for the client.
+        client = {name for name in env if name in ("HOME", "PATH") or name.startswith("DOCKER_")}
+        flags = [f"--env={name}={value}" if name in client else f"--env={name}" for name, value in env.items()]
+        command = ["docker", "exec", "-it" if sys.stdin.isatty() else "-i", "-w", cwd, *flags, str(self._id), *argv]
+        return subprocess.call(command, env=os.environ | {name: env[name] for name in env.keys() - client})

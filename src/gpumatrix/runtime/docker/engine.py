@@ -1,0 +1,121 @@
+"""The Docker engine."""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from docker.errors import APIError, NotFound
+
+from gpumatrix.environment.images import recipes
+from gpumatrix.environment.images.docker_client import JOB_LABEL, LABEL, connect, docker_errors
+from gpumatrix.environment.wanted import NOTHING, Wanted
+from gpumatrix.machine.gpus import Gpu
+from gpumatrix.matrix import Session
+from gpumatrix.matrix.project import Project
+from gpumatrix.runtime.agent import in_thread
+from gpumatrix.runtime.base import Bind, Environment, Stored, Worker
+from gpumatrix.runtime.docker import gpu_access
+from gpumatrix.runtime.docker.container import Container
+from gpumatrix.runtime.inside import LIBRARY
+from gpumatrix.runtime.toolchains import image_chain
+from gpumatrix.store.paths import cache, digest
+
+
+class DockerRuntime:
+    name = "docker"
+    isolated = True
+    shares_devices = False
+    library = LIBRARY
+
+    def __init__(self) -> None:
+        self.api = connect()
+
+    async def provide(
+        self, project: Project, sessions: Sequence[Session], variant: str, work: Worker, wanted: Wanted = NOTHING
+    ) -> Environment:
+        chain, conda, has_toolchain = await image_chain(project, sessions[0].image, variant, work, wanted)
+        final = chain[-1]
+        find = partial(self._inspect, final.tag)
+        if not (image := await in_thread(find)):
+            await work(
+                "image", "gpumatrix.environment.images.image_build:build", {"recipes": [vars(each) for each in chain]}
+            )
+            image = await in_thread(find)
+        for recipe in chain:
+            recipes.mark_used(recipe.tag)
+        identity = digest(final.tag if final.dockerfile else image.get("Id"))
+        description = f"image {final.tag}"
+        if recipes.APT_BASE_LABEL in (image.get("Config", {}).get("Labels") or {}):
+            identity = digest(identity, recipes.APT_BASE_LABEL)
+            description += ", on a base system from the host's apt sources"
+        pinned = final.variant is not None
+        return Environment(
+            identity, description, pinned, final.tag, wanted=wanted, conda=conda, has_toolchain=has_toolchain
+        )
+
+    def _inspect(self, tag: str) -> dict[str, Any]:
+        with docker_errors(f"look for image {tag!r}"), suppress(NotFound):
+            return dict(self.api.inspect_image(tag))
+        return {}
+
+    def channel(self, project: Project, environment: Environment, binds: list[Bind], gpus: Sequence[Gpu]) -> Container:
+        return Container(self.api, project, str(environment.image), binds, gpus)
+
+    def describe(self) -> str:
+        daemon = self._info()
+        return f"{daemon['ServerVersion']}, storage driver {daemon['Driver']}"
+
+    def describe_gpu_access(self, gpus: Sequence[Gpu]) -> str:
+        return gpu_access.expected_way(gpus, self._info())
+
+    def _info(self) -> dict[str, Any]:
+        with docker_errors("describe itself"):
+            return dict(self.api.info())
+
+    def remove_containers(self, job: str | None) -> list[str]:
+        removed = []
+        with docker_errors("clean up"):
+            for container in self.api.containers(all=True, filters={"label": LABEL}):
+                if _is_to_be_removed(container, job):
+                    with suppress(APIError):
+                        self.api.remove_container(container["Id"], force=True, v=True)
+                        removed.append(container["Id"][:12])
+        return removed
+
+    def images(self) -> list[Stored]:
+        found = []
+        counted: set[str] = set()  # images share layers
+        for stamp in sorted(cache().glob("images/gpumatrix-*"), reverse=True):
+            tag = stamp.read_text()
+            layers = self._layers(tag)
+            if layers is None:
+                stamp.unlink()
+                continue
+            size = sum(layer["Size"] for layer in layers if layer["Id"] not in counted)
+            counted |= {layer["Id"] for layer in layers} - {"<missing>"}
+            found.append(Stored(f"image {tag}", size, stamp.stat().st_mtime, partial(self._remove_image, tag, stamp)))
+        return found
+
+    def _layers(self, tag: str) -> list[dict[str, Any]] | None:
+        with docker_errors("clean up"), suppress(NotFound):
+            return list(self.api.history(tag))
+        return None
+
+    def _remove_image(self, tag: str, stamp: Path) -> bool:
+        with docker_errors("clean up"):
+            try:
+                self.api.remove_image(tag)
+            except APIError:
+                return False
+        stamp.unlink()
+        return True
+
+
+def _is_to_be_removed(container: Mapping[str, Any], job: str | None) -> bool:
+    if job:
+        return bool(container["Labels"].get(JOB_LABEL) == job)
+    # A running one removes itself, and a new one may be about to start.
+    return container["State"] not in ("running", "paused") and time.time() - container["Created"] > 60

@@ -1,0 +1,62 @@
+"""A job's temporary folders. Their names say whose they are, so that another process can remove them."""
+
+from __future__ import annotations
+
+import glob
+import os
+import shutil
+import tempfile
+from contextlib import ExitStack, suppress
+
+from ..protocol import Job, seats_of
+
+PARENTS = ("/tmp", "/var/tmp", "/dev/shm")  # an image's /tmp may be root's alone
+LABEL = "GPUMATRIX_AGENT"  # this variable marks an agent, and all that it starts
+
+
+def of_agent(label: str) -> str:
+    """How the names of its supervisors' folders start."""
+    return f"gm-{label}-"
+
+
+def of_supervisor(pid: int) -> str:
+    return f"{of_agent(os.environ[LABEL])}{pid}-"
+
+
+def of_job(job: Job, pid: int) -> str:
+    """`pid` is its supervisor's."""
+    return f"{of_agent(os.environ[LABEL])}{job['spread']['token']}" if seats_of(job) else of_supervisor(pid)
+
+
+def make_as_named(cleanup: ExitStack, name: str, *parents: str) -> str:
+    """For a folder that must have the same path on every node."""
+    parent = next((each for each in parents if os.access(each, os.W_OK)), parents[-1])
+    folder = os.path.join(parent, name)
+    os.mkdir(folder, 0o700)
+    cleanup.callback(_remove, folder)
+    return folder
+
+
+def make(cleanup: ExitStack, name: str, *parents: str) -> str:
+    """Its path is short, as sockets need."""
+    parent = next((each for each in parents if os.access(each, os.W_OK)), None)
+    folder = tempfile.mkdtemp(prefix=name, dir=parent)
+    cleanup.callback(_remove, folder)
+    return folder
+
+
+def remove_all(name: str) -> None:
+    """Those whose names start so."""
+    for parent in PARENTS:
+        for folder in glob.glob(f"{parent}/{name}*"):
+            _remove(folder)
+
+
+def _remove(folder: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    for parent, folders, _ in os.walk(folder):  # what is left lies in folders that a test has made read-only
+        for path in (parent, *(os.path.join(parent, name) for name in folders)):
+            with suppress(OSError):
+                if not os.path.islink(path):
+                    os.chmod(path, 0o700)
+    shutil.rmtree(folder, ignore_errors=True)

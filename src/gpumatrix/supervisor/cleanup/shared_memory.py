@@ -1,0 +1,64 @@
+"""Removes the shared memory that a launch's processes made and could not remove, because they were killed."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from stat import S_IWUSR
+from typing import Iterable
+
+from .. import processes
+
+FOLDER = "/dev/shm"
+LOOKS = 4  # at a new file, before it counts as someone else's
+
+
+class SharedMemory:
+    """The kernel does not say who made a file. It is ours if it is new, we may write it, and nobody else uses it."""
+
+    def __init__(self) -> None:
+        self._known = _listing()
+        self._new: dict[int, int] = {}  # how often we have looked for its users, by inode
+        self._ours: set[int] = set()
+
+    def notice(self) -> None:
+        """To be called often while the processes live."""
+        listing = _listing()
+        self._new.update(dict.fromkeys(listing.keys() - self._known.keys(), 0))
+        self._known = listing
+        self._new = {inode: looks + 1 for inode, looks in self._new.items() if looks < LOOKS and inode in listing}
+        if self._new:
+            ours = processes.descendants(os.getpid())
+            if used := _used_by(ours, writing=True) & self._new.keys():
+                self._ours |= used - _used_by(processes.parents().keys() - set(ours))
+                self._new = {inode: looks for inode, looks in self._new.items() if inode not in used}
+
+    def remove(self) -> None:
+        """To be called when they are gone."""
+        left = {inode: name for inode, name in _listing().items() if inode in self._ours}
+        for inode in left.keys() - _used_by(processes.parents()) if left else ():
+            with suppress(OSError):
+                os.unlink(os.path.join(FOLDER, left[inode]))
+
+
+def _listing() -> dict[int, str]:
+    """By inode, because a semaphore is mapped under another name."""
+    with suppress(OSError), os.scandir(FOLDER) as entries:
+        return {entry.inode(): entry.name for entry in entries if entry.is_file(follow_symlinks=False)}
+    return {}
+
+
+def _used_by(pids: Iterable[int], writing: bool = False) -> set[int]:
+    """The inodes of the files there that they have mapped or opened."""
+    inodes: set[int] = set()
+    mapping = re.compile(rf" {'rw.s' if writing else '....'} \S+ \S+ (\d+) +{FOLDER}/")
+    for pid in pids:
+        inodes.update(map(int, mapping.findall(processes.read(pid, "maps"))))
+        with suppress(OSError):
+            for name in os.listdir(f"/proc/{pid}/fd"):
+                link = f"/proc/{pid}/fd/{name}"
+                with suppress(OSError):
+                    if os.readlink(link).startswith(f"{FOLDER}/") and (not writing or os.lstat(link).st_mode & S_IWUSR):
+                        inodes.add(os.stat(link).st_ino)
+    return inodes

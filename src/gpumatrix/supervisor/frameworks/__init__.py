@@ -1,0 +1,20 @@
+"""Has each rank tell of its tests as they run: one module for each framework that can, and their table."""
+
+from __future__ import annotations
+
+from .base import Additions, Listener, Listening
+from .catch2.listener import Catch2Listener
+from .doctest.listener import DoctestListener
+from .gtest.listener import GtestListener
+from .pytest import PytestListener
+from .unittest import UnittestListener
+
+__all__ = ["LISTENERS", "Additions", "Listener", "Listening"]
+
+LISTENERS: dict[str, Listener] = {
+    "gtest": GtestListener(),
+    "pytest": PytestListener(),
+    "unittest": UnittestListener(),
+    "catch2": Catch2Listener(),
+    "doctest": DoctestListener(),
+}

@@ -1,0 +1,68 @@
+"""What the supervisor must know of a test framework."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from types import MappingProxyType
+from typing import Callable, Mapping, NamedTuple, Sequence
+
+from ..events import RankEvent
+from ..loop import Loop, Reader
+from ..protocol import Job
+from ..sanitizers.base import Frame
+
+
+class Listening(NamedTuple):
+    """What a listener has to work with, for one rank."""
+
+    job: Job
+    rank: int
+    env: dict[str, str]  # that of every rank
+    scratch: str  # a folder that the ranks share
+    report: str  # where the rank is to write its JUnit XML
+    loop: Loop
+    tell: Callable[[RankEvent], None]
+    log: Reader  # adds to the rank's log
+
+
+class Additions(NamedTuple):
+    """To the rank's command."""
+
+    arguments: list[str]
+    variables: dict[str, str]
+
+
+class Listener(ABC):
+    banners: re.Pattern[str]  # the framework's lines in a log that say nothing of a failure
+    dumps_python = False  # its ranks write their Python stacks on stacks.PYTHON_SIGNAL
+    marks: tuple[str, ...] = ()  # words of its lines in a log that name a test as it starts, or say that none runs
+    stopping_at_failures: Mapping[str, str] = MappingProxyType({})  # variables for a rank under a debugger
+
+    def command(self, job: Job) -> list[str]:
+        """The job's `argv`, without the options that `listen` gives anew."""
+        return job["argv"]
+
+    @abstractmethod
+    def listen(self, to: Listening) -> Additions:
+        """Also narrows the rank to the job's `part`, or has it only list its tests where the job `lists`."""
+
+    def listed(self, to: Listening) -> list[str]:
+        """After a job that `lists`: the tests that the rank would have run. Only for ranks that do not tell them."""
+        return []
+
+    def own_output(self, log: str, test: str) -> str | None:
+        """What a rank printed during a test; None where the log does not show that."""
+        return None
+
+    def marked_test(self, mark: str, started: Mapping[str, int], otherwise: str | None) -> str | None:
+        """The test that runs after that line. `started` has each test's place in their order."""
+        return otherwise
+
+    def test_in_stack(self, functions: list[str], started: Mapping[str, int], near: str | None) -> str | None:
+        """The test whose own code is among these. Where several share that code, the last up to `near`."""
+        return None
+
+    def test_at(self, frames: Sequence[Frame], near: str | None) -> str | None:
+        """Likewise by their files and lines, where functions are not named after their tests."""
+        return None

@@ -1,0 +1,111 @@
+"""Turns the output of Catch2's XML reporter into events."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from typing import Callable
+
+from ...events import Skipping
+from ..xml.catalogue import Entry
+from ..xml.event_writer import RankEventWriter
+from ..xml.stream import Element, XmlStream
+from . import console
+
+_ROOTS = ("Catch", "Catch2TestRun")
+_MAY_FAIL = re.compile(r"\[!(mayfail|shouldfail)\]", re.IGNORECASE)
+_NO_FAILURES = ("CHECK_NOFAIL", "CHECKED_IF", "CHECKED_ELSE")  # --success shows these too
+_UNKNOWN_EXPRESSION = "{Unknown expression"
+
+
+class Catch2Stream:
+    def __init__(self, teller: RankEventWriter, show: Callable[[str], None], is_only_reporter: bool) -> None:
+        """`show` gets what a reporter other than ours has written; or, where there is none, what one would have."""
+        self._teller, self._show, self._is_only_reporter = teller, show, is_only_reporter
+        self._case: Element | None = None
+        self._infos: list[str] = []  # of the next assertion
+        self._why_skipped = ""
+        self._assertions: Element | None = None  # the counts of the whole run
+        self._failed_tests = 0
+        self._is_dying = False
+        self.feed = XmlStream(self._start, self._end, show, with_children=("Expression",)).feed
+
+    def _start(self, element: Element) -> None:
+        if element.tag in _ROOTS:
+            self._assertions, self._is_dying = None, False
+            self._teller.start_run()
+        elif element.tag == "TestCase" and element.get("name"):
+            self._case, self._infos, self._why_skipped = element, [], ""
+            entry = Entry(element.get("name"), element.get("filename"), element.number("line"))
+            self._teller.start_test(entry, may_fail=bool(_MAY_FAIL.search(element.get("tags"))))
+        elif element.tag == "FatalErrorCondition":
+            self._is_dying = True  # it goes on to end the test and the run, as if neither had been cut short
+
+    def _end(self, element: Element) -> None:
+        within = element.parent.tag if element.parent else None
+        if element.tag == "FatalErrorCondition":
+            self._print(console.failure(self._teller.test, element, f"due to {element.text}"))
+            self._teller.die(element.text)
+        elif self._is_dying or within == "Expression":
+            pass
+        elif within in _ROOTS:
+            self._take_totals(element)
+        elif element.tag in _ROOTS and self._assertions:
+            self._teller.end_run(self._failed_tests)
+        elif self._teller.test is not None:
+            self._follow_test(element, self._teller.test)
+
+    def _take_totals(self, element: Element) -> None:
+        if element.tag == "OverallResults":
+            self._assertions = element
+        elif element.tag == "OverallResultsCases" and self._assertions:
+            self._failed_tests = element.number("failures")
+            self._print(console.summary(element, self._assertions))
+
+    def _follow_test(self, element: Element, test: str) -> None:
+        if element.tag == "Info":
+            self._infos.append(element.text)
+        elif element.tag in ("Expression", "Exception", "Failure"):
+            self._take_assertion(element)
+        elif element.tag == "Skip":
+            self._why_skipped = self._why_skipped or element.text
+            self._teller.tell(Skipping(event="skipping", test=test, message=element.text))
+        elif element.tag in ("StdOut", "StdErr", "Warning"):
+            self._print(f"{element.text}\n")
+        elif element.tag == "OverallResult":
+            self._end_test(element)
+
+    def _take_assertion(self, element: Element) -> None:
+        infos, self._infos = self._infos, []
+        if element.get("success") == "true" or element.get("type").endswith(_NO_FAILURES):
+            return
+        lines = [*_complaint(element), *(f"with message: {info}" for info in infos)]
+        if sections := element.names_around("Section"):
+            lines.append(f"in section: {' / '.join(sections)}")
+        self._teller.fail("\n".join(lines), element.get("filename"), element.number("line"))
+        self._print(console.failure(self._teller.test, element, textwrap.indent("\n".join(lines), "  ")))
+
+    def _end_test(self, result: Element) -> None:
+        if result.get("success") == "true":
+            self._teller.end_well(self._why_skipped if result.number("skips") else None)
+        elif self._case and "[!shouldfail]" in self._case.get("tags").lower():
+            self._teller.end_failed("passed, although it is tagged [!shouldfail]")
+        else:
+            self._teller.end_failed("failed without a failed assertion, as with --warn NoAssertions")
+
+    def _print(self, text: str) -> None:
+        if self._is_only_reporter:
+            self._show(text)
+
+
+def _complaint(element: Element) -> list[str]:
+    if element.tag == "Failure":
+        return [f"failed explicitly: {element.text}"]
+    if element.tag == "Exception":
+        return [f"unexpected exception: {element.text}"]
+    code, values = element.text_of("Original"), element.text_of("Expanded")
+    thrown = [f"unexpected exception: {text}" for text in element.texts("Exception")]
+    if code.startswith(_UNKNOWN_EXPRESSION):
+        return [f"{line} (at or after this line)" for line in thrown]
+    assertion = f"{element.get('type')}( {code} )"
+    return [assertion if values == code else f"{assertion} with expansion: {values}", *thrown]

@@ -1,0 +1,90 @@
+"""Turns the output of doctest's XML reporter into events."""
+
+from __future__ import annotations
+
+from typing import Callable
+
+from ..xml.catalogue import Entry
+from ..xml.event_writer import RankEventWriter
+from ..xml.stream import Element, XmlStream
+
+_TOO_FEW_RANKS = "its MPI_TEST_CASE needs more ranks than the launch has"
+
+
+class DoctestStream:
+    def __init__(self, teller: RankEventWriter, is_selected: Callable[[Entry], bool]) -> None:
+        """The XML calls a test skipped also where a filter has left it out. `is_selected` tells those apart."""
+        self._teller, self._is_selected = teller, is_selected
+        self._case = Element("TestCase", {}, None)
+        self._failed_tests: int | None = None  # by its summary
+        self._is_dying = False
+        self.feed = XmlStream(self._start, self._end, lambda _: None, with_children=("Expression", "Message")).feed
+
+    def _start(self, element: Element) -> None:
+        if element.tag == "doctest":
+            self._failed_tests, self._is_dying = None, False
+        elif element.tag == "Options":
+            self._teller.start_run()
+        elif element.tag == "TestCase" and element.names_around("TestSuite"):  # otherwise it is only listed
+            self._start_test(element)
+
+    def _start_test(self, case: Element) -> None:
+        suite = "".join(case.names_around("TestSuite"))
+        entry = Entry(case.get("name"), case.get("filename"), case.number("line"), suite)
+        if case.get("skipped") != "true":
+            self._case = case
+            self._teller.start_test(entry, may_fail="true" in (case.get("may_fail"), case.get("should_fail")))
+        elif self._is_selected(entry):
+            is_for_mpi = case.get("description") == "MPI_TEST_CASE"
+            self._teller.pass_over(entry, _TOO_FEW_RANKS if is_for_mpi else "skipped by doctest")
+
+    def _end(self, element: Element) -> None:
+        if self._is_dying:  # it goes on to end the test and the run, as if neither had been cut short
+            return
+        if element.tag == "OverallResultsTestCases" and "failures" in element.attributes:
+            self._failed_tests = element.number("failures")
+        elif element.tag == "doctest" and self._failed_tests is not None:
+            self._teller.end_run(self._failed_tests)
+        elif element.get("crash") == "true":
+            self._is_dying = True
+            self._teller.die(element.text)
+        elif element.tag == "OverallResultsAsserts" and self._teller.test is not None:
+            self._end_test(element)
+        elif lines := _complaint(element):
+            self._fail(element, lines)
+
+    def _fail(self, element: Element, lines: list[str]) -> None:
+        lines += [f"logged: {info}" for info in element.texts("Info")]
+        if subcases := element.names_around("SubCase"):
+            lines.append(f"in subcase: {' / '.join(subcases)}")
+        place = element if element.get("filename") else self._case
+        self._teller.fail("\n".join(lines), place.get("filename"), place.number("line"))
+
+    def _end_test(self, result: Element) -> None:
+        if result.get("test_case_success") == "true":
+            self._teller.end_well()
+        elif self._case.get("should_fail") == "true":
+            self._teller.end_failed("passed, although it is marked should_fail")
+        elif expected := result.get("expected_failures"):
+            self._teller.end_failed(f"no assertion failed, although it is marked expected_failures({expected})")
+        elif limit := self._case.get("timeout"):
+            self._teller.end_failed(f"took longer than its timeout of {limit} s")
+        else:
+            self._teller.end_failed("failed without a failed assertion")
+
+
+def _complaint(element: Element) -> list[str]:
+    """Empty where it is no failure."""
+    kind = element.get("type")
+    if element.tag == "Exception" and "crash" in element.attributes:
+        return [f"the test threw an exception: {element.text}"]
+    if element.tag == "Message" and "ERROR" in kind:
+        return [element.text_of("Text")]
+    if element.tag != "Expression" or element.get("success") == "true" or kind.startswith("WARN"):
+        return []
+    assertion = f"{kind}( {element.text_of('Original')} )"
+    if element.texts("Expanded"):
+        return [f"{assertion} with values: {element.text_of('Expanded')}"]
+    thrown = f"threw: {element.text_of('Exception')}" if element.texts("Exception") else "did not throw"
+    expected = element.texts("ExpectedException", "ExpectedExceptionString")
+    return [f"{assertion} {thrown}", *(f"expected: {each}" for each in expected)]

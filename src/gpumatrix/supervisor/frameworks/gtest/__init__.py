@@ -1,0 +1,1 @@
+"""Follows the tests of GoogleTest."""

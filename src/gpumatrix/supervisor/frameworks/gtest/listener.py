@@ -1,0 +1,156 @@
+"""GoogleTest streams its results to a socket."""
+
+from __future__ import annotations
+
+import json
+import linecache
+import os
+import re
+import socket
+from contextlib import suppress
+from types import MappingProxyType
+from typing import Mapping
+
+from ...events import Note, ReportWanted
+from ...loop import Reader, by_line
+from ..base import Additions, Listener, Listening
+from ..prefixes import LONGEST_ARGUMENT
+from .part import filter_for
+from .stream import GtestStream
+
+_DISABLED = re.compile(r"(^|[/.])DISABLED_")
+_RUN = "[ RUN      ] "
+_BODY = re.compile(r"(\w+_Test)(?:<.*>)?::TestBody")
+_ONE_SHARD = {"GTEST_TOTAL_SHARDS": "1", "GTEST_SHARD_INDEX": "0"}
+
+
+class GtestListener(Listener):
+    banners = re.compile(
+        r"^(\[[-=]{10}\] |\[ +(RUN|OK|PASSED|SKIPPED|FAILED) +\] |Note: (Google Test|Randomizing|This is test shard)"
+        r"| *\d+ FAILED TEST|\S+: Skipped$).*",
+        re.MULTILINE,
+    )
+    marks = (_RUN, "[       OK ] ", "[  FAILED  ] ", "[  SKIPPED ] ", "[----------] ", "[==========] ")
+    stopping_at_failures = MappingProxyType({"GTEST_BREAK_ON_FAILURE": "1"})
+
+    def listen(self, to: Listening) -> Additions:
+        output = f"--gtest_output=xml:{to.report}"
+        if to.job["lists"]:
+            return Additions([output, "--gtest_list_tests"], _ONE_SHARD)
+        _pass_on_own_output(to)
+        arguments = [output, f"--gtest_stream_result_to=127.0.0.1:{_serve(to)}"]
+        if not to.job["part"]:
+            return Additions(arguments, {})
+        return Additions([*arguments, _selecting(to.job["part"], to)], _ONE_SHARD)
+
+    def listed(self, to: Listening) -> list[str]:
+        """gtest's list has the disabled tests too. Only some versions leave out other shards, so we do that."""
+        from xml.etree.ElementTree import ParseError, parse
+
+        try:
+            suites = parse(to.report).iter("testsuite")
+        except (OSError, ParseError):
+            return []
+        tests = [f"{suite.get('name')}.{case.get('name')}" for suite in suites for case in suite.iter("testcase")]
+        if not _is_on(to, "also_run_disabled_tests"):
+            tests = [test for test in tests if not _DISABLED.search(test)]
+        shards = {**_ONE_SHARD, **to.env}
+        try:
+            return tests[int(shards["GTEST_SHARD_INDEX"]) :: int(shards["GTEST_TOTAL_SHARDS"])]
+        except ValueError:  # gtest will say what is wrong with them
+            return []
+
+    def own_output(self, log: str, test: str) -> str | None:
+        _, started, rest = log.rpartition(f"{_RUN}{test}\n")
+        if not started:
+            return None
+        return re.split(rf"\[(?:  FAILED  |       OK |  SKIPPED )\] {re.escape(test)}", rest, maxsplit=1)[0]
+
+    def marked_test(self, mark: str, started: Mapping[str, int], otherwise: str | None) -> str | None:
+        _, is_start, test = mark.partition(_RUN)
+        if is_start:
+            return test if test in started else otherwise
+        # With --gtest_brief the next test starts without a line.
+        is_next = otherwise and "[  FAILED  ] " in mark and otherwise not in mark
+        return otherwise if is_next else None
+
+    def test_in_stack(self, functions: list[str], started: Mapping[str, int], near: str | None) -> str | None:
+        """Many a `main` turns gtest's output off on all ranks but one, and a kernel may outlast its test."""
+        classes = {found[1] for found in map(_BODY.search, functions) if found}
+        if not classes:
+            return None
+        if near and _class_of(near) in classes:
+            return near
+        tests = [test for test in started if _class_of(test) in classes]
+        earlier = [test for test in tests if started[test] <= started.get(near or "", -1)]
+        if earlier:
+            return earlier[-1]
+        return tests[0] if len(tests) == 1 else None
+
+
+def _class_of(test: str) -> str:
+    """Suite_Name_Test, also for Prefix/Suite.Name/0 and Suite/0.Name."""
+    suite, _, name = test.partition(".")
+    is_typed = "/" not in name and "/" in suite
+    return f"{suite.split('/')[-2 if is_typed else -1]}_{name.partition('/')[0]}_Test"
+
+
+def _serve(to: Listening) -> int:
+    """Returns the port."""
+
+    def source_line(file: str, line: int) -> str:
+        with suppress(SyntaxError, ValueError):  # not UTF-8
+            return linecache.getline(os.path.join(to.job["cwd"], file), line)
+        return ""
+
+    def on_connection() -> Reader:
+        stream = GtestStream(source_line, _is_on(to, "fail_fast"))
+
+        def on_line(line: bytes) -> None:
+            for event in stream.feed(line):
+                to.tell(event)
+
+        return by_line(on_line)
+
+    server = socket.socket()
+    server.bind(("127.0.0.1", 0))
+    to.loop.listen(server, on_connection)
+    return int(server.getsockname()[1])
+
+
+def _flag(to: Listening, name: str) -> str | None:
+    """As the user has set it, by an argument or a variable."""
+    for argument in reversed(to.job["argv"]):
+        flag, _, value = argument.partition("=")
+        if flag == f"--gtest_{name}":
+            return value
+    return to.env.get(f"GTEST_{name.upper()}")
+
+
+def _is_on(to: Listening, name: str) -> bool:
+    value = _flag(to, name)
+    return value is not None and not value.startswith(("0", "f", "F"))
+
+
+def _pass_on_own_output(to: Listening) -> None:
+    """Our --gtest_output replaces the user's."""
+    kind, _, path = (_flag(to, "output") or "").partition(":")
+    if kind == "xml":
+        if path.endswith("/"):
+            path += f"{os.path.basename(to.job['argv'][0])}.xml"
+        to.tell(ReportWanted(event="report-wanted", path=os.path.join(to.job["cwd"], path or "test_detail.xml")))
+    elif kind:
+        to.tell(Note(event="note", text=f"--gtest_output={kind} was not written; ask for xml, or read run.json"))
+
+
+def _selecting(part_file: str, to: Listening) -> str:
+    """The argument that selects those tests. It comes last, so it replaces the user's filter."""
+    flag_file = f"{to.scratch}/gtest-flags"
+    if not os.path.exists(flag_file):
+        own = None if to.env.get("GTEST_TOTAL_SHARDS", "1") != "1" else _flag(to, "filter") or "*"
+        with open(part_file, "rb") as part, open(flag_file, "w", encoding="utf-8") as flags:
+            flags.write(f"--gtest_filter={filter_for(json.load(part), own)}")
+    if os.path.getsize(flag_file) > LONGEST_ARGUMENT:
+        return f"--gtest_flagfile={flag_file}"
+    with open(flag_file, encoding="utf-8") as flags:
+        return flags.read()

@@ -1,0 +1,1 @@
+"""What Catch2 and doctest share: both report in XML while their tests run."""

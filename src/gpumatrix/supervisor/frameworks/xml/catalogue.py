@@ -1,0 +1,82 @@
+"""Names the tests of Catch2 and doctest, and keeps what a listing has told of them for the jobs that follow."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from typing import Iterable, NamedTuple
+
+from ...protocol import Job
+
+
+class Entry(NamedTuple):
+    """A test, as its framework describes it."""
+
+    name: str
+    file: str
+    line: int
+    suite: str = ""
+    tags: str = ""
+    is_skipped: bool = False  # by its own declaration
+
+    @property
+    def key(self) -> tuple[str, str, str, int]:
+        return self.suite, self.name, self.file, self.line
+
+
+class Catalogue:
+    """Both frameworks let tests share a name. The second is `name (2)`, also in a job that runs it alone."""
+
+    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+        self.entries: dict[str, Entry] = {}  # by our name, in the order in which they run
+        self._names: dict[tuple[str, str, str, int], str] = {}
+        self._uses: Counter[str] = Counter()
+        for entry in entries:
+            self.name_of(entry)
+
+    @classmethod
+    def load(cls, job: Job) -> Catalogue:
+        """Empty unless the job is to run a part of what was listed."""
+        if not job["part"]:
+            return cls()
+        try:
+            with open(job["catalogue"], "rb") as file:
+                return cls(Entry(*fields) for fields in json.load(file))
+        except FileNotFoundError:
+            return cls()
+
+    def save(self, job: Job) -> None:
+        if self.entries:
+            with open(job["catalogue"], "w", encoding="utf-8") as file:
+                json.dump(list(self.entries.values()), file)
+
+    def name_of(self, entry: Entry) -> str:
+        if entry.key not in self._names:
+            name = plain = f"{entry.suite}::{entry.name.strip()}" if entry.suite else entry.name.strip()
+            while name in self.entries:
+                self._uses[plain] += 1
+                name = f"{plain} ({self._uses[plain] + 1})"
+            self.entries[name], self._names[entry.key] = entry, name
+        return self._names[entry.key]
+
+
+class Choice(NamedTuple):
+    """What becomes of a job's part."""
+
+    to_run: list[str]
+    waived: dict[str, str]  # reasons by test
+
+
+def choice_of(job: Job) -> Choice | None:
+    """None: the job runs all that its arguments select."""
+    if not job["part"]:
+        return None
+    with open(job["part"], "rb") as file:
+        tests = json.load(file)["tests"]
+    waived = {test: reason for test in tests if (reason := why_waived(job, test))}
+    return Choice([test for test in tests if test not in waived], waived)
+
+
+def why_waived(job: Job, test: str) -> str | None:
+    return next((reason for pattern, reason in job["skip"].items() if re.fullmatch(pattern, test, re.DOTALL)), None)

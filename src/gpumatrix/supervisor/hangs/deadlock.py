@@ -1,0 +1,190 @@
+"""Proves that a launch's ranks wait for each other for ever. Whatever is in doubt counts as alive.
+
+Samples of stacks cannot tell one long call from a loop of short ones. So gdb puts a breakpoint where each rank's call
+would return, and lets them all run.
+"""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import time
+from contextlib import closing, suppress
+from typing import Generator, Iterable, Iterator, NamedTuple
+
+from .. import processes
+from ..launchers import Launcher
+from . import gdb
+from .pausing import Libraries, is_safe_to_pause
+
+WATCH_SECONDS = 10
+ANSWER_SECONDS = 60  # for gdb to read a large program
+QUIT_SECONDS = 15  # beside ranks that spin on every core
+_SYSTEM = re.compile(r"(libc|libpthread|librt|ld|ld-linux[\w-]*)[.-]|\[vdso")
+# A thread that is wholly in these waits for work, and calls no MPI of its own accord.
+_SERVANTS = re.compile(r"lib(cuda|nvidia-\w+|gomp|omp|iomp5|(scipy_)?openblas\w*)[.-]")
+# Inside a call, these move or combine data.
+_WORKING = re.compile(r"mem(cpy|move|set)|process_vm_|(read|write)v|(send|recv)msg|_(un)?pack")
+_DONE = "gpumatrix: done"
+
+
+class Wait(NamedTuple):
+    """A rank in a blocking call."""
+
+    call: str
+    thread: str  # gdb's name for it
+    returns_to: list[int]  # addresses
+
+
+def prove(pids: list[int], launcher: Launcher, scratch: str, env: dict[str, str]) -> Iterator[bool | None]:
+    """Yields None whenever the caller should wait a moment, and at last True if it holds. `pids` are the ranks'."""
+    with closing(watch(pids, launcher, scratch, env)) as watching:
+        for calls in watching:
+            yield True if calls else None
+            if calls:
+                return
+
+
+def watch(
+    pids: list[int], launcher: Launcher, scratch: str, env: dict[str, str], even_at_the_end: bool = False
+) -> Generator[set[str] | None, None, None]:
+    """As `prove`, but it yields the ranks' calls, and goes on doing so until one returns.
+
+    Ranks that are all in MPI's last call wait for nobody, unless they are only some of their job's.
+    """
+    program = gdb.find(env)
+    if not program or not all(launcher.library.search(processes.read(pid, "maps")) for pid in pids):
+        return
+    # A rank that sleeps is in no MPI call, so it is left alone, as is one that the look could harm.
+    if not (yield from _all_poll(pids, launcher)) or not all(is_safe_to_pause(pid, program) for pid in pids):
+        return
+    with closing(_Debugger(program, f"{scratch}/deadlock", env)) as debugger:
+        threads = yield from _stopped_threads(pids, debugger)
+        waits = [wait for pid in pids if (wait := _wait_of(pid, threads, launcher))]
+        calls = {wait.call for wait in waits}
+        if len(waits) < len(pids) or (calls == {launcher.last_call} and not even_at_the_end):
+            return
+        if not (yield from _none_returns(waits, debugger)):
+            return
+        if (yield from _all_poll(pids, launcher)):
+            while not debugger.has_stopped():
+                yield calls
+
+
+def _stopped_threads(pids: list[int], debugger: _Debugger) -> Generator[None, None, dict[int, gdb.Thread]]:
+    """Only in non-stop mode does gdb take commands while threads run. It then hears of their stops one by one."""
+    yield from debugger.ask("set non-stop on", *gdb.attaching(pids))
+    for _ in range(20):
+        if "(running)" not in (yield from debugger.ask("info threads")):
+            break
+    return gdb.threads((yield from debugger.ask(gdb.ALL_THREADS)))
+
+
+def _all_poll(pids: list[int], launcher: Launcher) -> Generator[None, None, bool]:
+    """MPI waits by polling, so the main thread of a rank in a call keeps running."""
+    before = {pid: _activity(pid) for pid in pids if not launcher.is_waiting_for_launcher(pid)}
+    deadline = time.monotonic() + 2
+    while before and time.monotonic() < deadline:
+        yield None
+        before = {pid: activity for pid, activity in before.items() if _activity(pid) == activity}
+    return not before
+
+
+def _activity(pid: int) -> list[str]:
+    """The main thread's time on the CPU, and how often it has left it."""
+    times = processes.read(pid, f"task/{pid}/stat").rpartition(")")[2].split()[11:13]
+    return times + re.findall(r"ctxt_switches:\s*(\d+)", processes.read(pid, "status"))
+
+
+def _wait_of(pid: int, threads: dict[int, gdb.Thread], launcher: Launcher) -> Wait | None:
+    """None unless its main thread waits in a blocking call, and no other thread could end that."""
+    libraries = Libraries(pid)  # a frame names its library only where it has no source line
+    own = processes.threads(pid)
+    if not own or any(thread not in threads or not threads[thread].frames for thread in own):
+        return None
+    for thread in set(own) - {pid}:
+        if not all(
+            libraries.has_at(frame.address, _SYSTEM, _SERVANTS, launcher.own_libraries)
+            for frame in threads[thread].frames
+        ):
+            return None
+    frames = threads[pid].frames
+    wait = None
+    for depth, frame in enumerate(frames):
+        is_working = _WORKING.search(frame.function) or launcher.working.search(frame.function)
+        if is_working or not libraries.has_at(frame.address, _SYSTEM, launcher.own_libraries):
+            break
+        if call := launcher.call_of(frame.function):  # the outermost counts
+            wait = Wait(call, threads[pid].name, _return_addresses(frames[depth + 1 :]))
+    return wait if wait and wait.returns_to and launcher.blocking_call.fullmatch(wait.call) else None
+
+
+def _return_addresses(callers: list[gdb.Frame]) -> list[int]:
+    """With debug information gdb also shows callers that ended in a jump, to which nothing returns."""
+    addresses = []
+    for frame in callers[:8]:
+        addresses.append(frame.address)
+        if not frame.file:
+            break
+    return list(dict.fromkeys(addresses)) if all(addresses) else []
+
+
+def _none_returns(waits: list[Wait], debugger: _Debugger) -> Generator[None, None, bool]:
+    commands = ["handle all nostop noprint pass", "handle SIGINT nostop noprint pass"]
+    for wait in waits:
+        commands += [f"thread {wait.thread}", *(f"break *{address:#x}" for address in wait.returns_to)]
+    answer = yield from debugger.ask(*commands, "continue -a &")
+    if len(re.findall(r"Breakpoint \d+ at ", answer)) != sum(len(wait.returns_to) for wait in waits):
+        return False
+    deadline = time.monotonic() + WATCH_SECONDS
+    while time.monotonic() < deadline:
+        if debugger.has_stopped():
+            return False
+        yield None
+    return True
+
+
+class _Debugger:
+    def __init__(self, program: str, path: str, env: dict[str, str]) -> None:
+        with open(path, "wb") as output:
+            self._process = subprocess.Popen(
+                gdb.interactive(program), stdin=subprocess.PIPE, stdout=output, stderr=output, env=env
+            )
+        self._output = open(path, errors="backslashreplace")  # noqa: SIM115
+        self._text = ""
+
+    def ask(self, *commands: str) -> Generator[None, None, str]:
+        """Returns what they print; nothing if gdb ends or takes too long."""
+        self._text = ""
+        self._send([*commands, f"echo {_DONE}\\n"])
+        deadline = time.monotonic() + ANSWER_SECONDS
+        while _DONE not in self._read():
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                return ""
+            yield None
+        return self._text
+
+    def has_stopped(self) -> bool:
+        """Whether anything has happened since the last commands, or has kept them from working."""
+        trouble = r"Breakpoint [\d.]+,|received signal|stopped|exited|terminated|Cannot insert|Command aborted"
+        return bool(re.search(trouble, self._read())) or self._process.poll() is not None
+
+    def close(self) -> None:
+        """gdb must end by itself: a breakpoint that it leaves behind would kill its rank."""
+        self._send(["delete", "quit"])
+        assert self._process.stdin
+        with suppress(OSError):
+            self._process.stdin.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(QUIT_SECONDS)
+        self._output.close()
+
+    def _send(self, commands: Iterable[str]) -> None:
+        assert self._process.stdin
+        with suppress(OSError):
+            self._process.stdin.write("".join(f"{command}\n" for command in commands).encode())
+            self._process.stdin.flush()
+
+    def _read(self) -> str:
+        self._text += self._output.read()
+        return self._text

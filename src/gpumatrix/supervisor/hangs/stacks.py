@@ -1,0 +1,214 @@
+"""Takes the native and Python stacks of a launch's processes. Each function yields None when its caller should wait."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import shutil
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from typing import Generator, Iterable, Iterator, Mapping
+
+from .. import processes
+from ..events import Note, Stack
+from ..launchers import HELPERS, LAUNCHERS
+from ..sanitizers import SANITIZERS
+from . import gdb, yama
+from .pausing import is_safe_to_pause
+
+PYTHON_SIGNAL = signal.SIGRTMIN + 7  # the pytest plugin dumps its stacks on it
+MOST_PROCESSES = 64
+SECONDS = 40
+MOST_FOR_ONE_GDB = 16
+_SHELLS = {"sh", "bash", "dash"}
+_WRAPPERS = _SHELLS.union(*(each.helpers for each in SANITIZERS.values()))
+_HELPERS = _WRAPPERS | HELPERS
+_LIBC_SOURCE = re.compile(r"sysdeps/|^\./nptl/")
+_FAULTHANDLER = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_ESCAPE = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}")
+_DUMP_END = re.compile(r"(_run_module_as_main|<module>|\.\.\.|<no Python frame>)\n$")
+_PY_SPY = re.compile(r"^    (\S+) \((.*):(\d+)\)$", re.MULTILINE)
+
+
+def take(ranks: dict[int, int | None], scratch: str, folder: str, env: dict[str, str]) -> Iterator[Stack | Note | None]:
+    """For processes that are about to be ended: they stay stopped. `ranks` is by pid."""
+    programs = programs_of(ranks)
+    listening = [pid for pid in programs if os.path.exists(f"{scratch}/python-{pid}") and _catches(pid, PYTHON_SIGNAL)]
+    spinning = [pid for pid in ranks if processes.program(pid) not in _HELPERS]  # they would starve the debuggers
+    processes.send(set(spinning) - set(listening), signal.SIGSTOP)
+    yield from _have_python_dump(listening, scratch)
+    processes.send(listening, signal.SIGSTOP)
+    spied = _py_spy_commands({pid: programs[pid] for pid in programs if pid not in listening}, f"{scratch}/python", env)
+    debugged = _gdb_commands(list(programs), scratch, env)
+    yield from run_all({**debugged, **spied}, env)
+    threads = gdb.threads("".join(map(read_output, debugged)))
+    stacks = []
+    for pid, program in programs.items():
+        python = read_output(f"{scratch}/python-{pid}")
+        stack = _stack(pid, ranks, threads, python)
+        stacks.append(stack)
+        if stack["native"] or python:
+            stack["file"] = _save(pid, stack, f"{program}, pid {pid}\n\n{python}\n{_texts(pid, threads)}", folder)
+            yield stack
+    if not gdb.find(env):
+        yield Note(event="note", text=f"{gdb.MISSING}, so there are no native stacks")
+    elif not all(stack["native"] for stack in stacks):
+        why = yama.limit() or "it needs permission to ptrace"
+        yield Note(event="note", text=f"gdb gave no stack for some process; {why}")
+
+
+def glance(ranks: dict[int, int | None], scratch: str, env: dict[str, str]) -> Iterator[Stack | None]:
+    """For processes that go on: they get no signal, and gdb stops them only where no call of theirs fails for it."""
+    programs = programs_of(ranks)
+    spied = _py_spy_commands(programs, f"{scratch}/spied", env)
+    others = [pid for pid in programs if f"{scratch}/spied-{pid}" not in spied]
+    sturdy = [pid for pid in others if is_safe_to_pause(pid, gdb.find(env) or "")]
+    debugged = _gdb_commands(sturdy, scratch, env)
+    yield from run_all({**debugged, **spied}, env)
+    threads = gdb.threads("".join(map(read_output, debugged)))
+    for pid in programs:
+        yield _stack(pid, ranks, threads, read_output(f"{scratch}/spied-{pid}"))
+
+
+def glance_at_all(
+    ranks: dict[int, int | None], scratch: str, env: dict[str, str]
+) -> Generator[None, None, list[Stack]]:
+    found = []
+    for stack in glance(ranks, scratch, env):
+        if stack:
+            found.append(stack)
+        else:
+            yield None
+    return found
+
+
+def programs_of(pids: Iterable[int]) -> dict[int, str]:
+    """The processes whose stacks are worth taking, with their programs' names."""
+    programs: dict[int, str] = {}
+    for pid in pids:
+        name = processes.program(pid)
+        if name and name not in _HELPERS and len(programs) < MOST_PROCESSES:
+            programs[pid] = name
+    return programs
+
+
+def _have_python_dump(pids: list[int], scratch: str) -> Iterator[None]:
+    """Waits until each has written its outermost frame, and nothing since."""
+    processes.send(pids, PYTHON_SIGNAL)
+    before: list[str] = []
+    for _ in range(100):
+        yield None
+        dumps = [read_output(f"{scratch}/python-{pid}") for pid in pids]
+        if dumps == before and all(_DUMP_END.search(dump[-100:]) for dump in dumps):
+            return
+        before = dumps
+
+
+def _py_spy_commands(programs: dict[int, str], prefix: str, env: dict[str, str]) -> dict[str, list[str]]:
+    """For each Python, by the file for its output."""
+    py_spy = shutil.which("py-spy", path=env["PATH"])
+    if not py_spy:
+        return {}
+    pids = [pid for pid, program in programs.items() if program.startswith("python")]
+    return {f"{prefix}-{pid}": [py_spy, "dump", "--nonblocking", "--pid", str(pid)] for pid in pids}
+
+
+def _gdb_commands(pids: list[int], scratch: str, env: dict[str, str]) -> dict[str, list[str]]:
+    """By the file for their output."""
+    program = gdb.find(env)
+    if not program or not pids:
+        return {}
+    most = 1 if gdb.is_for_cuda(program) else MOST_FOR_ONE_GDB
+    size = min(most, math.ceil(len(pids) / len(os.sched_getaffinity(0))))
+    batches = [pids[start : start + size] for start in range(0, len(pids), size)]
+    return {f"{scratch}/native-{each[0]}": gdb.looking_at(program, each) for each in batches}
+
+
+def _stack(pid: int, ranks: Mapping[int, int | None], threads: dict[int, gdb.Thread], python: str) -> Stack:
+    native = []
+    for frame in threads[pid].frames if pid in threads else []:
+        place = f"{frame.file}:{frame.line}" if frame.file else frame.library
+        native.append([frame.function, "libc" if _LIBC_SOURCE.search(place) else os.path.basename(place)])
+    stack = Stack(event="stack", rank=ranks[pid], file=None, native=native, python=_main_python_thread(python))
+    stack["is_child"] = _has_ancestor(pid, ranks)
+    if stack["is_child"] and (inner := inner_rank_of(pid)) is not None:
+        stack["inner_rank"] = inner
+    return stack
+
+
+def _has_ancestor(pid: int, among: Mapping[int, object]) -> bool:
+    """Whether some program of the launch has started it. A shell or a sanitizer around a command is none."""
+    while (pid := processes.parent(pid)) in among:
+        if processes.program(pid) not in _WRAPPERS:
+            return True
+    return False
+
+
+def inner_rank_of(pid: int) -> int | None:
+    variables = processes.variables(pid)
+    if "TORCHELASTIC_RUN_ID" in variables and variables.get("RANK", "").isdigit():
+        return int(variables["RANK"])
+    numbers = (launcher.rank_of(variables) for launcher in LAUNCHERS.values())
+    return next((number for number in numbers if number is not None), None)
+
+
+def _texts(pid: int, threads: dict[int, gdb.Thread]) -> str:
+    """Of all its threads, the main one first."""
+    own = sorted(processes.threads(pid), key=lambda thread: thread != pid)
+    return "\n".join(threads[thread].text for thread in own if thread in threads)
+
+
+def _save(pid: int, stack: Stack, text: str, folder: str) -> str:
+    rank = stack.get("inner_rank", stack["rank"])
+    name = f"stack-{'worker' if rank is None else f'rank-{rank}'}-pid-{pid}.txt"
+    with open(f"{folder}/{name}", "w", encoding="utf-8") as file:
+        file.write(text)
+    return name
+
+
+def _catches(pid: int, number: int) -> bool:
+    """A Python that is shutting down has dropped its handler, and the signal would kill it."""
+    mask = re.search(r"^SigCgt:\s*(\w+)", processes.read(pid, "status"), re.MULTILINE)
+    return not mask or bool(int(mask[1], 16) >> (number - 1) & 1)
+
+
+def read_output(path: str) -> str:
+    with suppress(OSError), open(path, encoding="utf-8", errors="backslashreplace") as file:
+        return file.read(1 << 25)
+    return ""
+
+
+def run_all(commands: dict[str, list[str]], env: dict[str, str]) -> Iterator[None]:
+    waiting, deadline = list(commands.items()), time.monotonic() + SECONDS
+    running: list[subprocess.Popen[bytes]] = []
+    try:
+        while (waiting or running) and time.monotonic() < deadline:
+            if waiting and len(running) < 8:
+                path, argv = waiting.pop(0)
+                with open(path, "wb") as file:
+                    running.append(subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=env))
+            else:
+                yield None
+            running = [each for each in running if each.poll() is None]
+    finally:
+        for each in running:
+            each.terminate()
+
+
+def faulthandler_frames(text: str) -> list[tuple[str, str, int]]:
+    """Function, file and line, innermost first. It escapes whatever is not ASCII."""
+    text = _ESCAPE.sub(lambda found: chr(int(found[0][2:], 16)), text)
+    return [(function, file, int(line)) for file, line, function in _FAULTHANDLER.findall(text)]
+
+
+def _main_python_thread(text: str) -> list[list[str]]:
+    """As [function, place], innermost first. faulthandler prints the main thread last, py-spy first."""
+    _, _, last_thread = text.strip().rpartition("\n\n")
+    if found := faulthandler_frames(last_thread):
+        return [[function, f"{file}:{line}"] for function, file, line in found]
+    _, _, threads = text.partition("\nThread ")
+    first_thread, _, _ = threads.partition("\nThread ")
+    return [[function, f"{file}:{line}"] for function, file, line in _PY_SPY.findall(first_thread)]

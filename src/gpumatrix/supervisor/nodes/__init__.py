@@ -1,0 +1,1 @@
+"""Lets the supervisors of one job work together across the nodes of a cluster."""

@@ -1,0 +1,80 @@
+"""Starts MPI's daemons, so that every rank descends from the supervisor of its own node."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from typing import Any
+
+from ..loop import Reader, by_line
+from ..output.logs import Log
+from ..ranks.tracker import Ranks
+from .peers import Message, Peers
+
+
+class Daemons:
+    """The first node's launcher wishes for a daemon, the controller passes that on, and the daemon's end comes back."""
+
+    def __init__(self, peers: Peers, ranks: Ranks, env: dict[str, str], fifo: str, log: Log) -> None:
+        """`fifo` leads to `log`, which is for the launcher's output on this node."""
+        self._peers, self._ranks, self._env, self._fifo, self._log = peers, ranks, env, fifo, log
+        self._shells: list[socket.socket] = []  # by the number of their wish
+        self._running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # with that number, by pid
+        peers.on("daemon", self._start)
+        peers.on("daemon-ended", self._answer_shell)
+
+    def remote_shell(self) -> str:
+        """The path of a program for the launcher to use in place of ssh."""
+        address, path = f"{self._ranks.scratch}/shells", f"{self._ranks.scratch}/remote-shell"
+        self._ranks.loop.converse_at(address, self._serve_shell)
+        command = shlex.join(
+            [sys.executable, "-I", "-S", os.path.join(os.path.dirname(__file__), "remote_shell.py"), address]
+        )
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o700), "wb") as file:
+            file.write(os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'))
+        return path
+
+    def note_exit(self, pid: int, status: int) -> None:
+        if pid not in self._running:
+            return
+        number, process = self._running.pop(pid)
+        process.returncode = status
+        complaint = ""
+        if status:
+            self._ranks.loop.drain(rounds=8)
+            complaint = "".join(f"{self._peers.node}: {line}\n" for line in self._log.last_lines(5))
+        self._peers.tell("daemon-ended", number=number, status=status % 256, complaint=complaint)
+
+    def _serve_shell(self, connection: socket.socket) -> Reader:
+        number = len(self._shells)
+        self._shells.append(connection)
+
+        def on_line(line: bytes) -> None:
+            wish: dict[str, Any] = json.loads(line)
+            self._ranks.overlook(wish["pid"])
+            self._peers.tell("daemon", number=number, host=wish["host"], command=wish["command"])
+
+        return by_line(on_line)
+
+    def _answer_shell(self, ending: Message) -> None:
+        with suppress(OSError), self._shells[ending["number"]] as shell:
+            shell.sendall(json.dumps(ending).encode() + b"\n")
+
+    def _start(self, wish: Message) -> None:
+        with open(self._fifo, "wb") as output:
+            process = subprocess.Popen(
+                ["/bin/sh", "-c", wish["command"]],
+                cwd="/",
+                env=self._env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        self._ranks.overlook(process.pid)
+        self._running[process.pid] = wish["number"], process

@@ -1,0 +1,1 @@
+"""Writes the ranks' logs, and reads test reports, traces and findings out of them."""

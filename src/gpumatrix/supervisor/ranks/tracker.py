@@ -1,0 +1,178 @@
+"""Gives each rank of a launch its own paths, and follows its process."""
+
+from __future__ import annotations
+
+import json
+import marshal
+import os
+import sys
+import time
+import tty
+from typing import Callable
+
+from .. import processes
+from ..events import LauncherEnded, RankEnded, RankStarted, RankTakenDown
+from ..launchers import HELPERS, LAUNCHERS
+from ..loop import Loop, Reader, by_line
+from ..output.reporting import Reporting
+from ..plugin import gpumatrix_ports
+from ..protocol import Emitter, Job, own_ranks, seats_of
+from . import wrapping
+from .prompt import PromptTerminal
+
+HERE = os.path.dirname(os.path.abspath(__file__))
+_INTERFACE_VARIABLES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
+
+
+class Ranks:
+    def __init__(self, job: Job, scratch: str, loop: Loop, emit: Emitter) -> None:
+        self.job, self.scratch, self.loop, self.emit = job, scratch, loop, emit
+        self.count = job["ranks"] or 1
+        self.own = own_ranks(job)  # on a cluster, other nodes may have the rest
+        self.port: int | None = None  # for MASTER_PORT, where it is chosen elsewhere
+        self.reporting = Reporting(job, scratch, loop, emit)
+        self.prompt = PromptTerminal(loop, emit) if job["prompt"] and job["debugged"] in self.own else None
+        self.wrappers: dict[int, int] = {}  # rank by pid
+        self._starters: set[int] = set()  # the wrappers' parents, and what else only starts ranks
+        self.pids: dict[int, int] = {}  # by rank
+        self._last_start = 0.0
+        self.any_ended_badly = self.any_killed = False
+        self.endings: list[RankTakenDown | RankEnded | LauncherEnded] = []  # not yet announced
+
+    def wrap(
+        self, argv: list[str], env: dict[str, str], output: Callable[[int], Reader], fifo: str = os.devnull
+    ) -> list[str]:
+        """The command that starts `argv` with each rank's own settings, for the launcher, which writes to `fifo`."""
+        self.reporting.begin()
+        self.loop.listen_at(f"{self.scratch}/control", self._control)
+        launcher = LAUNCHERS[self.job["launcher"]] if self.job["launcher"] and self.job["ranks"] else None
+        shared = launcher.rank_settings(self.job, env, self.scratch) if launcher else {}
+        shared.update(wrapping.shared_variables(self.job, env, self.scratch))
+        if seats := seats_of(self.job):  # the launcher brings the first node's variables to all ranks
+            seat = seats[self.job["spread"]["here"]]
+            names = ["CUDA_VISIBLE_DEVICES", *(launcher.interface_variables if launcher else ())]
+            shared.update({name: env[name] for name in names if name in env})
+            shared.update({name: seat["interface"] for name in _INTERFACE_VARIABLES if name not in env})
+        port = self.port or gpumatrix_ports.reserve()
+        for rank in self.own:
+            prompt = self.prompt if rank == self.job["debugged"] else None
+            log = (lambda _: None) if prompt else output(rank)
+            terminal = prompt.path if prompt else self._terminal(rank, log)
+            arguments, variables = self.reporting.listen_to(rank, env, log)
+            # The arguments of become_rank in rank.py.
+            start = wrapping.start(self.job, argv, rank, env, self.scratch, terminal)
+            start["argv"] += arguments
+            start["env"].update({**shared, **variables, **self._distributed(rank, port)})
+            start.update(output=terminal, supervisor=os.getpid())
+            with open(f"{self.scratch}/start-{rank}", "wb") as file:
+                marshal.dump(start, file)
+        wrapper = [sys.executable, "-I", "-S", f"{HERE}/wrapper.py", self.scratch]
+        if not launcher:
+            return [*wrapper, ""]
+        return [*launcher.shim(self.marks, fifo), *wrapper, launcher.rank_variable]
+
+    @property
+    def marks(self) -> str:
+        """A folder that all ranks share, on any node."""
+        return f"{self.job['log']}/.{self.job['spread']['token']}" if seats_of(self.job) else self.scratch
+
+    def overlook(self, pid: int) -> None:
+        self._starters.add(pid)
+
+    def announce_endings(self) -> None:
+        """What any rank said before an ending is passed on before it, so that the first failure comes first."""
+        if self.endings:
+            endings, self.endings = self.endings, []
+            self.loop.drain(rounds=8)
+            for ending in endings:
+                self.emit.send(ending)
+
+    def processes(self) -> dict[int, int | None]:
+        """Every process but our wrappers and their parents, with its rank if it is or descends from one."""
+        parents = processes.parents()
+        found: dict[int, int | None] = {}
+        for pid in processes.descendants(os.getpid(), known=parents):
+            found[pid] = self.wrappers.get(pid, found.get(parents[pid]))
+        return {pid: rank for pid, rank in found.items() if pid not in self.wrappers and pid not in self._starters}
+
+    def lone_pids(self) -> list[int]:
+        """Those of the living ranks, if they are alone."""
+        return [pid for pid in self.pids.values() if processes.program(pid)] if self.are_alone() else []
+
+    def are_alone(self) -> bool:
+        """Whether all have started, and the launch has no other process but the launcher's."""
+        for pid, rank in self.processes().items():
+            program = processes.program(pid)
+            is_ours = rank is None and (program in HELPERS or _is_our_debugger(pid))
+            if program and pid not in self.pids.values() and not is_ours:
+                return False
+        return len(self.pids) == len(self.own)
+
+    @property
+    def progressed(self) -> float:
+        """When a rank last started, or started or ended a test."""
+        return max(self._last_start, self.reporting.progressed)
+
+    def read_reports(self) -> None:
+        if not self.job["lists"]:
+            self.reporting.read_reports()
+        elif 0 in self.own:
+            self.reporting.read_list()
+
+    def _distributed(self, rank: int, port: int) -> dict[str, str]:
+        seats = seats_of(self.job)
+        settings = {"MASTER_ADDR": seats[0]["address"] if seats else "127.0.0.1", "MASTER_PORT": port}
+        if self.job["ranks"]:
+            settings.update(RANK=rank, WORLD_SIZE=self.count)
+            settings.update(LOCAL_RANK=self.own.index(rank), LOCAL_WORLD_SIZE=len(self.own))
+        if self.job["shares_gpu"]:
+            # NCCL refuses two ranks on one GPU unless it takes them for two hosts.
+            settings["NCCL_HOSTID"] = f"gpumatrix-{rank}"
+        if self.job["shares_gpu"] and not seats:
+            settings["NCCL_SOCKET_IFNAME"] = os.environ.get("NCCL_SOCKET_IFNAME", "lo")
+        return {name: str(value) for name, value in settings.items() if name not in self.job["env"]}
+
+    def _terminal(self, rank: int, reader: Reader) -> str:
+        """On a terminal C's stdout is flushed by line, as under bare mpirun, so a crash loses no output."""
+        try:
+            ours, theirs = os.openpty()
+            tty.setraw(theirs)
+            path = os.ttyname(theirs)
+        except OSError:
+            path = f"{self.scratch}/output-{rank}"
+            os.mkfifo(path)
+            ours = os.open(path, os.O_RDWR)
+        self.loop.read(ours, reader)
+        return path
+
+    def _control(self) -> Reader:
+        """Reads what one rank's wrapper says."""
+        running: int | None = None  # its rank, from its start until its end
+
+        def on_line(line: bytes) -> None:
+            nonlocal running
+            said = json.loads(line)
+            if said["event"] == "rank-started":
+                running = said["rank"]
+                self.wrappers[said["wrapper"]] = said["rank"]
+                self._starters.add(said["parent"])
+                self.pids[said["rank"]] = said["pid"]
+                self._last_start = time.monotonic()
+                self.emit.send(RankStarted(event="rank-started", rank=said["rank"]))
+                return
+            self.endings.append(said)
+            if said["event"] == "rank-ended":
+                running = None
+                self.any_ended_badly |= said["status"] != 0
+                self.any_killed |= said["status"] < 0
+
+        def on_end() -> None:
+            if running is not None:
+                self.any_ended_badly = self.any_killed = True
+                self.endings.append(RankEnded(event="rank-ended", rank=running, status=None))
+
+        return by_line(on_line, on_end)
+
+
+def _is_our_debugger(pid: int) -> bool:
+    return "gdb" in (processes.program(pid) or "") and processes.parent(pid) == os.getpid()

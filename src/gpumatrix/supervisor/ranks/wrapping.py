@@ -1,0 +1,111 @@
+"""Puts before each rank's program what the job asks for: a wrapper, a sanitizer or a debugger."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import sys
+from contextlib import suppress
+from typing import Any, Mapping
+
+from .. import shell
+from ..frameworks import LISTENERS, Listener
+from ..hangs import gdb, stacks
+from ..launchers import LAUNCHERS
+from ..protocol import Job
+from ..sanitizers import SANITIZERS, Sanitizer, compiled
+from . import libraries
+from .prompt import WITHOUT_WATCHDOGS
+
+_BASH = shutil.which("bash")
+_KEEPING_STATUS = '"$@"; echo $? > "$0"'
+
+
+def sanitizer_of(job: Job, rank: int | None) -> Sanitizer | None:
+    checking = job["checking"]
+    if not checking or rank is None or checking["rank"] not in (None, rank):
+        return None
+    return SANITIZERS[checking["tool"]]
+
+
+def program(job: Job, env: dict[str, str]) -> list[str]:
+    if (command := job["shell"]) is None:
+        listener = LISTENERS.get(job["kind"])
+        name, *arguments = listener.command(job) if listener else job["argv"]
+        no_python3 = name == "python3" and not shutil.which(name, path=env["PATH"])
+        return [sys.executable if no_python3 else name, *arguments]
+    return [_BASH, "-c", shell.for_bash(command)] if _BASH else ["/bin/sh", "-c", command]
+
+
+def _wrapped(job: Job, argv: list[str], words: list[str]) -> list[str]:
+    """In a shell command that is one program, the words go inside, so that they wrap that and not the shell."""
+    command = job["shell"]
+    if not words or command is None or (assignments := shell.before_its_program(command)) is None:
+        return [*words, *argv]
+    return [argv[0], "-c", f'{assignments}exec "$@" {command[len(assignments) :]}', "sh", *words]
+
+
+def shared_variables(job: Job, env: dict[str, str], scratch: str) -> dict[str, str]:
+    variables = compiled.variables(env, job["cwd"], scratch)
+    if job["debugged"] is not None:
+        variables["LSAN_OPTIONS"] += ":detect_leaks=0"  # it cannot work under a debugger
+    if job["launcher"] and _replaces_malloc(job, env):
+        variables.update(_unless_set(LAUNCHERS[job["launcher"]].for_sanitizers, env))
+    if job["prompt"]:
+        variables.update(WITHOUT_WATCHDOGS)
+    return variables
+
+
+def _unless_set(defaults: Mapping[str, str], env: dict[str, str]) -> dict[str, str]:
+    return {name: value for name, value in defaults.items() if name not in env}
+
+
+def _replaces_malloc(job: Job, env: dict[str, str]) -> bool:
+    """A shell command may start any program of the build, as ctest does."""
+    if job["shell"] is not None:
+        for name in ("build.ninja", "CMakeCache.txt"):
+            with suppress(OSError), open(f"{job['code']['tree']}/build/{name}", "rb") as file:
+                if re.search(rb"-fsanitize=\S*(address|thread|leak)", file.read()):
+                    return True
+    return compiled.replaces_malloc(libraries.programs_of(job), env)
+
+
+def start(job: Job, argv: list[str], rank: int, env: dict[str, str], scratch: str, output: str) -> dict[str, Any]:
+    """`argv`, `env` and what else rank.py must know to start that rank. `output` is the path of its terminal."""
+    if rank == job["debugged"]:
+        return _debugged(job, argv, env, LISTENERS.get(job["kind"]))
+    wrapper = job["wrappers"][rank] if job["wrappers"] else []
+    sanitizer = sanitizer_of(job, rank)
+    if not sanitizer or not job["checking"]:
+        return {"argv": _wrapped(job, argv, wrapper), "env": {}, "stays": job["prompt"] is not None}
+    started: dict[str, Any] = {"env": _unless_set(sanitizer.variables, env)}
+    before = [*wrapper, *sanitizer.command(job["checking"]["program"], job, output)]
+    if sanitizer.hides_status:
+        started["status_file"] = f"{scratch}/status-{rank}"
+        before += ["/bin/sh", "-c", _KEEPING_STATUS, started["status_file"]]
+    return {**started, "argv": [*before, *argv]}  # around a shell, and so around its redirections
+
+
+def _debugged(job: Job, argv: list[str], env: dict[str, str], listener: Listener | None) -> dict[str, Any]:
+    """It goes without the wrapper, which would wrap the debugger."""
+    variables = {"SHELL": "/bin/sh"}
+    if prompt := job["prompt"]:
+        variables.update(listener.stopping_at_failures if listener else {}, TERM=prompt["term"])
+        before = gdb.at_prompt(prompt["debugger"], is_script=not _is_binary(job, argv, env))
+        return {"argv": _wrapped(job, argv, before), "env": variables, "apart": True, "interactive": True}
+    then = ["delete", f"signal SIG{stacks.PYTHON_SIGNAL}"] if listener and listener.dumps_python else []
+    before = gdb.until_fault(gdb.find(env) or "gdb", then)
+    return {"argv": _wrapped(job, argv, before), "env": variables, "apart": True}
+
+
+def _is_binary(job: Job, argv: list[str], env: dict[str, str]) -> bool:
+    """The program that the words before it would get."""
+    if job["shell"] is not None:
+        names = libraries.programs_of(job)[:1] if shell.before_its_program(job["shell"]) is not None else []
+    else:
+        names = argv[:1]
+    for name in names:
+        with suppress(OSError), open(shutil.which(name, path=env["PATH"]) or os.devnull, "rb") as file:
+            return file.read(4) == b"\x7fELF"
+    return False

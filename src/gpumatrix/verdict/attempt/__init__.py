@@ -1,0 +1,1 @@
+"""Folds a supervisor's events into the state of one attempt, which is one start of a launch's ranks."""

@@ -1,0 +1,368 @@
+"""Folds a supervisor's events into what each rank did, and says when waiting longer is pointless."""
+
+from collections import Counter, defaultdict
+from itertools import islice
+from posixpath import basename
+from typing import NamedTuple
+
+from gpumatrix.matrix import Launch
+from gpumatrix.results import Failure
+from gpumatrix.supervisor import events, launchers
+from gpumatrix.supervisor.events import Event, LogMarker, StopReason, Tally
+from gpumatrix.supervisor.launchers import Launcher
+from gpumatrix.verdict.attempt.gpu_errors import fatal_error_in
+from gpumatrix.verdict.attempt.rank import DONE, Rank
+from gpumatrix.verdict.attempt.stream import Stream
+
+STRANDED_SECONDS = 10
+AFTER_DEATH_SECONDS = 2  # for the other ranks to reach the same test
+HANDLER_SECONDS = 5  # for a rank that has a fatal signal to print its trace and die
+LAST_WORDS_SECONDS = 0.3  # once they have: a rank that exits may only be answering another's crash
+
+Where = tuple[int, str | None]  # a rank and a test
+
+
+class Sighting(NamedTuple):
+    """A watched line of the output."""
+
+    line: str
+    rank: int | None  # None: it is in the launcher's log
+    order: int
+    test: str | None  # the one that most ranks were in
+
+
+class StopRule(NamedTuple):
+    """Stop the launch for this reason once no rank has made progress for so long."""
+
+    reason: StopReason
+    seconds: float
+
+
+class AttemptState:
+    """Of one attempt."""
+
+    def __init__(
+        self, launch: Launch, started_by: Launcher = launchers.DEFAULT, nodes: list[str] | None = None
+    ) -> None:
+        """`nodes` has that of each rank, on a cluster."""
+        self.nodes = nodes
+        self.launch, self.framework, self.started_by = launch, launch.framework, started_by
+        self.ranks = [Rank() for _ in range(launch.ranks if launch.has_launcher else 1)]
+        self.files = Rank(report_error=None)  # the launch's JUnit files, which belong to no rank
+        self.problems: dict[Where, list[events.Problem]] = {}
+        self.repeated: set[Where] = set()  # those with a problem in an earlier round of the same test
+        self.retried: dict[Where, list[events.Problem]] = {}  # after which the framework ran the test again
+        self.ended_before: dict[Where, int] = {}  # how many tests that rank had ended at its first problem there
+        self.gpu_errors: dict[Where, str] = {}  # the kind of those problems that tell of a ruined CUDA context
+        self.seen: dict[LogMarker, list[Sighting]] = defaultdict(list)
+        self.counts: Counter[Tally] = Counter()
+        self.stacks: list[events.Stack] = []
+        self.worker_traces: list[events.Trace] = []
+        self.findings: list[events.Finding] = []
+        self.floods: list[events.Flooded] = []
+        self.refusal: events.ToolRefused | None = None
+        self.wants_debugger = False
+        self.kernels: list[events.Kernels] = []
+        self.whereabouts: list[events.StackSnapshot] = []
+        self.logs: dict[int | str | None, events.LogClosed] = {}  # by rank; the launcher's by None, or by node
+        self.notes: list[str] = []
+        self.errors: list[events.Error] = []
+        self.wanted_reports: dict[str, None] = {}  # paths
+        self.foreign_library: str | None = None  # with which the ranks cannot have formed one job
+        self.foreign_to = started_by  # the launcher of those ranks
+        self.inner_ranks: dict[int, int] = {}  # by pid, in the jobs that the program has started
+        self.deadlocked = False
+        self.stopped: events.Stopping | None = None
+        self.launcher: events.LauncherEnded | None = None
+        self.seconds = 0.0
+        self._stream = Stream()
+        self._echoes: list[events.Echo] = []
+
+    @property
+    def whole(self) -> bool:
+        return self._stream.whole
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        return self.stopped["reason"] if self.stopped else None
+
+    @property
+    def launcher_status(self) -> int | None:
+        """None where we ended it."""
+        return self.launcher["status"] if self.launcher else None
+
+    def feed(self, line: bytes) -> bool:
+        """Takes the next line of the stream; says whether it shows progress."""
+        event = self._stream.read(line)
+        if event is None:
+            return False
+        try:
+            self.seconds = float(event["t"])
+            return self._apply(event)
+        except (ValueError, KeyError, IndexError, TypeError):  # a value that no supervisor writes
+            self._stream.damaged = True
+            return False
+
+    def _apply(self, event: Event) -> bool:
+        match event["event"]:
+            case "case" | "report":
+                self._take_report(event)
+            case "stack" | "trace" | "excerpt" | "log" | "note" | "error" | "linked" | "inner-rank" | "report-wanted":
+                self._keep(event)
+            case "finding" | "flooded" | "tool-refused" | "debugger-wanted" | "kernels" | "output" | "screen":
+                self._take_from_tool(event)
+            case "stopping":
+                self._stop(event)
+            case "tests-listed":
+                self.ranks[event["rank"]].follow(event)
+            case _ if self.stopped:
+                pass  # what follows is our own doing
+            case "launcher-ended" | "seen" | "whereabouts" | "deadlocked":
+                return self._follow_job(event)
+            case "rank-started" | "rank-taken-down" | "rank-ended":
+                self._follow_process(self.ranks[event["rank"]], event)
+                return True
+            case "started" | "progress" | "end":
+                pass
+            case _:
+                self._follow_tests(self.ranks[event["rank"]], event)
+                return True
+        return False
+
+    def _stop(self, event: events.Stopping) -> None:
+        self.stopped = event
+        for rank in self.ranks:
+            rank.end_if_dying()
+
+    def take_echoes(self) -> list[events.Echo]:
+        """What has come for people since the last call."""
+        echoes, self._echoes = self._echoes, []
+        return echoes
+
+    def _take_from_tool(self, event: events.ToolEvent | events.Echo) -> None:
+        match event["event"]:
+            case "finding":
+                self.findings.append(event)
+            case "flooded":
+                self.floods.append(event)
+            case "tool-refused":
+                self.refusal = self.refusal or event
+            case "debugger-wanted":
+                self.wants_debugger = True
+            case "kernels":
+                self.kernels.append(event)
+            case "output" | "screen":
+                self._echoes.append(event)
+
+    def _take_report(self, event: events.ReportEvent) -> None:
+        number = event.get("rank")
+        rank = self.files if number is None else self.ranks[number]
+        if event["event"] == "case":
+            rank.take_case(event)
+        elif rank is self.files:  # there may be several
+            rank.report_error = rank.report_error or event["error"]
+        else:
+            rank.report_error, rank.lacks_report = event["error"], event.get("missing", False)
+
+    def _keep(self, event: events.Exhibit) -> None:
+        match event["event"]:
+            case "stack":
+                self.stacks.append(event)
+            case "trace":
+                number = event["rank"]
+                (self.worker_traces if number is None else self.ranks[number].traces).append(event)
+            case "excerpt":
+                self.ranks[event["rank"]].outputs[event["test"]] = event["text"]
+            case "log":
+                self.logs[event.get("node", event["rank"])] = event
+                self.counts.update(event.get("counts", {}))
+            case "note":
+                self.notes.append(event["text"])
+            case "error":
+                self.errors.append(event)
+            case "linked" if len(self.ranks) > 1 or "launcher" in event:
+                self._check_library(event)
+            case "inner-rank":
+                self.inner_ranks[event["pid"]] = event["rank"]
+            case "report-wanted":
+                self.wanted_reports[event["path"]] = None
+
+    def _check_library(self, event: events.Linked) -> None:
+        launcher = launchers.LAUNCHERS[event["launcher"]] if "launcher" in event else self.started_by
+        if not launcher.library.match(basename(event["library"])):
+            self.foreign_library, self.foreign_to = event["library"], launcher
+
+    def _follow_job(self, event: events.LauncherEnded | events.Seen | events.StackSnapshot | events.Deadlocked) -> bool:
+        match event["event"]:
+            case "launcher-ended":
+                self.launcher = event
+            case "seen":
+                sighting = Sighting(event["line"], event["rank"], event["order"], self.current_test())
+                self.seen[event["name"]].append(sighting)
+                return event["name"] in ("signal", "worker-signal")
+            case "whereabouts":
+                self.whereabouts.append(event)
+            case "deadlocked":
+                self.deadlocked = True
+        return False
+
+    def _follow_process(self, rank: Rank, event: events.ProcessEvent) -> None:
+        match event["event"]:
+            case "rank-started":
+                rank.started = True
+            case "rank-taken-down":
+                rank.taken_down = True
+            case "rank-ended":
+                rank.ended = event
+                rank.taken_down |= self.launcher is not None and event["status"] is None
+                rank.end_if_dying()
+
+    def _follow_tests(self, rank: Rank, event: events.TestEvent) -> None:
+        self.deadlocked = False
+        match event["event"]:
+            case "test-started" if (event["rank"], event["test"]) in self.problems:
+                self.repeated.add((event["rank"], event["test"]))
+            case "problem" if not rank.taken_down:
+                self._take_problem(rank, event)
+            case "dying" if not rank.taken_down:
+                rank.dying = event
+            case "acquitted" if (event["rank"], event["test"]) not in self.repeated:
+                test = event["test"]
+                self.problems.pop((event["rank"], test), None)
+                self.gpu_errors.pop((event["rank"], test), None)
+                rank.doubts.discard(test)
+                if test and test in rank.endings:
+                    rank.endings[test] = rank.endings[test]._replace(outcome="skipped")
+        rank.follow(event)
+
+    def _take_problem(self, rank: Rank, problem: events.Problem) -> None:
+        where = (problem["rank"], problem["test"])
+        if problem.get("retried"):
+            self.retried.setdefault(where, []).append(problem)
+            return
+        self.problems.setdefault(where, []).append(problem)
+        self.ended_before.setdefault(where, len(rank.endings))
+        if kind := fatal_error_in(problem["message"], self.framework):
+            self.gpu_errors.setdefault(where, kind)
+
+    def current_test(self) -> str | None:
+        """The test that most ranks are in."""
+        tests = [rank.test for rank in self.ranks if rank.test]
+        return max(dict.fromkeys(tests), key=tests.count, default=None)
+
+    def hindmost(self) -> Rank | None:
+        """Of the ranks that are not done. Where a launch hangs, the others wait for it in later tests."""
+        busy = (rank for rank in self.ranks if not rank.done and not self.is_silenced(rank))
+        return min(busy, key=lambda rank: rank.distance, default=None)
+
+    def is_silenced(self, rank: Rank) -> bool:
+        """It has said nothing of its tests, while other ranks have got through some of theirs."""
+        return self.framework.can_be_silenced and not rank.tests_started and any(each.endings for each in self.ranks)
+
+    def has_passed_silently(self, rank: Rank) -> bool:
+        """Its exit status is all that there is to judge it by."""
+        return self.is_silenced(rank) and rank.ended_by_itself and rank.status == 0
+
+    def rank_of(self, failure: Failure) -> Rank | None:
+        """Ours. Without a launcher there is one, and a failure's `rank` is among those that the program started."""
+        if not self.launch.has_launcher:
+            return self.ranks[0]
+        if failure.cause == "hang":
+            return self.hindmost()
+        return self.ranks[failure.rank] if failure.rank is not None and failure.rank < len(self.ranks) else None
+
+    def output_of(self, failure: Failure) -> str | None:
+        """What its test has printed, where that can be told from the rest."""
+        rank = self.rank_of(failure)
+        holder = rank if rank and failure.test in rank.outputs else self.files
+        return holder.outputs.get(failure.test or "")
+
+    def died(self, rank: Rank) -> bool:
+        """It ended by itself, with its work undone."""
+        if not rank.ended_by_itself:
+            return False
+        if not self.framework.streams:
+            return rank.status != 0
+        return not rank.finished_tests and (rank.tests_started or rank.status != 0)
+
+    def worker_crash(self) -> Sighting | None:
+        """When a spawned worker dies its parent may spin for ever, and only the launcher's output tells."""
+        if by_launcher := next((each for each in self.seen["signal"] if each.rank is None), None):
+            return by_launcher
+        if self.launch.has_launcher or not self.framework.streams:
+            return None
+        # Here it comes in the program's own output, where a test may have provoked it: it counts only in that test.
+        suspicions = self.seen["signal"] + self.seen["worker-signal"]
+        return next((each for each in suspicions if each.test in self.ranks[0].running), None)
+
+    def patience(self) -> StopRule | None:
+        """The shortest that applies."""
+        if self.foreign_library:
+            return StopRule("mismatch", 0)
+        if self.deadlocked:
+            return StopRule("deadlock", 0)
+        if self.refusal or self.floods or self._is_past_a_gpu_fault():
+            return StopRule("spoiled", 0)
+        waits = filter(None, (self._after_death(), self._for_stranded_ranks()))
+        reasons = [StopRule(reason, seconds * self.launch.slowdown) for reason, seconds in waits]
+        if self.framework.streams and (seconds := self.test_timeout()):
+            reasons.append(StopRule("test-timeout", seconds))
+        return min(reasons, key=lambda each: each.seconds, default=None)
+
+    def test_timeout(self) -> float | None:
+        """For where the ranks are now."""
+        if not self.launch.auto_timeout:
+            return self.launch.test_timeout
+        busy = [rank for rank in self.ranks if not rank.done] or self.ranks
+        return self.launch.auto_timeout.seconds(name for rank in busy for name in rank.timed_as)
+
+    def _is_past_a_gpu_fault(self) -> bool:
+        """Every rank has its result of that test, and the one with the fault has gone on to fail others."""
+        for number, test in islice(self.gpu_errors, len(self.ranks)):
+            is_over = all(test in rank.endings or rank.done for rank in self.ranks)
+            if is_over and not self.ranks[number].done and self.ranks[number].place != ("after", test):
+                return True
+        return False
+
+    def _after_death(self) -> StopRule | None:
+        if dead := [rank for rank in self.ranks if self.died(rank) or _was_killed(rank)]:
+            hindmost = self.hindmost()
+            if not self.framework.streams or (hindmost and hindmost.distance < dead[0].distance):
+                return StopRule("died", AFTER_DEATH_SECONDS)
+            return StopRule("died", 0 if any(map(_was_killed, dead)) else LAST_WORDS_SECONDS)
+        if any(rank.dying for rank in self.ranks):
+            return StopRule("died", HANDLER_SECONDS)
+        if crash := self.worker_crash():
+            return StopRule("died", AFTER_DEATH_SECONDS if crash.rank is None else STRANDED_SECONDS)
+        return None
+
+    def _for_stranded_ranks(self) -> StopRule | None:
+        places = {rank.place for rank in self.ranks if not self.is_silenced(rank)}
+        together = len(places) == 1 and places != {DONE}
+        return StopRule("stranded", STRANDED_SECONDS) if not together and self._any_has_failed() else None
+
+    def _any_has_failed(self) -> bool:
+        return any(self.may_strand(test) for _, test in self.problems) or any(map(self._ended_badly, self.ranks))
+
+    def may_strand(self, test: str | None) -> bool:
+        """Whether its failure may be why ranks wait. An expected one counts only while some rank is in the test."""
+        return not self.launch.expects_to_fail(test) or any(test == rank.test for rank in self.ranks)
+
+    def _ended_badly(self, rank: Rank) -> bool:
+        if rank.ended is None or self.has_passed_silently(rank):
+            return False
+        if self.framework.streams and not rank.tests_started:
+            return True
+        failed_tests = rank.status in self.framework.failure_statuses and bool(
+            self.problems
+        )  # which count for themselves
+        return rank.status != 0 and not failed_tests and not self.has_only_skipped(rank)
+
+    def has_only_skipped(self, rank: Rank) -> bool:
+        """And has said so by its exit status."""
+        are_skipped = all(ending.outcome == "skipped" for ending in rank.endings.values())
+        return rank.status in self.framework.skip_statuses and rank.finished_tests and are_skipped
+
+
+def _was_killed(rank: Rank) -> bool:
+    return rank.ended_by_itself and (rank.status or 0) < 0

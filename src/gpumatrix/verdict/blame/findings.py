@@ -1,0 +1,120 @@
+"""Names the line of a crash or a GPU fault, by the trace that a process left or by a diagnosis."""
+
+import signal
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpumatrix.plan.attempts import Attempt, Suspect
+from gpumatrix.results import Failure, Finding
+from gpumatrix.supervisor import events
+from gpumatrix.supervisor.events import Trace
+from gpumatrix.supervisor.sanitizers import FOR_GPU_FAULTS
+from gpumatrix.verdict.attempt.state import AttemptState
+from gpumatrix.verdict.blame.deaths import signal_name
+from gpumatrix.verdict.blame.names import call_chain, with_place
+from gpumatrix.verdict.blame.tool_findings import is_bare_gpu_fault, located
+
+# A process cannot be stopped at the one, and is only passing on the others.
+_FROM_OUTSIDE = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP}
+_NOT_ALONE = "did not happen when it ran alone, so it depends on earlier tests or on chance"
+
+
+class Diagnosis(NamedTuple):
+    finding: Finding | None = None  # of a crash
+    note: str | None = None  # why there is none
+    in_kernel: events.Finding | None = None  # of a GPU fault
+    why_not_found: str | None = None
+
+
+def with_finding(history: AttemptState, failure: Failure, diagnosis: Diagnosis | None) -> Failure:
+    if failure.finding and is_bare_gpu_fault(failure) and diagnosis and (found := diagnosis.in_kernel):
+        message = f"{failure.message}\n{found['tool']}: {found['text']}"
+        return replace(located(failure, found, failure.finding.kind), message=message)
+    if failure.cause not in ("crash", "exit") or failure.finding:
+        return failure
+    finding = _left_behind(history, failure) or (diagnosis and diagnosis.finding)
+    if not finding and failure.cause == "crash" and failure.exit_status:
+        finding = Finding(kind=signal_name(-failure.exit_status))
+    return replace(failure, finding=finding, file=finding.file, line=finding.line) if finding else failure
+
+
+def suspect(history: AttemptState, failure: Failure) -> Suspect | None:
+    rank = history.rank_of(failure)
+    is_on_gpu = is_bare_gpu_fault(failure)
+    if not failure.test or not rank or not history.framework.streams:
+        return None
+    if not is_on_gpu and not _is_an_unexplained_end(history, failure):
+        return None
+    if failure.test in rank.running:
+        seconds = (rank.ended["t"] if rank.ended else history.seconds) - rank.running[failure.test]
+    elif failure.test in rank.endings:  # a worker's, or a GPU fault
+        seconds = rank.endings[failure.test].seconds
+    else:
+        return None
+    return Suspect(failure.test, history.ranks.index(rank), seconds, FOR_GPU_FAULTS if is_on_gpu else None)
+
+
+def _is_an_unexplained_end(history: AttemptState, failure: Failure) -> bool:
+    """Also a rank that exited with an error, since a handler may have turned its signal into that."""
+    if failure.cause not in ("crash", "exit") or failure.finding:
+        return False
+    return failure.exit_status not in (0, *_FROM_OUTSIDE) and not _left_behind(history, failure)
+
+
+def diagnose(attempt: Attempt, history: AttemptState) -> dict[str, Diagnosis]:
+    """By the test that the attempt has run."""
+    (test,) = attempt.tests or ()
+    return {test: (_of_gpu_fault if attempt.sanitizer else _of_crash)(attempt, history, test)}
+
+
+def _of_gpu_fault(attempt: Attempt, history: AttemptState, test: str) -> Diagnosis:
+    if found := next((each for each in history.findings if each["kernel"] and each["rank"] == attempt.rank), None):
+        return Diagnosis(in_kernel=found)
+    if history.refusal:
+        why = f"{history.refusal['tool']} cannot check it ({history.refusal['why']})"
+    elif (attempt.rank, test) in history.problems:
+        why = f"the test failed under {attempt.sanitizer} too, which found no fault in a kernel"
+    elif test in history.ranks[attempt.rank or 0].endings:
+        why = f"the fault {_NOT_ALONE}"
+    elif history.stop_reason == "timeout":
+        why = f"{attempt.sanitizer} did not get that far in the {attempt.timeout:.0f} s that it had"
+    else:
+        why = f"the test did not come to its end under {attempt.sanitizer}"
+    return Diagnosis(why_not_found=why)
+
+
+def _of_crash(attempt: Attempt, history: AttemptState, test: str) -> Diagnosis:
+    rank = history.ranks[attempt.rank or 0]
+    trace = next((each for each in rank.traces if each["tool"] == "gdb"), None)
+    finding = None
+    if trace and (trace["signal"] or test in rank.running):  # every process exits at some time
+        finding = _finding(trace)
+        why = "the debugger found no frame of the project's own code"
+    elif test in rank.endings:
+        why = f"that {_NOT_ALONE}"
+    else:
+        why = next(iter(history.notes), "the debugger did not get that far")
+    return Diagnosis(finding, None if finding else f"no line is known for the end of {test}: {why}")
+
+
+def _left_behind(history: AttemptState, failure: Failure) -> Finding | None:
+    """A log may also hold the traces of other processes, and of earlier tests."""
+    rank = history.rank_of(failure)
+    traces = rank.traces if rank else history.worker_traces
+    if failure.cause == "exit":  # a handler has printed it, and then ended the process
+        traces = [each for each in traces if each["tool"] != "faulthandler" and each["is_own"] and rank]
+    elif failure.exit_status:
+        traces = [each for each in traces if each["signal"] == -failure.exit_status]
+    if rank and failure.test in rank.endings:  # a worker's, among those of other workers
+        traces = [each for each in traces if each["test"] == failure.test]
+    elif history.framework.streams and failure.exit_status:
+        traces = [each for each in traces if each["is_own"]]
+    return next(filter(None, map(_finding, reversed(traces))), None)
+
+
+def _finding(trace: Trace) -> Finding | None:
+    frames = call_chain(trace["frames"])
+    if not frames:
+        return None
+    kind = signal_name(trace["signal"]) if trace["signal"] else "exit"
+    return Finding(trace["tool"], kind, *frames[0], [with_place(*frame) for frame in frames])

@@ -1,0 +1,259 @@
+"""The folders and variables of sessions that share an environment and a build."""
+
+import asyncio
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from gpumatrix.environment import variables
+from gpumatrix.environment.conda import toolchain, tools
+from gpumatrix.errors import Unavailable
+from gpumatrix.manifest.axes import axes_env
+from gpumatrix.manifest.placeholders import fill, used
+from gpumatrix.manifest.steps import steps_of_suite
+from gpumatrix.matrix import Session
+from gpumatrix.matrix.project import Project
+from gpumatrix.plan import Plan, build_axes
+from gpumatrix.runtime.base import HOST_NETWORK, OWN_NETWORK, Bind, Environment
+from gpumatrix.runtime.links import MOST_ENTRIES, LinkSearch
+from gpumatrix.store.account import home
+from gpumatrix.store.git import repository_of
+from gpumatrix.store.locks import using
+from gpumatrix.store.paths import cache, digest, write_whole
+from gpumatrix.supervisor import launchers
+from gpumatrix.supervisor.output.own_code import in_source
+from gpumatrix.supervisor.protocol import UNKNOWN_MPI
+from gpumatrix.workspace.context import Context
+
+_RDMA_DEVICE = re.compile(r"/dev/(infiniband|cxi|hfi1)")
+
+
+def fixed_folders(project: Project) -> dict[str, str]:
+    """The placeholders that are known before there is an environment."""
+    folders = {
+        "source": project.source,
+        "project": project.root,
+        "models": project.models or cache() / "no-models",
+        "cache": cache() / "projects" / project.manifest.project.name,
+    }
+    return {name: str(path) for name, path in folders.items()}
+
+
+class Workspace:
+    """In a container every folder has the path that it has on the host, unless `source-at` moves the source."""
+
+    def __init__(self, context: Context, environment: Environment, session: Session, cleanup: ExitStack) -> None:
+        self.context, self.environment, self._cleanup = context, environment, cleanup
+        self.fetching = asyncio.Lock()  # of a tool, which several launches may want at once
+        self.launcher, self.mpi_version, self.mpi = launchers.DEFAULT, "", UNKNOWN_MPI  # until it has been probed
+        self.other_mpi = ""  # whose mpirun it has, if that is no launcher of ours
+        project, manifest = context.project, context.project.manifest
+        self.builds = session.table.build and bool(manifest.build.run)
+        self.axes = build_axes(manifest, session)
+        self.axes_env = axes_env(manifest, self.axes)  # for the build and the prepare steps
+        self.shared_env = manifest.project.env | self.axes_env
+        key = digest(project.source, environment.id, self.axes, self.builds, manifest.project.source)
+        self.wanted = environment.wanted
+        if self.wanted.requirements:
+            key = digest(key, self.wanted.asked, self.wanted.pins.pip, self.wanted.pins.build)
+        name = "-".join([manifest.project.name, *self.axes.values(), key])
+        fixed = fixed_folders(project)
+        self.tree = cleanup.enter_context(using(cache() / "trees" / name))
+        self.ccache = cleanup.enter_context(using(cache() / "compiled/ccache"))
+        self.bytecode = cleanup.enter_context(using(cache() / f"compiled/python-{environment.id}"))
+        self.lasting = cleanup.enter_context(using(Path(fixed["cache"])))
+        if environment.entry:
+            cleanup.enter_context(using(environment.entry))
+        self.build, self.prepared = self.tree / "build", self.tree / "prepared"
+        self.python = self.tree / "python"  # the virtual environment with the packages of pip
+        self.origins: dict[str, str] = {}  # by the path of a copied or an installed folder: the one in the source
+        self.is_copy = manifest.project.source == "copy"
+        self.source = self.tree / "source" if self.is_copy else project.source
+        top = repository_of(project.source)
+        self.repository = top if top and top != home().resolve() else project.source
+        self.on_host = fixed | {"source": str(self.source), "build": str(self.build), "prepared": str(self.prepared)}
+        self.on_host |= self.axes
+        moved = context.runtime.isolated and manifest.container.source_at
+        self.values = self.on_host | ({"source": moved} if moved else {})
+        mounts = [(mount.from_, mount.to) for mount in manifest.container.mounts]
+        # A mount and a build serve all sessions, so where they name {prepared} there can be only one.
+        self.shares_prepared = "prepared" in used(mounts, manifest.build.run, manifest.build.env)
+        self.mount_points: set[Path] = set()  # the folders and files that the container's mounts hang on
+        self._create_folders()
+
+    def prepared_for(self, axes: Mapping[str, str], device: str | None, suite: str = "") -> Path:
+        """The folder that {prepared} stands for where these are known. It is created."""
+        own = {axis: value for axis, value in axes.items() if axis not in self.axes}
+        name = "-".join([*own.values(), device or "any", digest(own, suite)[:6]])
+        folder = self.prepared if self.shares_prepared else self.prepared / name
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def prepared_of(self, plan: Plan) -> Path:
+        """A session's {prepared}. It never has the files of a step that the session's suite does not need."""
+        manifest, session = self.context.project.manifest, plan.session
+        needs_all = len(steps_of_suite(manifest, session.table)) == len(manifest.prepare)
+        return self.prepared_for(session.axes, plan.device, "" if needs_all else session.suite)
+
+    def values_for(self, plan: Plan) -> dict[str, str]:
+        """The placeholders of a session's launches."""
+        return self.values | plan.session.axes | {"prepared": str(self.prepared_of(plan))}
+
+    def network_for(self, nodes: int) -> str:
+        """The network mode of a launch on so many nodes. The host's is needed to reach other nodes, and for RDMA."""
+        context, table = self.context, self.context.project.manifest.container
+        if not context.runtime.isolated:
+            return HOST_NETWORK
+        devices = " ".join([*table.devices, *(mount.from_ for mount in table.mounts)])
+        has_rdma = _RDMA_DEVICE.search(devices) or (context.runtime.shares_devices and context.has_fabric)
+        return table.network or (HOST_NETWORK if nodes > 1 or has_rdma else OWN_NETWORK)
+
+    @property
+    def step_network(self) -> str:
+        """That of the build and the prepare steps, which reach their indexes as the caller does."""
+        network = self.context.runtime.isolated and self.context.project.manifest.container.network
+        return network or HOST_NETWORK
+
+    @property
+    def cuda(self) -> int:
+        """The major version of the CUDA tools to fetch. A newer one than the driver's would not work."""
+        runs = self.context.site.inventory.cuda
+        return toolchain.OLDEST_CUDA if 0 < runs <= toolchain.OLDEST_CUDA else self.wanted.cuda
+
+    def take_origins(self, origins: Mapping[str, str]) -> None:
+        """They lead into the user's checkout, which ranks may see at another path."""
+        checkout = self.context.project.source
+        inside = {copy: Path(path) for copy, path in origins.items() if Path(path).is_relative_to(checkout)}
+        self.origins = {copy: str(self.values["source"] / path.relative_to(checkout)) for copy, path in inside.items()}
+
+    def path(self, values: Mapping[str, str]) -> list[str]:
+        """The folders to put in front of the environment's PATH."""
+        folders = [fill(folder, values) for folder in self.context.project.manifest.project.path]
+        if not self.wanted.requirements:
+            return folders
+        below = self.path_below
+        return [*(folder for folder in folders if folder not in below), str(self.python / "bin"), *below]
+
+    @property
+    def path_below(self) -> list[str]:
+        """Those of the project's that are there before any build, and so may hold the Python that pip adds to."""
+        folders = self.context.project.manifest.project.path
+        return [fill(each, self.values) for each in folders if not used(each) & {"build", "prepared", "cache"}]
+
+    def _create_folders(self) -> None:
+        for folder in (
+            self.build,
+            self.prepared,
+            self.source,
+            self.lasting / "home",
+            cache() / "no-models",
+            tools.home(),
+        ):
+            folder.mkdir(exist_ok=True)
+        for lock in ("busy", "junit"):
+            (self.tree / lock).touch()
+        with suppress(FileExistsError):  # for whoever wonders whose tree this is
+            (self.tree / "checkout").symlink_to(self.context.project.source)
+
+    def binds(self, results: list[Path], required: Sequence[Path] = ()) -> list[Bind]:
+        """`required` are the paths that the launches declare they need."""
+        context, project = self.context, self.context.project
+        if not context.runtime.isolated:
+            return []
+        is_writable = project.manifest.project.source != "read-only"
+        binds = [Bind(project.root, str(project.root))]
+        if self.values["source"] == str(project.source) and self.repository != project.source:
+            binds.insert(0, Bind(self.repository, str(self.repository)))  # `..` leads where it does on the host
+        if project.models and project.models.exists():
+            binds.append(Bind(project.models, str(project.models)))
+        for folder in (self.tree, self.ccache, self.bytecode, self.lasting, *results):
+            binds.append(Bind(folder, str(folder), writable=True))
+        binds.append(Bind(self.source, self.values["source"], writable=is_writable))
+        if locks := context.gpu_locks:
+            binds.append(Bind(locks.folder, str(locks.folder), writable=True, optional=True))
+        binds.append(Bind(tools.home(), str(tools.address()), optional=True))
+        binds += self._declared_binds()
+        binds = [*self._binds_for_pip(binds), *binds]
+        return [*self._linked_binds(binds, required), *binds]
+
+    def _binds_for_pip(self, binds: list[Bind]) -> list[Bind]:
+        """Local indexes and wheels that no other bind shows."""
+        requirements = self.wanted.requirements
+        if not requirements:
+            return []
+        places = [*requirements.folders, *variables.local_indexes(requirements.options), *requirements.archives]
+        added: list[Bind] = []
+        for path in places:
+            if path.exists() and not any(path.is_relative_to(bind.target) for bind in (*binds, *added)):
+                added.append(Bind(path.resolve(), str(path), optional=True))
+        return added
+
+    def _linked_binds(self, binds: list[Bind], required: Sequence[Path]) -> list[Bind]:
+        """Models are often links to a shared disk or to a download cache."""
+        links = LinkSearch(binds)
+        models = self.context.project.models
+        for path in (Path(os.path.normpath(each)) for each in required):
+            if models and path.is_relative_to(models):
+                links.require(path)
+            else:  # where it leads into the system, the image may have that file
+                links.search(path)
+        for bind in binds:
+            if models and bind.source.is_relative_to(models) and not links.search(Path(bind.target)):
+                self.context.note_once(
+                    f"only {MOST_ENTRIES} entries of {models} were searched for links that lead out of it; "
+                    "name a launch's models in its `requires` to have them searched for certain"
+                )
+        return links.binds()
+
+    def _declared_binds(self) -> list[Bind]:
+        binds = []
+        for mount in self.context.project.manifest.container.mounts:
+            origin = self.context.project.root / os.path.expanduser(fill(mount.from_, self.on_host))
+            target = Path(fill(mount.to, self.values))
+            if not origin.exists() and not (mount.writable or origin.is_relative_to(cache())):
+                raise Unavailable(f"container.mounts: {origin} does not exist; create it, or correct 'from'")
+            # Docker would create missing folders as root, or fail to inside a read-only mount.
+            if not origin.exists():
+                origin.mkdir(parents=True)
+            point = target
+            if target.is_relative_to(self.values["source"]):
+                point = self.source / target.relative_to(self.values["source"])
+                if origin.is_dir():
+                    point.mkdir(parents=True, exist_ok=True)
+            self.mount_points |= {origin, point}
+            binds.append(Bind(origin.resolve(), str(target), mount.writable))
+        return binds
+
+    def use_tool(self, program: str) -> str:
+        """The path of one that has been fetched. `clean` leaves it alone from now on."""
+        folder = self._cleanup.enter_context(using(tools.prefix(program, self.cuda)))
+        return str(tools.address() / folder.name / "bin" / program)
+
+    def base_env(self) -> dict[str, str]:
+        env = {"LANG": "C.UTF-8", "TERM": "dumb", "PYTHONUNBUFFERED": "1", "PYTHONPYCACHEPREFIX": str(self.bytecode)}
+        if self.context.runtime.isolated:
+            # The caller's uid has no passwd entry in the image.
+            user = os.environ.get("USER") or "gpumatrix"
+            env |= {"HOME": str(self.lasting / "home"), "USER": user, "LOGNAME": user}
+        return env | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ""}
+
+    def step_env(self) -> dict[str, str]:
+        """For the build and the prepare steps, which may download."""
+        bundle = variables.ca_bundle()
+        if not self.context.runtime.isolated:
+            return self.base_env() | variables.download_settings(bundle)
+        if bundle:
+            write_whole(self.tree / "ca.pem", Path(bundle).read_text(errors="replace"))
+        settings = variables.download_settings(bundle and str(self.tree / "ca.pem"))
+        # The caller's cache folders are not mounted.
+        return self.base_env() | variables.matching(settings, ["*"], without=["HF_HOME", "HF_*CACHE"])
+
+    def relative(self, path: str) -> str:
+        """A file of the repository, by its path from the source folder."""
+        absolute = Path(in_source(os.path.normpath(self.build / path), self.origins))
+        source = self.values["source"]
+        is_beside = source == str(self.context.project.source) and absolute.is_relative_to(self.repository)
+        is_inside = absolute.is_relative_to(source) or (is_beside and not absolute.is_relative_to(cache()))
+        return os.path.relpath(absolute, source) if is_inside else path

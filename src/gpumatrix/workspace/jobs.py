@@ -1,0 +1,123 @@
+"""Describes work to a supervisor. Building a command is apart from running it."""
+
+import glob
+import math
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from gpumatrix.frameworks.base import Call, Start
+from gpumatrix.manifest.axes import axis_variable
+from gpumatrix.manifest.placeholders import fill, fill_shell
+from gpumatrix.matrix import Launch, Session
+from gpumatrix.plan import Plan
+from gpumatrix.runtime.plain_job import plain_job as plain_job
+from gpumatrix.supervisor import launchers
+from gpumatrix.supervisor.events import LogMarker
+from gpumatrix.supervisor.protocol import Code, Job, Watch
+from gpumatrix.supervisor.shell import for_bash
+from gpumatrix.workspace.folders import Workspace
+from gpumatrix.workspace.variables import TEST_SELECTORS, seed_variables, transport_variables
+
+
+def fill_all(env: Mapping[str, str], values: Mapping[str, str]) -> dict[str, str]:
+    return {name: fill(value, values) for name, value in env.items()}
+
+
+def workspace_job(
+    workspace: Workspace, log: Path, alone: bool, gpus: Sequence[str] = (), start: Start | None = None
+) -> Job:
+    """`alone`: it changes the build tree, which launches only read."""
+    context, manifest = workspace.context, workspace.context.project.manifest
+    start = start or Start()
+    job = plain_job(log, start.argv, start.shell, context.secrets.values)
+    job["skip"] = dict(start.skip)
+    job["unset"] = [*TEST_SELECTORS, *transport_variables(manifest), "PYTHONDONTWRITEBYTECODE"]
+    job["path"] = workspace.path(workspace.values)
+    job["launcher"], job["mpi_version"], job["mpi"] = workspace.launcher.name, workspace.mpi_version, workspace.mpi
+    job["on_gpu"] = bool(gpus)
+    job["holds"] = [(str(workspace.tree / "busy"), alone)]
+    if context.gpu_locks:
+        job["holds"] += [(str(context.gpu_locks.busy_file(uuid)), True) for uuid in sorted(gpus)]
+    return job
+
+
+def session_env(session: Session, device: str, gpus: Sequence[str]) -> dict[str, str]:
+    axes = {axis_variable(axis): value for axis, value in session.axes.items()}
+    return axes | {"GPUMATRIX_DEVICE": device, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+
+
+def launch_job(
+    workspace: Workspace, plan: Plan, launch: Launch, out: Path, gpus: Sequence[str], seed: int | None = None
+) -> Job:
+    context = workspace.context
+    values = workspace.values_for(plan) | {"out": str(out), "ranks": str(launch.ranks)}
+    job = workspace_job(workspace, out, alone=False, gpus=gpus, start=launch.framework.start(_call(launch, values)))
+    job["kind"], job["timeout"], job["path"] = launch.kind, launch.timeout, workspace.path(values)
+    job["cwd"] = os.path.join(values["source"], fill(launch.cwd, values))
+    job["env"] = {
+        **workspace.base_env(),
+        **seed_variables(seed or next(iter(launch.seeds), context.options.seed)),
+        "OMP_NUM_THREADS": "1",
+        **session_env(plan.session, plan.device, gpus),
+        **context.passed_env,
+        **fill_all(launch.env, values),
+        **plan.env,
+    }
+    job["env"]["CUDA_VISIBLE_DEVICES"] = _among(gpus, job["env"]["CUDA_VISIBLE_DEVICES"])
+    folders = [values["source"], values["build"], str(workspace.source if workspace.is_copy else workspace.repository)]
+    job["code"] = Code(folders=folders, tree=str(workspace.tree), origins=workspace.origins)
+    job["tallies"] = dict(launch.framework.tallies)
+    job["ranks"] = launch.ranks if launch.has_launcher else 0
+    job["followed"] = _followed(context.options.follow, job["ranks"] or 1)
+    job["mpirun_args"] = [fill(each, values) for each in launch.mpirun_args]
+    ranks_here = math.ceil(job["ranks"] / launch.nodes)
+    job["shares_gpu"] = context.project.manifest.project.share_gpus and 0 < len(gpus) < ranks_here
+    job["watch"] = {**workspace.launcher.watched, **launch.framework.watched, **own_watch(launch)}
+    escaped = {name: glob.escape(value) for name, value in values.items()}
+    job["junit"] = [os.path.join(glob.escape(job["cwd"]), fill(each, escaped)) for each in launch.junit]
+    if not all("{out}" in each for each in launch.junit):
+        job["holds"].append((str(workspace.tree / "junit"), True))  # another launch may write the same file
+    return job
+
+
+def _followed(follow: int | str | None, ranks: int) -> list[int | None]:
+    if isinstance(follow, int):
+        return [follow]
+    return [None, *range(ranks)] if follow else []
+
+
+def _among(gpus: Sequence[str], wanted: str) -> str:
+    """Where a launch chooses GPUs itself, its indexes count within those that it was given."""
+    entries = [entry.strip() for entry in wanted.split(",")]
+    if not gpus or not all(entry.isdecimal() for entry in entries):
+        return wanted
+    return ",".join(gpus[int(entry)] for entry in entries if int(entry) < len(gpus))
+
+
+def _call(launch: Launch, values: Mapping[str, str]) -> Call:
+    framework = launch.framework
+    if framework.is_shell:
+        program = fill_shell(launch.program, values)
+    else:
+        program = os.path.join(values[framework.folder], fill(launch.program, values))
+    arguments = [fill(each, values) for each in launch.args]
+    return Call(program, arguments, launch.filter and fill(launch.filter, values), launch.workers, launch.skipped_tests)
+
+
+def own_watch(launch: Launch) -> Watch:
+    patterns: dict[LogMarker, str | None] = {
+        "evidence": launch.evidence,
+        "forbid": launch.forbid,
+        "expect": launch.expect,
+    }
+    return {sign: (pattern, []) for sign, pattern in patterns.items() if pattern}
+
+
+def as_typed(job: Job) -> str:
+    """The job as a person would start it in `gpumatrix shell`."""
+    program = job["argv"] if job["shell"] is None else ["bash", "-c", for_bash(job["shell"])]
+    if job["launcher"] and job["ranks"]:
+        program = launchers.LAUNCHERS[job["launcher"]].command(job, program)
+    return f"cd {shlex.quote(job['cwd'])} && {shlex.join(program)}"
