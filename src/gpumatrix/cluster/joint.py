@@ -138,16 +138,17 @@ class MultiNodeJob(Controls):
 
     async def _watch_for_stalls(self) -> None:
         """As a StallWatch does on one host."""
-        steps = -1
+        steps, scale = -1, self._job["wait_scale"]
         while not self._is_stopping:
             if steps != self._merger.steps:
-                steps, since, next_look, told_where = self._merger.steps, time.monotonic(), stalls.FIRST_LOOK, False
+                steps, since = self._merger.steps, time.monotonic()
+                next_look, told_where = stalls.FIRST_LOOK * scale, False
             await asyncio.sleep(TICK)
             quiet = time.monotonic() - since
             if quiet < next_look or steps != self._merger.steps:
                 continue
-            next_look = int(quiet + min(next_look, stalls.LONGEST_INTERVAL))
-            tells_where = quiet >= stalls.TELL_WHERE and not told_where and stalls.is_worth_telling(self._job)
+            next_look = quiet + min(next_look, stalls.LONGEST_INTERVAL * scale)
+            tells_where = quiet >= stalls.TELL_WHERE * scale and not told_where and stalls.is_worth_telling(self._job)
             told_where |= tells_where
             look = asyncio.create_task(self._look(since, tells_where))
             try:

@@ -1,8 +1,11 @@
 """The job that all others start from: a step with nothing special about it."""
 
+import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from gpumatrix.errors import UsageError
 from gpumatrix.supervisor import launchers
 from gpumatrix.supervisor.protocol import STEP, UNKNOWN_MPI, Code, Job
 
@@ -24,6 +27,7 @@ def plain_job(log: Path, argv: Sequence[str] = (), shell: str | None = None, sec
         on_gpu=False,
         shares_gpu=False,
         timeout=6 * 3600,
+        wait_scale=_wait_scale(),
         log=str(log),
         watch={},
         tallies={},
@@ -41,3 +45,14 @@ def plain_job(log: Path, argv: Sequence[str] = (), shell: str | None = None, sec
         secrets=list(secrets),
         holds=[],
     )
+
+
+def _wait_scale() -> float:
+    text = os.environ.get("GPUMATRIX_WAIT_SCALE", "1")
+    try:
+        scale = float(text)
+    except ValueError:
+        scale = math.nan
+    if not 0 < scale < math.inf:
+        raise UsageError(f"GPUMATRIX_WAIT_SCALE is {text!r}; set it to a positive number, such as 0.5, or unset it")
+    return scale

@@ -102,6 +102,7 @@ class Job(_OnCluster):
     on_gpu: bool
     shares_gpu: bool  # NCCL is to accept several ranks on one GPU
     timeout: float
+    wait_scale: float  # multiplies the waits before a hang is looked at, proved or stopped
     log: str  # a step's log file; a launch's folder
     watch: Watch
     tallies: Tallies

@@ -36,9 +36,11 @@ class Wait(NamedTuple):
     returns_to: list[int]  # addresses
 
 
-def prove(pids: list[int], launcher: Launcher, scratch: str, env: dict[str, str]) -> Iterator[bool | None]:
+def prove(
+    pids: list[int], launcher: Launcher, scratch: str, env: dict[str, str], scale: float
+) -> Iterator[bool | None]:
     """Yields None whenever the caller should wait a moment, and at last True if it holds. `pids` are the ranks'."""
-    with closing(watch(pids, launcher, scratch, env)) as watching:
+    with closing(watch(pids, launcher, scratch, env, scale)) as watching:
         for calls in watching:
             yield True if calls else None
             if calls:
@@ -46,7 +48,7 @@ def prove(pids: list[int], launcher: Launcher, scratch: str, env: dict[str, str]
 
 
 def watch(
-    pids: list[int], launcher: Launcher, scratch: str, env: dict[str, str], even_at_the_end: bool = False
+    pids: list[int], launcher: Launcher, scratch: str, env: dict[str, str], scale: float, even_at_the_end: bool = False
 ) -> Generator[set[str] | None, None, None]:
     """As `prove`, but it yields the ranks' calls, and goes on doing so until one returns.
 
@@ -64,7 +66,7 @@ def watch(
         calls = {wait.call for wait in waits}
         if len(waits) < len(pids) or (calls == {launcher.last_call} and not even_at_the_end):
             return
-        if not (yield from _none_returns(waits, debugger)):
+        if not (yield from _none_returns(waits, debugger, WATCH_SECONDS * scale)):
             return
         if (yield from _all_poll(pids, launcher)):
             while not debugger.has_stopped():
@@ -129,14 +131,14 @@ def _return_addresses(callers: list[gdb.Frame]) -> list[int]:
     return list(dict.fromkeys(addresses)) if all(addresses) else []
 
 
-def _none_returns(waits: list[Wait], debugger: _Debugger) -> Generator[None, None, bool]:
+def _none_returns(waits: list[Wait], debugger: _Debugger, seconds: float) -> Generator[None, None, bool]:
     commands = ["handle all nostop noprint pass", "handle SIGINT nostop noprint pass"]
     for wait in waits:
         commands += [f"thread {wait.thread}", *(f"break *{address:#x}" for address in wait.returns_to)]
     answer = yield from debugger.ask(*commands, "continue -a &")
     if len(re.findall(r"Breakpoint \d+ at ", answer)) != sum(len(wait.returns_to) for wait in waits):
         return False
-    deadline = time.monotonic() + WATCH_SECONDS
+    deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         if debugger.has_stopped():
             return False

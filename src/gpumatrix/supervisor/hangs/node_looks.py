@@ -71,7 +71,9 @@ class NodeLooks:
         if not (pids := ranks.lone_pids()):
             while True:
                 yield LEAVING
-        with closing(deadlock.watch(pids, launcher, ranks.scratch, self._env, even_at_the_end=True)) as watch:
+        with closing(
+            deadlock.watch(pids, launcher, ranks.scratch, self._env, ranks.job["wait_scale"], even_at_the_end=True)
+        ) as watch:
             for calls in watch:
                 yield None if calls is None else LEAVING if calls == {launcher.last_call} else BLOCKED
 

@@ -31,7 +31,8 @@ class StallWatch:
     def __init__(self, ranks: Ranks, env: dict[str, str]) -> None:
         self._ranks, self._env = ranks, env
         self._since = ranks.progressed
-        self._next_look: float = FIRST_LOOK
+        self._scale = ranks.job["wait_scale"]
+        self._next_look = FIRST_LOOK * self._scale
         self._told_where = False
         self._look: Generator[None, None, None] | None = None
 
@@ -43,9 +44,9 @@ class StallWatch:
         """Does a little, and never waits for the ranks."""
         if self._since != self._ranks.progressed:
             self.close()
-            self._since, self._next_look, self._told_where = self._ranks.progressed, FIRST_LOOK, False
+            self._since, self._next_look, self._told_where = self._ranks.progressed, FIRST_LOOK * self._scale, False
         if self._look is None and self._quiet >= self._next_look:
-            self._next_look = self._quiet + min(self._next_look, LONGEST_INTERVAL)
+            self._next_look = self._quiet + min(self._next_look, LONGEST_INTERVAL * self._scale)
             self._look = self._looking()
         if self._look and next(self._look, True):
             self._look = None
@@ -61,11 +62,11 @@ class StallWatch:
 
     def _looking(self) -> Generator[None, None, None]:
         ranks, job = self._ranks, self._ranks.job
-        if self._quiet >= TELL_WHERE and not self._told_where and is_worth_telling(job):
+        if self._quiet >= TELL_WHERE * self._scale and not self._told_where and is_worth_telling(job):
             self._told_where = True
             yield from self._telling_where()
         if job["launcher"] and may_prove(job) and (pids := ranks.lone_pids()):
-            for proven in deadlock.prove(pids, LAUNCHERS[job["launcher"]], ranks.scratch, self._env):
+            for proven in deadlock.prove(pids, LAUNCHERS[job["launcher"]], ranks.scratch, self._env, self._scale):
                 if proven and ranks.lone_pids():
                     ranks.emit.send(Deadlocked(event="deadlocked"))
                 yield None
