@@ -12,10 +12,9 @@ from gpumatrix.cluster.crew import NodeAgents
 from gpumatrix.cluster.step import Step
 from gpumatrix.cluster.survey import Shared, Survey
 from gpumatrix.errors import GpumatrixError, Unavailable, from_os_error, listed
-from gpumatrix.machine.cluster_scheduler import ClusterScheduler
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.machine.health import Health
-from gpumatrix.machine.scheduler import Limits
+from gpumatrix.machine.scheduler import Limits, Scheduler
 from gpumatrix.plan import Options
 from gpumatrix.results.progress import Listener, Noted
 from gpumatrix.runtime.agent import SILENCE_SECONDS, Agent, in_thread
@@ -35,7 +34,7 @@ class Cluster:
     def __init__(self, offer: slurm.Offer, options: Options, listener: Listener) -> None:
         self.offer, self._options, self._emit = offer, options, listener
         self.host = offer.as_host()
-        self.scheduler = ClusterScheduler((), Limits(0))
+        self.scheduler = Scheduler(Limits(0), nodes=())
         self.surveys: dict[str, Survey] = {}
         self._wardens: Mapping[str, Agent] = {}
         self._steps: dict[Agent, Step] = {}
@@ -70,7 +69,11 @@ class Cluster:
         async with self._agents(commands, {}) as agents:
             yield NodeAgents(agents, self._explain_loss)
 
-    def spread(self, nodes: Sequence[str], ranks: Sequence[int], gpus: Sequence[str]) -> Placement:
+    @property
+    def has_fabric(self) -> bool:
+        return any(facts.has_fabric for facts in self.surveys.values())
+
+    def placement(self, nodes: Sequence[str], ranks: Sequence[int], gpus: Sequence[str]) -> Placement:
         """`ranks` and `gpus` are those of each node."""
         seats = []
         for node, count, visible in zip(nodes, ranks, gpus, strict=True):
@@ -84,6 +87,8 @@ class Cluster:
                 "check that each node can resolve and reach the others' NodeAddr"
             )
         return Placement(seats=seats, here=0, token="", has_fabric=all(self.surveys[each].has_fabric for each in nodes))
+
+    spread = placement  # old name
 
     def health(self, gpus: Sequence[Gpu]) -> dict[Gpu, Health]:
         """For a thread."""
@@ -124,7 +129,7 @@ class Cluster:
         self.surveys = dict(zip(names, await asyncio.gather(*asking), strict=True))
         survey.require_shared(witnesses, self.surveys)
         self.host, options = survey.as_one_host(self.surveys), self._options
-        self.scheduler = ClusterScheduler(names, Limits(self.host.free_memory, options.jobs, options.slots))
+        self.scheduler = Scheduler(Limits(self.host.free_memory, options.jobs, options.slots), nodes=names)
         self._emit(Noted(f"cluster: Slurm job {self.offer.job}, on {', '.join(names)}"))
 
     @asynccontextmanager

@@ -1,1 +1,1 @@
-"""This host: its GPUs, their health and locks, and the packing of launches onto them."""
+"""GPUs, their health and locks, and the scheduler that packs launches onto a host or a cluster."""

@@ -1,4 +1,4 @@
-"""The host's GPUs, by UUID, as NVML lists them."""
+"""The host's GPUs, by UUID, as NVML lists them. pynvml is slow to import, so each function imports it."""
 
 import os
 import re
@@ -9,30 +9,30 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from gpumatrix.machine import nvml
-
+LOCAL_NODE = ""  # the name of the one node of a run without a cluster
+_NOT_SUPPORTED, _NO_PERMISSION = 3, 4  # NVML's numbers for these errors
 _MIG_ENABLED = 1  # NVML's number for that mode
 _CONTROL_NODE = "/dev/nvidiactl"
 
 
 def on_node(node: str, device: str) -> str:
-    """The name of a GPU or a slot in reports."""
+    """Returns the label of a GPU or a slot, as the scheduler and the reports use it."""
     return f"{node}:{device}" if node else device
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """One that a cluster has yet to grant has no name and no SM, and may suit any launch."""
+    """A GPU or a MIG instance. One that a cluster has yet to grant has no name and no SM, and suits any launch."""
 
     uuid: str
     name: str
     sm: str
     memory: int  # MiB; 0 where NVML does not say, as on a GB10, which shares the host's
-    node: str = ""  # of a cluster
+    node: str = LOCAL_NODE
 
     @property
     def is_instance(self) -> bool:
-        """It is a MIG instance: a part of a GPU."""
+        """Says whether this is a MIG instance: a part of a GPU."""
         return self.uuid.startswith("MIG-")
 
     @property
@@ -43,7 +43,7 @@ class Gpu:
         return not self.memory or self.memory >= memory
 
     def is_model(self, patterns: Sequence[str]) -> bool:
-        """Any GPU is, where there is no pattern. They match without case, and with or without the maker's name."""
+        """Matches the name without case, and with or without the maker's name. Without patterns any GPU matches."""
         if not self.name:
             return True
         names = [self.name.lower(), self.name.lower().removeprefix("nvidia ")]
@@ -66,7 +66,7 @@ class Gpu:
 
 
 def on_each(gpus: Iterable[Gpu], nodes: int = 1) -> int:
-    """How many of them a launch can have on each of so many nodes."""
+    """Counts how many of these GPUs a launch can have on each of so many nodes."""
     counts = sorted(Counter(gpu.node for gpu in gpus).values(), reverse=True)
     return counts[nodes - 1] if nodes <= len(counts) else 0
 
@@ -81,7 +81,7 @@ class Inventory:
 
 
 def discover() -> Inventory:
-    """The GPUs that the caller may use."""
+    """Finds the GPUs that the caller may use."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None and not visible.strip():
         return Inventory(problems=("CUDA_VISIBLE_DEVICES is empty",))
@@ -118,11 +118,11 @@ def _card(index: int) -> _Card:
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         uuid = pynvml.nvmlDeviceGetUUID(handle)
-        current_mode, _ = nvml.optional("nvmlDeviceGetMigMode", handle) or (0, 0)
+        current_mode, _ = nvml_optional("nvmlDeviceGetMigMode", handle) or (0, 0)
         if current_mode != _MIG_ENABLED:
             return _Card(uuid, [_describe(handle)])
         slots = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle))
-        handles = [nvml.optional("nvmlDeviceGetMigDeviceHandleByIndex", handle, slot) for slot in slots]
+        handles = [nvml_optional("nvmlDeviceGetMigDeviceHandleByIndex", handle, slot) for slot in slots]
         instances = [_describe(each, handle) for each in handles if each is not None]
     except pynvml.NVMLError as error:
         return _Card("", problem=f"GPU {index} does not answer: {error}", lost=True)
@@ -136,13 +136,16 @@ def _describe(handle: Any, parent: Any = None) -> Gpu:
     import pynvml
 
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(parent or handle)
-    memory = nvml.memory(handle)
+    memory = nvml_memory(handle)
     size = memory.total >> 20 if memory else 0
     return Gpu(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), f"{major}{minor}", size)
 
 
 def _visible(cards: Sequence[_Card], variable: str) -> list[_Card]:
-    """Like CUDA, stops at the first entry that names no device. A GPU in MIG mode stands for its instances."""
+    """Applies CUDA_VISIBLE_DEVICES, in which a GPU in MIG mode stands for its instances.
+
+    Like CUDA, it stops at the first entry that names no device.
+    """
     chosen: list[_Card] = []
     for entry in filter(None, map(str.strip, variable.split(","))):
         matches = _named(entry, cards)
@@ -153,7 +156,7 @@ def _visible(cards: Sequence[_Card], variable: str) -> list[_Card]:
 
 
 def _named(entry: str, cards: Sequence[_Card]) -> Sequence[_Card]:
-    """By an index, or by the start of a UUID."""
+    """Finds the cards that an index, or the start of a UUID, names."""
     import pynvml
 
     if re.fullmatch(r"[0-9]+", entry):
@@ -175,16 +178,55 @@ class Address:
 
 
 def address(gpu: Gpu) -> Address | None:
-    """None where GPUs have no device nodes of their own, as under WSL."""
+    """Finds a GPU's address; None where GPUs have no device nodes of their own, as under WSL."""
     import pynvml
 
     try:
-        handle, whole = nvml.handles(gpu.uuid, gpu.is_instance)
-        if (minor := nvml.optional("nvmlDeviceGetMinorNumber", whole)) is None:
+        handle, whole = nvml_handles(gpu)
+        if (minor := nvml_optional("nvmlDeviceGetMinorNumber", whole)) is None:
             return None
         if not gpu.is_instance:
             return Address(minor)
         ids = pynvml.nvmlDeviceGetGpuInstanceId(handle), pynvml.nvmlDeviceGetComputeInstanceId(handle)
         return Address(minor, ids)
     except pynvml.NVMLError:
+        return None
+
+
+def nvml_handles(gpu: Gpu) -> tuple[Any, Any]:
+    """Returns a GPU's own handle, and that of the whole GPU, which answers for its MIG instances."""
+    import pynvml
+
+    pynvml.nvmlInit()  # on a cluster's node, nothing has asked NVML before
+    handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
+    whole = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if gpu.is_instance else handle
+    return handle, whole
+
+
+def nvml_memory(handle: Any) -> Any:
+    """Returns a GPU's memory figures; None where NVML keeps none, or shows them only to root.
+
+    Any other error means a sick GPU.
+    """
+    import pynvml
+
+    try:
+        return pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError as error:
+        if error.value in (_NOT_SUPPORTED, _NO_PERMISSION):
+            return None
+        raise
+
+
+def nvml_optional(query: str, *arguments: Any) -> Any:
+    """Makes a query; returns None where this GPU, user or NVML has no answer. A lost GPU is still an error."""
+    import pynvml
+
+    if not hasattr(pynvml, query):
+        return None
+    try:
+        return getattr(pynvml, query)(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+            raise
         return None

@@ -2,13 +2,11 @@
 
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gpumatrix.errors import find_remedy, plural
-from gpumatrix.machine import nvml
-from gpumatrix.machine.gpus import Gpu
+from gpumatrix.machine.gpus import Gpu, nvml_handles, nvml_memory, nvml_optional
 
 LEAST_MEMORY = 512  # MiB: less than this does not hold a CUDA context
 EXCLUSIVE = "is in exclusive compute mode"
@@ -35,7 +33,7 @@ _REMEDIES = {
 class Health:
     fault: str | None = None  # lost, an uncorrected ECC error, or closed to all programs
     free: int | None = 0  # MiB; None where NVML does not say
-    strangers: str = ""  # who holds the rest
+    strangers: str = ""  # the processes of others that hold the rest, in words
     exclusive: bool = False  # its compute mode
     mps: bool = False  # an MPS daemon runs, through which ranks may share it all the same
 
@@ -44,7 +42,7 @@ class Health:
         return self.exclusive and not self.mps
 
     def complaint(self, needed: int, shared: bool = False) -> str | None:
-        """`shared`: several of the launch's processes will use it."""
+        """Says why the GPU is unfit for a launch that needs so many MiB, and whose processes may have to share it."""
         if self.fault:
             return self.fault
         if self.takes_one_process and shared:
@@ -58,16 +56,19 @@ class Health:
 
 
 def health(gpu: Gpu) -> Health:
-    """Ask only while holding the GPU's lock with no launch on it: any process on it is then a stranger's."""
+    """Asks NVML for a GPU's state.
+
+    Hold the GPU's lock, with no launch on it: any process on it counts as a stranger's.
+    """
     import pynvml
 
     try:
-        handle, whole = nvml.handles(gpu.uuid, gpu.is_instance)
-        memory = nvml.memory(handle)
+        handle, whole = nvml_handles(gpu)
+        memory = nvml_memory(handle)
         uncorrected = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
-        errors = nvml.optional("nvmlDeviceGetTotalEccErrors", whole, *uncorrected)
-        processes = nvml.optional("nvmlDeviceGetComputeRunningProcesses", handle) or []
-        mode = nvml.optional("nvmlDeviceGetComputeMode", whole)
+        errors = nvml_optional("nvmlDeviceGetTotalEccErrors", whole, *uncorrected)
+        processes = nvml_optional("nvmlDeviceGetComputeRunningProcesses", handle) or []
+        mode = nvml_optional("nvmlDeviceGetComputeMode", whole)
     except pynvml.NVMLError as error:
         return Health(f"is lost ({error}); reset it or reboot the host")
     if errors:
@@ -76,10 +77,6 @@ def health(gpu: Gpu) -> Health:
         return Health("is in prohibited compute mode; run `nvidia-smi --compute-mode=DEFAULT` as root")
     free = memory.free >> 20 if memory else None
     return Health(None, free, _strangers(processes, memory), mode == _EXCLUSIVE, _mps_is_running())
-
-
-def health_of_all(gpus: Sequence[Gpu]) -> dict[Gpu, Health]:
-    return {gpu: health(gpu) for gpu in gpus}
 
 
 def _strangers(processes: list[Any], memory: Any) -> str:
@@ -95,5 +92,5 @@ def _mps_is_running() -> bool:
 
 
 def driver_remedy(error: str) -> str | None:
-    """For the errors of NVML and of the NVIDIA Container Toolkit."""
+    """Finds the remedy for an error of NVML or of the NVIDIA Container Toolkit."""
     return find_remedy(_REMEDIES, error, re.IGNORECASE)

@@ -10,13 +10,13 @@ from gpumatrix.machine.gpus import Inventory, discover
 
 @dataclass(frozen=True)
 class Host:
-    """For a cluster it has the figures of the smallest node, and the GPUs of all."""
+    """A machine's cores, memory and GPUs. A cluster has the figures of its smallest node, and the GPUs of all."""
 
     cores: int
     memory: int  # MiB
     free_memory: int
     inventory: Inventory
-    nodes: tuple[str, ...] = ()  # of a cluster
+    nodes: tuple[str, ...] = ()  # empty unless this is a cluster
 
     @property
     def title(self) -> str:
@@ -24,7 +24,7 @@ class Host:
 
 
 def inspect_host() -> Host:
-    """Within the limits of our cgroup, since many runners are containers."""
+    """Measures this host within the limits of our cgroup, since many runners are containers."""
     meminfo = {
         line.split(":")[0]: int(line.split()[1]) >> 10 for line in Path("/proc/meminfo").read_text().splitlines()
     }
@@ -39,5 +39,5 @@ def inspect_host() -> Host:
 
 
 def has_fabric() -> bool:
-    """Whether this host has RDMA devices."""
+    """Says whether this host has RDMA devices."""
     return any(Path("/dev/infiniband").glob("uverbs*"))

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,8 +22,8 @@ class GpuLocks:
             with suppress(FileExistsError):
                 folder.mkdir(parents=True)
                 folder.chmod(0o1777)
-            self.locks = {uuid: Lock(folder / f"{uuid}.lock") for uuid in uuids}
-            for uuid in self.locks:
+            self._locks = {uuid: Lock(folder / f"{uuid}.lock") for uuid in uuids}
+            for uuid in self._locks:
                 Lock(self.busy_file(uuid)).close()
         except OSError as error:
             raise Unavailable(
@@ -31,10 +31,30 @@ class GpuLocks:
             ) from None
 
     def busy_file(self, uuid: str) -> Path:
-        """The supervisor holds this one, for as long as any rank lives."""
+        """Returns the file that the supervisor holds locked for as long as any rank lives."""
         return self.folder / f"{uuid}.busy"
 
-    def queue(self, uuids: Iterable[str], who: str) -> None:
+    def take(self, uuids: Collection[str]) -> dict[str, str]:
+        """Locks each of these GPUs that can be had. Returns who has, or is next in line for, each of the others."""
+        promised = self._promised() if uuids else {}
+        refused = {}
+        for uuid in uuids:
+            if uuid in promised:
+                refused[uuid] = promised[uuid]
+            elif not self._locks[uuid].take():
+                refused[uuid] = self._locks[uuid].holder()
+        return refused
+
+    def sign(self, uuids: Iterable[str], who: str) -> None:
+        """Writes who holds these GPUs into their locks, for the runs that wait."""
+        for uuid in uuids:
+            self._locks[uuid].sign(who)
+
+    def release(self, uuids: Iterable[str]) -> None:
+        for uuid in uuids:
+            self._locks[uuid].release()
+
+    def join_queue(self, uuids: Iterable[str], who: str) -> None:
         """Joins the queue, or renews our place: the ticket of a killed or suspended run expires."""
         self._ticket = self._ticket or self.folder / f"waiting-{time.time_ns()}-{os.urandom(4).hex()}"
         with Lock(self._ticket):
@@ -45,8 +65,8 @@ class GpuLocks:
             self._ticket.unlink(missing_ok=True)
         self._ticket = None
 
-    def promised(self) -> dict[str, str]:
-        """The GPUs for which another run has waited longer than we have, with who that is."""
+    def _promised(self) -> dict[str, str]:
+        """Finds the GPUs for which another run has waited longer than we have, with who that is."""
         found: dict[str, str] = {}
         for ticket in sorted(self.folder.glob("waiting-*")):
             if self._ticket and ticket >= self._ticket:
@@ -55,12 +75,12 @@ class GpuLocks:
                 if time.time() - ticket.stat().st_mtime > TICKET_SECONDS:
                     ticket.unlink()
                 who, _, uuids = ticket.read_text(errors="replace").partition("\n")
-                wanted = uuids.split() if who else self.locks  # an empty ticket is still being written
+                wanted = uuids.split() if who else self._locks  # an empty ticket is still being written
                 for uuid in wanted:
                     found.setdefault(uuid, who or "another run")
         return found
 
     def close(self) -> None:
         self.leave_queue()
-        for lock in self.locks.values():
+        for lock in self._locks.values():
             lock.close()

@@ -1,14 +1,18 @@
-"""Gives launches their GPUs: the largest first, and whatever else fits beside it."""
+"""Gives launches their nodes and GPUs: the largest first, and whatever else fits beside it.
+
+A host is a cluster of one node. Only there can other runs want the same GPUs, so only there are they locked.
+"""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Iterable
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
-from gpumatrix.machine.gpus import Gpu
+from gpumatrix.machine.gpus import LOCAL_NODE, Gpu, on_node
 from gpumatrix.machine.locks import GpuLocks
 from gpumatrix.store.locks import whoami
 
@@ -16,210 +20,222 @@ POLL_SECONDS = 0.05  # only while another run is in the way: our own launches wa
 
 
 @dataclass(frozen=True)
-class Demand:
+class ResourceRequest:
+    """What a launch or a step needs in order to start. `gpus`, `load` and `memory` count for each of its nodes."""
+
     label: str
-    size: float  # seconds x GPUs
+    size: float  # seconds x GPUs; the largest request is served first
     gpus: int = 0
-    candidates: tuple[Gpu, ...] = ()  # empty on the CPU, where `gpus` counts slots
-    load: float = 0  # the share of the host's cores
-    memory: int = 0  # MiB of the host's
-    seconds: float = 0  # for which it is expected to hold them; 0 where that is not known
+    candidates: tuple[Gpu, ...] = ()  # the GPUs that would do; empty on the CPU, where `gpus` counts slots
+    load: float = 0  # the fraction of a node's cores
+    memory: int = 0  # MiB of a node's main memory
+    seconds: float = 0  # the expected duration; 0 where that is not known
     exclusive: bool = False  # nothing else of this run may go on beside it
-    nodes: int = 1  # of a cluster; `gpus`, `load` and `memory` are for each
+    nodes: int = 1
 
 
-class Share(NamedTuple):
-    """What a demand has got of one host."""
+class NodeGrant(NamedTuple):
+    """What a request has got of one node."""
 
-    node: str  # empty without a cluster
-    devices: list[str]  # UUIDs or the names of slots, after their node
+    node: str
+    devices: list[str]  # the labels of GPUs or slots
 
 
 @dataclass(frozen=True)
 class Limits:
-    memory: int
-    jobs: int | None = None
-    slots: int | None = None  # stands in for GPUs on the CPU, and is then the only limit
+    memory: int  # MiB on each node
+    jobs: int | None = None  # on all nodes together
+    slots: int | None = None  # on each node; they stand in for GPUs on the CPU, and are then the only limit
 
-    def admits(self, demand: Demand, running: Collection[Demand]) -> bool:
-        """Beside all that the run has going on."""
+    def run_has_room(self, request: ResourceRequest, running: Collection[ResourceRequest]) -> bool:
         if self.jobs and len(running) >= self.jobs:
             return False
-        return not any(demand.exclusive or other.exclusive for other in running)
+        return not any(request.exclusive or other.exclusive for other in running)
 
-    def holds(self, demand: Demand, running: Collection[Demand]) -> bool:
-        """Beside what one host has going on."""
-        if not running or (self.slots and not demand.candidates):
+    def node_has_room(self, request: ResourceRequest, running: Collection[ResourceRequest]) -> bool:
+        """An idle node takes any request, so that one which is larger than the node runs alone."""
+        if not running or (self.slots and not request.candidates):
             return True
-        if demand.load and demand.load + sum(other.load for other in running) > 1.001:
+        if request.load and request.load + sum(other.load for other in running) > 1.001:
             return False
-        return not demand.memory or demand.memory + sum(other.memory for other in running) <= self.memory
+        return not request.memory or request.memory + sum(other.memory for other in running) <= self.memory
 
 
 @dataclass(eq=False)
-class Claim:
-    demand: Demand
+class _QueueEntry:
+    request: ResourceRequest
+    pools: dict[str, list[str]]  # the devices that would do, by node
     granted: asyncio.Event = field(default_factory=asyncio.Event)
-    devices: list[str] = field(default_factory=list)
-    expected_end: float = 0  # by the monotonic clock
+    grants: list[NodeGrant] = field(default_factory=list)
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, locks: GpuLocks | None, tell: Callable[[str], None]) -> None:
-        self._limits, self._locks, self._tell = limits, locks, tell
-        self._waiting: list[Claim] = []
-        self._running: list[Claim] = []
+    def __init__(
+        self,
+        limits: Limits,
+        locks: GpuLocks | None = None,
+        note: Callable[[str], None] = lambda _: None,
+        nodes: Sequence[str] = (LOCAL_NODE,),
+    ) -> None:
+        self._limits, self._locks, self._note = limits, locks, note
+        self._waiting: list[_QueueEntry] = []
+        self._running: list[ResourceRequest] = []
+        self._running_on: dict[str, list[ResourceRequest]] = {node: [] for node in nodes}
+        self._busy_until: dict[str, float] = {}  # the expected end of each device's use, by the monotonic clock
+        self._other_runs: dict[str, str] = {}  # by GPU: who had it, or was next in line for it, at the last look
         self._timer: asyncio.TimerHandle | None = None
-        self._told = ""
-        self._theirs: Collection[str] = ()  # the GPUs that other runs had at the last look
+        self._last_note = ""
 
     @asynccontextmanager
-    async def claim(self, demand: Demand) -> AsyncIterator[list[str]]:
-        """Waits until the demand is met; yields UUIDs, or the names of slots."""
-        claim = Claim(demand)
-        self._waiting.append(claim)
+    async def reserve(self, request: ResourceRequest) -> AsyncIterator[list[NodeGrant]]:
+        """Waits until the request is met, and holds what it got until the block ends."""
+        entry = _QueueEntry(request, self._pools(request))
+        self._waiting.append(entry)
         self._dispatch_in(0)
         try:
-            await claim.granted.wait()
-            yield claim.devices
+            await entry.granted.wait()
+            yield entry.grants
         finally:
-            self._withdraw(claim)
+            self._withdraw(entry)
             self._dispatch_in(0)
 
-    @asynccontextmanager
-    async def shares(self, demand: Demand) -> AsyncIterator[list[Share]]:
-        async with self.claim(demand) as devices:
-            yield [Share("", devices)]
+    claim = shares = reserve  # old name
 
-    def pool(self, demand: Demand) -> list[str]:
-        """The GPUs or slots from which it is served."""
-        if demand.candidates:
-            return [gpu.uuid for gpu in demand.candidates]
-        return self._slots() if demand.gpus else []
+    def pool(self, request: ResourceRequest) -> list[str]:
+        """Lists the GPUs or slots from which the request is served."""
+        return [device for devices in self._pools(request).values() for device in devices]
 
-    def most_at_once(self, demand: Demand) -> int | None:
-        """How many such demands this host can meet side by side. None: only its cores limit them."""
-        pool, limits = self.pool(demand), self._limits
-        by_gpus = len(pool) // min(demand.gpus, len(pool)) if pool else None
-        by_memory = max(1, limits.memory // demand.memory) if demand.memory else None
-        return min(filter(None, (by_gpus, by_memory, limits.jobs)), default=None)
+    def most_at_once(self, request: ResourceRequest) -> int | None:
+        """Counts how many such requests can be met side by side. Returns None where only the cores limit them."""
+        bounds = [self._limits.jobs]
+        if pools := self._pools(request):
+            places = sum(len(devices) // self._devices_needed(request) for devices in pools.values())
+            bounds.append(max(1, places // request.nodes))
+        if request.memory:
+            on_each_node = max(1, self._limits.memory // request.memory)
+            bounds.append(on_each_node * len(self._running_on) // request.nodes)
+        return min(filter(None, bounds), default=None)
 
-    def waits(self, demand: Demand, without: Collection[str]) -> list[float] | None:
-        """The seconds until each further such demand could be met, by a hopeful guess. None: it needs no device."""
-        if not (pool := self.pool(demand)):
+    def waits(self, request: ResourceRequest, without: Collection[str]) -> list[float] | None:
+        """Guesses, hopefully, the seconds until each further such request is met; None where it needs no device."""
+        if not (pools := self._pools(request)):
             return None
-        now, needed = time.monotonic(), min(demand.gpus, len(pool))
-        ends = {device: claim.expected_end for claim in self._running for device in claim.devices}
-        devices = [device for device in pool if device not in without and device not in self._theirs]
-        return sorted(max(0, ends.get(device, 0) - now) for device in devices)[needed - 1 :: needed]
+        now, needed = time.monotonic(), self._devices_needed(request)
+        waits = []
+        for devices in pools.values():
+            ours = [device for device in devices if device not in without and device not in self._other_runs]
+            free_in = sorted(max(0, self._busy_until.get(device, 0) - now) for device in ours)
+            waits += free_in[needed - 1 :: needed]
+        return sorted(waits)[request.nodes - 1 :: request.nodes]
 
-    def _slots(self) -> list[str]:
-        return [f"slot-{number}" for number in range(self._limits.slots or 0)]
+    def _pools(self, request: ResourceRequest) -> dict[str, list[str]]:
+        pools = defaultdict(list)
+        for gpu in request.candidates:
+            pools[gpu.node].append(gpu.label)
+        if request.gpus and not request.candidates and self._limits.slots:
+            for node in self._running_on:
+                pools[node] = [on_node(node, f"slot-{number}") for number in range(self._limits.slots)]
+        return dict(pools)
 
-    def _withdraw(self, claim: Claim) -> None:
-        if not claim.granted.is_set():
-            self._waiting.remove(claim)
-            return
-        self._running.remove(claim)
-        if claim.demand.candidates:
-            self._unlock(claim.devices)
-
-    def _unlock(self, uuids: Iterable[str]) -> None:
-        if self._locks:
-            for uuid in uuids:
-                self._locks.locks[uuid].release()
+    def _devices_needed(self, request: ResourceRequest) -> int:
+        return request.gpus if request.candidates else min(request.gpus, self._limits.slots or 0)
 
     def _dispatch_in(self, seconds: float) -> None:
-        # Never at once: claims that are made together must be ordered together.
+        # Never at once: requests that are made together must be ordered together.
         if self._timer:
             self._timer.cancel()
         self._timer = asyncio.get_running_loop().call_later(seconds, self._dispatch)
 
     def _dispatch(self) -> None:
-        if self._limits.jobs != 1:
-            self._waiting.sort(key=lambda claim: -claim.demand.size)
-        free, theirs = self._take_free_gpus()
-        self._theirs = theirs
-        blocked: list[Demand] = []
-        for claim in self._waiting:
-            if not self._has_room(claim.demand):
-                continue
-            devices = self._pick(claim.demand, free)
-            if devices is not None:
-                self._grant(claim, devices)
-                free -= set(devices)
-            elif any(gpu.uuid in theirs for gpu in claim.demand.candidates):
-                blocked.append(claim.demand)
-        self._waiting = [claim for claim in self._waiting if not claim.granted.is_set()]
-        self._unlock(free)
+        if self._limits.jobs != 1:  # one job at a time keeps the order of the manifest
+            self._waiting.sort(key=lambda entry: -entry.request.size)
+        locked = self._lock_wanted_gpus()
+        blocked: list[ResourceRequest] = []  # only by other runs
+        for entry in self._waiting:
+            nodes = self._nodes_with_room(entry.request)
+            if grants := self._place(entry, nodes):
+                self._grant(entry, grants)
+            elif nodes and any(gpu.label in self._other_runs for gpu in entry.request.candidates):
+                blocked.append(entry.request)
+        self._waiting = [entry for entry in self._waiting if not entry.granted.is_set()]
         if self._locks:
-            self._wait_for_others(self._locks, blocked, theirs)
+            self._locks.release(locked.difference(self._busy_until))
+            self._queue_behind_other_runs(self._locks, blocked)
 
-    def _take_free_gpus(self) -> tuple[set[str], dict[str, str]]:
-        """Locks every wanted GPU that can be had. Also returns who has, or is next in line for, the others."""
-        wanted = {gpu.uuid for claim in self._waiting for gpu in claim.demand.candidates} - self._devices_in_use()
-        free: set[str] = set()
-        theirs: dict[str, str] = {}
-        if not self._locks or not wanted:
-            return free, theirs
-        promised = self._locks.promised()
-        for uuid in wanted:
-            lock = self._locks.locks[uuid]
-            if uuid in promised:
-                theirs[uuid] = promised[uuid]
-            elif lock.take():
-                free.add(uuid)
-            else:
-                theirs[uuid] = lock.holder()
-        return free, theirs
+    def _nodes_with_room(self, request: ResourceRequest) -> list[str]:
+        if not self._limits.run_has_room(request, self._running):
+            return []
+        return [node for node, running in self._running_on.items() if self._limits.node_has_room(request, running)]
 
-    def _devices_in_use(self) -> set[str]:
-        return {device for claim in self._running for device in claim.devices}
+    def _place(self, entry: _QueueEntry, nodes: Sequence[str]) -> list[NodeGrant]:
+        """Chooses the nodes with the fewest free devices, so that large launches find room; among those the idlest."""
+        request, needed = entry.request, self._devices_needed(entry.request)
+        free = {node: self._free(entry.pools.get(node, ())) for node in nodes}
+        fitting = [node for node in nodes if len(free[node]) >= needed]
+        if len(fitting) < request.nodes:
+            return []
+        best = sorted(fitting, key=lambda node: (len(free[node]), self._load_on(node)))[: request.nodes]
+        return [NodeGrant(node, _pick_devices(request, free[node], needed)) for node in fitting if node in best]
 
-    def _has_room(self, demand: Demand) -> bool:
-        running = [claim.demand for claim in self._running]
-        return self._limits.admits(demand, running) and self._limits.holds(demand, running)
+    def _free(self, devices: Iterable[str]) -> list[str]:
+        return [device for device in devices if device not in self._busy_until and device not in self._other_runs]
 
-    def _pick(self, demand: Demand, free: set[str]) -> list[str] | None:
-        """None where too few are free."""
-        return pick_gpus(demand, free) if demand.candidates else self._pick_slots(demand)
+    def _load_on(self, node: str) -> float:
+        return sum(request.load for request in self._running_on[node])
 
-    def _pick_slots(self, demand: Demand) -> list[str] | None:
-        slots, taken = self._slots(), self._devices_in_use()
-        left = [slot for slot in slots if slot not in taken]
-        needed = min(demand.gpus, len(slots))
-        return left[:needed] if len(left) >= needed else None
+    def _grant(self, entry: _QueueEntry, grants: list[NodeGrant]) -> None:
+        request, entry.grants = entry.request, grants
+        entry.granted.set()
+        self._running.append(request)
+        for node, devices in grants:
+            self._running_on[node].append(request)
+            self._busy_until |= dict.fromkeys(devices, time.monotonic() + request.seconds)
+            if self._locks and request.candidates:
+                self._locks.leave_queue()  # having had a turn, we go to the back of it
+                self._locks.sign(devices, whoami(request.label))
 
-    def _grant(self, claim: Claim, devices: list[str]) -> None:
-        claim.devices, claim.expected_end = devices, time.monotonic() + claim.demand.seconds
-        claim.granted.set()
-        self._running.append(claim)
-        if self._locks and claim.demand.candidates:
-            # Having had a turn, we go to the back of the queue.
-            self._locks.leave_queue()
-            for uuid in devices:
-                self._locks.locks[uuid].sign(whoami(claim.demand.label))
+    def _withdraw(self, entry: _QueueEntry) -> None:
+        if not entry.granted.is_set():
+            self._waiting.remove(entry)
+            return
+        self._running.remove(entry.request)
+        for node, devices in entry.grants:
+            self._running_on[node].remove(entry.request)
+            for device in devices:
+                del self._busy_until[device]
+            if self._locks and entry.request.candidates:
+                self._locks.release(devices)
 
-    def _wait_for_others(self, locks: GpuLocks, blocked: list[Demand], theirs: dict[str, str]) -> None:
+    def _lock_wanted_gpus(self) -> set[str]:
+        """Locks every idle GPU that a waiting request could use, and notes which of them other runs have."""
+        if not self._locks:
+            return set()
+        wanted = {gpu.label for entry in self._waiting for gpu in entry.request.candidates}.difference(self._busy_until)
+        self._other_runs = self._locks.take(wanted)
+        return wanted.difference(self._other_runs)
+
+    def _queue_behind_other_runs(self, locks: GpuLocks, blocked: list[ResourceRequest]) -> None:
         if not blocked:
             locks.leave_queue()
             return
         self._dispatch_in(POLL_SECONDS)
         first = blocked[0]
-        locks.queue({gpu.uuid for demand in blocked for gpu in demand.candidates}, whoami(first.label))
-        others = sorted({theirs[gpu.uuid] for gpu in first.candidates if gpu.uuid in theirs})
+        locks.join_queue({gpu.label for request in blocked for gpu in request.candidates}, whoami(first.label))
+        others = sorted({self._other_runs[gpu.label] for gpu in first.candidates if gpu.label in self._other_runs})
         message = f"{first.label} waits for GPUs, behind {', '.join(others)}"
-        if message != self._told:
-            self._told = message
-            self._tell(message)
+        if message != self._last_note:
+            self._last_note = message
+            self._note(message)
 
 
-def pick_gpus(demand: Demand, free: set[str]) -> list[str] | None:
-    """GPUs of one model where there are enough, and the smallest that will do."""
-    usable = [gpu for gpu in demand.candidates if gpu.label in free]
-    usable.sort(key=lambda gpu: (gpu.memory, gpu.name))
+def _pick_devices(request: ResourceRequest, free: list[str], count: int) -> list[str]:
+    """Prefers GPUs of one model, and the smallest that will do. Slots are all alike."""
+    if not request.candidates:
+        return free[:count]
+    usable = sorted((gpu for gpu in request.candidates if gpu.label in free), key=lambda gpu: (gpu.memory, gpu.name))
     by_model = [list(same) for _, same in groupby(usable, key=lambda gpu: gpu.name)]
-    for gpus in (*by_model, usable):
-        if len(gpus) >= demand.gpus:
-            return [gpu.label for gpu in gpus[: demand.gpus]]
-    return None
+    chosen = next((gpus for gpus in by_model if len(gpus) >= count), usable)
+    return [gpu.label for gpu in chosen[:count]]
+
+
+Demand = ResourceRequest  # old name

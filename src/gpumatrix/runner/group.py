@@ -16,9 +16,9 @@ from gpumatrix.runner.provision import learn_facts, learn_facts_of_nodes, provid
 from gpumatrix.runner.requirements import requirements
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.runner.tree_update import TreeUpdate
-from gpumatrix.runtime.agent import Agent, Runner, in_thread
+from gpumatrix.runtime.agent import Agent, JobRunner, in_thread
 from gpumatrix.store.locks import Lock
-from gpumatrix.workspace.context import Context
+from gpumatrix.workspace.context import RunContext
 from gpumatrix.workspace.folders import Workspace
 
 
@@ -34,7 +34,7 @@ class Group:
         """`agent` is that of the launches on this host. On a cluster it only builds."""
         self.context, self.sessions, self.workspace, self.agent = workspace.context, sessions, workspace, agent
         self._agents, self._muster = agents, muster
-        self._on_nodes: dict[str, Runner] = {}  # the agents of the launches on a cluster, by network mode
+        self._on_nodes: dict[str, JobRunner] = {}  # the agents of the launches on a cluster, by network mode
         self._has_nodes = False
         self._upkeep = TreeUpdate(workspace, sessions, self)
         self._unmet: dict[tuple[str, str], GpumatrixError] = {}  # by session and launch: what the environment lacks
@@ -43,7 +43,7 @@ class Group:
     @asynccontextmanager
     async def ready(
         cls,
-        context: Context,
+        context: RunContext,
         sessions: Sequence[SessionRun],
         providing: asyncio.Lock,
         muster: AllocationGate | None = None,
@@ -77,7 +77,7 @@ class Group:
     async def builder(self) -> Agent:
         return await self._agents.here(self.workspace.step_network, _gpus_of(self.sessions))
 
-    async def with_gpus(self) -> Runner:
+    async def with_gpus(self) -> JobRunner:
         if not self._muster:
             return await self.builder()
         await self._get_nodes()
@@ -97,14 +97,14 @@ class Group:
         for launch in launches:
             await self._crew(self.workspace.network_for(launch.nodes))
 
-    async def _crew(self, network: str) -> Runner:
+    async def _crew(self, network: str) -> JobRunner:
         is_first = not self._on_nodes
         self._on_nodes[network] = await self._agents.on_nodes(network, _gpus_of(self.sessions))
         if is_first:
             await learn_facts_of_nodes(self.workspace, self._on_nodes[network], self.sessions)
         return self._on_nodes[network]
 
-    def runner_for(self, launch: Launch) -> Runner:
+    def runner_for(self, launch: Launch) -> JobRunner:
         """For a launch that is ready."""
         return self._on_nodes[self.workspace.network_for(launch.nodes)] if self._muster else self.agent
 

@@ -11,14 +11,14 @@ from gpumatrix.errors import Unavailable, listed
 from gpumatrix.plan import describe
 from gpumatrix.runner.needs import has_launcher, missing_launcher
 from gpumatrix.runner.session import SessionRun
-from gpumatrix.runtime.agent import Agent, Runner
+from gpumatrix.runtime.agent import Agent, JobRunner
 from gpumatrix.runtime.base import Environment, probe_command
 from gpumatrix.store.paths import PACKAGE, cache, digest, read_state, write_whole
 from gpumatrix.store.pins import Pins, this_platform
 from gpumatrix.supervisor.launchers import LAUNCHERS
 from gpumatrix.supervisor.probes import environment_probe
 from gpumatrix.supervisor.probes.environment_probe import Facts
-from gpumatrix.workspace.context import Context
+from gpumatrix.workspace.context import RunContext
 from gpumatrix.workspace.folders import Workspace
 from gpumatrix.workspace.jobs import plain_job
 from gpumatrix.workspace.steps import run_step, run_worker
@@ -34,7 +34,7 @@ def _on_gpu(sessions: Sequence[SessionRun]) -> bool:
     return any(session.plan.device == "gpu" for session in sessions)
 
 
-async def provide(context: Context, sessions: Sequence[SessionRun]) -> Environment:
+async def provide(context: RunContext, sessions: Sequence[SessionRun]) -> Environment:
     declared, variant = [each.plan.session for each in sessions], variant_for(sessions)
     wanted = wanted_by(context.project, declared[0], variant, context.options)
     if warning := toolchain.unpinned_platform():
@@ -48,7 +48,7 @@ async def provide(context: Context, sessions: Sequence[SessionRun]) -> Environme
     return environment
 
 
-def _require_driver(context: Context, environment: Environment, sessions: Sequence[SessionRun]) -> None:
+def _require_driver(context: RunContext, environment: Environment, sessions: Sequence[SessionRun]) -> None:
     inventory, cuda = context.site.inventory, environment.wanted.cuda
     if _on_gpu(sessions) and environment.pinned and inventory.driver and inventory.cuda < cuda:
         raise Unavailable(
@@ -57,7 +57,7 @@ def _require_driver(context: Context, environment: Environment, sessions: Sequen
         )
 
 
-def _note(context: Context, sessions: Sequence[SessionRun], note: str) -> None:
+def _note(context: RunContext, sessions: Sequence[SessionRun], note: str) -> None:
     context.note_once(note)
     for session in sessions:
         session.record.notes.append(note)
@@ -79,7 +79,7 @@ async def learn_facts(workspace: Workspace, agent: Agent, sessions: Sequence[Ses
     _require_launcher(workspace, sessions)
 
 
-async def learn_facts_of_nodes(workspace: Workspace, crew: Runner, sessions: Sequence[SessionRun]) -> None:
+async def learn_facts_of_nodes(workspace: Workspace, crew: JobRunner, sessions: Sequence[SessionRun]) -> None:
     """What the host on which the environment was built could not show, as it has no GPU."""
     if not any(session.plan.gpus for session in sessions):
         return
@@ -90,7 +90,7 @@ async def learn_facts_of_nodes(workspace: Workspace, crew: Runner, sessions: Seq
         session.record.machine["gpus"] = describe(session.plan.gpus) or "none"
 
 
-async def _probe(workspace: Workspace, agent: Runner, sessions: Sequence[SessionRun]) -> Facts:
+async def _probe(workspace: Workspace, agent: JobRunner, sessions: Sequence[SessionRun]) -> Facts:
     """Once for each environment, and once more with GPUs: parts of MPI load only beside the driver."""
     context = workspace.context
     with_gpus = any(session.plan.gpus for session in sessions)

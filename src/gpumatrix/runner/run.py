@@ -45,8 +45,7 @@ from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.base import Runtime
 from gpumatrix.store import paths
 from gpumatrix.store.paths import digest
-from gpumatrix.workspace.context import Context
-from gpumatrix.workspace.durations import Durations
+from gpumatrix.workspace.context import LocalMachine, RunContext
 from gpumatrix.workspace.variables import passed_variables
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -78,7 +77,6 @@ class Run:
         check_launches([launch for plan in self._plans for launch in plan.launches], options)
         self._secrets = _find_secrets(project, sessions, options)
         self.history = RunHistory.of(project, self._note)
-        self._durations = Durations(project.manifest.project.name, self.history)
         self._checkout = Checkout(project.source)
         self._launch_writes = LaunchWrites(self._checkout)
         self._signal: int | None = None
@@ -103,7 +101,7 @@ class Run:
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup
                 asyncio.get_running_loop().add_signal_handler(number, self._interrupt, number)
         with ExitStack() as cleanup:
-            cleanup.callback(self._durations.save)
+            cleanup.callback(self.history.save)
             for plan in self._plans:
                 declared = session_at(self._project.manifest, plan.session.suite, plan.session.axes)
                 all_launches = len(plan.session.launches) >= len(declared.launches)
@@ -188,7 +186,9 @@ class Run:
         Leftovers(self._checkout.top).note_run(span)
 
     @asynccontextmanager
-    async def _mustered(self, context: Context, groups: list[list[SessionRun]]) -> AsyncIterator[AllocationGate | None]:
+    async def _mustered(
+        self, context: RunContext, groups: list[list[SessionRun]]
+    ) -> AsyncIterator[AllocationGate | None]:
         if not (cluster := context.cluster):
             yield None
             return
@@ -220,15 +220,21 @@ class Run:
                 for note in session.plan.notes:
                     self._emit(Noted(note, once=True))
 
-    def _context(self, runtime: Runtime, cleanup: ExitStack) -> Context:
+    def _context(self, runtime: Runtime, cleanup: ExitStack) -> RunContext:
         locks = None
         if uuids := {gpu.uuid for plan in self._plans for gpu in plan.gpus}:
             locks = GpuLocks(paths.locks(), uuids)
             cleanup.callback(locks.close)
         options = self._options
         scheduler = Scheduler(Limits(self._host.free_memory, options.jobs, options.slots), locks, self._note)
-        context = Context(
-            self._project, options, self._host, runtime, scheduler, locks, self._emit, self._secrets, self._durations
+        context = RunContext(
+            self._project,
+            options,
+            self._secrets,
+            self.history,
+            self._emit,
+            runtime,
+            LocalMachine(self._host, scheduler, locks),
         )
         return replace(context, cluster=Cluster(self._offer, options, self._emit)) if self._offer else context
 
@@ -240,7 +246,7 @@ class Run:
         return list(groups.values())
 
     async def _run_group(
-        self, context: Context, sessions: list[SessionRun], providing: asyncio.Lock, muster: AllocationGate | None
+        self, context: RunContext, sessions: list[SessionRun], providing: asyncio.Lock, muster: AllocationGate | None
     ) -> None:
         async def run_session(group: Group, session: SessionRun) -> None:
             await self._guarded(self._visit(group, session), [session])

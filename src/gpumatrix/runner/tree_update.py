@@ -19,7 +19,7 @@ from gpumatrix.plan.work import build_targets
 from gpumatrix.results import FailedStep
 from gpumatrix.runner.needs import require_launcher
 from gpumatrix.runner.session import SessionRun
-from gpumatrix.runtime.agent import Agent, Runner, in_thread
+from gpumatrix.runtime.agent import Agent, JobRunner, in_thread
 from gpumatrix.store import sources
 from gpumatrix.store.locks import Lock, whoami
 from gpumatrix.store.paths import remove
@@ -36,7 +36,7 @@ class Site(Protocol):
 
     async def builder(self) -> Agent: ...
 
-    async def with_gpus(self) -> Runner:
+    async def with_gpus(self) -> JobRunner:
         """For a step that needs GPUs. On a cluster it waits for the nodes."""
 
     def stand_back(self) -> None:

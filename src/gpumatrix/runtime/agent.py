@@ -39,7 +39,7 @@ def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
     return asyncio.wrap_future(future)
 
 
-class Controls(ABC):
+class JobControls(ABC):
     """What can be asked of a job while it runs."""
 
     @abstractmethod
@@ -59,7 +59,7 @@ class Controls(ABC):
         self.request(f"debugger {json.dumps(path)}")
 
 
-class Running(Controls):
+class RunningJob(JobControls):
     """A job that has been sent."""
 
     def __init__(self, number: int, channel: Channel, on_line: Callable[[bytes], None]) -> None:
@@ -71,16 +71,16 @@ class Running(Controls):
             self.channel.send(f"{self.number} {request}\n".encode())
 
 
-Watcher = Callable[[Controls], Coroutine[None, None, None]]
+JobWatcher = Callable[[JobControls], Coroutine[None, None, None]]
 
 
-class Runner(Protocol):
+class JobRunner(Protocol):
     """An agent, or those of a cluster's nodes."""
 
     @property
     def lost(self) -> str | None: ...
 
-    async def run(self, job: Job, on_line: Callable[[bytes], None], watch: Watcher | None = None) -> None: ...
+    async def run(self, job: Job, on_line: Callable[[bytes], None], watch: JobWatcher | None = None) -> None: ...
 
 
 class Agent:
@@ -88,7 +88,7 @@ class Agent:
         """A remote one ends by itself unless it hears from us."""
         self.channel, self._is_remote = channel, is_remote
         self.lost: str | None = None
-        self._jobs: dict[int, Running] = {}
+        self._jobs: dict[int, RunningJob] = {}
         self._numbers = count(1)
         self._lines = Lines()
         self._stderr = b""
@@ -96,19 +96,19 @@ class Agent:
         self._ended = asyncio.Event()
         self._silent_for = 0
 
-    async def run(self, job: Job, on_line: Callable[[bytes], None], watch: Watcher | None = None) -> None:
+    async def run(self, job: Job, on_line: Callable[[bytes], None], watch: JobWatcher | None = None) -> None:
         """Returns when the job's last process is gone, also when it is cancelled. `watch` runs beside the job."""
         await self.wait_for(self.start(job, on_line), watch)
 
-    def start(self, job: Job, on_line: Callable[[bytes], None]) -> Running:
+    def start(self, job: Job, on_line: Callable[[bytes], None]) -> RunningJob:
         self._check()
-        running = Running(next(self._numbers), self.channel, on_line)
+        running = RunningJob(next(self._numbers), self.channel, on_line)
         self._jobs[running.number] = running
         with suppress(OSError):  # the reader will tell why
             self.channel.send(f"{running.number} {json.dumps(job)}\n".encode())
         return running
 
-    async def wait_for(self, running: Running, watch: Watcher | None = None) -> None:
+    async def wait_for(self, running: RunningJob, watch: JobWatcher | None = None) -> None:
         watcher = watch and asyncio.create_task(watch(running))
         try:
             await running.closed.wait()
@@ -196,3 +196,9 @@ class Agent:
                 watchdog.cancel()
             task = asyncio.current_task()
             await asyncio.wait([in_thread(self.channel.dispose)], timeout=2.5 if task and task.cancelling() else 15)
+
+
+Runner = JobRunner  # old name
+Running = RunningJob  # old name
+Controls = JobControls  # old name
+Watcher = JobWatcher  # old name

@@ -1,4 +1,4 @@
-"""What all parts of one run share."""
+"""What all parts of one run share: its settings, and the machines on which it builds and launches."""
 
 import os
 from collections.abc import Sequence
@@ -7,73 +7,110 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gpumatrix.cluster.nodes import Cluster
-from gpumatrix.machine.cluster_scheduler import ClusterScheduler
 from gpumatrix.machine.gpus import Gpu
-from gpumatrix.machine.health import Health, health_of_all
+from gpumatrix.machine.health import Health, health
 from gpumatrix.machine.host import Host, has_fabric
 from gpumatrix.machine.locks import GpuLocks
 from gpumatrix.machine.scheduler import Scheduler
 from gpumatrix.manifest.tables import Build, Prepare
 from gpumatrix.plan import Options
 from gpumatrix.projects import Project
-from gpumatrix.results.activities import Activity as Activity
+from gpumatrix.results.activities import Activity as Activity  # old name
 from gpumatrix.results.activities import activity
+from gpumatrix.results.history import RunHistory
 from gpumatrix.results.progress import Listener, Noted, RunEvent
 from gpumatrix.results.scrubbing.secrets import Secrets
 from gpumatrix.runtime.base import Runtime
-from gpumatrix.workspace.durations import Durations
+from gpumatrix.workspace.durations import Durations  # old name
 from gpumatrix.workspace.variables import passed_variables
 
 
 @dataclass(frozen=True)
-class Context:
-    project: Project
-    options: Options
+class LocalMachine:
+    """This host as a place to run jobs. A `Cluster` is the other such place, and has the same attributes."""
+
     host: Host
-    runtime: Runtime
     scheduler: Scheduler
-    gpu_locks: GpuLocks | None
-    terminal: Listener  # or any other listener: it is only ever given events
-    secrets: Secrets
-    durations: Durations
-    cluster: Cluster | None = None  # with it, `host` and `scheduler` are only for the build
-
-    @property
-    def site(self) -> Host:
-        """Where the launches run."""
-        return self.cluster.host if self.cluster else self.host
-
-    @property
-    def packer(self) -> Scheduler | ClusterScheduler:
-        """Of the launches."""
-        return self.cluster.scheduler if self.cluster else self.scheduler
+    gpu_locks: GpuLocks | None = None
 
     @property
     def has_fabric(self) -> bool:
-        """Whether the launches' hosts have RDMA devices."""
-        if self.cluster:
-            return any(survey.has_fabric for survey in self.cluster.surveys.values())
         return has_fabric()
 
     def health(self, gpus: Sequence[Gpu]) -> dict[Gpu, Health]:
-        """It blocks, so call it in a thread."""
-        return self.cluster.health(gpus) if self.cluster else health_of_all(gpus)
+        """Asks NVML about each GPU. The call blocks, so make it in a thread."""
+        return {gpu: health(gpu) for gpu in gpus}
+
+
+@dataclass(frozen=True)
+class RunContext:
+    project: Project
+    options: Options
+    secrets: Secrets
+    history: RunHistory
+    listener: Listener
+    runtime: Runtime
+    local_machine: LocalMachine  # the build always runs here
+    cluster: Cluster | None = None
+
+    @property
+    def launch_machine(self) -> LocalMachine | Cluster:
+        """The machine that runs the launches, and the prepare steps that need GPUs."""
+        return self.cluster or self.local_machine
+
+    @cached_property
+    def past_durations(self) -> dict[str, float]:
+        """The seconds that each launch took when it last passed, read from the history once."""
+        return self.history.durations()
 
     @cached_property
     def passed_env(self) -> dict[str, str]:
+        """The caller's variables that launches get."""
         return passed_variables(self.project.manifest, self.options.passed_env)
 
     def passed_to(self, step: Build | Prepare) -> dict[str, str]:
-        """The caller's variables that the build or a prepare step gets."""
+        """Returns the caller's variables that the build or a prepare step gets."""
         if step.pass_env is None:
             return self.passed_env
         return passed_variables(self.project.manifest, os.environ | self.passed_env, step.pass_env)
 
     def emit(self, event: RunEvent) -> None:
-        self.terminal(event)
+        self.listener(event)
 
     def note_once(self, text: str) -> None:
         self.emit(Noted(text, once=True))
 
     def activity(self, label: str, announce: bool = True) -> AbstractContextManager[Activity]:
         return activity(self.emit, label, announce)
+
+    # old names, from here to the end of the file
+
+    @property
+    def site(self) -> Host:
+        return self.launch_machine.host
+
+    @property
+    def packer(self) -> Scheduler:
+        return self.launch_machine.scheduler
+
+    @property
+    def scheduler(self) -> Scheduler:
+        return self.local_machine.scheduler
+
+    @property
+    def gpu_locks(self) -> GpuLocks | None:
+        return self.local_machine.gpu_locks
+
+    @property
+    def has_fabric(self) -> bool:
+        return self.launch_machine.has_fabric
+
+    def health(self, gpus: Sequence[Gpu]) -> dict[Gpu, Health]:
+        return self.launch_machine.health(gpus)
+
+    @cached_property
+    def durations(self) -> Durations:
+        return Durations(self.project.manifest.project.name, self.history)
+
+
+Context = RunContext

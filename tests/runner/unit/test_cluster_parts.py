@@ -10,9 +10,8 @@ from gpumatrix.cluster import slurm
 from gpumatrix.cluster.merging import Merger
 from gpumatrix.cluster.request import salloc_options, with_own
 from gpumatrix.errors import UsageError
-from gpumatrix.machine.cluster_scheduler import ClusterScheduler
 from gpumatrix.machine.gpus import Gpu
-from gpumatrix.machine.scheduler import Demand, Limits
+from gpumatrix.machine.scheduler import Limits, ResourceRequest, Scheduler
 from gpumatrix.matrix import expand
 from gpumatrix.plan import Options, plan_session
 from gpumatrix.plan.tailoring import check_launches
@@ -74,28 +73,32 @@ def test_a_stop_is_told_once_and_after_all_that_came_before_it():
     assert nodes.events == [("test-started", 1), ("stopping", None)]
 
 
-def granted_at_once(demands, limits):
-    async def claim_all():
-        scheduler, granted = ClusterScheduler(["n1", "n2"], limits), {}
+def granted_at_once(requests, limits):
+    async def reserve_all():
+        scheduler, granted = Scheduler(limits, nodes=["n1", "n2"]), {}
 
-        async def claim(demand):
-            async with scheduler.shares(demand) as shares:
-                granted[demand.label] = dict(shares)
+        async def reserve(request):
+            async with scheduler.reserve(request) as grants:
+                granted[request.label] = dict(grants)
                 await asyncio.Future()
 
-        tasks = [asyncio.create_task(claim(each)) for each in demands]
+        tasks = [asyncio.create_task(reserve(each)) for each in requests]
         await asyncio.sleep(0.05)
         assert not any(task.done() for task in tasks)
         return dict(granted)
 
-    return asyncio.run(claim_all())
+    return asyncio.run(reserve_all())
 
 
 def test_no_gpu_is_given_twice_and_no_launch_gets_those_of_two_nodes_unasked():
     gpus = tuple(Gpu(f"G{number}", "H100", "90", 1, node) for node in ("n1", "n2") for number in range(3))
-    demands = [Demand("wide", 9, 1, gpus, nodes=2), Demand("three", 8, 3, gpus), Demand("two", 7, 2, gpus)]
-    demands += [Demand("one", 6, 1, gpus), Demand("late", 5, 2, gpus)]
-    assert granted_at_once(demands, Limits(0)) == {
+    requests = [
+        ResourceRequest("wide", 9, 1, gpus, nodes=2),
+        ResourceRequest("three", 8, 3, gpus),
+        ResourceRequest("two", 7, 2, gpus),
+    ]
+    requests += [ResourceRequest("one", 6, 1, gpus), ResourceRequest("late", 5, 2, gpus)]
+    assert granted_at_once(requests, Limits(0)) == {
         "wide": {"n1": ["n1:G0"], "n2": ["n2:G0"]},
         "two": {"n1": ["n1:G1", "n1:G2"]},
         "one": {"n2": ["n2:G1"]},
@@ -103,11 +106,11 @@ def test_no_gpu_is_given_twice_and_no_launch_gets_those_of_two_nodes_unasked():
 
 
 def test_cores_and_memory_count_for_each_node():
-    demands = [Demand(name, 1, load=1) for name in "abc"]
-    assert granted_at_once(demands, Limits(0)) == {"a": {"n1": []}, "b": {"n2": []}}
-    demands = [Demand(name, 1, memory=60) for name in "abc"]
-    assert list(granted_at_once(demands, Limits(100))) == ["a", "b"]
-    assert list(granted_at_once(demands, Limits(100, jobs=1))) == ["a"]
+    requests = [ResourceRequest(name, 1, load=1) for name in "abc"]
+    assert granted_at_once(requests, Limits(0)) == {"a": {"n1": []}, "b": {"n2": []}}
+    requests = [ResourceRequest(name, 1, memory=60) for name in "abc"]
+    assert list(granted_at_once(requests, Limits(100))) == ["a", "b"]
+    assert list(granted_at_once(requests, Limits(100, jobs=1))) == ["a"]
 
 
 def test_an_allocation_is_read_node_by_node(monkeypatch):
