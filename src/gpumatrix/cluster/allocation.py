@@ -14,7 +14,7 @@ from gpumatrix.errors import GpumatrixError, Unavailable, UsageError
 from gpumatrix.results.activities import Activity, activity
 from gpumatrix.results.progress import Listener, Noted
 from gpumatrix.runtime.agent import Agent, in_thread
-from gpumatrix.runtime.local import Local
+from gpumatrix.runtime.local import LocalChannel
 from gpumatrix.runtime.plain_job import plain_job
 from gpumatrix.verdict.attempt.stream import decode
 
@@ -24,21 +24,24 @@ _MISSPELT = re.compile(r"unrecognized option|invalid option|requires an argument
 
 
 @asynccontextmanager
-async def allocated(options: Sequence[str], listener: Listener) -> AsyncIterator[slurm.Offer]:
-    """salloc runs under an agent, which outlives even a run that is killed, ends it, and so gives the nodes back."""
+async def allocated(options: Sequence[str], listener: Listener) -> AsyncIterator[slurm.AvailableNodes]:
+    """Holds an allocation until the block ends.
+
+    salloc runs under an agent, which outlives even a run that is killed, ends salloc, and so gives the nodes back.
+    """
     salloc = _Salloc(options)
     listener(Noted(f"asking Slurm: salloc {shlex.join(options)}"))
-    async with Agent(Local(slurm.environment())).connected() as agent:
-        holding = asyncio.create_task(salloc.hold(agent))
+    async with Agent(LocalChannel(slurm.environment())).connected() as agent:
+        running = asyncio.create_task(salloc.hold(agent))
         try:
             with activity(listener, "allocation", announce=False) as waiting:
-                job = await salloc.granted(holding, waiting, listener)
-                offer = await in_thread(lambda: slurm.allocation(job))
-                waiting.finish(f"job {job}, on {', '.join(node.name for node in offer.nodes)}")
-            yield offer
+                job = await salloc.granted(running, waiting, listener)
+                available = await in_thread(lambda: slurm.allocation(job))
+                waiting.finish(f"job {job}, on {', '.join(node.name for node in available.nodes)}")
+            yield available
         finally:
-            holding.cancel()
-            await asyncio.gather(holding, return_exceptions=True)
+            running.cancel()
+            await asyncio.gather(running, return_exceptions=True)
             if ours := salloc.job:  # a salloc that had to be killed has given nothing back
                 await in_thread(lambda: slurm.cancel(ours))
 
@@ -46,19 +49,19 @@ async def allocated(options: Sequence[str], listener: Listener) -> AsyncIterator
 class _Salloc:
     def __init__(self, options: Sequence[str]) -> None:
         self._options = options
-        self._said = ""
+        self._output = ""
         self._has_news = asyncio.Event()
 
     @property
     def job(self) -> str | None:
-        found = re.search(r"(?:(?:Pending|Granted) job allocation|^gpumatrix holds) (\d+)$", self._said, re.MULTILINE)
+        found = re.search(r"(?:(?:Pending|Granted) job allocation|^gpumatrix holds) (\d+)$", self._output, re.MULTILINE)
         return found[1] if found else None
 
     async def hold(self, agent: Agent) -> None:
         def on_line(line: bytes) -> None:
             event = decode(line)
             if event and event["event"] == "output":
-                self._said += event["text"]
+                self._output += event["text"]
                 self._has_news.set()
 
         job = plain_job(Path(os.devnull), ["salloc", *self._options, "/bin/sh", "-c", _HOLDING])
@@ -68,13 +71,13 @@ class _Salloc:
         finally:
             self._has_news.set()
 
-    async def granted(self, holding: asyncio.Task[None], waiting: Activity, listener: Listener) -> str:
-        """The job's id."""
-        while not (held := re.search(r"^gpumatrix holds (\d+)$", self._said, re.MULTILINE)):
-            if holding.done():
+    async def granted(self, running: asyncio.Task[None], waiting: Activity, listener: Listener) -> str:
+        """Waits until the nodes are granted, and returns the job's id."""
+        while not (held := re.search(r"^gpumatrix holds (\d+)$", self._output, re.MULTILINE)):
+            if running.done():
                 raise self._refusal()
             self._has_news.clear()
-            if (pending := self.job) and "Granted job" not in self._said:
+            if (pending := self.job) and "Granted job" not in self._output:
                 with suppress(Unavailable):  # a busy Slurm may answer the next time
                     why = await in_thread(partial(slurm.why_waiting, pending))
                     listener(Noted(f"allocation: job {pending} waits in the queue", once=True))
@@ -84,10 +87,10 @@ class _Salloc:
         return held[1]
 
     def _refusal(self) -> GpumatrixError:
-        lines = [line.removeprefix("salloc: ").removeprefix("error: ") for line in self._said.splitlines()]
+        lines = [line.removeprefix("salloc: ").removeprefix("error: ") for line in self._output.splitlines()]
         said = "; ".join(lines[-3:]) or "salloc ended without a word"
         if _MISSPELT.search(said):
             return UsageError(f"salloc does not take these options ({said}); correct --slurm-args")
-        if "Pending job" in self._said and "has been revoked" in said and "can not be satisfied" not in said:
+        if "Pending job" in self._output and "has been revoked" in said and "can not be satisfied" not in said:
             return Unavailable(f"the job was cancelled while it waited in Slurm's queue ({said}); run again")
         return Unavailable(f"Slurm granted no nodes ({said}); name a partition, an account or sizes in --slurm-args")

@@ -20,12 +20,12 @@ _GET_ADDRESS = 0x8915  # SIOCGIFADDR
 
 
 def main() -> None:
-    functions: dict[str, Callable[..., object]] = {"survey": survey, "health": health_of}
+    functions: dict[str, Callable[..., object]] = {"facts": facts, "health": health_of}
     print(ANSWER + json.dumps(functions[sys.argv[1]](**json.loads(sys.argv[2]))))
 
 
-def survey(has_gpus: bool, neighbour: str | None, paths: list[str]) -> dict[str, Any]:
-    """Slurm names the GPUs that it has granted in CUDA_VISIBLE_DEVICES. NVML may well list others too."""
+def facts(has_gpus: bool, neighbour: str | None, paths: list[str]) -> dict[str, Any]:
+    # Slurm names the GPUs that it has granted in CUDA_VISIBLE_DEVICES. NVML may well list others too.
     has_gpus = has_gpus and "CUDA_VISIBLE_DEVICES" in os.environ
     if not has_gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -44,9 +44,12 @@ def survey(has_gpus: bool, neighbour: str | None, paths: list[str]) -> dict[str,
 
 
 def stamp(path: str) -> int | None:
-    """No copy of a file has its change time. In seconds, as some file systems keep no more."""
+    """Returns a file's change time, which no copy of it has. It is in seconds, as some file systems keep no more."""
     with suppress(OSError):
-        return int(os.stat(path).st_ctime) if os.path.isfile(path) else 0 if os.path.isdir(path) else None
+        if os.path.isfile(path):
+            return int(os.stat(path).st_ctime)
+        if os.path.isdir(path):
+            return 0
     return None
 
 
@@ -55,7 +58,7 @@ def health_of(gpus: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _address_towards(neighbour: str) -> str:
-    """The kernel chooses it from its routes. Nothing is sent."""
+    """Finds this node's own address on the way to another, by the kernel's routes. Nothing is sent."""
     with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((neighbour, 9))
         return str(probe.getsockname()[0])

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from gpumatrix.cluster.slurm import Offer, option
+from gpumatrix.cluster.slurm import AvailableNodes, option
 from gpumatrix.manifest.tables import Manifest
 from gpumatrix.plan import Options, Plan, gpus_needed, prepare_steps
 
@@ -24,27 +24,27 @@ _REPLACED_BY = {
 }
 
 
-def salloc_options(manifest: Manifest, plans: Sequence[Plan], options: Options, offer: Offer) -> list[str]:
-    """For the least allocation in which every launch fits, one after another."""
+def salloc_options(manifest: Manifest, plans: Sequence[Plan], options: Options, available: AvailableNodes) -> list[str]:
+    """Asks for the least allocation in which every launch fits, one after another."""
     launches = [launch for plan in plans for launch in plan.launches]
     nodes = max(launch.nodes for launch in launches)
     on_gpus = [launch for plan in plans if plan.device == "gpu" for launch in plan.launches]
     wanted_gpus = max((gpus_needed(manifest, launch) for launch in on_gpus), default=0)
-    gpus = min(wanted_gpus, _nth_largest([node.gpus for node in offer.nodes], nodes) or wanted_gpus)
-    cores = _nth_largest([node.cores for node in offer.nodes if node.gpus >= gpus], nodes) or 1
+    gpus = min(wanted_gpus, _nth_largest([node.gpus for node in available.nodes], nodes) or wanted_gpus)
+    cores = _nth_largest([node.cores for node in available.nodes if node.gpus >= gpus], nodes) or 1
     needs = {
         "--nodes": nodes,
         "--ntasks-per-node": 1,
         "--cpus-per-task": min(cores, max(launch.processes_per_node for launch in launches)),
         "--gres": gpus and f"gpu:{gpus}",
         "--mem": max(launch.host_memory for launch in launches),
-        "--time": min(_minutes(manifest, plans, options), offer.most_minutes or math.inf),
+        "--time": min(_minutes(manifest, plans, options), available.most_minutes or math.inf),
     }
     return with_own(needs, options.slurm_args)
 
 
 def with_own(needs: Mapping[str, object], own: Sequence[str]) -> list[str]:
-    """The user's options come last, and count."""
+    """Joins our options with the user's own, which come last and count."""
     given = [f"{word}=" for word in (*own, *(name for name in os.environ if name.startswith("SALLOC_")))]
     resources = option(own, "--gres") or os.environ.get("SALLOC_GRES", "")
     says_gpus = re.search(r"\b(gpu|shard|mps|none)\b", resources) or any(
@@ -64,7 +64,7 @@ def _nth_largest(values: list[int], n: int) -> int:
 
 
 def _minutes(manifest: Manifest, plans: Sequence[Plan], options: Options) -> int:
-    """Enough for every timeout to pass."""
+    """Allows enough time for every timeout to pass."""
     seconds = 0.0
     for plan in plans:
         seconds += sum(launch.timeout * len(options.seeds(launch.seeds)) for launch in plan.launches)

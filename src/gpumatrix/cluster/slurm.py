@@ -18,12 +18,12 @@ _REACHING = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _SHAPING = ("SLURM_*", "SRUN_*", "SINFO_*", "SQUEUE_*", "SCANCEL_*", "SCONTROL_*", "CUDA_VISIBLE_DEVICES")
 _GRANT = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=(\S+) Mem=(\d+) GRES\w*=(\S*)", re.MULTILINE)
 _GPUS = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::[^,(]*)?:(\d+)(?=$|[,(])")
-_ENDED_FOR_GOOD = ("inval", "down", "drain", "fail", "future")
+_OUT_OF_SERVICE = ("inval", "down", "drain", "fail", "future")
 
 
 @dataclass(frozen=True)
 class Node:
-    """As far as Slurm knows it. In an allocation the figures are those of the granted part."""
+    """A node as Slurm knows it. In an allocation the figures are those of the granted part."""
 
     name: str
     cores: int
@@ -32,7 +32,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Offer:
+class AvailableNodes:
     """The nodes that a run may get."""
 
     nodes: tuple[Node, ...]
@@ -41,7 +41,7 @@ class Offer:
     most_minutes: int | None = None
 
     def as_host(self) -> Host:
-        """A hopeful one, for a plan that is made before the nodes have been seen."""
+        """Describes the nodes hopefully, for a plan that is made before the nodes have been seen."""
         gpus = [Gpu(f"gpu-{number}", "", "", 0, node.name) for node in self.nodes for number in range(node.gpus)]
         where = f"job {self.job}" if self.job else f"partition {self.partition}"
         inventory = Inventory(tuple(gpus), problems=() if gpus else (f"Slurm has no GPU in {where}",))
@@ -51,7 +51,7 @@ class Offer:
 
 
 def environment() -> dict[str, str]:
-    """For Slurm's commands."""
+    """Returns the variables for Slurm's commands."""
     return matching(os.environ, ["*"], without=_SHAPING) | matching(os.environ, _REACHING)
 
 
@@ -77,17 +77,17 @@ def ask(*argv: str) -> str:
     return done.stdout
 
 
-def offer(arguments: Sequence[str]) -> Offer:
-    """That of the allocation that we are in, or else of the partition that these options of salloc lead to."""
+def available_nodes(arguments: Sequence[str]) -> AvailableNodes:
+    """Finds the nodes of the allocation that we are in, or else of the partition that salloc's options lead to."""
     if not (job := os.environ.get("SLURM_JOB_ID")):
         return _partition(option(arguments, "--partition", "-p") or os.environ.get("SALLOC_PARTITION"))
-    if not ending_of(job).startswith("RUNNING"):
+    if not job_state(job).startswith("RUNNING"):
         raise Unavailable(f"SLURM_JOB_ID names job {job}, which is not running; leave that allocation's shell")
     return allocation(job)
 
 
 def option(arguments: Sequence[str], long: str, short: str = "") -> str | None:
-    """Its last value."""
+    """Returns an option's last value."""
     value = None
     for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
         if word in (long, short):
@@ -99,7 +99,7 @@ def option(arguments: Sequence[str], long: str, short: str = "") -> str | None:
     return value
 
 
-def allocation(job: str) -> Offer:
+def allocation(job: str) -> AvailableNodes:
     # The id of one task of an array, or of one part of a heterogeneous job, also stands for all the others.
     records = re.split(r"^JobId=", ask("scontrol", "--details", "show", "job", job), flags=re.MULTILINE)
     record = next((each for each in records if each.startswith(f"{job} ")), "")
@@ -108,10 +108,10 @@ def allocation(job: str) -> Offer:
         nodes += [Node(name, _count_ids(cores), int(memory), _count_gpus(resources)) for name in _expand(names)]
     if not nodes:
         raise Unavailable(f"Slurm names no node for job {job}; check `scontrol --details show job {job}`")
-    return Offer(tuple(nodes), job)
+    return AvailableNodes(tuple(nodes), job)
 
 
-def _partition(wanted: str | None) -> Offer:
+def _partition(wanted: str | None) -> AvailableNodes:
     rows = [line.split("|") for line in ask("sinfo", "-hNa", "-o", "%N|%P|%c|%m|%G|%l|%T").splitlines()]
     known = [partition.rstrip("*") for _, partition, *_ in rows]
     chosen = wanted.split(",") if wanted else [each.rstrip("*") for _, each, *_ in rows if each.endswith("*")][:1]
@@ -124,16 +124,16 @@ def _partition(wanted: str | None) -> Offer:
             raise UsageError(f"Slurm has no partition {name!r}; {suggest(name, known)}")
     nodes, limits = {}, []
     for name, partition, cores, memory, resources, limit, state in rows:
-        if partition.rstrip("*") in chosen and not state.startswith(_ENDED_FOR_GOOD):
+        if partition.rstrip("*") in chosen and not state.startswith(_OUT_OF_SERVICE):
             nodes[name] = Node(name, int(cores.rstrip("+")), int(memory.rstrip("+")), _count_gpus(resources))
             limits.append(_minutes(limit))
     if not nodes:
         raise Unavailable(f"every node of partition {','.join(chosen)} is down or drained; see `sinfo -R`")
-    return Offer(tuple(nodes.values()), None, ",".join(chosen), min(filter(None, limits), default=None))
+    return AvailableNodes(tuple(nodes.values()), None, ",".join(chosen), min(filter(None, limits), default=None))
 
 
-def ending_of(job: str) -> str:
-    """Its state and the reason, such as "RUNNING None". Slurm forgets a job some minutes after its end."""
+def job_state(job: str) -> str:
+    """Returns a job's state and reason, such as "RUNNING None". Slurm forgets a job some minutes after its end."""
     try:
         rows = ask("squeue", "-h", "--states=all", f"--jobs={job}", "-o", "%A %T %r").splitlines()
     except Unavailable as error:
@@ -154,7 +154,7 @@ def why_waiting(job: str) -> str:
 
 
 def addresses(names: Sequence[str]) -> dict[str, str]:
-    """The host name or the address by which Slurm reaches each."""
+    """Returns the host name or the address by which Slurm reaches each node."""
     rows = ask("sinfo", "-hNa", f"--nodes={','.join(names)}", "-o", "%N %o").splitlines()
     return dict(row.split() for row in rows)
 
@@ -169,19 +169,23 @@ def _expand(names: str) -> list[str]:
 
 
 def _count_ids(ranges: str) -> int:
-    """Such as 0-3,8."""
+    """Counts the ids in a list such as 0-3,8."""
     bounds = [each.split("-") for each in ranges.split(",")]
     return sum(int(each[-1]) - int(each[0]) + 1 for each in bounds)
 
 
 def _count_gpus(resources: str) -> int:
-    """Such as gpu:h100:4(S:0-1),nic:2."""
+    """Counts the GPUs in a list such as gpu:h100:4(S:0-1),nic:2."""
     return sum(map(int, _GPUS.findall(resources)))
 
 
 def _minutes(limit: str) -> int | None:
-    """Such as 2-00:00:00, or 30:00. None: there is no limit."""
+    """Reads a time limit such as 2-00:00:00 or 30:00. Returns None where there is no limit."""
     if not (found := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):\d+", limit)):
         return None
     days, hours, minutes = (int(each or 0) for each in found.groups())
     return (days * 24 + hours) * 60 + minutes
+
+
+Offer = AvailableNodes  # old name
+offer = available_nodes  # old name

@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gpumatrix.cluster import on_node, slurm
+from gpumatrix.environment.conda import toolchain
 from gpumatrix.errors import Unavailable, listed
 from gpumatrix.machine.gpus import Gpu, Inventory
 from gpumatrix.machine.health import Health
 from gpumatrix.machine.host import Host
 from gpumatrix.projects import Project
 from gpumatrix.runtime.agent import Agent
+from gpumatrix.runtime.base import Runtime
 from gpumatrix.runtime.plain_job import plain_job
 from gpumatrix.store.paths import cache, python_calling
 from gpumatrix.verdict.attempt.stream import decode
@@ -25,7 +27,7 @@ from gpumatrix.verdict.attempt.stream import decode
 ANSWER_SECONDS = 45
 
 
-class Shared(NamedTuple):
+class SharedFolder(NamedTuple):
     """A folder that every node must see."""
 
     title: str
@@ -33,15 +35,15 @@ class Shared(NamedTuple):
     remedy: str
 
     def witness(self) -> str:
-        """A file in it that does not change, or else itself."""
+        """Chooses what the nodes are to look for: a file in the folder that does not change, or else the folder."""
         with suppress(OSError):
             return str(min((each for each in self.folder.iterdir() if each.is_file()), default=self.folder))
         return str(self.folder)
 
 
 @dataclass(frozen=True)
-class Survey:
-    """Of one node."""
+class NodeFacts:
+    """What a node has said about itself."""
 
     host: Host
     kernel: str
@@ -51,25 +53,25 @@ class Survey:
     stamps: dict[str, int | None]
 
 
-def shared_folders(project: Project, results: Path | None) -> list[Shared]:
+def shared_folders(project: Project, results: Path | None) -> list[SharedFolder]:
     cache().mkdir(parents=True, exist_ok=True)
     with suppress(FileExistsError):
         (cache() / ".witness").touch(exist_ok=False)
     folders = [
-        Shared("the source", project.source, "move the checkout to a shared file system"),
-        Shared("the cache", cache(), "set GPUMATRIX_CACHE to a shared folder"),
+        SharedFolder("the source", project.source, "move the checkout to a shared file system"),
+        SharedFolder("the cache", cache(), "set GPUMATRIX_CACHE to a shared folder"),
     ]
     if results:
-        folders.append(Shared("the results folder", results, "name a shared folder with --out"))
+        folders.append(SharedFolder("the results folder", results, "name a shared folder with --out"))
     if project.models and project.models.exists():
-        folders.append(Shared("the models folder", project.models, "name a shared folder with --models"))
+        folders.append(SharedFolder("the models folder", project.models, "name a shared folder with --models"))
     return folders
 
 
-async def survey(agent: Agent, node: slurm.Node, neighbour: str | None, paths: Sequence[str]) -> Survey:
-    """`neighbour` is the address of another node."""
+async def inspect_node(agent: Agent, node: slurm.Node, neighbour: str | None, paths: Sequence[str]) -> NodeFacts:
+    """Asks a node what it has, within what was granted. `neighbour` is the address of another node."""
     question = {"has_gpus": bool(node.gpus), "neighbour": neighbour, "paths": paths}
-    found = msgspec.convert(await _ask(agent, node.name, "survey", question), Survey)
+    found = msgspec.convert(await _ask(agent, node.name, "facts", question), NodeFacts)
     host, granted = found.host, node.memory or found.host.memory
     gpus = tuple(replace(gpu, node=node.name) for gpu in host.inventory.gpus)
     problems = tuple(f"{node.name}: {each}" if node.gpus else each for each in host.inventory.problems)
@@ -79,23 +81,31 @@ async def survey(agent: Agent, node: slurm.Node, neighbour: str | None, paths: S
 
 
 async def health(agent: Agent, gpus: Sequence[Gpu]) -> dict[Gpu, Health]:
-    """Of GPUs of that agent's node."""
+    """Asks a node for the state of these of its GPUs."""
     answer = await _ask(agent, gpus[0].node, "health", {"gpus": list(map(asdict, gpus))})
     return dict(zip(gpus, msgspec.convert(answer, list[Health]), strict=True))
 
 
-def require_shared(witnesses: Mapping[Shared, str], surveys: Mapping[str, Survey]) -> None:
-    """Names all that is wrong at once."""
+def require_shared(witnesses: Mapping[SharedFolder, str], node_facts: Mapping[str, NodeFacts]) -> None:
+    """Names, all at once, the folders that some node does not see."""
     problems = []
     for shared, path in witnesses.items():
-        if blind := [node for node, each in surveys.items() if each.stamps[path] != on_node.stamp(path)]:
+        if blind := [node for node, each in node_facts.items() if each.stamps[path] != on_node.stamp(path)]:
             problems.append(f"{shared.title}, {shared.folder}, is not shared with {listed(blind)}; {shared.remedy}")
     if problems:
         raise Unavailable("\n".join(problems))
 
 
-def as_one_host(surveys: Mapping[str, Survey]) -> Host:
-    hosts = [each.host for each in surveys.values()]
+def require_plain_cache(runtime: Runtime) -> None:
+    """Refuses a cache whose toolchain would be used through a link in /tmp, which the nodes do not have."""
+    if not runtime.isolated and toolchain.address(cache()) != cache():
+        raise Unavailable(
+            f"on a cluster the cache, {cache()}, must have a path without spaces or accents; set GPUMATRIX_CACHE"
+        )
+
+
+def as_one_host(node_facts: Mapping[str, NodeFacts]) -> Host:
+    hosts = [each.host for each in node_facts.values()]
     inventories = [host.inventory for host in hosts]
     oldest = min((each for each in inventories if each.driver), key=lambda each: each.cuda, default=Inventory())
     inventory = replace(
@@ -105,17 +115,17 @@ def as_one_host(surveys: Mapping[str, Survey]) -> Host:
         lost=any(each.lost for each in inventories),
     )
     cores, memory = min(host.cores for host in hosts), min(host.memory for host in hosts)
-    return Host(cores, memory, min(host.free_memory for host in hosts), inventory, tuple(surveys))
+    return Host(cores, memory, min(host.free_memory for host in hosts), inventory, tuple(node_facts))
 
 
 def neighbours(addresses: Mapping[str, str], names: Iterable[str]) -> dict[str, str | None]:
-    """For each node the address of another, if there is one."""
+    """Gives each node the address of another, if there is one."""
     first, *others = names
     return {first: addresses[others[0]] if others else None} | dict.fromkeys(others, addresses[first])
 
 
 async def _ask(agent: Agent, node: str, function: str, arguments: Mapping[str, Any]) -> Any:
-    """The answer comes over the channel, since no folder is known to be shared."""
+    """Calls a function of `on_node`. Its answer comes over the channel, since no folder is known to be shared."""
     said: list[str] = []
 
     def on_line(line: bytes) -> None:
@@ -132,3 +142,6 @@ async def _ask(agent: Agent, node: str, function: str, arguments: Mapping[str, A
         why = output.strip().rpartition("\n")[2] or f"it gave no answer in {ANSWER_SECONDS} s"
         raise Unavailable(f"node {node} cannot tell what it has ({why}); check `nvidia-smi` and the file systems there")
     return json.loads(answer.partition("\n")[0])
+
+
+Survey = NodeFacts  # old name

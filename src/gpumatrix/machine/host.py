@@ -22,6 +22,11 @@ class Host:
     def title(self) -> str:
         return "this cluster" if self.nodes else "this host"
 
+    def describe(self, kernel: str) -> dict[str, str]:
+        """Returns the entries for a record's `machine`."""
+        memory = f"{round(self.memory / 1024)} GiB"
+        return {"cores": str(self.cores), "memory": memory, "kernel": kernel, "driver": self.inventory.driver or "none"}
+
 
 def inspect_host() -> Host:
     """Measures this host within the limits of our cgroup, since many runners are containers."""

@@ -1,16 +1,18 @@
-"""Finds the launches for which a built and prepared environment lacks something: a launcher, or Python modules."""
+"""Checks that launches have what they need: the paths under `requires`, a launcher, and Python modules."""
 
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from gpumatrix.environment.variables import matching
-from gpumatrix.errors import Unavailable, listed
+from gpumatrix.errors import GpumatrixError, Unavailable, listed
 from gpumatrix.manifest.placeholders import fill
 from gpumatrix.matrix import Launch, Session
+from gpumatrix.plan import Plan, prepare_steps
+from gpumatrix.projects import Project
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.runtime.agent import Agent, in_thread
 from gpumatrix.runtime.base import probe_command
@@ -18,7 +20,7 @@ from gpumatrix.store.sources import files_in
 from gpumatrix.supervisor.launchers import LAUNCHERS
 from gpumatrix.supervisor.probes.environment_probe import UNKNOWN
 from gpumatrix.supervisor.protocol import Job
-from gpumatrix.workspace.folders import Workspace
+from gpumatrix.workspace.folders import Workspace, fixed_folders
 from gpumatrix.workspace.jobs import launch_job, workspace_job
 from gpumatrix.workspace.steps import run_step
 
@@ -26,8 +28,61 @@ _FIND_MODULES = ("PYTHON*", "PATH", "HOME", "LD_LIBRARY_PATH")
 _CHOOSES_ITS_PYTHON = re.compile(r"bin/py|activate|PATH=|\b(uvx?|pip3?|conda|(micro)?mamba|pixi|poetry|hatch|[nt]ox)\b")
 
 
-def has_launcher(workspace: Workspace) -> bool:
-    """The environment itself, whatever the project brings."""
+def required_paths(project: Project, plans: Iterable[Plan]) -> dict[Path, str]:
+    """Returns the paths under `requires`, each with its text in the manifest."""
+    required = {}
+    for plan in plans:
+        values = fixed_folders(project) | plan.session.axes
+        for text in _required_texts(project, plan):
+            required[project.source / fill(text, values)] = text
+    return required
+
+
+def _required_texts(project: Project, plan: Plan) -> list[str]:
+    # Where nothing fits this host, what else is missing is worth knowing too.
+    launches = plan.launches or [each for each in plan.session.launches if each.name in plan.left_out]
+    steps = [project.manifest.prepare[name] for name in prepare_steps(project.manifest, launches)]
+    of_steps = [text for step in steps for text in step.requires]
+    return of_steps + [text for launch in launches for text in launch.requires]
+
+
+def check_required_paths(project: Project, plans: Iterable[Plan]) -> None:
+    """Names all missing paths at once, before anything is built."""
+    missing = []
+    for path, text in required_paths(project, plans).items():
+        if not path.exists():
+            has_no_folder = "{models}" in text and not project.models
+            missing.append(Path(text) if has_no_folder else path)
+    if missing:
+        lines = "".join(f"\n  {path}" for path in dict.fromkeys(missing))
+        raise Unavailable(
+            f"the chosen launches need files that are missing:{lines}\nFetch them, or name their folder with --models."
+        )
+
+
+async def find_unmet_needs(
+    workspace: Workspace, agent: Agent, sessions: Sequence[SessionRun]
+) -> dict[tuple[SessionRun, str], GpumatrixError]:
+    """Finds what the environment lacks for each launch. Ask after the build and the steps, which may provide it."""
+    if workspace.context.options.build_only:
+        return {}
+    unmet, modules = {}, _ModuleCheck(workspace, agent)
+    for session in sessions:
+        plan = session.plan
+        prepared = workspace.prepared_of(plan)
+        for launch in plan.launches:
+            try:
+                if launch.has_launcher:
+                    require_launcher(workspace, launch.env | plan.env, prepared)
+                _require_mpi_settings(workspace, launch.env | plan.env)
+                await modules.require(session, launch)
+            except GpumatrixError as error:
+                unmet[session, launch.name] = error
+    return unmet
+
+
+def has_mpirun(workspace: Workspace) -> bool:
+    """Says whether the environment itself has a launcher, whatever the project brings."""
     return workspace.mpi_version not in ("", UNKNOWN)
 
 
@@ -46,30 +101,33 @@ def missing_launcher(workspace: Workspace) -> Unavailable:
 
 
 def require_launcher(workspace: Workspace, env: Iterable[str], prepared: Path) -> None:
-    """For a launch or a step that sets these variables. What a container has on the project's `path` is not known."""
+    """Refuses a launch or a step that sets these variables and would find no launcher.
+
+    What a container has on the project's `path` is not known, so it gets the benefit of the doubt.
+    """
     values = workspace.on_host | {"prepared": str(prepared)}
     folders = [fill(folder, values) for folder in workspace.context.project.manifest.project.path]
-    if has_launcher(workspace) or "PATH" in env or (folders and workspace.context.runtime.isolated):
+    if has_mpirun(workspace) or "PATH" in env or (folders and workspace.context.runtime.isolated):
         return
     path = os.pathsep.join(str(workspace.source / folder) for folder in folders)
     if not shutil.which(workspace.launcher.program, path=path):
         raise missing_launcher(workspace)
 
 
-def require_mpi_settings(workspace: Workspace, env: Mapping[str, str]) -> None:
-    """For a launch that sets these variables."""
+def _require_mpi_settings(workspace: Workspace, env: Mapping[str, str]) -> None:
+    """Refuses a launch whose variables its MPI cannot work with."""
     if objection := workspace.launcher.objection(workspace.mpi, {**workspace.context.passed_env, **env}):
         raise Unavailable(objection)
 
 
 def _is_among(module: str, files: set[str]) -> bool:
-    """A package's own file of that name is no such module."""
+    """Says whether one of the files is that module. A package's own file of that name does not count."""
     pattern = re.compile(rf"/{re.escape(module.replace('.', '/'))}(/__init__)?(\.pyc?|(\.[\w-]+)?\.so)$")
     folders = (path[: found.start()] for path in files if (found := pattern.search(path)))
     return any(f"{folder}/__init__.py" not in files for folder in folders)
 
 
-class Modules:
+class _ModuleCheck:
     """Asks the environment's Python for a suite's `modules`, with each launch's paths."""
 
     def __init__(self, workspace: Workspace, agent: Agent) -> None:
@@ -90,7 +148,7 @@ class Modules:
             unknown = await self._ask(
                 self._job(session.folder / "modules.log", env, job["path"], [job["cwd"], *wanted])
             )
-            self._missing[key] = unknown and await in_thread(lambda: self._nowhere(unknown, launch))
+            self._missing[key] = unknown and await in_thread(lambda: self._not_in_project(unknown, launch))
         if missing := self._missing[key]:
             raise self._error(session.plan.session, missing)
 
@@ -107,8 +165,8 @@ class Modules:
         log.unlink()
         return answers
 
-    def _nowhere(self, modules: list[str], launch: Launch) -> list[str]:
-        """A conftest.py or a script may put any folder of the project on Python's path."""
+    def _not_in_project(self, modules: list[str], launch: Launch) -> list[str]:
+        """Keeps the modules that no folder of the project has: a conftest.py or a script may put any on the path."""
         workspace = self._workspace
         folders = [workspace.build, workspace.prepared, workspace.lasting]
         files = list(files_in([workspace.source, workspace.context.project.root]))

@@ -9,7 +9,7 @@ from gpumatrix.environment.conda import toolchain
 from gpumatrix.environment.wanted import unmet_choices, wanted_by
 from gpumatrix.errors import Unavailable, listed
 from gpumatrix.plan import describe
-from gpumatrix.runner.needs import has_launcher, missing_launcher
+from gpumatrix.runner.needs import has_mpirun, missing_launcher
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.runtime.agent import Agent, JobRunner
 from gpumatrix.runtime.base import Environment, probe_command
@@ -24,8 +24,7 @@ from gpumatrix.workspace.jobs import plain_job
 from gpumatrix.workspace.steps import run_step, run_worker
 
 
-def variant_for(sessions: Sequence[SessionRun]) -> str:
-    """Of the built-in toolchain."""
+def _toolchain_variant(sessions: Sequence[SessionRun]) -> str:
     stage = sessions[0].plan.session.table.stage
     return stage if stage == "cpp" else f"{stage}-{'gpu' if _on_gpu(sessions) else 'cpu'}"
 
@@ -34,8 +33,8 @@ def _on_gpu(sessions: Sequence[SessionRun]) -> bool:
     return any(session.plan.device == "gpu" for session in sessions)
 
 
-async def provide(context: RunContext, sessions: Sequence[SessionRun]) -> Environment:
-    declared, variant = [each.plan.session for each in sessions], variant_for(sessions)
+async def provide_environment(context: RunContext, sessions: Sequence[SessionRun]) -> Environment:
+    declared, variant = [each.plan.session for each in sessions], _toolchain_variant(sessions)
     wanted = wanted_by(context.project, declared[0], variant, context.options)
     if warning := toolchain.unpinned_platform():
         _note(context, sessions, warning)
@@ -49,7 +48,7 @@ async def provide(context: RunContext, sessions: Sequence[SessionRun]) -> Enviro
 
 
 def _require_driver(context: RunContext, environment: Environment, sessions: Sequence[SessionRun]) -> None:
-    inventory, cuda = context.site.inventory, environment.wanted.cuda
+    inventory, cuda = context.launch_machine.host.inventory, environment.wanted.cuda
     if _on_gpu(sessions) and environment.pinned and inventory.driver and inventory.cuda < cuda:
         raise Unavailable(
             f"driver {inventory.driver} runs CUDA {inventory.cuda}, and the pinned toolchain has {cuda}; "
@@ -60,12 +59,13 @@ def _require_driver(context: RunContext, environment: Environment, sessions: Seq
 def _note(context: RunContext, sessions: Sequence[SessionRun], note: str) -> None:
     context.note_once(note)
     for session in sessions:
-        session.record.notes.append(note)
+        session.note(note)
 
 
-async def learn_facts(workspace: Workspace, agent: Agent, sessions: Sequence[SessionRun]) -> None:
-    """They go into the workspace, for its jobs, and into each session's record."""
-    facts = workspace.environment.facts or await _probe(workspace, agent, sessions)
+async def inspect_environment(workspace: Workspace, agent: Agent, sessions: Sequence[SessionRun]) -> None:
+    """Finds out what the environment holds, for the workspace's jobs and for each session's record."""
+    environment = workspace.environment
+    facts = environment.facts or await _probe(workspace, agent, sessions)
     workspace.launcher = LAUNCHERS[facts["launcher"]]
     workspace.mpi_version, workspace.mpi = facts["tools"].get("mpi", ""), facts["mpi"]
     workspace.other_mpi = facts["other_mpi"]
@@ -73,25 +73,27 @@ async def learn_facts(workspace: Workspace, agent: Agent, sessions: Sequence[Ses
     if gpu_access:
         workspace.context.note_once(f"GPUs: given to the container through {gpu_access}")
     for session in sessions:
-        _record(session, workspace, facts, gpu_access)
-        session.record.versions = _versions(workspace.environment, variant_for(sessions))
-    _require_choices(workspace.environment, facts)
-    _require_launcher(workspace, sessions)
+        session.record_machine(_machine_facts(session, workspace, facts, gpu_access))
+        session.record_packages(facts["packages"], _versions(environment, _toolchain_variant(sessions)))
+        if not workspace.context.runtime.isolated:
+            session.record_toolchain(environment.pinned)
+    _require_choices(environment, facts)
+    _require_any_launcher(workspace, sessions)
 
 
-async def learn_facts_of_nodes(workspace: Workspace, crew: JobRunner, sessions: Sequence[SessionRun]) -> None:
-    """What the host on which the environment was built could not show, as it has no GPU."""
+async def inspect_environment_on_nodes(workspace: Workspace, agents: JobRunner, sessions: Sequence[SessionRun]) -> None:
+    """Finds out what the host that built the environment could not show, as it has no GPU."""
     if not any(session.plan.gpus for session in sessions):
         return
     _require_driver(workspace.context, workspace.environment, sessions)
-    facts = await _probe(workspace, crew, sessions)
+    facts = await _probe(workspace, agents, sessions)
     workspace.mpi = facts["mpi"]
     for session in sessions:
-        session.record.machine["gpus"] = describe(session.plan.gpus) or "none"
+        session.record_machine({"gpus": describe(session.plan.gpus) or "none"})
 
 
 async def _probe(workspace: Workspace, agent: JobRunner, sessions: Sequence[SessionRun]) -> Facts:
-    """Once for each environment, and once more with GPUs: parts of MPI load only beside the driver."""
+    """Probes each environment once, and once more with GPUs: parts of MPI load only beside the driver."""
     context = workspace.context
     with_gpus = any(session.plan.gpus for session in sessions)
     key = digest(workspace.environment.id, context.project.manifest.container, _probe_source(), with_gpus)
@@ -110,36 +112,31 @@ async def _probe(workspace: Workspace, agent: JobRunner, sessions: Sequence[Sess
 
 
 def _probe_source() -> list[str]:
-    """Another release may ask for other facts."""
+    """Reads the probe's own source, since another release may ask for other facts."""
     folder = PACKAGE / "supervisor"
     return [
         path.read_text() for path in (folder / "probes/environment_probe.py", *sorted(folder.glob("launchers/*.py")))
     ]
 
 
-def _record(session: SessionRun, workspace: Workspace, facts: Facts, gpu_access: str | None) -> None:
-    record, environment, isolated = session.record, workspace.environment, workspace.context.runtime.isolated
-    record.machine["gpus"] = describe(session.plan.gpus) or "none"
+def _machine_facts(session: SessionRun, workspace: Workspace, facts: Facts, gpu_access: str | None) -> dict[str, str]:
+    environment = workspace.environment
+    machine = {"gpus": describe(session.plan.gpus) or "none"}
     if gpu_access and session.plan.gpus:
-        record.machine["gpu access"] = gpu_access
-    record.machine["environment"] = environment.description
-    record.machine |= facts["tools"]
-    if (
-        facts["tools"].get("mpi", environment_probe.UNKNOWN) != environment_probe.UNKNOWN
-    ):  # the version does not say whose it is
-        record.machine["launcher"] = workspace.launcher.title
-    record.machine |= (
-        facts["limits"] if isolated else environment_probe.limits()
-    )  # the host's may have changed since the probe
+        machine["gpu access"] = gpu_access
+    machine["environment"] = environment.description
+    machine |= facts["tools"]
+    if facts["tools"].get("mpi", environment_probe.UNKNOWN) != environment_probe.UNKNOWN:
+        machine["launcher"] = workspace.launcher.title  # the version does not say whose it is
+    # The host's limits may have changed since the probe.
+    machine |= facts["limits"] if workspace.context.runtime.isolated else environment_probe.limits()
     if environment.image:
-        record.machine["image"] = environment.image
-    if not isolated:
-        record.toolchain = "pinned" if environment.pinned else "path"
-    record.packages = facts["packages"]
+        machine["image"] = environment.image
+    return machine
 
 
 def _versions(environment: Environment, variant: str) -> Pins | None:
-    """Those of pip come once it has run."""
+    """Returns the versions that are known before pip has run."""
     if not (environment.wanted.asked or environment.conda):
         return None
     conda = sorted(set(environment.conda or toolchain.pins(variant, "conda"))) if environment.has_toolchain else []
@@ -153,11 +150,11 @@ def _require_choices(environment: Environment, facts: Facts) -> None:
         )
 
 
-def _require_launcher(workspace: Workspace, sessions: Sequence[SessionRun]) -> None:
-    """Where no launch could run without one, no build is worth waiting for."""
+def _require_any_launcher(workspace: Workspace, sessions: Sequence[SessionRun]) -> None:
+    """Refuses before the build where there is no launcher, and no launch could run without one."""
     context = workspace.context
     launches = [launch for session in sessions for launch in session.plan.launches]
     all_need_it = all(launch.has_launcher and "PATH" not in launch.env | context.options.env for launch in launches)
     may_do_without = context.options.build_only or context.project.manifest.project.path
-    if all_need_it and not may_do_without and not has_launcher(workspace):
+    if all_need_it and not may_do_without and not has_mpirun(workspace):
         raise missing_launcher(workspace)

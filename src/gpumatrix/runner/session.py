@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -12,20 +12,22 @@ from gpumatrix import __version__
 from gpumatrix.errors import BuildFailed, GpumatrixError, Unavailable, UsageError
 from gpumatrix.matrix import Launch
 from gpumatrix.plan import Options, Plan
-from gpumatrix.results import FailedStep, LaunchResult, Record
+from gpumatrix.results import FailedStep, LaunchResult, Record, Settings, Source
 from gpumatrix.results.runs.earlier import PUT_AWAY, RECORD, set_aside
+from gpumatrix.results.runs.shards import describe_shard
 from gpumatrix.results.scrubbing.folders import scrub_folder
 from gpumatrix.results.scrubbing.secrets import Secrets
 from gpumatrix.results.serial import read_record
 from gpumatrix.store.locks import Lock
 from gpumatrix.store.outputs import RESULTS_MARK
-from gpumatrix.store.paths import open_up
+from gpumatrix.store.paths import digest, open_up
+from gpumatrix.store.pins import Pins
 from gpumatrix.verdict.session import SessionFacts, judge_session, launch_result
 from gpumatrix.workspace.steps import StepFailed
 
 
-def claim_folder(wanted: Path) -> tuple[Path, Lock]:
-    """If a run is writing there now, takes NAME@2."""
+def _claim_folder(wanted: Path) -> tuple[Path, Lock]:
+    """Locks a session's results folder. If another run is writing there now, takes NAME@2."""
     for number in count(1):
         folder = wanted if number == 1 else wanted.with_name(f"{wanted.name}@{number}")
         folder.mkdir(parents=True, exist_ok=True)
@@ -43,33 +45,32 @@ def claim_folder(wanted: Path) -> tuple[Path, Lock]:
 
 
 def _has_record_of(session: str, folder: Path) -> bool:
-    """A CI artifact may have lost the hidden mark."""
+    """Recognises results without their hidden mark, which a CI artifact may have lost."""
     with suppress(UsageError):
         return read_record(folder / RECORD).session == session
     return False
 
 
 class SessionRun:
-    """It only collects facts. `judge_session` says what they mean."""
+    """Owns one session's folder and record, and collects its facts. `judge_session` says what they mean."""
 
     def __init__(
         self,
         plan: Plan,
         options: Options,
         on_launch: Callable[[str, LaunchResult], None],
-        secrets: Secrets | None = None,
-        all_launches: bool = True,
+        secrets: Secrets,
+        all_launches: bool,
     ) -> None:
-        self.plan, self._options, self._on_launch = plan, options, on_launch
-        self._secrets = secrets or Secrets()
+        self.plan, self._options, self._on_launch, self._secrets = plan, options, on_launch, secrets
         self.is_whole = all_launches and options.filter is None and not options.build_only and not options.failed
-        self.folder, self._lock = claim_folder(options.out.resolve() / plan.session.name)
+        self.folder, self._lock = _claim_folder(options.out.resolve() / plan.session.name)
         self._unscrubbed = {launch.name for launch in plan.session.launches}
         set_aside(self.folder, self._unscrubbed, self.is_whole)
-        self._not_strays = {*self._unscrubbed, *filter(PUT_AWAY.fullmatch, os.listdir(self.folder))}
+        self._known_entries = {*self._unscrubbed, *filter(PUT_AWAY.fullmatch, os.listdir(self.folder))}
         (self.folder / RESULTS_MARK).touch()
         self._began_ns = (self.folder / RESULTS_MARK).stat().st_ctime_ns
-        self.record = replace(_first_record(plan), whole=self.is_whole or None)
+        self.record = _first_record(plan, self.is_whole)
         self.results: dict[str, LaunchResult] = {}  # by launch
         self.error: GpumatrixError | None = None
         self.closed = False
@@ -77,20 +78,50 @@ class SessionRun:
         self._machine_faults: dict[str, str] = {}
         self._cluster_fault: str | None = None
 
+    def record_inputs(self, source: Source, settings: Settings) -> None:
+        """Records the code and the options of the run, with this session's waivers and shard."""
+        waivers = dict.fromkeys(waiver for launch in self.plan.session.launches for waiver in launch.waivers)
+        self.record.source = source
+        self.record.settings = replace(settings, waivers=[vars(waiver) for waiver in waivers])
+        if self._options.division:
+            self.record.shard = describe_shard(self._options.division, self.record.code)
+
+    def record_edits(self, edited: Sequence[str], run_started: float) -> None:
+        """Makes the results count for no other run: nobody knows which version of these files the launches had."""
+        source = self.record.source
+        fingerprint = digest(source.fingerprint, source.commit, run_started)
+        self.record.source = replace(source, fingerprint=fingerprint, omitted=sorted({*source.omitted, *edited}))
+        self.note(f"{edited[0]} was changed during the run, so these results count for no other run")
+
+    def record_machine(self, facts: Mapping[str, str]) -> None:
+        self.record.machine.update(facts)
+
+    def record_runtime(self, name: str) -> None:
+        self.record.runtime = name
+
+    def record_toolchain(self, is_pinned: bool) -> None:
+        self.record.toolchain = "pinned" if is_pinned else "path"
+
+    def record_packages(self, packages: dict[str, str], versions: Pins | None) -> None:
+        self.record.packages, self.record.versions = packages, versions
+
+    def note(self, text: str) -> None:
+        self.record.notes.append(text)
+
     def take_plan(self, plan: Plan) -> None:
-        """In place of one that was made before its nodes were known."""
+        """Replaces the plan that was made before the nodes were known."""
         self.record.notes += [note for note in plan.notes if note not in self.plan.notes]
         self.plan = plan
 
     def scrub_files(self, launch: str) -> None:
-        """Those that the launch has left, once it has ended."""
+        """Takes the secrets out of the files of a launch that has ended."""
         scrub_folder(self.folder / launch, self._secrets)
         self._unscrubbed.discard(launch)
 
     def scrub_remaining_files(self) -> None:
         for launch in list(self._unscrubbed):
             self.scrub_files(launch)
-        for name in set(os.listdir(self.folder)) - self._not_strays:  # as what a prepare step has left
+        for name in set(os.listdir(self.folder)) - self._known_entries:  # such as what a prepare step has left
             scrub_folder(self.folder / name, self._secrets, self._began_ns)
 
     def finish_launch(self, result: LaunchResult) -> None:
@@ -98,7 +129,7 @@ class SessionRun:
         self._on_launch(self.record.session, result)
 
     def ended_at(self, launch: str) -> float:
-        """The Unix time of the launch's end. For one that was cut short, that is now."""
+        """Returns the Unix time of the launch's end. For one that was cut short, that is now."""
         return self._ended.get(launch) or time.time()
 
     def lose_to_gpu(self, launch: Launch, reason: str) -> None:
@@ -110,7 +141,7 @@ class SessionRun:
         self.error = self.error or error
 
     def lose_to_cluster(self, error: GpumatrixError) -> None:
-        """It is also why the launches that were running have no verdict."""
+        """Fails the session, and gives the error as the reason why its running launches have no verdict."""
         self.fail(error)
         self._cluster_fault = str(error).partition(";")[0]
 
@@ -147,7 +178,7 @@ def _failed_step(error: GpumatrixError | None) -> FailedStep | None:
     return None
 
 
-def _first_record(plan: Plan) -> Record:
+def _first_record(plan: Plan, is_whole: bool) -> Record:
     session = plan.session
     return Record(
         session.name,
@@ -161,4 +192,5 @@ def _first_record(plan: Plan) -> Record:
         started=time.time(),
         version=__version__,
         notes=list(plan.notes),
+        whole=is_whole or None,
     )

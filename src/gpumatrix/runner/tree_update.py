@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Protocol
 
 from gpumatrix.build.builder import Build
 from gpumatrix.build.inputs import Inputs
@@ -17,9 +16,10 @@ from gpumatrix.errors import BuildFailed, GpumatrixError, Unavailable
 from gpumatrix.manifest.placeholders import fill
 from gpumatrix.plan.work import build_targets
 from gpumatrix.results import FailedStep
+from gpumatrix.runner.agents import GroupAgents
 from gpumatrix.runner.needs import require_launcher
 from gpumatrix.runner.session import SessionRun
-from gpumatrix.runtime.agent import Agent, JobRunner, in_thread
+from gpumatrix.runtime.agent import in_thread
 from gpumatrix.store import sources
 from gpumatrix.store.locks import Lock, whoami
 from gpumatrix.store.paths import remove
@@ -27,25 +27,9 @@ from gpumatrix.workspace.folders import Workspace
 from gpumatrix.workspace.steps import StepFailed
 
 
-class Site(Protocol):
-    """Where the steps run."""
-
-    @property
-    def awaits_nodes(self) -> bool:
-        """Whether the run is for a cluster, and has yet to get its nodes."""
-
-    async def builder(self) -> Agent: ...
-
-    async def with_gpus(self) -> JobRunner:
-        """For a step that needs GPUs. On a cluster it waits for the nodes."""
-
-    def stand_back(self) -> None:
-        """Says that these sessions wait for another run."""
-
-
 class TreeUpdate:
-    def __init__(self, workspace: Workspace, sessions: Sequence[SessionRun], site: Site) -> None:
-        self._workspace, self._context, self._sessions, self._site = workspace, workspace.context, sessions, site
+    def __init__(self, workspace: Workspace, sessions: Sequence[SessionRun], agents: GroupAgents) -> None:
+        self._workspace, self._context, self._sessions, self._agents = workspace, workspace.context, sessions, agents
         launches = [launch for session in sessions for launch in session.plan.launches]
         self._snapshot = Snapshot(workspace)
         self._python = PythonPackages(workspace)
@@ -55,7 +39,10 @@ class TreeUpdate:
         self._out = sessions[0].folder  # for the logs of the steps
 
     async def bring_up_to_date(self, lock: Lock) -> None:
-        """Ends with the lock shared. An update takes it alone, and whoever waited then finds the work done."""
+        """Updates the tree if need be, and returns with its lock shared.
+
+        An update takes the lock alone, and whoever waited then finds the work done.
+        """
         holder = whoami(self._sessions[0].record.session)
         await in_thread(self._scan)
         scan_is_fresh, pause = True, 0.05
@@ -66,7 +53,7 @@ class TreeUpdate:
                 await self._update()
             else:
                 self._context.note_once(f"waiting for the build tree, which {lock.holder()} is using")
-                self._site.stand_back()
+                self._agents.wait_for_another_run()
                 await asyncio.sleep(pause)
                 pause = min(pause * 1.2, 1)
             scan_is_fresh = False
@@ -124,17 +111,17 @@ class TreeUpdate:
             self._scan_steps()
             self._snapshot.suspend()
         elif lost:
-            self._have_made_again(lost)
+            self._mark_for_remaking(lost)
 
     def _undo_outdated_steps(self) -> None:
         if changed := self._preparation.changed_by_outdated():
             for name in changed:
                 with suppress(FileNotFoundError):
                     remove(self._workspace.tree / name)
-            self._have_made_again(changed)
+            self._mark_for_remaking(changed)
 
-    def _have_made_again(self, names: Iterable[str]) -> None:
-        """Tells whoever made these files, which are gone."""
+    def _mark_for_remaking(self, names: Iterable[str]) -> None:
+        """Tells whoever made these files that they are gone."""
         lost = {self._workspace.tree / name for name in names}
         copied = self._mirror.forget(lost)
         of_others = copied | self._python.forget(lost) | StepOutputs(self._workspace).forget(lost)
@@ -148,10 +135,10 @@ class TreeUpdate:
                 activity.finish("copied")
         await in_thread(lambda: remove_stale_bytecode(self._workspace))
         if not self._python.is_current():
-            await self._python.update(await self._site.builder(), self._out / "packages.log")
+            await self._python.update(await self._agents.for_build(), self._out / "packages.log")
         self._python.record([session.record for session in self._sessions])  # also for a build that fails
         if not self._build.is_current():
-            await self._build.run(await self._site.builder(), self._out / "build.log")
+            await self._build.run(await self._agents.for_build(), self._out / "build.log")
         await in_thread(StepOutputs(self._workspace).forget_incomplete)
         await in_thread(self._scan_steps)
         for session in self._sessions:
@@ -160,34 +147,34 @@ class TreeUpdate:
             await self._prepare()
 
     async def _prepare(self) -> None:
-        """A step that fails takes only the steps and launches that need it along."""
+        """Runs the outdated steps. One that fails takes only the steps and launches that need it along."""
         await in_thread(self._preparation.remove_outdated)
-        if self._site.awaits_nodes:
+        if self._agents.awaits_nodes:
             await self._prepare_without_nodes()
         for step in self._preparation.outdated():
-            await self._take_step(step)
+            await self._run_step(step)
         self._preparation.hand_out()
         for step in self._preparation.outdated():
             self._failed_steps.setdefault(step.id, self._preparation.why_undone(step))
 
     async def _prepare_without_nodes(self) -> None:
-        """As far as that goes. If steps with GPUs are left, it then gets the nodes."""
+        """Runs the steps that need no GPU, and then gets the nodes if others are left."""
         waiting: set[str] = set()
         for step in self._preparation.outdated():
             if (step.is_on_gpus and not self._obstacle(step)) or not waiting.isdisjoint(step.needs):
                 waiting.add(step.id)
             else:
-                await self._take_step(step)
+                await self._run_step(step)
         if waiting:
-            await self._site.with_gpus()
+            await self._agents.for_gpu_steps()
             await in_thread(self._scan_steps)  # with the sessions' final plans
 
-    async def _take_step(self, step: Step) -> None:
+    async def _run_step(self, step: Step) -> None:
         try:
             if obstacle := self._obstacle(step):
                 self._failed_steps[step.id] = obstacle
             else:
-                agent = await (self._site.with_gpus() if step.is_on_gpus else self._site.builder())
+                agent = await (self._agents.for_gpu_steps() if step.is_on_gpus else self._agents.for_build())
                 await self._preparation.run(step, agent, self._out)
         except BuildFailed as error:
             self._failed_steps[step.id] = error

@@ -8,19 +8,19 @@ from gpumatrix.runtime.base import Engine, Runtime
 
 
 def _docker() -> Engine:
-    from gpumatrix.runtime.docker.engine import DockerRuntime
+    from gpumatrix.runtime.containers.docker import DockerRuntime
 
     return DockerRuntime()
 
 
 def _podman() -> Engine:
-    from gpumatrix.runtime.daemonless.podman import PodmanRuntime
+    from gpumatrix.runtime.containers.podman import PodmanRuntime
 
     return PodmanRuntime()
 
 
 def _apptainer() -> Engine:
-    from gpumatrix.runtime.daemonless.apptainer import ApptainerRuntime
+    from gpumatrix.runtime.containers.apptainer import ApptainerRuntime
 
     return ApptainerRuntime()
 
@@ -31,8 +31,8 @@ ENGINES: dict[str, Callable[[], Engine]] = {"docker": _docker, "podman": _podman
 DEFAULT_ENGINE = "docker"
 
 
-def choose_runtime(options: Options, container_key: str | None = None) -> tuple[Runtime, str]:
-    """The runtime, and a line that says which and why.
+def choose_runtime(options: Options, container_key: str | None) -> tuple[Runtime, str]:
+    """Returns the runtime, and a line that says which and why.
 
     `container_key` is what the manifest asks of a container, for which the host is no stand-in.
     """

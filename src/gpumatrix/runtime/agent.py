@@ -11,21 +11,18 @@ from itertools import count
 from typing import Protocol, TypeVar
 
 from gpumatrix.errors import Unavailable
-from gpumatrix.runtime.base import Channel
-from gpumatrix.runtime.child import Child
+from gpumatrix.runtime.base import SILENCE_SECONDS, Channel
 from gpumatrix.supervisor.events import StopReason
 from gpumatrix.supervisor.processes import GRACE_SECONDS
 from gpumatrix.supervisor.protocol import Job, Lines
 
 T = TypeVar("T")
-SILENCE_SECONDS = 30  # the agent speaks every 2 s
-START_SECONDS = 600  # for a child process, which may have to wait for Slurm's prolog, or to unpack an image
 TURN_SECONDS = 1
 CANCEL_SECONDS = GRACE_SECONDS + 1
 
 
 def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
-    """Unlike asyncio.to_thread, a call that never returns does not keep a cancelled run from exiting."""
+    """Calls a function in a thread that, unlike those of asyncio.to_thread, never keeps a run from exiting."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -49,7 +46,7 @@ class JobControls(ABC):
         self.request(f"stop {reason}")
 
     def type(self, data: bytes) -> None:
-        """Into the terminal of a job that has a prompt."""
+        """Types into the terminal of a job that has a prompt."""
         self.request(f"type {data.hex()}")
 
     def resize(self, columns: int, rows: int) -> None:
@@ -75,7 +72,7 @@ JobWatcher = Callable[[JobControls], Coroutine[None, None, None]]
 
 
 class JobRunner(Protocol):
-    """An agent, or those of a cluster's nodes."""
+    """What runs jobs: an agent, or the agents of a cluster's nodes."""
 
     @property
     def lost(self) -> str | None: ...
@@ -85,9 +82,9 @@ class JobRunner(Protocol):
 
 class Agent:
     def __init__(self, channel: Channel, is_remote: bool = False) -> None:
-        """A remote one ends by itself unless it hears from us."""
-        self.channel, self._is_remote = channel, is_remote
-        self.lost: str | None = None
+        self.channel = channel
+        self._is_remote = is_remote  # a remote agent ends by itself unless it hears from us
+        self.lost: str | None = None  # why, once it is
         self._jobs: dict[int, RunningJob] = {}
         self._numbers = count(1)
         self._lines = Lines()
@@ -131,7 +128,10 @@ class Agent:
             raise Unavailable(self.lost)
 
     def _read(self, loop: asyncio.AbstractEventLoop) -> None:
-        """It waits for the loop, or many agents would fill our memory. Not for ever: the loop may be writing to us."""
+        """Hands the channel's output to the loop, from a thread.
+
+        It waits for the loop, or many agents would fill our memory. Not for ever: the loop may be writing to us.
+        """
         with suppress(RuntimeError):  # the loop is closed
             with suppress(OSError, ValueError):
                 for stream, data in self.channel.receive():
@@ -166,17 +166,17 @@ class Agent:
             event.set()
 
     async def _watch_silence(self) -> None:
-        while self._silent_for < self._patience():
+        while self._silent_for < self._silence_limit():
             await asyncio.sleep(1)
             self._silent_for += 1
             if self._is_remote:
                 with suppress(OSError, ValueError):
                     self.channel.send(b"0 alive\n")
-        self._stderr = f"it has not answered for {self._patience()} s".encode()
+        self._stderr = f"it has not answered for {self._silence_limit()} s".encode()
         self._end()
 
-    def _patience(self) -> int:
-        return START_SECONDS if isinstance(self.channel, Child) and not self._greeted.is_set() else SILENCE_SECONDS
+    def _silence_limit(self) -> int:
+        return SILENCE_SECONDS if self._greeted.is_set() else self.channel.start_seconds
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator["Agent"]:

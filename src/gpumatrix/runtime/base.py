@@ -14,6 +14,7 @@ from gpumatrix.store.paths import python_calling
 if TYPE_CHECKING:
     from gpumatrix.supervisor.probes.environment_probe import Facts
 
+SILENCE_SECONDS = 30  # after which an agent counts as lost; it speaks every 2 s
 HOST_NETWORK = "host"
 NO_NETWORK = "none"  # only a loopback interface
 OWN_NETWORK = "of its own"  # whatever keeps a container apart under its engine; no network can have this name
@@ -33,12 +34,12 @@ class Environment:
     facts: "Facts | None" = None  # from the probe, where the runtime has run it already
     wanted: Wanted = NOTHING  # what the manifest asked of it
     conda: tuple[str, ...] = ()  # its conda packages, where it has our toolchain and they are not those of constraints/
-    has_toolchain: bool = False  # ours, perhaps under a project's own Dockerfile
+    has_toolchain: bool = False  # it holds our toolchain, perhaps under a project's own Dockerfile
     root: Path | None = None  # the folder or file that an engine without a daemon runs
 
 
 def probe_command(python: str, library: Path, function: str = "main", module: str = "environment_probe") -> list[str]:
-    """By default it prints the Facts of that Python's environment, as its last line."""
+    """Makes the command of a probe. The default one prints the Facts of that Python, as its last line."""
     _, *arguments = python_calling(f"gpumatrix.supervisor.probes.{module}:{function}", python, library)
     return [python, "-B", *arguments]
 
@@ -54,19 +55,20 @@ class Channel(Protocol):
     """The standard streams of an agent. Every method but `hang_up` and `send` may block."""
 
     gpu_access: str | None  # once connected: the way in which a container got its GPUs
+    start_seconds: int  # how long the agent may stay silent before it greets us
 
     def connect(self) -> None: ...
 
     def receive(self) -> Iterator[tuple[int, bytes]]:
-        """Chunks of its stdout (1) and stderr (2), until it has ended."""
+        """Yields chunks of the agent's stdout (1) and stderr (2), until it has ended."""
 
     def send(self, data: bytes) -> None: ...
 
     def hang_up(self) -> None:
-        """Closes its stdin, on which it ends all that it started, and itself."""
+        """Closes the agent's stdin, on which it ends all that it started, and itself."""
 
     def dispose(self) -> None:
-        """Leaves nothing of it behind."""
+        """Removes all that is left of the agent."""
 
     def explain_loss(self, stderr: str, greeted: bool) -> str: ...
 
@@ -75,11 +77,11 @@ class Channel(Protocol):
 
 
 @runtime_checkable
-class Movable(Protocol):
+class NodeChannel(Protocol):
     """A channel whose agent can also be started on a node of a cluster."""
 
     def command_for_node(self, variables: Mapping[str, str]) -> list[str]:
-        """Its standard streams are the agent's, which also gets these variables."""
+        """Makes a command that runs the agent on its own standard streams, with these further variables."""
 
 
 class Runtime(Protocol):
@@ -89,7 +91,7 @@ class Runtime(Protocol):
     library: Path  # where its Python finds gpumatrix.supervisor
 
     async def provide(
-        self, project: Project, sessions: Sequence[Session], variant: str, work: Worker, wanted: Wanted = NOTHING
+        self, project: Project, sessions: Sequence[Session], variant: str, work: Worker, wanted: Wanted
     ) -> Environment:
         """Builds or finds the environment. `variant` is that of the built-in toolchain."""
 
@@ -112,13 +114,13 @@ class Engine(Runtime, Protocol):
     """A runtime whose `provide` builds an image, and whose `channel` starts a container and gives it its GPUs."""
 
     def describe(self) -> str:
-        """Its version and set-up, for `doctor`."""
+        """Names the engine's version and set-up, for `doctor`."""
 
     def describe_gpu_access(self, gpus: Sequence[Gpu]) -> str:
-        """How its containers would get these GPUs. Raises Unavailable where they cannot."""
+        """Says how containers would get these GPUs. Raises Unavailable where they cannot."""
 
     def remove_containers(self, job: str | None) -> list[str]:
-        """Those of that job; without one, those that runs left behind. Returns their ids."""
+        """Removes a job's containers, or else those that runs left behind. Returns their ids."""
 
     def images(self) -> list[Stored]:
-        """Those that gpumatrix built."""
+        """Lists the images that gpumatrix built."""

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from gpumatrix.environment import variables
 from gpumatrix.environment.conda import toolchain
-from gpumatrix.environment.wanted import NOTHING, Wanted, unmet_choices
+from gpumatrix.environment.wanted import Wanted, unmet_choices
 from gpumatrix.errors import Unavailable
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.matrix import Session
@@ -20,7 +20,7 @@ from gpumatrix.matrix.project import Project
 from gpumatrix.plan import build_commands
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.base import Bind, Environment, Worker, probe_command
-from gpumatrix.runtime.local import Local
+from gpumatrix.runtime.local import LocalChannel
 from gpumatrix.runtime.toolchains import conda_pins
 from gpumatrix.store.limits import read_limited
 from gpumatrix.store.paths import PACKAGE, digest
@@ -51,7 +51,7 @@ class HostRuntime:
         self._choice = choice
 
     async def provide(
-        self, project: Project, sessions: Sequence[Session], variant: str, work: Worker, wanted: Wanted = NOTHING
+        self, project: Project, sessions: Sequence[Session], variant: str, work: Worker, wanted: Wanted
     ) -> Environment:
         if self._choice == "pinned":
             return await _pinned(variant, work, wanted, "as --toolchain asks")
@@ -69,8 +69,10 @@ class HostRuntime:
             raise Unavailable(f"PATH lacks {', '.join(missing)}; {remedy} --toolchain path")
         return await _pinned(variant, work, wanted, f"because PATH lacks {', '.join(missing)}")
 
-    def channel(self, project: Project, environment: Environment, binds: list[Bind], gpus: Sequence[Gpu]) -> Local:
-        return Local(environment.env)
+    def channel(
+        self, project: Project, environment: Environment, binds: list[Bind], gpus: Sequence[Gpu]
+    ) -> LocalChannel:
+        return LocalChannel(environment.env)
 
 
 async def _pinned(variant: str, work: Worker, wanted: Wanted, why: str) -> Environment:
@@ -99,35 +101,35 @@ def _has_torch_for_cpu(environment: Environment) -> bool:
 
 
 def _may_come_later(missing: str, sessions: Sequence[Session], wanted: Wanted) -> bool:
-    """pip, the build or a prepare step may yet provide a module. CMake may find an MPI elsewhere, or need none."""
+    # pip, the build or a prepare step may yet provide a module. CMake may find an MPI elsewhere, or need none.
     if missing == _SOUGHT_MPI or (wanted.requirements and missing.startswith("Python's ")):
         return True
     return any(missing == f"Python's {module}" for session in sessions for module in session.table.required_modules)
 
 
 def on_path(project: Project, sessions: Sequence[Session]) -> tuple[Environment, list[str]]:
-    """The tools on PATH, and what the sessions need that is not among them."""
+    """Describes the tools on PATH, and lists what the sessions need that is not among them."""
     env = variables.matching(os.environ, (*_ALWAYS, *_FINDERS))
-    programs, modules = requirements(project, sessions)
+    programs, modules = _needed_tools(project, sessions)
     missing = [program for program in sorted(programs) if not shutil.which(program)]
     if any(session.environment.conda for session in sessions):
         missing.append("the packages of environment.conda")
     if missing:
         return Environment("", "", False), missing
-    facts = probe(shutil.which("python3") or sys.executable, sorted(modules), env)
+    facts = _probe(shutil.which("python3") or sys.executable, sorted(modules), env)
     missing = [f"Python's {module}" for module in facts["missing"]]
     missing += dict.fromkeys(each for session in sessions for each in unmet_choices(session.environment, facts))
     if "cmake" in programs and _lacks_googletest(project.source):
         missing.append("googletest")
-    if _lacks_mpi_for_members(project.source, sessions):
+    if _lacks_mpi_for_ctest(project.source, sessions):
         missing.append(_SOUGHT_MPI)
     tools = {name: shutil.which(name) for name in (*_PINNED_PROGRAMS, "python3")}
     identity = digest(tools, facts["tools"], variables.matching(env, (*_FINDERS, "LD_LIBRARY_PATH"), ["PYENV_*"]))
     return Environment(identity, "the tools on PATH", False, env=env, facts=facts), missing
 
 
-def requirements(project: Project, sessions: Sequence[Session]) -> tuple[set[str], set[str]]:
-    """The programs and Python modules that the sessions need, as far as the manifest shows."""
+def _needed_tools(project: Project, sessions: Sequence[Session]) -> tuple[set[str], set[str]]:
+    """Finds the programs and Python modules that the sessions need, as far as the manifest shows."""
     programs = set(project.manifest.project.tools)
     modules: set[str] = set()
     for session in sessions:
@@ -154,7 +156,7 @@ def _pinned_programs_in(commands: Sequence[str]) -> set[str]:
 
 
 def _lacks_googletest(source: Path) -> bool:
-    """Only a project that asks CMake to find it needs it installed: many bring their own."""
+    # Only a project that asks CMake to find googletest needs it installed: many bring their own.
     prefixes = ["/usr", "/usr/local", *os.environ.get("CMAKE_PREFIX_PATH", "").split(os.pathsep)]
     prefixes += map(os.path.dirname, os.get_exec_path())
     if any(Path(prefix, "include/gtest/gtest.h").exists() for prefix in prefixes):
@@ -162,8 +164,8 @@ def _lacks_googletest(source: Path) -> bool:
     return _cmake_says(source, rb"find_package\(\s*GTest\b[^)]*REQUIRED")
 
 
-def _lacks_mpi_for_members(source: Path, sessions: Sequence[Session]) -> bool:
-    """The manifest does not show which of CTest's tests have ranks, and a build without MPI may leave those out."""
+def _lacks_mpi_for_ctest(source: Path, sessions: Sequence[Session]) -> bool:
+    # The manifest does not show which of CTest's tests have ranks, and a build without MPI may leave those out.
     has_members = any(launch.framework.has_members for session in sessions for launch in session.launches)
     has_mpi = shutil.which(launchers.DEFAULT.program)
     return has_members and not has_mpi and _cmake_says(source, rb"(?i:find_package)\s*\(\s*MPI\b")
@@ -174,7 +176,7 @@ def _cmake_says(source: Path, pattern: bytes) -> bool:
     return any(re.search(pattern, read_limited(file)) for file in files)
 
 
-def probe(python: str, modules: list[str], env: dict[str, str]) -> Facts:
+def _probe(python: str, modules: list[str], env: dict[str, str]) -> Facts:
     argv = [*probe_command(python, HostRuntime.library), *modules]
     done = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True)
     try:

@@ -17,7 +17,7 @@ _SHARED = ("/", "/opt", "/run", "/tmp", "/var", "/var/lib", "/var/tmp")
 
 
 class LinkSearch:
-    """Its paths are the container's. `_on_host` translates them."""
+    """Follows links as a container would. Its paths are the container's, and `_on_host` translates them."""
 
     def __init__(self, mounted: Sequence[Bind]) -> None:
         self._mounts = {Path(bind.target): bind for bind in mounted}
@@ -30,7 +30,7 @@ class LinkSearch:
             self.search(path)
 
     def search(self, top: Path) -> bool:
-        """Shallow links come first. False: there were too many entries to look at all of them."""
+        """Follows the links below a folder, shallow ones first. Returns False if it had too many entries."""
         waiting, count = deque([self._follow(top)]), 0
         searched: set[Path] = set()  # on the host, so that links which lead in a circle end
         while waiting:
@@ -51,7 +51,7 @@ class LinkSearch:
         return True
 
     def binds(self) -> list[Bind]:
-        """What must be mounted besides, read-only."""
+        """Returns what must be mounted besides, read-only."""
         by_folder = defaultdict(list)
         for bind in self._added:
             folder = Path(bind.target).parent
@@ -60,7 +60,7 @@ class LinkSearch:
         return [bind for folder, inside in by_folder.items() for bind in _fewer(folder, inside)]
 
     def _follow(self, path: Path, required: bool = False) -> Path | None:
-        """Where the path ends once its links are followed; None where that cannot be reached."""
+        """Returns where the path ends once its links are followed; None where that cannot be reached."""
         for _ in range(40):  # the kernel's own limit
             if not (found := self._first_link(path)):
                 return path
@@ -79,7 +79,7 @@ class LinkSearch:
         return None
 
     def _first_link(self, path: Path) -> tuple[Path, Path] | None:
-        """In the container, and on the host."""
+        """Finds a path's first link, and returns its place in the container and on the host."""
         for step in (*reversed(path.parents), path):
             folder = self._on_host(step.parent)
             if folder and os.path.islink(folder / step.name):
@@ -101,7 +101,7 @@ class LinkSearch:
 
 
 def _fewer(folder: Path, binds: list[Bind]) -> list[Bind]:
-    """One mount of a folder in place of many of its files, if it holds only such files: no home folder does."""
+    """Mounts a folder in place of many of its files, if it holds only such files: no home folder does."""
     source = binds[0].source.parent
     if len(binds) <= MOST_FILES_OF_A_FOLDER or not _may_mount(folder) or not os.access(source, os.R_OK):
         return binds

@@ -1,16 +1,52 @@
-"""The channel to an agent on this host."""
+"""Channels whose other end is a child process: the agent itself, or a program that starts it somewhere."""
 
 import os
+import selectors
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
-from gpumatrix.runtime.child import Child
 from gpumatrix.store.paths import python_calling
 from gpumatrix.supervisor import processes
 from gpumatrix.supervisor.cleanup import scratch
+
+
+class ProcessChannel:
+    start_seconds = 600  # the child may have to wait for Slurm's prolog, or to unpack an image
+
+    def __init__(self) -> None:
+        self.gpu_access: str | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def _start(self, argv: Sequence[str], env: Mapping[str, str]) -> None:
+        pipe = subprocess.PIPE
+        # In a session of its own, so that it survives whatever kills our process group, and cleans up.
+        self._process = subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=True)
+
+    def receive(self) -> Iterator[tuple[int, bytes]]:
+        assert self._process and self._process.stdout and self._process.stderr
+        with selectors.DefaultSelector() as selector, self._process.stdout as out, self._process.stderr as errors:
+            selector.register(errors, selectors.EVENT_READ, 2)
+            selector.register(out, selectors.EVENT_READ, 1)
+            while selector.get_map():
+                for key, _ in selector.select():
+                    if data := os.read(key.fd, 1 << 18):
+                        yield key.data, data
+                    else:
+                        selector.unregister(key.fileobj)
+
+    def send(self, data: bytes) -> None:
+        assert self._process and self._process.stdin
+        self._process.stdin.write(data)
+        self._process.stdin.flush()
+
+    def hang_up(self) -> None:
+        if self._process and self._process.stdin:
+            with suppress(OSError):
+                self._process.stdin.close()
 
 
 def agent_command() -> list[str]:
@@ -19,7 +55,7 @@ def agent_command() -> list[str]:
 
 
 def clean_up_after(label: str) -> None:
-    """An agent that was killed has left its jobs, whose supervisors may be gone too."""
+    """Ends the jobs that a killed agent has left, whose supervisors may be gone too."""
     deadline = time.monotonic() + 10
     while (left := _labelled(label)) and time.monotonic() < deadline:
         processes.send(left, signal.SIGKILL)
@@ -28,13 +64,13 @@ def clean_up_after(label: str) -> None:
 
 
 def _labelled(label: str) -> list[int]:
-    """With their descendants, which may have dropped their variables."""
+    """Finds an agent's processes, with their descendants, which may have dropped their variables."""
     pids = [pid for pid in processes.parents() if processes.variables(pid).get(scratch.LABEL) == label]
     return pids + [each for pid in pids for each in processes.descendants(pid)]
 
 
-class Local(Child):
-    """An agent that is a child process."""
+class LocalChannel(ProcessChannel):
+    """The channel to an agent on this host, outside any container."""
 
     def __init__(self, env: dict[str, str]) -> None:
         super().__init__()
@@ -45,12 +81,8 @@ class Local(Child):
         self._start(agent_command(), self._env | {scratch.LABEL: self._label})
 
     def command_for_node(self, variables: Mapping[str, str]) -> list[str]:
-        return [
-            "env",
-            "-i",
-            *(f"{name}={value}" for name, value in {**self._env, **variables}.items()),
-            *agent_command(),
-        ]
+        settings = [f"{name}={value}" for name, value in {**self._env, **variables}.items()]
+        return ["env", "-i", *settings, *agent_command()]
 
     def dispose(self) -> None:
         if self._process:
@@ -64,3 +96,6 @@ class Local(Child):
 
     def interact(self, argv: list[str], cwd: str, env: dict[str, str]) -> int:
         return subprocess.call(argv, cwd=cwd, env=self._env | env)
+
+
+Local = LocalChannel  # old name

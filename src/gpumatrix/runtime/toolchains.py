@@ -13,7 +13,7 @@ from gpumatrix.runtime.base import Worker
 
 
 async def conda_pins(wanted: Wanted, variant: str, work: Worker) -> tuple[str, ...]:
-    """Empty for those of constraints/."""
+    """Chooses the toolchain's conda packages. Returns none where those of constraints/ will do."""
     pinned = set(toolchain.pins(variant, "conda"))
     if wanted.is_locked and wanted.pins.conda:
         pins = wanted.pins.conda
@@ -31,7 +31,7 @@ class ImageChain(NamedTuple):
 
 
 async def image_chain(project: Project, chosen: Image, variant: str, work: Worker, wanted: Wanted) -> ImageChain:
-    """For any container engine."""
+    """Finds the recipes of an image and of its parents, for any container engine."""
     has_toolchain = recipes.has_toolchain(project, chosen)
     if wanted.packages.conda and not has_toolchain:
         raise UsageError(

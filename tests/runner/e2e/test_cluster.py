@@ -12,7 +12,7 @@ from test_faults import EXPECTED, check, under_mpich
 
 from gpumatrix.reports.timeline import timeline
 from gpumatrix.results import load_record
-from gpumatrix.runtime.agent import SILENCE_SECONDS
+from gpumatrix.runtime.base import SILENCE_SECONDS
 
 PROJECT = FIXTURES / "cluster"
 ON_SLURM = ("--cluster", "slurm", "--toolchain", "pinned")

@@ -18,9 +18,8 @@ from sandboxes import small_sandbox
 from gpumatrix.environment.images.docker_client import connect
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.projects import load_project
-from gpumatrix.runtime import nvidia
-from gpumatrix.runtime.docker import gpu_access
-from gpumatrix.runtime.docker.container import Container
+from gpumatrix.runtime.containers import docker_gpus, nvidia
+from gpumatrix.runtime.containers.docker_container import DockerContainer
 
 DOCKER = ("--runtime", "docker", "--device", "gpu")
 NEEDS_ROOT = pytest.mark.skipif(os.getuid() != 0, reason="only root can make device nodes")
@@ -53,7 +52,7 @@ def libraries(tmp_path_factory):
 def host(gpumatrix, libraries, tmp_path, builtin_image):
     """Runs gpumatrix on a host with three GPUs, whose minor numbers run backwards, and without the Toolkit."""
     if "nvidia" in connect().info()["Runtimes"]:
-        pytest.skip("this daemon has the NVIDIA Container Toolkit")
+        pytest.skip("this daemon has the NVIDIA DockerContainer Toolkit")
     devices, programs = tmp_path / "dev", tmp_path / "bin"
     for folder in (devices / "nvidia-caps", programs):
         folder.mkdir(parents=True)
@@ -86,8 +85,8 @@ def test_without_the_toolkit_a_container_gets_the_nodes_of_its_gpus_and_no_other
     result = started.finish()
     assert result.code == 0 and not containers_of(started), result
     assert sorted((result.out / "s/a/rank-0.log").read_text().split()) == sorted(["nvidiactl", "nvidia-uvm", *own])
-    assert result.record("s")["machine"]["gpu access"] == gpu_access.DIRECT
-    assert f"GPUs: given to the container through {gpu_access.DIRECT}" in result.stdout
+    assert result.record("s")["machine"]["gpu access"] == docker_gpus.DIRECT
+    assert f"GPUs: given to the container through {docker_gpus.DIRECT}" in result.stdout
 
 
 @NEEDS_ROOT
@@ -127,7 +126,7 @@ def test_the_running_drivers_libraries_come_read_only_and_hide_nothing(host, pro
 @pytest.mark.parametrize(("lacks", "remedy"), [("nvidia-uvm", "nvidia-modprobe"), ("libcuda.so.1", "run `ldconfig`")])
 def test_a_driver_that_is_not_whole_is_named_by_run_and_by_doctor(host, project, lacks, remedy):
     folder = project(manifest("true"))
-    assert f"containers get GPUs through {gpu_access.DIRECT}" in host.start("doctor", cwd=folder).finish().stdout
+    assert f"containers get GPUs through {docker_gpus.DIRECT}" in host.start("doctor", cwd=folder).finish().stdout
     if lacks == "nvidia-uvm":
         (host.devices / lacks).unlink()
     else:
@@ -177,7 +176,7 @@ def test_the_toolkit_is_the_first_choice(gpumatrix, project, toolkit):
     toolkit.says.write_text("")
     folder = project(HOLLOW_MOUNTS + manifest("echo $NVIDIA_VISIBLE_DEVICES $LD_LIBRARY_PATH"))
     result = gpumatrix("run", "s", *DOCKER, "--image", "hollow", cwd=folder, gpus=made_up_gpus(2), env=toolkit.env)
-    assert result.code == 0 and result.record("s")["machine"]["gpu access"] == gpu_access.TOOLKIT, result
+    assert result.code == 0 and result.record("s")["machine"]["gpu access"] == docker_gpus.TOOLKIT, result
     assert (result.out / "s/a/rank-0.log").read_text() == "GPU-0000,GPU-0001\n"
 
 
@@ -224,12 +223,14 @@ class NewerDaemon:
         return self.api.create_container(image, host_config=host_config, **settings)
 
 
-@pytest.mark.parametrize(("name", "way"), [("GPU-1", gpu_access.CDI), ("0", gpu_access.DIRECT)])
+@pytest.mark.parametrize(("name", "way"), [("GPU-1", docker_gpus.CDI), ("0", docker_gpus.DIRECT)])
 def test_cdi_comes_second_and_selinux_does_not_confine(project, builtin_image, monkeypatch, name, way):
     monkeypatch.setattr(nvidia, "device_nodes", lambda gpus: [])
-    monkeypatch.setattr(nvidia, "direct_access", lambda gpus: nvidia.Access([Path("/dev/null")], []))
+    monkeypatch.setattr(nvidia, "direct_access", lambda gpus: nvidia.DirectAccess([Path("/dev/null")], []))
     daemon = NewerDaemon([f"nvidia.com/gpu={name}"])
-    container = Container(daemon, load_project(project(manifest("true"))), builtin_image, [], [Gpu("GPU-1", "", "", 0)])
+    container = DockerContainer(
+        daemon, load_project(project(manifest("true"))), builtin_image, [], [Gpu("GPU-1", "", "", 0)]
+    )
     try:
         container.connect()
     finally:

@@ -143,9 +143,9 @@ g3|gpu|32|9000|gpu:8|1:00:00|drained"""
 
     def ask(launch, *own):
         folder = project(f"project = {{ cpu = true, share-gpus = true }}\nsuites.s.launches = [{launch}]")
-        manifest, options, offer = load_project(folder).manifest, Options(slurm_args=own), slurm.offer(own)
-        plans = [plan_session(manifest, session, offer.as_host(), options) for session in expand(manifest)]
-        return " ".join(salloc_options(manifest, plans, options, offer))
+        manifest, options, nodes = load_project(folder).manifest, Options(slurm_args=own), slurm.available_nodes(own)
+        plans = [plan_session(manifest, session, nodes.as_host(), options) for session in expand(manifest)]
+        return " ".join(salloc_options(manifest, plans, options, nodes))
 
     return ask
 

@@ -11,14 +11,14 @@ from docker.errors import APIError, NotFound
 
 from gpumatrix.environment.images import recipes
 from gpumatrix.environment.images.docker_client import JOB_LABEL, LABEL, connect, docker_errors
-from gpumatrix.environment.wanted import NOTHING, Wanted
+from gpumatrix.environment.wanted import Wanted
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.base import Bind, Environment, Stored, Worker
-from gpumatrix.runtime.docker import gpu_access
-from gpumatrix.runtime.docker.container import Container
+from gpumatrix.runtime.containers import docker_gpus
+from gpumatrix.runtime.containers.docker_container import DockerContainer
 from gpumatrix.runtime.inside import LIBRARY
 from gpumatrix.runtime.toolchains import image_chain
 from gpumatrix.store.paths import cache, digest
@@ -34,7 +34,7 @@ class DockerRuntime:
         self.api = connect()
 
     async def provide(
-        self, project: Project, sessions: Sequence[Session], variant: str, work: Worker, wanted: Wanted = NOTHING
+        self, project: Project, sessions: Sequence[Session], variant: str, work: Worker, wanted: Wanted
     ) -> Environment:
         chain, conda, has_toolchain = await image_chain(project, sessions[0].image, variant, work, wanted)
         final = chain[-1]
@@ -61,15 +61,17 @@ class DockerRuntime:
             return dict(self.api.inspect_image(tag))
         return {}
 
-    def channel(self, project: Project, environment: Environment, binds: list[Bind], gpus: Sequence[Gpu]) -> Container:
-        return Container(self.api, project, str(environment.image), binds, gpus)
+    def channel(
+        self, project: Project, environment: Environment, binds: list[Bind], gpus: Sequence[Gpu]
+    ) -> DockerContainer:
+        return DockerContainer(self.api, project, str(environment.image), binds, gpus)
 
     def describe(self) -> str:
         daemon = self._info()
         return f"{daemon['ServerVersion']}, storage driver {daemon['Driver']}"
 
     def describe_gpu_access(self, gpus: Sequence[Gpu]) -> str:
-        return gpu_access.expected_way(gpus, self._info())
+        return docker_gpus.expected_method(gpus, self._info())
 
     def _info(self) -> dict[str, Any]:
         with docker_errors("describe itself"):

@@ -9,11 +9,16 @@ from gpumatrix.environment.images.docker_client import connect, docker_errors
 from gpumatrix.environment.variables import matching
 from gpumatrix.errors import UsageError
 from gpumatrix.matrix.project import Project
-from gpumatrix.runtime import nvidia
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.base import HOST_NETWORK, NO_NETWORK, OWN_NETWORK, Bind, Environment, Worker
-from gpumatrix.runtime.daemonless.container import ChildContainer, Setting, limits, mount_options
-from gpumatrix.runtime.daemonless.engine import Daemonless
+from gpumatrix.runtime.containers import nvidia
+from gpumatrix.runtime.containers.daemonless import (
+    ContainerSpec,
+    DaemonlessContainer,
+    DaemonlessEngine,
+    limits,
+    mount_options,
+)
 from gpumatrix.runtime.local import clean_up_after
 from gpumatrix.store.paths import digest
 
@@ -24,11 +29,11 @@ _DELETING = ["APPTAINER_DISABLE_CACHE", "SINGULARITY_DISABLE_CACHE"]
 _LIBRARY_FOLDER = "/.singularity.d/libs"  # Apptainer adds it to any image's library path
 
 
-class ApptainerContainer(ChildContainer):
+class ApptainerContainer(DaemonlessContainer):
     title = "Apptainer"
 
-    def _command(self, setting: Setting, is_interactive: bool) -> list[str]:
-        table = setting.table
+    def _command(self, spec: ContainerSpec, is_interactive: bool) -> list[str]:
+        table = spec.table
         if table.network not in (None, HOST_NETWORK, NO_NETWORK, OWN_NETWORK):
             raise UsageError(f'container.network: Apptainer has no {table.network!r}; use "host" or "none"')
         argv = ["prlimit", *(f"--{name}={size}" for name, size in limits(table.ulimits).items())]
@@ -41,13 +46,13 @@ class ApptainerContainer(ChildContainer):
         if empty := [folder for folder in table.tmpfs if folder not in ("/tmp", "/var/tmp", "/dev/shm")]:
             self._state.mkdir(mode=0o700, exist_ok=True)  # without it they would share 64 MiB
             argv += [f"--workdir={self._state}", *(f"--scratch={folder}" for folder in empty)]
-        of_driver = [bind for bind in setting.binds if os.path.dirname(bind.target) == nvidia.LIBRARY_FOLDER]
+        of_driver = [bind for bind in spec.binds if os.path.dirname(bind.target) == nvidia.LIBRARY_FOLDER]
         on_path = [Bind(bind.source, f"{_LIBRARY_FOLDER}/{os.path.basename(bind.target)}") for bind in of_driver]
-        settings = [f"{name}={value}" for name, value in setting.env.items()]
-        return [*argv, *mount_options([*setting.binds, *on_path]), str(setting.root), "env", *settings]
+        settings = [f"{name}={value}" for name, value in spec.env.items()]
+        return [*argv, *mount_options([*spec.binds, *on_path]), str(spec.root), "env", *settings]
 
     def _hosts_file(self) -> Path:
-        """Programs look up their host's name, whose usual address lies outside a network of their own."""
+        """Writes a hosts file: programs look up their host's name, whose usual address is outside their network."""
         self._state.mkdir(mode=0o700, exist_ok=True)
         name = socket.gethostname()
         (self._state / "hosts").write_text(f"127.0.0.1 localhost {name} {name.partition('.')[0]}\n::1 localhost\n")
@@ -61,13 +66,13 @@ class ApptainerContainer(ChildContainer):
             clean_up_after(self._label)
 
 
-class ApptainerRuntime(Daemonless):
+class ApptainerRuntime(DaemonlessEngine):
     name = "apptainer"
     shares_devices = True
     container = ApptainerContainer
 
-    def _as_it_is(self, project: Project, image: str) -> Environment | None:
-        """A .sif file or a sandbox."""
+    def _without_unpacking(self, project: Project, image: str) -> Environment | None:
+        """Accepts a .sif file or a sandbox."""
         if not image.endswith(".sif") and not image.startswith(("/", "./", "../", "~")):
             return None
         if "://" in image or "-archive:" in image:
@@ -105,7 +110,7 @@ def _no_image_at(path: Path) -> UsageError:
 
 
 def _change_times(image: Path) -> list[int]:
-    """Of a file, or of everything in a folder."""
+    """Lists the change times of a file, or of everything in a folder."""
     times = [image.stat().st_ctime_ns]
     for parent, folders, files in os.walk(image):
         times += [os.lstat(os.path.join(parent, name)).st_ctime_ns for name in (*folders, *files)]

@@ -1,12 +1,14 @@
 """One Docker container, whose main process is the agent, and which removes itself when that ends."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from docker.errors import APIError, DockerException
@@ -18,19 +20,23 @@ from gpumatrix.environment.images.docker_client import JOB_LABEL, LABEL, docker_
 from gpumatrix.errors import Unavailable
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.matrix.project import Project
-from gpumatrix.runtime.base import HOST_NETWORK, NO_NETWORK, OWN_NETWORK, Bind
-from gpumatrix.runtime.docker import gpu_access
-from gpumatrix.runtime.docker.gpu_access import Way
-from gpumatrix.runtime.docker.mounts import for_daemon
-from gpumatrix.runtime.docker.network import own_network
+from gpumatrix.runtime.base import HOST_NETWORK, NO_NETWORK, OWN_NETWORK, SILENCE_SECONDS, Bind
+from gpumatrix.runtime.containers import docker_gpus
+from gpumatrix.runtime.containers.docker_gpus import GpuAccessMethod
 from gpumatrix.runtime.inside import agent_in_container, supervisor_bind
+
+NETWORK_NAME = "gpumatrix"
+_HOST_HAS_NO_ADDRESS = {"com.docker.network.bridge.inhibit_ipv4": "true"}
+_CONTAINERS_ARE_APART = {"com.docker.network.bridge.enable_icc": "false"}  # it needs the daemon's firewall
 
 
 def _has_security(daemon: Mapping[str, Any], feature: str) -> bool:
     return any(f"name={feature}" in option.split(",") for option in daemon.get("SecurityOptions") or [])
 
 
-class Container:
+class DockerContainer:
+    start_seconds = SILENCE_SECONDS
+
     def __init__(
         self, api: docker.APIClient, project: Project, image: str, binds: list[Bind], gpus: Sequence[Gpu]
     ) -> None:
@@ -46,17 +52,17 @@ class Container:
         with docker_errors("start the container"):
             daemon = self._api.info()
             if self._network == OWN_NETWORK:
-                self._network = own_network(self._api)
-            for way in gpu_access.ways(self._gpus, daemon, self._library_path()):
-                mounts = for_daemon(self._api, [*way.binds, *binds])
+                self._network = _own_network(self._api)
+            for method in docker_gpus.methods(self._gpus, daemon, self._library_path()):
+                mounts = _binds_for_daemon(self._api, [*method.binds, *binds])
                 try:
-                    self._start_within_limits(way, mounts, daemon)
+                    self._start_within_limits(method, mounts, daemon)
                 except APIError as error:
-                    if not gpu_access.is_not_offered(way, str(error)):
+                    if not docker_gpus.is_not_offered(method, str(error)):
                         raise
                     self.dispose()
                 else:
-                    self.gpu_access = way.name
+                    self.gpu_access = method.name
                     return
 
     def _library_path(self) -> str:
@@ -65,18 +71,20 @@ class Container:
         variables = self._api.inspect_image(self._image)["Config"].get("Env") or []
         return next((each.partition("=")[2] for each in variables if each.startswith("LD_LIBRARY_PATH=")), "")
 
-    def _start_within_limits(self, way: Way, binds: list[Bind], daemon: Mapping[str, Any]) -> None:
+    def _start_within_limits(self, method: GpuAccessMethod, binds: list[Bind], daemon: Mapping[str, Any]) -> None:
         limits = self._project.manifest.container.ulimits
         try:
-            self._start(way, binds, daemon, {"memlock": -1} | limits)
+            self._start(method, binds, daemon, {"memlock": -1} | limits)
         except APIError as error:
             # A rootless or confined daemon may not raise the locked-memory limit.
             if "rlimit" not in str(error):
                 raise
             self.dispose()
-            self._start(way, binds, daemon, {name: size for name, size in limits.items() if name != "memlock"})
+            self._start(method, binds, daemon, {name: size for name, size in limits.items() if name != "memlock"})
 
-    def _start(self, way: Way, binds: list[Bind], daemon: Mapping[str, Any], limits: dict[str, int]) -> None:
+    def _start(
+        self, method: GpuAccessMethod, binds: list[Bind], daemon: Mapping[str, Any], limits: dict[str, int]
+    ) -> None:
         if self._hung_up:  # a container that is made now would be removed by nobody
             raise Unavailable("the run was cancelled")
         settings = self._project.manifest.container
@@ -87,8 +95,8 @@ class Container:
             auto_remove=True,
             log_config={"type": "none"},  # type: ignore[arg-type]
             mounts=[Mount(each.target, str(each.source), type="bind", read_only=not each.writable) for each in binds],
-            device_requests=way.requests,
-            devices=[*map(str, way.devices), *settings.devices],
+            device_requests=method.requests,
+            devices=[*map(str, method.devices), *settings.devices],
             cap_add=["SYS_PTRACE", *settings.cap_add],
             # A rootless daemon maps none of the caller's other groups.
             group_add=[] if rootless else list(map(str, os.getgroups())),
@@ -110,7 +118,7 @@ class Container:
             command=arguments,
             # In a rootless daemon, root is the caller.
             user="0:0" if rootless else f"{os.getuid()}:{os.getgid()}",
-            environment=dict(way.env),
+            environment=dict(method.env),
             stdin_open=True,
             hostname=hostname,
             labels={LABEL: str(os.getpid()), JOB_LABEL: os.environ.get("GPUMATRIX_JOB", "")},
@@ -162,3 +170,54 @@ class Container:
         flags = [f"--env={name}={value}" if name in client else f"--env={name}" for name, value in env.items()]
         command = ["docker", "exec", "-it" if sys.stdin.isatty() else "-i", "-w", cwd, *flags, str(self._id), *argv]
         return subprocess.call(command, env=os.environ | {name: env[name] for name in env.keys() - client})
+
+
+def _binds_for_daemon(api: docker.APIClient, binds: list[Bind]) -> list[Bind]:
+    """Keeps one bind for each target, the last given, with its source as the daemon knows it.
+
+    The paths of mounts mean the daemon's host, which is not ours when we run in a container ourselves.
+    """
+    binds = list({bind.target: bind for bind in binds}.values())
+    if (volumes := _own_volumes(api)) is None:
+        return binds
+    translated = []
+    for bind in binds:
+        inside = max(
+            (each for each in volumes if bind.source.is_relative_to(each)), key=lambda p: len(p.parts), default=None
+        )
+        if inside:
+            translated.append(bind._replace(source=volumes[inside] / bind.source.relative_to(inside)))
+        elif not bind.optional:
+            raise Unavailable(
+                f"gpumatrix runs in a container, and the Docker daemon cannot see {bind.source}; put the checkout, "
+                "GPUMATRIX_CACHE and --out on volumes of this container, or use --runtime host"
+            )
+    return translated
+
+
+def _own_volumes(api: docker.APIClient) -> dict[Path, Path] | None:
+    """Maps our own mounts to where they come from, if we are in a container of this daemon."""
+    with suppress(OSError, DockerException):
+        mounts = Path("/proc/self/mountinfo").read_text(errors="replace")
+        if found := re.search(r"/containers/([0-9a-f]{64})/\S* /etc/(?:hostname|hosts|resolv\.conf) ", mounts):
+            own = api.inspect_container(found[1])["Mounts"]
+            return {Path(each["Destination"]): Path(each["Source"]) for each in own if each.get("Source")}
+    return None
+
+
+def _own_network(api: docker.APIClient) -> str:
+    """Finds or creates a network mode with no route out.
+
+    If possible it has an interface besides loopback, which UCX needs to spawn.
+    """
+    for options in (_HOST_HAS_NO_ADDRESS | _CONTAINERS_ARE_APART, _HOST_HAS_NO_ADDRESS):
+        if found := _find_network(api):
+            return found
+        with suppress(APIError):  # another run may have been quicker
+            api.create_network(NETWORK_NAME, "bridge", options, check_duplicate=True, internal=True, labels={LABEL: ""})
+    return _find_network(api) or NO_NETWORK
+
+
+def _find_network(api: docker.APIClient) -> str | None:
+    ours = api.networks(filters={"label": LABEL})
+    return next((each["Id"] for each in ours if each["Name"] == NETWORK_NAME and each["Internal"]), None)

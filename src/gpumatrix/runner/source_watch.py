@@ -1,32 +1,68 @@
-"""Refuses a pass that may rest on a file which an earlier run left in a read-only checkout.
-
-Only a container keeps launches from writing there, and gpumatrix removes nothing from a checkout.
-"""
+"""Describes the source that a run tests, and notices what is written into it: by the user, or by launches."""
 
 import json
 import os
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import TypedDict
 
 from gpumatrix.build.checkout_writes import in_folders_changed_since
 from gpumatrix.errors import Unavailable
-from gpumatrix.results import LaunchResult, Record
+from gpumatrix.projects import Project
+from gpumatrix.results import LaunchResult, Record, Source
+from gpumatrix.results.scrubbing.secrets import Secrets
 from gpumatrix.results.source.fingerprint import Checkout
 from gpumatrix.results.source.leftovers import PROGRAM_TEXT, Leftovers
+from gpumatrix.results.source.provenance import describe_source
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.store.paths import cache, digest, read_state, write_whole
 
 CLOCK_TICK = 0.01  # seconds by which a file's time may lag
 
 
+class SourceWatch:
+    def __init__(self, project: Project) -> None:
+        self._project, self._mode = project, project.manifest.project.source
+        self._checkout = Checkout(project.source)
+        self._launch_writes = _LaunchWrites(self._checkout)
+
+    def describe(self, secrets: Secrets, with_untracked: bool) -> Source:
+        return describe_source(self._project, self._checkout, secrets, with_untracked)
+
+    def check(self, session: SessionRun, run_started: float) -> None:
+        """Tells a session that has ended of edits during the run, and of passes that may rest on left-over files."""
+        if session.results and (edited := self._checkout.edited_since(run_started)):
+            session.record_edits(edited, run_started)
+        if self._mode == "read-only":
+            self._launch_writes.check(session)
+
+    def remember_writes(self, sessions: Sequence[SessionRun], is_isolated: bool) -> None:
+        """Notes what launches may have written into the checkout, so that later runs do not take it for other code."""
+        may_write = self._mode == "writable" or (self._mode == "read-only" and not is_isolated)
+        starts = [launch.started for session in sessions for launch in session.results.values() if launch.started]
+        span = None
+        if may_write and starts:
+            span = (min(starts) - CLOCK_TICK, time.time() - CLOCK_TICK)
+            if self._mode == "read-only":
+                self._launch_writes.remember(sessions, min(starts))
+        if may_write:
+            self._checkout.note_own_writes()
+        Leftovers(self._checkout.top).note_run(span)
+
+
 class _Write(TypedDict):
     changed: int  # the file's change time, in nanoseconds
-    code: str  # of the run that left it
+    code: str  # the code of the run that left it
     passed: dict[str, bool]  # by SESSION/LAUNCH, for those that were running at that time
 
 
-class LaunchWrites:
+class _LaunchWrites:
+    """Refuses a pass that may rest on a file which an earlier run left in a read-only checkout.
+
+    Only a container keeps launches from writing there, and gpumatrix removes nothing from a checkout.
+    """
+
     def __init__(self, checkout: Checkout) -> None:
         self._checkout = checkout
         self._file = cache() / "state" / f"writes-{digest(checkout.top)}.json"
@@ -45,10 +81,10 @@ class LaunchWrites:
                 )
                 session.fail(Unavailable(message))
 
-    def note(self, sessions: Sequence[SessionRun], started: float) -> None:
+    def remember(self, sessions: Sequence[SessionRun], started: float) -> None:
         """Remembers the files that have appeared since the first launch `started`."""
         checkout, moment = self._checkout, round((started - CLOCK_TICK) * 1e9)
-        times = {path: _changed(path) for path in in_folders_changed_since(checkout.top, moment)}
+        times = {path: _change_time(path) for path in in_folders_changed_since(checkout.top, moment)}
         new = checkout.not_among_code(
             path for path, changed in times.items() if changed >= moment and not path.endswith(PROGRAM_TEXT)
         )
@@ -56,7 +92,7 @@ class LaunchWrites:
             return
         writes, leftovers = self._untouched(), Leftovers(checkout.top)
         for path in (*new, *self._rewritten(moment)):
-            changed = _changed(path)
+            changed = _change_time(path)
             if not leftovers.is_log(path) and (passed := _running_at(changed / 1e9, sessions)):
                 writes[path] = _Write(changed=changed, code=sessions[0].record.code, passed=passed)
         with suppress(OSError):
@@ -64,13 +100,13 @@ class LaunchWrites:
 
     def _untouched(self) -> dict[str, _Write]:
         known = read_state(self._file, dict[str, _Write])
-        return {path: write for path, write in known.items() if _changed(path) == write["changed"]}
+        return {path: write for path, write in known.items() if _change_time(path) == write["changed"]}
 
     def _rewritten(self, moment: int) -> list[str]:
-        return [path for path in read_state(self._file) if _changed(path) >= moment]
+        return [path for path in read_state(self._file) if _change_time(path) >= moment]
 
 
-def _changed(path: str) -> int:
+def _change_time(path: str) -> int:
     with suppress(OSError):
         return os.lstat(path).st_ctime_ns
     return 0

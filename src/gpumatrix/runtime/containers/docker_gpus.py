@@ -1,4 +1,4 @@
-"""The ways in which Docker can give a container its GPUs."""
+"""The methods by which Docker can give a container its GPUs."""
 
 import re
 import shutil
@@ -10,14 +10,14 @@ from typing import Any
 from docker.types import DeviceRequest
 
 from gpumatrix.machine.gpus import Gpu
-from gpumatrix.runtime import nvidia
 from gpumatrix.runtime.base import Bind
+from gpumatrix.runtime.containers import nvidia
 
 TOOLKIT = "the NVIDIA Container Toolkit"
 CDI = "CDI"
 DIRECT = nvidia.DIRECT
 
-# What a daemon says, at the container's start, when it has no such way. Any other error is a way that is broken.
+# What a daemon says, at the container's start, when it has no such method. Any other error is a method that is broken.
 _NOT_OFFERED = re.compile(
     r"could not select device driver|unresolvable CDI devices|failed to discover GPU vendor|CDI spec not found"
     r"|Runtime Hook directly"
@@ -25,7 +25,7 @@ _NOT_OFFERED = re.compile(
 
 
 @dataclass(frozen=True)
-class Way:
+class GpuAccessMethod:
     name: str | None  # None: the container gets no GPU
     env: Mapping[str, str]
     requests: list[DeviceRequest] | None = None
@@ -33,25 +33,30 @@ class Way:
     binds: list[Bind] = field(default_factory=list)
 
 
-def ways(gpus: Sequence[Gpu], daemon: Mapping[str, Any], library_path: str) -> Iterator[Way]:
-    """Best first. Only trying tells whether a daemon has the Toolkit. `library_path` is the image's own."""
+def methods(gpus: Sequence[Gpu], daemon: Mapping[str, Any], library_path: str) -> Iterator[GpuAccessMethod]:
+    """Yields the methods to try, best first, for an image with that library path.
+
+    Only trying tells whether a daemon has the Toolkit.
+    """
     if not gpus:
-        yield Way(None, nvidia.NO_OTHERS)
+        yield GpuAccessMethod(None, nvidia.NO_OTHERS)
         return
     uuids = [gpu.uuid for gpu in gpus]
     by_toolkit = DeviceRequest(device_ids=uuids, capabilities=[["gpu"]])
     # Docker must know of the nodes too, or the next `systemctl daemon-reload` takes them from the container.
-    yield Way(TOOLKIT, {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}, [by_toolkit], nvidia.device_nodes(gpus))
+    yield GpuAccessMethod(
+        TOOLKIT, {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}, [by_toolkit], nvidia.device_nodes(gpus)
+    )
     if daemon.get("CDISpecDirs"):
         by_cdi = DeviceRequest(driver="cdi", device_ids=[f"nvidia.com/gpu={uuid}" for uuid in uuids])
-        yield Way(CDI, nvidia.NO_OTHERS, [by_cdi])
+        yield GpuAccessMethod(CDI, nvidia.NO_OTHERS, [by_cdi])
     access = nvidia.direct_access(gpus)
     env = nvidia.NO_OTHERS | {"LD_LIBRARY_PATH": nvidia.library_path(library_path)}
-    yield Way(DIRECT, env, None, access.devices, access.binds)
+    yield GpuAccessMethod(DIRECT, env, None, access.devices, access.binds)
 
 
-def expected_way(gpus: Sequence[Gpu], daemon: Mapping[str, Any]) -> str:
-    """As far as that shows without starting a container."""
+def expected_method(gpus: Sequence[Gpu], daemon: Mapping[str, Any]) -> str:
+    """Says how containers will get their GPUs, as far as that shows without starting a container."""
     if "nvidia" in daemon.get("Runtimes", {}) or shutil.which("nvidia-container-runtime-hook"):
         return f"containers get GPUs through {TOOLKIT}"
     if any(each["ID"].startswith("nvidia.com/gpu=GPU-") for each in daemon.get("DiscoveredDevices") or []):
@@ -60,5 +65,5 @@ def expected_way(gpus: Sequence[Gpu], daemon: Mapping[str, Any]) -> str:
     return f"has no NVIDIA Container Toolkit; containers get GPUs through {DIRECT}"
 
 
-def is_not_offered(way: Way, error: str) -> bool:
-    return bool(way.requests and _NOT_OFFERED.search(error))
+def is_not_offered(method: GpuAccessMethod, error: str) -> bool:
+    return bool(method.requests and _NOT_OFFERED.search(error))

@@ -34,15 +34,15 @@ _OTHER_WAYS = "install the NVIDIA Container Toolkit for Docker, or use --runtime
 
 
 @dataclass(frozen=True)
-class Access:
+class DirectAccess:
     """All that a container needs to use some GPUs, and no others."""
 
     devices: list[Path]
     binds: list[Bind]
 
 
-def direct_access(gpus: Sequence[Gpu]) -> Access:
-    """For an engine that has neither the NVIDIA Container Toolkit nor CDI."""
+def direct_access(gpus: Sequence[Gpu]) -> DirectAccess:
+    """Finds the devices and libraries for an engine that has neither the NVIDIA Container Toolkit nor CDI."""
     if not (DEVICES / "nvidia-uvm").exists() and shutil.which("nvidia-modprobe"):
         # The first CUDA program on a host does the same, but one in a container cannot.
         subprocess.run(["nvidia-modprobe", "--unified-memory", "--create-nvidia-device-file=0"], capture_output=True)
@@ -61,16 +61,16 @@ def direct_access(gpus: Sequence[Gpu]) -> Access:
     binds = [Bind(file, f"{folder}/{name}") for name, file in _libraries().items() for folder in folders]
     if program := shutil.which("nvidia-smi"):
         binds.append(Bind(Path(program).resolve(), "/usr/bin/nvidia-smi", optional=True))
-    return Access(_with_shared_nodes(own), binds)
+    return DirectAccess(_with_shared_nodes(own), binds)
 
 
 def device_nodes(gpus: Sequence[Gpu]) -> list[Path]:
-    """Those of these GPUs and those that all GPUs share, as far as they exist."""
+    """Lists these GPUs' device nodes and those that all GPUs share, as far as they exist."""
     return _with_shared_nodes([node for gpu in gpus for node in _own_nodes(gpu)])
 
 
 def library_path(of_image: str) -> str:
-    """The image's own folders stay, and stay first. Triton looks for the driver on this path."""
+    """Adds the driver's folder after the image's own, since Triton looks for the driver on this path."""
     folders = [folder for folder in of_image.split(":") if folder]
     return ":".join(dict.fromkeys([*folders, LIBRARY_FOLDER]))
 
@@ -81,7 +81,7 @@ def _with_shared_nodes(own: list[Path]) -> list[Path]:
 
 
 def _own_nodes(gpu: Gpu) -> list[Path]:
-    """A MIG instance is opened through its GPU's node, and unlocked by two nodes of its own."""
+    """Lists a GPU's device nodes. A MIG instance is opened through its GPU's, and unlocked by two of its own."""
     if not (place := address(gpu)):
         return []
     whole = DEVICES / f"nvidia{place.minor}"
@@ -98,7 +98,7 @@ def _own_nodes(gpu: Gpu) -> list[Path]:
 
 
 def _libraries() -> dict[str, Path]:
-    """The files, by the names that programs ask for."""
+    """Finds the driver's libraries, by the names that programs ask for."""
     version = discover().driver or ""
     found: dict[str, Path] = {}
     for name, path in _loader_cache():
@@ -119,9 +119,9 @@ def _libraries() -> dict[str, Path]:
 
 
 def _loader_cache() -> list[tuple[str, str]]:
-    """The names and paths of the libraries for this processor."""
+    """Lists the names and paths of the libraries for this processor."""
     if not (ldconfig := shutil.which("ldconfig", path=f"{os.environ.get('PATH', '')}:/sbin:/usr/sbin")):
         return []
-    listing = subprocess.run([ldconfig, "-p"], capture_output=True, errors="surrogateescape").stdout
+    listing = os.fsdecode(subprocess.run([ldconfig, "-p"], capture_output=True).stdout)
     architecture = _ARCHITECTURES.get(platform.machine(), "64")
     return [(name, path) for name, kind, path in _CACHE_ENTRY.findall(listing) if architecture in kind]

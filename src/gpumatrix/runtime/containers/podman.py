@@ -12,18 +12,23 @@ from pathlib import Path
 from gpumatrix.environment.images import podman
 from gpumatrix.environment.images.docker_client import JOB_LABEL, LABEL
 from gpumatrix.errors import Unavailable
-from gpumatrix.runtime import nvidia
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.base import HOST_NETWORK, NO_NETWORK, OWN_NETWORK, Worker
-from gpumatrix.runtime.daemonless.container import ChildContainer, Setting, limits, mount_options
-from gpumatrix.runtime.daemonless.engine import Daemonless
+from gpumatrix.runtime.containers import nvidia
+from gpumatrix.runtime.containers.daemonless import (
+    ContainerSpec,
+    DaemonlessContainer,
+    DaemonlessEngine,
+    limits,
+    mount_options,
+)
 
 
-class PodmanContainer(ChildContainer):
+class PodmanContainer(DaemonlessContainer):
     title = "Podman"
 
-    def _command(self, setting: Setting, is_interactive: bool) -> list[str]:
-        table = setting.table
+    def _command(self, spec: ContainerSpec, is_interactive: bool) -> list[str]:
+        table = spec.table
         argv = [*self._podman(), "run", "--rm", "--interactive", "--init", "--log-driver=none", "--http-proxy=false"]
         argv += ["--tty"] if is_interactive and sys.stdin.isatty() else []
         argv += [] if is_interactive else [f"--name=gpumatrix-{self._label}"]
@@ -42,12 +47,12 @@ class PodmanContainer(ChildContainer):
         wanted = limits({"nofile": 1 << 20} | table.ulimits)
         argv += [f"--ulimit={name}={size}:{size}" for name, size in wanted.items()]
         argv += [f"--tmpfs={folder}:{options}".removesuffix(":") for folder, options in table.tmpfs.items()]
-        argv += [f"--device={device}" for device in (*setting.devices, *table.devices)]
-        argv += [f"--env={name}={value}" for name, value in (setting.env | nvidia.NO_OTHERS).items()]
-        return [*argv, *mount_options(setting.binds), "--rootfs", f"{setting.root}:O"]
+        argv += [f"--device={device}" for device in (*spec.devices, *table.devices)]
+        argv += [f"--env={name}={value}" for name, value in (spec.env | nvidia.NO_OTHERS).items()]
+        return [*argv, *mount_options(spec.binds), "--rootfs", f"{spec.root}:O"]
 
     def _podman(self) -> list[str]:
-        """On a node it keeps its state apart: the caller's is in a home folder that all nodes share."""
+        """Returns Podman's command. On a node it keeps its own state: the caller's is in a home that nodes share."""
         if not self._is_on_node:
             return podman.command()
         state = [f"--root={self._state}/root", f"--runroot={self._state}/run", "--storage-driver=vfs"]
@@ -63,7 +68,7 @@ class PodmanContainer(ChildContainer):
         return os.environ | {name: str(folder) for name, folder in folders.items()}
 
     def _make_state(self) -> None:
-        """With the caller's settings, but for the locks: Podman would leave its table of them in /dev/shm."""
+        """Copies the caller's settings, but for the locks: Podman would leave its table of them in /dev/shm."""
         self._state.mkdir(mode=0o700)
         callers = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "containers")
         ours = self._state / ".config/containers"
@@ -81,7 +86,7 @@ class PodmanContainer(ChildContainer):
                 os.kill(int((self._state / "libpod/tmp/pause.pid").read_text()), signal.SIGKILL)
 
 
-class PodmanRuntime(Daemonless):
+class PodmanRuntime(DaemonlessEngine):
     name = "podman"
     container = PodmanContainer
 
@@ -95,7 +100,7 @@ class PodmanRuntime(Daemonless):
         return self._ask("info", "--format={{.Version.Version}}{{if .Host.Security.Rootless}}, rootless{{end}}")
 
     def remove_containers(self, job: str | None) -> list[str]:
-        """A running one removes itself, unless its job has ended."""
+        """Removes left-over containers. A running one removes itself, unless its job has ended."""
         wanted = [f"label={JOB_LABEL}={job}"] if job else [f"label={LABEL}", "status=exited"]
         try:
             containers = self._ask("ps", "--all", "--quiet", *(f"--filter={each}" for each in wanted)).split()

@@ -1,0 +1,1 @@
+"""The container engines: Docker, and Podman and Apptainer, which have no daemon."""

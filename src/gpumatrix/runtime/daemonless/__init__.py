@@ -1,1 +1,0 @@
-"""The container engines without a daemon: Apptainer and Podman."""
