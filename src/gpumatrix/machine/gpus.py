@@ -50,7 +50,10 @@ class Gpu:
         return not patterns or any(fnmatchcase(name, pattern.lower()) for name in names for pattern in patterns)
 
     def runs(self, sm: str | None) -> bool:
-        """Code for one SM runs on later ones of the same major version; with an `a` suffix, on that one alone."""
+        """Says whether code for that SM runs here.
+
+        It runs on later SMs of the same major version too, unless it has an `a` suffix.
+        """
         if sm is None or not self.sm:
             return True
         code, own = int(sm.rstrip("af")), int(self.sm)

@@ -53,7 +53,7 @@ class Limits:
         return not any(request.exclusive or other.exclusive for other in running)
 
     def node_has_room(self, request: ResourceRequest, running: Collection[ResourceRequest]) -> bool:
-        """An idle node takes any request, so that one which is larger than the node runs alone."""
+        # An idle node takes any request, so that one which is larger than the node runs alone.
         if not running or (self.slots and not request.candidates):
             return True
         if request.load and request.load + sum(other.load for other in running) > 1.001:

@@ -22,6 +22,8 @@ CLOCK_TICK = 0.01  # seconds by which a file's time may lag
 
 
 class SourceWatch:
+    """Watches the checkout of one run."""
+
     def __init__(self, project: Project) -> None:
         self._project, self._mode = project, project.manifest.project.source
         self._checkout = Checkout(project.source)
@@ -122,7 +124,7 @@ def _running_at(moment: float, sessions: Sequence[SessionRun]) -> dict[str, bool
 
 
 def _may_rest_on(write: _Write, record: Record, launch: LaunchResult) -> bool:
-    """A launch that passed when it wrote the file is in doubt only once all of it runs on other code."""
+    # A launch that passed when it wrote the file is in doubt only once all of it runs on other code.
     had_passed = write["passed"].get(f"{record.session}/{launch.name}")
     if had_passed is None or launch.status != "passed":
         return False

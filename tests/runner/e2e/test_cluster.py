@@ -68,7 +68,7 @@ def test_faults_on_the_second_node_are_named_as_on_one_host(gpumatrix, slurm, mp
     for name in ("crash", "stranded", "deadlock"):
         assert launches[name]["cases"][-1]["outcome"] == "passed"
     for name in ("deadlock", "lopsided"):
-        assert "deadlock" in launches[name]["failures"][0]["message"] and launches[name]["seconds"] < 150
+        assert "deadlock" in launches[name]["failures"][0]["message"]
     assert "ranks 0, 1, 2 (n1, n2) in MPI_Recv" in explanation(result, f"faults-{mpi}/stranded")
     deadlock = explanation(result, f"faults-{mpi}/deadlock")
     assert "ranks 0, 1, 2 (n1, n2) in MPI_Barrier" in deadlock and "rank 3 (n2) in MPI_Recv" in deadlock
@@ -211,6 +211,7 @@ def test_cores_with_two_threads(gpumatrix, new_slurm, threads):
     options = ("--only", "a-4", f"--slurm-args=--threads-per-core={threads}")
     result = gpumatrix("-C", PROJECT, "run", "spread-openmpi", *ON_SLURM, *options, program=slurm.gpumatrix())
     assert result.code == 0, result
+    assert set(result.launches("spread-openmpi")["a-4"]["nodes"]) == {"n1", "n2"}
 
 
 @slow

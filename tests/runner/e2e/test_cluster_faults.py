@@ -3,7 +3,6 @@
 import shutil
 import signal
 import tempfile
-import time
 from xml.etree import ElementTree
 
 import pytest
@@ -139,16 +138,18 @@ def test_a_job_that_is_cancelled_in_the_queue_is_exit_3(gpumatrix, slurm):
 
 
 @pytest.mark.parametrize("what", ["the source", "the cache", "the results folder"])
-def test_a_folder_that_is_not_shared_is_refused_before_the_build_ends(gpumatrix, slurm, project, what):
-    folder = project('build.run = "sleep 100"\nsuites.s.launches = [{ name = "a", command = "true" }]')
+def test_a_folder_that_is_not_shared_is_refused_before_the_build_ends(gpumatrix, slurm, project, tmp_path, what):
+    folder = project(f"""
+        build.run = "sleep 100; touch {tmp_path}/built"
+        suites.s.launches = [{{ name = "a", command = "true" }}]
+    """)
     with tempfile.TemporaryDirectory(dir="/tmp") as private:
         source = shutil.copytree(folder, f"{private}/p") if what == "the source" else folder
         out = ("--out", private) if what == "the results folder" else ()
         env = {"GPUMATRIX_CACHE": private} if what == "the cache" else {}
-        before = time.monotonic()
         inside = slurm.gpumatrix("salloc", "-N2")
         result = gpumatrix("-C", source, "run", "s", "--cluster", "slurm", *out, program=inside, env=env)
-    assert result.code == 3 and time.monotonic() - before < 90, result
+    assert result.code == 3 and not (tmp_path / "built").exists(), result
     assert f"{what}, {private}" in result.stderr and "is not shared with n1 and n2" in result.stderr
 
 

@@ -129,3 +129,14 @@ async def test_nothing_runs_beside_an_exclusive_request():
     assert list(await run.end("first")) == ["alone"]
     assert list(await run.reserve(ResourceRequest("later", 9))) == ["alone"]
     assert list(await run.end("alone")) == ["later"]
+
+
+@in_a_loop
+async def test_the_waits_for_further_parts_count_whole_places_on_each_node():
+    scheduler = Scheduler(Limits(0, slots=3), nodes=["n1", "n2"])
+    pair, wide = ResourceRequest("pair", 1, gpus=2, seconds=1e6), ResourceRequest("wide", 1, gpus=2, nodes=2)
+    assert (scheduler.most_at_once(pair), scheduler.most_at_once(wide)) == (2, 1)
+    async with scheduler.reserve(pair) as ((_, devices),):
+        assert [wait > 0 for wait in scheduler.waits(pair, ())] == [False, True]
+        assert [wait > 0 for wait in scheduler.waits(wide, ())] == [True]
+        assert scheduler.waits(pair, devices) == [0]

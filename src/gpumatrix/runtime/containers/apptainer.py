@@ -84,7 +84,7 @@ class ApptainerRuntime(DaemonlessEngine):
         return Environment(identity, f"image {image}", False, image, root=path)
 
     async def _key_of(self, image: str, work: Worker) -> str:
-        """An image counts with its present content, whether it is in a registry or on this host."""
+        # An image counts with its present content, whether it is in a registry or on this host.
         transport, _, rest = image.partition(":")
         if transport == "docker-daemon":
             return f"{image}:{await in_thread(lambda: _id_in_docker(rest))}"
