@@ -7,6 +7,7 @@ from argparse import Namespace
 import pytest
 
 from gpumatrix.cli.commands import init
+from gpumatrix.errors import UsageError
 from gpumatrix.manifest import parse_manifest
 
 GTEST = "#include <gtest/gtest.h>\n"
@@ -74,7 +75,7 @@ def test_cmake_gets_line_numbers_and_the_switches_for_tests_and_mpi(written):
     assert launches(tables) == {"ctest": {"ctest": "tests"}} and "sm" not in tables["suites"]["tests"]
 
 
-def test_without_ctest_the_binaries_are_launched(written):
+def test_without_ctest_the_binaries_are_launched(written, tmp_path):
     tables = written(
         {
             "CMakeLists.txt": """
@@ -94,9 +95,13 @@ def test_without_ctest_the_binaries_are_launched(written):
                 foreach(file IN LISTS files)
                   check(${file})
                 endforeach()
+                add_executable(serial_test ${CMAKE_CURRENT_SOURCE_DIR}/serial_test.cpp)
                 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
-                check(linked.cpp)
-                target_link_libraries(linked Catch2::Catch2WithMain)
+                add_executable(linked ${SOURCES})
+                if(WITH_HIP)
+                  add_executable(hip_test serial_test.cpp)
+                endif()
+                target_link_libraries(linked Catch2::Catch2WithMain MPI::MPI_CXX)
             """,
             "tool.cpp": MPI,
             "doc.cpp": '#include "doctest/extensions/doctest_mpi.h"\nMPI_TEST_CASE("a, b", 3) {}',
@@ -106,10 +111,19 @@ def test_without_ctest_the_binaries_are_launched(written):
     )
     assert launches(tables) == {
         "a-doc": {"doctest": "my doc", "ranks": 3},
-        "ranks_test": {"gtest": "unit/ranks_test", "ranks": 2},
         "serial_test": {"gtest": "unit/serial_test"},
-        "linked": {"catch2": "bin/linked"},
+        "linked": {"catch2": "bin/linked", "ranks": 2},
     }
+    assert "Only CMake can name some" in (tmp_path / "gpumatrix.toml").read_text()
+
+
+def test_included_files_are_scanned_and_only_declared_switches_are_set(written, tmp_path):
+    cmake = 'message("# (")\ninclude(Options)\nif(WITH_MPI)\nendif()\ninclude(${PROJECT_SOURCE_DIR}/t.cmake)'
+    files = {"cmake/Options.cmake": 'set(A_TESTS NO CACHE BOOL "")', "t.cmake": "include(CTest)\nadd_test(a b)"}
+    tables = written({"CMakeLists.txt": cmake, **files})
+    assert options(tables) == {"-DCMAKE_BUILD_TYPE=Debug", "-DA_TESTS=ON"}
+    assert launches(tables) == {"ctest": {"ctest": "."}}
+    assert "Only CMake" not in (tmp_path / "gpumatrix.toml").read_text()
 
 
 def test_a_binary_without_a_framework_is_a_command(written):
@@ -145,6 +159,7 @@ def test_the_imports_of_the_tests_choose_ranks_and_torch(written, imports, ranks
     ("files", "environment"),
     [
         ({}, {"pip": ["numpy"]}),
+        ({"requirements.txt": "-r a.txt\nNumPy==2 --hash=sha256:0  # a"}, {"requirements": ["requirements.txt"]}),
         ({"requirements.txt": "numpy", "requirements-test.txt": "", "requirements-dev.txt": ""},
          {"requirements": ["requirements.txt", "requirements-test.txt"]}),
         ({"pyproject.toml": PACKAGE + 'optional-dependencies = { test = ["numpy"], docs = ["sphinx"] }'},
@@ -161,6 +176,12 @@ def test_the_imports_of_the_tests_choose_ranks_and_torch(written, imports, ranks
 def test_the_tests_get_their_dependencies(written, files, environment):
     test = "import json, numpy, helper, a_strangers_name\ndef test_a(): pass"
     assert written({"tests/test_a.py": test, "tests/helper.py": "", **files})["environment"] == environment
+
+
+@pytest.mark.parametrize("group", ['[{ include-group = "test" }]', '[{ include-group = "a" }]', '["a b"]', "1"])
+def test_a_wrong_dependency_group_is_named(written, group):
+    with pytest.raises(UsageError, match=r"\[dependency-groups\] is wrong"):
+        written({"test_a.py": "def test_a(): pass", "pyproject.toml": f"[dependency-groups]\ntest = {group}"})
 
 
 @pytest.mark.parametrize(

@@ -51,9 +51,9 @@ def _template(kind: str) -> Template:
 
 
 def _detect_kind(folder: Path) -> str:
-    """A Python package may build its extensions with CMake."""
     has_cmake = (folder / "CMakeLists.txt").is_file()
     is_package = (folder / "pyproject.toml").is_file() or (folder / "setup.py").is_file()
+    # A Python package may only build its extensions with CMake.
     if has_cmake and (not is_package or read_cmake_project(folder).has_tests):
         return "cmake"
     if test_files(folder):

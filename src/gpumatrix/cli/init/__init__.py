@@ -1,1 +1,1 @@
-"""What `init` learns from a project's files, without running any of them, and the manifests that it fills in."""
+"""Reads a project's files for `init`, without running any of them, and holds the templates of its manifests."""

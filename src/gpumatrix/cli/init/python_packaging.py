@@ -1,4 +1,4 @@
-"""What a Python project declares: its package, its tests' dependencies and its settings for pytest."""
+"""Reads what a Python project declares: its package, its tests' dependencies and its settings for pytest."""
 
 import ast
 import configparser
@@ -9,11 +9,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gpumatrix.cli.init.python_tests import parsed
+import dependency_groups
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from gpumatrix.cli.init.python_tests import parse_python
 from gpumatrix.errors import UsageError
 from gpumatrix.store.limits import parse_toml, read_text
 
 _FOR_TESTS = re.compile(r"test(s|ing)?", re.IGNORECASE)
+_AFTER_REQUIREMENT = re.compile(r"\s+(#|--|\\).*")  # a comment, pip's options or a continued line
 _TEST_FILES = (
     "requirements[-_.]test*.txt",
     "test*[-_]requirements.txt",
@@ -27,7 +32,7 @@ _DEVELOPMENT_FILES = ("requirements[-_.]dev*.txt", "dev[-_]requirements.txt", "r
 class Packaging:
     is_package: bool = False
     name: str = ""
-    extras: dict[str, list[str]] = field(default_factory=dict)  # those for the tests
+    extras: dict[str, list[str]] = field(default_factory=dict)  # only the tests' extras
     pip: list[str] = field(default_factory=list)  # for the tests, and in no extra
     dependencies: list[str] = field(default_factory=list)  # of the package
     files: list[str] = field(default_factory=list)
@@ -40,11 +45,15 @@ class Packaging:
             return None
         return f".[{','.join(self.extras)}]" if self.extras else "."
 
-    def names(self, folder: Path) -> set[str]:
-        """Its own, and those of all the packages that it asks for."""
+    def declared_names(self, folder: Path) -> set[str]:
+        """The project's own name, and those of all the packages that it asks for."""
         lines = [self.name, *self.pip, *self.dependencies, *(line for extra in self.extras.values() for line in extra)]
         lines += [line for name in self.files for line in read_text(folder / name).splitlines()]
-        return {re.sub(r"[_.]", "-", found[0]).lower() for line in lines if (found := re.match(r"\w[\w.-]*", line))}
+        names: set[str] = set()
+        for line in lines:
+            with suppress(InvalidRequirement):  # an option or a path
+                names.add(canonicalize_name(Requirement(_AFTER_REQUIREMENT.sub("", line)).name))
+        return names
 
     def take_extras(self, extras: dict[str, list[str]]) -> None:
         self.extras |= {name: lines for name, lines in extras.items() if _FOR_TESTS.fullmatch(name)}
@@ -60,7 +69,7 @@ def read_packaging(folder: Path) -> Packaging:
     _take_ini_files(packaging, folder)
     if (folder / "setup.py").is_file():
         packaging.is_package = True
-        _take_setup_py(packaging, parsed(folder / "setup.py"))
+        _take_setup_py(packaging, parse_python(folder / "setup.py"))
     is_declared = packaging.extras or packaging.pip
     packaging.files = _files(folder, _TEST_FILES) or ([] if is_declared else _files(folder, _DEVELOPMENT_FILES))
     if not packaging.is_package:
@@ -69,7 +78,7 @@ def read_packaging(folder: Path) -> Packaging:
 
 
 def _files(folder: Path, patterns: Iterable[str]) -> list[str]:
-    """Of each pattern the one with the shortest name: the others are for some GPU or version."""
+    """The file with the shortest name for each pattern. The others are for some GPU or version."""
     found = (min(folder.glob(pattern), key=lambda path: len(path.name), default=None) for pattern in patterns)
     return [str(path.relative_to(folder)) for path in found if path]
 
@@ -90,18 +99,16 @@ def _take_pyproject(packaging: Packaging, path: Path) -> None:
     if not packaging.is_package:  # such a project only lists what it needs
         packaging.pip += [*packaging.dependencies, *(line for extra in packaging.extras.values() for line in extra)]
     groups = tables.get("dependency-groups", {})
-    wanted = list(filter(_FOR_TESTS.fullmatch, groups)) or ([] if packaging.extras else ["dev"])
-    packaging.pip += [line for name in wanted for line in _group(groups, name)]
+    wanted = list(filter(_FOR_TESTS.fullmatch, groups))
+    if not wanted and not packaging.extras and "dev" in groups:
+        wanted = ["dev"]
+    try:
+        packaging.pip += dependency_groups.resolve(groups, *wanted) if wanted else ()
+    except (ValueError, TypeError, LookupError) as error:
+        reason = str(error).partition("\n")[0]
+        raise UsageError(f"{path}: [dependency-groups] is wrong ({reason}); correct it, and run init again") from None
     pytest = tool.get("pytest", {})
     packaging.take_pytest_settings(pytest.get("ini_options", pytest))
-
-
-def _group(groups: dict[str, list[Any]], name: str) -> list[str]:
-    others = {other: entries for other, entries in groups.items() if other != name}
-    lines = []
-    for entry in groups.get(name, []):
-        lines += [entry] if isinstance(entry, str) else _group(others, entry.get("include-group", ""))
-    return lines
 
 
 def _take_ini_files(packaging: Packaging, folder: Path) -> None:
@@ -120,7 +127,7 @@ def _take_ini_files(packaging: Packaging, folder: Path) -> None:
 
 
 def _take_setup_py(packaging: Packaging, module: ast.Module) -> None:
-    """Only what it spells out, in the call or in a variable."""
+    """Takes only what setup.py spells out, in the call or in a variable."""
     assignments = (node for node in module.body if isinstance(node, ast.Assign))
     variables = {ast.unparse(node.targets[0]): node.value for node in assignments}
 

@@ -1,4 +1,4 @@
-"""What a Python project needs in its manifest."""
+"""Works out what a Python project needs in its manifest."""
 
 import os
 import re
@@ -6,13 +6,15 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from gpumatrix.cli.init.python_packaging import Packaging, read_packaging
 from gpumatrix.cli.init.python_tests import PythonTests, read_tests, test_files
 from gpumatrix.store.sources import files_in
 
 _BUILT_IN = {"mpi4py", "pytest", "_pytest", "xdist", "packaging", "setuptools", "typing_extensions", "six"}
 _WITH_TORCH = {"torch", "transformers"}
-# By module. `init` installs no other on a guess: a package of the same name may be a stranger's.
+# The package of each module. `init` installs no other on a guess: one of the same name may be a stranger's.
 _PACKAGES = {
     **{name: name for name in ("dill", "einops", "h5py", "hypothesis", "jax", "matplotlib", "mock", "networkx")},
     **{name: name for name in ("numba", "numpy", "pandas", "parameterized", "psutil", "scipy", "sympy", "xarray")},
@@ -27,7 +29,7 @@ _BY_OPTION = {"--cov": "pytest-cov", "--timeout": "pytest-timeout", "--with-mpi"
 
 @dataclass(frozen=True)
 class PythonProject:
-    kind: str  # the framework
+    framework: str
     paths: list[str]  # of its tests
     tests: PythonTests
     packaging: Packaging
@@ -43,7 +45,7 @@ def read_python_project(folder: Path) -> PythonProject:
     paths = [path for path in packaging.test_paths if (folder / path).exists()] or [_tests_folder(folder)]
     files = [file for path in paths for file in test_files(folder / path)]
     tests = read_tests(list(dict.fromkeys([*files, *folder.glob("conftest.py")])))
-    declared = packaging.names(folder)
+    declared = packaging.declared_names(folder)
     if not tests.uses_mpi and {"mpi-pytest", "mpi4py"}.isdisjoint(declared):  # its `parallel` means something else
         tests.exact_ranks.clear()
     own = {part.removesuffix(".py") for file in files_in([folder]) for part in Path(file).relative_to(folder).parts}
@@ -56,13 +58,13 @@ def read_python_project(folder: Path) -> PythonProject:
         guessed = [name for name in guessed if name != "mpi-pytest"]
     unknown = (foreign & tests.required) - _PACKAGES.keys()
     return PythonProject(
-        kind="pytest" if tests.needs_pytest or len(paths) > 1 else "unittest",
+        framework="pytest" if tests.needs_pytest or len(paths) > 1 else "unittest",
         paths=paths,
         tests=tests,
         packaging=packaging,
         pip=list(dict.fromkeys([*packaging.pip, *(name for name in guessed + plugins if name not in declared)])),
         conda=[_WITH_MPI[name] for name in sorted(with_mpi)],
-        unknown=sorted(name for name in unknown if name.lower().replace("_", "-") not in declared),
+        unknown=sorted(name for name in unknown if canonicalize_name(name) not in declared),
         torch=bool(_WITH_TORCH & (tests.imports | declared)),
         has_src=(folder / "src").is_dir() and not packaging.is_package,
     )
@@ -79,7 +81,7 @@ def _tests_folder(folder: Path) -> str:
 
 
 def _plugins(tests: PythonTests, packaging: Packaging) -> list[str]:
-    """Those that its markers and options are from, unless it defines the option itself."""
+    """The pytest plugins behind the project's markers and options, less those whose option it defines itself."""
     plugins = [name for option, name in _BY_OPTION.items() if re.search(rf"\s{option}\b", packaging.pytest_options)]
     if tests.starts_its_ranks:
         plugins.append("pytest-isolate-mpi")

@@ -1,4 +1,4 @@
-"""What a project's Python tests import, and on how many ranks their markers want them."""
+"""Finds what a project's Python tests import, and on how many ranks their markers want them."""
 
 import ast
 import re
@@ -21,8 +21,8 @@ def test_files(folder: Path) -> list[Path]:
     return [path for path in named if path.name == "conftest.py" or _HAS_TESTS.search(read_limited(path))]
 
 
-def parsed(path: Path) -> ast.Module:
-    """Empty for a file that this Python cannot read."""
+def parse_python(path: Path) -> ast.Module:
+    """A file that this Python cannot read counts as empty."""
     with warnings.catch_warnings(action="ignore"):
         try:
             return ast.parse(read_limited(path))
@@ -33,14 +33,14 @@ def parsed(path: Path) -> ast.Module:
 @dataclass
 class PythonTests:
     imports: set[str] = field(default_factory=set)  # top-level modules
-    required: set[str] = field(default_factory=set)  # those without which a file cannot be loaded
+    required: set[str] = field(default_factory=set)  # the imports without which a file cannot be loaded
     uses_mpi: bool = False  # in the test's own process
-    own_options: set[str] = field(default_factory=set)  # that its conftest.py gives pytest
+    own_options: set[str] = field(default_factory=set)  # the options that conftest.py adds to pytest
     markers: set[str] = field(default_factory=set)
-    least_ranks: int | None = None  # for pytest-mpi's marker
-    exact_ranks: set[int] = field(default_factory=set)  # for mpi-pytest's
-    starts_its_ranks: bool = False  # by pytest-isolate-mpi's
-    has_unmarked: bool = False  # a test has none of those
+    least_ranks: int | None = None  # the largest min_size of pytest-mpi's markers
+    exact_ranks: set[int] = field(default_factory=set)  # the numbers in mpi-pytest's markers
+    starts_its_ranks: bool = False  # a test has pytest-isolate-mpi's marker
+    has_unmarked: bool = False  # a test has no marker that asks for ranks
     needs_pytest: bool = False  # unittest would not find them all
 
     def take(self, module: ast.Module) -> None:
@@ -74,7 +74,7 @@ class PythonTests:
                 self.has_unmarked |= not any(has_ranks)
 
     def _take_marker(self, name: str, call: ast.Call | None) -> bool:
-        """Whether it asks for ranks."""
+        """Notes a marker, and returns whether it asks for ranks."""
         self.markers.add(name)
         numbers = list(_numbers(call)) if call else []
         if name == "mpi" and call and any(keyword.arg == "ranks" for keyword in call.keywords):
@@ -90,7 +90,7 @@ class PythonTests:
 def read_tests(files: Sequence[Path]) -> PythonTests:
     tests = PythonTests()
     for path in files:
-        tests.take(parsed(path))
+        tests.take(parse_python(path))
     tests.needs_pytest |= "pytest" in tests.imports or "unittest" not in tests.imports
     tests.needs_pytest |= any(not path.name.startswith("test") for path in files)
     return tests
@@ -119,7 +119,7 @@ def _sets_marks(node: ast.Assign) -> bool:
 
 
 def _markers(tree: ast.AST) -> Iterator[tuple[str, ast.Call | None]]:
-    """Each `mark.NAME` in it, with the call that it makes."""
+    """Yields each `mark.NAME` in the tree, with its call if it has one."""
     calls = {node.func: node for node in ast.walk(tree) if isinstance(node, ast.Call)}
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and ast.unparse(node.value).rpartition(".")[2] == "mark":
@@ -127,7 +127,7 @@ def _markers(tree: ast.AST) -> Iterator[tuple[str, ast.Call | None]]:
 
 
 def _numbers(call: ast.Call) -> Iterator[int]:
-    """Those among its arguments, and in their lists and ranges."""
+    """Yields the positive numbers among a call's arguments, and in their lists and ranges."""
     for argument in (*call.args, *(keyword.value for keyword in call.keywords)):
         values = [node.value for node in ast.walk(argument) if isinstance(node, ast.Constant)]
         numbers = [value for value in values if isinstance(value, int)]
