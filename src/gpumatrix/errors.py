@@ -38,7 +38,7 @@ class BuildFailed(GpumatrixError):
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:
-    """The second half of a message about an unknown name: the nearest names, or else the choices."""
+    """Returns the second half of a message about an unknown name: the nearest names, or else the choices."""
     from difflib import get_close_matches
 
     names = list(dict.fromkeys(known))
@@ -59,13 +59,13 @@ def plural(count: int, noun: str) -> str:
 
 
 def listed(words: Iterable[str]) -> str:
-    """Such as "a, b and c"."""
+    """Joins the words as in "a, b and c"."""
     *others, last = words
     return f"{', '.join(others)} and {last}" if others else last
 
 
 def find_remedy(remedies: Mapping[str, str], text: str, flags: int = 0) -> str | None:
-    """`remedies` is by regular expression. The first that matches counts."""
+    """Returns the remedy of the first regular expression that matches the text."""
     return next((remedy for pattern, remedy in remedies.items() if re.search(pattern, text, flags)), None)
 
 

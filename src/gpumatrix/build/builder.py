@@ -15,8 +15,7 @@ from gpumatrix.build.inputs import Inputs
 from gpumatrix.build.snapshot import clear
 from gpumatrix.build.source_copy import Mirror
 from gpumatrix.build.staleness import cmake_trees
-from gpumatrix.build.staleness.changes import Changes
-from gpumatrix.build.staleness.refresh import Staleness
+from gpumatrix.build.staleness.refresh import StaleFileRemover
 from gpumatrix.machine.scheduler import Demand
 from gpumatrix.manifest.axes import axis_variable
 from gpumatrix.manifest.placeholders import fill_shell, used
@@ -36,14 +35,14 @@ _REMOVE_DEAD_TARGETS = "test ! -e {build}/build.ninja || ninja -C {build} -t cle
 
 
 @dataclass(frozen=True)
-class _State:
+class _BuildState:
     """What the tree knows of its last build. Its paths are relative to the tree."""
 
     recipe: str = ""  # a hash of the commands and their variables
     generation: int = 0  # when the tree was last emptied
     at: int = 0  # when the build ended, in nanoseconds
     finished: str | None = None  # its key, if it succeeded
-    targets: list[str] = field(default_factory=list)  # that have been built from the files of `finished`
+    targets: list[str] = field(default_factory=list)  # the targets built from the files of `finished`
     scripts: dict[str, str] = field(default_factory=dict)  # what CMake's scripts meant, by their content
     unconfigured: list[str] = field(default_factory=list)  # the CMake trees whose caches we removed
     lost: list[str] = field(default_factory=list)  # what launches have changed, and is to be made again
@@ -52,7 +51,9 @@ class _State:
 
 
 class Build:
-    def __init__(self, workspace: Workspace, targets: Sequence[str] = ()) -> None:
+    """Runs the manifest's build commands in one tree."""
+
+    def __init__(self, workspace: Workspace, targets: Sequence[str]) -> None:
         self._workspace, self._project, self._targets = workspace, workspace.context.project, targets
         self._table = self._project.manifest.build
         self._state_file, self._files_file = workspace.tree / "build.json", workspace.tree / "build-files.json"
@@ -76,7 +77,7 @@ class Build:
 
     @property
     def generation(self) -> int:
-        """Changes whenever the tree is emptied, with all that prepare steps put there."""
+        """A number that changes whenever the tree is emptied, with all that prepare steps put there."""
         return self._state.generation
 
     def is_current(self) -> bool:
@@ -86,7 +87,7 @@ class Build:
         return state.finished == self.key and set(state.targets).issuperset(self._targets)
 
     def forget(self, made: Collection[Path], originals: Collection[str]) -> None:
-        """Launches have changed these files of its making, and its copies of these files of the source."""
+        """Has the build run again if launches changed files that it made, or the copies of files that it reads."""
         if self._workspace.builds and (made or not self._scan.index.keys().isdisjoint(originals)):
             lost = [*self._state.lost, *(str(path.relative_to(self._workspace.tree)) for path in made)]
             self._save(finished=None, lost=lost)
@@ -99,32 +100,32 @@ class Build:
         if self._state.recipe == self._recipe:
             self._refuse_writes_to_checkout()
         targets = sorted({*self._targets, *(self._state.targets if self._state.finished == self.key else ())})
-        staleness = await in_thread(self._remove_what_would_be_stale)
+        remover = await in_thread(self._remove_what_would_be_stale)
         self._ccache.set_up()
         axes = (f"sm_{value}" if axis == "sm" else value for axis, value in workspace.axes.items())
         label = " ".join(["build", *axes])
         async with context.scheduler.claim(Demand(label, float("inf"), load=1)):
             with context.activity(label) as activity:
-                await self._build(agent, log, activity, staleness)
+                await self._build(agent, log, activity, remover)
                 self._refuse_writes_to_checkout()
                 is_sound = workspace.is_copy or await in_thread(self._notice_edits)
                 self._save(finished=self.key if is_sound else self._unsound_key(), targets=targets, lost=[])
                 activity.finish(f"built{self._ccache.summary()}")
 
     def _unsound_key(self) -> str:
-        """It serves this run, and fits no other."""
+        """Makes a key that serves this run, and fits no other."""
         self.key = os.urandom(8).hex()
         return self.key
 
-    async def _build(self, agent: Agent, log: Path, activity: Activity, staleness: Staleness) -> None:
-        """It builds a second time where the first did not give what a fresh clone would."""
-        watched = [] if self._table.inputs else staleness.configured
+    async def _build(self, agent: Agent, log: Path, activity: Activity, remover: StaleFileRemover) -> None:
+        """Builds, and does so a second time where the first did not give what a fresh clone would."""
+        watched = [] if self._table.inputs else remover.configured
         rules = {tree: cmake_trees.generated_rules(tree) for tree in watched}
-        fetched = cmake_trees.fetch_notes(staleness.unconfigured)
+        fetched = cmake_trees.fetch_notes(remover.unconfigured)
 
         def needs_new_tree() -> bool:
-            """Some commands run CMake, make a file or apply a patch only there."""
-            return bool(staleness.left_unconfigured()) or self._still_lost() or cmake_trees.has_other_patch(fetched)
+            """Whether the commands run CMake, make a file or apply a patch only in an empty tree."""
+            return bool(remover.left_unconfigured()) or self._still_lost() or cmake_trees.has_other_patch(fetched)
 
         try:
             await self._run_commands(agent, log, activity)
@@ -136,8 +137,8 @@ class Build:
             await self._run_commands(agent, log, activity)
         # Some projects configure otherwise once there is a cache, as where an option is used before it is declared.
         elif drifted := [tree for tree in watched if cmake_trees.generated_rules(tree) != rules[tree]]:
-            staleness.unconfigure(drifted)
-            await self._build(agent, log, activity, staleness)
+            remover.unconfigure(drifted)
+            await self._build(agent, log, activity, remover)
 
     def _still_lost(self) -> bool:
         return not all(os.path.lexists(self._workspace.tree / name) for name in self._state.lost)
@@ -169,7 +170,7 @@ class Build:
         return list(checkout_writes.binaries_since(workspace.repository, since, in_build_trees=not has_own_folder))
 
     def _refuse_writes_to_checkout(self) -> None:
-        """A container would have refused them. They would outlast any change, and --rebuild too."""
+        """Refuses binaries in a read-only source, as a container would. They would outlast even --rebuild."""
         written = list(filter(os.path.exists, self._state.in_checkout))
         if written and self._project.manifest.project.source == "read-only":
             more = f" and {len(written) - 1} more" if len(written) > 1 else ""
@@ -178,7 +179,7 @@ class Build:
             raise StepFailed(f"{summary}; {remedy}", FailedStep("build", summary))
 
     def _notice_edits(self) -> bool:
-        """False if a file was edited meanwhile. Nobody knows which version the build read, so the next run builds."""
+        """Returns False if an input was edited during the build, which may have read either version."""
         now, source = self._scan_with(Inputs(self._workspace)), self._project.source
         if now.is_untouched_since(self._scan):
             return True
@@ -201,10 +202,10 @@ class Build:
             **fill_all(self._project.manifest.project.env | self._table.env | workspace.axes_env, workspace.values),
         }
 
-    def _remove_what_would_be_stale(self) -> Staleness:
+    def _remove_what_would_be_stale(self) -> StaleFileRemover:
         state, tree, files = self._state, self._workspace.tree, self._scan.index
         before = sources.as_index(read_state(self._files_file, sources.StoredIndex))
-        changes = Changes.between(before, files)
+        changes = sources.Changes.between(before, files)
         scripts = {
             file.content: state.scripts.get(file.content) or cmake_trees.meaning_of(path)
             for path, file in files.items()
@@ -216,15 +217,15 @@ class Build:
             if state.scripts.get(before[path].content) == scripts[files[path].content]
         ]
         self._save(finished=None)
-        staleness = Staleness(self._workspace, self._mirror, [tree / name for name in state.unconfigured])
-        if self._forced or state.recipe != self._recipe or staleness.needs_empty_tree(changes, state.at):
+        remover = StaleFileRemover(self._workspace, self._mirror, [tree / name for name in state.unconfigured])
+        if self._forced or state.recipe != self._recipe or remover.needs_empty_tree(changes, state.at):
             self._empty_tree()
-            staleness = Staleness(self._workspace, self._mirror, [])
+            remover = StaleFileRemover(self._workspace, self._mirror, [])
         else:
-            staleness.refresh(changes.without_edits(same_meaning))
-        self._save(scripts=scripts, unconfigured=[str(each.relative_to(tree)) for each in staleness.unconfigured])
+            remover.refresh(changes.without_edits(same_meaning))
+        self._save(scripts=scripts, unconfigured=[str(each.relative_to(tree)) for each in remover.unconfigured])
         write_whole(self._files_file, json.dumps(files))
-        return staleness
+        return remover
 
     def _empty_tree(self) -> None:
         state = self._state
@@ -238,9 +239,9 @@ class Build:
         self._forced = False
 
     @property
-    def _state(self) -> _State:
-        known = read_state(self._state_file, _State)
-        return _State(**{name: value for name, value in known.items() if name in _State.__dataclass_fields__})
+    def _state(self) -> _BuildState:
+        known = read_state(self._state_file, _BuildState)
+        return _BuildState(**{name: value for name, value in known.items() if name in _BuildState.__dataclass_fields__})
 
     def _save(self, **changes: Any) -> None:
         write_whole(self._state_file, json.dumps(asdict(replace(self._state, **changes))))

@@ -29,7 +29,7 @@ exec "$@"
 
 
 class Ccache:
-    """For one build."""
+    """ccache's settings and statistics for one build."""
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace

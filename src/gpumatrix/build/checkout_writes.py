@@ -12,7 +12,10 @@ _BINARY = (b"\x7fELF", b"!<arch>")
 
 
 def binaries_since(checkout: Path, moment: int, in_build_trees: bool) -> Iterator[str]:
-    """`moment` is in nanoseconds. Other files may be the user's own edits, and other build trees an editor's."""
+    """Yields the binaries that were written after a moment, in nanoseconds.
+
+    Other files may be the user's own edits, and other build trees an editor's.
+    """
     return (path for path in in_folders_changed_since(checkout, moment, in_build_trees) if _is_new_binary(path, moment))
 
 
@@ -40,7 +43,7 @@ def _is_new_binary(path: str, moment: int) -> bool:
 
 
 def backdate(binaries: Iterable[str], checkout: Path) -> None:
-    """So that the build tool makes them again."""
+    """Makes these binaries look old, so that the build tool makes them again."""
     for path in binaries:
         with suppress(OSError):
             if Path(path).resolve().is_relative_to(checkout) and _is_new_binary(path, 0):

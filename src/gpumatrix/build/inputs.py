@@ -12,7 +12,6 @@ from gpumatrix.manifest.placeholders import fill, texts, used
 from gpumatrix.manifest.tables import Build, Prepare
 from gpumatrix.store import sources
 from gpumatrix.store.limits import read_text
-from gpumatrix.store.mirror import checkout_files
 from gpumatrix.workspace.folders import Workspace
 
 _NEIGHBOUR = re.compile(r"(?:\.\./)+[\w+-][\w.+-]*")
@@ -21,7 +20,7 @@ _ONLY_LOGGING = ("NCCL_DEBUG*", "UCX_LOG_*")
 
 
 class Inputs:
-    """The files are those of the moment at which they are first asked for."""
+    """The inputs of a tree's build and steps, as they are at the moment at which they are first asked for."""
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._project = workspace, workspace.context.project
@@ -49,7 +48,7 @@ class Inputs:
         return sources.Scan([*copied, *sources.files_in([*originals, *elsewhere])], ["copy", paths])
 
     def variables(self, table: Build | Prepare) -> dict[str, str]:
-        """The caller's variables that it depends on. They may be secrets, so they are only ever hashed."""
+        """The caller's variables that a build or step depends on. They may be secrets, so they are only ever hashed."""
         passed = self._workspace.context.passed_to(table)
         named = {name: value for name, value in passed.items() if any(name in command for command in table.run)}
         variables = matching(passed, ["*"], without=_ONLY_LOGGING) | named
@@ -59,10 +58,10 @@ class Inputs:
 
     @cached_property
     def _copied(self) -> list[str]:
-        return checkout_files(self._project.source)
+        return sources.checkout_files(self._project.source)
 
     def _neighbours(self) -> list[Path]:
-        """What the project names by `../` outside its repository. Without git, nothing else shows where it ends."""
+        """The paths outside the repository that the project names by `../`. Without git, only they show its extent."""
         manifest, source = self._project.manifest, self._project.source
         steps: list[Build | Prepare] = [manifest.build, *manifest.prepare.values()]
         written = list(texts([(step.run, step.env) for step in steps]))

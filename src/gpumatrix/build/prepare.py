@@ -8,7 +8,7 @@ from pathlib import Path
 from gpumatrix.build.builder import Build
 from gpumatrix.build.inputs import Inputs
 from gpumatrix.build.snapshot import Listing, Snapshot
-from gpumatrix.build.step_outputs import LARGEST_COPIED, Output, StepOutputs
+from gpumatrix.build.step_outputs import LARGEST_COPIED, StepOutput, StepOutputs
 from gpumatrix.errors import BuildFailed
 from gpumatrix.machine.gpus import on_each
 from gpumatrix.machine.scheduler import Demand
@@ -46,7 +46,7 @@ class Step:
 
     @property
     def is_incremental(self) -> bool:
-        """It works like a build, on what it has left outside {prepared} last time."""
+        """Whether the step works like a build, on what it has left outside {prepared} last time."""
         return self.table.builds and bool(self.table.inputs)
 
     @property
@@ -55,6 +55,8 @@ class Step:
 
 
 class Preparation:
+    """The prepare steps of one build tree."""
+
     def __init__(self, workspace: Workspace, snapshot: Snapshot) -> None:
         self._workspace, self._project, self._snapshot = workspace, workspace.context.project, snapshot
         self._steps: dict[str, Step] = {}  # by id, in the order in which they run
@@ -63,7 +65,7 @@ class Preparation:
         self._wanted: set[tuple[str, Path]] = set()  # each step's id, with each session's {prepared} that needs it
 
     def scan(self, plans: Iterable[Plan], inputs: Inputs, build: Build, packages: str) -> None:
-        """`packages` changes with the Python packages of [environment], which any step may import."""
+        """Finds the steps and their keys. `packages` is the key of the Python packages, which any step may import."""
         self._steps.clear()
         self._wanted.clear()
         for plan in plans:
@@ -105,7 +107,7 @@ class Preparation:
         return Step(step_id, name, label, table, plan, axes, device, folder, tuple(need.id for need in needs), key)
 
     def _depends_on(self, name: str, inputs: Inputs, values: dict[str, str]) -> object:
-        """Its settings, files and variables, only to be hashed. A change of this shape makes every step run again."""
+        """A step's settings, files and variables, to be hashed. A change of this shape makes every step run again."""
         source, shared_env = self._project.source, self._workspace.shared_env
         table = self._project.manifest.prepare[name]
         files = inputs.declared(table.inputs, values, f"prepare.{name}.inputs") if table.inputs else inputs.everything
@@ -148,13 +150,13 @@ class Preparation:
         outputs.discard([*(step.id for step in stale), *self._abandoned(outputs)], incremental)
 
     def hand_out(self) -> None:
-        """A step that serves several sessions has its own {prepared}. Each of theirs gets its files."""
+        """Gives each session's {prepared} the files of the steps that serve several sessions."""
         outputs = StepOutputs(self._workspace)
         for step, folder in self._unlinked(outputs, self._wanted):
             outputs.link(step.id, step.folder, folder)
 
     def _unlinked(self, outputs: StepOutputs, wanted: Collection[tuple[str, Path]]) -> list[tuple[Step, Path]]:
-        """The later steps come first, since their version of a file counts."""
+        """The finished steps, each with a folder that lacks its files. Later ones come first: their files count."""
         unlinked = []
         for step in reversed(self._steps.values()):
             if (output := outputs.by_id.get(step.id)) and output["key"] == step.key:
@@ -166,7 +168,7 @@ class Preparation:
         """The steps that are gone from the manifest, or that the suite for which they ran no longer needs."""
         manifest = self._project.manifest
 
-        def is_needed(output: Output) -> bool:
+        def is_needed(output: StepOutput) -> bool:
             if not (suite := manifest.suites.get(output["suite"])):
                 return output["name"] in manifest.prepare
             return output["name"] in steps_of_suite(manifest, suite)
@@ -193,7 +195,7 @@ class Preparation:
         outputs.save()
 
     def why_undone(self, step: Step) -> BuildFailed:
-        """For a step that had finished, and has lost its files to its run for another session."""
+        """The error of a step that had finished, and has lost its files to its run for another session."""
         unknown = BuildFailed(f"prepare step {step.label!r} lost its files to its failed run for another session")
         return self._conflicts.get(step.id, unknown)
 
@@ -204,7 +206,7 @@ class Preparation:
         for output in outputs.by_id.values():  # a step may remove what an earlier one made
             output["made"] = [name for name in output["made"] if name in after or name not in before]
         earlier = outputs.by_id[step.id]["made"] if step.id in outputs.by_id else []
-        outputs.by_id[step.id] = Output(
+        outputs.by_id[step.id] = StepOutput(
             name=step.name,
             suite=step.plan.session.suite,
             key="",

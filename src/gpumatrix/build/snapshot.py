@@ -4,7 +4,7 @@ import json
 import os
 import stat
 from collections.abc import Collection, Iterable
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from gpumatrix.store.paths import open_up, opened, read_state, remove, write_whole
@@ -17,18 +17,18 @@ _OF_CTEST = ("/Testing/", "/Testing/Temporary/", "/Testing/Temporary/LastTest.lo
 
 
 class Snapshot:
-    """It covers {build}, {prepared}, the source's copy and the Python packages."""
+    """A stored listing of {build}, {prepared}, the source's copy and the Python packages."""
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._tree = workspace, workspace.tree
         self._file = workspace.tree / "snapshot.json"
         self._suspended = workspace.tree / "snapshot.suspended"  # no launch has run since the tree was restored
-        self._is_ours = False  # this run has restored the tree
+        self._is_restored = False  # by this run
 
     def is_intact(self) -> bool:
         if self.is_suspended:
             return False
-        if self._is_ours:
+        if self._is_restored:
             return True
         stored = self._stored()
         if stored is None or (now := self._listing_or_none()) is None:
@@ -37,7 +37,7 @@ class Snapshot:
 
     def restore(self) -> set[str] | None:
         """Removes what is new or changed. Returns the paths to make again; None if that is everything."""
-        self._is_ours = True
+        self._is_restored = True
         if self.is_suspended:
             return set()
         stored, now = self._stored(), self.listing()
@@ -52,7 +52,7 @@ class Snapshot:
         return None if stored is None else changed & stored.keys()
 
     def suspend(self) -> None:
-        """Until `take`, whatever is written belongs to the tree."""
+        """Lets whatever is written until the next `take` belong to the tree."""
         self._suspended.touch()
 
     @property
@@ -66,7 +66,7 @@ class Snapshot:
         return listing
 
     def listing(self) -> Listing:
-        """It enters a folder that a test has closed, so only for a tree that nobody else is using."""
+        """Lists the tree, which nobody else may be using: folders that a test has closed are opened meanwhile."""
         return _list(self._tree, self._roots(), may_open=True)
 
     def _listing_or_none(self) -> Listing | None:
@@ -91,48 +91,51 @@ class Snapshot:
 
 def _list(tree: Path, roots: Iterable[Path], may_open: bool) -> Listing:
     listing: Listing = {}
-
-    def visit(folder: str) -> None:
-        descriptor = os.open(tree / folder, os.O_RDONLY | os.O_DIRECTORY)  # it spares the kernel each file's path
-        try:
-            with os.scandir(descriptor) as entries:
-                statuses = [(folder + entry.name, entry.stat(follow_symlinks=False)) for entry in entries]
-        finally:
-            os.close(descriptor)
-        for name, status in statuses:
-            if not stat.S_ISDIR(status.st_mode):
-                changed = status.st_ctime_ns if status.st_nlink == 1 else 0  # a link from elsewhere changes it too
-                listing[name] = hash((status.st_mode, status.st_size, status.st_mtime_ns, changed))
-            elif not name.endswith("/.git/objects"):
-                listing[f"{name}/"] = stat.S_IMODE(status.st_mode)
-                with opened(tree / name) if may_open else nullcontext():
-                    visit(f"{name}/")
-
+    pending = []
     for root in roots:
         if may_open:
             open_up(root)
-        visit(f"{root.relative_to(tree)}/")
+        pending.append(f"{root.relative_to(tree)}/")
+    with ExitStack() as opened_folders:
+        while pending:
+            for name, status in _statuses(tree, pending.pop()):
+                if not stat.S_ISDIR(status.st_mode):
+                    changed = status.st_ctime_ns if status.st_nlink == 1 else 0  # a link from elsewhere changes it too
+                    listing[name] = hash((status.st_mode, status.st_size, status.st_mtime_ns, changed))
+                elif not name.endswith("/.git/objects"):
+                    listing[f"{name}/"] = stat.S_IMODE(status.st_mode)
+                    pending.append(f"{name}/")
+                    if may_open and status.st_mode & stat.S_IRWXU != stat.S_IRWXU:
+                        opened_folders.enter_context(opened(tree / name))
     return listing
+
+
+def _statuses(tree: Path, folder: str) -> list[tuple[str, os.stat_result]]:
+    descriptor = os.open(f"{tree}/{folder}", os.O_RDONLY | os.O_DIRECTORY)  # it spares the kernel each file's path
+    try:
+        with os.scandir(descriptor) as entries:
+            return [(folder + entry.name, entry.stat(follow_symlinks=False)) for entry in entries]
+    finally:
+        os.close(descriptor)
 
 
 def _with_parents(paths: Iterable[Path]) -> set[Path]:
     return {each for path in paths for each in (path, *path.parents)}
 
 
-def clear(folder: Path, kept: Collection[Path] = (), kept_names: Collection[str] = ()) -> None:
+def clear(folder: Path, kept: Collection[Path], kept_names: Collection[str] = ()) -> None:
     """Removes all that is in the folder, but for those paths, and for entries with those names at any depth."""
     on_the_way = _with_parents(kept)
-
-    def clear_within(parent: Path) -> None:
+    entered = [folder]
+    for parent in entered:  # it grows
         open_up(parent)
         for path in list(parent.iterdir()):
             if path in kept or path.name in kept_names:
                 continue
             if path.is_dir() and not path.is_symlink() and (kept_names or path in on_the_way):
-                clear_within(path)
-                if path not in on_the_way and not os.listdir(path):
-                    path.rmdir()
+                entered.append(path)
             else:
                 remove(path)
-
-    clear_within(folder)
+    for path in reversed(entered[1:]):
+        if path not in on_the_way and not os.listdir(path):
+            path.rmdir()

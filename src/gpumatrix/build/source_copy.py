@@ -1,7 +1,8 @@
-"""The private copy of the source, for projects that have `source = "copy"`."""
+"""Keeps a private copy of a checkout up to date, for `source = "copy"` and for building the project's wheels."""
 
 import json
 import os
+import shutil
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
@@ -10,14 +11,16 @@ from pathlib import Path
 from gpumatrix.build.inputs import Inputs
 from gpumatrix.build.snapshot import clear
 from gpumatrix.store import sources
-from gpumatrix.store.git import git
-from gpumatrix.store.mirror import mirror
-from gpumatrix.store.paths import digest, read_state, remove, write_whole
+from gpumatrix.store.git import checked_out_submodules, git
+from gpumatrix.store.paths import digest, opened, read_state, remove, write_whole
 from gpumatrix.workspace.folders import Workspace
+
+# The entries of a git directory that belong to, or lead to, other working trees.
+_OF_OTHER_FOLDERS = {"modules", "worktrees", "commondir", "gitdir", "config.worktree"}
 
 
 class Mirror:
-    """For a project without a copy, it is always current and holds nothing."""
+    """A tree's copy of the source. In a project without one, it is always current and holds nothing."""
 
     def __init__(self, workspace: Workspace, inputs: Inputs) -> None:
         self._workspace, self._inputs, self._source = workspace, inputs, workspace.context.project.source
@@ -40,12 +43,12 @@ class Mirror:
         self._state.unlink(missing_ok=True)
         # Should we be interrupted, the files that were to change count as unknown.
         write_whole(self._index, json.dumps(before | dict.fromkeys(changing, sources.UNKNOWN)))
-        mirror(self._source, self._workspace.source, files, before)
+        update_copy(self._source, self._workspace.source, files, before)
         write_whole(self._index, json.dumps(files))
         write_whole(self._state, json.dumps({"key": self._key}))
 
     def forget(self, lost: Collection[Path]) -> set[Path]:
-        """Has these copied again. Returns those that it will bring back."""
+        """Has these files copied again. Returns those that it will bring back."""
         folder = self._workspace.source
         in_copy = [path for path in lost if path.is_relative_to(folder)]
         if in_copy:
@@ -55,7 +58,7 @@ class Mirror:
         }
 
     def changed_since(self, moment: int) -> list[str]:
-        """The originals of the copied files that were changed or removed after it. It is in nanoseconds."""
+        """The originals of the copied files that were changed or removed after a moment, in nanoseconds."""
         return [
             original
             for path, original in self.paths.items()
@@ -71,7 +74,7 @@ class Mirror:
             self.update()
 
     def start_over(self) -> None:
-        """Removes all that builds and steps have made or changed in it."""
+        """Removes all that builds and steps have made or changed in the copy."""
         if self._workspace.is_copy:
             self._state.unlink(missing_ok=True)
             clear(self._workspace.source, self._workspace.mount_points)
@@ -87,3 +90,71 @@ class Mirror:
         files = sources.as_index(read_state(self._index, sources.StoredIndex))
         inside = os.path.join(self._source, "")
         return {path: file for path, file in files.items() if path.startswith(inside) and "/../" not in path}
+
+
+def update_copy(source: Path, copy: Path, files: sources.Index, before: sources.Index) -> None:
+    """Brings the copy from `before` to `files`. What a build wrote there stays, and changed files get a new mtime."""
+    old, new = sources.contents(before), sources.contents(files)
+    for path in old.keys() - new.keys():
+        with suppress(FileNotFoundError, NotADirectoryError):
+            remove(gone := copy / Path(path).relative_to(source))
+            while (gone := gone.parent) != copy and not os.listdir(gone):  # Python would import an empty folder
+                remove(gone)
+    for path in sources.checkout_files(source):
+        target = copy / Path(path).relative_to(source)
+        outdated = path in new and (old.get(path) != new[path] or not target.exists())
+        if outdated or os.path.islink(path):
+            _copy(Path(path), target)
+    _copy_git(source, copy)
+
+
+def _copy_git(source: Path, copy: Path) -> None:
+    """Gives the copy a repository of its own, since build scripts ask git for the commit and update submodules."""
+    for submodule in checked_out_submodules(source):
+        _copy_git(submodule, copy / submodule.relative_to(source))
+    if (copy / ".git").is_file():  # it would lead to the user's repository
+        (copy / ".git").unlink()
+    folders = git(source, "rev-parse", "--git-common-dir", "--git-dir") if os.path.lexists(source / ".git") else None
+    if not folders:
+        return
+    # A worktree has its own HEAD and index, which go over those of the clone.
+    for folder in dict.fromkeys(os.fsdecode(folders).splitlines()):
+        _copy_repository(source / folder, copy / ".git")
+    config = ("config", "--file", str(copy / ".git/config"))
+    git(copy.parent, *config, "core.bare", "false")
+    git(copy.parent, *config, "--unset-all", "core.worktree")
+
+
+def _copy_repository(repository: Path, copy: Path) -> None:
+    for folder, folders, names in os.walk(repository):
+        relative = Path(folder).relative_to(repository)
+        if not relative.parts:
+            folders[:] = set(folders) - _OF_OTHER_FOLDERS
+            names = list(set(names) - _OF_OTHER_FOLDERS)
+        (copy / relative).mkdir(parents=True, exist_ok=True)
+        transfer = _share if "objects" in relative.parts else _copy
+        for name in names:
+            transfer(Path(folder, name), copy / relative / name)
+
+
+def _share(path: Path, target: Path) -> None:
+    """Links one of git's objects, which never change."""
+    if target.exists():
+        return
+    try:
+        target.hardlink_to(path)
+    except OSError:
+        _copy(path, target)
+
+
+def _copy(path: Path, target: Path) -> None:
+    if path.is_symlink() and target.is_symlink() and path.readlink() == target.readlink():
+        return
+    with opened(next(folder for folder in target.parents if os.path.exists(folder))):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if target.is_dir() and not target.is_symlink():
+            remove(target)
+        partial = target.with_name(".gpumatrix-partial")
+        partial.unlink(missing_ok=True)
+        shutil.copy(path, partial, follow_symlinks=False)
+        partial.replace(target)

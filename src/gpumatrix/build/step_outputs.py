@@ -16,12 +16,12 @@ from gpumatrix.workspace.folders import Workspace
 LARGEST_COPIED = 16 << 20  # a larger file, such as a model's weights, is shared as a hard link
 
 
-class Output(TypedDict):
+class StepOutput(TypedDict):
     """What one run of a step has left. Its paths are those of a Listing."""
 
     name: str  # of the step
-    suite: str  # for which it ran
-    key: str  # empty unless it has finished
+    suite: str  # the suite for which the step ran
+    key: str  # the step's key once it has finished, and empty until then
     made: list[str]
     changed: list[str]  # the files of the build, the packages or the source's copy that it has changed or removed
     linked: list[str]  # the further folders of {prepared} that have its files
@@ -32,7 +32,7 @@ class StepOutputs:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._tree = workspace, workspace.tree
         self._file = workspace.tree / "prepared.json"
-        self.by_id: dict[str, Output] = read_state(self._file, dict[str, Output])
+        self.by_id: dict[str, StepOutput] = read_state(self._file, dict[str, StepOutput])
         for output in self.by_id.values():  # launches can write this file, and its paths get moved and removed
             output["made"], output["changed"] = _within(output["made"]), _within(output["changed"])
 
@@ -40,24 +40,24 @@ class StepOutputs:
         write_whole(self._file, json.dumps(self.by_id))
 
     def forget(self, lost: Collection[Path]) -> set[Path]:
-        """The steps that made any of these are no longer finished. Returns the paths that steps made."""
-        theirs: set[Path] = set()
+        """Marks the steps that made any of these paths as unfinished. Returns the paths that steps made."""
+        made_by_steps: set[Path] = set()
         for output in self.by_id.values() if lost else ():
             if own := {self._tree / name for name in output["made"]}.intersection(lost):
                 output["key"] = ""
-                theirs |= own
+                made_by_steps |= own
             if not {self._tree / name for name in output["changed"]}.isdisjoint(lost):
                 output["key"], output["changed"] = "", []
         self.save()
-        return theirs
+        return made_by_steps
 
     def forget_incomplete(self) -> None:
-        """After a build, which may have emptied its tree."""
+        """Marks the steps that have lost a file as unfinished, as after a build that emptied its tree."""
         names = {name for output in self.by_id.values() if output["key"] for name in output["made"]}
         self.forget({self._tree / name for name in names if not os.path.lexists(self._tree / name)})
 
     def discard(self, ids: Iterable[str], incremental: Collection[str]) -> None:
-        """Removes what these have made. The `incremental` ones keep what lies outside {prepared}."""
+        """Removes what these steps have made. The `incremental` ones keep what lies outside {prepared}."""
         for each in ids:
             if each in self.by_id:
                 self.by_id[each]["key"] = ""
@@ -74,7 +74,7 @@ class StepOutputs:
         self.save()
 
     def _remove(self, name: str) -> None:
-        """A folder stays while it holds the files of others."""
+        """Removes one path. A folder stays while it holds the files of others."""
         path = self._tree / name
         if path.parent.resolve().is_relative_to(self._tree) and path not in self._workspace.mount_points:
             with suppress(OSError), opened(path.parent):
@@ -96,7 +96,7 @@ class StepOutputs:
 
     @contextmanager
     def hidden(self, ids: Collection[str]) -> Iterator[dict[str, str]]:
-        """Hides what these have made in the folders that all sessions share, as a fresh clone would not have it.
+        """Hides what these steps have made in the folders that all sessions share: a fresh clone would not have it.
 
         Afterwards the dictionary has, by id, a file that was meanwhile made with other content.
         """

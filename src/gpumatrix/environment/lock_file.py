@@ -1,4 +1,4 @@
-"""gpumatrix.lock: the versions for each environment of a manifest."""
+"""Reads and writes gpumatrix.lock, which has the versions for each environment of a manifest."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -18,7 +18,7 @@ REMEDY = "run `gpumatrix lock`"
 @dataclass(frozen=True)
 class Entry:
     title: str  # only for people
-    image: str  # a hash, since its name may hold a registry's
+    image: str  # a hash, since an image's name may give away a private registry
     pins: Pins
 
 
@@ -37,7 +37,7 @@ def image_key(image: Image) -> str:
 
 
 def read_lock(root: Path) -> list[Entry] | None:
-    """None where the project has none."""
+    """Returns the lock's entries, or None where the project has no lock."""
     import msgspec  # late: the noxfile needs this module before any dependency is installed
 
     path = root / FILE_NAME

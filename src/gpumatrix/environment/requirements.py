@@ -1,6 +1,7 @@
 """Reads what [environment] asks of pip, from the manifest and from requirements files with all that they include."""
 
 import glob
+import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,29 +28,29 @@ class OwnPackage(NamedTuple):
 
 @dataclass
 class Requirements:
-    """In lines of pip's own format, whose paths are absolute."""
+    """What pip is to install, in lines of its own format whose paths are absolute."""
 
     root: Path = Path("/")
     lines: list[str] = field(default_factory=list)
     options: list[str] = field(default_factory=list)  # such as --index-url
     constraints: list[str] = field(default_factory=list)
     own: list[OwnPackage] = field(default_factory=list)  # built from the source, wherever they were named
-    archives: list[Path] = field(default_factory=list)  # the local ones that pip may take
+    archives: list[Path] = field(default_factory=list)  # the local wheels and source archives that pip may take
     folders: list[Path] = field(default_factory=list)  # those of --find-links
 
     def __bool__(self) -> bool:
         return bool(self.lines or self.own)
 
     def portable(self) -> list[list[str]]:
-        """The same in every clone."""
+        """The requirements with relative paths, which are the same in every clone."""
         own = [f"{each.folder}{list(each.extras)}" for each in self.own]
         spellings = re.compile(f"{re.escape(self.root.as_uri())}|{re.escape(str(self.root))}")
-        kinds = (self.lines, self.options, self.constraints, own)
-        return [sorted(spellings.sub(".", line) for line in lines) for lines in kinds]
+        groups = (self.lines, self.options, self.constraints, own)
+        return [sorted(spellings.sub(".", line) for line in lines) for lines in groups]
 
 
 def read_requirements(packages: Packages, root: Path, origin: str) -> Requirements:
-    reader = _Reader(root)
+    reader = _RequirementsReader(root)
     for text in packages.install:
         reader.take_own(text, f"{origin}: environment.install")
     for line in packages.pip:
@@ -59,7 +60,7 @@ def read_requirements(packages: Packages, root: Path, origin: str) -> Requiremen
     return reader.found
 
 
-class _Reader:
+class _RequirementsReader:
     def __init__(self, root: Path) -> None:
         self.found = Requirements(root)
         self._root = root
@@ -71,7 +72,7 @@ class _Reader:
         self._seen.add((file.resolve(), constrains))
         try:
             content = read_limited(file)
-            text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+            text = content.decode(json.detect_encoding(content))
         except (OSError, UnicodeError) as error:
             reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
             raise UsageError(f"{where}: cannot read {file}: {reason}; correct or remove it") from None
@@ -84,7 +85,7 @@ class _Reader:
             self.take(line, file.parent, str(file), constrains)
 
     def take(self, line: str, folder: Path, where: str, constrains: bool = False) -> None:
-        """`folder` is that of the file which has the line."""
+        """Takes one line of a file that lies in `folder`."""
         if included := _INCLUDE.fullmatch(line):
             if "://" in included[2]:
                 raise UsageError(f"{where}: nobody can tell when a file at an address changes; keep a copy of it")
@@ -106,7 +107,7 @@ class _Reader:
         self.found.archives += [Path(each) for each in sorted(glob.glob(f"{glob.escape(str(path))}/*.*"))]
 
     def _take_package(self, line: str, where: str) -> None:
-        """pip takes a path as relative to its working folder, which is the manifest's."""
+        """Takes a requirement. As for pip, a path is relative to the working folder, which is the manifest's."""
         parts = _PATH.fullmatch(line)
         if not parts or not _is_path(parts["path"]):
             self.found.lines.append(line)

@@ -1,4 +1,4 @@
-"""The caller's variables and settings that downloads need."""
+"""Picks the caller's variables and settings that downloads need."""
 
 import os
 import re
@@ -38,7 +38,7 @@ def local_indexes(options: Iterable[str]) -> list[Path]:
 
 
 def download_settings(bundle: str | None) -> dict[str, str]:
-    """What builds and prepare steps need to reach the package indexes that the caller reaches.
+    """The variables that builds and prepare steps need to reach the package indexes that the caller reaches.
 
     A login in an index's or a proxy's address is part of that. A token, such as HF_TOKEN, is not.
     """

@@ -1,9 +1,8 @@
-"""What a session's [environment] asks for, with the versions to which a lock or a record holds it."""
+"""Reads what a session's [environment] asks for, and the versions to which a lock or a record holds it."""
 
 from dataclasses import dataclass, field, replace
 
 from gpumatrix.environment import lock_file
-from gpumatrix.environment.conda import toolchain
 from gpumatrix.environment.requirements import Requirements, read_requirements
 from gpumatrix.errors import UsageError
 from gpumatrix.manifest.tables import Packages
@@ -11,7 +10,7 @@ from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project
 from gpumatrix.plan import Options
 from gpumatrix.store.paths import digest
-from gpumatrix.store.pins import PINNED_PLATFORM, Pins, this_platform
+from gpumatrix.store.pins import PINNED_CUDA, PINNED_MPI, PINNED_PLATFORM, Pins, this_platform
 from gpumatrix.supervisor.probes.environment_probe import UNKNOWN, Facts
 
 
@@ -19,26 +18,26 @@ from gpumatrix.supervisor.probes.environment_probe import UNKNOWN, Facts
 class Wanted:
     packages: Packages
     requirements: Requirements = field(default_factory=Requirements)
-    asked: str = ""  # a hash of the two, the same in every clone; empty where they ask for nothing
+    asked: str = ""  # a hash of packages and requirements, the same in every clone; empty where they ask for nothing
     pins: Pins = Pins()
     is_locked: bool = False  # else any pins are a record's
 
     @property
     def mpi(self) -> str:
-        return self.packages.mpi or toolchain.MPI
+        return self.packages.mpi or PINNED_MPI
 
     @property
     def cuda(self) -> int:
-        return self.packages.cuda or toolchain.CUDA
+        return self.packages.cuda or PINNED_CUDA
 
     @property
     def needs_toolchain(self) -> bool:
-        """Whatever tools the host has."""
+        """Whether the built-in toolchain is needed, whatever tools the host has."""
         return bool(self.packages.mpi or self.packages.cuda or self.packages.conda)
 
     @property
     def fits_pinned_toolchain(self) -> bool:
-        same_choices = (self.mpi, self.cuda, this_platform()) == (toolchain.MPI, toolchain.CUDA, PINNED_PLATFORM)
+        same_choices = (self.mpi, self.cuda, this_platform()) == (PINNED_MPI, PINNED_CUDA, PINNED_PLATFORM)
         return same_choices and not self.packages.conda
 
 
@@ -46,7 +45,7 @@ NOTHING = Wanted(Packages())
 
 
 def asked_by(project: Project, session: Session) -> Wanted:
-    """Without any pins."""
+    """Reads a session's [environment], without any pins."""
     packages = session.environment
     requirements = read_requirements(packages, project.root, project.manifest.origin)
     if not (packages.mpi or packages.cuda or packages.conda or requirements):
@@ -56,11 +55,12 @@ def asked_by(project: Project, session: Session) -> Wanted:
 
 
 def wanted_by(project: Project, session: Session, variant: str, options: Options) -> Wanted:
+    """Reads a session's [environment], with the pins of the lock or of the record that is repeated."""
     wanted = asked_by(project, session)
     if options.locking:
         return wanted
     if wanted.asked and (entries := lock_file.read_lock(project.root)) is not None:
-        return replace(wanted, pins=_locked(entries, project, session, variant, wanted.asked), is_locked=True)
+        return replace(wanted, pins=_locked_pins(entries, project, session, variant, wanted.asked), is_locked=True)
     recorded = options.pins
     if not recorded or recorded.asked != wanted.asked:
         return wanted
@@ -80,8 +80,8 @@ def unmet_choices(packages: Packages, facts: Facts) -> list[str]:
     return unmet
 
 
-def _locked(entries: list[lock_file.Entry], project: Project, session: Session, variant: str, asked: str) -> Pins:
-    """Those of another image will do, as with --image."""
+def _locked_pins(entries: list[lock_file.Entry], project: Project, session: Session, variant: str, asked: str) -> Pins:
+    """Picks the lock's pins for a session. Those of another image will do, as with --image."""
     path = project.root / lock_file.FILE_NAME
     fitting = [entry for entry in entries if (entry.pins.variant, entry.pins.asked) == (variant, asked)]
     if not fitting:

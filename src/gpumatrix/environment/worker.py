@@ -10,6 +10,7 @@ ERROR = "gpumatrix error: "
 
 
 def main() -> None:
+    """Calls `module:function`, the first argument, with the keywords that the second has as JSON."""
     module, function = sys.argv[1].split(":")
     try:
         try:

@@ -1,1 +1,1 @@
-"""What gpumatrix keeps on disk: the cache, file locks and source indexes. Also its one way to git."""
+"""Reads and keeps files: the cache, file locks, source indexes and git repositories."""

@@ -1,4 +1,4 @@
-"""The caller's home folder and name. In a container or on a cluster, a uid often has neither."""
+"""Finds the caller's home folder and name. In a container or on a cluster, a uid often has neither."""
 
 import os
 import pwd
@@ -8,9 +8,9 @@ from gpumatrix.errors import Unavailable
 
 
 def complete_environment() -> None:
-    """Open MPI does not start without HOME, and getpass.getuser(), which torch calls, needs some name."""
+    """Sets HOME, without which Open MPI does not start, and a name for getpass.getuser(), which torch calls."""
     os.environ["HOME"] = str(home())
-    if not (os.environ.get("USER") or os.environ.get("LOGNAME") or _entry()):
+    if not (os.environ.get("USER") or os.environ.get("LOGNAME") or _passwd_entry()):
         os.environ["USER"] = os.environ["LOGNAME"] = f"uid-{os.getuid()}"
 
 
@@ -18,7 +18,7 @@ def home() -> Path:
     given = os.environ.get("HOME", "")
     if given and (given != "/" or os.access(given, os.W_OK)):  # Docker gives an unknown uid the home /
         return Path(given)
-    entry = _entry()
+    entry = _passwd_entry()
     if entry and os.access(entry.pw_dir, os.W_OK):
         return Path(entry.pw_dir)
     folder = private_folder("set HOME to a folder of your own") / "home"
@@ -27,7 +27,7 @@ def home() -> Path:
 
 
 def private_folder(remedy: str) -> Path:
-    """The caller's alone, with a short and plain path."""
+    """Returns a folder that only the caller can enter, with a short and plain path."""
     folder = Path(f"/tmp/gpumatrix-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.is_symlink() or folder.stat().st_uid != os.getuid():
@@ -35,7 +35,7 @@ def private_folder(remedy: str) -> Path:
     return folder
 
 
-def _entry() -> pwd.struct_passwd | None:
+def _passwd_entry() -> pwd.struct_passwd | None:
     try:
         return pwd.getpwuid(os.getuid())
     except KeyError:

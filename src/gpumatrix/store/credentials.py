@@ -30,11 +30,11 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def is_harmless(name: str, value: str) -> bool:
-    """A library's setting, a switch or a small number."""
+    """Whether the variable is a library's setting, a switch or a small number."""
     is_listed = _SETTING_NAME.fullmatch(name) or _SWITCH.fullmatch(value) or _SMALL_NUMBER.fullmatch(value)
     return bool(is_listed) and not is_secret(name, value)
 
 
 def looks_generated(name: str, value: str) -> bool:
-    """As a key does, whatever its variable is called."""
+    """Whether the value looks random, as a key does, whatever its variable is called."""
     return not value.startswith("/") and not _NAME_OF_A_HASH.search(name) and bool(_RANDOM_WORD.search(value))

@@ -16,10 +16,11 @@ _REPOSITORY_VARIABLES = (
 # Nothing runs, is written or is downloaded that we did not ask for.
 _OPTIONS = ("--no-optional-locks", "-c", "core.hooksPath=/dev/null", "-c", "gc.auto=0", "-c", "maintenance.auto=false")
 _NO_DOWNLOADS = {"GIT_LFS_SKIP_SMUDGE": "1"}
+_SUBMODULE_MODE = "160000"
 
 
 class GitFailed(Unavailable):
-    """Its message is git's own, which may quote an address with a password in it."""
+    """A git command failed. The message is git's own, which may quote an address with a password in it."""
 
 
 def run_git(folder: Path, *arguments: str, env: Mapping[str, str] | None = None, stdin: bytes = b"") -> bytes:
@@ -37,7 +38,7 @@ def run_git(folder: Path, *arguments: str, env: Mapping[str, str] | None = None,
 
 
 def git(folder: Path, *arguments: str, env: Mapping[str, str] | None = None) -> bytes | None:
-    """Its output, or None where it fails, as it does without git or without a repository."""
+    """Returns git's output, or None where it fails, as it does without git or without a repository."""
     try:
         return run_git(folder, *arguments, env=env)
     except GitFailed:
@@ -49,14 +50,25 @@ def split_paths(output: bytes | None) -> list[str]:
     return [os.fsdecode(entry) for entry in (output or b"").split(b"\0") if entry]
 
 
+def checked_out_submodules(source: Path) -> list[Path]:
+    if not (source / ".gitmodules").exists():
+        return []
+    folders = []
+    for entry in split_paths(git(source, "ls-files", "-z", "--stage")):
+        details, _, name = entry.partition("\t")
+        if details.startswith(_SUBMODULE_MODE) and (source / name / ".git").exists():
+            folders.append(source / name)
+    return folders
+
+
 def repository_of(folder: Path) -> Path | None:
     """The top of the working tree that the folder belongs to.
 
     A folder that git ignores belongs to none. Nor does one that merely lies in a home folder which is kept in git.
     """
-    if not (said := git(folder, "rev-parse", "--show-toplevel")):
+    if not (output := git(folder, "rev-parse", "--show-toplevel")):
         return None
-    top = Path(os.fsdecode(said.removesuffix(b"\n")))
+    top = Path(os.fsdecode(output.removesuffix(b"\n")))
     if top == folder:
         return top
     is_apart = top == home().resolve() or git(folder, "check-ignore", "--quiet", "--no-index", ".") is not None

@@ -21,7 +21,7 @@ class Lock:
         self._fd = _open_for_all(path)
 
     def take(self, alone: bool = True, holder: str | None = None) -> bool:
-        """Never waits."""
+        """Takes the lock if it is free, and never waits."""
         try:
             fcntl.flock(self._fd, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -31,7 +31,7 @@ class Lock:
         return True
 
     def sign(self, holder: str) -> None:
-        """Also marks the time of the last use."""
+        """Writes the holder's name into the lock file, which also marks the time of the last use."""
         with suppress(OSError):
             os.pwrite(self._fd, os.fsencode(holder[:250]).ljust(256), 0)
 
@@ -68,7 +68,7 @@ def _open_for_all(path: Path) -> int:
 
 
 def entry_lock(entry: Path) -> Lock:
-    """Guards an entry of the cache. It lies beside the entry, so that it outlives the entry's removal."""
+    """Opens the lock of a cache entry. It lies beside the entry, so that it outlives the entry's removal."""
     entry.parent.mkdir(parents=True, exist_ok=True)
     return Lock(entry.with_name(f"{entry.name}.lock"))
 
@@ -85,7 +85,7 @@ def is_entry(folder: Path) -> bool:
 
 @contextmanager
 def using(entry: Path) -> Iterator[Path]:
-    """A folder of the cache, which `clean` leaves alone meanwhile."""
+    """Makes a folder of the cache, and keeps `clean` from removing it during the block."""
     with entry_lock(entry) as lock:
         lock.wait(alone=False)
         lock.sign(whoami("a run"))

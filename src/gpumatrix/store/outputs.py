@@ -52,7 +52,7 @@ def _is_tagged(folder: str) -> bool:
 
 
 def sources_among_output(folder: str, entries: Collection[str]) -> list[str]:
-    """What people wrote in a tool's folder: git knows, or else there is code to compile right in it."""
+    """Lists the source files in a tool's folder: those that git knows, or else its code if some is right in it."""
     if tracked := split_paths(git(Path(folder), "ls-files", "-z", "--recurse-submodules")):
         untracked = split_paths(git(Path(folder), "ls-files", "-z", "--others", "--exclude-standard"))
         return [os.path.join(folder, name) for name in tracked + untracked]

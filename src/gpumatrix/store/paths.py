@@ -1,4 +1,4 @@
-"""Where gpumatrix keeps things."""
+"""Names gpumatrix's own folders, and writes, reads and removes the files in them."""
 
 import hashlib
 import json
@@ -7,6 +7,7 @@ import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from gpumatrix.store.account import home
 from gpumatrix.store.limits import LARGEST_RESULTS, TooLarge, read_limited
 
 PACKAGE = Path(__file__).resolve().parents[1]
+_DEEPEST_RMTREE = 100  # shutil.rmtree takes a stack frame and a descriptor for each level
 
 
 def bundled() -> Path:
@@ -30,7 +32,7 @@ def cache() -> Path:
 
 
 def locks() -> Path:
-    """Shared by all users of the host, so it follows neither HOME nor TMPDIR."""
+    """The folder of the GPUs' locks. All users of the host share it, so it follows neither HOME nor TMPDIR."""
     return Path(os.environ.get("GPUMATRIX_LOCKS") or "/tmp/gpumatrix-locks").expanduser().resolve()
 
 
@@ -40,7 +42,7 @@ def digest(*parts: object) -> str:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """Readers see the old file or the new one, never a part."""
+    """Replaces a file atomically: readers see the old text or the new one, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
@@ -50,21 +52,36 @@ def write_whole(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def walk(top: Path) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Walks like os.walk, at any depth. That recurses before Python 3.12."""
+    pending = [str(top)]
+    while pending:
+        for folder, folders, files in islice(os.walk(pending.pop()), 1):
+            yield folder, folders, files
+            inner = (os.path.join(folder, name) for name in reversed(folders))
+            pending += [path for path in inner if not os.path.islink(path)]
+
+
 def remove(path: Path) -> None:
-    """A file, a link or a whole folder, whatever rights a test has taken from the folders in and around it."""
+    """Removes a file, a link or a folder, whatever rights a test has taken from the folders in and around it."""
     with opened(path.parent):
         if path.is_symlink() or not path.is_dir():
             path.unlink()
             return
         open_up(path)
-        for parent, folders, _ in os.walk(path):
+        deep = []
+        for parent, folders, _ in walk(path):
             for name in folders:
                 open_up(Path(parent, name))
+            if parent.count("/") > len(path.parts) + _DEEPEST_RMTREE:
+                deep.append(parent)
+        for folder in reversed(deep):
+            shutil.rmtree(folder)
         shutil.rmtree(path)
 
 
 def open_up(folder: Path) -> int | None:
-    """Gives its owner every right on it. Returns the mode that it had, if that changed."""
+    """Gives a folder's owner every right on it. Returns the mode that it had, if that changed."""
     with suppress(OSError):  # whatever needed the rights will say so
         mode = folder.lstat().st_mode
         if stat.S_ISDIR(mode) and mode & stat.S_IRWXU != stat.S_IRWXU:
@@ -75,7 +92,7 @@ def open_up(folder: Path) -> int | None:
 
 @contextmanager
 def opened(folder: Path) -> Iterator[None]:
-    """As `open_up`, for a while."""
+    """Gives a folder's owner every right on it during the block."""
     mode = open_up(folder)
     try:
         yield
@@ -85,7 +102,7 @@ def opened(folder: Path) -> Iterator[None]:
 
 
 def read_state(path: Path, shape: Any = None) -> dict[str, Any]:
-    """A JSON object that we cached. A missing or damaged one is empty, as is one that is not of the type `shape`."""
+    """Reads a JSON object that we cached. It is empty if missing, damaged or not of the type `shape`."""
     try:
         state = json.loads(read_limited(path, LARGEST_RESULTS))
     except (OSError, ValueError, RecursionError, TooLarge):

@@ -5,7 +5,10 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-PINNED_PLATFORM = "linux-64"  # that of constraints/
+# What the files in constraints/ pin the built-in toolchain for.
+PINNED_PLATFORM = "linux-64"
+PINNED_MPI = "openmpi"
+PINNED_CUDA = 13
 # Nothing of these shapes can be an option, a path or an address.
 _CONDA = re.compile(r"\w[\w.-]*=\w[\w.+!]*=\w[\w.+]*", re.ASCII)
 _PIP = re.compile(r"[a-z0-9][a-z0-9-]*==\d[\w.+!]*(?<!\.whl)(?<!\.zip)(?<!\.tar)(?<!\.gz)", re.ASCII)
@@ -13,14 +16,14 @@ _PIP = re.compile(r"[a-z0-9][a-z0-9-]*==\d[\w.+!]*(?<!\.whl)(?<!\.zip)(?<!\.tar)
 
 @dataclass(frozen=True)
 class Pins:
-    """What an [environment] came to."""
+    """The exact versions that were chosen for an [environment]."""
 
     asked: str = ""  # a hash of what the manifest asked for
     platform: str = ""
     variant: str = ""  # of the toolchain
     conda: tuple[str, ...] = ()  # name=version=build; none where the tools were not ours
     pip: tuple[str, ...] = ()  # name==version
-    build: tuple[str, ...] = ()  # likewise, of what builds the project's own packages
+    build: tuple[str, ...] = ()  # name==version of the tools that build the project's own packages
     dependencies: str = ""  # a hash of what those packages require
 
     def misshapen(self) -> list[str]:
@@ -29,7 +32,7 @@ class Pins:
 
 
 def this_platform() -> str:
-    """As conda names it."""
+    """This machine's platform, as conda names it."""
     return f"linux-{platform.machine().replace('x86_64', '64')}"
 
 

@@ -1,4 +1,4 @@
-"""Tells whether source files have changed."""
+"""Lists source files, and tells whether and how they have changed."""
 
 import glob
 import hashlib
@@ -6,13 +6,15 @@ import json
 import marshal
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from gpumatrix.errors import UsageError
+from gpumatrix.store.git import checked_out_submodules, git, split_paths
 from gpumatrix.store.outputs import is_output, is_results, sources_among_output, without_report
 from gpumatrix.store.paths import cache, digest, read_state, write_whole
 
@@ -34,7 +36,7 @@ UNKNOWN = FileState(0, 0, 0, "")
 
 
 def expand(root: Path, patterns: Iterable[str]) -> list[Path]:
-    """Paths or globs, relative to root unless they are absolute."""
+    """Expands paths and globs, which are relative to root unless they are absolute."""
     found: list[Path] = []
     for pattern in patterns:
         if (root / pattern).exists():
@@ -45,7 +47,7 @@ def expand(root: Path, patterns: Iterable[str]) -> list[Path]:
 
 
 def expand_inputs(root: Path, patterns: Iterable[str], where: str) -> list[Path]:
-    """An input that matches nothing would never change, and so keep an old result for ever."""
+    """Expands `inputs`, and refuses one that matches nothing: it would keep an old result for ever."""
     found = []
     for pattern in patterns:
         paths = expand(root, [pattern])
@@ -56,7 +58,10 @@ def expand_inputs(root: Path, patterns: Iterable[str], where: str) -> list[Path]
 
 
 def files_in(paths: Iterable[Path]) -> Iterator[str]:
-    """Also what git ignores, which a build may well read, but not environments, build trees and results."""
+    """Yields these files and those in these folders, less environments, build trees and results.
+
+    What git ignores is among them, since a build may well read it.
+    """
     visited = {_identity(str(cache()))}
     for path in paths:
         if not path.is_dir():
@@ -77,8 +82,20 @@ def files_in(paths: Iterable[Path]) -> Iterator[str]:
                 yield from [start + name for name in sorted(without_report(files)) if not name.endswith(_OF_EDITORS)]
 
 
+def checkout_files(source: Path) -> list[str]:
+    """Lists what a copy of a checkout holds: the files that git knows or would add, submodules' too."""
+    tracked = split_paths(git(source, "ls-files", "-z", "--recurse-submodules"))
+    if not tracked:
+        return list(files_in([source]))
+    untracked = split_paths(git(source, "ls-files", "-z", "--others", "--exclude-standard"))
+    files = [str(source / name) for name in tracked + untracked if not name.endswith("/")]
+    for submodule in checked_out_submodules(source):
+        files += checkout_files(submodule)
+    return list(dict.fromkeys(files))
+
+
 def _identity(folder: str) -> tuple[int, int] | str:
-    """The same by whichever link the folder is reached."""
+    """Identifies a folder, by whichever link it is reached."""
     with suppress(OSError):
         status = os.stat(folder)
         return status.st_dev, status.st_ino
@@ -86,7 +103,11 @@ def _identity(folder: str) -> tuple[int, int] | str:
 
 
 class Scan:
-    """Some files as they are now. It reads only those whose size or times differ from the last scan's with its key."""
+    """Some files as they are now. It reads only those whose size or times differ from the last scan's with its key.
+
+    The digest takes the paths relative to `root`, so that it is the same for any copy of that folder.
+    `unless` gets each path with its change time, and says which to leave out.
+    """
 
     def __init__(
         self,
@@ -95,10 +116,6 @@ class Scan:
         root: Path = Path("/"),
         unless: Callable[[str, int], bool] | None = None,
     ) -> None:
-        """`digest` takes the paths relative to `root`, so that it is the same for any copy of that folder.
-
-        `unless` gets each path with its change time, and says which to leave out.
-        """
         self._stats, self._root = _stats(files), os.path.join(root, "")
         if unless:
             self._stats = {path: each for path, each in self._stats.items() if not unless(path, each[2])}
@@ -123,7 +140,7 @@ class Scan:
 
     @cached_property
     def digest(self) -> str:
-        """A hash of their names and content. Where no size or time has changed, the index is not even loaded."""
+        """A hash of the files' names and content. Where no size or time has changed, the index is not even loaded."""
         summary = self._memo.with_suffix(".sum")
         stamp = hashlib.sha256(marshal.dumps(self._stats, 2)).hexdigest()  # later versions mark shared objects
         if (known := read_state(summary, dict[str, str])).get("stamp") == stamp and "digest" in known:
@@ -134,7 +151,7 @@ class Scan:
 
 
 def scan(paths: Sequence[Path], root: Path = Path("/")) -> Scan:
-    """These files, and those in these folders."""
+    """Scans these files, and those in these folders."""
     return Scan(files_in(paths), paths, root)
 
 
@@ -155,7 +172,7 @@ def _stats(files: Iterable[str]) -> dict[str, tuple[int, int, int, int]]:
 
 
 def as_index(stored: Mapping[str, Sequence[Any]]) -> Index:
-    """From JSON, which holds each state as a list. A damaged one counts as unknown."""
+    """Converts an index from JSON, which holds each state as a list. A damaged one counts as unknown."""
     size = len(UNKNOWN)
     return {path: FileState(*state) if len(state) == size else UNKNOWN for path, state in stored.items()}
 
@@ -172,3 +189,34 @@ def _content(path: str, size: int, mtime: int, mode: int) -> str:
 
 def contents(files: Index) -> dict[str, str]:
     return {path: content for path, (_size, _mtime, _ctime, content) in files.items()}
+
+
+@dataclass(frozen=True)
+class Changes:
+    """How the files of one index differ from those of an earlier one."""
+
+    added: Index
+    removed: Index
+    edited: Index
+    unchanged: Index
+
+    @classmethod
+    def between(cls, before: Index, now: Index) -> Self:
+        kept = {path: file for path, file in now.items() if path in before}
+        return cls(
+            added={path: file for path, file in now.items() if path not in before},
+            removed={path: file for path, file in before.items() if path not in now},
+            edited={path: file for path, file in kept.items() if file.content != before[path].content},
+            unchanged={path: file for path, file in kept.items() if file.content == before[path].content},
+        )
+
+    def without_edits(self, paths: Collection[str]) -> Self:
+        return replace(self, edited={path: file for path, file in self.edited.items() if path not in paths})
+
+    @property
+    def came_or_went(self) -> list[str]:
+        return [*self.added, *self.removed]
+
+    @property
+    def paths(self) -> list[str]:
+        return [*self.added, *self.removed, *self.edited]

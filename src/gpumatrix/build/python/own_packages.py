@@ -3,25 +3,43 @@
 import json
 import os
 import re
+import zipfile
 from collections.abc import Sequence
+from dataclasses import dataclass
+from email.parser import BytesParser
 from pathlib import Path
 from typing import Any
 
 from gpumatrix import manifest
 from gpumatrix.build.python.pip import Pip, versions_in
-from gpumatrix.build.python.wheels import Wheel, read_wheel
+from gpumatrix.build.source_copy import update_copy
 from gpumatrix.environment import lock_file
 from gpumatrix.environment.requirements import OwnPackage
-from gpumatrix.errors import UsageError
+from gpumatrix.errors import UsageError, suggest
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.store import sources
 from gpumatrix.store.git import git
 from gpumatrix.store.limits import parse_toml, read_text
-from gpumatrix.store.mirror import checkout_files, mirror
+from gpumatrix.store.outputs import CODE
 from gpumatrix.store.paths import digest, read_state, remove, write_whole
+from gpumatrix.store.pins import python_name
 from gpumatrix.workspace.folders import Workspace
 
 _LEGACY_BACKEND = "setuptools.build_meta:__legacy__"
+_METADATA = re.compile(r"[^/]+\.(dist-info|data)/")
+_MODULE = re.compile(r"(\.py[ic]?|\.(cpython-[\w-]+|abi3)\.so)$")
+
+
+@dataclass(frozen=True)
+class Wheel:
+    """A wheel that was built from the project's source."""
+
+    name: str
+    line: str  # asks pip for it, with its extras
+    requires: tuple[str, ...]
+    modules: tuple[str, ...]  # only the top-level modules
+    with_built_data: tuple[str, ...]  # the top-level packages into which the build has put libraries or data
+    origins: dict[str, str]  # by top-level file or folder: the one in the source that it came from
 
 
 class OwnPackages:
@@ -44,7 +62,7 @@ class OwnPackages:
         self._source = _repository_or_itself(Path(os.path.commonpath([self._source, *folders])))
         # setuptools would put what an earlier build left there into the wheel.
         leftovers = re.compile(rf"({'|'.join(re.escape(str(each)) for each in folders)})/build/(lib|temp|bdist)\b")
-        files = [path for path in checkout_files(self._source) if not leftovers.match(path)]
+        files = [path for path in sources.checkout_files(self._source) if not leftovers.match(path)]
         self._files = sources.Scan(files, ["own packages", self._source]).index
         version = git(self._source, "describe", "--tags", "--long", "--always")
         # They are edited often, and what they mean for a build counts elsewhere.
@@ -53,7 +71,7 @@ class OwnPackages:
         self.key = digest(contents, version)
 
     async def build(self, pip: Pip, tools_key: str) -> list[Wheel]:
-        """What the builds require is kept for as long as `tools_key` stays."""
+        """Builds each package's wheel. What the builds require is kept for as long as `tools_key` stays."""
         if self._packages:
             await in_thread(self._copy)
         return [await self._build(package, pip, tools_key) for package in self._packages]
@@ -63,7 +81,7 @@ class OwnPackages:
             (self._layer(package) / "finished.json").unlink(missing_ok=True)
 
     def tool_pins(self) -> list[str]:
-        """Of what has built them. A tool of which they need different versions is left out."""
+        """The pins of the build tools. A tool of which the packages need different versions is left out."""
         found = {each for package in self._packages for each in versions_in(self._layer(package)).items()}
         names = [name for name, _ in found]
         return sorted(f"{name}=={version}" for name, version in found if names.count(name) == 1)
@@ -76,7 +94,7 @@ class OwnPackages:
         for name in ("source", "wheels"):
             if (self._folder / name).exists():
                 remove(self._folder / name)
-        mirror(self._source, self._folder / "source", self._files, {})
+        update_copy(self._source, self._folder / "source", self._files, {})
         for path, state in self._files.items():  # Cython goes by them, should its output lie in the source
             if not os.path.islink(copy := self._copied(Path(path))) and copy.exists():
                 os.utime(copy, ns=(state.mtime, state.mtime))
@@ -99,10 +117,10 @@ class OwnPackages:
         options = ["--no-deps", "--no-build-isolation", "--verbose", f"--wheel-dir={wheels}"]
         await pip.run(self._layer(package), ["wheel", *options, str(copy)], what)
         files = [path for path in self._files if path.startswith(f"{package.folder}/")]
-        return read_wheel(next(wheels.glob("*.whl")), package.extras, files)
+        return _read_wheel(next(wheels.glob("*.whl")), package.extras, files)
 
     async def _provide_tools(self, package: OwnPackage, pip: Pip, tools_key: str, what: str) -> None:
-        """pip's own isolation would hide the environment's mpi4py, and need the network for every edit."""
+        """Installs the build tools. pip's isolation would hide the environment's mpi4py, and download on each edit."""
         layer, system = self._layer(package), _build_system(package.folder / "pyproject.toml")
         stamp, answer = layer / "finished.json", layer / "answer.json"
         key, finished = digest(tools_key, system), read_state(stamp)
@@ -126,7 +144,7 @@ class OwnPackages:
 
 
 def _repository_or_itself(folder: Path) -> Path:
-    """A package in a subfolder may read files above it, and ask git for its version."""
+    """The folder to copy. A package in a subfolder may read files above it, and ask git for its version."""
     top = git(folder, "ls-files") and git(folder, "rev-parse", "--show-toplevel")
     return Path(os.fsdecode(top.removesuffix(b"\n"))) if top else folder
 
@@ -141,3 +159,48 @@ def _build_system(file: Path) -> dict[str, Any]:
     if not all(isinstance(each, list) and all(isinstance(item, str) for item in each) for each in lists):
         raise UsageError(f"{file}: [build-system] needs a list of texts as `requires`; correct it")
     return dict(system)
+
+
+def _read_wheel(file: Path, extras: Sequence[str], source_files: Sequence[str]) -> Wheel:
+    with zipfile.ZipFile(file) as archive:
+        names = archive.namelist()
+        path = next(name for name in names if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
+        metadata = BytesParser().parsebytes(archive.read(path), headersonly=True)
+    name = python_name(metadata["Name"])
+    known = [python_name(each) for each in metadata.get_all("Provides-Extra", [])]
+    for extra in extras:
+        if python_name(extra) not in known:  # pip would only warn
+            raise UsageError(f"environment.install: {name} has no extra {extra!r}; {suggest(extra, known)}")
+    files = [each for each in names if not _METADATA.match(each) and not each.endswith("/")]
+    return Wheel(
+        name,
+        line=f"{name}[{','.join(extras)}] @ {file.as_uri()}",
+        requires=tuple(sorted(metadata.get_all("Requires-Dist", []))),
+        modules=_top_modules(files),
+        with_built_data=_top_modules(_built_data(files, source_files)),
+        origins=_origins(files, source_files),
+    )
+
+
+def _top_modules(files: Sequence[str]) -> tuple[str, ...]:
+    return tuple(sorted({re.split(r"[./]", each)[0] for each in files}))
+
+
+def _built_data(files: Sequence[str], source_files: Sequence[str]) -> list[str]:
+    """The data and libraries that the build made. A library counts even if the source has one of that name."""
+    in_source = {os.path.basename(path) for path in source_files if not path.endswith(".so")}
+    data = [each for each in files if "/" in each and not _MODULE.search(each) and not each.endswith(CODE)]
+    return [each for each in data if os.path.basename(each) not in in_source]
+
+
+def _origins(files: Sequence[str], source_files: Sequence[str]) -> dict[str, str]:
+    """Finds each top-level file or folder in the source, by the first Python file that both have."""
+    candidates = sorted((path for path in source_files if path.endswith(".py")), key=len)
+    origins = {}
+    for file in files:
+        top = file.partition("/")[0]
+        if top in origins or not file.endswith(".py"):
+            continue
+        if original := next((path for path in candidates if path.endswith(f"/{file}")), None):
+            origins[top] = original.removesuffix(file) + top
+    return origins

@@ -8,9 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypedDict, cast
 
-from gpumatrix.build.python.own_packages import OwnPackages
+from gpumatrix.build.python.own_packages import OwnPackages, Wheel
 from gpumatrix.build.python.pip import Pip, build_variables, failure, site_packages, versions_below, versions_in
-from gpumatrix.build.python.wheels import Wheel
 from gpumatrix.environment import lock_file
 from gpumatrix.environment.conda import toolchain
 from gpumatrix.errors import UsageError, listed, plural
@@ -25,13 +24,13 @@ from gpumatrix.workspace.folders import Workspace
 _FINDER = PACKAGE / "supervisor/probes/built_modules.py"
 
 
-class _State(TypedDict):
-    key: str  # of all but the source
-    source: str
+class _InstallState(TypedDict):
+    key: str  # a hash of all that the packages depend on, but for the source
+    source: str  # a hash of the own packages' source
     dependencies: str  # a hash of what the own packages require
     own: list[str]  # their names
     origins: dict[str, str]  # by installed or copied path: the one in the source
-    broken: list[str]  # requirements of the packages below
+    broken: list[str]  # the requirements of the environment's packages that pip has left unmet
 
 
 class PythonPackages:
@@ -44,7 +43,7 @@ class PythonPackages:
 
     @property
     def key(self) -> str:
-        """Changes with what is installed; empty where nothing is."""
+        """A hash of what is installed, which is empty where nothing is."""
         return self._key and digest(self._key, self._own.key)
 
     def scan(self) -> None:
@@ -59,7 +58,7 @@ class PythonPackages:
     def is_current(self) -> bool:
         if not self._wanted.requirements:
             return True
-        state = read_state(self._state, _State)
+        state = read_state(self._state, _InstallState)
         is_finished = (state.get("key"), state.get("source")) == (self._key, self._own.key)
         return is_finished and not self._forced and self._layer.exists()
 
@@ -79,14 +78,14 @@ class PythonPackages:
         self._forced = False
 
     async def _install(self, pip: Pip) -> None:
-        """A package that is no longer asked for must go, so only an edit of the source keeps the folder."""
+        """Installs into a new folder unless only the source was edited: a package no longer asked for must go."""
         if self._own.has_repository or any("git+" in line for line in self._wanted.requirements.lines):
             await pip.provide_git()
         if self._forced:
             self._own.forget_tools()
         wheels = await self._own.build(pip, self._key)
         dependencies = self._dependencies(wheels)
-        before = read_state(self._state, _State)
+        before = read_state(self._state, _InstallState)
         self._state.unlink(missing_ok=True)
         is_same = (before.get("key"), before.get("dependencies")) == (self._key, dependencies)
         if is_same and self._layer.exists() and not self._forced:
@@ -96,7 +95,7 @@ class PythonPackages:
             broken = pip.broken_requirements()
         origins = await self._install_own(pip, wheels) if wheels else {}
         own = [each.name for each in wheels]
-        state = _State(
+        state = _InstallState(
             key=self._key, source=self._own.key, dependencies=dependencies, own=own, origins=origins, broken=broken
         )
         write_whole(self._state, json.dumps(state))
@@ -111,7 +110,7 @@ class PythonPackages:
         return dependencies
 
     async def _install_anew(self, pip: Pip, wheels: Sequence[Wheel], use_pins: bool) -> None:
-        requirements, keys = self._wanted.requirements, self._keys()
+        requirements, keys = self._wanted.requirements, self._manifest_keys()
         await pip.create(self._layer)
         pins = self._wanted.pins.pip if use_pins else ()
         constraints = [*requirements.constraints, *self._held_by_conda(wheels), *pins]
@@ -121,13 +120,13 @@ class PythonPackages:
         elif pins:
             where += ", or use `gpumatrix run`, which is not held to the record's versions"
         await pip.install(self._layer, [*requirements.lines, *(each.line for each in wheels)], where, constraints)
-        bringers = sorted(name for name in versions_in(self._layer) if re.search("mpi(?!4py)", name))
-        if bringers and any((self._layer / "bin" / name).exists() for name in ("mpirun", "mpiexec")):
-            summary = f"pip has installed a second MPI ({', '.join(bringers)}); take it out of {keys}"
+        mpi_packages = sorted(name for name in versions_in(self._layer) if re.search("mpi(?!4py)", name))
+        if mpi_packages and any((self._layer / "bin" / name).exists() for name in ("mpirun", "mpiexec")):
+            summary = f"pip has installed a second MPI ({', '.join(mpi_packages)}); take it out of {keys}"
             raise failure(f"{summary}, and choose the MPI with environment.mpi", pip.log)
 
     async def _install_own(self, pip: Pip, wheels: Sequence[Wheel]) -> dict[str, str]:
-        """By force, since the version says nothing of an edit. Returns where their files came from."""
+        """Installs the wheels by force, as a version says nothing of an edit. Returns where their files came from."""
         await pip.replace(self._layer, [each.line for each in wheels])
         folder = site_packages(self._layer)
         shutil.copyfile(_FINDER, folder / "gpumatrix_built.py")
@@ -139,22 +138,22 @@ class PythonPackages:
         return installed | self._own.origins()
 
     def _held_by_conda(self, wheels: Sequence[Wheel]) -> list[str]:
-        """What environment.conda has brought is built for the environment's libraries, and a wheel is not."""
+        """Constraints that keep environment.conda's packages. Unlike wheels, they suit the environment's libraries."""
         added = python_names(self._workspace.environment.conda) - python_names(toolchain.pins("cpp", "conda"))
         held = (added | python_names(self._wanted.packages.conda)) - {each.name for each in wheels}
         versions = versions_below(self._layer) if self._wanted.packages.conda else {}
         return [f"{name}=={version}" for name, version in versions.items() if name in held]
 
-    def _keys(self) -> str:
-        """Where the user can change what pip is given."""
+    def _manifest_keys(self) -> str:
+        """The manifest's keys under which the user can change what pip is given."""
         keys = [key for key in ("pip", "requirements", "install", "conda") if getattr(self._wanted.packages, key)]
         return " or ".join(f"environment.{key}" for key in keys)
 
     def record(self, records: Sequence[Record]) -> None:
-        """Once it is current. The workspace learns where the installed files came from."""
+        """Writes the installed versions into the records, and tells the workspace where the files came from."""
         if not self._wanted.requirements:
             return
-        state, versions = cast(_State, read_state(self._state, _State)), versions_in(self._layer)
+        state, versions = cast(_InstallState, read_state(self._state, _InstallState)), versions_in(self._layer)
         self._workspace.take_origins(state["origins"])
         fetched = {name: version for name, version in versions.items() if name not in state["own"]}
         pins = tuple(f"{name}=={version}" for name, version in sorted(fetched.items()))
@@ -169,7 +168,7 @@ class PythonPackages:
                 build = tuple(self._own.tool_pins())
                 record.versions = replace(record.versions, pip=pins, build=build, dependencies=state["dependencies"])
 
-    def _notes(self, state: _State, fetched: dict[str, str], pins: Sequence[str]) -> Iterator[str]:
+    def _notes(self, state: _InstallState, fetched: dict[str, str], pins: Sequence[str]) -> Iterator[str]:
         below = versions_below(self._layer)
         if replaced := [f"{name} {below[name]} with {new}" for name, new in fetched.items() if name in below]:
             yield f"pip has replaced the environment's {listed(replaced)}"

@@ -31,7 +31,7 @@ _BROKEN = re.compile(r"^(\S+ \S+ requires .*, but you have \S+ \S+) which is inc
 
 
 def build_variables(workspace: Workspace) -> dict[str, str]:
-    """The manifest's. A PYTHONPATH would make pip take the source for an installed package."""
+    """The manifest's variables, less PYTHONPATH, which would make pip take the source for an installed package."""
     return {name: value for name, value in workspace.shared_env.items() if name != "PYTHONPATH"}
 
 
@@ -53,7 +53,10 @@ def failure(summary: str, log: Path, output: str = "") -> StepFailed:
 
 
 class Pip:
-    """A layer is a virtual environment that sees the packages of the environment's Python below its own."""
+    """Makes layers, and installs into them.
+
+    A layer is a virtual environment that sees the packages of the environment's Python below its own.
+    """
 
     def __init__(self, workspace: Workspace, agent: Agent, log: Path, activity: Activity) -> None:
         self._workspace, self._agent, self._activity = workspace, agent, activity
@@ -64,7 +67,7 @@ class Pip:
         self._last_on_path = [str(self._ccache.programs)]
 
     async def provide_git(self) -> None:
-        """The built-in image has none. Many a build can do without."""
+        """Puts git on PATH if it can: the built-in image has none, and many a build can do without."""
         toolbox = Toolbox(self._workspace, self._agent, self._job(None), self.log.parent)
         try:
             self._last_on_path.append(os.path.dirname(await toolbox.require("git")))
@@ -72,7 +75,7 @@ class Pip:
             self._workspace.context.note_once(str(error).partition("\n")[0])
 
     async def create(self, layer: Path) -> None:
-        """An empty one."""
+        """Makes an empty layer."""
         if layer.exists():
             await in_thread(lambda: remove(layer))
         await self.call(None, "create", [str(layer)], "making a virtual environment")
@@ -81,13 +84,13 @@ class Pip:
     async def call(
         self, layer: Path | None, function: str, arguments: Sequence[str], what: str, cwd: Path = Path("/")
     ) -> None:
-        """A function of supervisor/probes/layer.py."""
+        """Calls a function of supervisor/probes/layer.py."""
         library = self._workspace.context.runtime.library
         argv = python_calling(f"gpumatrix.supervisor.probes.layer:{function}", "python3", library)
         await self._run(layer, [*argv, *arguments], what, cwd)
 
     async def install(self, layer: Path, lines: Sequence[str], where: str, constraints: Sequence[str] = ()) -> None:
-        """From the indexes that [environment] names. `where` says where the lines can be changed."""
+        """Installs from the indexes that [environment] names. `where` says where the lines can be changed."""
         # Once one package has a hash, pip wants one of all that it installs in that call.
         hashed = [line for line in lines if _HASH.search(line)]
         limits = [_as_constraint(line) for line in (*constraints, *(each for each in hashed if "==" in each))]
@@ -97,11 +100,11 @@ class Pip:
             await self._install(layer, others, where, limits)
 
     async def replace(self, layer: Path, lines: Sequence[str]) -> None:
-        """Whatever version is there, and without dependencies."""
+        """Installs over whatever version is there, and without dependencies."""
         await self._install(layer, lines, "environment.install", (), ["--no-deps", "--force-reinstall"])
 
     def broken_requirements(self) -> list[str]:
-        """Those of the packages below the newest layer, of which pip only warns."""
+        """The unmet requirements of the packages below the newest layer, of which pip only warns."""
         output = self.log.read_bytes()[self._created_at :].decode(errors="replace")
         return list(dict.fromkeys(_BROKEN.findall(output)))
 
@@ -113,17 +116,17 @@ class Pip:
     ) -> None:
         options = self._workspace.wanted.requirements.options
         files = {"constraint": constraints, "requirement": [*options, *lines, _NO_MPI4PY_WHEEL]}
-        arguments = [*_INSTALL, *flags, *(f"--{kind}={layer / kind}s.txt" for kind in files)]
+        arguments = [*_INSTALL, *flags, *(f"--{option}={layer / option}s.txt" for option in files)]
         try:
-            for kind, content in files.items():
-                write_whole(layer / f"{kind}s.txt", "# coding: utf-8\n" + "\n".join(content))
+            for option, content in files.items():
+                write_whole(layer / f"{option}s.txt", "# coding: utf-8\n" + "\n".join(content))
             await self.run(layer, arguments, "installing the Python packages")
         except StepFailed as error:
             reason = _reason(error.output, where)
             raise failure(reason, self.log, error.output) if reason else error from None
         finally:
-            for kind in files:  # an index's address may hold a password
-                (layer / f"{kind}s.txt").unlink(missing_ok=True)
+            for option in files:  # an index's address may hold a password
+                (layer / f"{option}s.txt").unlink(missing_ok=True)
 
     async def _run(self, layer: Path | None, argv: list[str], what: str, cwd: Path) -> None:
         job = self._job(layer)
@@ -152,7 +155,7 @@ class Pip:
 
 
 def _as_constraint(line: str) -> str:
-    """pip takes no extras in one."""
+    """Takes the hashes and extras out of a line, since pip takes none in a constraint."""
     return re.sub(r"^([\w.-]+)\s*\[.*?\]", r"\1", _HASH.split(line)[0])
 
 

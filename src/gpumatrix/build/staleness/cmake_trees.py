@@ -1,4 +1,7 @@
-"""CMake keeps the first value of every option and the first answer of every check, until its cache is removed."""
+"""Finds CMake's build trees, tells when one is outdated, and has it configured anew.
+
+CMake keeps the first value of every option and the first answer of every check, until its cache is removed.
+"""
 
 import os
 import re
@@ -8,10 +11,10 @@ from hashlib import sha256
 from pathlib import Path
 
 from gpumatrix.build.snapshot import clear
-from gpumatrix.build.staleness.changes import Changes
 from gpumatrix.store.limits import TooLarge, read_limited
 from gpumatrix.store.outputs import CODE
-from gpumatrix.store.paths import digest
+from gpumatrix.store.paths import digest, walk
+from gpumatrix.store.sources import Changes
 
 CACHE = "CMakeCache.txt"
 _CMAKE_FILE = re.compile(r"(CMakeLists\.txt|\.cmake(\.in)?|CMake(User)?Presets\.json)$")
@@ -43,7 +46,7 @@ def find(folders: Iterable[Path], sources: Sequence[str]) -> list[Path]:
     """The trees in these folders that were configured from the project, whose paths are `sources`."""
     trees = []
     for top in folders:
-        for folder, subfolders, names in os.walk(top):
+        for folder, subfolders, names in walk(top):
             is_tree = CACHE in names and "CMakeFiles" in subfolders
             if is_tree and any(map(source_of(Path(folder)).is_relative_to, sources)):
                 trees.append(Path(folder))
@@ -61,14 +64,14 @@ def is_script(path: str) -> bool:
 
 
 def meaning_of(script: str) -> str:
-    """A hash of its words, which no comment and no white space changes."""
+    """A hash of a script's words, which no comment and no white space changes."""
     with suppress(OSError, TooLarge):
         return digest([found[2].hex() for found in _TOKEN.finditer(read_limited(Path(script))) if found[2]])
     return os.urandom(8).hex()
 
 
 def is_outdated(tree: Path, changes: Changes) -> bool:
-    """Code that came or went counts too: globs, `find_path` and `check_include_file` look for it."""
+    """Whether CMake read a changed file, or code came or went: globs, `find_path` and checks look for that."""
     if any(map(_CMAKE_FILE.search, changes.paths)) or any(path.endswith(CODE) for path in changes.came_or_went):
         return True
     if not changes.paths:
@@ -87,9 +90,9 @@ def is_checked(paths: Collection[str], scripts: Iterable[str]) -> bool:
 
 
 def fetch_notes(trees: Iterable[Path]) -> dict[Path, bytes]:
-    """Where CMake has noted the archive and the patch command of each dependency that it has fetched."""
-    walk = (each for tree in trees for each in os.walk(tree))
-    notes = [Path(folder, name) for folder, _, names in walk for name in names if name.endswith(_FETCH_NOTES)]
+    """The files in which CMake has noted the archive and the patch command of each fetched dependency."""
+    folders = (each for tree in trees for each in walk(tree))
+    notes = [Path(folder, name) for folder, _, names in folders for name in names if name.endswith(_FETCH_NOTES)]
     return {note: _read(note) for note in notes}
 
 
@@ -102,7 +105,7 @@ def is_fetched(paths: Collection[str], trees: Iterable[Path]) -> bool:
 
 
 def has_other_patch(notes: dict[Path, bytes]) -> bool:
-    """Since these notes were read. CMake applies a new patch command to files that the old one has patched."""
+    """Whether a patch command differs from these notes. CMake applies a new one to files that are patched already."""
     return any(_read(note) != text for note, text in notes.items() if note.name.endswith(_PATCH_NOTE))
 
 
@@ -132,7 +135,7 @@ def unconfigure(tree: Path, kept: Collection[Path]) -> None:
 
 def generated_rules(tree: Path) -> str:
     """A hash of the compile commands and the tests that CMake has written."""
-    files = sorted(Path(folder, name) for folder, _, names in os.walk(tree) for name in _GENERATED if name in names)
+    files = sorted(Path(folder, name) for folder, _, names in walk(tree) for name in _GENERATED if name in names)
     checksum = sha256()
     for file in files:
         text = _read(file)

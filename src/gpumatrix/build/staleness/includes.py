@@ -1,4 +1,11 @@
-"""Build tools watch the headers that a compiler found, and not the places where it looked in vain."""
+"""Tells whether a file that came or went changes what the code includes.
+
+Build tools watch the headers that a compiler found, and not the places where it looked in vain.
+
+ninja's log is read here because both other ways cost too much. `ninja -t deps` needs the environment's ninja, and
+prints each header again for every object. And since a header may have any name, emptying the tree for each would mean a
+whole build for any new file.
+"""
 
 import os
 import re
@@ -7,8 +14,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpumatrix.build.staleness.changes import Changes
 from gpumatrix.store.outputs import CODE, COMPILED
+from gpumatrix.store.paths import walk
+from gpumatrix.store.sources import Changes
 
 _NINJA_RECORD = ".ninja_deps"
 _DIRECTIVE = re.compile(rb"^[ \t]*#[ \t]*(\w+)((?:.*\\\r?\n)*.*)", re.MULTILINE)
@@ -27,7 +35,7 @@ def may_resolve_otherwise(changes: Changes, trees: Sequence[Path]) -> bool:
         return True
     # ninja's record has every header that was found, so only a test such as __has_include can have another answer.
     told_by_record = {b"include"} if any(record.name == _NINJA_RECORD for record in records) else set()
-    code = [path for path, file in changes.unchanged.items() if _is_code(path) and file.size <= _LARGEST_SEARCHED]
+    code = _unchanged_code(changes)
     return any(came_or_went.intersection(_names_in_directives(path, told_by_record)) for path in code)
 
 
@@ -39,22 +47,23 @@ def are_recorded(trees: Sequence[Path]) -> bool:
 def are_included(changes: Changes) -> bool:
     """Whether any code includes one of the edited files."""
     edited = {os.fsencode(os.path.basename(path)) for path in changes.edited}
-    code = [path for path, file in changes.unchanged.items() if _is_code(path) and file.size <= _LARGEST_SEARCHED]
+    code = _unchanged_code(changes)
     return any(edited.intersection(_names_in_directives(path, set())) for path in code)
 
 
 def _header_names(paths: Iterable[str]) -> set[bytes]:
-    """A header may have any suffix, or none."""
+    """The names that may be headers', which can have any suffix or none."""
     return {os.fsencode(os.path.basename(path)) for path in paths if not path.endswith(COMPILED)}
 
 
-def _is_code(path: str) -> bool:
-    return path.removesuffix(".in").endswith(CODE)
+def _unchanged_code(changes: Changes) -> list[str]:
+    small = (path for path, file in changes.unchanged.items() if file.size <= _LARGEST_SEARCHED)
+    return [path for path in small if path.removesuffix(".in").endswith(CODE)]
 
 
 def _dependency_records(trees: Iterable[Path]) -> Iterator[Path]:
     for tree in trees:
-        for folder, _, names in os.walk(tree):
+        for folder, _, names in walk(tree):
             yield from (Path(folder, name) for name in names if name == _NINJA_RECORD or name.endswith(".d"))
 
 
@@ -65,7 +74,10 @@ def _names_in_record(record: Path) -> set[bytes]:
 
 
 def _ninja_paths(data: bytes) -> Iterator[bytes]:
-    """After a header, each entry has its size. With the top bit clear, a padded path and a checksum follow."""
+    """Yields the paths in ninja's log of dependencies.
+
+    After the file's header, each entry has its size. With the top bit clear, a padded path and a checksum follow.
+    """
     position = len(b"# ninjadeps\n") + 4
     while position + 4 <= len(data):
         (word,) = struct.unpack_from("=I", data, position)

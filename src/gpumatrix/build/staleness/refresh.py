@@ -6,18 +6,21 @@ from pathlib import Path
 
 from gpumatrix.build.source_copy import Mirror
 from gpumatrix.build.staleness import cmake_trees, includes
-from gpumatrix.build.staleness.changes import Changes
 from gpumatrix.store.outputs import CODE, COMPILED
+from gpumatrix.store.sources import Changes
 from gpumatrix.workspace.folders import Workspace
 
 _MAKE = re.compile(r"\b(g?make|ninja)\b")
 
 
-class Staleness:
-    """Build tools go by modification times, and remember old options, headers and outputs."""
+class StaleFileRemover:
+    """Decides how much of a tree the next build can keep, and removes the rest.
+
+    Build tools go by modification times, and remember old options, headers and outputs.
+    `unconfigured` are the CMake trees whose caches an earlier run removed.
+    """
 
     def __init__(self, workspace: Workspace, mirror: Mirror, unconfigured: Sequence[Path]) -> None:
-        """`unconfigured` are the CMake trees whose caches an earlier run removed."""
         self._workspace, self._mirror = workspace, mirror
         self._folders = [workspace.build, *([workspace.source] if workspace.is_copy else [])]
         sources = [workspace.values["source"], str(workspace.repository)]
@@ -25,7 +28,7 @@ class Staleness:
         self.unconfigured = [tree for tree in unconfigured if tree.exists() and tree not in self.configured]
 
     def needs_empty_tree(self, changes: Changes, built_at: int) -> bool:
-        """`built_at` is when the last build ended, in nanoseconds."""
+        """Whether nothing can be kept of the build that ended at `built_at`, in nanoseconds."""
         is_copy = self._workspace.is_copy  # its files get new modification times
         if not is_copy and any(file.mtime <= built_at for file in changes.edited.values()):
             return True
@@ -36,7 +39,7 @@ class Staleness:
         return not is_copy and includes.may_resolve_otherwise(changes, self._folders)
 
     def _another_tool_follows(self, changes: Changes) -> bool:
-        """Of a build that is not CMake's, only make and ninja are trusted, and only with edits of code."""
+        """Whether a build without CMake sees the changes. Only make and ninja are trusted, with edits of code."""
         if changes.came_or_went or not all(path.endswith(CODE) for path in changes.edited):
             return False
         if not changes.edited or includes.are_recorded(self._folders):
@@ -47,7 +50,7 @@ class Staleness:
         )
 
     def refresh(self, changes: Changes) -> None:
-        """For a tree that is kept."""
+        """Removes what the changes have outdated from a tree that is kept."""
         if self._workspace.is_copy and includes.may_resolve_otherwise(changes, self._folders):
             self._mirror.touch()
         is_checked = cmake_trees.is_checked(changes.edited, filter(cmake_trees.is_script, changes.unchanged))

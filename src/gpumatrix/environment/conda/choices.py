@@ -14,6 +14,8 @@ from gpumatrix.store.pins import Pins, this_platform
 
 
 class Question(NamedTuple):
+    """What the solver is asked for."""
+
     variant: str
     mpi: str
     cuda: int
@@ -26,7 +28,7 @@ def question_of(wanted: Wanted, variant: str) -> Question:
 
 
 def recall(question: Question) -> tuple[str, ...]:
-    """The pins; none where it has not been answered."""
+    """Returns the pins that were chosen earlier, if any."""
     with _folder(question) as folder:
         pins = tuple(read_state(folder / "pins.json", dict[str, list[str]]).get("conda", ()))
     return () if Pins(conda=pins).misshapen() else pins

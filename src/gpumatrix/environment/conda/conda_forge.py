@@ -14,7 +14,7 @@ from gpumatrix.store.locks import using
 from gpumatrix.store.paths import cache
 from gpumatrix.store.pins import this_platform
 
-Record = rattler.RepoDataRecord
+CondaPackage = rattler.RepoDataRecord
 # Nothing may depend on this machine: the image must come out the same everywhere.
 _SYSTEM = {"__unix": "0", "__linux": "5.14", "__glibc": "2.34"}
 _DRIVER = {"__cuda": "13.99"}
@@ -31,8 +31,8 @@ class CondaForge:
         self._gateway = rattler.Gateway(cache_dir=folder / "index", client=self._client)
         self._platforms = [rattler.Subdir(this_platform()), rattler.Subdir("noarch")]
 
-    async def find(self, specs: Sequence[str]) -> list[Record]:
-        """All that match one of them."""
+    async def find(self, specs: Sequence[str]) -> list[CondaPackage]:
+        """Returns the packages that match any of the specs."""
         found = await self._gateway.query(self._channels, self._platforms, _parsed(specs), recursive=False)
         return [record for records in found for record in records]
 
@@ -40,9 +40,9 @@ class CondaForge:
         self,
         specs: Sequence[str],
         constraints: Sequence[str] = (),
-        preferred: Sequence[Record] = (),
+        preferred: Sequence[CondaPackage] = (),
         with_driver: bool = True,
-    ) -> list[Record]:
+    ) -> list[CondaPackage]:
         system = [
             rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0"))
             for name, version in (_SYSTEM | (_DRIVER if with_driver else {})).items()
@@ -57,7 +57,7 @@ class CondaForge:
             constraints=constraints,
         )
 
-    async def install(self, records: list[Record], folder: Path, final: Path) -> None:
+    async def install(self, records: list[CondaPackage], folder: Path, final: Path) -> None:
         unpacked = self._folder / "unpacked"
         await rattler.install(
             records, folder, unpacked, show_progress=False, client=self._client, alternative_target_prefix=final
@@ -65,7 +65,7 @@ class CondaForge:
 
 
 def _parsed(specs: Sequence[str]) -> list[rattler.MatchSpec]:
-    """Given as text, they would be held to a stricter form than conda's, which has no hdf5=*=mpi_*."""
+    """Parses specs as conda does. rattler holds plain text to a stricter form, which has no hdf5=*=mpi_*."""
     return [rattler.MatchSpec(spec) for spec in specs]
 
 
@@ -95,5 +95,5 @@ def exactly(pin: str) -> str:
     return " ".join([name, version if version.endswith("*") else f"=={version}", *build])
 
 
-def as_pin(record: Record) -> str:
+def as_pin(record: CondaPackage) -> str:
     return f"{record.name.normalized}={record.version}={record.build}"

@@ -11,9 +11,9 @@ from rattler.exceptions import InvalidMatchSpecError, SolverError
 
 from gpumatrix.environment.conda import choices, toolchain
 from gpumatrix.environment.conda.choices import Question
-from gpumatrix.environment.conda.conda_forge import CondaForge, Record, as_pin, conda_forge, exactly
+from gpumatrix.environment.conda.conda_forge import CondaForge, CondaPackage, as_pin, conda_forge, exactly
 from gpumatrix.errors import BuildFailed, listed
-from gpumatrix.store.pins import PINNED_PLATFORM, name_in, this_platform
+from gpumatrix.store.pins import PINNED_CUDA, PINNED_MPI, PINNED_PLATFORM, name_in, this_platform
 
 _MPIS = ("openmpi", "mpich")
 # What the pins are there for. All others come along.
@@ -29,7 +29,7 @@ Demands = dict[str, str]  # specs, each with the words that name it in a conflic
 
 
 def choose(question: Sequence[Any]) -> tuple[str, ...]:
-    """Remembers the pins, and returns them. The Question may have been through JSON."""
+    """Chooses the pins, remembers them and returns them. The argument may have been through JSON."""
     question = Question(*question)
     for spec in question.specs:
         _check_shape(spec)
@@ -48,7 +48,7 @@ def _check_shape(spec: str) -> None:
         raise BuildFailed(f"environment.conda: {spec!r} names a channel or a file; only conda-forge is used")
 
 
-async def _solve(forge: CondaForge, question: Question) -> list[Record]:
+async def _solve(forge: CondaForge, question: Question) -> list[CondaPackage]:
     await _require_known(forge, question.specs)
     demands = _demands(question)
     # Old builds do not say which MPI they exclude.
@@ -95,11 +95,11 @@ async def _require_known(forge: CondaForge, specs: Sequence[str]) -> None:
 
 
 def _pins_to_keep(question: Question) -> list[str]:
-    """As specs. Another platform has other builds, so there only the versions count."""
+    """The toolchain's pins that still apply, as specs. On another platform only their versions do."""
     pins = toolchain.pins(question.variant, "conda")
-    if question.mpi != toolchain.MPI:
+    if question.mpi != PINNED_MPI:
         pins = [_any_build(pin) if name_in(pin) == "mpi4py" else pin for pin in pins if name_in(pin) != "mpi"]
-    if question.cuda != toolchain.CUDA:
+    if question.cuda != PINNED_CUDA:
         pins = [pin for pin in pins if not re.match("cuda-|libnvptx", pin)]
     if this_platform() != PINNED_PLATFORM:
         pins = [_any_build(pin.replace(PINNED_PLATFORM, this_platform())) for pin in pins]
@@ -110,13 +110,13 @@ def _any_build(pin: str) -> str:
     return "=".join(pin.split("=")[:2])
 
 
-async def _newest_builds(forge: CondaForge, specs: list[str]) -> list[Record]:
-    """One for each package."""
+async def _newest_builds(forge: CondaForge, specs: list[str]) -> list[CondaPackage]:
+    """Returns the newest matching build of each package."""
     records = sorted(await forge.find(specs), key=lambda record: (record.build_number, str(record.build)))
     return list({record.name.normalized: record for record in records}.values())
 
 
-async def _as_recorded(forge: CondaForge, demands: Demands, limits: Sequence[str]) -> list[Record]:
+async def _as_recorded(forge: CondaForge, demands: Demands, limits: Sequence[str]) -> list[CondaPackage]:
     try:
         return await forge.solve(list(demands), limits)
     except SolverError as error:

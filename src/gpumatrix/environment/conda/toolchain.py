@@ -16,11 +16,10 @@ from gpumatrix.errors import BuildFailed, Unavailable
 from gpumatrix.store.account import private_folder
 from gpumatrix.store.locks import entry_lock, using
 from gpumatrix.store.paths import bundled, cache, digest
-from gpumatrix.store.pins import PINNED_PLATFORM, name_in, python_name, python_names, this_platform
+from gpumatrix.store.pins import PINNED_CUDA, PINNED_PLATFORM, name_in, python_name, python_names, this_platform
 
-CUDA = 13
+CUDA = PINNED_CUDA
 OLDEST_CUDA = 12
-MPI = "openmpi"
 VARIANTS = {
     "cpp": ["cpp.conda.txt"],
     "torch-cpu": ["cpp.conda.txt", "torch-cpu.conda.txt", "torch.pip.txt"],
@@ -33,8 +32,8 @@ Error=All projects share gpumatrix's pinned toolchain. Name the package in `pip`
 """
 
 
-def pins(variant: str, kind: str) -> list[str]:
-    return [pin for name in VARIANTS[variant] if name.endswith(f".{kind}.txt") for pin in read_pins(name)]
+def pins(variant: str, installer: str) -> list[str]:
+    return [pin for name in VARIANTS[variant] if name.endswith(f".{installer}.txt") for pin in read_pins(name)]
 
 
 def variants_of(stage: str) -> list[str]:
@@ -42,7 +41,7 @@ def variants_of(stage: str) -> list[str]:
 
 
 def pip_pins(variant: str, conda: Sequence[str] = ()) -> list[str]:
-    """They give way to conda's packages, and torch follows conda's CUDA."""
+    """A variant's pip pins. They give way to conda's packages, and torch follows conda's CUDA."""
     found = pins(variant, "pip")
     if variant == "torch-gpu" and any(pin.startswith(f"cuda-version={OLDEST_CUDA}.") for pin in conda):
         found = [*read_pins("torch-gpu-12.pip.txt"), *read_pins("torch.pip.txt")]
@@ -64,7 +63,7 @@ def prefix(variant: str, conda: Sequence[str] = ()) -> Path:
 
 
 def address(folder: Path) -> Path:
-    """The path to use it by. The compilers cannot live under one with a space, so they then get a link."""
+    """The path by which a folder is used. The compilers cannot live under one with a space, so they then get a link."""
     if re.fullmatch(r"[\w/.+-]+", str(folder), re.ASCII):
         return folder
     links = private_folder("set GPUMATRIX_CACHE to a path without spaces or accents")
@@ -80,9 +79,9 @@ def unpinned_platform() -> str | None:
     return f"gpumatrix has never run on {this_platform()} and has no pins for it; it solves for the built-in toolchain"
 
 
-def driver_remedy(runs: int) -> str:
-    """For a driver that runs no later CUDA than this."""
-    if runs == OLDEST_CUDA:
+def driver_remedy(newest_cuda: int) -> str:
+    """The remedy for a driver that runs no later CUDA than this."""
+    if newest_cuda == OLDEST_CUDA:
         return f"set `cuda = {OLDEST_CUDA}` under [environment], or update the driver to 580 or later"
     return f"update the driver to 580 or later, or to 525 with `cuda = {OLDEST_CUDA}` under [environment]"
 
@@ -107,7 +106,7 @@ def install_on_host(variant: str, conda: Sequence[str] = ()) -> None:
 
 
 def require_unchanged(folder: Path) -> None:
-    """On the host, nothing keeps a launch from writing into the Python packages, which all projects share."""
+    """Refuses a toolchain whose Python packages were written to. All projects share it, and launches can write."""
     installed = (folder / _INSTALLED).stat().st_mtime_ns
     for top in {each.resolve() for each in folder.glob("lib/python3*/site-packages")}:
         for parent, folders, files in os.walk(top):
@@ -121,7 +120,7 @@ def require_unchanged(folder: Path) -> None:
 
 
 def install(variant: str, folder: Path, final: Path, conda: Sequence[str] = ()) -> None:
-    """Into `folder`, to be used from `final`."""
+    """Installs a variant into `folder`, to be used from `final`."""
     shutil.rmtree(folder, ignore_errors=True)
     install_conda(list(conda) or pins(variant, "conda"), folder, final)
     if requirements := pip_pins(variant, conda):
@@ -129,7 +128,7 @@ def install(variant: str, folder: Path, final: Path, conda: Sequence[str] = ()) 
 
 
 def install_conda(specs: list[str], folder: Path, final: Path, with_dependencies: bool = True) -> None:
-    """`specs` are name=version or name=version=build."""
+    """Installs specs of the form name=version or name=version=build."""
     import asyncio
 
     from gpumatrix.environment.conda import conda_forge
@@ -159,7 +158,7 @@ def _install_pip(requirements: list[str], folder: Path, final: Path) -> None:
 
 
 def _point_scripts_at(final: Path, folder: Path) -> None:
-    """pip writes the path of the Python that ran it into each script."""
+    """Corrects the scripts, into each of which pip has written the path of the Python that ran it."""
     for script in (folder / "bin").iterdir():
         if script.is_file() and not script.is_symlink() and script.stat().st_size < 4096:
             text = script.read_bytes()

@@ -1,4 +1,4 @@
-"""The sanitizers, the debuggers and the git that constraints/ pins. Each is installed when it is first needed."""
+"""Installs the sanitizers, the debuggers and the git that constraints/ pins, each when it is first needed."""
 
 import re
 import shutil
@@ -7,14 +7,14 @@ from pathlib import Path
 from gpumatrix.environment.conda import toolchain
 from gpumatrix.store.locks import entry_lock, using
 from gpumatrix.store.paths import cache, digest
-from gpumatrix.store.pins import PINNED_PLATFORM, name_in, this_platform
+from gpumatrix.store.pins import PINNED_CUDA, PINNED_PLATFORM, name_in, this_platform
 
 PINS = {name: f"{name}.conda.txt" for name in ("compute-sanitizer", "cuda-gdb", "valgrind", "git")}
 _PINS_FOR_OLDEST_CUDA = {name: f"{name}-12.conda.txt" for name in ("compute-sanitizer", "cuda-gdb")}
 
 
 def home() -> Path:
-    """Containers have it mounted, so they get a tool that is fetched while they run."""
+    """The folder of all tools. Containers have it mounted, so they get a tool that is fetched while they run."""
     return cache() / "tools"
 
 
@@ -23,15 +23,15 @@ def address() -> Path:
     return toolchain.address(home())
 
 
-def prefix(program: str, cuda: int = toolchain.CUDA) -> Path:
+def prefix(program: str, cuda: int = PINNED_CUDA) -> Path:
     return home() / f"{program}-{digest(specs(program, cuda))}"
 
 
-def is_installed(program: str, cuda: int = toolchain.CUDA) -> bool:
+def is_installed(program: str, cuda: int) -> bool:
     return toolchain.is_installed(prefix(program, cuda))
 
 
-def install(program: str, cuda: int = toolchain.CUDA) -> None:
+def install(program: str, cuda: int = PINNED_CUDA) -> None:
     folder = prefix(program, cuda)
     with entry_lock(folder.with_name(f"{folder.name}.install")) as lock, using(folder):
         lock.wait()
@@ -45,8 +45,9 @@ def install(program: str, cuda: int = toolchain.CUDA) -> None:
 
 
 def _accept_stripped_loaders(memcheck: Path) -> None:
-    """valgrind refuses to start unless it can replace the loader's string functions, which takes their symbols.
+    """Patches valgrind so that it starts with a loader that has no symbols.
 
+    It refuses to start unless it can replace the loader's string functions, which takes their symbols.
     Debian and Ubuntu strip those, and the symbols of an older image cannot be had any more. So our copy looks for
     another loader. The errors that it then sees inside the real one are left out as noise.
     """
@@ -56,8 +57,8 @@ def _accept_stripped_loaders(memcheck: Path) -> None:
     memcheck.chmod(0o755)
 
 
-def specs(program: str, cuda: int = toolchain.CUDA) -> list[str]:
-    """The pins, which start with the tool's own. On a platform without pins, only its major version counts."""
+def specs(program: str, cuda: int = PINNED_CUDA) -> list[str]:
+    """A tool's pins, starting with its own. On a platform without pins, only its major version counts."""
     files = PINS | (_PINS_FOR_OLDEST_CUDA if cuda == toolchain.OLDEST_CUDA else {})
     pins = toolchain.read_pins(files[program])
     if this_platform() == PINNED_PLATFORM:

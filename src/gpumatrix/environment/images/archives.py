@@ -1,4 +1,4 @@
-"""Tar streams that are made as they are sent: an image can be larger than the free memory or disk."""
+"""Makes tar streams as they are sent: an image can be larger than the free memory or disk."""
 
 import os
 import tarfile
@@ -9,12 +9,12 @@ from io import BytesIO
 from pathlib import Path
 from typing import IO
 
-Entry = tuple[tarfile.TarInfo, IO[bytes] | None]
+TarEntry = tuple[tarfile.TarInfo, IO[bytes] | None]
 _CHUNK = 1 << 20
 _CHUNKS_AHEAD = 128
 
 
-def from_folder(folder: Path, names: Iterable[str], under: str = "") -> Iterator[Entry]:
+def from_folder(folder: Path, names: Iterable[str], under: str = "") -> Iterator[TarEntry]:
     describer = tarfile.TarFile(fileobj=BytesIO(), mode="w")
     for name in names:
         path = os.path.join(folder, name)
@@ -30,21 +30,21 @@ def from_folder(folder: Path, names: Iterable[str], under: str = "") -> Iterator
             yield member, file
 
 
-def from_tar(file: IO[bytes]) -> Iterator[Entry]:
+def from_tar(file: IO[bytes]) -> Iterator[TarEntry]:
     with tarfile.open(fileobj=file) as archive:
         for member in archive:
             yield member, archive.extractfile(member) if member.isfile() else None
 
 
-def from_bytes(files: dict[str, bytes]) -> Iterator[Entry]:
+def from_bytes(files: dict[str, bytes]) -> Iterator[TarEntry]:
     for name, content in files.items():
         member = tarfile.TarInfo(name)
         member.size = len(content)
         yield member, BytesIO(content)
 
 
-def stream(*sources: Iterable[Entry]) -> Iterator[bytes]:
-    """A name that comes again is left out, because Docker refuses it."""
+def stream(*sources: Iterable[TarEntry]) -> Iterator[bytes]:
+    """Yields the entries as one tar stream. A name that comes again is left out, because Docker refuses it."""
     seen: set[str] = set()
     pending: list[bytes] = []
     size = 0
@@ -64,7 +64,7 @@ def stream(*sources: Iterable[Entry]) -> Iterator[bytes]:
 
 
 def read_ahead(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Small files keep us busy, and large ones the daemon. With chunks in store, neither waits for the other."""
+    """Keeps chunks in store, so that neither side waits: small files keep us busy, and large ones the daemon."""
     with ThreadPoolExecutor(max_workers=1) as reader:
         coming = deque(reader.submit(next, chunks, None) for _ in range(_CHUNKS_AHEAD))
         while chunk := coming.popleft().result():

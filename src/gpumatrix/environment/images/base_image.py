@@ -1,4 +1,4 @@
-"""The system under the built-in image: from its registry, or where none answers, from this host's apt sources."""
+"""Fetches the system under the built-in image: from its registry, or if none answers, from the host's apt sources."""
 
 import re
 import shutil
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import docker
 from gpumatrix.environment.images import archives, recipes
-from gpumatrix.environment.images.archives import Entry
+from gpumatrix.environment.images.archives import TarEntry
 from gpumatrix.environment.images.docker_client import LABEL
 from gpumatrix.environment.images.registry import NoRegistry, pull_if_missing
 from gpumatrix.errors import BuildFailed
@@ -27,7 +27,7 @@ _LINKS = {**{name: f"usr/{name}" for name in _MERGED}, "usr/bin/awk": "mawk"}
 
 
 def fetch(api: docker.APIClient, archive: Path) -> bool:
-    """Writes its root file system as a tar file. False: that came from apt, not from the image."""
+    """Writes the base system as a tar file. Returns False if it came from apt, not from the image."""
     tag, chosen = recipes.base()
     try:
         pull_if_missing(api, tag)
@@ -48,12 +48,12 @@ def fetch(api: docker.APIClient, archive: Path) -> bool:
 
 
 def from_apt(scratch: Path) -> Iterator[bytes]:
-    """As a tar stream."""
+    """Makes a base system from the host's apt sources, as a tar stream."""
     return archives.stream(_unpack(_download(scratch)))
 
 
 def _download(folder: Path) -> list[Path]:
-    """With apt's state in a folder of ours: it needs no root, checks signatures, and installs nothing."""
+    """Downloads the packages. apt keeps its state in `folder`, needs no root, and still checks signatures."""
     if not (shutil.which("apt-get") and shutil.which("dpkg-deb")):
         raise BuildFailed(
             "no image registry answers, and this host has no apt to make a base image from; "
@@ -84,7 +84,7 @@ def _download(folder: Path) -> list[Path]:
     return sorted((folder / "cache/archives").glob("*.deb"))
 
 
-def _unpack(packages: list[Path]) -> Iterator[Entry]:
+def _unpack(packages: list[Path]) -> Iterator[TarEntry]:
     """The packages' files, with /bin and /lib inside /usr, and the little that their install scripts would add."""
     for package in packages:
         files = subprocess.run(["dpkg-deb", "--fsys-tarfile", package], capture_output=True, check=True).stdout

@@ -28,8 +28,8 @@ _HEREDOC = re.compile(r"""^(?:RUN|COPY|ADD)\b.*?(?<!<)<<-?\s*["']?([\w.-]+)""", 
 _PLATFORM = re.compile(r"\$\{?((?:BUILD|TARGET)(?:PLATFORM|OS|ARCH|VARIANT)|TARGETSTAGE)\b(?!:?-)")
 
 
-def buildkit_feature(text: str, arguments: Collection[str] = ()) -> str | None:
-    """Something in it that only BuildKit can build. `arguments` names the build arguments that are given."""
+def buildkit_feature(text: str, arguments: Collection[str]) -> str | None:
+    """Finds something in a Dockerfile that only BuildKit can build, given the names of its build arguments."""
     if _SYNTAX.search(text):
         return "# syntax="
     lines = [line.strip() for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
@@ -71,7 +71,10 @@ def _ignored(file: Path) -> list[str]:
 
 
 def _network_files(text: str) -> dict[str, bytes]:
-    """For a throw-away stage that downloads: `COPY .gpumatrix/network /network`, then `. /network/env.sh`."""
+    """The host's network settings, for a throw-away stage that downloads.
+
+    It has `COPY .gpumatrix/network /network`, then runs `. /network/env.sh`.
+    """
     if NETWORK not in text:
         return {}
     bundle = variables.ca_bundle()

@@ -42,7 +42,7 @@ def build(recipes: list[dict[str, Any]]) -> None:
     api = connect(timeout=3600)
     try:
         for recipe in (Recipe(**each) for each in recipes):
-            with _workspace(recipe) as scratch:
+            with _scratch_folder(recipe) as scratch:
                 try:
                     api.inspect_image(recipe.tag)
                 except NotFound:
@@ -56,8 +56,8 @@ def build(recipes: list[dict[str, Any]]) -> None:
 
 
 @contextmanager
-def _workspace(recipe: Recipe) -> Iterator[Path]:
-    """One builder for each image at a time. The next one removes what a killed one left."""
+def _scratch_folder(recipe: Recipe) -> Iterator[Path]:
+    """Gives an image's scratch folder to one builder at a time. The next one removes what a killed one left."""
     scratch = cache() / "scratch" / re.sub(r"\W", "-", recipe.tag.rpartition(":")[0] or recipe.tag)
     with entry_lock(scratch) as lock:
         if not lock.take():
@@ -84,7 +84,7 @@ def _make(api: docker.APIClient, recipe: Recipe, scratch: Path) -> None:
 
 
 def _import_toolchain(api: docker.APIClient, tag: str, variant: str, conda: Sequence[str], scratch: Path) -> None:
-    """An import writes each file once. A Dockerfile's ADD writes it three times, which is far slower."""
+    """Imports the toolchain as an image. That writes each file once, and a Dockerfile's ADD three times."""
     with ThreadPoolExecutor() as pool:
         base = pool.submit(base_image.fetch, api, scratch / "base.tar")
         toolchain.install(variant, scratch / "toolchain", PREFIX, conda)
@@ -100,14 +100,14 @@ def _import_toolchain(api: docker.APIClient, tag: str, variant: str, conda: Sequ
             raise BuildFailed(f"Docker could not import the toolchain: {error}")
 
 
-def _toolchain_files(folder: Path) -> Iterator[archives.Entry]:
+def _toolchain_files(folder: Path) -> Iterator[archives.TarEntry]:
     for member, file in archives.from_folder(folder, filterfalse(_UNUSED.match, _names_in(folder)), f"{PREFIX}/"):
         member.mode |= 0o055 if member.mode & 0o100 else 0o044  # whatever the caller's umask
         yield member, file
 
 
 def _names_in(folder: Path) -> Iterator[str]:
-    """As text: for 20,000 files, pathlib costs seconds."""
+    """Yields a folder's relative paths as text: for 20,000 files, pathlib costs seconds."""
     yield "."
     for parent, folders, files in os.walk(folder):
         folders.sort()
@@ -116,7 +116,7 @@ def _names_in(folder: Path) -> Iterator[str]:
 
 
 def _build_dockerfile(api: docker.APIClient, recipe: Recipe, dockerfile: Path) -> None:
-    """Both builders get the same context and arguments."""
+    """Builds with BuildKit where the Dockerfile needs it. Both builders get the same context and arguments."""
     text = read_text(dockerfile)
     context = dockerfiles.context(Path(recipe.context or "."), dockerfile, text)
     print(f"building {recipe.tag}", flush=True)
@@ -131,7 +131,7 @@ def _build_dockerfile(api: docker.APIClient, recipe: Recipe, dockerfile: Path) -
 
 
 def _build_classically(api: docker.APIClient, recipe: Recipe, context: Iterator[bytes]) -> list[str]:
-    """Returns the image of each stage."""
+    """Builds with the classic builder, and returns the image of each stage."""
     logins = registry.log_in(api)
     stages, step = [], ""
     for entry in api.build(
@@ -160,7 +160,7 @@ def _build_classically(api: docker.APIClient, recipe: Recipe, context: Iterator[
 
 
 def _build_with_buildkit(recipe: Recipe, context: Iterator[bytes], feature: str) -> None:
-    """Through the docker command, because the SDK cannot speak to BuildKit."""
+    """Builds through the docker command, because the SDK cannot speak to BuildKit."""
     if not shutil.which("docker") or subprocess.run(["docker", "buildx", "version"], capture_output=True).returncode:
         raise BuildFailed(
             f"{recipe.dockerfile} uses `{feature}`, which needs BuildKit; install the docker command with buildx"

@@ -15,19 +15,19 @@ from gpumatrix.errors import BuildFailed
 
 
 def command() -> list[str]:
-    """Its default, crun, refuses a host that has both versions of cgroups mounted."""
+    """The podman command, with runc where both versions of cgroups are mounted: crun refuses such a host."""
     runc = shutil.which("runc", path=f"{os.environ.get('PATH', '')}:/usr/sbin")
     return ["podman", f"--runtime={runc}"] if runc and os.path.isdir("/sys/fs/cgroup/unified") else ["podman"]
 
 
 def inspect(image: str) -> dict[str, Any]:
-    """Empty where Podman does not have it."""
+    """Returns an image's description, which is empty where Podman does not have it."""
     done = subprocess.run([*command(), "image", "inspect", "--", image], capture_output=True)
     return {} if done.returncode else dict(json.loads(done.stdout)[0])
 
 
 def pull_if_missing(image: str) -> None:
-    """Docker's Hub is the registry of a name without one, as it is for the other engines."""
+    """Pulls an image. A name without a registry means Docker Hub, as it does for the other engines."""
     if inspect(image):
         return
     first, has_slash, _ = image.partition("/")
@@ -37,9 +37,9 @@ def pull_if_missing(image: str) -> None:
 
 
 def export(image: str, archive: Path) -> list[str]:
-    """Writes its files as a tar file, and returns its variables."""
+    """Writes an image's files as a tar file, and returns its variables."""
     creating = [*command(), "create", "--pull=never", "--network=none", "--", image, "true"]
-    container = subprocess.run(creating, stdout=subprocess.PIPE, text=True).stdout.strip()
+    container = subprocess.run(creating, stdout=subprocess.PIPE).stdout.decode(errors="replace").strip()
     if not container:
         raise BuildFailed(f"Podman cannot open image {image!r}; check `podman info`")
     try:
@@ -59,7 +59,7 @@ def import_folder(root: Path, tag: str, env: Iterable[str]) -> None:
 
 
 def build(recipe: Recipe, context: Path) -> None:
-    """`context` holds what Docker would be sent. No layer is kept, since one may hold the host's network settings."""
+    """Builds from what Docker would be sent. No layer is kept, since one may hold the host's network settings."""
     argv = [*command(), "build", "--network=host", "--layers=false", "--force-rm", "--format=docker"]
     argv += [f"--tag={recipe.tag}", f"--file={context / dockerfiles.IN_CONTEXT}", f"--ignorefile={os.devnull}"]
     argv += [f"--target={recipe.target}"] if recipe.target else []

@@ -36,7 +36,7 @@ class Recipe:
 
 
 def has_toolchain(project: Project, image: Image) -> bool:
-    """Whether it is the built-in image, or builds on that."""
+    """Whether the image is the built-in one, or builds on that."""
     if not image.dockerfile:
         return not image.name
     text = read_text(_path(project, "dockerfile", image.dockerfile))
@@ -52,9 +52,8 @@ def _path(project: Project, key: str, name: str) -> Path:
     return path
 
 
-def chain(project: Project, variant: str, image: Image | None = None, conda: Sequence[str] = ()) -> list[Recipe]:
-    """The image for a session, after those that it builds on. By default that is the project's."""
-    image = image or project.manifest.image
+def chain(project: Project, variant: str, image: Image, conda: Sequence[str]) -> list[Recipe]:
+    """The recipe of a session's image, after those that it builds on."""
     if image.name:
         return [Recipe(image.name)]
     if not image.dockerfile:
@@ -85,7 +84,7 @@ def built_in(variant: str, conda: Sequence[str] = ()) -> list[Recipe]:
 
 
 def toolchain_settings(conda: Sequence[str]) -> tuple[str, ...]:
-    """CMake would look in /usr first."""
+    """The image's ENV lines. Without CMAKE_PREFIX_PATH, CMake would look for added packages in /usr first."""
     return (*TOOLCHAIN_SETTINGS, "ENV CMAKE_PREFIX_PATH=/opt/gpumatrix") if conda else TOOLCHAIN_SETTINGS
 
 
@@ -96,7 +95,7 @@ def base() -> tuple[str, bool]:
 
 
 def ignore_file(dockerfile: Path, context: Path) -> Path:
-    """A Dockerfile's own replaces that of the context."""
+    """The ignore file that counts. A Dockerfile's own replaces that of the context."""
     own = dockerfile.with_name(f"{dockerfile.name}.dockerignore")
     return own if own.is_file() else context / ".dockerignore"
 
@@ -116,7 +115,7 @@ def _copied(dockerfile: str, context: Path) -> dict[str, str]:
 
 
 def stamp(tag: str) -> Path:
-    """Exists for the images that this cache built, which are the only ones that `clean` removes."""
+    """The file that marks an image as built by this cache. `clean` removes no other images."""
     return cache() / "images" / tag.replace("/", "_")
 
 

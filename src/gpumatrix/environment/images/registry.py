@@ -31,7 +31,7 @@ class NoRegistry(BuildFailed):
 
 
 class Logins(AuthConfig):
-    """Goes on without the logins of a broken credential helper, since most images need none."""
+    """The caller's registry logins, less those of a broken credential helper, since most images need none."""
 
     def __init__(self) -> None:
         super().__init__(load_config())
@@ -57,18 +57,18 @@ class Logins(AuthConfig):
 
 
 def log_in(api: docker.APIClient) -> Logins:
-    """The SDK has no public way to take other logins."""
+    """Gives the client our Logins. The SDK has no public way to take them."""
     api._auth_configs = logins = Logins()  # type: ignore[attr-defined]
     return logins
 
 
 def error_in(entry: dict[str, Any]) -> str | None:
-    """The daemon's streams report failure as data. The key `error` is on its way out."""
+    """Returns the failure that an entry of the daemon's stream reports. The key `error` is on its way out."""
     return (entry.get("errorDetail") or {}).get("message") or entry.get("error")
 
 
 def remedy(error: str, logins: Logins) -> str | None:
-    """For an error of a pull, which may be a build's."""
+    """The remedy for a failed pull, which may be a build's."""
     found = find_remedy(_REMEDIES, error, re.IGNORECASE)
     if found and logins.broken:
         return f"{logins.broken}: mend it, or take it out of ~/.docker/config.json; or {found}"
@@ -83,22 +83,22 @@ def pull_if_missing(api: docker.APIClient, tag: str) -> None:
     logins = log_in(api)
     if not (error := _pull(api, tag)):
         return
-    problem = f"cannot pull image {tag!r}: {error}"
+    message = f"cannot pull image {tag!r}: {error}"
     if _NO_ANSWER.search(error):
-        raise NoRegistry(f"{problem}; check the name, and the network and proxy of the Docker daemon")
-    raise BuildFailed(f"{problem}; {remedy(error, logins) or 'check the name and `docker login`'}")
+        raise NoRegistry(f"{message}; check the name, and the network and proxy of the Docker daemon")
+    raise BuildFailed(f"{message}; {remedy(error, logins) or 'check the name and `docker login`'}")
 
 
-def pull_with(argv: list[str], problem: str) -> None:
+def pull_with(argv: list[str], message: str) -> None:
     """Runs the command of another engine that pulls, and shows what it says."""
     line = ""
     with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace") as pulling:
         assert pulling.stdout
-        for said in pulling.stdout:
-            print(said, end="", flush=True)
-            line = said.strip() or line
+        for output in pulling.stdout:
+            print(output, end="", flush=True)
+            line = output.strip() or line
     if pulling.returncode:
-        raise NoRegistry(problem) if _NO_ANSWER.search(line) else BuildFailed(problem)
+        raise NoRegistry(message) if _NO_ANSWER.search(line) else BuildFailed(message)
 
 
 def _pull(api: docker.APIClient, tag: str) -> str | None:

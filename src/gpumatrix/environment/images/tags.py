@@ -15,7 +15,7 @@ from docker.utils import parse_repository_tag
 
 from gpumatrix.store.paths import cache, digest, read_state, write_whole
 
-SECONDS = 5
+_TIMEOUT = 5  # seconds
 _MANIFEST_TYPES = (
     "application/vnd.oci.image.index.v1+json",
     "application/vnd.oci.image.manifest.v1+json",
@@ -25,7 +25,7 @@ _MANIFEST_TYPES = (
 
 
 def current_digest(image: str) -> tuple[str, bool]:
-    """The digest of the tag's manifest, and whether the registry said so now. Otherwise it is the last one known."""
+    """Returns a tag's digest, and whether the registry said so now. Otherwise it is the last one known."""
     memo = cache() / "state" / f"tag-{digest(image)}.json"
     with suppress(requests.RequestException, InvalidRepository, ValueError, KeyError):
         found = _ask_registry(image)
@@ -43,15 +43,15 @@ def _ask_registry(image: str) -> str:
     is_plain = re.match(r"(localhost|127\.0\.0\.1)(:|$)", registry) or os.environ.get("APPTAINER_NOHTTPS")
     url = f"{'http' if is_plain else 'https'}://{registry}/v2/{repository}/manifests/{tag or 'latest'}"
     headers = {"Accept": ", ".join(_MANIFEST_TYPES)}
-    answer = requests.head(url, headers=headers, auth=login, timeout=SECONDS)  # HEAD counts towards no rate limit
+    answer = requests.head(url, headers=headers, auth=login, timeout=_TIMEOUT)  # HEAD counts towards no rate limit
     challenge = answer.headers.get("WWW-Authenticate", "")
     if answer.status_code == 401 and challenge.startswith("Bearer"):
         headers["Authorization"], login = f"Bearer {_token(challenge, repository, login)}", None
-        answer = requests.head(url, headers=headers, timeout=SECONDS)
+        answer = requests.head(url, headers=headers, timeout=_TIMEOUT)
     answer.raise_for_status()
     if found := answer.headers.get("Docker-Content-Digest"):
         return found
-    answer = requests.get(url, headers=headers, auth=login, timeout=SECONDS)
+    answer = requests.get(url, headers=headers, auth=login, timeout=_TIMEOUT)
     answer.raise_for_status()
     return f"sha256:{sha256(answer.content).hexdigest()}"
 
@@ -59,12 +59,12 @@ def _ask_registry(image: str) -> str:
 def _token(challenge: str, repository: str, login: tuple[str, str] | None) -> str:
     fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
     query = {"service": fields.get("service", ""), "scope": f"repository:{repository}:pull"}
-    granted = requests.get(fields["realm"], query, auth=login, timeout=SECONDS).json()
+    granted = requests.get(fields["realm"], query, auth=login, timeout=_TIMEOUT).json()
     return str(granted.get("token") or granted["access_token"])
 
 
 def _login(registry: str) -> tuple[str, str] | None:
-    """The one that Apptainer would use: from its variables, `apptainer registry login` or `docker login`."""
+    """The login that Apptainer would use: from its variables, `apptainer registry login` or `docker login`."""
     if user := os.environ.get("APPTAINER_DOCKER_USERNAME"):
         return user, os.environ.get("APPTAINER_DOCKER_PASSWORD", "")
     for name in (".apptainer/docker-config.json", ".docker/config.json"):

@@ -8,8 +8,9 @@ from gpumatrix.store.paths import cache, digest, read_state, write_whole
 
 
 class Unpacked:
+    """An image's folder. Its key starts with the image's name, and changes whenever its content does."""
+
     def __init__(self, key: str) -> None:
-        """`key` starts with the image's name, and changes whenever its content does."""
         name = re.sub(r"\W+", "-", key.rpartition("/")[2].partition(":")[0])[:40]
         self.folder = cache() / "unpacked" / f"{name}-{digest(key)}"
         self.root, self.scratch = self.folder / "root", self.folder / "scratch"
@@ -19,12 +20,12 @@ class Unpacked:
         return "env" in read_state(self._description)
 
     def finish(self, settings: Iterable[str], is_from_apt: bool = False) -> None:
-        """`settings` are its variables, as NAME=VALUE."""
+        """Marks the image as whole, and stores its variables, given as NAME=VALUE."""
         write_whole(self._description, json.dumps({"env": list(settings), "apt": is_from_apt}))
 
     def settings(self) -> list[str]:
         return list(read_state(self._description)["env"])
 
     def is_from_apt(self) -> bool:
-        """The system under the toolchain did not come from a registry."""
+        """Whether the system under the toolchain came from apt, not from a registry."""
         return bool(read_state(self._description).get("apt"))

@@ -23,7 +23,7 @@ _HAS_A_TRANSPORT = re.compile(r"\w+://|(docker|oci)-(daemon|archive):|oci:")
 
 
 def make(engine: str, recipes: list[dict[str, Any]], key: str) -> None:
-    """The last of the recipes, under that key."""
+    """Unpacks the image of the last recipe into the folder of that key."""
     *parents, final = (Recipe(**each) for each in recipes)
     with _making(Unpacked(key)) as unpacked:
         if not unpacked:
@@ -38,7 +38,7 @@ def make(engine: str, recipes: list[dict[str, Any]], key: str) -> None:
 
 @contextmanager
 def _making(unpacked: Unpacked) -> Iterator[Unpacked | None]:
-    """One maker at a time. None: it is there already."""
+    """Gives an image's folder to one maker at a time, or None if the image is there already."""
     with entry_lock(unpacked.folder.with_name(f"{unpacked.folder.name}.install")) as lock, using(unpacked.folder):
         if not lock.take():
             print("waiting for another run's build of this image", flush=True)
@@ -56,7 +56,7 @@ def _making(unpacked: Unpacked) -> Iterator[Unpacked | None]:
 
 
 def _has_steps(recipe: Recipe) -> bool:
-    """The built-in Dockerfile has none, unless the owner of a clone has added some."""
+    """Whether a Dockerfile has more than ARG and FROM. The built-in one has not, unless a clone added some."""
     return bool(re.search(r"^\s*(?!ARG\b|FROM\b)[A-Za-z]", Path(str(recipe.dockerfile)).read_text(), re.MULTILINE))
 
 
@@ -73,7 +73,7 @@ def _install_toolchain(engine: str, recipe: Recipe, unpacked: Unpacked) -> None:
 
 
 def _fetch_base(engine: str, unpacked: Unpacked) -> bool:
-    """False: it came from apt, not from the image."""
+    """Unpacks the base system. Returns False if it came from apt, not from the image."""
     tag, chosen = recipes.base()
     try:
         _pull(engine, tag, unpacked)
@@ -87,7 +87,7 @@ def _fetch_base(engine: str, unpacked: Unpacked) -> bool:
 
 
 def _pull(engine: str, image: str, unpacked: Unpacked) -> list[str]:
-    """Returns the variables. Apptainer keeps them among the files."""
+    """Unpacks a ready image, and returns its variables. Apptainer keeps them among the files."""
     print(f"fetching {image}", flush=True)
     if engine == "podman":
         podman.pull_if_missing(image)
@@ -95,13 +95,13 @@ def _pull(engine: str, image: str, unpacked: Unpacked) -> list[str]:
     by_digest_alone = re.sub(r":[\w.-]+@", "@", image)  # it refuses a name with both
     source = image if _HAS_A_TRANSPORT.match(image) else f"docker://{by_digest_alone}"
     argv = ["apptainer", "build", "--sandbox", "--fix-perms", "--disable-cache", f"--tmpdir={unpacked.scratch}"]
-    problem = f"Apptainer cannot fetch image {image!r}; check its name, the network and `apptainer registry login`"
-    registry.pull_with([*argv, str(unpacked.root), source], problem)
+    message = f"Apptainer cannot fetch image {image!r}; check its name, the network and `apptainer registry login`"
+    registry.pull_with([*argv, str(unpacked.root), source], message)
     return []
 
 
 def _build(engine: str, recipes: Sequence[Recipe], unpacked: Unpacked) -> None:
-    """Apptainer cannot read a Dockerfile, so another engine builds it."""
+    """Builds with Docker or Podman, since Apptainer cannot read a Dockerfile."""
     if engine != "podman" and _docker_answers():
         image_build.build([vars(each) for each in recipes])
         unpacked.finish(_export_from_docker(recipes[-1].tag, unpacked))
@@ -163,7 +163,7 @@ def _export_from_docker(image: str, unpacked: Unpacked) -> list[str]:
 
 
 def _extract(archive: Iterable[bytes], folder: Path) -> None:
-    """All files become the caller's. Only root could make device nodes, and the engine brings its own."""
+    """Extracts as the caller, without device nodes: only root could make them, and the engine brings its own."""
     folder.mkdir(exist_ok=True)
     argv = ["tar", "-x", "--no-same-owner", "--anchored", "--exclude=dev/*", "--exclude=./dev/*", "-C", str(folder)]
     with suppress(BrokenPipeError), subprocess.Popen(argv, stdin=subprocess.PIPE) as tar:

@@ -3,8 +3,8 @@
 import pytest
 from harness import git
 
+from gpumatrix.build.source_copy import update_copy
 from gpumatrix.store import sources
-from gpumatrix.store.mirror import checkout_files, mirror
 
 LOCAL = ("-c", "protocol.file.allow=always")
 
@@ -41,9 +41,9 @@ def test_git_in_the_copy_sees_the_commit_and_leaves_the_users_repository_alone(t
     copy.mkdir()
     if "worktree" in kind:  # as an earlier release left it
         (copy / ".git").write_bytes((source / ".git").read_bytes())
-    files = sources.Scan(checkout_files(source), source).index
-    mirror(source, copy, files, {})
-    mirror(source, copy, files, files)
+    files = sources.Scan(sources.checkout_files(source), source).index
+    update_copy(source, copy, files, {})
+    update_copy(source, copy, files, files)
     head, before = git(source, "rev-parse", "HEAD"), contents(users)
 
     assert (git(copy, "rev-parse", "HEAD"), git(copy, "status", "--porcelain")) == (head, "")
