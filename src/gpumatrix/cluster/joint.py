@@ -4,19 +4,21 @@ import asyncio
 import json
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from functools import partial
 from itertools import count
 from typing import Any
 
 from gpumatrix.cluster.merging import Merger
 from gpumatrix.runtime.agent import Agent, Controls, Running, Watcher
-from gpumatrix.supervisor.hangs import stalls
-from gpumatrix.supervisor.hangs.node_looks import BLOCKED, MOVING
+from gpumatrix.supervisor.events import Deadlocked, StackSnapshot
+from gpumatrix.supervisor.hangs.stalls import StallQuestion, StallWatch
 from gpumatrix.supervisor.nodes.peers import Message
 from gpumatrix.supervisor.protocol import Job, own_ranks
 
 TICK = 0.25  # seconds between two looks at the ranks' progress
+LOOKING_TICK = 0.02  # the same, while the nodes' answers are awaited
 
 
 class MultiNodeJob(Controls):
@@ -34,7 +36,6 @@ class MultiNodeJob(Controls):
         self._done: set[int] = set()
         self._is_stopping = False
         self._has_new_ending = asyncio.Event()
-        self._started = time.monotonic()
         self._with_prompt = 0
 
     async def run(self, watch: Watcher | None) -> None:
@@ -82,9 +83,8 @@ class MultiNodeJob(Controls):
             self._stop_all("cancelled")
 
     async def _begin(self) -> None:
-        port, *_ = await self._ask("ready")
+        port, *_ = await self._ask_all("ready")
         if not self._closed:
-            self._started = time.monotonic()
             self._tell_all("go", port=port)
             await self._watch_for_stalls()
 
@@ -132,51 +132,36 @@ class MultiNodeJob(Controls):
         while True:
             await self._has_new_ending.wait()
             self._has_new_ending.clear()
-            await self._ask("ping")
+            await self._ask_all("ping")
             if not self._has_new_ending.is_set():
                 self._merger.release()
 
     async def _watch_for_stalls(self) -> None:
-        """As a StallWatch does on one host."""
-        steps, scale = -1, self._job["wait_scale"]
-        while not self._is_stopping:
-            if steps != self._merger.steps:
-                steps, since = self._merger.steps, time.monotonic()
-                next_look, told_where = stalls.FIRST_LOOK * scale, False
-            await asyncio.sleep(TICK)
-            quiet = time.monotonic() - since
-            if quiet < next_look or steps != self._merger.steps:
-                continue
-            next_look = quiet + min(next_look, stalls.LONGEST_INTERVAL * scale)
-            tells_where = quiet >= stalls.TELL_WHERE * scale and not told_where and stalls.is_worth_telling(self._job)
-            told_where |= tells_where
-            look = asyncio.create_task(self._look(since, tells_where))
-            try:
-                while not look.done() and steps == self._merger.steps:
-                    await asyncio.wait([look], timeout=TICK)
-            finally:
-                look.cancel()
-                self._tell_all("release")
+        started = time.monotonic()
 
-    async def _look(self, since: float, tells_where: bool) -> None:
-        """A deadlock is proven where every node has proven its ranks blocked, and none has moved by the last proof."""
-        if tells_where:
-            found = [stack for of_node in await self._ask("where") for stack in of_node or ()]
-            self._merger.add("whereabouts", t=self._now(), quiet=time.monotonic() - since, stacks=found)
-        if not stalls.may_prove(self._job):
-            return
-        steps = self._merger.steps
-        for question in ("blocked", "still-blocked"):
-            states = await self._ask(question)
-            if BLOCKED not in states or MOVING in states or None in states:
-                return
-        if steps == self._merger.steps:
-            self._merger.add("deadlocked", t=self._now())
+        def report(event: StackSnapshot | Deadlocked) -> None:
+            event["t"] = round(time.monotonic() - started, 3)
+            self._merger.add(event)
 
-    def _now(self) -> float:
-        return round(time.monotonic() - self._started, 3)
+        with closing(StallWatch(self._job, self, report)) as stalls:
+            while not self._is_stopping:
+                stalls.step(self._merger.last_progress)
+                await asyncio.sleep(LOOKING_TICK if stalls.is_looking else TICK)
 
-    async def _ask(self, what: str) -> list[Any]:
+    def ask(self, question: StallQuestion) -> Generator[None, None, list[Any]]:
+        """Passes a question of the StallWatch on to every node's RankInspector."""
+        answers = asyncio.create_task(self._ask_all(question))
+        try:
+            while not answers.done():
+                yield None
+            return answers.result()
+        finally:
+            answers.cancel()
+
+    def release(self) -> None:
+        self._tell_all("release")
+
+    async def _ask_all(self, what: str) -> list[Any]:
         """Every node's answer; None for one whose supervisor has ended."""
         number, loop = next(self._ids), asyncio.get_running_loop()
         answers = [loop.create_future() for _ in self._parts]

@@ -5,11 +5,13 @@ Most lines pass through unread. Its own last line comes only if the stream of ev
 
 import heapq
 import json
+import time
 import zlib
 from collections.abc import Callable, Sequence
 from itertools import count
 from typing import NamedTuple
 
+from gpumatrix.supervisor.events import Event
 from gpumatrix.supervisor.nodes import peers
 
 _NAME_STARTS = len(b'{"event": "')
@@ -35,7 +37,7 @@ class Merger:
         on_ending: Callable[[int, peers.Message], None],
     ) -> None:
         self._nodes, self._on_line, self._on_message, self._on_ending = nodes, on_line, on_message, on_ending
-        self.steps = 0  # how often a rank has started, or started or ended a test
+        self.last_progress = 0.0  # when a rank last started, or started or ended a test
         self._checksums = [0] * len(nodes)
         self._whole = [False] * len(nodes)
         self._checksum = 0
@@ -49,15 +51,15 @@ class Merger:
         name = line[_NAME_STARTS : line.find(b'"', _NAME_STARTS)]
         self._whole[node] = False
         if name in _PROGRESS:
-            self.steps += 1
+            self.last_progress = time.monotonic()
         elif name in (b"end", b"peer", b"error") or name in _ENDINGS:
             self._read(node, name, line, checksum_before)
             return
         self._take(node, line)
 
-    def add(self, event: str, **details: object) -> None:
-        """One that no single node could tell."""
-        self._take(0, json.dumps({"event": event, **details}).encode())
+    def add(self, event: Event) -> None:
+        """Adds an event that no single node could tell."""
+        self._take(0, json.dumps(event).encode())
 
     def release(self) -> None:
         held, self._held = self._held or [], None

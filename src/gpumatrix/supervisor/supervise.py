@@ -11,7 +11,7 @@ import shutil
 import signal
 import subprocess
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
 from itertools import chain
 from typing import Iterator, get_args
@@ -37,7 +37,7 @@ from .events import (
     StopReason,
 )
 from .hangs import gdb, kernels, stacks
-from .hangs.node_looks import NodeLooks
+from .hangs.inspector import RankInspector
 from .hangs.stalls import StallWatch
 from .launchers import HELPERS, LAUNCHERS
 from .loop import Loop, Reader, by_line
@@ -294,18 +294,25 @@ class Supervisor:
         keeps_time = 0 in self.ranks.own and not self.job["prompt"]
         deadline = time.monotonic() + (self.job["timeout"] if keeps_time else math.inf)
         lookout = ProcessScanner(self.ranks)
-        stalls = NodeLooks(self.ranks, self.env, self.peers) if self.peers else StallWatch(self.ranks, self.env)
-        with closing(stalls):
+        inspector = RankInspector(self.ranks, self.env)
+        if self.peers:
+            inspector.serve(self.peers)
+        stalls = None if self.peers else StallWatch(self.job, inspector, self.emit.send)
+        try:
             while self._is_running() and not self.stop_reason:
-                is_looking = not self.is_step and (stalls.is_looking or lookout.is_looking)
+                is_looking = not self.is_step and (inspector.is_looking or lookout.is_looking)
                 self._wait(min(INTERVAL if is_looking else 0.25, deadline - time.monotonic()))
                 if not self.is_step:
                     lookout.step()
-                    stalls.step()
+                    inspector.step()
+                    if stalls:
+                        stalls.step(self.ranks.last_progress)
                 self._look_around()
                 self._reap()
                 if time.monotonic() > deadline:
                     self.stop_reason = self.stop_reason or "timeout"
+        finally:
+            inspector.release()
         if self.stop_reason and self._is_running():
             self._stop(self.stop_reason)
         self._wait_for_debugger()

@@ -10,7 +10,7 @@ import re
 import subprocess
 import time
 from contextlib import closing, suppress
-from typing import Generator, Iterable, Iterator, NamedTuple
+from typing import Generator, Iterable, NamedTuple
 
 from .. import processes
 from ..launchers import Launcher
@@ -36,22 +36,12 @@ class Wait(NamedTuple):
     returns_to: list[int]  # addresses
 
 
-def prove(
-    pids: list[int], launcher: Launcher, scratch: str, env: dict[str, str], scale: float
-) -> Iterator[bool | None]:
-    """Yields None whenever the caller should wait a moment, and at last True if it holds. `pids` are the ranks'."""
-    with closing(watch(pids, launcher, scratch, env, scale)) as watching:
-        for calls in watching:
-            yield True if calls else None
-            if calls:
-                return
-
-
 def watch(
-    pids: list[int], launcher: Launcher, scratch: str, env: dict[str, str], scale: float, even_at_the_end: bool = False
+    pids: list[int], launcher: Launcher, scratch: str, env: dict[str, str], seconds: float, are_all_ranks: bool
 ) -> Generator[set[str] | None, None, None]:
-    """As `prove`, but it yields the ranks' calls, and goes on doing so until one returns.
+    """Watches these ranks until the MPI call of one of them returns.
 
+    Yields None whenever the caller should wait a moment, and after `seconds` the calls in which they are blocked.
     Ranks that are all in MPI's last call wait for nobody, unless they are only some of their job's.
     """
     program = gdb.find(env)
@@ -64,9 +54,9 @@ def watch(
         threads = yield from _stopped_threads(pids, debugger)
         waits = [wait for pid in pids if (wait := _wait_of(pid, threads, launcher))]
         calls = {wait.call for wait in waits}
-        if len(waits) < len(pids) or (calls == {launcher.last_call} and not even_at_the_end):
+        if len(waits) < len(pids) or (calls == {launcher.last_call} and are_all_ranks):
             return
-        if not (yield from _none_returns(waits, debugger, WATCH_SECONDS * scale)):
+        if not (yield from _none_returns(waits, debugger, seconds)):
             return
         if (yield from _all_poll(pids, launcher)):
             while not debugger.has_stopped():

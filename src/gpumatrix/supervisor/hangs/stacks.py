@@ -60,29 +60,16 @@ def take(ranks: dict[int, int | None], scratch: str, folder: str, env: dict[str,
         yield Note(event="note", text=f"gdb gave no stack for some process; {why}")
 
 
-def glance(ranks: dict[int, int | None], scratch: str, env: dict[str, str]) -> Iterator[Stack | None]:
+def sample(ranks: dict[int, int | None], scratch: str, env: dict[str, str]) -> Generator[None, None, list[Stack]]:
     """For processes that go on: they get no signal, and gdb stops them only where no call of theirs fails for it."""
     programs = programs_of(ranks)
     spied = _py_spy_commands(programs, f"{scratch}/spied", env)
     others = [pid for pid in programs if f"{scratch}/spied-{pid}" not in spied]
-    sturdy = [pid for pid in others if is_safe_to_pause(pid, gdb.find(env) or "")]
-    debugged = _gdb_commands(sturdy, scratch, env)
+    pausable = [pid for pid in others if is_safe_to_pause(pid, gdb.find(env) or "")]
+    debugged = _gdb_commands(pausable, scratch, env)
     yield from run_all({**debugged, **spied}, env)
     threads = gdb.threads("".join(map(read_output, debugged)))
-    for pid in programs:
-        yield _stack(pid, ranks, threads, read_output(f"{scratch}/spied-{pid}"))
-
-
-def glance_at_all(
-    ranks: dict[int, int | None], scratch: str, env: dict[str, str]
-) -> Generator[None, None, list[Stack]]:
-    found = []
-    for stack in glance(ranks, scratch, env):
-        if stack:
-            found.append(stack)
-        else:
-            yield None
-    return found
+    return [_stack(pid, ranks, threads, read_output(f"{scratch}/spied-{pid}")) for pid in programs]
 
 
 def programs_of(pids: Iterable[int]) -> dict[int, str]:

@@ -4,7 +4,7 @@ A message has a `what`. One that has an `id` too is a question, and gets one `an
 
 To a node:   `ready` asks whether it can start, and for a port; `go` has the port that all are to use.
              `ping` asks it to pass on all that its ranks have said so far.
-             `where`, `blocked` and `still-blocked` ask about ranks that make no progress; `release` ends the look.
+             `stacks`, `blocked` and `still-blocked` ask about ranks that make no progress; `release` ends the look.
              `wind-up`: the job is over on another node. `finish`: it is on all, so processes may be ended.
 From a node: `done`: it has learnt all that it can from its processes, and waits for `finish`.
 Both ways:   `daemon` and `daemon-ended`: see daemons.py.

@@ -24,7 +24,7 @@ class Reporting:
         self._job, self._scratch, self._loop, self._emit = job, scratch, loop, emit
         self.scrubber = Scrubber(job["secrets"])
         self.listener = LISTENERS.get(job["kind"])
-        self.progressed = time.monotonic()  # when a test last started or ended
+        self.last_progress = time.monotonic()  # when a test last started or ended
         self.started: dict[str, int] = {}  # the tests that any rank has started, with their place in that order
         self._listening: list[Listening] = []
         self._old_files: dict[str, dict[str, int]] = {}
@@ -90,7 +90,7 @@ class Reporting:
         elif event["event"] == "problem" and event["test"] and len(self._failed[rank]) < MOST_TROUBLED:
             self._failed[rank][event["test"]] = None
         if event["event"] in ("tests-started", "test-started", "test-ended"):
-            self.progressed = time.monotonic()
+            self.last_progress = time.monotonic()
 
     def _relay(self, event: RankEvent | ReportEvent, rank: int | None) -> None:
         """Secrets go first: reports cut these texts short, after which a part of one would not be found."""

@@ -95,9 +95,8 @@ class Ranks:
             found[pid] = self.wrappers.get(pid, found.get(parents[pid]))
         return {pid: rank for pid, rank in found.items() if pid not in self.wrappers and pid not in self._starters}
 
-    def lone_pids(self) -> list[int]:
-        """Those of the living ranks, if they are alone."""
-        return [pid for pid in self.pids.values() if processes.program(pid)] if self.are_alone() else []
+    def living_pids(self) -> list[int]:
+        return [pid for pid in self.pids.values() if processes.program(pid)]
 
     def are_alone(self) -> bool:
         """Whether all have started, and the launch has no other process but the launcher's."""
@@ -109,9 +108,9 @@ class Ranks:
         return len(self.pids) == len(self.own)
 
     @property
-    def progressed(self) -> float:
+    def last_progress(self) -> float:
         """When a rank last started, or started or ended a test."""
-        return max(self._last_start, self.reporting.progressed)
+        return max(self._last_start, self.reporting.last_progress)
 
     def read_reports(self) -> None:
         if not self.job["lists"]:
