@@ -16,7 +16,7 @@ from gpumatrix.runtime.plain_job import plain_job as plain_job
 from gpumatrix.supervisor import launchers
 from gpumatrix.supervisor.events import LogMarker
 from gpumatrix.supervisor.protocol import Code, Job, Watch
-from gpumatrix.supervisor.shell import for_bash
+from gpumatrix.supervisor.ranks.wrapping import bash_command
 from gpumatrix.workspace.folders import Workspace
 from gpumatrix.workspace.variables import TEST_SELECTORS, seed_variables, transport_variables
 
@@ -41,6 +41,21 @@ def workspace_job(
     if context.gpu_locks:
         job["holds"] += [(str(context.gpu_locks.busy_file(uuid)), True) for uuid in sorted(gpus)]
     return job
+
+
+def step_like(job: Job, argv: Sequence[str], log: Path) -> Job:
+    """A step that runs `argv` on the job's first node, with its variables, folder, path, MPI settings and timeout.
+
+    The step holds none of the job's locks.
+    """
+    step = plain_job(log, argv, secrets=job["secrets"])
+    step["cwd"], step["timeout"] = job["cwd"], job["timeout"]
+    step["env"], step["unset"], step["path"] = job["env"], job["unset"], job["path"]
+    step["launcher"], step["mpi_version"], step["mpi"] = job["launcher"], job["mpi_version"], job["mpi"]
+    step["mpirun_args"], step["on_gpu"] = job["mpirun_args"], job["on_gpu"]
+    if "spread" in job:
+        step["spread"] = job["spread"]
+    return step
 
 
 def session_env(session: Session, device: str, gpus: Sequence[str]) -> dict[str, str]:
@@ -117,7 +132,7 @@ def own_watch(launch: Launch) -> Watch:
 
 def as_typed(job: Job) -> str:
     """The job as a person would start it in `gpumatrix shell`."""
-    program = job["argv"] if job["shell"] is None else ["bash", "-c", for_bash(job["shell"])]
+    program = job["argv"] if job["shell"] is None else bash_command(job["shell"])
     if job["launcher"] and job["ranks"]:
         program = launchers.LAUNCHERS[job["launcher"]].command(job, program)
     return f"cd {shlex.quote(job['cwd'])} && {shlex.join(program)}"

@@ -7,8 +7,8 @@ from test_verdict import history_of, stream_of
 
 from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.supervisor.output.logs import Log
+from gpumatrix.supervisor.ranks.wrapping import bash_command
 from gpumatrix.supervisor.scrubber import Scrubber
-from gpumatrix.supervisor.shell import for_bash
 from gpumatrix.verdict import judge
 
 
@@ -17,37 +17,20 @@ from gpumatrix.verdict import judge
     [
         ("(exit 5) | cat", 5),
         ("(exit 5) | cat && echo done | cat", 5),
-        ("cd /; true | cat &&\n (exit 6) |\n cat && true\n", 6),
-        ("for n in 1 2; do true; done && (exit 7) | cat && true # && a comment", 7),
-        ("false | tee && for f in a b; do echo $f; done", 1),
-        ("cd . && { false | cat && echo x; }", 1),
-        ("(cd . && false | cat)", 1),
-        ("[ ! -e core ] && false | cat && echo done\n# a comment", 1),
-        ("false | cat && grep -c x <<< x", 1),
-        ("for n in 1; do (exit 3); done 2>&1 | cat >/dev/null", 3),
-        ("if true; then (exit 4) |& cat; fi", 4),
-        ("run() { (exit 4) | cat; }; run", 4),
-        ("cat <<'END' | (cat; exit 2) | cat\nit's a | b\nEND\n", 2),
-        ('echo "$(echo "a | b; c")" ${#HOME} $((1 | 2)) | (cat; exit 2) | cat', 2),
-        ("echo ok | cat && ! grep -q x /dev/null", 0),
-        ("echo ok | cat; if grep -q x /dev/null; then exit 1; elif false | true; then true; else exit 2; fi", 0),
-        ("! grep -E 'a|b' /dev/null", 0),
-        ("echo a|cat; while read line; do echo $line; done < /dev/null", 0),
-        ("case b in a|b) true | cat;; *) false;; esac", 0),
-        ("(( 1 | 0 )) && words=(a b) && cat <(false | true) >| /dev/null", 0),
-        ("false | true; test ${PIPESTATUS[1]} = 0", 0),
-        ("yes | head -n 1 && yes | head -n 1", 0),
-        ("if false | true && true; then true; else false; fi", 0),
-        ("[[ a && b ]] && (( 1 && 2 )) && test 'a && b' = \"a && b\" | cat", 0),
-        ("test $(false | true && echo x) = x | cat", 0),
-        ("! false | false && true", 0),
-        ("false | true; true", 0),
-        ("false | true && false || true", 0),
-        ("cat <<END | grep -x 'a && b'\na && b\nEND", 0),
+        ("(exit 3)\necho finished", 3),
+        ("false | true; true", 1),
+        ("for n in 4 0; do (exit $n); done", 4),
+        ("yes | head -n 1", 141),
+        ("head -n 1 < <(yes)", 0),
+        ("set +o pipefail; yes | head -n 1", 0),
+        ("false || true", 0),
+        ("set +e; false; true", 0),
+        ("if false | true; then exit 1; fi", 0),
+        ("sh -c 'kill -KILL $$'", -9),  # bash replaces itself with a lone program, so its signal is seen
     ],
 )
-def test_a_failure_in_a_pipeline_that_decides_the_status_counts(command, status):
-    assert subprocess.run(["bash", "-c", for_bash(command)], capture_output=True).returncode == status
+def test_a_command_fails_with_its_first_part_that_does(command, status):
+    assert subprocess.run(bash_command(command), capture_output=True).returncode == status
 
 
 RULE = "-" * 70

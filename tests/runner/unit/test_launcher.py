@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from gpumatrix.runtime.plain_job import plain_job
 from gpumatrix.supervisor.launchers import LAUNCHERS
 from gpumatrix.supervisor.protocol import UNKNOWN_MPI
-from gpumatrix.workspace.jobs import plain_job
 
 OPEN_MPI = LAUNCHERS["openmpi"]
 WITH_UCX = ["pml/ob1", "pml/ucx", "btl/sm", "btl/smcuda"]

@@ -4,15 +4,15 @@ import pytest
 from harness import FIXTURES
 
 from gpumatrix.frameworks import FRAMEWORKS
-from gpumatrix.supervisor import shell
+from gpumatrix.runtime.plain_job import plain_job
 from gpumatrix.supervisor.frameworks import LISTENERS
 from gpumatrix.supervisor.hangs import kernels
 from gpumatrix.supervisor.output.findings import Findings
+from gpumatrix.supervisor.ranks.wrapping import before_its_program
 from gpumatrix.supervisor.sanitizers import SANITIZERS
 from gpumatrix.supervisor.sanitizers.cuda_errors import BY_NUMBER
 from gpumatrix.verdict.attempt.gpu_errors import fatal_error_in
 from gpumatrix.verdict.blame.tool_findings import finding_of
-from gpumatrix.workspace.jobs import plain_job
 
 JOB = {**plain_job("log"), "code": {"folders": ["/src", "/build"], "tree": "/trees/a"}}
 TESTS = [
@@ -188,4 +188,4 @@ def test_an_errors_bare_text_is_recognised_unless_it_could_be_about_the_host(err
     ],
 )
 def test_a_command_that_is_one_program(command, assignments):
-    assert shell.before_its_program(command) == assignments
+    assert before_its_program(command) == assignments

@@ -73,11 +73,6 @@ def defaults(version: str, shared_memory: str) -> dict[str, str]:
     return settings
 
 
-def adapt(settings: dict[str, str], chosen: dict[str, str], arguments: list[str]) -> dict[str, str]:
-    """The settings, less those that clash with these variables and arguments of mpirun."""
-    return _give_way(settings, _parameters(chosen, arguments))
-
-
 def command(ranks: int, arguments: list[str], program: list[str], variables: dict[str, str] | None = None) -> list[str]:
     """`variables` are those that others have set. A flag of ours would override their binding."""
     given = {argument.lstrip("-").split("=")[0] for argument in arguments}

@@ -37,10 +37,6 @@ class Facts(TypedDict):
     missing: list[str]  # of the Python modules that were asked about
 
 
-def tools() -> dict[str, str]:
-    return _versions(_ask_tools())
-
-
 def _ask_tools() -> dict[str, str]:
     """What each says of its version. They run side by side."""
     running = {

@@ -9,7 +9,6 @@ import sys
 from contextlib import suppress
 from typing import Any, Mapping
 
-from .. import shell
 from ..frameworks import LISTENERS, Listener
 from ..hangs import gdb, stacks
 from ..launchers import LAUNCHERS
@@ -18,8 +17,16 @@ from ..sanitizers import SANITIZERS, Sanitizer, compiled
 from . import libraries
 from .prompt import WITHOUT_WATCHDOGS
 
-_BASH = shutil.which("bash")
+_BASH_OPTIONS = ("-e", "-o", "pipefail", "-c")
 _KEEPING_STATUS = '"$@"; echo $? > "$0"'
+# A command is one program if it has no operator or substitution outside quotes, and starts with no builtin.
+_WORD = r"""(?:[^\s;&|()`'"\\]|(?<=[<>])&|\\.|'[^']*'|"(?:[^"\\]|\\.)*")"""
+_NO_PROGRAMS = r"exec|time|source|eval|exit|cd|command|builtin|type|ulimit|export|set|wait|read|trap|\[\[|[.!:{]"
+_ONE_PROGRAM = re.compile(
+    rf"(?P<assignments>(?:\w+={_WORD}*[ \t]+)*)"
+    rf"(?!\w+=|(?:{_NO_PROGRAMS})(?:\s|$))(?:{_WORD}|[ \t])+",
+    re.DOTALL,
+)
 
 
 def sanitizer_of(job: Job, rank: int | None) -> Sanitizer | None:
@@ -35,15 +42,28 @@ def program(job: Job, env: dict[str, str]) -> list[str]:
         name, *arguments = listener.command(job) if listener else job["argv"]
         no_python3 = name == "python3" and not shutil.which(name, path=env["PATH"])
         return [sys.executable if no_python3 else name, *arguments]
-    return [_BASH, "-c", shell.for_bash(command)] if _BASH else ["/bin/sh", "-c", command]
+    if bash := shutil.which("bash"):
+        return bash_command(command, bash)
+    return ["/bin/sh", "-e", "-c", command]
+
+
+def bash_command(command: str, bash: str = "bash") -> list[str]:
+    """Runs a command of the manifest so that it fails with its first line, or part of a pipeline, that does."""
+    return [bash, *_BASH_OPTIONS, command]
+
+
+def before_its_program(command: str) -> str | None:
+    """The assignments at the start of a command that runs one program; None for any other command."""
+    found = _ONE_PROGRAM.fullmatch(command)
+    return found["assignments"] if found else None
 
 
 def _wrapped(job: Job, argv: list[str], words: list[str]) -> list[str]:
     """In a shell command that is one program, the words go inside, so that they wrap that and not the shell."""
     command = job["shell"]
-    if not words or command is None or (assignments := shell.before_its_program(command)) is None:
+    if not words or command is None or (assignments := before_its_program(command)) is None:
         return [*words, *argv]
-    return [argv[0], "-c", f'{assignments}exec "$@" {command[len(assignments) :]}', "sh", *words]
+    return [*argv[:-1], f'{assignments}exec "$@" {command[len(assignments) :]}', "sh", *words]
 
 
 def shared_variables(job: Job, env: dict[str, str], scratch: str) -> dict[str, str]:
@@ -102,7 +122,7 @@ def _debugged(job: Job, argv: list[str], env: dict[str, str], listener: Listener
 def _is_binary(job: Job, argv: list[str], env: dict[str, str]) -> bool:
     """The program that the words before it would get."""
     if job["shell"] is not None:
-        names = libraries.programs_of(job)[:1] if shell.before_its_program(job["shell"]) is not None else []
+        names = libraries.programs_of(job)[:1] if before_its_program(job["shell"]) is not None else []
     else:
         names = argv[:1]
     for name in names:
