@@ -158,7 +158,7 @@ class MultiNodeJob(Controls):
         finally:
             answers.cancel()
 
-    def release(self) -> None:
+    def end_look(self) -> None:
         self._tell_all("release")
 
     async def _ask_all(self, what: str) -> list[Any]:

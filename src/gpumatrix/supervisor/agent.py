@@ -34,12 +34,12 @@ class Child(NamedTuple):
     pid: int
     stdin: int
     lines: Lines
+    folders: str  # how the names of its temporary folders start
 
 
 class Agent:
     def __init__(self) -> None:
         self.children: dict[int, Child] = {}  # by the descriptor of their events
-        self.folders: dict[int, str] = {}  # how the names of each one's temporary folders start
         self.requests = Lines()
         self.listening = True
         self.patience = int(os.environ.pop(PATIENCE, 0))
@@ -109,8 +109,7 @@ class Agent:
         if pid := os.fork():
             os.close(their_stdin)
             os.close(their_stdout)
-            self.children[events] = Child(job, pid, stdin, Lines())
-            self.folders[events] = scratch.of_job(request, pid)
+            self.children[events] = Child(job, pid, stdin, Lines(), scratch.of_job(request, pid))
             return
         try:
             os.dup2(their_stdin, 0)
@@ -138,8 +137,7 @@ class Agent:
             # A supervisor that was killed leaves its ranks to us.
             living = [each.pid for each in self.children.values()]
             processes.send(processes.descendants(os.getpid(), spare=living), signal.SIGKILL)
-        if folders := self.folders.pop(fd, None):  # also of one that had no descriptor left to remove them with
-            scratch.remove_all(folders)
+        scratch.remove_all(child.folders)  # it may have had no descriptor left to remove them with
         self.say(child.job + b" closed\n")
 
 

@@ -163,7 +163,7 @@ class Emitter:
         self._fd = fd
         self._checksum = 0
         self._pending: list[bytes] = []
-        self.start = time.monotonic()
+        self.start = time.monotonic()  # from which the events count their `t`
 
     def send(self, event: Event) -> None:
         self(**event)

@@ -7,7 +7,7 @@ import pytest
 from harness import compile_library, wait_until
 
 from gpumatrix.supervisor import processes
-from gpumatrix.supervisor.hangs.pausing import is_safe_to_pause
+from gpumatrix.supervisor.gdb import is_safe_to_pause
 
 
 @pytest.mark.parametrize(

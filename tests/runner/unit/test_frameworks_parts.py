@@ -7,10 +7,9 @@ import pytest
 from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.frameworks.base import Call
 from gpumatrix.supervisor.frameworks.catch2 import test_spec
-from gpumatrix.supervisor.frameworks.catch2.part import specs_for
+from gpumatrix.supervisor.frameworks.catch2.test_spec import specs_for
 from gpumatrix.supervisor.frameworks.doctest import filters
-from gpumatrix.supervisor.frameworks.doctest.output import DoctestOutput
-from gpumatrix.supervisor.frameworks.doctest.stream import DoctestStream
+from gpumatrix.supervisor.frameworks.doctest.stream import DoctestOutput, DoctestStream
 from gpumatrix.supervisor.frameworks.xml.catalogue import Catalogue, Entry
 from gpumatrix.supervisor.frameworks.xml.event_writer import RankEventWriter
 

@@ -7,10 +7,10 @@ from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.runtime.plain_job import plain_job
 from gpumatrix.supervisor.frameworks import LISTENERS
 from gpumatrix.supervisor.hangs import kernels
-from gpumatrix.supervisor.output.findings import Findings
 from gpumatrix.supervisor.ranks.wrapping import before_its_program
 from gpumatrix.supervisor.sanitizers import SANITIZERS
 from gpumatrix.supervisor.sanitizers.cuda_errors import BY_NUMBER
+from gpumatrix.supervisor.sanitizers.findings import Findings
 from gpumatrix.verdict.attempt.gpu_errors import fatal_error_in
 from gpumatrix.verdict.blame.tool_findings import finding_of
 

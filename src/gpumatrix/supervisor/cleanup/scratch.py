@@ -19,28 +19,25 @@ def of_agent(label: str) -> str:
     return f"gm-{label}-"
 
 
-def of_supervisor(pid: int) -> str:
-    return f"{of_agent(os.environ[LABEL])}{pid}-"
+def of_job(job: Job, supervisor_pid: int) -> str:
+    """How the names of the job's folders start."""
+    own_part = job["spread"]["token"] if seats_of(job) else f"{supervisor_pid}-"
+    return of_agent(os.environ[LABEL]) + own_part
 
 
-def of_job(job: Job, pid: int) -> str:
-    """`pid` is its supervisor's."""
-    return f"{of_agent(os.environ[LABEL])}{job['spread']['token']}" if seats_of(job) else of_supervisor(pid)
-
-
-def make_as_named(cleanup: ExitStack, name: str, *parents: str) -> str:
-    """For a folder that must have the same path on every node."""
-    parent = next((each for each in parents if os.access(each, os.W_OK)), parents[-1])
-    folder = os.path.join(parent, name)
-    os.mkdir(folder, 0o700)
+def make(cleanup: ExitStack, job: Job, suffix: str, *parents: str) -> str:
+    """Makes a folder in the first parent that allows it. Its path is short, as sockets need."""
+    name = of_job(job, os.getpid())
+    parent = next((each for each in parents if os.access(each, os.W_OK)), None)
+    if seats_of(job):  # it must have the same path on every node
+        return make_at(cleanup, os.path.join(parent or parents[-1], name + suffix))
+    folder = tempfile.mkdtemp(prefix=name, dir=parent)
     cleanup.callback(_remove, folder)
     return folder
 
 
-def make(cleanup: ExitStack, name: str, *parents: str) -> str:
-    """Its path is short, as sockets need."""
-    parent = next((each for each in parents if os.access(each, os.W_OK)), None)
-    folder = tempfile.mkdtemp(prefix=name, dir=parent)
+def make_at(cleanup: ExitStack, folder: str) -> str:
+    os.mkdir(folder, 0o700)
     cleanup.callback(_remove, folder)
     return folder
 

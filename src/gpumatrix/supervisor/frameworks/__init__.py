@@ -6,8 +6,7 @@ from .base import Additions, Listener, Listening
 from .catch2.listener import Catch2Listener
 from .doctest.listener import DoctestListener
 from .gtest.listener import GtestListener
-from .pytest import PytestListener
-from .unittest import UnittestListener
+from .python import PytestListener, UnittestListener
 
 __all__ = ["LISTENERS", "Additions", "Listener", "Listening"]
 

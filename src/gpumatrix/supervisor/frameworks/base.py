@@ -7,10 +7,9 @@ from abc import ABC, abstractmethod
 from types import MappingProxyType
 from typing import Callable, Mapping, NamedTuple, Sequence
 
-from ..events import RankEvent
+from ..events import Place, RankEvent
 from ..loop import Loop, Reader
 from ..protocol import Job
-from ..sanitizers.base import Frame
 
 
 class Listening(NamedTuple):
@@ -35,7 +34,7 @@ class Additions(NamedTuple):
 
 class Listener(ABC):
     banners: re.Pattern[str]  # the framework's lines in a log that say nothing of a failure
-    dumps_python = False  # its ranks write their Python stacks on stacks.PYTHON_SIGNAL
+    dumps_python = False  # its ranks write their Python stacks on python.PYTHON_SIGNAL
     marks: tuple[str, ...] = ()  # words of its lines in a log that name a test as it starts, or say that none runs
     stopping_at_failures: Mapping[str, str] = MappingProxyType({})  # variables for a rank under a debugger
 
@@ -63,6 +62,6 @@ class Listener(ABC):
         """The test whose own code is among these. Where several share that code, the last up to `near`."""
         return None
 
-    def test_at(self, frames: Sequence[Frame], near: str | None) -> str | None:
+    def test_at(self, frames: Sequence[Place], near: str | None) -> str | None:
         """Likewise by their files and lines, where functions are not named after their tests."""
         return None

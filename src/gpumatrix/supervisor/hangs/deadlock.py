@@ -12,10 +12,9 @@ import time
 from contextlib import closing, suppress
 from typing import Generator, Iterable, NamedTuple
 
-from .. import processes
+from .. import gdb, processes
+from ..gdb import Libraries, is_safe_to_pause
 from ..launchers import Launcher
-from . import gdb
-from .pausing import Libraries, is_safe_to_pause
 
 WATCH_SECONDS = 10
 ANSWER_SECONDS = 60  # for gdb to read a large program

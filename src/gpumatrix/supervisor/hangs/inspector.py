@@ -32,7 +32,7 @@ class RankInspector:
 
         for question in get_args(StallQuestion):
             peers.on(question, on_question)
-        peers.on("release", lambda _: self.release())
+        peers.on("release", lambda _: self.end_look())
 
     def ask(self, question: StallQuestion) -> Generator[None, None, list[Any]]:
         """Answers the StallWatch of a single host."""
@@ -48,9 +48,9 @@ class RankInspector:
 
     def step(self) -> None:
         if self._look and next(self._look, True):
-            self.release()
+            self.end_look()
 
-    def release(self) -> None:
+    def end_look(self) -> None:
         if self._look:
             self._look.close()
         self._look, self._state = None, MOVING
@@ -60,7 +60,7 @@ class RankInspector:
             self.step()
             answer(self._state if self._ranks.are_alone() else MOVING)
             return
-        self.release()
+        self.end_look()
         self._look = self._take_stacks(answer) if question == "stacks" else self._prove_blocked(answer)
 
     def _take_stacks(self, answer: Callable[[Any], None]) -> Generator[None, None, None]:

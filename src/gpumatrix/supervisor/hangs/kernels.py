@@ -8,29 +8,44 @@ from __future__ import annotations
 
 import re
 import signal
+import time
 from typing import Iterator, Mapping
 
-from .. import processes
-from ..events import Kernels, Note, Place
+from .. import gdb, processes
+from ..events import DebuggerWanted, Kernels, Note, Place
 from ..output.own_code import own_path
 from ..protocol import Job
-from . import gdb, stacks
+from . import stacks
 
+FETCHING_SECONDS = 300
 _ANSWER = re.compile(r"^No CUDA kernels|^ +Kernel +Parent ", re.MULTILINE)
 _ROW = re.compile(r"^(\*?) +\d+ +\S+ +\d+ +\d+ +Active +\S+ +\([\d,]+\) +\([\d,]+\) +(\S.*)$", re.MULTILINE)
 _PLACE = re.compile(r"^#\d+ .* at (\S.*):(\d+)(?: in .*)?$", re.MULTILINE)
 
 
-def on_gpu(ranks: Mapping[int, int | None]) -> dict[int, int | None]:
-    """The processes that have loaded the driver. `ranks` is by pid."""
-    pids = [pid for pid in stacks.programs_of(ranks) if "/libcuda.so" in processes.read(pid, "maps")]
-    return {pid: ranks[pid] for pid in pids}
-
-
 def take(
+    ranks: Mapping[int, int | None], debuggers: list[str | None], job: Job, env: dict[str, str]
+) -> Iterator[DebuggerWanted | Kernels | Note | None]:
+    """Asks for cuda-gdb, waits for its path to arrive in `debuggers`, and runs it. `ranks` is by pid.
+
+    Yields None when its caller should wait.
+    """
+    if not job["on_gpu"] or job["checking"]:  # a sanitizer has taken the debugger's place on the GPU
+        return
+    on_gpu = {pid: ranks[pid] for pid in stacks.programs_of(ranks) if "/libcuda.so" in processes.read(pid, "maps")}
+    if not on_gpu:
+        return
+    yield DebuggerWanted(event="debugger-wanted")
+    deadline = time.monotonic() + FETCHING_SECONDS
+    while not debuggers and time.monotonic() < deadline:
+        yield None
+    if debuggers and debuggers[0]:
+        yield from _run_debugger(on_gpu, debuggers[0], job, env)
+
+
+def _run_debugger(
     ranks: Mapping[int, int | None], debugger: str, job: Job, env: dict[str, str]
 ) -> Iterator[Kernels | Note | None]:
-    """Yields None when its caller should wait."""
     processes.send(ranks, signal.SIGCONT)  # the debugger has the process call into the driver
     names = {
         pid: f"stack-{'worker' if rank is None else f'rank-{rank}'}-gpu-pid-{pid}.txt" for pid, rank in ranks.items()

@@ -12,14 +12,15 @@ import time
 from contextlib import suppress
 from typing import Generator, Iterable, Iterator, Mapping
 
-from .. import processes
+from .. import gdb, processes
 from ..events import Note, Stack
+from ..frameworks.python import PYTHON_SIGNAL
+from ..gdb import is_safe_to_pause
 from ..launchers import HELPERS, LAUNCHERS
+from ..output.traces import faulthandler_frames
 from ..sanitizers import SANITIZERS
-from . import gdb, yama
-from .pausing import is_safe_to_pause
+from . import yama
 
-PYTHON_SIGNAL = signal.SIGRTMIN + 7  # the pytest plugin dumps its stacks on it
 MOST_PROCESSES = 64
 SECONDS = 40
 MOST_FOR_ONE_GDB = 16
@@ -27,8 +28,6 @@ _SHELLS = {"sh", "bash", "dash"}
 _WRAPPERS = _SHELLS.union(*(each.helpers for each in SANITIZERS.values()))
 _HELPERS = _WRAPPERS | HELPERS
 _LIBC_SOURCE = re.compile(r"sysdeps/|^\./nptl/")
-_FAULTHANDLER = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-_ESCAPE = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}")
 _DUMP_END = re.compile(r"(_run_module_as_main|<module>|\.\.\.|<no Python frame>)\n$")
 _PY_SPY = re.compile(r"^    (\S+) \((.*):(\d+)\)$", re.MULTILINE)
 
@@ -183,12 +182,6 @@ def run_all(commands: dict[str, list[str]], env: dict[str, str]) -> Iterator[Non
     finally:
         for each in running:
             each.terminate()
-
-
-def faulthandler_frames(text: str) -> list[tuple[str, str, int]]:
-    """Function, file and line, innermost first. It escapes whatever is not ASCII."""
-    text = _ESCAPE.sub(lambda found: chr(int(found[0][2:], 16)), text)
-    return [(function, file, int(line)) for file, line, function in _FAULTHANDLER.findall(text)]
 
 
 def _main_python_thread(text: str) -> list[list[str]]:

@@ -30,7 +30,7 @@ class Inspectors(Protocol):
     def ask(self, question: StallQuestion) -> Generator[None, None, list[Any]]:
         """Yields until every node has answered. A node whose supervisor has ended answers None."""
 
-    def release(self) -> None:
+    def end_look(self) -> None:
         """Ends the look, so that no debugger stays attached."""
 
 
@@ -65,7 +65,7 @@ class StallWatch:
         if self._look:
             self._look.close()
             self._look = None
-            self._inspectors.release()
+            self._inspectors.end_look()
 
     @property
     def _quiet(self) -> float:

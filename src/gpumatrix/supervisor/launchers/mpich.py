@@ -1,4 +1,4 @@
-"""MPICH 4 and 5, with its launcher Hydra."""
+"""MPICH 4 and 5, with its launcher Hydra, and what becomes of settings that were written for Open MPI."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import sys
 from typing import Mapping
 
 from .. import processes
-from ..protocol import Job, Mpi, Watch, seats_of
-from . import mpich_settings, openmpi_settings
+from ..protocol import Job, Mpi, Watch, own_ranks, seats_of
+from . import openmpi_settings
 from .base import KILLED, Launcher, host_list
 
 _SHIM = os.path.join(os.path.dirname(os.path.abspath(__file__)), "mpich_shim.py")
@@ -61,6 +61,13 @@ _BLAMES = (
     r"EXIT STRING: [^\n]*\(signal (?P<signal>11)\)",
 )
 _FAILED_CALL = re.compile(r"Abort\(\d{7,}\)|Fatal error in")  # an error code is far larger than an exit status
+_PREFIXES = ("MPIR_CVAR_", "MPIR_PARAM_", "MPICH_")  # MPICH reads each setting under all three
+_ALWAYS_SO = ("oversubscribe", "allow-run-as-root")  # Open MPI's flags for what Hydra does by itself
+_YIELDING = {"MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1", "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT": "20"}
+# Before version 5 a rank lets go of its core only for the sake of its other threads, and only by sleeping.
+_SLEEPING = {"MPIR_CVAR_DEFAULT_THREAD_LEVEL": "MPI_THREAD_MULTIPLE", "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"}
+# On one host MPICH would otherwise use its own shared memory.
+_OVER_UCX = {"MPIR_CVAR_CH4_NETMOD": "ucx", "MPIR_CVAR_NOLOCAL": "1"}
 
 
 class Mpich(Launcher):
@@ -92,14 +99,14 @@ class Mpich(Launcher):
         mpirun = shutil.which(self.program)
         device = re.search(r"Device:\s*(\w+):(.*)", _mpichversion(mpirun) if mpirun else "")
         components = [f"{device[1]}/{network}" for network in re.findall(r"\w+", device[2])] if device else []
-        variables = mpich_settings.own_variables(os.environ)
+        variables = _own_variables(os.environ)
         return Mpi(mpirun=mpirun, cuda=False, components=components, variables=variables, file={})
 
     def settings(self, job: Job, shared_memory: str) -> dict[str, str]:
-        return mpich_settings.settings(job)
+        return _settings(job)
 
     def objection(self, installation: Mpi, env: Mapping[str, str]) -> str | None:
-        wanted = mpich_settings.wanted_network({**installation["variables"], **env})
+        wanted = _wanted_network({**installation["variables"], **env})
         networks = [component.partition("/")[2] for component in installation["components"]]
         if not wanted or not networks or wanted in networks:
             return None
@@ -109,7 +116,7 @@ class Mpich(Launcher):
         )
 
     def notes(self, job: Job) -> list[str]:
-        if (0,) < mpich_settings.release(job) < (4, 1) and mpich_settings.lacks_cores(job):
+        if (0,) < _release(job) < (4, 1) and _lacks_cores(job):
             return [f"MPICH {job['mpi_version']} never yields a core, so more ranks than cores are very slow; 4.1 does"]
         return []
 
@@ -118,7 +125,7 @@ class Mpich(Launcher):
 
     def command(self, job: Job, program: list[str]) -> list[str]:
         hosts = ["-hosts", host_list(job)] if seats_of(job) else []
-        return mpich_settings.command(job["ranks"], [*hosts, *job["mpirun_args"]], program)
+        return _command(job["ranks"], [*hosts, *job["mpirun_args"]], program)
 
     def remote_options(self, job: Job, remote_shell: str) -> list[str]:
         return ["-launcher", "ssh", "-launcher-exec", remote_shell, "-localhost", seats_of(job)[0]["address"]]
@@ -146,3 +153,50 @@ def _mpichversion(mpirun: str) -> str:
     if not program:
         return ""
     return subprocess.run([program], stdin=subprocess.DEVNULL, capture_output=True, errors="replace").stdout
+
+
+def _settings(job: Job) -> dict[str, str]:
+    """The variables to put under the job's own."""
+    ours = {"UCX_HANDLE_ERRORS": "bt"}  # the only trace of a crash, which conda-forge ships turned off
+    if _release(job) >= (5, 0):
+        ours.update(_YIELDING)
+    elif _release(job) >= (4, 1) and (not job["ranks"] or _lacks_cores(job)):  # a program may start any number
+        ours.update(_SLEEPING)
+    if openmpi_settings.requires_ucx(job["env"]):
+        ours.update(_OVER_UCX)
+    chosen = set(map(_setting_name, {**job["mpi"]["variables"], **job["env"]}))
+    return {name: value for name, value in ours.items() if _setting_name(name) not in chosen}
+
+
+def _command(ranks: int, arguments: list[str], program: list[str]) -> list[str]:
+    words, rest = [], list(arguments)
+    while rest:
+        word = rest.pop(0)
+        if word == "-x" and rest:
+            name, has_value, value = rest.pop(0).partition("=")
+            words += ["-genv", name, value] if has_value else []  # Hydra passes every variable on
+        elif not word.startswith("-") or word.lstrip("-") not in _ALWAYS_SO:
+            words.append(word)
+    return ["mpirun", "-n", str(ranks), *words, *program]
+
+
+def _own_variables(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if name.startswith((*_PREFIXES, "UCX_HANDLE_ERRORS"))}
+
+
+def _wanted_network(variables: dict[str, str]) -> str | None:
+    """MPICH takes the one that it was built with if it has only one, whatever it is asked for."""
+    named = (value.lower() for name, value in variables.items() if _setting_name(name) == "CH4_NETMOD")
+    return next(named, "ucx" if openmpi_settings.requires_ucx(variables) else None)
+
+
+def _release(job: Job) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", job["mpi_version"])[:2]))
+
+
+def _lacks_cores(job: Job) -> bool:
+    return len(own_ranks(job)) > len(os.sched_getaffinity(0))
+
+
+def _setting_name(variable: str) -> str:
+    return re.sub(f"^({'|'.join(_PREFIXES)})", "", variable)

@@ -1,1 +1,1 @@
-"""Writes the ranks' logs, and reads test reports, traces and findings out of them."""
+"""Writes logs, and reads test reports and the traces of crashes."""

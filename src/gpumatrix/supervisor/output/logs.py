@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import time
 from collections import deque
 from contextlib import suppress
 from typing import BinaryIO, Callable, Sequence
 
-from ..events import LogMarker, Tally
-from ..protocol import Tallies, Watch
+from ..events import LogMarker, Output, Tally
+from ..protocol import Emitter, Tallies, Watch
 from ..scrubber import Scrubber
 
 HEAD = 4 << 20
@@ -19,6 +20,7 @@ LONGEST_LINE = 1 << 16
 OVERLAP = 1 << 12
 _ANY_START = re.compile(r"^\^?\.\*\??")
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
+MOST_EACH_SECOND = 1 << 20  # bytes
 
 
 def _plain(data: bytes) -> str:
@@ -144,3 +146,22 @@ class Log:
         oldest.seek(0)
         oldest.truncate()
         return oldest
+
+
+class LiveOutput:
+    """Passes a rank's output on as it comes, but no faster than a terminal can show it."""
+
+    def __init__(self, rank: int | None, emit: Emitter) -> None:
+        self._rank, self._emit = rank, emit
+        self._second, self._sent = 0, 0
+
+    def feed(self, data: bytes) -> None:
+        if (second := int(time.monotonic())) != self._second:
+            self._second, self._sent = second, 0
+        if self._sent > MOST_EACH_SECOND:
+            return
+        self._sent += len(data)
+        text = data.decode(errors="backslashreplace")
+        if self._sent > MOST_EACH_SECOND:
+            text += "[gpumatrix: too much to show; the rest of this second's output goes only to the log]\n"
+        self._emit.send(Output(event="output", rank=self._rank, text=text))

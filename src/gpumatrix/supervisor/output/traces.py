@@ -11,9 +11,8 @@ import subprocess
 from contextlib import suppress
 from typing import Iterator, NamedTuple
 
+from .. import gdb
 from ..events import Place, Trace
-from ..hangs import gdb
-from ..hangs.stacks import faulthandler_frames
 from ..protocol import Job
 from .own_code import own_path
 
@@ -47,6 +46,8 @@ _TRACE_LINES = re.compile(
     r"|^(Current thread|Thread|Stack) .*\(most recent call first\):\n(  .*\n)*|^Extension modules: .*\n",
     re.MULTILINE,
 )
+_FAULTHANDLER = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_ESCAPE = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}")
 _LIBC = re.compile(r"/lib(c|pthread)[.-]")
 _TOOL_LINES = re.compile(r"(?<!=)={9} (?!.{0,300} =+$).*\n?|==\d+== .*\n?|^frame #\d+: .*\n", re.MULTILINE)
 
@@ -60,6 +61,12 @@ def without_traces(text: str) -> str:
     """A trace says little until it has been read, and would crowd out what the process printed before."""
     text = _TOOL_LINES.sub("", text)
     return _TRACE_LINES.sub("", text) if _WORDS.search(text) else text
+
+
+def faulthandler_frames(text: str) -> list[tuple[str, str, int]]:
+    """Function, file and line, innermost first. It escapes whatever is not ASCII."""
+    text = _ESCAPE.sub(lambda found: chr(int(found[0][2:], 16)), text)
+    return [(function, file, int(line)) for file, line, function in _FAULTHANDLER.findall(text)]
 
 
 class TraceReader:

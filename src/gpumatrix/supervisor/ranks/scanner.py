@@ -9,8 +9,7 @@ import time
 
 from .. import processes
 from ..events import InnerRank, Linked
-from ..launchers import HELPERS, LAUNCHERS, Launcher
-from . import libraries
+from ..launchers import HELPERS, LAUNCHERS, Launcher, libraries
 from .tracker import Ranks
 
 INTERVAL = 0.02  # seconds; MPI_Init takes longer

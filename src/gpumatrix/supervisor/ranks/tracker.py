@@ -18,7 +18,7 @@ from ..output.reporting import Reporting
 from ..plugin import gpumatrix_ports
 from ..protocol import Emitter, Job, own_ranks, seats_of
 from . import wrapping
-from .prompt import PromptTerminal
+from .wrapping import PromptTerminal
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 _INTERFACE_VARIABLES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
@@ -29,7 +29,6 @@ class Ranks:
         self.job, self.scratch, self.loop, self.emit = job, scratch, loop, emit
         self.count = job["ranks"] or 1
         self.own = own_ranks(job)  # on a cluster, other nodes may have the rest
-        self.port: int | None = None  # for MASTER_PORT, where it is chosen elsewhere
         self.reporting = Reporting(job, scratch, loop, emit)
         self.prompt = PromptTerminal(loop, emit) if job["prompt"] and job["debugged"] in self.own else None
         self.wrappers: dict[int, int] = {}  # rank by pid
@@ -40,9 +39,12 @@ class Ranks:
         self.endings: list[RankTakenDown | RankEnded | LauncherEnded] = []  # not yet announced
 
     def wrap(
-        self, argv: list[str], env: dict[str, str], output: Callable[[int], Reader], fifo: str = os.devnull
+        self, argv: list[str], env: dict[str, str], output: Callable[[int], Reader], fifo: str, port: int | None
     ) -> list[str]:
-        """The command that starts `argv` with each rank's own settings, for the launcher, which writes to `fifo`."""
+        """The command that starts `argv` with each rank's own settings, for the launcher, which writes to `fifo`.
+
+        `port` is for MASTER_PORT, where another node has chosen it.
+        """
         self.reporting.begin()
         self.loop.listen_at(f"{self.scratch}/control", self._control)
         launcher = LAUNCHERS[self.job["launcher"]] if self.job["launcher"] and self.job["ranks"] else None
@@ -53,13 +55,13 @@ class Ranks:
             names = ["CUDA_VISIBLE_DEVICES", *(launcher.interface_variables if launcher else ())]
             shared.update({name: env[name] for name in names if name in env})
             shared.update({name: seat["interface"] for name in _INTERFACE_VARIABLES if name not in env})
-        port = self.port or gpumatrix_ports.reserve()
+        port = port or gpumatrix_ports.reserve()
         for rank in self.own:
             prompt = self.prompt if rank == self.job["debugged"] else None
             log = (lambda _: None) if prompt else output(rank)
             terminal = prompt.path if prompt else self._terminal(rank, log)
             arguments, variables = self.reporting.listen_to(rank, env, log)
-            # The arguments of become_rank in rank.py.
+            # The arguments of become_rank in wrapper.py.
             start = wrapping.start(self.job, argv, rank, env, self.scratch, terminal)
             start["argv"] += arguments
             start["env"].update({**shared, **variables, **self._distributed(rank, port)})
@@ -69,10 +71,10 @@ class Ranks:
         wrapper = [sys.executable, "-I", "-S", f"{HERE}/wrapper.py", self.scratch]
         if not launcher:
             return [*wrapper, ""]
-        return [*launcher.shim(self.marks, fifo), *wrapper, launcher.rank_variable]
+        return [*launcher.shim(self.shared_folder, fifo), *wrapper, launcher.rank_variable]
 
     @property
-    def marks(self) -> str:
+    def shared_folder(self) -> str:
         """A folder that all ranks share, on any node."""
         return f"{self.job['log']}/.{self.job['spread']['token']}" if seats_of(self.job) else self.scratch
 

@@ -1,21 +1,25 @@
-"""Puts before each rank's program what the job asks for: a wrapper, a sanitizer or a debugger."""
+"""Builds each rank's command: its program, inside the wrapper, sanitizer or debugger that the job asks for."""
 
 from __future__ import annotations
 
+import fcntl
 import os
 import re
 import shutil
+import struct
 import sys
+import termios
 from contextlib import suppress
 from typing import Any, Mapping
 
+from .. import gdb
+from ..events import Screen
 from ..frameworks import LISTENERS, Listener
-from ..hangs import gdb, stacks
-from ..launchers import LAUNCHERS
-from ..protocol import Job
+from ..frameworks.python import PYTHON_SIGNAL
+from ..launchers import LAUNCHERS, libraries
+from ..loop import Loop
+from ..protocol import Emitter, Job
 from ..sanitizers import SANITIZERS, Sanitizer, compiled
-from . import libraries
-from .prompt import WITHOUT_WATCHDOGS
 
 _BASH_OPTIONS = ("-e", "-o", "pipefail", "-c")
 _KEEPING_STATUS = '"$@"; echo $? > "$0"'
@@ -27,6 +31,8 @@ _ONE_PROGRAM = re.compile(
     rf"(?!\w+=|(?:{_NO_PROGRAMS})(?:\s|$))(?:{_WORD}|[ \t])+",
     re.DOTALL,
 )
+# They would end the other ranks while they wait for the person.
+WITHOUT_WATCHDOGS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
 
 
 def sanitizer_of(job: Job, rank: int | None) -> Sanitizer | None:
@@ -92,7 +98,7 @@ def _replaces_malloc(job: Job, env: dict[str, str]) -> bool:
 
 
 def start(job: Job, argv: list[str], rank: int, env: dict[str, str], scratch: str, output: str) -> dict[str, Any]:
-    """`argv`, `env` and what else rank.py must know to start that rank. `output` is the path of its terminal."""
+    """`argv`, `env` and what else wrapper.py must know to start that rank. `output` is the path of its terminal."""
     if rank == job["debugged"]:
         return _debugged(job, argv, env, LISTENERS.get(job["kind"]))
     wrapper = job["wrappers"][rank] if job["wrappers"] else []
@@ -114,7 +120,7 @@ def _debugged(job: Job, argv: list[str], env: dict[str, str], listener: Listener
         variables.update(listener.stopping_at_failures if listener else {}, TERM=prompt["term"])
         before = gdb.at_prompt(prompt["debugger"], is_script=not _is_binary(job, argv, env))
         return {"argv": _wrapped(job, argv, before), "env": variables, "apart": True, "interactive": True}
-    then = ["delete", f"signal SIG{stacks.PYTHON_SIGNAL}"] if listener and listener.dumps_python else []
+    then = ["delete", f"signal SIG{PYTHON_SIGNAL}"] if listener and listener.dumps_python else []
     before = gdb.until_fault(gdb.find(env) or "gdb", then)
     return {"argv": _wrapped(job, argv, before), "env": variables, "apart": True}
 
@@ -129,3 +135,20 @@ def _is_binary(job: Job, argv: list[str], env: dict[str, str]) -> bool:
         with suppress(OSError), open(shutil.which(name, path=env["PATH"]) or os.devnull, "rb") as file:
             return file.read(4) == b"\x7fELF"
     return False
+
+
+class PromptTerminal:
+    def __init__(self, loop: Loop, emit: Emitter) -> None:
+        self._ours, self._theirs = os.openpty()  # theirs stays open, or ours would end before the rank opens it
+        self._typed = b""
+        self.path = os.ttyname(self._theirs)
+        loop.read(self._ours, lambda data: emit.send(Screen(event="screen", data=data.hex())))
+
+    def type(self, data: bytes = b"") -> None:
+        """What the terminal has no room for waits for the next call."""
+        self._typed += data
+        with suppress(BlockingIOError):
+            self._typed = self._typed[os.write(self._ours, self._typed) :]
+
+    def resize(self, columns: int, rows: int) -> None:
+        fcntl.ioctl(self._ours, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))

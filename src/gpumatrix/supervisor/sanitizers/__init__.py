@@ -1,11 +1,11 @@
-"""The tools that find faults in a rank: one module each, and these tables."""
+"""The tools that find faults in a rank, one module each, and the reading of their reports."""
 
 from __future__ import annotations
 
 from .base import Report, ReportReader, Sanitizer
 from .compiled import CompiledIn
 from .compute_sanitizer import ComputeSanitizer
-from .cuda_messages import DeviceAsserts, UncaughtErrors
+from .cuda_errors import DeviceAsserts, UncaughtErrors
 from .valgrind import Valgrind
 
 __all__ = ["ALWAYS_READ", "FOR_GPU_FAULTS", "SANITIZERS", "Report", "ReportReader", "Sanitizer"]

@@ -1,11 +1,22 @@
-"""The errors after which every CUDA call of a process fails."""
+"""The errors after which every CUDA call of a process fails, and the lines of a log that tell of one.
+
+A test may provoke such a fault, so those lines only explain a failure.
+"""
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
+
+from ..protocol import Job
+from .base import Frame, Report, ReportReader
 
 TOOL = "cuda"  # in a finding that CUDA itself has told
 DEVICE_ASSERT = "device-side assert"
+_LINE = re.compile(
+    r"(?<!\S)(?P<file>/[^:]+|[^\s:]+):(?P<line>\d+): (?P<function>.+?): "
+    r"block: \[[\d,]+\], thread: \[[\d,]+\] Assertion `.*"
+)
 
 
 class FatalError(NamedTuple):
@@ -41,3 +52,29 @@ BY_NUMBER = {
     718: FatalError("invalid program counter", "InvalidPc", "INVALID_PC", "invalid program counter", is_vague=True),
     719: FatalError("launch failure", "LaunchFailure", "LAUNCH_FAILED", "unspecified launch failure"),
 }
+
+
+class DeviceAsserts(ReportReader):
+    words = (b"], thread: [",)
+    first_line = last_line = re.compile(r"\], thread: \[[\d,]+\] Assertion `")
+
+    def read(self, lines: list[str], job: Job) -> list[Report]:
+        found = _LINE.search(lines[0])
+        if not found:
+            return []
+        # It names the function that holds the line. In torch that is mostly a lambda, whose name says nothing.
+        function = "" if re.search(r"operator ?\(\)|lambda", found["function"]) else found["function"]
+        frame = Frame(function.partition(" [with ")[0], found["file"], int(found["line"]))
+        return [Report(TOOL, DEVICE_ASSERT, found[0], device=[frame], is_failure=False)]
+
+
+class UncaughtErrors(ReportReader):
+    """The last words of a process, before a stack that is too long for the end of a log to show them."""
+
+    words = (b"what():",)
+    first_line = last_line = re.compile(r"^ *what\(\): .*CUDA")
+
+    def read(self, lines: list[str], job: Job) -> list[Report]:
+        text = lines[0].partition("what():")[2].strip()
+        kinds = [error.kind for error in BY_NUMBER.values() if error.text in text]
+        return [Report(TOOL, kind, text, is_failure=False) for kind in kinds[:1]]

@@ -7,19 +7,18 @@ import re
 from contextlib import suppress
 
 from ...events import Note, ReportWanted
+from ...launchers import libraries
 from ...loop import Reader
 from ...protocol import Job
-from ...ranks import libraries
 from ..base import Additions, Listening
 from ..xml.catalogue import Catalogue, Choice, Entry, choice_of
 from ..xml.event_writer import RankEventWriter
-from ..xml.listener import XmlListener
-from ..xml.piping import is_at_prompt, output_to, pipe_to
+from ..xml.listener import XmlListener, is_at_prompt, output_to, pipe_to
 from ..xml.stream import elements_of
 from . import command_line, test_spec
 from .command_line import SPEC, Argument
-from .part import specs_for
 from .stream import Catch2Stream
+from .test_spec import specs_for
 
 _OF_VERSION_2 = b"--list-test-names-only"  # an option that version 3 has dropped
 _OUTPUT = ("--reporter", "--out")

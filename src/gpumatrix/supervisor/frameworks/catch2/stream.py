@@ -1,4 +1,7 @@
-"""Turns the output of Catch2's XML reporter into events."""
+"""Turns the output of Catch2's XML reporter into events.
+
+Catch2 2 takes only one reporter, which must be ours. So the gist of its console's output is written from the XML.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +13,13 @@ from ...events import Skipping
 from ..xml.catalogue import Entry
 from ..xml.event_writer import RankEventWriter
 from ..xml.stream import Element, XmlStream
-from . import console
 
 _ROOTS = ("Catch", "Catch2TestRun")
 _MAY_FAIL = re.compile(r"\[!(mayfail|shouldfail)\]", re.IGNORECASE)
 _NO_FAILURES = ("CHECK_NOFAIL", "CHECKED_IF", "CHECKED_ELSE")  # --success shows these too
 _UNKNOWN_EXPRESSION = "{Unknown expression"
+_WIDTH = 79
+_COLUMNS = {"successes": "passed", "failures": "failed", "expectedFailures": "failed as expected"}
 
 
 class Catch2Stream:
@@ -44,7 +48,7 @@ class Catch2Stream:
     def _end(self, element: Element) -> None:
         within = element.parent.tag if element.parent else None
         if element.tag == "FatalErrorCondition":
-            self._print(console.failure(self._teller.test, element, f"due to {element.text}"))
+            self._print(_console_failure(self._teller.test, element, f"due to {element.text}"))
             self._teller.die(element.text)
         elif self._is_dying or within == "Expression":
             pass
@@ -60,7 +64,7 @@ class Catch2Stream:
             self._assertions = element
         elif element.tag == "OverallResultsCases" and self._assertions:
             self._failed_tests = element.number("failures")
-            self._print(console.summary(element, self._assertions))
+            self._print(_console_summary(element, self._assertions))
 
     def _follow_test(self, element: Element, test: str) -> None:
         if element.tag == "Info":
@@ -83,7 +87,7 @@ class Catch2Stream:
         if sections := element.names_around("Section"):
             lines.append(f"in section: {' / '.join(sections)}")
         self._teller.fail("\n".join(lines), element.get("filename"), element.number("line"))
-        self._print(console.failure(self._teller.test, element, textwrap.indent("\n".join(lines), "  ")))
+        self._print(_console_failure(self._teller.test, element, textwrap.indent("\n".join(lines), "  ")))
 
     def _end_test(self, result: Element) -> None:
         if result.get("success") == "true":
@@ -109,3 +113,32 @@ def _complaint(element: Element) -> list[str]:
         return [f"{line} (at or after this line)" for line in thrown]
     assertion = f"{element.get('type')}( {code} )"
     return [assertion if values == code else f"{assertion} with expansion: {values}", *thrown]
+
+
+def _console_failure(test: str | None, assertion: Element, complaint: str) -> str:
+    rule = "-" * _WIDTH
+    return f"{rule}\n{test}\n{rule}\n{assertion.get('filename')}:{assertion.get('line')}: FAILED:\n{complaint}\n\n"
+
+
+def _console_summary(cases: Element, assertions: Element) -> str:
+    if not _total(cases):
+        text = "No tests ran"
+    elif _total(assertions) and cases.number("successes") == _total(cases):
+        text = f"All tests passed ({_plural(assertions, 'assertion')} in {_plural(cases, 'test case')})"
+    else:
+        text = f"{_row('test cases', cases)}\n{_row('assertions', assertions)}"
+    return f"{'=' * _WIDTH}\n{text}\n\n"
+
+
+def _total(counts: Element) -> int:
+    return sum(map(counts.number, _COLUMNS))
+
+
+def _plural(counts: Element, noun: str) -> str:
+    passed = counts.number("successes")
+    return f"{passed} {noun}" if passed == 1 else f"{passed} {noun}s"
+
+
+def _row(label: str, counts: Element) -> str:
+    cells = [f"{counts.number(attribute)} {word}" for attribute, word in _COLUMNS.items() if counts.number(attribute)]
+    return " | ".join([f"{label}: {_total(counts) or '- none -'}", *cells])

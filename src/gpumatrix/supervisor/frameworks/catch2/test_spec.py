@@ -1,10 +1,13 @@
-"""Catch2's test specs: commas separate alternatives, and a test must match every pattern of one."""
+"""Reads and writes Catch2's test specs: commas separate alternatives, and a test must match every pattern of one."""
 
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from itertools import product
 from typing import Iterable, Iterator
+
+from ..xml.catalogue import Catalogue, Entry
 
 NOTHING = "~*"
 _NOT_HIDDEN = "~[.]"
@@ -73,3 +76,39 @@ def _tokens(spec: str) -> Iterator[str]:
 
 def _escaped(text: str) -> str:
     return re.sub(r'[\\,"\[\]]', r"\\\g<0>", text)
+
+
+def specs_for(tests: list[str], catalogue: Catalogue, own: str) -> list[str]:
+    """The lines of an --input-file. The user's `own` spec stays, since it may rule out a test of the same name."""
+    wanted = set(tests)
+    others: dict[str, list[Entry]] = defaultdict(list)
+    for test, entry in catalogue.entries.items():
+        if test not in wanted:
+            others[entry.name.lower()].append(entry)
+    conditions = ["".join(patterns) for patterns in alternatives(own)] or [""]
+    specs = []
+    for test in tests:
+        entry = catalogue.entries.get(test) or Entry(test, "", 0)
+        spec = _only(entry, others.get(entry.name.lower(), [])) + _without_lookalikes(entry.name, others)
+        specs += [spec + condition for condition in conditions]
+    return specs or [f'"*"{NOTHING}']  # an empty file would select all
+
+
+def _only(entry: Entry, namesakes: list[Entry]) -> str:
+    """Their tags tell them apart."""
+    if not namesakes:
+        return exactly(entry.name)
+    foreign = {tag for other in namesakes for tag in _tags(other)} - _tags(entry)
+    return exactly(entry.name, sorted(_tags(entry)), sorted(foreign))
+
+
+def _without_lookalikes(name: str, others: Iterable[str]) -> str:
+    """A star at either end of a name selects more than that test."""
+    if not name.startswith("*") and not name.endswith("*"):
+        return ""
+    lookalikes = [other for other in others if name.lower() in other and other != name.lower()]
+    return "".join(f"~{exactly(other)}" for other in lookalikes)
+
+
+def _tags(entry: Entry) -> set[str]:
+    return set(re.findall(r"\[([^\]]*)\]", entry.tags.lower()))

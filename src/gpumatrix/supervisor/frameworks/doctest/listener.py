@@ -11,12 +11,10 @@ from ...protocol import Job
 from ..base import Additions, Listening
 from ..xml.catalogue import Catalogue, Entry, choice_of, why_waived
 from ..xml.event_writer import RankEventWriter
-from ..xml.listener import XmlListener
-from ..xml.piping import is_at_prompt, output_to, pipe_to
+from ..xml.listener import XmlListener, is_at_prompt, output_to, pipe_to
 from ..xml.stream import elements_of
 from . import command_line, filters
-from .output import DoctestOutput
-from .stream import DoctestStream
+from .stream import DoctestOutput, DoctestStream
 
 _OUTPUT = ("reporters", "out", "quiet", "no-breaks")
 _RANGE = ("first", "last")

@@ -1,4 +1,4 @@
-"""GoogleTest streams its results to a socket."""
+"""Has GoogleTest stream its results to a socket, and writes the filter for exactly some of a program's tests."""
 
 from __future__ import annotations
 
@@ -8,20 +8,23 @@ import os
 import re
 import socket
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from types import MappingProxyType
 from typing import Mapping
 
 from ...events import Note, ReportWanted
 from ...loop import Reader, by_line
+from ...protocol import Part
 from ..base import Additions, Listener, Listening
-from ..prefixes import LONGEST_ARGUMENT
-from .part import filter_for
+from ..prefixes import LONGEST_ARGUMENT, glob_for, telling_lengths
 from .stream import GtestStream
 
 _DISABLED = re.compile(r"(^|[/.])DISABLED_")
 _RUN = "[ RUN      ] "
 _BODY = re.compile(r"(\w+_Test)(?:<.*>)?::TestBody")
 _ONE_SHARD = {"GTEST_TOTAL_SHARDS": "1", "GTEST_SHARD_INDEX": "0"}
+SHORT = 2000  # characters
+_PUNCTUATION = re.compile(r"[:*?\n]")  # a filter cannot quote these
 
 
 class GtestListener(Listener):
@@ -154,3 +157,32 @@ def _selecting(part_file: str, to: Listening) -> str:
         return f"--gtest_flagfile={flag_file}"
     with open(flag_file, encoding="utf-8") as flags:
         return flags.read()
+
+
+def filter_for(part: Part, own: str | None) -> str:
+    """`own` is the filter that selects all of the part's tests and others, if there is one.
+
+    gtest copies its filter for every test, so a long one is worth shortening.
+    """
+    by_name = _by_name(part)
+    if own is None or len(by_name) < SHORT or any(map(_PUNCTUATION.search, part["others"])):
+        return by_name
+    wanted, _, unwanted = own.partition("-")
+    by_exclusion = f"{wanted or '*'}-{':'.join(filter(None, [unwanted, *_covering(part)]))}"
+    return min(by_name, by_exclusion, key=len)
+
+
+def _by_name(part: Part) -> str:
+    """`?` stands in for punctuation, and what that lets in besides is ruled out."""
+    wanted = [re.sub(r"[-:*\n]", "?", test) for test in part["tests"]]
+    loose = [pattern.replace("[", "[[]") for pattern in wanted if "?" in pattern]
+    lengths = {len(pattern) for pattern in wanted if "?" in pattern}
+    suspects = [test for test in part["others"] if len(test) in lengths and not _PUNCTUATION.search(test)]
+    unwanted = [test for test in suspects if any(fnmatchcase(test, pattern) for pattern in loose)]
+    return f"{':'.join(wanted)}-{':'.join(unwanted)}"
+
+
+def _covering(part: Part) -> list[str]:
+    """Patterns for the others."""
+    lengths = telling_lengths(part["tests"], part["others"])
+    return sorted({glob_for(test, length) for test, length in lengths.items()})

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import re
 from abc import abstractmethod
 from posixpath import basename
 from typing import Sequence
 
+from ...events import Note, Place
+from ...loop import Reader
 from ...protocol import Job
-from ...sanitizers.base import Frame
-from ..base import Listener
+from ..base import Listener, Listening
 from .catalogue import Catalogue
 
 _RULE = re.compile(r"^[-=]{79,80}$", re.MULTILINE)
@@ -39,16 +41,48 @@ class XmlListener(Listener):
         rule = _RULE.search(log, headings[-1].end())
         return log[: rule.start()] if rule else log
 
-    def test_at(self, frames: Sequence[Frame], near: str | None) -> str | None:
+    def test_at(self, frames: Sequence[Place], near: str | None) -> str | None:
         """The last that is declared above the line of a test's body."""
-        body = next((frame for frame in frames if self.test_function.search(frame.function)), None)
-        if not (self._catalogue and body and body.file and body.line):
+        bodies = ((file, line) for function, file, line in frames if self.test_function.search(function))
+        body_file, body_line = next(bodies, (None, None))
+        if not (self._catalogue and body_file and body_line):
             return None
         lines = {
             test: entry.line
             for test, entry in self._catalogue.entries.items()
-            if basename(entry.file) == basename(body.file) and entry.line <= body.line
+            if basename(entry.file) == basename(body_file) and entry.line <= body_line
         }
         last = max(lines.values(), default=None)
         tests = [test for test, line in lines.items() if line == last]  # several, for a template
         return tests[0] if len(tests) == 1 else near
+
+
+def pipe_to(reader: Reader, to: Listening) -> str:
+    """The path of a named pipe. We hold it open, so the rank may open and close it as often as it likes."""
+    path = f"{to.scratch}/stream-{to.rank}"
+    os.mkfifo(path)
+    to.loop.read(os.open(path, os.O_RDWR), reader)
+    return path
+
+
+def output_to(path: str | None, to: Listening) -> Reader:
+    """Ranks would overwrite each other in the user's file, so it is rank 0's, and the others write to their logs."""
+    if not path or path == "-" or path.startswith(("%", "/dev/")) or to.rank:
+        return to.log
+    path = os.path.join(to.job["cwd"], path)
+    try:
+        open(path, "wb").close()
+    except OSError as error:
+        to.tell(Note(event="note", text=f"{path} was not written: {error.strerror}"))
+        return to.log
+
+    def append(data: bytes) -> None:
+        with open(path, "ab") as file:
+            file.write(data)
+
+    return append
+
+
+def is_at_prompt(to: Listening) -> bool:
+    """A person debugs this rank."""
+    return to.job["prompt"] is not None and to.job["debugged"] == to.rank

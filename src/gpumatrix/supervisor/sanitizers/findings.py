@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Iterable, Sequence
 
 from ..events import Finding, Flooded, Note, Place, ToolRefused
+from ..output.own_code import own_path
+from ..output.reporting import Reporting
 from ..protocol import Emitter, Job, shorten
-from ..sanitizers import ALWAYS_READ, Report, ReportReader, Sanitizer
-from ..sanitizers.base import LEAK, Frame
-from .own_code import own_path
-from .reporting import Reporting
+from . import ALWAYS_READ, Report, ReportReader, Sanitizer
+from .base import LEAK, Frame
 
 MOST_LINES = 5000  # of one report; LSan lists all leaks in one
 MOST_FINDINGS = 200  # of one rank
@@ -55,7 +55,7 @@ class Findings:
             line_start = data.rfind(b"\n", 0, place) + 1
             self._mark = data[line_start : place + 4000].partition(b"\n")[0].decode(errors="backslashreplace")
 
-    def tell_settled(self) -> None:
+    def send_settled(self) -> None:
         while self._waiting and time.monotonic() - self._waiting[0].time > SETTLING_SECONDS:
             self._tell(self._waiting.pop(0))
 
@@ -116,7 +116,8 @@ class Findings:
             if sighting.mark:
                 test = listener.marked_test(sighting.mark, started, otherwise=test)
         by_function = listener.test_in_stack([frame.function for frame in report.host], started, near=test)
-        return by_function or listener.test_at(report.host, near=test) or test
+        places = [(frame.function, frame.file, frame.line) for frame in report.host]
+        return by_function or listener.test_at(places, near=test) or test
 
 
 def _finding(report: Report, job: Job, rank: int | None, test: str | None) -> Finding:

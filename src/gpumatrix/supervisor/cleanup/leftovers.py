@@ -1,12 +1,15 @@
-"""Removes the shared memory that a launch's processes made and could not remove, because they were killed."""
+"""Removes what a job that went wrong leaves outside its own folders: shared memory, and the files of its MPI."""
 
 from __future__ import annotations
 
+import fcntl
 import os
 import re
+import signal
 from contextlib import suppress
+from glob import glob
 from stat import S_IWUSR
-from typing import Iterable
+from typing import Iterable, Sequence
 
 from .. import processes
 
@@ -62,3 +65,29 @@ def _used_by(pids: Iterable[int], writing: bool = False) -> set[int]:
                     if os.readlink(link).startswith(f"{FOLDER}/") and (not writing or os.lstat(link).st_mode & S_IWUSR):
                         inodes.add(os.stat(link).st_ino)
     return inodes
+
+
+class AbandonedFiles:
+    """A file of these kinds is open for as long as it is of use. Its processes may have come and gone unseen."""
+
+    def __init__(self, globs: Sequence[str]) -> None:
+        self._globs = globs
+        self._before = self._listing()
+
+    def remove(self) -> None:
+        """Those that are new, and that nothing has open."""
+        for path in self._listing() - self._before:
+            _remove_unless_open(path)
+
+    def _listing(self) -> set[str]:
+        return {path for pattern in self._globs for path in glob(pattern)}
+
+
+def _remove_unless_open(path: str) -> None:
+    """The kernel grants a lease only on a file that no process has open or mapped, not even one in a container."""
+    with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        status = os.fstat(file.fileno())
+        if status.st_uid == os.geteuid() and status.st_size:  # an empty one is still being made
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # should someone open it now; SIGIO would end us
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+            os.unlink(path)

@@ -1,10 +1,16 @@
-"""Commands for gdb, and what its backtraces say."""
+"""Commands for gdb, what its backtraces say, and whether it may stop a process without the process noticing."""
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
+import struct
+from contextlib import suppress
 from typing import Iterable, Mapping, NamedTuple, Sequence
+
+from . import processes
+from .launchers import LAUNCHERS
 
 MISSING = "gdb is not installed in this environment"
 ALL_THREADS = "thread apply all -c bt 200"
@@ -25,6 +31,9 @@ _THROUGH_A_SHELL = ("/bin/sh", "-c", 'exec "$@"', "sh")  # gdb cannot start a sc
 _FRAME = re.compile(r"^#\d+\s+(?:(0x\w+) in )?(.+?) \([^()]*\)(?: at (\S.*):(\d+)| from (\S.*))?$", re.MULTILINE)
 _THREAD = re.compile(r"^(?=Thread [\d.]+ \()", re.MULTILINE)
 _THREAD_ID = re.compile(r"Thread ([\d.]+) \(.*?(?:LWP|process) (\d+)")
+# Where the kernel has a thread wait in a call that may fail with EINTR after a stop.
+_EASILY_WOKEN = re.compile(r"epoll|ep_poll|sigtimedwait|semtimedop|sk_wait|skb_|unix_stream|accept|wait_woken|aio")
+_STACK_WORDS = 64  # which hold the address of the system call's caller
 
 
 class Frame(NamedTuple):
@@ -114,3 +123,33 @@ def until_fault(gdb: str, then: Sequence[str]) -> list[str]:
         *then,
     ]
     return [*batch(gdb, commands), "--args", *_THROUGH_A_SHELL]
+
+
+class Libraries:
+    """What a process has loaded, by address."""
+
+    def __init__(self, pid: int) -> None:
+        code = re.findall(r"^(\w+)-(\w+) ..x. \S+ \S+ \S+ +(.+)$", processes.read(pid, "maps"), re.MULTILINE)
+        self._ranges = [(range(int(start, 16), int(end, 16)), os.path.basename(path)) for start, end, path in code]
+
+    def has_at(self, address: int, *libraries: re.Pattern[str]) -> bool:
+        name = next((name for addresses, name in self._ranges if address in addresses), "")
+        return any(each.match(name) for each in libraries)
+
+
+def is_safe_to_pause(pid: int, debugger: str) -> bool:
+    if is_for_cuda(debugger) and "/libcuda.so" in processes.read(pid, "maps"):
+        return False
+    # MPI's own threads are always in such a call, and simply make it again.
+    threads = [
+        each for each in processes.threads(pid) if _EASILY_WOKEN.search(processes.read(pid, f"task/{each}/wchan"))
+    ]
+    libraries, of_mpi = Libraries(pid), [launcher.own_libraries for launcher in LAUNCHERS.values()]
+    return all(any(libraries.has_at(word, *of_mpi) for word in _top_of_stack(pid, thread)) for thread in threads)
+
+
+def _top_of_stack(pid: int, thread: int) -> tuple[int, ...]:
+    with suppress(OSError, ValueError, struct.error), open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        *_, stack_pointer, _ = processes.read(pid, f"task/{thread}/syscall").split()
+        return struct.unpack(f"{_STACK_WORDS}Q", os.pread(memory.fileno(), 8 * _STACK_WORDS, int(stack_pointer, 16)))
+    return ()

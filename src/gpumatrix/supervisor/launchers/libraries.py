@@ -11,8 +11,8 @@ import subprocess
 from contextlib import suppress
 
 from .. import processes
-from ..launchers import DEFAULT, LAUNCHERS, Launcher
 from ..protocol import Job
+from . import DEFAULT, LAUNCHERS, Launcher
 
 _LIBRARY = re.compile(r"(?: => |\t)(/.*) \(0x")  # one without a soname has no arrow
 _MPI = re.compile(r"libmpi(ch\w*|_cray|_abi)?\.so")

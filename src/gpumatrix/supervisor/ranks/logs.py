@@ -1,0 +1,125 @@
+"""Keeps a log for each rank and for the launcher, and at the end gathers from them what explains a failure."""
+
+from __future__ import annotations
+
+import glob
+import os
+from typing import Iterator
+
+from ..events import Excerpt, LogClosed, LogMarker, Progress, Seen, Trace
+from ..loop import Reader
+from ..output.logs import LiveOutput, Log, last_lines
+from ..output.traces import TraceReader, without_traces
+from ..protocol import STEP, seats_of
+from ..sanitizers import compiled
+from ..sanitizers.findings import Findings
+from . import wrapping
+from .tracker import Ranks
+
+TAIL_LINES = 15
+
+
+class RankLogs:
+    """The logs of a job on this node. The rank None stands for the launcher, or for a step's only process."""
+
+    def __init__(self, ranks: Ranks, env: dict[str, str]) -> None:
+        self._ranks, self._job, self._emit, self._env = ranks, ranks.job, ranks.emit, env
+        self._is_step = ranks.job["kind"] == STEP
+        self._logs: dict[int | None, Log] = {}
+        self._findings: dict[int | None, Findings] = {}
+        self._shown = ""  # the last line of a step that was sent as its progress
+
+    @property
+    def of_launcher(self) -> Log:
+        return self._logs[None]
+
+    def open(self, rank: int | None) -> Reader:
+        def on_seen(name: LogMarker, line: str) -> None:
+            self._emit.send(Seen(event="seen", name=name, rank=rank, line=line))
+
+        job, reporting, readers = self._job, self._ranks.reporting, []
+        if not self._is_step:
+            self._findings[rank] = Findings(job, rank, wrapping.sanitizer_of(job, rank), reporting, self._emit)
+            readers.append(self._findings[rank].feed)
+        if rank in job["followed"]:
+            readers.append(LiveOutput(rank, self._emit).feed)
+        self._logs[rank] = Log(self._path(rank), job["watch"], reporting.scrubber, on_seen, job["tallies"], readers)
+        return self._logs[rank].write
+
+    def send_news(self) -> None:
+        """Sends a launch's findings, or a step's last line."""
+        for findings in self._findings.values():
+            findings.send_settled()
+        if self._is_step and (line := "".join(self.of_launcher.last_lines(1))) != self._shown:
+            self._shown = line
+            self._emit.send(Progress(event="progress", line=line))
+
+    def close(self) -> None:
+        for rank, log in self._logs.items():
+            for event in self._close(rank, log):
+                self._emit.send(event)
+        for rank, findings in self._findings.items():
+            pid = None if rank is None else self._ranks.pids.get(rank)
+            findings.close(compiled.diverted(self._env, self._job["cwd"], pid) if pid else ())
+
+    def _path(self, rank: int | None) -> str:
+        if self._is_step:
+            return self._job["log"]
+        if rank is not None:
+            return f"{self._job['log']}/rank-{rank}.log"
+        node = self._later_node()
+        return f"{self._job['log']}/launcher-{node}.log" if node else f"{self._job['log']}/launcher.log"
+
+    def _later_node(self) -> str | None:
+        """This node's name, unless it is the job's first."""
+        return None if 0 in self._ranks.own else seats_of(self._job)[self._job["spread"]["here"]]["node"]
+
+    def _close(self, rank: int | None, log: Log) -> Iterator[LogClosed | Excerpt | Trace]:
+        """Only a job that went wrong has its logs read again."""
+        ranks = self._ranks
+        if rank == ranks.own[0]:
+            log.write(self._python_dumps("crash-*"))
+        log.close()
+        went_wrong = ranks.any_ended_badly or ranks.reporting.had_trouble or self._job["debugged"] is not None
+        text = log.text() if went_wrong else ""
+        tail = self._tail(text) if went_wrong else "\n".join(log.last_lines(TAIL_LINES))
+        closed = LogClosed(event="log", rank=rank, file=os.path.basename(log.path), tail=tail, counts=log.counts)
+        if rank is None and (node := self._later_node()):
+            if not os.path.getsize(log.path):  # a daemon seldom says anything
+                os.unlink(log.path)
+                return
+            closed["node"] = node
+        yield closed
+        yield from self._excerpts(rank, text)
+        yield from self._traces(rank, text)
+
+    def _excerpts(self, rank: int | None, text: str) -> Iterator[Excerpt]:
+        reporting = self._ranks.reporting
+        if not reporting.listener or rank is None:
+            return
+        for test in reporting.troubled_tests(rank):
+            if (own := reporting.listener.own_output(text, test)) is not None:
+                yield Excerpt(event="excerpt", rank=rank, test=test, text=self._tail(own))
+
+    def _traces(self, rank: int | None, text: str) -> Iterator[Trace]:
+        is_debugged = rank is not None and rank == self._job["debugged"]
+        dump = self._python_dumps("python-*").decode(errors="replace") if is_debugged else ""
+        is_wrapped = self._job["wrappers"] or self._job["checking"]
+        pid = None if rank is None or is_wrapped else self._ranks.pids.get(rank)
+        return TraceReader(self._job, self._env).read(text, rank, pid, dump)
+
+    def _tail(self, text: str) -> str:
+        text = without_traces(text[-(1 << 18) :])
+        if listener := self._ranks.reporting.listener:
+            text = listener.banners.sub("", text)
+        return "\n".join(last_lines(text, TAIL_LINES))
+
+    def _python_dumps(self, pattern: str) -> bytes:
+        """The content of the matching scratch files into which Python has written its stacks."""
+        content = b""
+        for path in glob.glob(f"{glob.escape(self._ranks.scratch)}/{pattern}"):
+            with open(path, "rb") as file:
+                text = file.read()
+            if b"most recent call first" in text:
+                content += text
+        return content
