@@ -6,15 +6,18 @@ import gzip
 import importlib
 import io
 import lzma
+import os
+import pickle
 import shutil
 import sys
 import tarfile
 import zipfile
+import zlib
 
 import pytest
 
 from gpumatrix.results import Case, Failure, LaunchResult, Record
-from gpumatrix.results.scrubbing import file_scrubbing, folders
+from gpumatrix.results.scrubbing import files, folders
 from gpumatrix.results.scrubbing.secrets import Secrets
 
 zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
@@ -69,7 +72,7 @@ def test_every_text_of_a_record_is_covered_but_the_words_that_programs_go_by():
 @pytest.mark.parametrize("filler", [b"x", b"x\n", b"\0"])
 def test_a_secret_across_two_chunks_of_a_file_is_hidden_and_a_hard_link_keeps_its_content(tmp_path, filler):
     (tmp_path / "out").mkdir()
-    content = (filler * file_scrubbing.CHUNK)[: file_scrubbing.CHUNK - 10] + SECRET.encode() + filler * 100
+    content = (filler * files.CHUNK)[: files.CHUNK - 10] + SECRET.encode() + filler * 100
     (tmp_path / "original").write_bytes(content)
     (tmp_path / "out/file").hardlink_to(tmp_path / "original")
     folders.scrub_folder(tmp_path / "out", SECRETS)
@@ -132,6 +135,8 @@ FORMATS = {
     "gz": (gzip.compress, gzip.decompress),
     "bz2": (bz2.compress, bz2.decompress),
     "xz": (lzma.compress, lzma.decompress),
+    "lzma": (functools.partial(lzma.compress, format=lzma.FORMAT_ALONE), lzma.decompress),
+    "zlib": (zlib.compress, zlib.decompress),
     "zst": (zstd.compress, zstd.decompress),
     "zip": (zipped, lambda content: zipfile.ZipFile(io.BytesIO(content)).read("member")),
     "tar": (tarred, untarred),
@@ -154,14 +159,16 @@ def test_an_archive_within_an_archive_loses_its_secrets_whatever_its_name(tmp_pa
         (gzip.compress(b"\x04\x22\x4d\x18 and so on"), "cannot unpack LZ4"),
         (zipped("text")[:-10], "cut short"),
         (gzip.compress(b"text") + b"junk", "damaged"),
+        (zlib.compress(b"text") + zlib.compress(b"more"), "damaged"),
+        (zipped("text")[:-6] + b"\xff\xff\0\0\0\0", "damaged"),
         (functools.reduce(lambda content, _: gzip.compress(content), range(9), b"text"), "more than 8 archives"),
         (gzip.compress(bytes(2 << 20)), "unpacks to more than"),
     ],
-    ids=["unknown", "cut-short", "damaged", "deep", "large"],
+    ids=["unknown", "cut-short", "damaged", "two-streams", "wrong-offset", "deep", "large"],
 )
 def test_an_archive_that_cannot_be_searched_is_kept_out_of_the_results(tmp_path, monkeypatch, content, reason):
     monkeypatch.setenv("GPUMATRIX_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(file_scrubbing, "MOST_UNPACKED", 1 << 20)
+    monkeypatch.setattr(files, "MOST_UNPACKED", 1 << 20)
     (out := tmp_path / "out").mkdir()
     (out / "file").write_bytes(content)
     folders.scrub_folder(out, Secrets())
@@ -169,3 +176,79 @@ def test_an_archive_that_cannot_be_searched_is_kept_out_of_the_results(tmp_path,
     folders.scrub_folder(out, SECRETS)
     (note,), (kept,) = out.iterdir(), tmp_path.glob("cache/withheld/*/file")
     assert reason in note.read_text() and str(kept) in note.read_text() and kept.read_bytes() == content
+
+
+def scrubbed(folder, content, name="file"):
+    (folder / name).write_bytes(content)
+    folders.scrub_folder(folder, SECRETS)
+    return (folder / name).read_bytes()
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_a_pickle_that_is_mostly_text_still_loads(tmp_path, protocol):
+    settings = {"token": SECRET, "url": "ftp://me@host/a", "cut": f"*{SECRET[:25]}", "prompt": "a *** prompt " * 50}
+    checkpoint = scrubbed(tmp_path, zipped(pickle.dumps(settings, protocol)))
+    hidden = {"token": "*" * len(SECRET), "url": "ftp://**@host/a", "cut": "*" * 26}
+    assert pickle.loads(FORMATS["zip"][1](checkpoint)) == settings | hidden
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "utf-32-le", "utf-32-be"])
+def test_a_numpy_array_of_strings_loses_its_secret_and_keeps_its_size(tmp_path, encoding):
+    def array(text):
+        return b"\x93NUMPY\x01\0v\0".ljust(128) + f"a {text} b".encode(encoding)
+
+    assert FORMATS["zip"][1](scrubbed(tmp_path, zipped(array(SECRET)))) == array("*" * len(SECRET))
+
+
+def test_a_zip_application_keeps_its_first_line_and_its_comment(tmp_path):
+    with zipfile.ZipFile(buffer := io.BytesIO(zipped(SECRET * 2)), "a") as archive:
+        archive.comment = b"kept"
+    content = scrubbed(tmp_path, b"#!/bin/python\n" + buffer.getvalue())
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        assert (content[:16], archive.comment, archive.read("member")) == (b"#!/bin/python\nPK", b"kept", b"******")
+
+
+def test_gzip_stores_no_temporary_name(tmp_path):
+    assert scrubbed(tmp_path, gzip.compress(SECRET.encode()), "a.txt.gz")[10:16] == b"a.txt\0"
+
+
+def test_a_tar_file_without_magic_is_searched(tmp_path):
+    content = bytearray(tarred(gzip.compress(SECRET.encode() * 2)))
+    content[257:265], content[148:156] = bytes(8), b" " * 8
+    content[148:155] = b"%06o\0" % sum(content[:512])
+    assert gzip.decompress(untarred(scrubbed(tmp_path, content))) == b"******"
+
+
+def test_a_tar_file_whose_owner_is_named_like_a_password_still_opens(tmp_path):
+    member = tarfile.TarInfo("empty")
+    member.uname = "postgres"
+    (tmp_path / "file").write_bytes(member.tobuf() + bytes(1024))
+    folders.scrub_folder(tmp_path, Secrets({"DB_PASSWORD": "postgres"}))
+    with tarfile.open(tmp_path / "file") as archive:
+        assert archive.getmember("empty").uname == "***"
+
+
+@pytest.mark.parametrize("start", [b"x" * 256 + b"mustard", b"x^2 + y^2"])
+def test_text_is_not_taken_for_an_archive(tmp_path, start):
+    assert scrubbed(tmp_path, start + b" ghp_" + b"a" * 36) == start + b" ***"
+
+
+def test_a_link_follows_a_file_whose_name_held_a_secret(tmp_path):
+    (tmp_path / "latest").symlink_to(tmp_path / f"{SECRET}.txt")
+    (tmp_path / f"{SECRET}.txt").write_text("kept")
+    folders.scrub_folder(tmp_path, SECRETS)
+    assert (os.readlink(tmp_path / "latest"), (tmp_path / "latest").read_text()) == ("***.txt", "kept")
+
+
+def test_a_file_that_goes_during_the_search_does_not_end_it(tmp_path, monkeypatch):
+    listed = type(tmp_path).iterdir
+    monkeypatch.setattr(type(tmp_path), "iterdir", lambda folder: [folder / "gone", *listed(folder)])
+    assert scrubbed(tmp_path, SECRET.encode()) == b"***"
+
+
+def test_a_file_with_the_longest_name_can_be_withheld(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUMATRIX_CACHE", str(tmp_path / "cache"))
+    (out := tmp_path / "out").mkdir()
+    (out / ("n" * 255)).write_bytes(zipped("text")[:-10])
+    folders.scrub_folder(out, SECRETS)
+    assert [path.name.lstrip("n") for path in out.iterdir()] == [".withheld.txt"]

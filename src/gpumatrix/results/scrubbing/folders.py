@@ -6,14 +6,14 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from gpumatrix.results.scrubbing.file_scrubbing import CannotSearch, scrub_file
+from gpumatrix.results.scrubbing.files import CannotSearch, scrub_file
 from gpumatrix.store.locks import using
 from gpumatrix.store.paths import cache, digest, opened
 from gpumatrix.supervisor.scrubber import Scrubber
 
 
 def scrub_folder(folder: Path, scrubber: Scrubber, since_ns: int = 0) -> None:
-    """`folder` is an entry of a session's folder, and may be a file. Links within the session's folder stay.
+    """Scrubs one entry of a session's folder, which may also be a file. Links within the session's folder stay.
 
     What last changed before `since_ns`, by the file system's clock, is left alone.
     """
@@ -27,14 +27,13 @@ def _scrub(path: Path, session: Path, scrubber: Scrubber, since_ns: int) -> None
     if stat.S_ISDIR(mode):
         with opened(path):
             for child in list(path.iterdir()):
-                renamed = _scrub_name(child, scrubber) if status.st_ctime_ns >= since_ns else child
-                _scrub(renamed, session, scrubber, since_ns)
+                with suppress(FileNotFoundError):  # a file that has just gone must not end the search
+                    renamed = _scrub_name(child, scrubber) if status.st_ctime_ns >= since_ns else child
+                    _scrub(renamed, session, scrubber, since_ns)
     elif status.st_ctime_ns < since_ns:
         return
-    elif stat.S_ISLNK(mode) and not Path(os.path.realpath(path)).is_relative_to(session):
-        target = os.readlink(os.fsencode(path))  # an upload, or `zip -r`, would follow it
-        path.unlink()
-        path.write_bytes(scrubber.scrub(b"a link to " + target + b"\n"))
+    elif stat.S_ISLNK(mode):
+        _scrub_link(path, session, scrubber)
     elif stat.S_ISREG(mode):
         if not os.access(path, os.R_OK):
             path.chmod(mode | stat.S_IRUSR)
@@ -45,13 +44,24 @@ def _scrub(path: Path, session: Path, scrubber: Scrubber, since_ns: int) -> None
                 _withhold(path, str(reason), scrubber)
 
 
+def _scrub_link(link: Path, session: Path, scrubber: Scrubber) -> None:
+    target, destination = os.readlink(link), Path(os.path.realpath(link))
+    if not destination.is_relative_to(session):  # an upload, or `zip -r`, would follow it
+        link.unlink()
+        link.write_bytes(scrubber.scrub(os.fsencode(f"a link to {target}\n")))
+    elif scrubber.hide(target) != target:
+        link.unlink()
+        link.symlink_to(scrubber.hide(os.path.relpath(destination, os.path.realpath(link.parent))))
+
+
 def _withhold(path: Path, reason: str, scrubber: Scrubber) -> None:
     """Moves the file out of the results, and leaves a note."""
     with using(cache() / "withheld" / digest(path, path.stat().st_ctime_ns)) as folder:
         folder.chmod(0o700)
         kept = shutil.move(path, folder / path.name)
     note = f"This file could not be searched for secrets: {reason}. It was moved to {kept}\n"
-    Path(f"{path}.withheld.txt").write_bytes(scrubber.scrub(os.fsencode(note)))
+    name = os.fsencode(path.name)[:240] + b".withheld.txt"  # a name has at most 255 bytes
+    path.with_name(os.fsdecode(name)).write_bytes(scrubber.scrub(os.fsencode(note)))
 
 
 def _scrub_name(path: Path, scrubber: Scrubber) -> Path:

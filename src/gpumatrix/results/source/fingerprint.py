@@ -18,6 +18,7 @@ from gpumatrix.store.outputs import is_made_by_tool, without_report
 from gpumatrix.store.paths import cache, digest, read_state, write_whole
 
 _HIDDEN = re.compile(r"(^|/)\.(?!env)")  # the state of editors and other tools
+_LOADED = (*PROGRAM_TEXT, ".json", ".yaml", ".yml", ".so")  # what programs load as code or as settings
 
 
 class Checkout:
@@ -113,7 +114,7 @@ def _hash(path: str) -> str:
 def _ignored_code(top: Path) -> dict[str, tuple[int, int]]:
     """The size and the modification time of each file that git ignores and a test may read."""
     listing = git(top, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
-    names = [name for name in split_paths(listing) if not _HIDDEN.search(name) and "__pycache__" not in name]
+    names = [name for name in split_paths(listing) if not _is_tool_state(name)]
     states = {}
     for path in _without_logs(top, _files_among(top, names)):
         with suppress(OSError):
@@ -122,14 +123,20 @@ def _ignored_code(top: Path) -> dict[str, tuple[int, int]]:
     return states
 
 
+def _is_tool_state(name: str) -> bool:
+    """Tells hidden files and Python's caches from code. A hidden file of settings, such as .local.json, is code."""
+    may_be_hidden = os.path.dirname(name) if name.endswith(_LOADED) else name
+    return bool(_HIDDEN.search(may_be_hidden)) or "__pycache__" in name
+
+
 def _files_among(top: Path, names: list[str]) -> Iterator[str]:
-    """The files that are named, and the program text in the folders. Those may also hold a great deal of data."""
+    """Yields the named files, and the code and settings in the named folders, which may also hold much data."""
     for name in _outside_outputs(top, [name.removesuffix("/") for name in names]):
         path = os.path.join(top, name)
         if not os.path.isdir(path):
             yield path
         elif not os.path.islink(path) and os.access(path, os.R_OK) and not is_made_by_tool(path, os.listdir(path)):
-            yield from (file for file in sources.files_in([Path(path)]) if file.endswith(PROGRAM_TEXT))
+            yield from (file for file in sources.files_in([Path(path)]) if file.endswith(_LOADED))
 
 
 def _without_logs(top: Path, paths: Iterable[str]) -> list[str]:
