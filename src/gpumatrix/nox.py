@@ -5,7 +5,6 @@ from gpumatrix.nox import register
 register(__file__)
 """
 
-import argparse
 import os
 import signal
 import subprocess
@@ -15,12 +14,10 @@ from pathlib import Path
 
 import nox
 
-from gpumatrix.cli import print_error
-from gpumatrix.cli.arguments import add_project, project_from
-from gpumatrix.cli.streams import open_closed_streams
-from gpumatrix.errors import GpumatrixError, from_os_error, plural
+from gpumatrix.cli import open_closed_streams, report_error
+from gpumatrix.cli.nox_sessions import NoxSession, nox_sessions, nox_sessions_of_checkout, parse_project_arguments
+from gpumatrix.errors import GpumatrixError, from_os_error
 from gpumatrix.manifest import FILE_NAME
-from gpumatrix.matrix import Session, expand
 from gpumatrix.store.account import complete_environment
 from gpumatrix.store.paths import python_calling
 
@@ -32,42 +29,33 @@ def register(noxfile: str | os.PathLike[str] | None = None) -> None:
     open_closed_streams()
     folder = Path(noxfile).resolve().parent if noxfile else Path.cwd()
     given = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
-    parser = argparse.ArgumentParser(prog="nox -s SESSION --", add_help=False, allow_abbrev=False)
-    add_project(parser)
-    arguments, _ = parser.parse_known_args(given)
+    arguments = parse_project_arguments(given)
     # nox runs in the noxfile's folder, which is then where gpumatrix looks by itself.
-    elsewhere = folder != Path.cwd() and (folder / FILE_NAME).exists() and not hasattr(arguments, "folder")
+    elsewhere = folder != Path.cwd() and (folder / FILE_NAME).exists() and not arguments.folder
     if elsewhere:
         arguments.folder = folder
     try:
         complete_environment()
-        sessions = expand(project_from(arguments).manifest)
+        sessions = nox_sessions_of_checkout(given) if arguments.source else nox_sessions(arguments)
     except (GpumatrixError, OSError) as error:
-        known = from_os_error(error) if isinstance(error, OSError) else error
-        print_error(str(known))
-        sys.exit(known.exit_code)
+        sys.exit(report_error(error))
     for session in sessions:
         _add(session, ["-C", str(folder)] if elsewhere else [])
 
 
-def _add(session: Session, project: list[str]) -> None:
+def _add(session: NoxSession, project_arguments: list[str]) -> None:
     def run(nox_session: nox.Session) -> None:
-        _run(nox_session, [*project, "run", session.name, *nox_session.posargs])
+        _run(nox_session, [*project_arguments, "run", session.name, *nox_session.posargs])
 
-    run.__doc__ = _description(session)
-    tags = [] if session.unavailable else list(session.tags)
-    nox.session(name=session.name, python=False, tags=tags, default=False)(run)
-
-
-def _description(session: Session) -> str:
-    if session.unavailable:
-        return f"Not available: {session.unavailable}"
-    launches = plural(len(session.launches), "launch")
-    return f"{launches}, up to {plural(session.gpus, 'GPU')}" if session.gpus else launches
+    run.__doc__ = session.description
+    nox.session(name=session.name, python=False, tags=session.tags, default=False)(run)
 
 
 def _run(session: nox.Session, arguments: list[str]) -> None:
-    """Not session.run: nox kills its child half a second after Ctrl-C, and does not pass SIGTERM on."""
+    """Runs gpumatrix as a child, and passes signals on to it.
+
+    `session.run` would kill its child half a second after Ctrl-C, and would not pass SIGTERM on.
+    """
     from gpumatrix.cli.bootstrap import python_with_dependencies
     from gpumatrix.reports.github import inert
     from gpumatrix.reports.wording import printable
@@ -99,7 +87,7 @@ def _run(session: nox.Session, arguments: list[str]) -> None:
 
 
 def _end_with_parent() -> "partial[int]":
-    """So that even SIGKILL to nox ends the run."""
+    """Returns a `preexec_fn` by which even SIGKILL to nox ends the run."""
     import ctypes
 
     return partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)

@@ -10,9 +10,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
-from gpumatrix.cli.arguments import build_parser
-from gpumatrix.cli.streams import open_closed_streams
-from gpumatrix.errors import ExitCode, GpumatrixError, from_os_error
+from gpumatrix.errors import GpumatrixError, Unavailable, from_os_error
 from gpumatrix.store.account import complete_environment
 
 
@@ -20,26 +18,34 @@ def execute(argv: Sequence[str]) -> int:
     try:
         open_closed_streams()
         complete_environment()
-        arguments = build_parser().parse_args(argv)
-        # Imported late, so that listing does not wait for what running needs.
-        return int(import_module(f"gpumatrix.cli.commands.{arguments.module}").main(arguments))
+        return _run_command(argv)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except MemoryError:
-        print_error("gpumatrix ran out of memory; raise its limit (`ulimit -v`), or give it fewer or smaller files")
-        return ExitCode.ENVIRONMENT
+        remedy = "raise its limit (`ulimit -v`), or give it fewer or smaller files"
+        return report_error(Unavailable(f"gpumatrix ran out of memory; {remedy}"))
     except (GpumatrixError, OSError) as error:
-        known = from_os_error(error) if isinstance(error, OSError) else error
-        print_error(str(known))
-        return known.exit_code
+        return report_error(error)
 
 
-def print_error(message: str) -> None:
-    from gpumatrix.reports import errors  # late, as above
+def _run_command(argv: Sequence[str]) -> int:
+    # These imports are late, so that neither the noxfile nor a listing waits for what running needs.
+    from gpumatrix.cli.arguments import build_parser
 
-    errors.print_error(message)
+    arguments = build_parser().parse_args(argv)
+    module, function = arguments.handler.split(":")
+    return int(getattr(import_module(f"gpumatrix.cli.commands.{module}"), function)(arguments))
+
+
+def report_error(error: GpumatrixError | OSError) -> int:
+    """Prints an expected error, and returns its exit code."""
+    from gpumatrix.reports.errors import print_error
+
+    known = from_os_error(error) if isinstance(error, OSError) else error
+    print_error(str(known))
+    return known.exit_code
 
 
 def main() -> NoReturn:
@@ -51,3 +57,17 @@ def main() -> NoReturn:
     with suppress(OSError):
         sys.stdout.flush()
     os._exit(code)  # a thread may still be waiting for a Docker daemon that has stopped answering
+
+
+def open_closed_streams() -> None:
+    """Opens /dev/null for each standard stream that the caller has closed.
+
+    Otherwise the next file that we open would get a stream's number, and so its output.
+    """
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        try:
+            os.fstat(number)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)  # it gets the lowest free number
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w" if number else "r", errors="backslashreplace"))  # noqa: SIM115

@@ -1,6 +1,5 @@
 """Reads gpumatrix.toml and checks it once, so that nothing later has to."""
 
-from gpumatrix.manifest.checks import MAX_LAUNCHES, MAX_SESSIONS
 from gpumatrix.manifest.reading import (
     FILE_NAME,
     json_schema,
@@ -14,8 +13,6 @@ from gpumatrix.manifest.tables import Manifest
 
 __all__ = [
     "FILE_NAME",
-    "MAX_LAUNCHES",
-    "MAX_SESSIONS",
     "Manifest",
     "json_schema",
     "parse_manifest",

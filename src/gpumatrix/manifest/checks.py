@@ -10,8 +10,7 @@ from gpumatrix import frameworks
 from gpumatrix.errors import listed, suggest
 from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.manifest import placeholders
-from gpumatrix.manifest.axes import IMAGE_TEXTS, PACKAGE_LISTS, with_image
-from gpumatrix.manifest.axis_checks import check_axes, own_axes
+from gpumatrix.manifest.axes import IMAGE_TEXTS, PACKAGE_LISTS, check_axes, own_axes, with_image
 from gpumatrix.manifest.placeholders import FOLDERS
 from gpumatrix.manifest.schema import Invalid, toml_name
 from gpumatrix.manifest.steps import steps_in_order, steps_of_suite

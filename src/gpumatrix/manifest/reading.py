@@ -1,6 +1,6 @@
 """Reads gpumatrix.toml and waiver files."""
 
-import codecs
+import json
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -18,8 +18,8 @@ FILE_NAME = "gpumatrix.toml"
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         raw = read_limited(path, LARGEST_MANIFEST, "use axes instead of repeating")
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return parse_toml(re.sub(r"\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig")))
+        text = raw.decode(json.detect_encoding(raw))  # it knows the byte-order marks
+        return parse_toml(re.sub(r"\r\n?", "\n", text))
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}; `gpumatrix init` starts a manifest") from None
     except UnicodeDecodeError as error:

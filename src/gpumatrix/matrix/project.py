@@ -5,8 +5,33 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpumatrix.manifest.tables import Manifest, Waiver
-from gpumatrix.matrix import Session
-from gpumatrix.matrix.checkout_options import CheckoutOptions
+from gpumatrix.matrix.sessions import Session
+
+
+class ProjectHook:
+    """Lets a built-in project take part in a run. This base class adds nothing, which suits a plain manifest."""
+
+    def recorded_options(self) -> dict[str, str]:
+        """Returns the project's own options by name, for the record's `settings.checkout`."""
+        return {}
+
+    def package(self) -> str | None:
+        """Describes what is under test, where that is not built from the source."""
+        return None
+
+    def warnings(self) -> Sequence[str]:
+        """Returns what the user is told whenever sessions are chosen."""
+        return ()
+
+    def narrow(self, sessions: list[Session], fits_host: Callable[[Session], bool]) -> list[Session]:
+        """Has the last word on which of the selected sessions and launches run."""
+        return sessions
+
+    def check_sessions(self, sessions: Sequence[Session]) -> None:
+        """Refuses sessions that cannot run, before anything is built."""
+
+    def check_patterns(self, patterns: Sequence[str]) -> None:
+        """Refuses to let a run of these globs be green, where they should have matched more sessions."""
 
 
 @dataclass(frozen=True)
@@ -15,10 +40,13 @@ class Project:
     root: Path  # {project}: the project's own files
     source: Path  # {source}: the code under test
     models: Path | None = None
-    check: Callable[[Sequence[Session]], None] | None = None  # may refuse sessions before anything is built
-    options: CheckoutOptions = CheckoutOptions()
-    package: str | None = None  # what is under test, where that is not built from the source
-    warnings: tuple[str, ...] = ()  # about files that could not be read
-    unreadable: tuple[str, ...] = ()  # the sessions that such files would have given
-    runs_one_launch: bool = False  # its launches are alternatives, in the order of preference
-    own_waivers: tuple[Waiver, ...] = ()  # those of the manifest's that the user wrote
+    own_waivers: tuple[Waiver, ...] = ()  # the manifest's waivers that the user wrote
+    hook: ProjectHook = ProjectHook()
+
+    @property
+    def check(self) -> Callable[[Sequence[Session]], None] | None:
+        return self.hook.check_sessions
+
+    @property
+    def package(self) -> str | None:
+        return self.hook.package()

@@ -1,6 +1,5 @@
 """Decides what runs where. It touches nothing."""
 
-from gpumatrix.errors import plural
 from gpumatrix.plan.options import Options
 from gpumatrix.plan.placement import Plan, describe, place, plan_session
 from gpumatrix.plan.work import build_axes, build_commands, build_key, gpus_needed, prepare_steps
@@ -15,6 +14,5 @@ __all__ = [
     "gpus_needed",
     "place",
     "plan_session",
-    "plural",
     "prepare_steps",
 ]

@@ -1,27 +1,15 @@
 """Turns options back into arguments, for the commands that gpumatrix gives people and workflows to run."""
 
 import shlex
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 from gpumatrix.manifest.tables import AXES
 from gpumatrix.matrix import Selection
-from gpumatrix.matrix.checkout_options import CheckoutOptions
-from gpumatrix.plan.options import Options
+from gpumatrix.plan.options import OPTIONS, Options, Rerun
+from gpumatrix.projects import ProjectChoice
 
 Given = tuple[str, object]  # an option and its value; None leaves it out
-
-
-class ProjectChoice(NamedTuple):
-    """The options that choose the project, as `load_project` takes them."""
-
-    folder: Path | None = None
-    source: Path | None = None
-    models: Path | None = None
-    image: str | None = None
-    waivers: Sequence[Path] = ()
-    options: CheckoutOptions = CheckoutOptions()
 
 
 def project_arguments(choice: ProjectChoice) -> tuple[str, ...]:
@@ -43,24 +31,25 @@ def selection_arguments(choice: ProjectChoice, selection: Selection) -> list[str
 def rerun_command(session: str, launch: str, options: Options) -> list[str]:
     """Runs that one launch as it ran now. The caller takes the secrets out of `options.env`."""
     start = ["nox", "-s", session, "--"] if options.by_nox else ["gpumatrix", "run", session]
-    settings: list[Given] = [("--only", launch), ("--seed", options.seed)]
+    words = [*start, *options.project_arguments, "--only", launch, "--seed", str(options.seed)]
     defaults = Options()
-    for name in ("runtime", "device", "toolchain", "timeout_scale", "test_timeout", "sanitize", "retries", "cluster"):
-        if getattr(options, name) != getattr(defaults, name):
-            settings.append((f"--{name.replace('_', '-')}", getattr(options, name)))
-    texts: list[Given] = [("--filter", options.filter or None)]
-    texts.append(("--wrapper", None if options.wrapper is None else shlex.join(options.wrapper)))
-    texts.append(("--slurm-args", shlex.join(options.slurm_args) or None))
-    texts += [("--env", f"{name}={value}") for name, value in options.env.items()]
-    switches = {
-        "--no-resume": not options.resume,
-        "--no-diagnose": not options.diagnose,
-        "--fail-flaky": options.fail_flaky,
-        "--any-gpu": options.any_gpu,
-        "--one-host": options.one_host,
-    }
-    flags = [flag for flag, is_given in switches.items() if is_given]
-    return [*start, *options.project_arguments, *_apart(settings), *flags, *_joined(texts)]
+    for style in Rerun:
+        for name, spec in OPTIONS.items():
+            if spec.rerun is style and getattr(options, name) != getattr(defaults, name):
+                words += _rerun_words(spec.flags[-1], style, getattr(options, name))
+    return words
+
+
+def _rerun_words(flag: str, style: Rerun, value: Any) -> list[str]:
+    if style is Rerun.VALUE:
+        return [flag, str(value)]
+    if style is Rerun.SWITCH:
+        return [flag]
+    if style is Rerun.PAIRS:
+        return [f"{flag}={name}={text}" for name, text in value.items()]
+    if isinstance(value, tuple):
+        return [f"{flag}={shlex.join(value)}"]
+    return [f"{flag}={value}"] if value else []
 
 
 def _long_options(choice: ProjectChoice) -> list[Given]:

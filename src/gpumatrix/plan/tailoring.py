@@ -30,16 +30,14 @@ def _tailored(launch: Launch, options: Options, session_has_gpus: bool) -> Launc
     test_timeout = options.test_timeout or (AUTO if launch.auto_timeout else launch.test_timeout)
     return replace(
         launch,
+        **options.launch_overrides(),
         sanitize=sanitize,
         timeout=launch.timeout * scale,
         test_timeout=None if test_timeout is None or test_timeout == AUTO else test_timeout * scale,
         auto_timeout=AutoTimeout(scale) if test_timeout == AUTO else None,
-        retries=launch.retries if options.retries is None else options.retries,
-        fail_flaky=options.fail_flaky,
-        resume=launch.resume and options.resumes,
+        resume=launch.resume and options.resume and not options.fail_fast,
         resumes_if_flaky=launch.resume and options.resume and not options.fail_flaky,
         diagnose=launch.diagnose and options.diagnose,
-        wrapper=launch.wrapper if options.wrapper is None else options.wrapper,
         nodes=1 if options.one_host else launch.nodes,
         host_memory=launch.host_memory * (launch.nodes if options.one_host else 1),
     )

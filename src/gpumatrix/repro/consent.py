@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from gpumatrix.errors import Unavailable, UsageError
-from gpumatrix.matrix.checkout_options import checkout_options
+from gpumatrix.projects import CheckoutOptions
 from gpumatrix.reports.terminal import Terminal
 from gpumatrix.results import Record, Settings
 from gpumatrix.runtime import DEFAULT_ENGINE, ENGINES
@@ -50,11 +50,6 @@ def recorded_models(record: Record) -> str | None:
     return models if models and os.path.isabs(models) and os.path.isdir(models) else None
 
 
-def recorded_wheel(settings: Settings) -> str | None:
-    wheel = (settings.checkout or {}).get("wheel")
-    return wheel if wheel and os.path.isabs(wheel) and os.path.isfile(wheel) else None
-
-
 def brought(record: Record, arguments: Namespace) -> Iterator[str]:
     """Leaves out what the user has replaced by an option, or has set to the same value."""
     settings = record.settings
@@ -70,8 +65,7 @@ def brought(record: Record, arguments: Namespace) -> Iterator[str]:
         yield f"the wrapper {shlex.join(settings.wrapper)}".replace("\n", "\\n")
     if recorded_models(record) and not arguments.models:
         yield f"the models folder {settings.models!r}"
-    if (wheel := recorded_wheel(settings)) and not checkout_options(arguments).is_prebuilt:
-        yield f"the wheel {wheel!r}"
+    yield from CheckoutOptions.from_arguments(arguments).needing_consent(settings.checkout or {})
     for name, value in _brought_variables(settings, dict(arguments.env)):
         yield f"the variable {name}={value}".replace("\n", "\\n")
     if record.source.diff and not arguments.here and record.source.kind != "bundled":

@@ -11,18 +11,17 @@ from pathlib import Path
 from gpumatrix.environment.wanted import asked_by
 from gpumatrix.errors import UsageError, listed, suggest
 from gpumatrix.manifest import FILE_NAME
-from gpumatrix.manifest.schema import AUTO
 from gpumatrix.manifest.tables import Manifest
 from gpumatrix.matrix import Launch, Selection, Session, expand, select, session_at
-from gpumatrix.matrix.checkout_options import CheckoutOptions, checkout_options
-from gpumatrix.plan.command_line import ProjectChoice, project_arguments
+from gpumatrix.plan.command_line import project_arguments
 from gpumatrix.plan.options import Options
-from gpumatrix.projects import Project, load_project
+from gpumatrix.projects import CheckoutOptions, Project, ProjectChoice, load_project
 from gpumatrix.reports.terminal import Terminal
 from gpumatrix.repro.checkout import Restored, restored
-from gpumatrix.repro.consent import Consent, known, recorded_models, recorded_wheel
+from gpumatrix.repro.consent import Consent, known, recorded_models
 from gpumatrix.repro.targets import Target
-from gpumatrix.results import LaunchResult, Record, Settings, Source
+from gpumatrix.results import LaunchResult, Record, Source
+from gpumatrix.runner.settings import recorded_options
 from gpumatrix.runtime import DEFAULT_ENGINE, ENGINES
 from gpumatrix.store.credentials import has_secret_name
 from gpumatrix.store.git import repository_of
@@ -39,7 +38,7 @@ def find_source(
     if source.kind == "bundled":
         terminal.say_once("source: the reference project of this gpumatrix")
         return Restored(bundled(), [])
-    start = Path(arguments.source or getattr(arguments, "folder", None) or ".").expanduser().resolve()
+    start = Path(arguments.source or arguments.folder or ".").expanduser().resolve()
     if not start.is_dir():
         raise UsageError(f"{str(start)!r} is not a folder; name a clone of the project with -C or --source")
     repository = repository_of(start)
@@ -85,25 +84,11 @@ def project_in(folder: Path, target: Target, arguments: Namespace) -> Project:
     if not models and (recorded := recorded_models(record)):
         models = Path(recorded)
     checkout = folder if record.source.kind == "checkout" else None
-    image, options = arguments.image or record.settings.image, _checkout_options(record.settings, arguments)
+    settings = record.settings
+    image = arguments.image or settings.image
+    options = CheckoutOptions.from_arguments(arguments).for_repro(settings.checkout or {}, settings.package)
     # The record's waivers include those that came from --waivers.
     return load_project(folder, checkout, models, image, arguments.waivers, options, target.waivers)
-
-
-def _checkout_options(settings: Settings, arguments: Namespace) -> CheckoutOptions:
-    """As recorded, except for a package that the command line names."""
-    recorded, own = CheckoutOptions.from_json(settings.checkout or {}), checkout_options(arguments)
-    if own.stage or own.test or own.no_waives:
-        raise UsageError("`repro` takes --stage, --test and --no-waives from the record; narrow it with --only")
-    if own.is_prebuilt:
-        precompiled = own.precompiled or (recorded.precompiled and bool(own.wheel))
-        return replace(recorded, wheel=own.wheel, release=own.release, precompiled=precompiled)
-    if recorded.wheel and not recorded_wheel(settings):
-        raise UsageError(
-            f"the recorded run tested {settings.package!r}, and {str(recorded.wheel)!r} is not here; "
-            "fetch that wheel, and name it with --wheel"
-        )
-    return recorded
 
 
 def session_in(project: Project, target: Target, sm: str | None) -> Session:
@@ -144,26 +129,24 @@ def options_for(project: Project, target: Target, arguments: Namespace) -> Optio
     """As recorded, except for what the command line sets."""
     record, settings = target.record, target.record.settings
     image = arguments.image or settings.image
-    cluster = None if arguments.shell else getattr(arguments, "cluster", None)
+    cluster = None if arguments.shell else arguments.cluster
     own_secrets = {name: os.environ[name] for name in settings.passed_env if name in os.environ}
-    return Options(
+    recorded = recorded_options(settings)
+    return replace(
+        recorded,
         runtime=_runtime(record, arguments),
         device=arguments.device or ("gpu" if record.device == "gpu" else "cpu"),
         toolchain="pinned" if record.toolchain == "pinned" and arguments.toolchain == "auto" else arguments.toolchain,
-        filter=settings.filter,
         env=known(settings.env) | dict(arguments.env),
         passed_env=own_secrets | known(settings.passed_env),
-        seed=settings.seed or Options().seed,
-        timeout_scale=arguments.timeout_scale or settings.timeout_scale,
+        timeout_scale=arguments.timeout_scale or recorded.timeout_scale,
         build_only=target.build_only and not arguments.shell,
         image=image,
         project_arguments=project_arguments(_choice(project, record, image)),
-        test_timeout=AUTO if settings.auto_timeout else settings.test_timeout,
-        fail_flaky=bool(settings.fail_flaky),
-        resume=settings.resume is not False,
-        wrapper=_wrapper(settings, arguments),
-        sanitize=arguments.sanitize or settings.sanitize,
+        wrapper=_wrapper(recorded, arguments),
+        sanitize=arguments.sanitize or recorded.sanitize,
         follow=arguments.follow,
+        retries=None,  # a failure that passed a retry would look as if it had not come back
         any_gpu=_asks_for_models(project.manifest, record),
         pins=_recorded_pins(record),
         cluster=cluster,
@@ -183,11 +166,12 @@ def _asks_for_models(manifest: Manifest, record: Record) -> bool:
     return bool(suite and any(launch.gpu_model for launch in suite.launches))
 
 
-def _wrapper(settings: Settings, arguments: Namespace) -> tuple[str, ...] | None:
-    words = settings.wrapper if arguments.wrapper is None else arguments.wrapper
-    if arguments.wrapper is None and any(HIDDEN in word for word in words or ()):
+def _wrapper(recorded: Options, arguments: Namespace) -> tuple[str, ...] | None:
+    if arguments.wrapper is not None:
+        return tuple(arguments.wrapper)
+    if any(HIDDEN in word for word in recorded.wrapper or ()):
         raise UsageError("the recorded --wrapper held a secret, which is not in the record; give yours with --wrapper")
-    return None if words is None else tuple(words)
+    return recorded.wrapper
 
 
 def _runtime(record: Record, arguments: Namespace) -> str | None:
@@ -201,7 +185,8 @@ def _runtime(record: Record, arguments: Namespace) -> str | None:
 
 def _choice(project: Project, record: Record, image: str | None) -> ProjectChoice:
     if record.source.kind == "checkout":
-        return ProjectChoice(source=project.source, models=project.models, image=image, options=project.options)
+        options = CheckoutOptions.from_json(project.hook.recorded_options())
+        return ProjectChoice(source=project.source, models=project.models, image=image, options=options)
     return ProjectChoice(folder=project.source, models=project.models, image=image)
 
 
@@ -222,8 +207,8 @@ def departures(project: Project, session: Session, target: Target, options: Opti
             yield f"{each.name} ran on {listed(dict.fromkeys(each.nodes))} of a cluster, and is repeated on one host"
     if record.settings.models and not project.models:
         yield f"the recorded models folder {record.settings.models!r} is not here; --models names yours"
-    if record.settings.package != project.package:
-        then, now = (each or "a build of the source" for each in (record.settings.package, project.package))
+    if record.settings.package != project.hook.package():
+        then, now = (each or "a build of the source" for each in (record.settings.package, project.hook.package()))
         yield f"the recorded run tested {then!r}, and this one tests {now!r}"
     if record.versions and record.versions.asked != asked_by(project, session).asked:
         yield "[environment] has changed since the record, so the recorded versions of its packages are not used"

@@ -16,12 +16,12 @@ from miniature import LISTS
 from gpumatrix.errors import UsageError
 from gpumatrix.manifest.placeholders import fill
 from gpumatrix.matrix import Selection, expand, select
-from gpumatrix.matrix.checkout_options import CheckoutOptions
 from gpumatrix.projects import load_project
-from gpumatrix.projects.tensorrt_llm.ci import yaml_subset
-from gpumatrix.projects.tensorrt_llm.ci.entries import read_entry
-from gpumatrix.projects.tensorrt_llm.ci.sharding import shard_of
-from gpumatrix.projects.tensorrt_llm.ci.stages import read_stages
+from gpumatrix.tensorrt_llm.ci import yaml_reading
+from gpumatrix.tensorrt_llm.ci.entries import read_entry
+from gpumatrix.tensorrt_llm.ci.sharding import shard_of
+from gpumatrix.tensorrt_llm.ci.stages import read_stages
+from gpumatrix.tensorrt_llm.options import CheckoutOptions
 
 MINIATURE = FIXTURES / "miniature_checkout"
 SCORE = "accuracy/test_scores.py::TestLlama::test_score[tp2-fp8=True]"
@@ -63,7 +63,7 @@ def test_each_list_is_read_as_pyyaml_reads_it(path):
             return {key: plain(value) for key, value in node.items()}
         return [plain(each) for each in node] if isinstance(node, list) else node or ""
 
-    assert plain(yaml_subset.parse(path.read_text())) == yaml.load(path.read_text(), yaml.BaseLoader)
+    assert plain(yaml_reading.parse(path.read_text())) == yaml.load(path.read_text(), yaml.BaseLoader)
 
 
 TEXTS = st.text("ab1 :,-#*[]{}'\"/", min_size=1, max_size=8)
@@ -74,15 +74,15 @@ NODES = st.recursive(TEXTS, lambda inner: st.lists(inner, max_size=3) | st.dicti
 @given(st.dictionaries(TEXTS, NODES, min_size=1, max_size=3), st.sampled_from([False, None, True]))
 def test_what_pyyaml_writes_is_read_back(document, flow_style):
     text = yaml.dump(json.loads(json.dumps(document)), default_flow_style=flow_style, width=10_000)
-    assert yaml_subset.parse(text) == document
+    assert yaml_reading.parse(text) == document
 
 
 @settings(max_examples=500, derandomize=True, deadline=None)
 @given(st.text("a:- ,#[]{}'\"\n", max_size=16))
 def test_any_text_is_read_or_refused_with_a_line(text):
     try:
-        yaml_subset.parse(text)
-    except yaml_subset.Malformed as error:
+        yaml_reading.parse(text)
+    except yaml_reading.Malformed as error:
         assert 1 <= error.line <= text.count("\n") + 1
 
 
@@ -428,11 +428,35 @@ def test_what_cannot_be_read_is_told_even_where_a_glob_passes_over_it(source, gp
     assert [each.code for each in runs] == [2, 3] and runs[0].record("l0_demo"), runs
 
 
-def test_nox_lists_them_without_any_other_package():
-    code = "import sys; from gpumatrix.cli.arguments import *; from gpumatrix.matrix import expand\n"
-    code += "print(*(each.name for each in expand(load_project(source=Path(sys.argv[1])).manifest)))"
-    names = subprocess.check_output([sys.executable, "-S", "-c", code, MINIATURE], cwd=ROOT / "src", text=True)
-    assert "l0_demo" in names.split()
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("a: &a [x, x]\n" + "".join(f"a{'a' * n}: &a{'a' * n} [*{'a' * n}, *{'a' * n}]\n" for n in range(1, 99)), "&"),
+        ("[" * 1_000_000, "nest"),
+        ("- " * 1_000_000, "too deeply"),
+        ("a: !!python/name:os.system", "!"),
+        ("a: |\n  b", "|"),
+        ("a: b\0", "character"),
+        ("[a]: b", "must be a text"),
+    ],
+    ids=["aliases", "brackets", "items", "tag", "block", "nul", "key"],
+)
+@pytest.mark.parametrize("loader", [yaml_reading._LOADER, yaml.BaseLoader])
+def test_yaml_that_no_list_needs_is_refused_at_its_start(text, problem, loader, monkeypatch):
+    monkeypatch.setattr(yaml_reading, "_LOADER", loader)
+    with pytest.raises(yaml_reading.Malformed, match=re.escape(problem)) as caught:
+        yaml_reading.parse(text)
+    assert caught.value.line == 1
+
+
+def test_nox_lists_them_and_passes_errors_on(gpumatrix):
+    def listed(*arguments):
+        nox = [sys.executable, "-m", "nox"]
+        return gpumatrix("-l", "--", "--runtime", "host", "--source", MINIATURE, *arguments, program=nox, cwd=ROOT)
+
+    everything, misspelt = listed(), listed("--stage", "none")
+    assert "- l0_demo " in everything.stdout and "-> Not available: " in everything.stdout, everything
+    assert misspelt.code == 2 and "has no stage 'none'" in misspelt.stderr, misspelt
 
 
 @pytest.mark.parametrize(

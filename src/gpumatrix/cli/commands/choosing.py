@@ -5,9 +5,11 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
-from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from gpumatrix.cli.arguments import project_choice, project_from, slurm_arguments
+from gpumatrix.cli.project_arguments import project_choice, project_from
 from gpumatrix.errors import UsageError, suggest
 from gpumatrix.frameworks import globs
 from gpumatrix.machine.host import inspect_host
@@ -15,7 +17,13 @@ from gpumatrix.manifest.tables import AXES
 from gpumatrix.matrix import Selection, Session, expand, passed_over, select
 from gpumatrix.plan import Options, place
 from gpumatrix.plan.command_line import project_arguments
+from gpumatrix.plan.options import DEFAULT_OUT
+from gpumatrix.plan.shards import Division, divide
 from gpumatrix.projects import Project
+from gpumatrix.store.paths import digest
+
+if TYPE_CHECKING:
+    from gpumatrix.results import Record
 
 
 def choose(arguments: Namespace) -> tuple[Project, list[Session]]:
@@ -28,14 +36,19 @@ def choose(arguments: Namespace) -> tuple[Project, list[Session]]:
         only=arguments.only,
         filter=arguments.filter,
     )
-    chosen = select(sessions, selection)
-    if project.runs_one_launch:
-        chosen = [_first_that_fits(project, chosen, arguments)]
-    for reason in (*project.warnings, *passed_over(sessions, selection.patterns), *_idle_waivers(project, sessions)):
+    any_gpu = "any_gpu" in arguments and arguments.any_gpu  # only the commands that run something have it
+    host = cache(inspect_host)
+
+    def fits_host(session: Session) -> bool:
+        return not place(project.manifest, session, host(), "auto", any_gpu).left_out
+
+    chosen = project.hook.narrow(select(sessions, selection), fits_host)
+    warnings = [*project.hook.warnings(), *passed_over(sessions, selection.patterns), *_idle_waivers(project, sessions)]
+    for warning in warnings:
         from gpumatrix.reports.github import inert  # late, so that listing stays quick
         from gpumatrix.reports.wording import printable
 
-        print(f"gpumatrix: {inert(printable(reason))}", file=sys.stderr)
+        print(f"gpumatrix: {inert(printable(warning))}", file=sys.stderr)
     return project, chosen
 
 
@@ -55,26 +68,9 @@ def _idle_waivers(project: Project, sessions: list[Session]) -> Iterator[str]:
 
 def narrowed_axes(arguments: Namespace) -> dict[str, list[str]]:
     axes = {axis: list(getattr(arguments, axis)) for axis in AXES}
-    for axis, values in getattr(arguments, "axis", ()):
+    for axis, values in arguments.axis:
         axes.setdefault(axis, []).extend(values)
     return axes
-
-
-def _first_that_fits(project: Project, sessions: list[Session], arguments: Namespace) -> Session:
-    """With one launch. Where none fits this host, the first says why."""
-    host, any_gpu = inspect_host(), getattr(arguments, "any_gpu", False)
-    each_alone = [replace(session, launches=(launch,)) for session in sessions for launch in session.launches]
-    # Without a GPU, a test that is also listed for one would do less, or nothing.
-    each_alone = [each for each in each_alone if each.gpus] or each_alone
-    fitting = (each for each in each_alone if not place(project.manifest, each, host, "auto", any_gpu).left_out)
-    return next(fitting, each_alone[0])
-
-
-def require_readable(project: Project, arguments: Namespace) -> None:
-    """A glob must not go green without a session that a typo has taken away."""
-    for name in project.unreadable:
-        if any(fnmatchcase(name.lower(), pattern.lower()) for pattern in arguments.sessions or ["*"]):
-            raise UsageError(f"{name} is among the sessions, and its file cannot be read; mend it, or leave it out")
 
 
 def choose_one(arguments: Namespace) -> tuple[Project, Session]:
@@ -86,38 +82,89 @@ def choose_one(arguments: Namespace) -> tuple[Project, Session]:
     return project, session
 
 
+def slurm_arguments(arguments: Namespace) -> tuple[str, ...]:
+    if arguments.slurm_args and not arguments.cluster:
+        raise UsageError("--slurm-args is for a cluster; add --cluster slurm")
+    return tuple(arguments.slurm_args)
+
+
 def options_from(arguments: Namespace) -> Options:
-    options = Options(
-        runtime=arguments.runtime,
-        device=arguments.device,
-        toolchain=arguments.toolchain,
-        slots=arguments.slots,
-        jobs=arguments.jobs,
-        fail_fast=arguments.fail_fast,
-        filter=arguments.filter,
-        env=dict(arguments.env),
-        timeout_scale=arguments.timeout_scale,
-        out=arguments.out.expanduser(),
-        build_only=arguments.build_only,
-        rebuild=arguments.rebuild,
-        allow_skips=arguments.allow_skips,
+    if "slurm_args" in arguments:  # `shell` has no cluster
+        slurm_arguments(arguments)
+    return replace(
+        Options.from_values(vars(arguments)),
         image=arguments.image,
         project_arguments=project_arguments(project_choice(arguments)),
         by_nox="GPUMATRIX_BY_NOX" in os.environ,
-        test_timeout=arguments.test_timeout,
-        resume=not arguments.no_resume,
-        diagnose=not arguments.no_diagnose,
-        wrapper=arguments.wrapper,
-        sanitize=arguments.sanitize,
-        follow=arguments.follow,
-        retries=arguments.retries,
-        fail_flaky=arguments.fail_flaky,
-        repeat=arguments.repeat,
-        failed=arguments.failed,
-        any_gpu=arguments.any_gpu,
-        record_untracked=arguments.record_untracked,
-        cluster=getattr(arguments, "cluster", None),
-        slurm_args=slurm_arguments(arguments),
-        one_host=getattr(arguments, "one_host", False),
     )
-    return replace(options, seed=arguments.seed) if arguments.seed else options
+
+
+def choose_work(project: Project, sessions: list[Session], arguments: Namespace) -> tuple[list[Session], Options]:
+    """A shard may get no session."""
+    options = options_from(arguments)
+    if arguments.timings:
+        from gpumatrix.results.runs.timings import read_timings
+
+        options = replace(options, timings=read_timings(arguments.timings))
+    if arguments.shard:
+        number, count = arguments.shard
+        division = Division(number, count, divide(sessions, options.timings, count), _work(sessions, options))
+        # With --failed its results are a later run of some launches, and not the whole shard.
+        sessions, options = division.own(sessions), replace(options, division=None if options.failed else division)
+    if options.failed and sessions:
+        sessions = _failed(project, sessions, options, arguments)
+    return sessions, options
+
+
+def _work(sessions: list[Session], options: Options) -> str:
+    launches = {session.name: [launch.as_json() for launch in session.launches] for session in sessions}
+    return digest(launches, options.build_only)
+
+
+def _failed(project: Project, sessions: list[Session], options: Options, arguments: Namespace) -> list[Session]:
+    from gpumatrix.reports.errors import print_note
+    from gpumatrix.results.history import RunHistory
+    from gpumatrix.results.runs.owed import still_owed
+    from gpumatrix.results.source.provenance import record_of_today
+
+    folders = RunHistory.of(project, print_note).last_folders(project.source)
+    out, is_named = options.out.resolve(), arguments.out is not DEFAULT_OUT
+    runs = {each.name: _last_runs(out / each.name, is_named, folders.get(each.name, [])) for each in sessions}
+    if not any(runs.values()):
+        raise UsageError(
+            f"--failed: {options.out} has no results of these sessions; name their folder with --out, or run them first"
+        )
+    today = record_of_today(project)
+    owed = [still_owed(session, runs[session.name], today, keeps_seeds=not arguments.seed) for session in sessions]
+    if not any(session.launches for session in owed):
+        raise UsageError("--failed: nothing of these failed last time, so nothing is left to run; leave it out")
+    if unknown := [name for name, records in runs.items() if not records]:
+        more = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
+        print_note(f"--failed leaves out {unknown[0]}{more}, of which there are no earlier results")
+    return [session for session in owed if session.launches]
+
+
+def _last_runs(own: Path, is_named: bool, known: list[Path]) -> list["Record"]:
+    """The oldest first. `known` are the folders of the last runs from this source, and `own` is that of --out.
+
+    Results in `own` that were made elsewhere are taken by themselves, if --out names them or they are the newest.
+    """
+    if not own.is_dir() or own in known:
+        return _runs_in(known)
+    if is_named or not known:
+        return _runs_in([own])
+    if not (last := _runs_in(known)):
+        raise UsageError(f"--failed: the last results were in {known[-1]}, which is gone; name others with --out")
+    return max(last, _runs_in([own]), key=lambda records: records[-1].started)
+
+
+def _runs_in(folders: list[Path]) -> list["Record"]:
+    from gpumatrix.results.runs.collect import runs_in
+
+    records = []
+    for folder in filter(Path.is_dir, folders):
+        try:
+            records += runs_in(folder)
+        except UsageError as error:
+            raise UsageError(f"--failed: {folder}: {error}; or run that session without --failed") from None
+    return sorted(records, key=lambda record: record.started)

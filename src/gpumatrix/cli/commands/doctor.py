@@ -1,155 +1,170 @@
 """`doctor`: checks this host or a cluster, and says how to mend it. Exits with 3 if something would stop every run."""
 
+import asyncio
 import os
 import resource
 import shutil
+import sys
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
-from gpumatrix.cli.arguments import project_from, slurm_arguments
-from gpumatrix.cli.commands import doctor_cluster
-from gpumatrix.cli.commands.findings import Finding as Finding
-from gpumatrix.cli.commands.findings import of_driver, of_gpu
+from gpumatrix.cli.commands.choosing import slurm_arguments
+from gpumatrix.cli.project_arguments import project_from
+from gpumatrix.cluster import slurm, survey
+from gpumatrix.cluster.nodes import Cluster
+from gpumatrix.cluster.request import with_own
+from gpumatrix.cluster.survey import Survey
 from gpumatrix.environment.conda import toolchain
 from gpumatrix.environment.wanted import Wanted, wanted_by
-from gpumatrix.errors import ExitCode, Unavailable, UsageError, plural
+from gpumatrix.errors import ExitCode, GpumatrixError, Unavailable, UsageError, plural
 from gpumatrix.machine.gpus import Gpu, Inventory
-from gpumatrix.machine.health import health
+from gpumatrix.machine.health import Health, health
 from gpumatrix.machine.host import Host, inspect_host
 from gpumatrix.machine.locks import GpuLocks
 from gpumatrix.matrix import Session, expand
 from gpumatrix.matrix.project import Project
 from gpumatrix.plan import Options, place
+from gpumatrix.results.progress import Noted, RunEvent
 from gpumatrix.runtime import DEFAULT_ENGINE, ENGINES
+from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.host import on_path
 from gpumatrix.store import paths
 from gpumatrix.supervisor.hangs import yama
 
 LEAST_DISK = 10 << 30
 _PLACES = {"gpu": "run on a GPU", "cpu": "run on the CPU", "left out": "do not fit in full"}
+WAIT_SECONDS = 30
+OLDEST_SLURM = (22, 5)
+
+
+class CheckResult(NamedTuple):
+    level: Literal["ok", "note", "problem"]
+    subject: str
+    text: str
 
 
 def main(arguments: Namespace) -> int:
     project, host = project_from(arguments), inspect_host()
     sessions = [session for session in expand(project.manifest) if session.launches]
-    own, site = list(_gpus(host, _newest_cuda(sessions))), host
+    hardware, target_host = list(_check_gpus(host, _newest_cuda(sessions))), host
     engines = [name for name in ENGINES if name == DEFAULT_ENGINE or shutil.which(name)]
-    cluster, slurm_args = getattr(arguments, "cluster", None), slurm_arguments(arguments)
+    cluster, slurm_args = arguments.cluster, slurm_arguments(arguments)
     if cluster:
-        own, offered = doctor_cluster.check(project, slurm_args, _newest_cuda(sessions))
-        site, engines = offered or host, [name for name in ENGINES if name != DEFAULT_ENGINE]
-    findings = [
-        Finding("ok", "host", f"{plural(host.cores, 'core')}, {host.memory / 1024:.0f} GiB"),
-        *_platform(),
-        *own,
-        *(finding for name in engines for finding in _engine(name, () if cluster else host.inventory.gpus)),
-        _host_tools(project, sessions),
-        *_environments(project, sessions),
-        *_limits(),
-        _cache(),
-        _sessions(project, sessions, site),
+        hardware, offered = _check_cluster(project, slurm_args, _newest_cuda(sessions))
+        target_host, engines = offered or host, [name for name in ENGINES if name != DEFAULT_ENGINE]
+    results = [
+        CheckResult("ok", "host", f"{plural(host.cores, 'core')}, {host.memory / 1024:.0f} GiB"),
+        *_check_platform(),
+        *hardware,
+        *(result for name in engines for result in _check_engine(name, () if cluster else host.inventory.gpus)),
+        _check_host_tools(project, sessions),
+        *_check_environments(project, sessions),
+        *_check_limits(),
+        _check_cache(),
+        _check_sessions(project, sessions, target_host),
     ]
-    for finding in findings:
-        print(f"{finding.level:8} {finding.subject:13} {finding.text}")
-    return ExitCode.ENVIRONMENT if any(each.level == "problem" for each in findings) else ExitCode.PASSED
+    for result in results:
+        print(f"{result.level:8} {result.subject:13} {result.text}")
+    return ExitCode.ENVIRONMENT if any(each.level == "problem" for each in results) else ExitCode.PASSED
 
 
-def _platform() -> Iterator[Finding]:
+def _check_platform() -> Iterator[CheckResult]:
     if note := toolchain.unpinned_platform():
-        yield Finding("note", "platform", note)
+        yield CheckResult("note", "platform", note)
 
 
 def _newest_cuda(sessions: list[Session]) -> int:
     return max((session.environment.cuda or toolchain.CUDA for session in sessions), default=toolchain.CUDA)
 
 
-def _gpus(host: Host, cuda: int) -> Iterator[Finding]:
+def _check_gpus(host: Host, cuda: int) -> Iterator[CheckResult]:
     inventory = host.inventory
     for problem in inventory.problems:
         if inventory.driver or inventory.lost:
-            yield Finding("problem", "GPU", f"{problem}; check `nvidia-smi`")
+            yield CheckResult("problem", "GPU", f"{problem}; check `nvidia-smi`")
         else:
-            yield Finding("note", "GPU", f"{problem}; without a GPU, only projects with `cpu = true` run")
+            yield CheckResult("note", "GPU", f"{problem}; without a GPU, only projects with `cpu = true` run")
     for gpu in inventory.gpus:
-        yield from of_gpu(gpu, health(gpu))
+        yield from _check_gpu(gpu, health(gpu))
     if inventory.gpus:
-        yield of_driver(inventory, cuda)
-        yield _locks(inventory)
+        yield _check_driver(inventory, cuda)
+        yield _check_locks(inventory)
 
 
-def _locks(inventory: Inventory) -> Finding:
+def _check_locks(inventory: Inventory) -> CheckResult:
     try:
         GpuLocks(paths.locks(), (gpu.uuid for gpu in inventory.gpus)).close()
     except Unavailable as error:
-        return Finding("problem", "locks", str(error))
-    return Finding("ok", "locks", str(paths.locks()))
+        return CheckResult("problem", "locks", str(error))
+    return CheckResult("ok", "locks", str(paths.locks()))
 
 
-def _engine(name: str, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+def _check_engine(name: str, gpus: Sequence[Gpu]) -> Iterator[CheckResult]:
     subject = name.title()
     try:
         engine = ENGINES[name]()
-        yield Finding("ok", subject, engine.describe())
+        yield CheckResult("ok", subject, engine.describe())
     except Unavailable as error:
-        yield Finding("note", subject, str(error))
+        yield CheckResult("note", subject, str(error))
         return
     if gpus:
         try:
-            yield Finding("ok", subject, engine.describe_gpu_access(gpus))
+            yield CheckResult("ok", subject, engine.describe_gpu_access(gpus))
         except Unavailable as error:
-            yield Finding(
+            yield CheckResult(
                 "problem" if name == DEFAULT_ENGINE else "note", subject, f"cannot pass GPUs into containers: {error}"
             )
 
 
-def _host_tools(project: Project, sessions: list[Session]) -> Finding:
+def _check_host_tools(project: Project, sessions: list[Session]) -> CheckResult:
     if sessions and all(Wanted(each.environment).needs_toolchain for each in sessions):
-        return Finding("ok", "host runtime", "it will use the pinned toolchain, as [environment] asks")
+        return CheckResult("ok", "host runtime", "it will use the pinned toolchain, as [environment] asks")
     environment, missing = on_path(project, sessions)
     if missing:
-        return Finding("note", "host runtime", f"PATH lacks {', '.join(missing)}; it will use the pinned toolchain")
+        return CheckResult("note", "host runtime", f"PATH lacks {', '.join(missing)}; it will use the pinned toolchain")
     assert environment.facts
     tools = ", ".join(f"{name} {version}" for name, version in environment.facts["tools"].items())
     if other := environment.facts["other_mpi"]:
         remedy = "launches with `ranks` need --toolchain pinned, or Open MPI or MPICH first on PATH"
-        return Finding("note", "host runtime", f"{tools}; mpirun belongs to {other}, so {remedy}")
+        return CheckResult("note", "host runtime", f"{tools}; mpirun belongs to {other}, so {remedy}")
     if shutil.which("gdb") or shutil.which("cuda-gdb"):
-        return Finding("ok", "host runtime", tools)
-    return Finding("note", "host runtime", f"{tools}; install gdb for stacks")
+        return CheckResult("ok", "host runtime", tools)
+    return CheckResult("note", "host runtime", f"{tools}; install gdb for stacks")
 
 
-def _environments(project: Project, sessions: list[Session]) -> Iterator[Finding]:
+def _check_environments(project: Project, sessions: list[Session]) -> Iterator[CheckResult]:
     """Whether the requirements files can be read, and a lock fits them."""
     try:
         for session in {(each.environment, each.table.stage): each for each in sessions}.values():
             wanted_by(project, session, toolchain.variants_of(session.table.stage)[0], Options())
     except UsageError as error:
-        yield Finding("problem", "environment", str(error))
+        yield CheckResult("problem", "environment", str(error))
 
 
-def _limits() -> Iterator[Finding]:
+def _check_limits() -> Iterator[CheckResult]:
     locked, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if locked != resource.RLIM_INFINITY:
         remedy = "RDMA on the host runtime needs `ulimit -l unlimited`"
-        yield Finding("note", "locked memory", f"{locked >> 10} KiB; {remedy}")
+        yield CheckResult("note", "locked memory", f"{locked >> 10} KiB; {remedy}")
     if os.path.isdir("/dev/shm") and (size := shutil.disk_usage("/dev/shm").total) < 1 << 30:
-        yield Finding("note", "/dev/shm", f"{size >> 20} MiB; MPI and NCCL on the host runtime need 1 GiB or more")
+        yield CheckResult("note", "/dev/shm", f"{size >> 20} MiB; MPI and NCCL on the host runtime need 1 GiB or more")
     if limit := yama.limit():
-        yield Finding("note", "stacks", limit)
+        yield CheckResult("note", "stacks", limit)
 
 
-def _cache() -> Finding:
+def _check_cache() -> CheckResult:
     existing = next(path for path in (paths.cache(), *paths.cache().parents, Path("/")) if path.exists())
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
-        return Finding("problem", "cache", f"{paths.cache()} cannot be written; set GPUMATRIX_CACHE")
+        return CheckResult("problem", "cache", f"{paths.cache()} cannot be written; set GPUMATRIX_CACHE")
     free = shutil.disk_usage(existing).free
     remedy = "" if free >= LEAST_DISK else "; a first run needs about 10: see `gpumatrix clean`"
-    return Finding("note" if remedy else "ok", "cache", f"{paths.cache()}, {free >> 30} GiB free{remedy}")
+    return CheckResult("note" if remedy else "ok", "cache", f"{paths.cache()}, {free >> 30} GiB free{remedy}")
 
 
-def _sessions(project: Project, sessions: list[Session], host: Host) -> Finding:
+def _check_sessions(project: Project, sessions: list[Session], host: Host) -> CheckResult:
     plans = [place(project.manifest, session, host, "auto") for session in sessions]
     counts = Counter("left out" if any(map(plan.misses, plan.session.launches)) else plan.device for plan in plans)
     text = ", ".join(f"{counts[where]} {words}" for where, words in _PLACES.items() if counts[where])
@@ -157,5 +172,82 @@ def _sessions(project: Project, sessions: list[Session], host: Host) -> Finding:
     if reasons:
         text += f"; one {reasons[0]}"
     if not any(plan.launches for plan in plans):
-        return Finding("problem", "sessions", text)
-    return Finding("note" if reasons else "ok", "sessions", text)
+        return CheckResult("problem", "sessions", text)
+    return CheckResult("note" if reasons else "ok", "sessions", text)
+
+
+def _check_cluster(project: Project, slurm_args: Sequence[str], cuda: int) -> tuple[list[CheckResult], Host | None]:
+    """Also returns what the cluster may offer a run, where Slurm answers."""
+    try:
+        version, offer = slurm.ask("sinfo", "--version").split()[-1], slurm.offer(slurm_args)
+    except Unavailable as error:
+        return [CheckResult("problem", "Slurm", str(error))], None
+    where = f"job {offer.job}" if offer.job else f"partition {offer.partition}"
+    has = f"{plural(len(offer.nodes), 'node')} and {plural(sum(node.gpus for node in offer.nodes), 'GPU')}"
+    results = [CheckResult("ok", "Slurm", f"{version}; {where} has {has}")]
+    if tuple(map(int, version.split(".")[:2])) < OLDEST_SLURM:
+        results.append(CheckResult("note", "Slurm", "before 22.05, the steps of a job may be unable to share its GPUs"))
+    return [*results, *asyncio.run(_check_nodes(project, offer, slurm_args, cuda))], offer.as_host()
+
+
+async def _check_nodes(project: Project, offer: slurm.Offer, slurm_args: Sequence[str], cuda: int) -> list[CheckResult]:
+    cluster = Cluster(offer, Options(), _print_note)
+    fault: asyncio.Future[GpumatrixError] = asyncio.Future()
+    nodes = min(2, len(offer.nodes))
+    has_gpus = sum(bool(node.gpus) for node in offer.nodes) >= nodes
+    cluster.ask_for(with_own({"--nodes": nodes, "--gres": has_gpus and "gpu:1", "--time": 2}, slurm_args))
+    shared = survey.shared_folders(project, None)
+    async with cluster.opened(shared, lambda error: None if fault.done() else fault.set_result(error)):
+        ready: asyncio.Future[Any] = asyncio.create_task(cluster.ready())
+        await asyncio.wait([ready, fault], timeout=WAIT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        if fault.done():
+            return [CheckResult("problem", "nodes", str(fault.result()))]
+        if not ready.done():
+            text = f"none was free for {WAIT_SECONDS} s, so none was checked; run this inside an allocation"
+            return [CheckResult("note", "nodes", text)]
+        states = await in_thread(lambda: cluster.health(cluster.host.inventory.gpus))
+    results = [each for name, found in cluster.surveys.items() for each in _check_node(name, found, cluster, cuda)]
+    results += [each for gpu, state in states.items() for each in _check_gpu(gpu, state)]
+    return [*results, CheckResult("ok", "shared", ", ".join(f"{each.title} ({each.folder})" for each in shared))]
+
+
+def _check_node(name: str, found: Survey, cluster: Cluster, cuda: int) -> Iterator[CheckResult]:
+    subject, inventory = f"node {name}", found.host.inventory
+    granted = f"{plural(found.host.cores, 'core')} and {found.host.memory / 1024:.0f} GiB granted"
+    fabric = "it has an RDMA device" if found.has_fabric else "no RDMA device, so MPI will use TCP"
+    if found.interface:
+        yield CheckResult("ok", subject, f"{granted}; {found.address} on {found.interface}; {fabric}")
+    elif len(cluster.surveys) > 1:
+        yield CheckResult(
+            "problem", subject, "no IPv4 route leads to the other nodes; check their NodeAddr in slurm.conf"
+        )
+    else:
+        yield CheckResult("ok", subject, granted)
+    if any(node.gpus for node in cluster.offer.nodes if node.name == name):
+        for problem in inventory.problems:
+            yield CheckResult("problem", subject, f"{problem}; check `nvidia-smi` there")
+    if inventory.gpus:
+        yield _check_driver(inventory, cuda)._replace(subject=subject)
+
+
+def _print_note(event: RunEvent) -> None:
+    if isinstance(event, Noted):
+        print(event.text, file=sys.stderr)
+
+
+def _check_gpu(gpu: Gpu, state: Health) -> Iterator[CheckResult]:
+    if state.fault:
+        yield CheckResult("problem", "GPU", f"{gpu} {gpu.label} {state.fault}")
+    elif state.strangers:
+        yield CheckResult("note", "GPU", f"{gpu} {gpu.label} {state.strangers}")
+    else:
+        yield CheckResult("ok", "GPU", f"{gpu} {gpu.label}")
+    if state.takes_one_process:
+        yield CheckResult("note", "GPU", f"{gpu.label} {state.complaint(0, shared=True)}")
+
+
+def _check_driver(inventory: Inventory, cuda: int) -> CheckResult:
+    if inventory.cuda < cuda:
+        problem = f"{inventory.driver} is too old for the built-in image's CUDA {cuda}"
+        return CheckResult("note", "driver", f"{problem}; {toolchain.driver_remedy(inventory.cuda)}")
+    return CheckResult("ok", "driver", f"{inventory.driver}, CUDA {inventory.cuda}")

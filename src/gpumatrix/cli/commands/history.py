@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from gpumatrix.cli.commands.choosing import choose
-from gpumatrix.cli.tables import aligned
+from gpumatrix.cli.commands.listing import aligned
 from gpumatrix.errors import plural
 from gpumatrix.reports import github
 from gpumatrix.reports.errors import print_note

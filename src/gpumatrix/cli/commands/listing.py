@@ -1,15 +1,14 @@
-"""`list` and `plan`. Neither needs Docker, a GPU or MPI."""
+"""`list`, `plan` and `schema`, which show what a manifest says or may say. None needs Docker, a GPU or MPI."""
 
 import json
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gpumatrix.cli.commands.choosing import choose
-from gpumatrix.cli.commands.narrowing import share_of_run
-from gpumatrix.cli.tables import aligned
+from gpumatrix.cli.commands.choosing import choose, choose_work
 from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.machine.host import Host, inspect_host
+from gpumatrix.manifest import json_schema
 from gpumatrix.manifest.placeholders import fill_some
 from gpumatrix.manifest.tables import AXES, Manifest
 from gpumatrix.matrix import Launch, Session
@@ -32,14 +31,22 @@ _SHOWN_KEYS = (
 )
 
 
-def main(arguments: Namespace) -> int:
+def print_schema(arguments: Namespace) -> int:
+    print(json.dumps(json_schema(), indent=2))
+    return 0
+
+
+def list_sessions(arguments: Namespace) -> int:
+    _, sessions = choose(arguments)
+    rows = [_identity(session) for session in sessions]
+    print(json.dumps({"sessions": rows}) if arguments.json else "\n".join(_table(rows)))
+    return 0
+
+
+def show_plans(arguments: Namespace) -> int:
     project, sessions = choose(arguments)
-    if arguments.command == "list":
-        rows = [_identity(session) for session in sessions]
-        print(json.dumps({"sessions": rows}) if arguments.json else "\n".join(_table(rows)))
-        return 0
-    sessions, options = share_of_run(project, sessions, arguments)
-    manifest, host = project.manifest, _site(options)
+    sessions, options = choose_work(project, sessions, arguments)
+    manifest, host = project.manifest, _host_or_cluster(options)
     plans = [_plan_as_json(manifest, plan_session(manifest, session, host, options)) for session in sessions]
     if arguments.json:
         print(json.dumps({"sessions": plans}))
@@ -48,7 +55,7 @@ def main(arguments: Namespace) -> int:
     return 0
 
 
-def _site(options: Options) -> Host:
+def _host_or_cluster(options: Options) -> Host:
     if not options.cluster or options.build_only:
         return inspect_host()
     from gpumatrix.cluster import slurm  # late, so that listing stays quick
@@ -136,3 +143,9 @@ def _as_words(value: str | tuple[str, ...] | dict[str, str]) -> str:
     if isinstance(value, dict):
         return " ".join(f"{name}={each}" for name, each in value.items())
     return value if isinstance(value, str) else " ".join(value)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

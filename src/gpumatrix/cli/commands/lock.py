@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from gpumatrix.cli.arguments import project_from
+from gpumatrix.cli.project_arguments import project_from
 from gpumatrix.environment import lock_file
 from gpumatrix.errors import plural
 from gpumatrix.reports.errors import print_errors

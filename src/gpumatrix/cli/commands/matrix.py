@@ -10,11 +10,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from gpumatrix.cli.arguments import project_choice, slurm_arguments
-from gpumatrix.cli.commands.choosing import choose, narrowed_axes, require_readable
+from gpumatrix.cli.commands.choosing import choose, narrowed_axes, slurm_arguments
+from gpumatrix.cli.project_arguments import project_choice
 from gpumatrix.errors import UsageError, listed
 from gpumatrix.frameworks import globs
-from gpumatrix.manifest.axis_checks import own_axes
+from gpumatrix.manifest.axes import own_axes
 from gpumatrix.manifest.placeholders import fill, used
 from gpumatrix.manifest.tables import Manifest
 from gpumatrix.matrix import Launch, Selection, Session
@@ -34,7 +34,7 @@ def main(arguments: Namespace) -> int:
     project, sessions = choose(arguments)
     default_labels = CLUSTER_LABELS if arguments.cluster else LABELS
     labels = _read_labels(arguments.labels or default_labels, own_axes(project.manifest))
-    require_readable(project, arguments)
+    project.hook.check_patterns(arguments.sessions)
     if arguments.one_host:
         sessions = [_on_one_host(session) for session in sessions]
     elif not arguments.cluster:

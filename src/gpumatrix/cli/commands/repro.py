@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from gpumatrix.cli.arguments import slurm_arguments
+from gpumatrix.cli.commands.choosing import slurm_arguments
 from gpumatrix.errors import GpumatrixError, UsageError, from_os_error
 from gpumatrix.reports import github
 from gpumatrix.reports.errors import print_error

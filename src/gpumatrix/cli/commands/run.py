@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from gpumatrix.cli.commands.choosing import choose, require_readable
-from gpumatrix.cli.commands.narrowing import share_of_run
+from gpumatrix.cli.commands.choosing import choose, choose_work
+from gpumatrix.cli.project_arguments import project_choice
 from gpumatrix.errors import Unavailable, UsageError
 from gpumatrix.plan import Options
 from gpumatrix.reports import github
@@ -16,10 +16,10 @@ from gpumatrix.verdict.waivers import idle_test_waivers
 
 
 def main(arguments: Namespace) -> int:
-    if not (arguments.sessions or arguments.stage or arguments.test):
+    if not (arguments.sessions or project_choice(arguments).options.chooses_sessions):
         raise UsageError("the following arguments are required: SESSION; see `gpumatrix run --help`")
     project, sessions = choose(arguments)
-    sessions, options = share_of_run(project, sessions, arguments)
+    sessions, options = choose_work(project, sessions, arguments)
     if not sessions:
         options.out.mkdir(parents=True, exist_ok=True)  # so that `report` can be given every shard's folder
         print("shard {}/{} has nothing to run: there are fewer launches than shards".format(*arguments.shard))
@@ -41,7 +41,7 @@ def main(arguments: Namespace) -> int:
         print_errors(records)
     github.publish(records, folders, project.source)
     if not (exit_code := overall_exit_code(records)):
-        require_readable(project, arguments)
+        project.hook.check_patterns(arguments.sessions)
         _require_a_launch(records, options)
     return exit_code
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from gpumatrix.projects.tensorrt_llm.checkout import text_of
+from gpumatrix.tensorrt_llm.checkout import text_of
 
 # Lines, not a syntax tree: some of these files are long enough to slow every command down.
 _LINE = re.compile(

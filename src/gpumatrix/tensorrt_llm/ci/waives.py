@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from gpumatrix.projects.tensorrt_llm.checkout import text_of
-from gpumatrix.projects.tensorrt_llm.ci.entries import Entry, Waive, is_within, read_entry
+from gpumatrix.tensorrt_llm.checkout import text_of
+from gpumatrix.tensorrt_llm.ci.entries import Entry, Waive, is_within, read_entry
 
 FILE = "tests/integration/test_lists/waives.txt"
 _PLATFORM = re.compile(r"(?:full:([^/\s]+)/)?(.*)")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpumatrix.frameworks.globs import skip_patterns
 from gpumatrix.manifest.placeholders import literal
-from gpumatrix.projects.tensorrt_llm.launches import Made, Table
+from gpumatrix.tensorrt_llm.launches import Made, Table
 
 LAUNCHER = "tensorrt_llm/llmapi/trtllm-llmapi-launch"
 NEVER_RUN = "launches on several nodes have never run with the real TensorRT-LLM"

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from gpumatrix.projects.tensorrt_llm.ci.entries import Entry
-from gpumatrix.projects.tensorrt_llm.ci.lists import TestList
-from gpumatrix.projects.tensorrt_llm.launches import Table
-from gpumatrix.projects.tensorrt_llm.listed import Listed, Part
+from gpumatrix.tensorrt_llm.ci.entries import Entry
+from gpumatrix.tensorrt_llm.ci.lists import TestList
+from gpumatrix.tensorrt_llm.launches import Table
+from gpumatrix.tensorrt_llm.listed import Listed, Part
 
 _DISAGGREGATED = re.compile(r"(?!perf/|cpp/)[^\[ ]*disagg", re.IGNORECASE)
 

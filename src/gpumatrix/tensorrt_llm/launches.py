@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpumatrix.manifest.placeholders import literal
-from gpumatrix.projects.tensorrt_llm.ci.entries import Entry
-from gpumatrix.projects.tensorrt_llm.ci.lists import Block
-from gpumatrix.projects.tensorrt_llm.ci.marks import TimeoutMarks
-from gpumatrix.projects.tensorrt_llm.ci.waives import Waives
 from gpumatrix.store.paths import digest
+from gpumatrix.tensorrt_llm.ci.entries import Entry
+from gpumatrix.tensorrt_llm.ci.lists import Block
+from gpumatrix.tensorrt_llm.ci.marks import TimeoutMarks
+from gpumatrix.tensorrt_llm.ci.waives import Waives
 
 Table = dict[str, Any]
 

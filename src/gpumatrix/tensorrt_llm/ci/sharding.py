@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from gpumatrix.errors import UsageError
-from gpumatrix.projects.tensorrt_llm.checkout import text_of
-from gpumatrix.projects.tensorrt_llm.ci.entries import Entry
+from gpumatrix.tensorrt_llm.checkout import text_of
+from gpumatrix.tensorrt_llm.ci.entries import Entry
 
 FILE = "tests/integration/defs/.test_durations"
 

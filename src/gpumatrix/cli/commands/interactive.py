@@ -1,4 +1,4 @@
-"""`debug`: one rank of a launch under gdb or cuda-gdb, at a prompt, while the others run."""
+"""`shell` and `debug`, which build a session and then hand the terminal over."""
 
 from argparse import Namespace
 from dataclasses import replace
@@ -7,11 +7,21 @@ from functools import partial
 from gpumatrix.cli.commands.choosing import choose_one, options_from
 from gpumatrix.interactive.debug import Debugged, open_debugger, to_debug
 from gpumatrix.interactive.ready_session import visit
+from gpumatrix.interactive.shell import open_shell
 from gpumatrix.reports.errors import status_of_visit
 from gpumatrix.reports.terminal import Terminal
 
 
-def main(arguments: Namespace) -> int:
+def shell(arguments: Namespace) -> int:
+    """Opens the environment of a session's launch, with that launch's command to paste."""
+    project, session = choose_one(arguments)
+    with Terminal() as terminal:
+        ending = visit(project, session, options_from(arguments), terminal, open_shell)
+    return status_of_visit(ending)
+
+
+def debug(arguments: Namespace) -> int:
+    """Opens one rank of a launch under gdb or cuda-gdb, while the others run."""
     project, session = choose_one(arguments)
     debugged = Debugged(arguments.rank)
     session = to_debug(session, debugged)

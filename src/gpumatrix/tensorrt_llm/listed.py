@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpumatrix.errors import UsageError, suggest
-from gpumatrix.projects.tensorrt_llm.checkout import text_of
-from gpumatrix.projects.tensorrt_llm.ci import lists, stages
-from gpumatrix.projects.tensorrt_llm.ci.entries import Entry, is_within
-from gpumatrix.projects.tensorrt_llm.ci.lists import Block, TestList
-from gpumatrix.projects.tensorrt_llm.ci.marks import TimeoutMarks
-from gpumatrix.projects.tensorrt_llm.ci.pasted import advice_on, read_pasted
-from gpumatrix.projects.tensorrt_llm.ci.sharding import shard_of
-from gpumatrix.projects.tensorrt_llm.ci.stages import Stage
-from gpumatrix.projects.tensorrt_llm.ci.waives import WaivesFile, read_waives
-from gpumatrix.projects.tensorrt_llm.launches import DEFS, Launcher, Made, Table
-from gpumatrix.projects.tensorrt_llm.nodes import LAUNCHER, on_nodes
+from gpumatrix.tensorrt_llm.checkout import text_of
+from gpumatrix.tensorrt_llm.ci import lists, stages
+from gpumatrix.tensorrt_llm.ci.entries import Entry, is_within
+from gpumatrix.tensorrt_llm.ci.lists import Block, TestList
+from gpumatrix.tensorrt_llm.ci.marks import TimeoutMarks
+from gpumatrix.tensorrt_llm.ci.pasted import advice_on, read_pasted
+from gpumatrix.tensorrt_llm.ci.sharding import shard_of
+from gpumatrix.tensorrt_llm.ci.stages import Stage
+from gpumatrix.tensorrt_llm.ci.waives import WaivesFile, read_waives
+from gpumatrix.tensorrt_llm.launches import DEFS, Launcher, Made, Table
+from gpumatrix.tensorrt_llm.nodes import LAUNCHER, on_nodes
 
 ANY_SM = "90"  # to build for, where a list asks for no GPU
 _NAME = re.compile(r"(?=.{1,100}$)\w+([.-]\w+)*")

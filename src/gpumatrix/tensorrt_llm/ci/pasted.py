@@ -6,8 +6,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from gpumatrix.errors import UsageError, suggest
-from gpumatrix.projects.tensorrt_llm.checkout import text_of
-from gpumatrix.projects.tensorrt_llm.ci.entries import UNIT, Entry, read_entry
+from gpumatrix.tensorrt_llm.checkout import text_of
+from gpumatrix.tensorrt_llm.ci.entries import UNIT, Entry, read_entry
 
 _BEFORE = re.compile(r"^(?:(?:FAILED|ERROR|-)\s+)?(?:full:[^/\s]+/)?")
 # A message after the id, or the outcome that -v prints there. An id's own parameters may hold anything.

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpumatrix.projects.tensorrt_llm.checkout import text_of
-from gpumatrix.projects.tensorrt_llm.ci.lists import Block, TestList, fitting
+from gpumatrix.tensorrt_llm.checkout import text_of
+from gpumatrix.tensorrt_llm.ci.lists import Block, TestList, fitting
 
 FILE = "jenkins/L0_Test.groovy"
 _COMMENT = re.compile(r"(?s:^ *\/\*.*?\*/)|//.*", re.MULTILINE)

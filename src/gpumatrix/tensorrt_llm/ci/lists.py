@@ -9,9 +9,9 @@ from functools import cache
 from pathlib import Path
 
 from gpumatrix.manifest.tables import MAX_RANKS
-from gpumatrix.projects.tensorrt_llm.ci.entries import Entry, read_entry
-from gpumatrix.projects.tensorrt_llm.ci.yaml_subset import Malformed, Node, Text, parse
 from gpumatrix.store.limits import TooLarge, read_text
+from gpumatrix.tensorrt_llm.ci.entries import Entry, read_entry
+from gpumatrix.tensorrt_llm.ci.yaml_reading import Malformed, Node, Text, parse
 
 FOLDER = "tests/integration/test_lists/test-db"
 # The names by which lists ask for a GPU: those of products, and those of chips.

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from gpumatrix.errors import UsageError
 from gpumatrix.manifest.placeholders import literal
-from gpumatrix.matrix.checkout_options import CheckoutOptions
-from gpumatrix.projects.tensorrt_llm.checkout import Checkout
-from gpumatrix.projects.tensorrt_llm.launches import PLUGIN_ARGUMENTS, PLUGIN_FOLDER, Table
 from gpumatrix.store.paths import digest
+from gpumatrix.tensorrt_llm.checkout import Checkout
+from gpumatrix.tensorrt_llm.launches import PLUGIN_ARGUMENTS, PLUGIN_FOLDER, Table
+from gpumatrix.tensorrt_llm.options import CheckoutOptions
 
 SCRIPTS = "{project}/docker/tensorrt-llm"
 NO_GTESTS = "a wheel holds no gtests; leave out --wheel, --release and --precompiled to build them"

@@ -1,4 +1,4 @@
-"""Puts the TOML files here together: the C++ launches of a checkout's layout, and gpumatrix's Python suites."""
+"""Puts the files in manifests/ together: the C++ launches of a checkout's layout, and gpumatrix's Python suites."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -8,8 +8,8 @@ from posixpath import basename
 from gpumatrix.frameworks import globs
 from gpumatrix.manifest import read_toml
 from gpumatrix.manifest.tables import Waiver
-from gpumatrix.projects.tensorrt_llm.checkout import Checkout
-from gpumatrix.projects.tensorrt_llm.launches import Table
+from gpumatrix.tensorrt_llm.checkout import Checkout
+from gpumatrix.tensorrt_llm.launches import Table
 
 FILES = {
     "A1": ["common", "engines", "a", "a1"],
@@ -39,7 +39,7 @@ def manifest_of_layout(checkout: Checkout, models: Path | None, waivers: Sequenc
 
 
 def _read(name: str) -> Table:
-    return read_toml(Path(__file__).with_name(f"{name}.toml"))
+    return read_toml(Path(__file__).with_name("manifests") / f"{name}.toml")
 
 
 def _merge(base: Table, later: Table) -> Table:

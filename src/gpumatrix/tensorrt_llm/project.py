@@ -1,0 +1,138 @@
+"""The `tensorrt-llm` project: a manifest made of the files in manifests/, and of the checkout's own test lists."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from gpumatrix.errors import Unavailable, UsageError
+from gpumatrix.manifest import parse_manifest
+from gpumatrix.manifest.tables import Waiver
+from gpumatrix.matrix import Session
+from gpumatrix.matrix.project import Project, ProjectHook
+from gpumatrix.store.paths import bundled
+from gpumatrix.tensorrt_llm import disaggregated, package
+from gpumatrix.tensorrt_llm.checkout import Checkout, build_inputs, check_buildable, read_checkout
+from gpumatrix.tensorrt_llm.launches import Table
+from gpumatrix.tensorrt_llm.layouts import PYTHON_NEEDS, manifest_of_layout
+from gpumatrix.tensorrt_llm.listed import Listed
+from gpumatrix.tensorrt_llm.nodes import NEVER_RUN
+from gpumatrix.tensorrt_llm.options import CheckoutOptions
+
+DEVEL_IMAGE = "nvcr.io/nvidia/tensorrt-llm/devel"
+RELEASE_IMAGE = "nvcr.io/nvidia/tensorrt-llm/release"
+
+
+@dataclass(frozen=True)
+class _TensorRtLlmHook(ProjectHook):
+    source: Path
+    models: Path | None
+    options: CheckoutOptions
+    prebuilt_package: str | None
+    file_problems: tuple[str, ...]
+    unreadable_lists: tuple[str, ...]  # by the names of the sessions that they would have given
+
+    def recorded_options(self) -> dict[str, str]:
+        return self.options.as_json()
+
+    def package(self) -> str | None:
+        return self.prebuilt_package
+
+    def warnings(self) -> Sequence[str]:
+        return self.file_problems
+
+    def narrow(self, sessions: list[Session], fits_host: Callable[[Session], bool]) -> list[Session]:
+        """Keeps the first launch of --test that fits, as they are alternatives. If none does, the first says why."""
+        if not self.options.test:
+            return sessions
+        each_alone = [replace(session, launches=(launch,)) for session in sessions for launch in session.launches]
+        # Without a GPU, a test that is also listed for one would do less, or nothing.
+        each_alone = [each for each in each_alone if each.gpus] or each_alone
+        return [next(filter(fits_host, each_alone), each_alone[0])]
+
+    def check_patterns(self, patterns: Sequence[str]) -> None:
+        """A glob must not go green without a session that a typo has taken away."""
+        for name in self.unreadable_lists:
+            if any(fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns or ["*"]):
+                raise UsageError(f"{name} is among the sessions, and its file cannot be read; mend it, or leave it out")
+
+    def check_sessions(self, sessions: Sequence[Session]) -> None:
+        source, models = self.source, self.models
+        if not self.options.is_prebuilt:
+            check_buildable(source)
+        elif all(launch.framework.name == "gtest" for session in sessions for launch in session.launches):
+            raise UsageError(f"{sessions[0].name} has only gtests here, and {package.NO_GTESTS}")
+        for session in sessions:
+            # Not by `requires`, which would search the whole of a shared models folder for links.
+            if models and not models.is_dir() and any("LLM_MODELS_ROOT" in launch.env for launch in session.launches):
+                raise Unavailable(f"{session.name}: {models} is no folder; name that of the models with --models")
+            is_ours = any(launch.program.startswith("{project}") for launch in session.launches)
+            if is_ours and not (source / "tensorrt_llm/_tensorrt_engine").is_dir():
+                raise UsageError(f"{session.name}: {PYTHON_NEEDS}, and {source} has no tensorrt_llm/_tensorrt_engine")
+
+
+def load_checkout(source: Path, models: Path | None, options: CheckoutOptions, waivers: Sequence[Waiver]) -> Project:
+    """Makes the project of a checkout. `waivers` are those that the caller will add to it."""
+    checkout = read_checkout(source)
+    options = package.checked(options)
+    if models is None and (default := os.environ.get("LLM_MODELS_ROOT")):
+        models = Path(default).expanduser().resolve()
+    data = manifest_of_layout(checkout, models, waivers)
+    data["build"]["inputs"] = build_inputs(source)
+    listed = Listed(source, has_models=bool(models), with_waives=not (options.no_waives or options.test))
+    _add_lists(data, listed, checkout, options)
+    if tested := package.describe(options, checkout):
+        package.install_instead_of_building(data, options, checkout, tested)
+    else:
+        _build_where_no_sm_is_known(data)
+    data["project"]["notice"] = _notice(checkout, options, tested)
+    if any("nodes" in launch for suite in data["suites"].values() for launch in suite.get("launches", ())):
+        data["project"]["notice"] += f"; {NEVER_RUN}"
+    data["image"]["build-args"] = {"BASE": _base_image(checkout, options)}
+    manifest = parse_manifest(data, origin=f"the tensorrt-llm project, layout {checkout.layout}")
+    unreadable = tuple(name for name, tests in listed.lists.items() if tests.problem and name in manifest.suites)
+    hook = _TensorRtLlmHook(source, models, options, tested, tuple(listed.warnings), unreadable)
+    return Project(manifest, bundled(), source, models, hook=hook)
+
+
+def _add_lists(data: Table, listed: Listed, checkout: Checkout, options: CheckoutOptions) -> None:
+    if listed.ray:
+        install = f"python3 -m pip install -c {{build}}/venv/keep-torch.txt '{listed.ray}'"
+        data["prepare"]["ray"] = {"run": [install], "env": {"PIP_CACHE_DIR": "{cache}/pip"}}
+        data["prepare"]["ray"] |= {"inputs": ["tensorrt_llm/version.py"], "axes": [], "builds": True}
+    if options.test:
+        data.update(listed.one_test(options.test, options.stage))
+    elif options.stage:
+        data.update(listed.one_stage(options.stage))
+    else:
+        if checkout.layout == "C":
+            disaggregated.add_entries(data, listed)
+        of_lists = listed.every_list(taken=data["suites"])
+        data["suites"] |= of_lists["suites"]
+        data["waivers"] += of_lists["waivers"]
+
+
+def _build_where_no_sm_is_known(data: Table) -> None:
+    """[build] is for one SM. A list for several, or for a GPU that is new to us, gets all that upstream supports."""
+    build = data["build"]
+    command = build["run"][0].replace(" --sm {sm}", "").replace(" --targets {targets}", "")
+    data["prepare"]["package"] = build | {"run": [command], "axes": [], "builds": True}
+    for suite in data["suites"].values():
+        if "sm" not in suite and "unavailable" not in suite:
+            suite.update(build=False, needs=["package"])
+
+
+def _notice(checkout: Checkout, options: CheckoutOptions, tested: str | None) -> str:
+    notice = f"TensorRT-LLM {checkout.version}, layout {checkout.layout}, from {checkout.root}"
+    if options.stage:
+        notice += f"; stage {options.stage}"
+    return f"{notice}; testing {tested}" if tested else notice
+
+
+def _base_image(checkout: Checkout, options: CheckoutOptions) -> str:
+    if own := os.environ.get("GPUMATRIX_TRTLLM_BASE"):
+        return own
+    if options.release and not options.precompiled:
+        return f"{RELEASE_IMAGE}:{options.release}"
+    return f"{DEVEL_IMAGE}:{options.release or checkout.version}"
