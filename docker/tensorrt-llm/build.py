@@ -48,14 +48,14 @@ def job_count(cores: int, available: int) -> int:
 
 
 def memory() -> int:
-    """The bytes that are available on the host, or the container's limit."""
+    """Returns the bytes that are available on the host, or the container's limit."""
     kibibytes = re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())
     limits = [path.read_text().strip() for path in CGROUP_LIMITS if path.exists()]
     return min([int(kibibytes[0]) << 10, *(int(limit) for limit in limits if limit.isdecimal())])
 
 
 def optional_flags(python: str) -> list[str]:
-    """Those that this version of the script knows."""
+    """Returns the wanted flags that this version of upstream's script knows."""
     usage = subprocess.run([python, BUILD_WHEEL, "--help"], stdout=subprocess.PIPE, text=True, check=True).stdout
     roots = [f"{flag}={root}" for flag, root in LIBRARY_ROOTS.items() if flag in usage and os.path.isdir(root)]
     wanted = REFRESH_FLAGS if has_static_nvrtc() else [*REFRESH_FLAGS, "--nvrtc_dynamic_linking"]
@@ -63,13 +63,13 @@ def optional_flags(python: str) -> list[str]:
 
 
 def has_static_nvrtc() -> bool:
-    """In the CUDA toolkit that CMake will find."""
+    """Looks for the static NVRTC library in the CUDA toolkit that CMake will find."""
     toolkit = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve().parents[1]
     return any(any(toolkit.glob(f"{folder}/libnvrtc_static.a")) for folder in ("lib*", "lib/*", "targets/*/lib"))
 
 
 def test_targets(wanted: list[str]) -> list[str]:
-    """Upstream names a gtest's target after its binary. Where a checkout does not, all of its gtests are built."""
+    """Returns the targets to build: those named after the binaries, or all gtests where there are none such."""
     folders = Path("cpp/build/CMakeFiles/TargetDirectories.txt").read_text().splitlines()
     targets = wanted if set(wanted) <= {Path(folder).stem for folder in folders} else ["google-tests"]
     # Until it joined the bindings, the preparation scripts imported a module with a target of its own.

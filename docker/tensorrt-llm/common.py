@@ -15,7 +15,7 @@ FIND_PACKAGE = "import importlib.util as u; spec = u.find_spec('tensorrt_llm'); 
 
 
 def make_venv(folder: Path) -> str:
-    """The image's packages, plus a place for the checkout's requirements that outlives the container."""
+    """Makes a venv with the image's packages, in which the checkout's requirements outlive the container."""
     constraint = folder / "keep-torch.txt"
     if not constraint.exists():
         venv.create(folder, system_site_packages=True, symlinks=True)
@@ -34,7 +34,7 @@ def make_venv(folder: Path) -> str:
 
 
 def _link_vendored(folder: Path) -> None:
-    """Unit tests import this from the checkout, whose top folder must stay off their path."""
+    """Links triton_kernels, which unit tests import although the checkout's top folder stays off their path."""
     folder.mkdir(exist_ok=True)
     link = folder / "triton_kernels"
     link.unlink(missing_ok=True)
@@ -43,7 +43,7 @@ def _link_vendored(folder: Path) -> None:
 
 
 def package_folder(python: str) -> Path:
-    """Found without importing it, which needs a GPU, and from outside the checkout's top folder."""
+    """Finds the package from outside the checkout's top folder, without importing it, which needs a GPU."""
     answer = subprocess.run([python, "-c", FIND_PACKAGE], cwd="/", stdout=subprocess.PIPE, text=True, check=True)
     origin = answer.stdout.strip().rpartition("\n")[2]
     if not origin:
@@ -52,7 +52,7 @@ def package_folder(python: str) -> Path:
 
 
 def note_origin(environment: Path, package: Path) -> None:
-    """The plugin holds each launch to it."""
+    """Notes where the package lies, so that the plugin can hold each launch to it."""
     (environment / "package-origin").write_text(str(package))
     print(f"tensorrt_llm is imported from {package}")
 

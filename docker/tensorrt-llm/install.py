@@ -38,7 +38,7 @@ def main() -> None:
 
 
 def install_precompiled(python: str, wheel: Path | None, version: str | None) -> Path:
-    """Upstream's setup.py knows which files to take."""
+    """Installs the checkout over a wheel's binaries. Upstream's setup.py knows which files to take."""
     checkout = Path("tensorrt_llm").resolve()
     for earlier in checkout.rglob("*.so"):  # they would pass for this wheel's
         earlier.unlink()

@@ -24,7 +24,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_collection() -> Generator[None, Any, None]:
-    """An entry whose file or test is gone selects nothing. pytest would call it a wrong command line."""
+    """Lets an entry whose file or test is gone select nothing. pytest would call it a wrong command line."""
     outcome = yield
     error = outcome.excinfo and outcome.excinfo[1]
     if isinstance(error, pytest.UsageError) and "not found" in str(error):
@@ -34,7 +34,7 @@ def pytest_collection() -> Generator[None, Any, None]:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    """Before every test, since any conftest or earlier test may have changed Python's path."""
+    """Checks the package before every test, since any conftest or earlier test may have changed Python's path."""
     wanted = Path(item.config.getoption("--package-origin")).read_text()
     if (found := package_folder()) != wanted:
         pytest.fail(
@@ -46,7 +46,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_timeout_set_timer(item: pytest.Item) -> bool | None:
-    """An entry's limit is the launch's test-timeout, which also takes stacks. True leaves pytest-timeout's unset."""
+    """Keeps pytest-timeout's timer unset: an entry's limit is the launch's test-timeout, which also takes stacks."""
     return True if item.config.getoption("--entry") else None
 
 

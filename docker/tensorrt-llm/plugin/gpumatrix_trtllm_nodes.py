@@ -54,7 +54,7 @@ def run_task(arguments: list[str], report: str, status: str) -> None:
 
 
 def status_of(command: list[str], env: dict[str, str]) -> int:
-    """As a shell gives it: 128 plus the signal that has killed the command."""
+    """Runs a command, and returns its status as a shell does: 128 plus the signal that has killed it."""
     status = subprocess.call(command, env=env, close_fds=False)  # MPICH hands each rank an open socket
     return status if status >= 0 else 128 - status
 
@@ -71,7 +71,7 @@ def has_failure(tree: ElementTree.ElementTree) -> bool:
 
 
 def name_by_node_ids(tree: ElementTree.ElementTree) -> None:
-    """Lists, waives and --test all speak of node ids, and JUnit's dotted names cannot be turned back into them."""
+    """Names the cases by node id, as lists, waives and --test do. JUnit's dotted names cannot be turned back."""
     for case in tree.iter("testcase"):
         for properties in case.findall("properties"):
             for mark in properties.findall(f"property[@name='{NODE_ID}']"):

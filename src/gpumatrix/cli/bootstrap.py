@@ -21,6 +21,7 @@ _MODULES = (
     "packaging",
     "pynvml",
     "rattler",
+    "requests",
     "rich",
     "yaml",
     *_ZSTD,
@@ -28,7 +29,7 @@ _MODULES = (
 
 
 def python_with_dependencies(log: Callable[[str], None]) -> str:
-    """This Python if it has gpumatrix's dependencies; otherwise that of one environment that all sessions share."""
+    """Returns this Python if it has gpumatrix's dependencies, or else that of one environment for all sessions."""
     pyproject = bundled() / "pyproject.toml"
     if not pyproject.exists() or all(map(find_spec, _MODULES)):
         return sys.executable
@@ -52,7 +53,7 @@ def python_with_dependencies(log: Callable[[str], None]) -> str:
 
 @once
 def _keep_until_exit(folder: Path) -> Lock:
-    """`clean` leaves it alone while this process lives, and every run that uses it ends with this process."""
+    """Locks the folder against `clean` while this process lives. Every run that uses it ends with this process."""
     lock = entry_lock(folder)
     lock.wait(alone=False)
     return lock

@@ -15,12 +15,12 @@ IMAGE_TEXTS = ("name", "dockerfile", "context", "target")
 
 
 def axis_variable(axis: str) -> str:
-    """The one that tells a process the axis's value."""
+    """Names the variable that tells a process the axis's value."""
     return f"GPUMATRIX_{axis.upper()}" if axis in AXES else f"GPUMATRIX_AXIS_{axis.upper().replace('-', '_')}"
 
 
 def _declared_values(manifest: Manifest, axes: Mapping[str, str]) -> dict[str, AxisValue]:
-    """By axis. A value that [axes] does not list brings nothing."""
+    """Returns what [axes] declares for each axis's value. A value that it does not list brings nothing."""
     return {axis: manifest.axes[axis][value] for axis, value in axes.items() if value in manifest.axes.get(axis, ())}
 
 
@@ -28,8 +28,8 @@ def axes_env(manifest: Manifest, axes: Mapping[str, str]) -> dict[str, str]:
     return {name: text for value in _declared_values(manifest, axes).values() for name, text in value.env.items()}
 
 
-def brought(manifest: Manifest, axes: Mapping[str, str]) -> tuple[Packages, Image]:
-    """The project's, with those of these values."""
+def packages_and_image(manifest: Manifest, axes: Mapping[str, str]) -> tuple[Packages, Image]:
+    """Returns the project's packages and image, with what these values add to them."""
     packages, image = manifest.environment, manifest.image
     for value in _declared_values(manifest, axes).values():
         packages, image = _with_packages(packages, value.environment), with_image(image, value.image)
@@ -37,7 +37,7 @@ def brought(manifest: Manifest, axes: Mapping[str, str]) -> tuple[Packages, Imag
 
 
 def in_environment(manifest: Manifest, axes: Collection[str]) -> set[str]:
-    """Of these own axes, those on which the packages or the image depend."""
+    """Returns those of the project's own axes on which the packages or the image depend."""
     names = used(astuple(manifest.environment), astuple(manifest.image))
     for axis in axes:
         for value in manifest.axes.get(axis, {}).values():
@@ -56,7 +56,7 @@ def with_image(image: Image, other: Image) -> Image:
 
 
 def with_one_image(manifest: Manifest, name: str) -> Manifest:
-    """In place of the project's, and of those that its axes bring."""
+    """Puts one image in place of the project's, and of those that its axes bring."""
     axes = {
         axis: {value: replace(each, image=Image()) for value, each in values.items()}
         for axis, values in manifest.axes.items()
@@ -77,7 +77,7 @@ def _filled_packages(packages: Packages, axes: Mapping[str, str]) -> Packages:
 
 
 def _filled_image(image: Image, axes: Mapping[str, str]) -> Image:
-    """Any other braces stay, as build arguments may hold them."""
+    """Fills the own axes into an image's texts. Any other braces stay, as build arguments may hold them."""
     own = {axis: value for axis, value in axes.items() if axis not in AXES}
     if not own:
         return image
@@ -86,7 +86,7 @@ def _filled_image(image: Image, axes: Mapping[str, str]) -> Image:
 
 
 def own_axes(manifest: Manifest) -> dict[str, set[str]]:
-    """The values of each, over all suites."""
+    """Returns the values of each of the project's own axes, over all suites."""
     found: dict[str, set[str]] = {}
     for suite in manifest.suites.values():
         for axis, values in suite.axes_.items():
@@ -109,7 +109,7 @@ def check_axes(manifest: Manifest) -> None:
 
 
 def _check_spelling(axis: str, declared: set[str], listed: set[str]) -> None:
-    """A value need not be declared. But a misspelt one would run without what its name promises."""
+    """Refuses a value that is nearly a declared one, since it would run without what its name promises."""
     unused = {value.lower(): value for value in declared - listed}
     for value in sorted(listed - declared):
         for near in get_close_matches(value.lower(), unused, n=1, cutoff=0.75):
@@ -121,7 +121,7 @@ def _check_spelling(axis: str, declared: set[str], listed: set[str]) -> None:
 
 
 def _check_agreement(manifest: Manifest, suite: Suite, where: str) -> None:
-    """Two values of one session must not choose the same thing differently."""
+    """Refuses two values of one session that choose the same thing differently."""
     choices = {
         axis: [(f"{axis} = {value}", _choices(manifest.axes[axis].get(value, AxisValue()))) for value in values]
         for axis, values in suite.axes_.items()

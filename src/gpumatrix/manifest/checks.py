@@ -125,7 +125,7 @@ def _check_suite(manifest: Manifest, suite: Suite, where: str) -> None:
 
 
 def _check_shared_texts(manifest: Manifest, suite: Suite, known: Collection[str], where: str) -> None:
-    """What the suite takes from other tables may name only the axes that it has."""
+    """Checks that what the suite takes from other tables names only the axes that it has."""
     for owner, texts in _shared_texts(manifest, suite).items():
         if axis := _first_unknown(texts, (*known, "targets")):
             remedy = f"add '{axis}' to it" if axis in AXES else f"add '{axis}' to its 'axes'"
@@ -135,7 +135,7 @@ def _check_shared_texts(manifest: Manifest, suite: Suite, known: Collection[str]
 
 
 def _shared_texts(manifest: Manifest, suite: Suite) -> dict[str, object]:
-    """By the table that holds them."""
+    """Returns the texts that a suite takes from other tables, by the table's name."""
     texts: dict[str, object] = {
         "project": (manifest.project.env, manifest.project.path),
         "container.mounts": [(mount.from_, mount.to) for mount in manifest.container.mounts],
@@ -158,7 +158,7 @@ def _shared_texts(manifest: Manifest, suite: Suite) -> dict[str, object]:
 
 
 def _axes_in(image: Image, manifest: Manifest) -> list[str]:
-    """As placeholders. An image's texts have no others, so any other braces there are text."""
+    """Returns the placeholders of axes in an image's texts. Any other braces there are text."""
     names = placeholders.used([getattr(image, key) for key in IMAGE_TEXTS], image.build_args)
     return [f"{{{name}}}" for name in names if name in own_axes(manifest)]
 
@@ -179,36 +179,38 @@ def _wrong_program(launch: LaunchTable) -> str | None:
         return "its folder would replace a result file; choose another name"
     if len(launch.programs) != 1:
         return f"give exactly one of {listed(map(repr, FRAMEWORKS))}"
-    (kind,) = launch.programs
-    keys = FRAMEWORKS[kind].keys
+    (framework,) = launch.programs
+    keys = FRAMEWORKS[framework].keys
     if launch.workers and "workers" not in keys:
         return f"'workers' is for {listed(frameworks.taking('workers'))}; remove it"
     if launch.junit and "junit" not in keys:
-        reporting = listed(name for name, framework in FRAMEWORKS.items() if framework.streams)
+        reporting = listed(name for name, each in FRAMEWORKS.items() if each.streams)
         return f"'junit' is for a 'command', as {reporting} report by themselves; remove it"
-    if launch.test_timeout and not FRAMEWORKS[kind].streams:
-        return f"a {kind!r} does not tell when its tests start and end; use 'timeout' instead of 'test-timeout'"
-    if launch.split not in (None, 1) and not FRAMEWORKS[kind].streams:
-        return f"the tests of a {kind!r} cannot be listed or chosen; remove 'split', and write a launch for each part"
+    if launch.test_timeout and not FRAMEWORKS[framework].streams:
+        return f"a {framework!r} does not tell when its tests start and end; use 'timeout' instead of 'test-timeout'"
+    if launch.split not in (None, 1) and not FRAMEWORKS[framework].streams:
+        return (
+            f"the tests of a {framework!r} cannot be listed or chosen; remove 'split', and write a launch for each part"
+        )
     if launch.filter and "filter" not in keys:
-        return f"'filter' is for {listed(frameworks.taking('filter'))}; put it in the {kind!r}"
+        return f"'filter' is for {listed(frameworks.taking('filter'))}; put it in the {framework!r}"
     return None
 
 
-def _wrong_start_of_members(launch: LaunchTable, kind: str) -> str | None:
+def _wrong_start_of_members(launch: LaunchTable, framework: str) -> str | None:
     if launch.start or launch.cwd:
-        return f"each test of a {kind!r} says how and where it starts; remove 'start' and 'cwd'"
+        return f"each test of a {framework!r} says how and where it starts; remove 'start' and 'cwd'"
     if launch.gpus == "{ranks}" and len(launch.ranks) != 1:
         return "gpus = \"{ranks}\" gives each test a GPU for each of its ranks; set 'ranks' to the most that a test has"
     if launch.ranks and launch.gpus != "{ranks}":
-        return f"each test of a {kind!r} has its own number of ranks; remove 'ranks'"
+        return f"each test of a {framework!r} has its own number of ranks; remove 'ranks'"
     return None
 
 
 def _wrong_start(launch: LaunchTable) -> str | None:
-    (kind,) = launch.programs
-    if FRAMEWORKS[kind].has_members:
-        return _wrong_start_of_members(launch, kind)
+    (framework,) = launch.programs
+    if FRAMEWORKS[framework].has_members:
+        return _wrong_start_of_members(launch, framework)
     direct = launch.start == "direct" or not launch.ranks
     if launch.workers and not direct and launch.ranks != (1,):
         return "'workers' and several 'ranks' would deadlock; keep one"
@@ -222,9 +224,9 @@ def _wrong_start(launch: LaunchTable) -> str | None:
 def _wrong_nodes(launch: LaunchTable) -> str | None:
     if launch.nodes == 1:
         return None
-    (kind,) = launch.programs
-    if FRAMEWORKS[kind].has_members:
-        return f"each test of a {kind!r} runs on one node; remove 'nodes', or give that test a launch of its own"
+    (framework,) = launch.programs
+    if FRAMEWORKS[framework].has_members:
+        return f"each test of a {framework!r} runs on one node; remove 'nodes', or give that test a launch of its own"
     if launch.start == "direct" or not launch.ranks:
         return "'nodes' needs mpirun; add 'ranks' and leave 'start' out"
     if min(launch.ranks) < launch.nodes:

@@ -1,4 +1,4 @@
-"""`{name}` in the manifest's texts. `{{name}}` is a literal, and the shell's `${name}` is left alone."""
+"""Fills `{name}` in the manifest's texts. `{{name}}` is a literal, and the shell's `${name}` is left alone."""
 
 import re
 import shlex
@@ -11,7 +11,7 @@ _SHELL_TOKEN = re.compile(rf"{_PLACEHOLDER.pattern}|\\[\\\"]|\\(?=')|\$\(|[\"')]
 
 
 def texts(value: object) -> Iterator[str]:
-    """Every text in a value, or in its items."""
+    """Yields every text in a value, or in its items."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping):
@@ -30,7 +30,7 @@ def used(*values: object) -> set[str]:
 
 
 def literal(text: str) -> str:
-    """So that filling gives this very text back."""
+    """Escapes a text, so that filling gives this very text back."""
     return _PLACEHOLDER.sub(lambda found: f"{{{found[0]}}}", text)
 
 

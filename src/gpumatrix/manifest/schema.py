@@ -19,14 +19,16 @@ class Invalid(UsageError):
 
 
 @dataclass(frozen=True)
-class Kind:
+class ValueType:
+    """How a manifest's value is read and checked, and its JSON Schema."""
+
     read: Callable[[Any, str], Any]
     schema: dict[str, Any]
 
 
-def key(kind: Kind, doc: str, default: Any = MISSING) -> Any:
+def key(value_type: ValueType, doc: str, default: Any = MISSING) -> Any:
     """Declares a manifest key. A callable default is a factory."""
-    metadata = {"kind": kind, "doc": doc}
+    metadata = {"value_type": value_type, "doc": doc}
     if callable(default):
         return field(default_factory=default, metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -80,7 +82,7 @@ def _name(value: Any, where: str) -> str:
 
 
 def read_sm(value: Any, where: str) -> str:
-    """90, 9.0, "sm_90" and "SM90" are all "90". A suffix stays: "90a" is another architecture."""
+    """Reads an SM: 90, 9.0, "sm_90" and "SM90" are all "90". A suffix stays, as "90a" is another architecture."""
     found = re.fullmatch(r"(?:sm|compute)?[_ -]?([1-9]\d?)\.?(\d)([af]?)(?:-real)?", str(value).strip().lower())
     if isinstance(value, float) and value >= 50 and value.is_integer():
         return read_sm(int(value), where)
@@ -103,68 +105,70 @@ def _variable(value: Any, where: str) -> str:
     return str(value)
 
 
-TEXT = Kind(_text, {"type": ["string", "number"]})
-FILLED = Kind(_filled, {"type": "string", "minLength": 1})
-FLAG = Kind(_flag, {"type": "boolean"})
-SECONDS = Kind(_seconds, {"type": "number", "exclusiveMinimum": 0})
-NAME = Kind(_name, {"type": ["string", "integer"], "pattern": r"^(?!.*\.\.)[^/]+$"})
-LOWER_NAME = Kind(lambda value, where: _name(value, where).lower(), NAME.schema)
-SM = Kind(read_sm, {"type": ["string", "number"]})
-PATTERN = Kind(_pattern, {"type": "string", "minLength": 1})
-VARIABLE = Kind(_variable, {"type": "string"})
-SETTING = Kind(
+TEXT = ValueType(_text, {"type": ["string", "number"]})
+FILLED = ValueType(_filled, {"type": "string", "minLength": 1})
+FLAG = ValueType(_flag, {"type": "boolean"})
+SECONDS = ValueType(_seconds, {"type": "number", "exclusiveMinimum": 0})
+NAME = ValueType(_name, {"type": ["string", "integer"], "pattern": r"^(?!.*\.\.)[^/]+$"})
+LOWER_NAME = ValueType(lambda value, where: _name(value, where).lower(), NAME.schema)
+SM = ValueType(read_sm, {"type": ["string", "number"]})
+PATTERN = ValueType(_pattern, {"type": "string", "minLength": 1})
+VARIABLE = ValueType(_variable, {"type": "string"})
+SETTING = ValueType(
     lambda value, where: str(value).lower() if isinstance(value, bool) else _text(value, where),
     {"type": ["string", "number", "boolean"]},
 )
 
 
-def count(least: int, most: int) -> Kind:
+def count(least: int, most: int) -> ValueType:
     def read(value: Any, where: str) -> int:
         number = _number(value)
         if not (least <= number <= most and number.is_integer()):
             raise _wrong(value, where, f"a whole number from {least} to {most}")
         return int(number)
 
-    return Kind(read, {"type": "integer", "minimum": least, "maximum": most})
+    return ValueType(read, {"type": "integer", "minimum": least, "maximum": most})
 
 
-def choice(*choices: str) -> Kind:
+def choice(*choices: str) -> ValueType:
     def read(value: Any, where: str) -> str:
         if str(value).lower() not in choices:
             raise Invalid(where, f"{shown(value)} is not valid; {suggest(str(value), choices)}")
         return str(value).lower()
 
-    return Kind(read, {"enum": list(choices)})
+    return ValueType(read, {"enum": list(choices)})
 
 
-def or_exactly(special: object, kind: Kind) -> Kind:
+def or_exactly(special: object, value_type: ValueType) -> ValueType:
     def read(value: Any, where: str) -> Any:
-        return value if type(value) is type(special) and value == special else kind.read(value, where)
+        return value if type(value) is type(special) and value == special else value_type.read(value, where)
 
-    return Kind(read, {"anyOf": [kind.schema, {"const": special}]})
+    return ValueType(read, {"anyOf": [value_type.schema, {"const": special}]})
 
 
-def or_auto(kind: Kind) -> Kind:
+def or_auto(value_type: ValueType) -> ValueType:
     def read(value: Any, where: str) -> Any:
         try:
-            return AUTO if str(value).lower() == AUTO else kind.read(value, where)
+            return AUTO if str(value).lower() == AUTO else value_type.read(value, where)
         except Invalid as error:
             raise Invalid("", f'{error}, or "{AUTO}"') from None
 
-    return Kind(read, {"anyOf": [kind.schema, {"const": AUTO}]})
+    return ValueType(read, {"anyOf": [value_type.schema, {"const": AUTO}]})
 
 
-def many(kind: Kind, least: int = 0) -> Kind:
-    """A list, or a single value that stands for a list of one."""
+def many(value_type: ValueType, least: int = 0) -> ValueType:
+    """Makes the type of a list. A single value stands for a list of one."""
 
     def read(value: Any, where: str) -> tuple[Any, ...]:
         if not isinstance(value, list):
-            return (kind.read(value, where),)
+            return (value_type.read(value, where),)
         if len(value) < least:
             raise Invalid(where, "the list is empty; give at least one value")
-        return tuple(kind.read(each, f"{where}[{index}]") for index, each in enumerate(value))
+        return tuple(value_type.read(each, f"{where}[{index}]") for index, each in enumerate(value))
 
-    return Kind(read, {"anyOf": [kind.schema, {"type": "array", "items": kind.schema, "minItems": least}]})
+    return ValueType(
+        read, {"anyOf": [value_type.schema, {"type": "array", "items": value_type.schema, "minItems": least}]}
+    )
 
 
 def _entries(value: Any, where: str) -> dict[str, Any]:
@@ -173,7 +177,7 @@ def _entries(value: Any, where: str) -> dict[str, Any]:
     return value
 
 
-def mapping(keys: Kind, values: Kind) -> Kind:
+def mapping(keys: ValueType, values: ValueType) -> ValueType:
     def read(value: Any, where: str) -> dict[str, Any]:
         result: dict[str, Any] = {}
         for raw, each in _entries(value, where).items():
@@ -182,15 +186,15 @@ def mapping(keys: Kind, values: Kind) -> Kind:
             result[name] = values.read(each, f"{where}.{raw}")
         return result
 
-    return Kind(read, {"type": "object", "additionalProperties": values.schema})
+    return ValueType(read, {"type": "object", "additionalProperties": values.schema})
 
 
 def toml_name(attribute: str) -> str:
     return attribute.rstrip("_").replace("_", "-")
 
 
-def table(cls: type) -> Kind:
-    """A table whose keys are the fields of a dataclass that were declared with `key`."""
+def table(cls: type) -> ValueType:
+    """Makes the type of a table, whose keys are the fields of a dataclass that were declared with `key`."""
     known = {toml_name(each.name): each for each in fields(cls) if each.metadata}
     required = [name for name, each in known.items() if each.default is MISSING and each.default_factory is MISSING]
 
@@ -199,11 +203,14 @@ def table(cls: type) -> Kind:
         for name, each in _entries(value, where).items():
             if name not in known:
                 raise Invalid(where, f"unknown key {shown(name)}; {suggest(name, known)}")
-            values[known[name].name] = known[name].metadata["kind"].read(each, f"{where}.{name}".lstrip("."))
+            values[known[name].name] = known[name].metadata["value_type"].read(each, f"{where}.{name}".lstrip("."))
         for name in required:
             if name not in value:
                 raise Invalid(where, f"the key {name!r} is missing; add it. {known[name].metadata['doc']}")
         return cls(**values)
 
-    keys = {name: {"description": each.metadata["doc"], **each.metadata["kind"].schema} for name, each in known.items()}
-    return Kind(read, {"type": "object", "properties": keys, "required": required, "additionalProperties": False})
+    keys = {
+        name: {"description": each.metadata["doc"], **each.metadata["value_type"].schema}
+        for name, each in known.items()
+    }
+    return ValueType(read, {"type": "object", "properties": keys, "required": required, "additionalProperties": False})

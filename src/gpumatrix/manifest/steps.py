@@ -7,7 +7,7 @@ from gpumatrix.manifest.tables import Manifest, Suite
 
 
 def steps_in_order(manifest: Manifest, names: Iterable[str]) -> list[str]:
-    """The named prepare steps and all that they need, each after its needs."""
+    """Returns the named prepare steps and all that they need, each after its needs."""
     needs: dict[str, tuple[str, ...]] = {}
     pending = list(names)
     while pending:
@@ -19,5 +19,5 @@ def steps_in_order(manifest: Manifest, names: Iterable[str]) -> list[str]:
 
 
 def steps_of_suite(manifest: Manifest, suite: Suite) -> list[str]:
-    """The prepare steps that any launch of the suite needs."""
+    """Returns the prepare steps that any launch of the suite needs."""
     return steps_in_order(manifest, [*suite.needs, *(name for launch in suite.launches for name in launch.needs)])

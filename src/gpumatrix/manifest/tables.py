@@ -20,7 +20,7 @@ from gpumatrix.manifest.schema import (
     VARIABLE,
     Auto,
     Invalid,
-    Kind,
+    ValueType,
     choice,
     count,
     key,
@@ -38,7 +38,7 @@ AXES = ("sm", "transport", "family")
 
 
 def _arguments(value: Any, where: str) -> tuple[str, ...]:
-    """A list is taken word for word; a single text is split as a shell would."""
+    """Reads arguments. A list is taken word for word, and a single text is split as a shell would."""
     if not isinstance(value, str):
         return tuple(many(TEXT).read(value, where))
     try:
@@ -60,7 +60,7 @@ def _axis(value: Any, where: str) -> str:
     return name
 
 
-ARGUMENTS = Kind(_arguments, many(TEXT).schema)
+ARGUMENTS = ValueType(_arguments, many(TEXT).schema)
 ENV = mapping(VARIABLE, SETTING)
 TEXTS = many(FILLED)
 NAMES = many(NAME)
@@ -71,9 +71,9 @@ MEBIBYTES = count(0, 1 << 30)
 RETRIES = count(0, MAX_RETRIES)
 SPLIT = or_auto(count(1, MAX_RANKS))
 TEST_TIMEOUT = or_auto(SECONDS)
-OWN_AXIS = Kind(_axis, {"type": "string"})
-# Its case is kept, since it may stand in a command.
-AXIS_VALUE = Kind(lambda value, where: NAME.read(SETTING.read(value, where), where), SETTING.schema)
+OWN_AXIS = ValueType(_axis, {"type": "string"})
+# An axis's value keeps its case, since it may stand in a command.
+AXIS_VALUE = ValueType(lambda value, where: NAME.read(SETTING.read(value, where), where), SETTING.schema)
 OWN_AXES = mapping(OWN_AXIS, many(AXIS_VALUE, least=1))
 
 
@@ -102,7 +102,7 @@ class Image:
 
 @dataclass(frozen=True)
 class Packages:
-    """[environment]. None leaves a choice to the pins, or on the host to the tools on PATH."""
+    """The table [environment]. None leaves a choice to the pins, or on the host to the tools on PATH."""
 
     mpi: str | None = key(choice("openmpi", "mpich"), "The MPI; default openmpi.", None)
     cuda: int | None = key(count(12, 13), "CUDA's major version; default 13. 12 runs on drivers before 580.", None)
@@ -175,11 +175,11 @@ class Transport:
 
 
 class _WithAxes:
-    axes_: dict[str, tuple[str, ...]]  # those of the project's own
+    axes_: dict[str, tuple[str, ...]]  # the project's own axes
 
     @property
     def axes(self) -> dict[str, tuple[str, ...]]:
-        """The values of each axis that has any."""
+        """Returns the values of each axis that has any."""
         return {axis: values for axis in AXES if (values := getattr(self, axis))} | self.axes_
 
 
@@ -192,7 +192,7 @@ class When(_WithAxes):
 
 
 def _when(value: Any, where: str) -> When:
-    """The project's own axes stand beside the built-in ones."""
+    """Reads `when`, in which the project's own axes stand beside the built-in ones."""
     if not isinstance(value, dict):
         raise Invalid(where, 'it is no table; write it as in { transport = "ucx" }')
     when: When = _BUILT_IN_WHEN.read({axis: each for axis, each in value.items() if axis in AXES}, where)
@@ -200,7 +200,7 @@ def _when(value: Any, where: str) -> When:
 
 
 _BUILT_IN_WHEN = table(When)
-WHEN = Kind(_when, _BUILT_IN_WHEN.schema | OWN_AXES.schema)
+WHEN = ValueType(_when, _BUILT_IN_WHEN.schema | OWN_AXES.schema)
 
 
 @dataclass(frozen=True)
@@ -251,8 +251,8 @@ class LaunchTable:
 
     @property
     def programs(self) -> dict[str, str]:
-        """By framework. In a checked manifest there is exactly one."""
-        return {kind: program for kind in FRAMEWORKS if (program := getattr(self, kind))}
+        """Returns the launch's programs by framework. In a checked manifest there is exactly one."""
+        return {framework: program for framework in FRAMEWORKS if (program := getattr(self, framework))}
 
 
 @dataclass(frozen=True)
@@ -280,7 +280,7 @@ class Suite(_WithAxes):
 
     @property
     def required_modules(self) -> tuple[str, ...]:
-        """Its `modules`, and those of its stage. A suite that lists torch itself has said all that it needs."""
+        """Returns the suite's `modules` and those of its stage. One that lists torch has said all that it needs."""
         if self.stage == "torch" and "torch" not in self.modules:
             return tuple(dict.fromkeys(("torch", "transformers", *self.modules)))
         return self.modules

@@ -6,7 +6,7 @@ from itertools import product
 
 from gpumatrix.errors import UsageError
 from gpumatrix.frameworks import FRAMEWORKS, globs
-from gpumatrix.manifest.axes import axes_env, brought
+from gpumatrix.manifest.axes import axes_env, packages_and_image
 from gpumatrix.manifest.placeholders import fill_some
 from gpumatrix.manifest.schema import AUTO
 from gpumatrix.manifest.tables import LaunchTable, Manifest, Transport, Waiver
@@ -14,7 +14,7 @@ from gpumatrix.matrix.sessions import AutoTimeout, Launch, Session
 
 
 def expand(manifest: Manifest) -> list[Session]:
-    """Every session, also those of unavailable suites."""
+    """Returns every session of a manifest, also those of unavailable suites."""
     sessions: dict[str, Session] = {}
     for suite_name, suite in manifest.suites.items():
         for values in product(*suite.axes.values()):
@@ -34,7 +34,7 @@ def expand(manifest: Manifest) -> list[Session]:
 
 
 def session_at(manifest: Manifest, suite_name: str, axes: Mapping[str, str]) -> Session:
-    """The suite's session for these values, also for an SM that the suite does not list."""
+    """Returns the suite's session for these values, also for an SM that the suite does not list."""
     return _with_launches(manifest, _bare_session(manifest, suite_name, axes))
 
 
@@ -44,7 +44,7 @@ def _bare_session(manifest: Manifest, suite_name: str, axes: Mapping[str, str]) 
     session = Session.at(suite_name, axes, suite, unavailable)
     if unavailable:
         return session
-    environment, image = brought(manifest, axes)
+    environment, image = packages_and_image(manifest, axes)
     return replace(session, environment=environment, image=image)
 
 
@@ -82,15 +82,15 @@ def _launch(manifest: Manifest, session: Session, table: LaunchTable, ranks: int
         return tuple(fill_some(text, values) for text in texts)
 
     suite, transport = session.table, _transport(manifest, session.axes)
-    ((kind, program),) = table.programs.items()
-    framework = FRAMEWORKS[kind]
+    ((framework_name, program),) = table.programs.items()
+    framework = FRAMEWORKS[framework_name]
     name = f"{table.name}-{ranks}" if len(table.ranks) > 1 else table.name
     env = {**manifest.project.env, **transport.env, **suite.env, **axes_env(manifest, session.axes), **table.env}
     evidence, forbid = _transport_checks(table, transport)
     test_timeout = table.test_timeout or suite.test_timeout
     return Launch(
         name=name,
-        kind=kind,
+        kind=framework_name,
         program=program if framework.is_shell else fill_some(program, values),  # a shell needs its values quoted
         filter=table.filter and fill_some(table.filter, values),
         args=filled(table.args),
@@ -133,7 +133,7 @@ def _launch(manifest: Manifest, session: Session, table: LaunchTable, ranks: int
 
 
 def _transport_checks(table: LaunchTable, transport: Transport) -> tuple[str | None, str | None]:
-    """What some rank must print, and what none may. `evidence = false` turns both of the transport's off."""
+    """Returns what some rank must print, and what none may. `evidence = false` turns off the transport's two."""
     if table.evidence is False:
         return None, table.forbid
     return table.evidence or transport.evidence, table.forbid or transport.forbid

@@ -13,7 +13,7 @@ from gpumatrix.matrix.sessions import Launch, Session
 
 @dataclass(frozen=True)
 class Selection:
-    """Values of one option are alternatives; the options, and several tags, intersect."""
+    """What to choose. The values of one option are alternatives; the options, and several tags, intersect."""
 
     patterns: Sequence[str] = ()
     sm: Sequence[str] = ()
@@ -31,7 +31,7 @@ class Selection:
 
 
 def select(sessions: Sequence[Session], selection: Selection) -> list[Session]:
-    """The chosen sessions, each with only its chosen launches. Choosing nothing is an error, never a pass."""
+    """Returns the chosen sessions, each with only its chosen launches. Choosing nothing is an error."""
     named = _by_name(sessions, selection.patterns)
     _check_axes_and_tags(named, selection)
     on_axes = [session for session in named if _is_on_axes(session, selection)]
@@ -48,7 +48,7 @@ def select(sessions: Sequence[Session], selection: Selection) -> list[Session]:
 
 
 def passed_over(sessions: Sequence[Session], patterns: Sequence[str]) -> list[str]:
-    """Why some of the globs gave no session."""
+    """Says why some of the globs gave no session."""
     reasons = []
     for pattern in patterns:
         found = _matching(sessions, pattern)
@@ -103,7 +103,7 @@ def _check_values(option: str, wanted: Iterable[str], known: list[str]) -> None:
 
 
 def values_of(session: Session, axis: str) -> list[str]:
-    """Where its suite has no family axis, its launches may each have families."""
+    """Returns a session's values on an axis. Without a family axis, its launches may each have families."""
     if axis in session.axes:
         return [session.axes[axis]]
     return [family for launch in session.launches for family in launch.family] if axis == "family" else []

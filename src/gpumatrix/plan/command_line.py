@@ -17,7 +17,7 @@ def project_arguments(choice: ProjectChoice) -> tuple[str, ...]:
 
 
 def selection_arguments(choice: ProjectChoice, selection: Selection) -> list[str]:
-    """What makes `gpumatrix run` choose these launches."""
+    """Returns the words that make `gpumatrix run` choose these launches."""
     narrowing: list[Given] = []
     for axis, values in selection.narrowed_axes.items():
         narrowing += [(f"--{axis}", value) if axis in AXES else ("--axis", f"{axis}={value}") for value in values]
@@ -29,7 +29,7 @@ def selection_arguments(choice: ProjectChoice, selection: Selection) -> list[str
 
 
 def rerun_command(session: str, launch: str, options: Options) -> list[str]:
-    """Runs that one launch as it ran now. The caller takes the secrets out of `options.env`."""
+    """Returns the command that runs one launch as it ran now. The caller takes the secrets out of `options.env`."""
     start = ["nox", "-s", session, "--"] if options.by_nox else ["gpumatrix", "run", session]
     words = [*start, *options.project_arguments, "--only", launch, "--seed", str(options.seed)]
     defaults = Options()
@@ -62,5 +62,5 @@ def _apart(options: Iterable[Given]) -> list[str]:
 
 
 def _joined(options: Iterable[Given]) -> list[str]:
-    """For values that may start with a dash."""
+    """Writes each option as one word, so that its value may start with a dash."""
     return [f"{name}={value}" for name, value in options if value is not None]

@@ -100,7 +100,7 @@ _WORDS = checked(ARGUMENTS.read)
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The options of a run. Their order is that of --help within a section, and that of a rerun line."""
+    """The options of a run. Their order here is their order in a section of --help, and in a rerun line."""
 
     # fmt: off
     filter: str | None = option(

@@ -21,26 +21,28 @@ ON_ONE_HOST = "the launches for several nodes had all their ranks on one host, s
 
 @dataclass(frozen=True)
 class Plan:
+    """Where a session's launches run, and which of them cannot."""
+
     session: Session
     device: str
-    gpus: tuple[Gpu, ...] = ()  # those that run the session's SM
+    gpus: tuple[Gpu, ...] = ()  # the GPUs that run the session's SM
     notes: tuple[str, ...] = ()
     left_out: dict[str, str] = field(default_factory=dict)  # by launch: why, and what to do about it
     obstacles: dict[str, str] = field(default_factory=dict)  # by launch: only why
     env: dict[str, str] = field(default_factory=dict)  # from --env: over each launch's own, and with no placeholders
     build_only: bool = False
-    has_broken_driver: bool = False  # which neither `optional` nor --allow-skips excuses
+    has_broken_driver: bool = False  # neither `optional` nor --allow-skips excuses that
 
     @property
     def launches(self) -> list[Launch]:
-        """Those that will be made ready, and unless `build_only` will run."""
+        """Returns the launches that will be made ready, and that will run unless `build_only` is set."""
         return [launch for launch in self.session.unwaived if launch.name not in self.left_out]
 
     def candidates(self, memory: int, models: Sequence[str] = ()) -> tuple[Gpu, ...]:
         return tuple(gpu for gpu in self.gpus if gpu.holds(memory) and gpu.is_model(models))
 
     def misses(self, launch: Launch) -> bool:
-        """Whether it is left out, and that counts. An optional launch counts only where no other can run."""
+        """Tells whether a launch is left out, and that counts. An optional one counts only if no other can run."""
         return launch.name in self.left_out and (self.has_broken_driver or not (launch.optional and self.launches))
 
     def why_not_run(self, launch: Launch) -> str | None:
@@ -62,7 +64,7 @@ class _Misfit(NamedTuple):
 
 
 def plan_session(manifest: Manifest, session: Session, host: Host, options: Options) -> Plan:
-    """What `run` carries out, and `plan` shows."""
+    """Makes the plan that `run` carries out, and that `plan` shows."""
     folded = [launch for launch in session.unwaived if launch.nodes > 1 and options.one_host]
     session = with_options(session, options)
     if options.build_only:
@@ -72,20 +74,23 @@ def plan_session(manifest: Manifest, session: Session, host: Host, options: Opti
 
 
 def place(manifest: Manifest, session: Session, host: Host, device: str, any_gpu: bool = False) -> Plan:
-    """The last two are the values of --device and --any-gpu."""
+    """Chooses a session's device, and leaves out the launches that do not fit.
+
+    `device` and `any_gpu` are the values of --device and --any-gpu.
+    """
     if any_gpu:
         session = replace(session, launches=tuple(replace(launch, gpu_model=()) for launch in session.launches))
     sm = None if any_gpu and not build_commands(manifest, session) else session.sm
-    return _Placement(manifest, session, host, device, sm).plan()
+    return _Planner(manifest, session, host, device, sm).plan()
 
 
 @dataclass(frozen=True)
-class _Placement:
+class _Planner:
     manifest: Manifest
     session: Session
     host: Host
     device: str
-    sm: str | None  # that the GPUs must run
+    sm: str | None  # the SM that the GPUs must run
 
     def plan(self) -> Plan:
         inventory = self.host.inventory
@@ -100,7 +105,7 @@ class _Placement:
         return self._on_cpu(needs_gpus)
 
     def _without_gpu_launches(self) -> Plan:
-        """Only the launches that ask for no GPU can run."""
+        """Plans only the launches that ask for no GPU."""
         plan = self._leave_out_misfits(Plan(self.session, "cpu"))
         misfit = _Misfit(self._why_no_gpu(), self._remedy())
         unmet = [launch.name for launch in self.session.unwaived if gpus_needed(self.manifest, launch)]
@@ -126,7 +131,9 @@ class _Placement:
         if launch.nodes > (len(self.host.nodes) or 1):
             return self._too_few_nodes(launch)
         if launch.host_memory > self.host.memory:
-            return _Misfit(f"needs {launch.host_memory} MiB of host memory, and {self._each} has {self.host.memory}")
+            return _Misfit(
+                f"needs {launch.host_memory} MiB of host memory, and {self._smallest_host} has {self.host.memory}"
+            )
         if misfit := self._nothing_to_sanitize(plan, launch):
             return misfit
         needed = gpus_needed(self.manifest, launch)
@@ -139,7 +146,7 @@ class _Placement:
         return _Misfit(f"needs {plural(needed, 'GPU')}: {self._why_no_gpu()}", self._remedy())
 
     def _nothing_to_sanitize(self, plan: Plan, launch: Launch) -> _Misfit | None:
-        """A run on the CPU would look checked."""
+        """Refuses a GPU sanitizer without a GPU, since a run on the CPU would look checked."""
         if not launch.sanitize or not SANITIZERS[launch.sanitize].needs_gpu:
             return None
         other_way = "--sanitize valgrind checks the host's memory"
@@ -174,7 +181,7 @@ class _Placement:
         return _Misfit(obstacle, "use a larger allocation or partition")
 
     @property
-    def _each(self) -> str:
+    def _smallest_host(self) -> str:
         return "the smallest node" if self.host.nodes else "this host"
 
     def _why_no_gpu(self) -> str:

@@ -12,11 +12,11 @@ MOST_SHARDS = 256
 
 @dataclass(frozen=True)
 class Timing:
-    """Of one launch."""
+    """How long one launch took."""
 
-    seconds: float  # of all its sets of ranks, one after another
-    gpus: int = 0  # that each held
-    tests: dict[str, float] = field(default_factory=dict)  # where it was split
+    seconds: float  # the sum over its parts
+    gpus: int = 0  # how many each part held
+    tests: dict[str, float] = field(default_factory=dict)  # the seconds of each test, where the launch was split
 
 
 Timings = Mapping[str, Timing]  # by SESSION/LAUNCH
@@ -24,13 +24,15 @@ Timings = Mapping[str, Timing]  # by SESSION/LAUNCH
 
 @dataclass(frozen=True)
 class Division:
-    number: int  # of this runner's shard, from 1
+    """How a run's launches are divided into shards."""
+
+    number: int  # this runner's shard, from 1
     count: int
-    shards: dict[str, dict[str, int]]  # each launch's, by session
+    shards: dict[str, dict[str, int]]  # the shard of each launch, by session
     work: str = ""  # a digest of what the launches run
 
     def own(self, sessions: Sequence[Session]) -> list[Session]:
-        """Those that have launches in this shard, with only these."""
+        """Returns the sessions that have launches in this shard, with only these."""
         narrowed = []
         for session in sessions:
             shards = self.shards[session.name]
@@ -40,7 +42,7 @@ class Division:
 
 
 def divide(sessions: Sequence[Session], timings: Timings, count: int) -> dict[str, dict[str, int]]:
-    """The shard of each launch, by session. The order in which the sessions were named makes no difference."""
+    """Returns the shard of each launch, by session. The order of the sessions makes no difference."""
     launches = {(session.name, launch.name): launch for session in sessions for launch in session.launches}
     timed = {names: timings.get("/".join(names)) for names in sorted(launches)}
     known = [timing.seconds for timing in timed.values() if timing]

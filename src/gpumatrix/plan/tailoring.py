@@ -44,7 +44,7 @@ def _tailored(launch: Launch, options: Options, session_has_gpus: bool) -> Launc
 
 
 def _sanitizer(launch: Launch, chosen: str | None, session_has_gpus: bool) -> str | None:
-    """Where --sanitize has kernels to check in other launches, it passes over one without a GPU."""
+    """Chooses a launch's sanitizer. If other launches have kernels, --sanitize passes over one without a GPU."""
     if chosen == NO_SANITIZER:
         return None
     if chosen is None or (SANITIZERS[chosen].needs_gpu and session_has_gpus and not launch.gpus):
@@ -64,7 +64,7 @@ def check_launches(launches: Sequence[Launch], options: Options) -> None:
 
 
 def _check_placing(launch: Launch) -> None:
-    """Each node's supervisor waits for its own block of ranks."""
+    """Refuses mpirun's options that move ranks, as each node's supervisor waits for its own block of them."""
     placing = {option for launcher in LAUNCHERS.values() for option in launcher.placing_options}
     for word in launch.mpirun_args if launch.nodes > 1 else ():
         if word.startswith("-") and word.lstrip("-").partition("=")[0] in placing:
@@ -72,7 +72,7 @@ def _check_placing(launch: Launch) -> None:
 
 
 def _check_mpirun_args(launch: Launch) -> None:
-    """mpirun starts our shim, and valgrind does not follow it to the program."""
+    """Refuses valgrind among mpirun's arguments: mpirun starts our shim, and valgrind does not follow it."""
     arguments = launch.mpirun_args
     if "valgrind" in map(basename, arguments) and "--trace-children=yes" not in arguments:
         raise UsageError(

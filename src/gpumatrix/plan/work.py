@@ -1,4 +1,4 @@
-"""What must be built and prepared for a session, on any host."""
+"""Tells what must be built and prepared for a session, on any host."""
 
 import re
 import shlex
@@ -18,19 +18,19 @@ def build_commands(manifest: Manifest, session: Session) -> tuple[str, ...]:
 
 
 def build_targets(manifest: Manifest, launches: Iterable[Launch]) -> list[str]:
-    """Those of the launches, where [build] asks for them."""
+    """Returns the launches' targets, where [build] asks for them."""
     if "targets" not in used(manifest.build.run):
         return []
     return sorted({target for launch in launches for target in launch.targets})
 
 
 def with_targets(commands: Iterable[str], targets: Iterable[str]) -> tuple[str, ...]:
-    """Each target is a word of its own."""
+    """Fills in {targets}, with each target as a word of its own."""
     return tuple(fill_some(command, {"targets": shlex.join(targets)}) for command in commands)
 
 
 def build_axes(manifest: Manifest, session: Session) -> dict[str, str]:
-    """The axes that keep builds apart: the SM, and any other that may change the build or the environment."""
+    """Returns the axes that keep builds apart: the SM, and any other that may change the build or environment."""
     build = manifest.build if session.table.build else Build()
     apart = {"sm", *used(build.run, build.env, build.inputs)}
     if session.other_axes:
@@ -39,7 +39,10 @@ def build_axes(manifest: Manifest, session: Session) -> dict[str, str]:
 
 
 def _own_axes_apart(manifest: Manifest, build: Build, axes: list[str]) -> set[str]:
-    """Nobody can tell which variables a build or a prepare step reads, so any that a value brings may change them."""
+    """Returns the own axes that keep builds apart.
+
+    Nobody can tell which variables a build or a prepare step reads, so any that a value brings may change them.
+    """
     mounts = [(mount.from_, mount.to) for mount in manifest.container.mounts]
     apart = in_environment(manifest, axes) | used(manifest.project.env, manifest.project.path, mounts)
     commands = " ".join(texts((build.run, build.env)))
@@ -52,17 +55,17 @@ def _own_axes_apart(manifest: Manifest, build: Build, axes: list[str]) -> set[st
 
 
 def build_key(manifest: Manifest, session: Session) -> tuple[object, ...]:
-    """Sessions with the same key share an environment and a build."""
+    """Returns a key that is the same for sessions that share an environment and a build."""
     return (session.table.stage, session.table.build, *build_axes(manifest, session).items())
 
 
 def prepare_steps(manifest: Manifest, launches: Iterable[Launch]) -> list[str]:
-    """The names of those that the launches need, in the order in which they run."""
+    """Names the prepare steps that the launches need, in the order in which they run."""
     needs = [name for launch in launches for name in launch.needs]
     return steps_in_order(manifest, needs) if needs else []
 
 
 def gpus_needed(manifest: Manifest, launch: Launch) -> int:
-    """On one node: by the launch or by its preparation."""
+    """Returns the most GPUs on one node that a launch, or one of its prepare steps, needs."""
     by_steps = [manifest.prepare[name].gpus for name in prepare_steps(manifest, [launch])]
     return max([launch.gpus_per_node, *by_steps])

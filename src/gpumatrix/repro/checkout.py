@@ -1,8 +1,10 @@
-"""Restores a recorded commit and diff in the cache. The user's repository is only read."""
+"""Restores a recorded commit and diff in the cache, and saves edits to it. The user's repository is only read."""
 
 import os
 import re
 import shutil
+import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,17 +13,17 @@ from typing import NamedTuple
 from gpumatrix.errors import Unavailable, UsageError
 from gpumatrix.reports.terminal import Terminal
 from gpumatrix.repro.consent import Consent
-from gpumatrix.repro.edits import CHECKOUT, READY, recorded_tree, save_edits
 from gpumatrix.results import Source
 from gpumatrix.results.scrubbing.secrets import Secrets
 from gpumatrix.results.source.fingerprint import changes_in, hashes_of
-from gpumatrix.results.source.provenance import MOST_FILES
+from gpumatrix.results.source.provenance import LARGEST_FILE, MOST_FILES
 from gpumatrix.store.git import GitFailed, git, run_git, split_paths
 from gpumatrix.store.locks import Lock, using
 from gpumatrix.store.paths import cache, digest, remove
 
 LOCAL = "gpumatrix-checkout"  # the copy's name for the user's repository
 _PULL_REQUEST = re.compile(r"refs/remotes/([^/]+/)?(pr|pull|merge-requests)/\d+(/head|/merge)?$")
+CHECKOUT, READY = "checkout", "ready"  # in an entry of the cache; the second holds the id of the restored tree
 
 
 def _text(output: bytes | None) -> str:
@@ -32,14 +34,14 @@ def _complaint(error: GitFailed) -> str:
     return Secrets(os.environ).hide(str(error))[-600:]
 
 
-class Restored(NamedTuple):
+class RestoredSource(NamedTuple):
     folder: Path
     missing: list[str]  # the files that differ from those of the recorded run
 
 
 @contextmanager
-def restored(repository: Path, source: Source, consent: Consent, terminal: Terminal) -> Iterator[Restored]:
-    """The copy stays for the next time, and so does the build tree that belongs to its path."""
+def restored(repository: Path, source: Source, consent: Consent, terminal: Terminal) -> Iterator[RestoredSource]:
+    """Restores the source in a copy. It stays for the next time, and so does the build tree of its path."""
     commit, found = str(source.commit), _omitted_files_in(repository, source)
     key = digest(repository, commit, source.diff, found)
     with using(cache() / "repro" / f"{commit[:12]}-{key}") as entry:
@@ -55,11 +57,11 @@ def restored(repository: Path, source: Source, consent: Consent, terminal: Termi
                 _make(repository, copy, source, list(found), consent, terminal)
                 ready.write_text(_text(run_git(copy, "write-tree")))
         missing = [name for name in source.omitted if name not in found]
-        yield Restored(copy, missing or (["further files"] if len(source.omitted) >= MOST_FILES else []))
+        yield RestoredSource(copy, missing or (["further files"] if len(source.omitted) >= MOST_FILES else []))
 
 
 def _omitted_files_in(repository: Path, source: Source) -> dict[str, str]:
-    """The hashes of those files that the record omits, and that the user's working tree has just as they were."""
+    """Returns the hashes of the files that the record omits, and that the working tree has just as they were."""
     recorded = source.hashes or {}
     tracked, untracked = changes_in(repository) if recorded else ([], [])
     here = hashes_of(repository, [name for name in (*tracked, *untracked) if name in recorded])
@@ -68,7 +70,7 @@ def _omitted_files_in(repository: Path, source: Source) -> dict[str, str]:
 
 
 def _reset(copy: Path, commit: str, tree: str) -> bool:
-    """Also removes what earlier launches have left there."""
+    """Puts the copy back to the recorded tree, without what earlier launches have left there."""
     commands = (
         ("update-ref", "--no-deref", "HEAD", commit),
         ("read-tree", "--reset", "-u", tree),
@@ -79,7 +81,7 @@ def _reset(copy: Path, commit: str, tree: str) -> bool:
 
 
 def _make(repository: Path, copy: Path, source: Source, found: list[str], consent: Consent, terminal: Terminal) -> None:
-    """`found` are the files to take from the user's working tree."""
+    """Clones and patches the copy. `found` are the files to take from the user's working tree."""
     commit = str(source.commit)
     _discard(copy)
     try:
@@ -115,7 +117,10 @@ def _take_file(repository: Path, copy: Path, name: str) -> None:
 
 
 def _require_a_branch(repository: Path, copy: Path, commit: str, consent: Consent) -> None:
-    """Anyone can write the commit of a pull request or a fork, and it may have been fetched only to be read."""
+    """Asks for consent to a commit that is on no branch.
+
+    Anyone can write the commit of a pull request or a fork, and it may have been fetched only to be read.
+    """
     containing = ("for-each-ref", "--format=%(refname)", "--contains", commit)
     here = _text(git(repository, *containing, "refs/heads", "refs/remotes")) if _has(repository, commit) else ""
     fetched = _text(git(copy, *containing, "refs/remotes")).split()
@@ -131,7 +136,7 @@ def _discard(copy: Path) -> None:
 
 
 def _copy_remotes(repository: Path, copy: Path) -> list[str]:
-    """With them a partial clone, relative submodule addresses and LFS work in the copy as in the original."""
+    """Gives the copy the original's remotes, which a partial clone, relative submodule addresses and LFS need."""
     remotes = [name for name in _text(run_git(repository, "remote")).split() if name != LOCAL]
     for name in remotes:
         url = _text(run_git(repository, "remote", "get-url", "--", name))
@@ -143,7 +148,7 @@ def _copy_remotes(repository: Path, copy: Path) -> list[str]:
 
 
 def _has(repository: Path, commit: str) -> bool:
-    """Asked in a way that keeps a partial clone from fetching it."""
+    """Looks for a commit, in a way that keeps a partial clone from fetching it."""
     found = git(repository, "rev-list", "--missing=allow-any", "--max-count=1", commit, "--")
     return _text(found) == commit
 
@@ -186,7 +191,7 @@ def _complete(original: Path, copy: Path, terminal: Terminal) -> None:
 
 
 def _submodules(copy: Path) -> Iterator[tuple[str, str]]:
-    """Each one's section of .gitmodules, and its path."""
+    """Yields each submodule's section of .gitmodules, and its path."""
     listing = git(copy, "config", "--null", "--file", ".gitmodules", "--get-regexp", r"^submodule\..*\.path$")
     for entry in split_paths(listing):
         key, _, path = entry.partition("\n")
@@ -226,9 +231,47 @@ def _lfs_store(repository: Path) -> Path:
 
 
 def _apply(copy: Path, diff: str) -> None:
-    """git refuses paths that lie outside the copy, in .git or behind a symbolic link."""
+    """Applies the record's diff. git refuses paths outside the copy, in .git or behind a symbolic link."""
     try:
         run_git(copy, "apply", "--index", "--whitespace=nowarn", stdin=os.fsencode(diff))
     except GitFailed as error:
         problem = f"the record's diff does not apply: {_complaint(error)}"
         raise UsageError(f"{problem}; fetch the record again, or use --here") from None
+
+
+def recorded_tree(entry: Path) -> str:
+    """Returns the id of the restored tree. Where none was noted, the copy's index stands for it."""
+    tree = (entry / READY).read_text()
+    return tree or os.fsdecode(run_git(entry / CHECKOUT, "write-tree")).strip()
+
+
+def save_edits(entry: Path) -> Path | None:
+    """Saves what someone has changed in a restored copy, as a patch that `clean` never removes."""
+    if not (entry / READY).exists() or not (entry / CHECKOUT / ".git").exists():
+        return None
+    if not (patch := _patch_of_edits(entry / CHECKOUT, recorded_tree(entry), "")):
+        return None
+    folder = cache() / "edits"
+    folder.mkdir(exist_ok=True)
+    name = f"{entry.name[:12]}-{digest(patch.hex())[:6]}.patch"
+    path = next(folder.glob(f"*-{name}"), folder / f"{time.strftime('%Y-%m-%d')}-{name}")
+    path.write_bytes(patch)
+    return path
+
+
+def _patch_of_edits(folder: Path, tree: str, prefix: str) -> bytes:
+    with tempfile.TemporaryDirectory() as scratch:
+        env = {"GIT_INDEX_FILE": f"{scratch}/index"}
+        run_git(folder, "read-tree", tree, env=env)
+        git(folder, "add", "--all", "--ignore-errors", env=env)
+        ignored = split_paths(run_git(folder, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", env=env))
+        small = [name for name in ignored if os.lstat(folder / name).st_size <= LARGEST_FILE and name[-1] != "/"]
+        git(folder, "update-index", "--add", "--", *small[:MOST_FILES], env=env)
+        options = ["--binary", "--ignore-submodules", f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}"]
+        patch = run_git(folder, "diff-index", "--cached", "--patch", *options, tree, env=env)
+    for entry in split_paths(run_git(folder, "ls-tree", "-rz", tree)):
+        details, _, name = entry.partition("\t")
+        _, object_type, commit = details.split()
+        if object_type == "commit" and (folder / name / ".git").exists():
+            patch += _patch_of_edits(folder / name, commit, f"{prefix}{name}/")
+    return patch

@@ -40,8 +40,8 @@ def _agrees() -> bool:
         return False
 
 
-def known(env: dict[str, str]) -> dict[str, str]:
-    """Without the variables whose value was kept out of the record."""
+def without_hidden(env: dict[str, str]) -> dict[str, str]:
+    """Drops the variables whose value was kept out of the record."""
     return {name: value for name, value in env.items() if HIDDEN not in value}
 
 
@@ -50,8 +50,8 @@ def recorded_models(record: Record) -> str | None:
     return models if models and os.path.isabs(models) and os.path.isdir(models) else None
 
 
-def brought(record: Record, arguments: Namespace) -> Iterator[str]:
-    """Leaves out what the user has replaced by an option, or has set to the same value."""
+def needing_consent(record: Record, arguments: Namespace) -> Iterator[str]:
+    """Yields what the record brings that needs consent, unless the user has replaced it or set the same value."""
     settings = record.settings
     if (
         record.runtime == "host"
@@ -80,8 +80,10 @@ def _docker_answers() -> bool:
 
 
 def _brought_variables(settings: Settings, own: dict[str, str]) -> list[tuple[str, str]]:
-    passed = [(name, value) for name, value in known(settings.passed_env).items() if os.environ.get(name) != value]
-    from_option = [(name, value) for name, value in known(settings.env).items() if name not in own]
+    passed = [
+        (name, value) for name, value in without_hidden(settings.passed_env).items() if os.environ.get(name) != value
+    ]
+    from_option = [(name, value) for name, value in without_hidden(settings.env).items() if name not in own]
     return passed + from_option
 
 

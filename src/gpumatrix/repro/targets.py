@@ -33,20 +33,23 @@ class Target:
 
     @property
     def step_failed(self) -> bool:
-        """The image, the build or a prepare step."""
+        """Tells whether the image, the build or a prepare step failed."""
         return self.record.exit_code == ExitCode.BUILD
 
     @property
     def build_only(self) -> bool:
-        """A prepare step is repeated through the launches that need it; a build needs no launch, and so no GPU."""
+        """Tells whether only the build is repeated, which needs no launch and so no GPU.
+
+        A prepare step is repeated through the launches that need it.
+        """
         step = self.record.failed_step
         return self.step_failed and not (step and step.kind == "prepare")
 
 
 def choose_targets(records: Sequence[Record], sessions: Sequence[str], only: Sequence[str]) -> list[Target]:
-    """`sessions` and `only` are globs. Of several failed records of one session, the newest is taken.
+    """Chooses the failed sessions that match the globs `sessions` and `only`.
 
-    Its other shards are taken along.
+    Among several failed records of one session, the newest is taken, with its other shards.
     """
     _check_patterns("--session", sessions, [each.session for each in records])
     records = [each for each in records if _any_matches(sessions or ["*"], each.session)]
@@ -72,7 +75,10 @@ def _with_other_shards(target: Target, earlier: Target | None) -> Target:
 
 
 def first_failure(target: Target) -> tuple[Target, Debugged]:
-    """With only the launch that has it. A failure outside any test, as in a suite's set-up, needs the whole launch."""
+    """Narrows a target to the launch of its first failure, and says what to debug.
+
+    A failure outside any test, as in a suite's set-up, needs the whole launch.
+    """
     if target.build_only:
         raise UsageError("the record's build failed, so there is nothing to debug; --shell opens its environment")
     launch = next((each for each in target.launches if each.failures), target.launches[0])
@@ -140,6 +146,7 @@ def _check_source(source: Source) -> None:
 
 
 def _check_settings(settings: Settings) -> None:
+    """Checks the recorded options. Each one that takes a value needs a check here, as `repro` restores them all."""
     if used(settings.filter):
         raise Invalid("filter", f"{shown(settings.filter)} holds a placeholder")
     count(0, LAST_SEED).read(settings.seed, "seed")

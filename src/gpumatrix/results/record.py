@@ -23,7 +23,7 @@ Outcome = Literal["passed", "failed", "skipped", "xfailed", "unfinished"]
 class Finding:
     """What went wrong in a process or a kernel, and where, as far as that is known."""
 
-    tool: str | None = None  # that has told it
+    tool: str | None = None  # the tool that reported it
     kind: str | None = None  # such as SIGSEGV
     function: str | None = None
     file: str | None = None  # relative to the source where it lies in it
@@ -34,6 +34,8 @@ class Finding:
 
 @dataclass
 class Failure:
+    """One thing that went wrong in a launch."""
+
     cause: Cause
     message: str
     rank: int | None = None
@@ -44,16 +46,16 @@ class Failure:
     log: str | None = None  # relative to the session's folder
     log_tail: str = ""
     remedy: str | None = None
-    exit_status: int | None = None  # of the process that it concerns; negative: a signal
+    exit_status: int | None = None  # that of the failed process; negative for a signal
     finding: Finding | None = None
     attempt: int | None = None  # counted from 1
     seed: int | None = None  # with --repeat
     history: str | None = None  # what earlier runs tell of it, in words
-    node: str | None = None  # of a cluster, on which its rank ran
+    node: str | None = None  # the cluster's node on which its rank ran
 
     @property
     def likeness(self) -> object:
-        """The same for one failure on several ranks."""
+        """Returns a key that is the same for one failure on several ranks."""
         return (self.cause, self.test, (self.file, self.line) if self.file else self.message)
 
 
@@ -68,8 +70,8 @@ class Case:
     message: str = ""
     properties: dict[str, str] = field(default_factory=dict)  # figures that the test recorded
     flaky: bool | None = None  # it failed, and passed when it was run again
-    runs: int | None = None  # with --repeat: how many of the repeats ran it,
-    failed_seeds: list[int] | None = None  # and in which it failed
+    runs: int | None = None  # with --repeat: how many of the repeats ran it
+    failed_seeds: list[int] | None = None  # with --repeat: the seeds with which it failed
 
 
 @dataclass
@@ -91,20 +93,22 @@ class AttemptResult:
     started: float  # Unix time
     seconds: float
     logs: list[str] = field(default_factory=list)  # relative to the session's folder
-    test: str | None = None  # that it diagnosed
-    part: int | None = None  # which of a split launch's sets of ranks, from 1
-    gpus: list[str] | None = None  # where they are not all of the launch's
+    test: str | None = None  # the test that it diagnosed
+    part: int | None = None  # which part of a split launch, from 1
+    gpus: list[str] | None = None  # set where it had only some of the launch's GPUs
     seed: int | None = None  # with --repeat
-    nodes: list[str] | None = None  # on a cluster: that of each rank
+    nodes: list[str] | None = None  # on a cluster: the node of each rank
 
 
 def attempt_folder(number: int) -> str:
-    """Where its logs lie, within the launch's folder."""
+    """Names the folder of an attempt's logs, within the launch's folder."""
     return f"attempt-{number}" if number > 1 else ""
 
 
 @dataclass
 class LaunchResult:
+    """The result of one launch, over all of its attempts."""
+
     name: str
     ranks: int
     status: Status
@@ -114,7 +118,7 @@ class LaunchResult:
     test: str | None = None
     reason: str | None = None  # why it was skipped or cancelled, or how little is known of its pass
     left_out: bool = False  # skipped because this host cannot hold it
-    kind: str = "command"
+    kind: str = "command"  # the framework
     started: float | None = None  # Unix time
     gpus: list[str] = field(default_factory=list)  # UUIDs, or slot-N; on a cluster after `NODE:`
     failures: list[Failure] = field(default_factory=list)  # the first is the cause
@@ -133,21 +137,21 @@ class LaunchResult:
     partial: bool | None = None  # only some of its tests were chosen, by --failed
     gpu_pool: list[str] | None = None  # the GPUs or slots that it could have got
     shard: int | None = None
-    nodes: list[str] | None = None  # on a cluster: that of each rank, as its first ranks were placed
+    nodes: list[str] | None = None  # on a cluster: the node of each rank, as its first ranks were placed
 
     @property
     def ran(self) -> bool:
-        """A skipped launch with failures ran, and a waiver expected them."""
+        """Tells whether the launch ran. A skipped one with failures did, and a waiver expected them."""
         return self.status in ("passed", "failed") or (self.status == "skipped" and bool(self.failures))
 
     @property
     def is_unsettled(self) -> bool:
-        """It was to run, and came to no verdict."""
+        """Tells whether the launch was to run, and came to no verdict."""
         return self.status == "cancelled" or self.left_out
 
     @property
     def work(self) -> float:
-        """The seconds that its tests take one set of ranks, without retries and diagnoses."""
+        """Returns the seconds that the launch's tests take unsplit, without retries and diagnoses."""
         times = [each.seconds for each in self.attempts or () if each.purpose in ("first", "resume")]
         return sum(times) / (self.repeats or 1) if times else self.seconds
 
@@ -159,10 +163,10 @@ class Source:
     project: str = ""
     kind: Literal["manifest", "bundled", "checkout"] = "manifest"  # checkout: chosen with --source
     commit: str | None = None
-    subfolder: str = ""  # of the repository
+    subfolder: str = ""  # the project's folder within the repository
     diff: str = ""  # uncommitted changes, as `git apply` takes them
     omitted: list[str] = field(default_factory=list)  # changed and untracked files that the diff leaves out
-    hashes: dict[str, str] | None = None  # of those files
+    hashes: dict[str, str] | None = None  # the hashes of the omitted files
     fingerprint: str | None = None  # a hash of all the code, where that is not just the commit
     checkout: str | None = None  # a hash of the host and the folder
     ignored: str | None = None  # a hash of the code that git ignores, to compare runs in the same checkout
@@ -170,7 +174,7 @@ class Source:
 
 @dataclass
 class Settings:
-    """The options that change what ranks do."""
+    """The options that change what ranks do. The table in `plan/options.py` names most of these keys."""
 
     seed: int = 0
     env: dict[str, str] = field(default_factory=dict)  # from --env
@@ -212,7 +216,7 @@ class FailedStep:
 
 @dataclass
 class Record:
-    """One session."""
+    """The results of one session."""
 
     session: str
     verdict: Verdict
@@ -234,16 +238,16 @@ class Record:
     machine: dict[str, str] = field(default_factory=dict)  # GPUs, driver, image, tools and limits
     packages: dict[str, str] = field(default_factory=dict)
     launches: list[LaunchResult] = field(default_factory=list)
-    axes: dict[str, str] | None = None  # all of them; None only in the records of the first release
-    toolchain: str | None = None  # of the host runtime: pinned or path
+    axes: dict[str, str] | None = None  # all of the session's axes; None only in the records of the first release
+    toolchain: str | None = None  # the host runtime's tools: pinned or path
     failed_step: FailedStep | None = None
     shard: Shard | None = None
-    versions: Pins | None = None  # where the toolchain is not just the pinned one
+    versions: Pins | None = None  # set where the toolchain is not just the pinned one
     whole: bool | None = None  # every launch and test of the session was selected
 
     @property
     def code(self) -> str:
-        """A hash of the code that ran, which is the same in any clone."""
+        """Returns a hash of the code that ran, which is the same in any clone."""
         source = self.source
         return digest(source.fingerprint or (source.commit, source.diff, source.omitted), self.settings.package)
 
@@ -253,11 +257,11 @@ class Record:
 
     @property
     def is_complete(self) -> bool:
-        """Every launch of the session has its verdict, so no earlier run adds anything."""
+        """Tells whether every launch of the session has its verdict, so that no earlier run adds anything."""
         return bool(self.whole) and not any(launch.is_unsettled for launch in self.launches)
 
     def is_sibling(self, other: "Record") -> bool:
-        """Whether the two are different shards of one run."""
+        """Tells whether the two records are different shards of one run."""
         if not (self.shard and other.shard):
             return False
         return self.shard.division == other.shard.division and self.shard.number != other.shard.number

@@ -27,7 +27,7 @@ class LockFailed(Exception):
 
 
 def lock_entries(project: Project, runtime: str | None, listener: Listener) -> list[Entry]:
-    """For this platform."""
+    """Chooses the lock's entries for this platform."""
     entries = []
     if warning := toolchain.unpinned_platform():
         listener(Noted(warning, once=True))
@@ -45,7 +45,7 @@ def lock_entries(project: Project, runtime: str | None, listener: Listener) -> l
 
 
 def still_fitting(project: Project, new: Sequence[Entry]) -> list[Entry]:
-    """The entries that the present lock has for other platforms."""
+    """Returns the entries that the present lock has for other platforms."""
     try:
         old = lock_file.read_lock(project.root) or []
     except UsageError:  # a damaged one is replaced
@@ -55,7 +55,7 @@ def still_fitting(project: Project, new: Sequence[Entry]) -> list[Entry]:
 
 
 def _different_environments(project: Project) -> Iterator[tuple[Session, Wanted]]:
-    """Each with the first session that has it."""
+    """Yields each distinct environment, with the first session that has it."""
     seen = set()
     for session in expand(project.manifest):
         wanted = asked_by(project, session)
@@ -72,7 +72,7 @@ def _conda(wanted: Wanted, variant: str) -> tuple[str, ...]:
 
 
 def _pip(project: Project, session: Session, runtime: str | None, listener: Listener) -> Pins:
-    """pip can only tell by installing, in the environment. The host's toolchain has all of the built-in image."""
+    """Installs pip's packages to learn their versions. The host's toolchain has all of the built-in image."""
     launch = replace(session.launches[0], needs=(), waivers=())
     bare = replace(session, table=replace(session.table, build=False), launches=(launch,))
     if not runtime and session.image == Image():

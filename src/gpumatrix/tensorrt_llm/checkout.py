@@ -18,7 +18,7 @@ LFS_POINTER_MAX_BYTES = 1024
 
 
 @dataclass(frozen=True)
-class Checkout:
+class UpstreamCheckout:
     root: Path
     version: str
     layout: str
@@ -30,19 +30,19 @@ class Checkout:
 
     @property
     def has_mooncake(self) -> bool:
-        """It came in the course of layout B."""
+        """Tells whether the Mooncake transport is there, which came in the course of layout B."""
         if self.layout != "B":
             return self.layout == "C"
         return (self.root / MOONCAKE).is_dir() or "mooncake" in text_of(self.root / DRIVER).lower()
 
     @property
     def has_overflow_test(self) -> bool:
-        """A case of mpiUtilsTest that needs much memory. It was read in layouts B and C."""
+        """Tells whether mpiUtilsTest has its case that needs much memory. It was seen in layouts B and C."""
         sources = (self.root / "cpp/tests").glob("*/mpiUtilsTest.cpp")
         return self.layout in ("B", "C") or any("VectorBcastOverflow" in text_of(path) for path in sources)
 
 
-def read_checkout(root: Path) -> Checkout:
+def read_checkout(root: Path) -> UpstreamCheckout:
     version = _version(root)
     layout = _layout(root)
     if layout is None:
@@ -51,7 +51,7 @@ def read_checkout(root: Path) -> Checkout:
             "cpp/tests/e2e_tests, cpp/tests/unit_tests/multi_gpu, or cpp/tests/executor with "
             f"TestDisagg or run_disagg_multi_gpu_tests in {DRIVER}. Check out release 0.20 or later."
         )
-    return Checkout(root, version, layout)
+    return UpstreamCheckout(root, version, layout)
 
 
 def _version(root: Path) -> str:
@@ -79,7 +79,7 @@ def _layout(root: Path) -> str | None:
 
 
 def text_of(path: Path) -> str:
-    """Empty where there is no such file."""
+    """Reads a file of the checkout. A missing one counts as empty."""
     try:
         return read_text(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -89,13 +89,13 @@ def text_of(path: Path) -> str:
 
 
 def build_inputs(root: Path) -> list[str]:
-    """Everything but what is known to play no part in the build."""
+    """Returns everything but what is known to play no part in the build."""
     names = [name for name in sorted(os.listdir(root)) if name not in _NOT_BUILT and (root / name).exists()]
     return [*map(literal, names), "{project}/docker/tensorrt-llm"]
 
 
 def check_buildable(root: Path) -> None:
-    """Refuse now what would otherwise fail after the image has been pulled, or an hour into the build."""
+    """Refuses now what would otherwise fail after the image has been pulled, or an hour into the build."""
     if pointers := sorted(_lfs_pointers(root / "cpp")):
         names = ", ".join(str(path.relative_to(root)) for path in pointers[:3])
         more = f" and {len(pointers) - 3} more" if len(pointers) > 3 else ""

@@ -1,16 +1,18 @@
-"""Turns the entries of a list's block into a manifest's launches and waivers."""
+"""Turns the entries of a list's block into a manifest's launches and waivers, on one node or several."""
 
+import json
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from gpumatrix.frameworks.globs import skip_patterns
 from gpumatrix.manifest.placeholders import literal
 from gpumatrix.store.paths import digest
-from gpumatrix.tensorrt_llm.ci.entries import Entry
+from gpumatrix.tensorrt_llm.ci.entries import ListEntry, TimeoutMarks
 from gpumatrix.tensorrt_llm.ci.lists import Block
-from gpumatrix.tensorrt_llm.ci.marks import TimeoutMarks
 from gpumatrix.tensorrt_llm.ci.waives import Waives
 
 Table = dict[str, Any]
@@ -25,28 +27,32 @@ COMPILE_SECONDS = 4 * 3600
 _FAMILIES = ("llama", "deepseek", "qwen", "gemma", "mistral", "mixtral", "nemotron", "kimi", "minimax", "glm", "gpt")
 # These entries neither take fixed ports, nor choose GPUs by the host's numbers, nor end processes by name, nor run pip.
 _SOCIABLE = re.compile(r"(accuracy|unittest)/(?!.*(disagg|serv|(?<![a-z])ray))")
+LAUNCHER = "tensorrt_llm/llmapi/trtllm-llmapi-launch"
+NEVER_RUN = "launches on several nodes have never run with the real TensorRT-LLM"
+_REPORT = "{out}/pytest.xml"
+_ONLY_FOR_PYTEST = ("pytest", "filter", "test-timeout")
 
 
-class Made(NamedTuple):
+class LaunchAndWaivers(NamedTuple):
     launch: Table
     waivers: list[Table]  # without their session
 
 
 @dataclass(frozen=True)
-class Launcher:
-    """For one checkout."""
+class LaunchMaker:
+    """Makes the launches of one checkout's entries."""
 
     conftest: str  # its text tells which options it takes
     has_models: bool
     installs_ray: bool
     marks: TimeoutMarks
 
-    def make(self, block: Block, entries: Sequence[Entry], gpus: int, waives: Waives) -> Iterator[Made]:
+    def make(self, block: Block, entries: Sequence[ListEntry], gpus: int, waives: Waives) -> Iterator[LaunchAndWaivers]:
         for group in _groups(entries):
             launch = self._launch(block, group, gpus, waives)
-            yield Made(launch, [each | {"launch": launch["name"]} for each in waives.waivers_for(group)])
+            yield LaunchAndWaivers(launch, [each | {"launch": launch["name"]} for each in waives.waivers_for(group)])
 
-    def _launch(self, block: Block, group: list[Entry], gpus: int, waives: Waives) -> Table:
+    def _launch(self, block: Block, group: list[ListEntry], gpus: int, waives: Waives) -> Table:
         first, is_ray = group[0], block.is_for_ray
         name = _name(group, block)
         launch = self._unit(first, gpus) if first.is_unit else self._integration(group, name)
@@ -64,13 +70,13 @@ class Launcher:
             **_timeouts(group, [self._seconds(entry, waives) for entry in group]),
         }
 
-    def _seconds(self, entry: Entry, waives: Waives) -> float:
+    def _seconds(self, entry: ListEntry, waives: Waives) -> float:
         listed = 60 * (waives.minutes_of(entry) or 0)
         marked = 0 if entry.is_unit else self.marks.seconds(entry.id) or 0
         return max(listed, marked) or 60 * DEFAULT_MINUTES
 
-    def _integration(self, group: list[Entry], name: str) -> Table:
-        """Upstream's conftest chooses the tests, from a list that our plugin writes."""
+    def _integration(self, group: list[ListEntry], name: str) -> Table:
+        """Makes an integration test's launch. Upstream's conftest chooses its tests, from our plugin's list."""
         first = group[0]
         arguments = ["--rootdir=.", *PLUGIN_ARGUMENTS, "--test-list={out}/test-list.txt"]
         arguments += [f"--entry={literal(entry.id)}" for entry in group]
@@ -88,8 +94,8 @@ class Launcher:
             "hint": _out_of_date(first),
         }
 
-    def _unit(self, entry: Entry, gpus: int) -> Table:
-        """With `tests` as the root, each test has the name that upstream's reports give it."""
+    def _unit(self, entry: ListEntry, gpus: int) -> Table:
+        """Makes a unittest/ entry's launch. With `tests` as the root, its tests are named as upstream's are."""
         path, *words = map(literal, entry.words)
         # A test that is named runs whatever its marks, and so do those of upstream's sanity check.
         is_named = "::" in path or entry.advice
@@ -121,12 +127,12 @@ class Launcher:
         return f'"{option}"' in self.conftest or f"'{option}'" in self.conftest
 
 
-def _compiles(entry: Entry) -> bool:
+def _compiles(entry: ListEntry) -> bool:
     return entry.id.startswith("cpp/")
 
 
-def _groups(entries: Sequence[Entry]) -> list[list[Entry]]:
-    """Each entry gets a process of its own. Only those of a cpp/ file share one, since each process compiles anew."""
+def _groups(entries: Sequence[ListEntry]) -> list[list[ListEntry]]:
+    """Groups entries by process. Only those of a cpp/ file share one, since each process compiles anew."""
     groups = defaultdict(list)
     for entry in {entry.id: entry for entry in entries}.values():
         shares = _compiles(entry) and not entry.is_isolated
@@ -134,8 +140,8 @@ def _groups(entries: Sequence[Entry]) -> list[list[Entry]]:
     return list(groups.values())
 
 
-def _name(group: list[Entry], block: Block) -> str:
-    """It stays the same while the list changes around the entry."""
+def _name(group: list[ListEntry], block: Block) -> str:
+    """Makes a launch's name, which stays the same while the list changes around the entry."""
     first = group[0]
     whole = first.id.partition("::")[0] if _compiles(first) and not first.is_isolated else first.id
     if first.is_unit:
@@ -147,19 +153,19 @@ def _name(group: list[Entry], block: Block) -> str:
     return "-".join(["-".join(words)[:60].rstrip("-") or "entry", mark])
 
 
-def _families(group: list[Entry]) -> list[str]:
-    """Only those of every entry: --family cannot narrow a launch."""
+def _families(group: list[ListEntry]) -> list[str]:
+    """Returns the model families that every entry names, since --family cannot narrow a launch."""
     return [family for family in _FAMILIES if all(family in entry.id.lower() for entry in group)]
 
 
-def _timeouts(group: list[Entry], limits: list[float]) -> Table:
+def _timeouts(group: list[ListEntry], limits: list[float]) -> Table:
     compiling = COMPILE_SECONDS if _compiles(group[0]) else 0
     each = min(limits[0], UNIT_TEST_SECONDS) if group[0].is_unit else max(limits)
     return {"test-timeout": each + compiling, "timeout": min(sum(limits) + compiling + START_SECONDS, 1e7)}
 
 
 def _with_mark(words: list[str], mark: str) -> list[str]:
-    """pytest keeps only its last -m."""
+    """Adds a mark to the expression of -m, since pytest keeps only its last -m."""
     if "-m" not in words[:-1]:
         return [*words, "-m", mark]
     place = words.index("-m") + 1
@@ -167,17 +173,50 @@ def _with_mark(words: list[str], mark: str) -> list[str]:
 
 
 def _without_keywords(words: list[str]) -> tuple[list[str], str]:
-    """And the expression of -k. As the launch's filter, it combines with --filter."""
+    """Splits off the expression of -k. That becomes the launch's filter, and so combines with --filter."""
     if "-k" not in words[:-1]:
         return words, ""
     place = words.index("-k")
     return [*words[:place], *words[place + 2 :]], words[place + 1]
 
 
-def _out_of_date(entry: Entry) -> str:
+def _out_of_date(entry: ListEntry) -> str:
     return f"the entry {entry.id} is out of date; correct or remove it at {entry.place}"
 
 
 def _glob(test: str) -> str:
-    """Braces could be taken for a placeholder."""
+    """Makes a glob of a test's name, without the braces that could be taken for a placeholder."""
     return re.sub(r"[{}]", "?", test)
+
+
+def on_nodes(made: LaunchAndWaivers, nodes: int) -> LaunchAndWaivers:
+    """Spreads a launch over nodes, with a rank for each GPU, as upstream's CI starts it.
+
+    It becomes a command, since a `pytest` launch expects every rank to run the tests.
+    """
+    single = made.launch
+    launch = {key: value for key, value in single.items() if key not in _ONLY_FOR_PYTEST}
+    launch |= {
+        "command": f"python3 -m gpumatrix_trtllm_nodes --note {shlex.quote(NEVER_RUN)}",
+        "args": [f"--launcher={{source}}/{LAUNCHER}", f"--report={_REPORT}", "--", *_pytest_arguments(made)],
+        "junit": [_REPORT],
+        "nodes": nodes,
+        "ranks": single["gpus"],
+        "exclusive": True,  # two launchers on one node may choose the same port
+    }
+    return LaunchAndWaivers(launch, made.waivers)
+
+
+def _pytest_arguments(made: LaunchAndWaivers) -> list[str]:
+    launch = made.launch
+    arguments = [f"{{source}}/{launch['pytest']}", *launch["args"]]
+    if "filter" in launch:
+        arguments += ["-k", launch["filter"]]
+    if skipped := _skipped_tests(made.waivers):
+        arguments.append(f"--waived={literal(json.dumps(skip_patterns(skipped)))}")
+    return arguments
+
+
+def _skipped_tests(waivers: Sequence[Table]) -> dict[str, str]:
+    """Returns the skipped tests, of which pytest must be told: gpumatrix cannot skip one within a command."""
+    return {each["test"]: each["reason"] for each in waivers if "test" in each and each["action"] == "skip"}

@@ -8,7 +8,7 @@ from posixpath import basename
 from gpumatrix.frameworks import globs
 from gpumatrix.manifest import read_toml
 from gpumatrix.manifest.tables import Waiver
-from gpumatrix.tensorrt_llm.checkout import Checkout
+from gpumatrix.tensorrt_llm.checkout import UpstreamCheckout
 from gpumatrix.tensorrt_llm.launches import Table
 
 FILES = {
@@ -24,7 +24,7 @@ OVERFLOW_MEBIBYTES = 26_000  # on each rank
 HANDOFF_MODEL = "llama-models/llama-7b-hf"
 
 
-def manifest_of_layout(checkout: Checkout, models: Path | None, waivers: Sequence[Waiver]) -> Table:
+def manifest_of_layout(checkout: UpstreamCheckout, models: Path | None, waivers: Sequence[Waiver]) -> Table:
     files = FILES[checkout.layout] + (["mooncake"] if checkout.has_mooncake else [])
     data: Table = reduce(_merge, map(_read, files), {"prepare": {}, "waivers": []})
     _locate_binaries(data, checkout.layout)
@@ -43,7 +43,7 @@ def _read(name: str) -> Table:
 
 
 def _merge(base: Table, later: Table) -> Table:
-    """Tables combine key by key and launches by name. Any other later value replaces the earlier one."""
+    """Combines tables key by key, and launches by name. Any other later value replaces the earlier one."""
     merged = dict(base)
     for key, value in later.items():
         if key == "launches" and key in base:
@@ -55,7 +55,7 @@ def _merge(base: Table, later: Table) -> Table:
 
 
 def _locate_binaries(data: Table, layout: str) -> None:
-    """The files name each binary relative to upstream's working directory, which is all that moves between layouts."""
+    """Completes each binary's path. The files give it relative to a folder that moves between layouts."""
     for name, suite in data["suites"].items():
         folder = "cpp/build/tests"
         if layout in ("B", "C"):
@@ -65,7 +65,7 @@ def _locate_binaries(data: Table, layout: str) -> None:
             launch.update(cwd=folder, gtest=f"{{source}}/{folder}/{binary}", targets=[basename(binary)])
 
 
-def _python_suites(checkout: Checkout) -> Table:
+def _python_suites(checkout: UpstreamCheckout) -> Table:
     data = _read("python")
     if checkout.layout == "B" and checkout.release in PYTHON_RELEASES:
         return data

@@ -1,4 +1,4 @@
-"""Where the package under test comes from, if it is not built: a wheel, a release image, or a wheel's binaries."""
+"""Installs the package under test instead of building it: a wheel, a release image, or a wheel's binaries."""
 
 import re
 import shlex
@@ -9,7 +9,7 @@ from pathlib import Path
 from gpumatrix.errors import UsageError
 from gpumatrix.manifest.placeholders import literal
 from gpumatrix.store.paths import digest
-from gpumatrix.tensorrt_llm.checkout import Checkout
+from gpumatrix.tensorrt_llm.checkout import UpstreamCheckout
 from gpumatrix.tensorrt_llm.launches import PLUGIN_ARGUMENTS, PLUGIN_FOLDER, Table
 from gpumatrix.tensorrt_llm.options import CheckoutOptions
 
@@ -19,7 +19,7 @@ _INPUTS = ("requirements.txt", "requirements-dev.txt", "constraints.txt", "setup
 
 
 def checked(options: CheckoutOptions) -> CheckoutOptions:
-    """With the wheel's whole path, and the release as its image is tagged."""
+    """Checks the options, and returns them with the wheel's whole path and the release as its image is tagged."""
     if options.wheel and options.release:
         raise UsageError("--wheel and --release each name a package; keep one")
     release = options.release and options.release.strip().removeprefix("v")
@@ -30,8 +30,8 @@ def checked(options: CheckoutOptions) -> CheckoutOptions:
     return replace(options, wheel=wheel and wheel.parent.resolve() / wheel.name, release=release)
 
 
-def describe(options: CheckoutOptions, checkout: Checkout) -> str | None:
-    """It differs for two wheels of one name, and not for one wheel in two folders."""
+def describe(options: CheckoutOptions, checkout: UpstreamCheckout) -> str | None:
+    """Describes the package. The text differs for two wheels of one name, and not for one in two folders."""
     if options.wheel:
         package = f"{options.wheel.name} (contents {_contents(options.wheel)})"
     elif options.precompiled:
@@ -42,7 +42,7 @@ def describe(options: CheckoutOptions, checkout: Checkout) -> str | None:
 
 
 def _contents(wheel: Path) -> str:
-    """RECORD has a hash of each file, so the gigabytes beside it need not be read."""
+    """Hashes a wheel by its RECORD, which has a hash of each file, so that the gigabytes need not be read."""
     try:
         with zipfile.ZipFile(wheel) as archive:
             records = [name for name in archive.namelist() if re.fullmatch(r"tensorrt_llm-[^/]+-info/RECORD", name)]
@@ -55,8 +55,10 @@ def _contents(wheel: Path) -> str:
     raise UsageError(f"{wheel} is no wheel of tensorrt_llm; name a file such as tensorrt_llm-1.2.1-...whl")
 
 
-def install_instead_of_building(data: Table, options: CheckoutOptions, checkout: Checkout, package: str) -> None:
-    """A prepare step installs it, in a tree apart from that of a build, which so stays as it is."""
+def install_instead_of_building(
+    data: Table, options: CheckoutOptions, checkout: UpstreamCheckout, package: str
+) -> None:
+    """Adds a prepare step that installs the package, in a tree apart from that of a build."""
     data["project"]["tools"] = ["mpirun", "python3"]
     for step in data["prepare"].values():
         step["needs"] = ["package", *step.get("needs", [])]
@@ -74,7 +76,7 @@ def install_instead_of_building(data: Table, options: CheckoutOptions, checkout:
             _without_build(name, suite, data["waivers"])
 
 
-def _install_arguments(options: CheckoutOptions, checkout: Checkout) -> str:
+def _install_arguments(options: CheckoutOptions, checkout: UpstreamCheckout) -> str:
     words = ["--wheel", str(options.wheel)] if options.wheel else ["--version", options.release or checkout.version]
     return literal(shlex.join([*words, "--precompiled"] if options.precompiled else words))
 

@@ -12,13 +12,12 @@ from gpumatrix.manifest.tables import Waiver
 from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project, ProjectHook
 from gpumatrix.store.paths import bundled
-from gpumatrix.tensorrt_llm import disaggregated, package
-from gpumatrix.tensorrt_llm.checkout import Checkout, build_inputs, check_buildable, read_checkout
-from gpumatrix.tensorrt_llm.launches import Table
+from gpumatrix.tensorrt_llm import package
+from gpumatrix.tensorrt_llm.checkout import UpstreamCheckout, build_inputs, check_buildable, read_checkout
+from gpumatrix.tensorrt_llm.launches import NEVER_RUN, Table
 from gpumatrix.tensorrt_llm.layouts import PYTHON_NEEDS, manifest_of_layout
-from gpumatrix.tensorrt_llm.listed import Listed
-from gpumatrix.tensorrt_llm.nodes import NEVER_RUN
 from gpumatrix.tensorrt_llm.options import CheckoutOptions
+from gpumatrix.tensorrt_llm.suites import ListSuites, add_disaggregated_entries
 
 DEVEL_IMAGE = "nvcr.io/nvidia/tensorrt-llm/devel"
 RELEASE_IMAGE = "nvcr.io/nvidia/tensorrt-llm/release"
@@ -80,7 +79,7 @@ def load_checkout(source: Path, models: Path | None, options: CheckoutOptions, w
         models = Path(default).expanduser().resolve()
     data = manifest_of_layout(checkout, models, waivers)
     data["build"]["inputs"] = build_inputs(source)
-    listed = Listed(source, has_models=bool(models), with_waives=not (options.no_waives or options.test))
+    listed = ListSuites(source, has_models=bool(models), with_waives=not (options.no_waives or options.test))
     _add_lists(data, listed, checkout, options)
     if tested := package.describe(options, checkout):
         package.install_instead_of_building(data, options, checkout, tested)
@@ -96,7 +95,7 @@ def load_checkout(source: Path, models: Path | None, options: CheckoutOptions, w
     return Project(manifest, bundled(), source, models, hook=hook)
 
 
-def _add_lists(data: Table, listed: Listed, checkout: Checkout, options: CheckoutOptions) -> None:
+def _add_lists(data: Table, listed: ListSuites, checkout: UpstreamCheckout, options: CheckoutOptions) -> None:
     if listed.ray:
         install = f"python3 -m pip install -c {{build}}/venv/keep-torch.txt '{listed.ray}'"
         data["prepare"]["ray"] = {"run": [install], "env": {"PIP_CACHE_DIR": "{cache}/pip"}}
@@ -107,14 +106,14 @@ def _add_lists(data: Table, listed: Listed, checkout: Checkout, options: Checkou
         data.update(listed.one_stage(options.stage))
     else:
         if checkout.layout == "C":
-            disaggregated.add_entries(data, listed)
+            add_disaggregated_entries(data, listed)
         of_lists = listed.every_list(taken=data["suites"])
         data["suites"] |= of_lists["suites"]
         data["waivers"] += of_lists["waivers"]
 
 
 def _build_where_no_sm_is_known(data: Table) -> None:
-    """[build] is for one SM. A list for several, or for a GPU that is new to us, gets all that upstream supports."""
+    """Builds all SMs that upstream supports for the lists that name several, or a GPU that is new to us."""
     build = data["build"]
     command = build["run"][0].replace(" --sm {sm}", "").replace(" --targets {targets}", "")
     data["prepare"]["package"] = build | {"run": [command], "axes": [], "builds": True}
@@ -123,14 +122,14 @@ def _build_where_no_sm_is_known(data: Table) -> None:
             suite.update(build=False, needs=["package"])
 
 
-def _notice(checkout: Checkout, options: CheckoutOptions, tested: str | None) -> str:
+def _notice(checkout: UpstreamCheckout, options: CheckoutOptions, tested: str | None) -> str:
     notice = f"TensorRT-LLM {checkout.version}, layout {checkout.layout}, from {checkout.root}"
     if options.stage:
         notice += f"; stage {options.stage}"
     return f"{notice}; testing {tested}" if tested else notice
 
 
-def _base_image(checkout: Checkout, options: CheckoutOptions) -> str:
+def _base_image(checkout: UpstreamCheckout, options: CheckoutOptions) -> str:
     if own := os.environ.get("GPUMATRIX_TRTLLM_BASE"):
         return own
     if options.release and not options.precompiled:

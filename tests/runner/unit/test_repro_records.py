@@ -11,7 +11,7 @@ import pytest
 
 from gpumatrix.cli import execute
 from gpumatrix.errors import Unavailable, UsageError
-from gpumatrix.repro import download, reading
+from gpumatrix.repro import reading
 from gpumatrix.repro.reading import read_records
 from gpumatrix.repro.targets import choose_targets
 
@@ -180,6 +180,6 @@ def test_trouble_with_gh(gh, monkeypatch):
     with pytest.raises(Unavailable, match="no valid artifacts; check `gh auth status`"):
         sessions(URL)
     gh("(folder / 'large').write_bytes(bytes(20000)); time.sleep(100)")
-    monkeypatch.setattr(download, "MOST_BYTES", 10000)
+    monkeypatch.setattr(reading, "LARGEST_DOWNLOAD", 10000)
     with pytest.raises(UsageError, match="larger than"):
         sessions(URL)

@@ -19,8 +19,7 @@ from gpumatrix.matrix import Selection, expand, select
 from gpumatrix.projects import load_project
 from gpumatrix.tensorrt_llm.ci import yaml_reading
 from gpumatrix.tensorrt_llm.ci.entries import read_entry
-from gpumatrix.tensorrt_llm.ci.sharding import shard_of
-from gpumatrix.tensorrt_llm.ci.stages import read_stages
+from gpumatrix.tensorrt_llm.ci.stages import read_stages, shard_of
 from gpumatrix.tensorrt_llm.options import CheckoutOptions
 
 MINIATURE = FIXTURES / "miniature_checkout"

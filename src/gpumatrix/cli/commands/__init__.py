@@ -1,1 +1,1 @@
-"""One module for each command. Its `main` takes the parsed arguments and returns the exit code."""
+"""The commands. The function of each takes the parsed arguments and returns the exit code."""

@@ -1,4 +1,4 @@
-"""From a command line to the project, the sessions and the options that it chooses."""
+"""Turns a command line into the project, the sessions and the options that it chooses."""
 
 import os
 import sys
@@ -53,7 +53,7 @@ def choose(arguments: Namespace) -> tuple[Project, list[Session]]:
 
 
 def _idle_waivers(project: Project, sessions: list[Session]) -> Iterator[str]:
-    """A word on each of the user's waivers that matches no launch."""
+    """Yields a warning for each of the user's waivers that matches no launch."""
     used = {waiver for session in sessions for launch in session.launches for waiver in launch.waivers}
     for waiver in project.own_waivers:
         if waiver in used:
@@ -100,7 +100,10 @@ def options_from(arguments: Namespace) -> Options:
 
 
 def choose_work(project: Project, sessions: list[Session], arguments: Namespace) -> tuple[list[Session], Options]:
-    """A shard may get no session."""
+    """Reads the options, and narrows the sessions to this runner's shard and to what failed last time.
+
+    A shard may get no session.
+    """
     options = options_from(arguments)
     if arguments.timings:
         from gpumatrix.results.runs.timings import read_timings
@@ -108,20 +111,22 @@ def choose_work(project: Project, sessions: list[Session], arguments: Namespace)
         options = replace(options, timings=read_timings(arguments.timings))
     if arguments.shard:
         number, count = arguments.shard
-        division = Division(number, count, divide(sessions, options.timings, count), _work(sessions, options))
+        division = Division(number, count, divide(sessions, options.timings, count), _digest_of_work(sessions, options))
         # With --failed its results are a later run of some launches, and not the whole shard.
         sessions, options = division.own(sessions), replace(options, division=None if options.failed else division)
     if options.failed and sessions:
-        sessions = _failed(project, sessions, options, arguments)
+        sessions = _failed_last_time(project, sessions, options, arguments)
     return sessions, options
 
 
-def _work(sessions: list[Session], options: Options) -> str:
+def _digest_of_work(sessions: list[Session], options: Options) -> str:
     launches = {session.name: [launch.as_json() for launch in session.launches] for session in sessions}
     return digest(launches, options.build_only)
 
 
-def _failed(project: Project, sessions: list[Session], options: Options, arguments: Namespace) -> list[Session]:
+def _failed_last_time(
+    project: Project, sessions: list[Session], options: Options, arguments: Namespace
+) -> list[Session]:
     from gpumatrix.reports.errors import print_note
     from gpumatrix.results.history import RunHistory
     from gpumatrix.results.runs.owed import still_owed
@@ -145,9 +150,10 @@ def _failed(project: Project, sessions: list[Session], options: Options, argumen
 
 
 def _last_runs(own: Path, is_named: bool, known: list[Path]) -> list["Record"]:
-    """The oldest first. `known` are the folders of the last runs from this source, and `own` is that of --out.
+    """Returns the records that --failed goes by, the oldest first.
 
-    Results in `own` that were made elsewhere are taken by themselves, if --out names them or they are the newest.
+    `known` are the folders of the last runs from this source, and `own` is that of --out. Results in `own` that were
+    made elsewhere are taken by themselves, if --out names them or they are the newest.
     """
     if not own.is_dir() or own in known:
         return _runs_in(known)

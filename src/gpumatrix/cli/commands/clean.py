@@ -9,13 +9,13 @@ from functools import partial
 from pathlib import Path
 
 from gpumatrix.errors import Unavailable
-from gpumatrix.repro.edits import save_edits
+from gpumatrix.repro.checkout import save_edits
 from gpumatrix.runtime import ENGINES
 from gpumatrix.runtime.base import Engine, Stored
 from gpumatrix.store.locks import entry_lock, is_entry
 from gpumatrix.store.paths import cache, open_up, remove
 
-KINDS = (
+CACHE_FOLDERS = (
     "trees",
     "toolchains",
     "unpacked",
@@ -71,11 +71,11 @@ def _is_unwanted(entry: Stored, size_of_all: int, arguments: Namespace) -> bool:
 
 def _folders() -> Iterator[Stored]:
     counted: set[int] = set()  # toolchains are hard links to their packages
-    for kind in KINDS:
-        for lock in sorted(cache().glob(f"{kind}/*.lock")):
+    for name in CACHE_FOLDERS:
+        for lock in sorted(cache().glob(f"{name}/*.lock")):
             if is_entry(folder := lock.with_suffix("")):
                 size = _disk_use(folder, counted)
-                yield Stored(f"{kind}/{folder.name}", size, lock.stat().st_mtime, partial(_remove_folder, folder))
+                yield Stored(f"{name}/{folder.name}", size, lock.stat().st_mtime, partial(_remove_folder, folder))
 
 
 def _disk_use(folder: Path, counted: set[int]) -> int:

@@ -136,7 +136,7 @@ def _check_host_tools(project: Project, sessions: list[Session]) -> CheckResult:
 
 
 def _check_environments(project: Project, sessions: list[Session]) -> Iterator[CheckResult]:
-    """Whether the requirements files can be read, and a lock fits them."""
+    """Checks that the requirements files can be read, and that a lock fits them."""
     try:
         for session in {(each.environment, each.table.stage): each for each in sessions}.values():
             wanted_by(project, session, toolchain.variants_of(session.table.stage)[0], Options())
@@ -177,7 +177,10 @@ def _check_sessions(project: Project, sessions: list[Session], host: Host) -> Ch
 
 
 def _check_cluster(project: Project, slurm_args: Sequence[str], cuda: int) -> tuple[list[CheckResult], Host | None]:
-    """Also returns what the cluster may offer a run, where Slurm answers."""
+    """Checks Slurm, and then the nodes of the allocation or two that are free.
+
+    Also returns what the cluster may offer a run, where Slurm answers.
+    """
     try:
         version, offer = slurm.ask("sinfo", "--version").split()[-1], slurm.offer(slurm_args)
     except Unavailable as error:

@@ -1,4 +1,4 @@
-"""`lock`."""
+"""`lock`: pins the packages of every environment in gpumatrix.lock."""
 
 from argparse import Namespace
 

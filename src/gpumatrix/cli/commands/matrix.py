@@ -64,7 +64,10 @@ def _on_one_host(session: Session) -> Session:
 
 
 def _for_single_hosts(sessions: list[Session], patterns: list[str], allow_skips: bool) -> list[Session]:
-    """Only with --allow-skips may a glob pass over a session that needs a cluster, and only beside other work."""
+    """Drops the sessions that need a cluster.
+
+    Only with --allow-skips may a glob pass over one, and only beside other work.
+    """
     remedy = "add --cluster slurm (in the workflow, `cluster: slurm`), or --one-host"
     kept = [session for session in sessions if not _needs_cluster(session)]
     has_work = any(session.unwaived for session in kept)
@@ -100,7 +103,7 @@ def _read_sizes(text: str) -> list[int]:
 
 
 def _by_job(manifest: Manifest, sessions: list[Session], labels: list[str]) -> list[list[Session]]:
-    """Sessions share a job where they share a build and a runner."""
+    """Groups the sessions that share a build and a runner."""
     groups = defaultdict(list)
     for session in sessions:
         if not session.unwaived:
@@ -141,7 +144,7 @@ def _job(
 
 
 def _sharded(job: dict[str, Any], count: int) -> list[dict[str, Any]]:
-    """Every shard gets the whole job's runner: which launches it has depends on the timings."""
+    """Divides a job into shards. Each gets the whole job's runner, since its launches depend on the timings."""
     if count == 1:
         return [job]
     return [
@@ -157,7 +160,7 @@ def _job_name(sessions: list[Session], axes: dict[str, str]) -> str:
 
 
 def _runner_size(manifest: Manifest, launches: list[Launch], sizes: list[int], job: str) -> int:
-    """For a launch on several nodes, the GPUs of one node count."""
+    """Returns the GPU count of the smallest runner that fits. A launch on several nodes counts with one node."""
     needed = max(gpus_needed(manifest, launch) for launch in launches)
     gpus = next((size for size in sizes if size >= needed), sizes[-1])
     if gpus < needed:
@@ -167,7 +170,7 @@ def _runner_size(manifest: Manifest, launches: list[Launch], sizes: list[int], j
 
 
 def _run_arguments(sessions: list[Session], arguments: Namespace) -> list[str]:
-    """What makes `run` choose the same launches. It refuses an --only that matches none of this job's."""
+    """Returns the words that make `run` choose the same launches. It refuses an --only that matches none of them."""
     launches = [launch.name for session in sessions for launch in session.launches]
     only = [pattern for pattern in arguments.only if any(globs.matches(pattern, name) for name in launches)]
     names = [session.name for session in sessions]
@@ -179,7 +182,7 @@ def _run_arguments(sessions: list[Session], arguments: Namespace) -> list[str]:
 
 
 def _node_arguments(arguments: Namespace) -> list[str]:
-    """Where the job's ranks go."""
+    """Returns the words that say where the job's ranks go."""
     words = ["--one-host"] if arguments.one_host else []
     if cluster := arguments.cluster:
         words.append(f"--cluster={cluster}")
@@ -189,5 +192,5 @@ def _node_arguments(arguments: Namespace) -> list[str]:
 
 
 def _quote(word: str) -> str:
-    """For `env -S`, which, unlike a shell, reads backslashes inside single quotes."""
+    """Quotes a word for `env -S`, which, unlike a shell, reads backslashes inside single quotes."""
     return word if re.fullmatch(r"[\w=,./:+-]+", word) else "'" + re.sub(r"['\\]", r"\\\g<0>", word) + "'"

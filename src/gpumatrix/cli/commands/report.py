@@ -58,7 +58,7 @@ def _beginning_of(path: Path) -> bytes:
 
 
 def _earlier_timings(path: Path | None) -> Timings:
-    """A damaged file must not keep a good one from being written."""
+    """Reads the file of --timings. A damaged one must not keep a good one from being written."""
     try:
         return timings.read_timings(path) if path else {}
     except UsageError as error:
@@ -84,7 +84,10 @@ def _stand_in(name: str, problem: str) -> Record:
 
 
 def _linked_folders(found: Collection, out: Path) -> dict[str, str]:
-    """On GitHub the report is an artifact of its own, from which no link to a log would resolve."""
+    """Returns the folder that each session's links lead to.
+
+    On GitHub the report is an artifact of its own, from which no link to a log would resolve.
+    """
     if github.active():
         return {}
     return {name: os.path.relpath(path, out.resolve()) for name, path in found.folders.items()}

@@ -1,4 +1,4 @@
-"""`repro`."""
+"""`repro`: repeats the failures of a record, and says whether they came back."""
 
 import re
 from argparse import Namespace
@@ -12,17 +12,17 @@ from gpumatrix.errors import GpumatrixError, UsageError, from_os_error
 from gpumatrix.reports import github
 from gpumatrix.reports.errors import print_error
 from gpumatrix.reports.terminal import Terminal
-from gpumatrix.repro import setting
-from gpumatrix.repro.attempts import Attempts
-from gpumatrix.repro.checkout import Restored
-from gpumatrix.repro.comparison import CANNOT_TEST, UNTESTED, Finding, compare, conclude, in_doubt
-from gpumatrix.repro.consent import Consent, brought
-from gpumatrix.repro.reading import Found, read_records
+from gpumatrix.repro import recorded_run
+from gpumatrix.repro.checkout import RestoredSource
+from gpumatrix.repro.comparison import CANNOT_TEST, UNTESTED, Comparison, compare, conclude, in_doubt
+from gpumatrix.repro.consent import Consent, needing_consent
+from gpumatrix.repro.reading import FoundRecord, read_records
+from gpumatrix.repro.repeater import Repeater
 from gpumatrix.repro.targets import Target, choose_targets, first_failure
 
 
 class Interrupted(Exception):
-    """By the signal whose exit code it carries."""
+    """A signal has ended a repetition."""
 
     def __init__(self, exit_code: int) -> None:
         self.exit_code = exit_code
@@ -49,30 +49,32 @@ def _repro(arguments: Namespace) -> int:
     consent = Consent(arguments.yes, terminal)
     with github.guard(), ExitStack() as cleanup:
         for target in targets:  # every question comes before the first wait
-            consent.require(list(brought(target.record, arguments)))
-        codes = [setting.find_source(each.record.source, arguments, consent, terminal, cleanup) for each in targets]
+            consent.require(list(needing_consent(target.record, arguments)))
+        sources = [
+            recorded_run.find_source(each.record.source, arguments, consent, terminal, cleanup) for each in targets
+        ]
         if arguments.shell:
-            return _set_up(targets[0], codes[0].folder, arguments, terminal).shell()
+            return _set_up(targets[0], sources[0].folder, arguments, terminal).shell()
         if arguments.debug:
             target, debugged = first_failure(targets[0])
-            return _set_up(target, codes[0].folder, arguments, terminal).debug(debugged)
+            return _set_up(target, sources[0].folder, arguments, terminal).debug(debugged)
         out = _beside_records(arguments.out.expanduser().resolve(), found, targets)
-        findings: list[Finding] = []
+        comparisons: list[Comparison] = []
         try:
-            for target, code in zip(targets, codes, strict=True):
-                findings += _repeat(target, code, out, arguments, terminal)
+            for target, source in zip(targets, sources, strict=True):
+                comparisons += _repeat(target, source, out, arguments, terminal)
         except Interrupted as interruption:
             return interruption.exit_code
-        lines, exit_code = conclude(findings, arguments.here)
+        lines, exit_code = conclude(comparisons, arguments.here)
         terminal.say_all(lines)
     return exit_code
 
 
-def _set_up(target: Target, folder: Path, arguments: Namespace, terminal: Terminal) -> Attempts:
+def _set_up(target: Target, folder: Path, arguments: Namespace, terminal: Terminal) -> Repeater:
     record = target.record
-    project = setting.project_in(folder, target, arguments)
-    session = setting.session_in(project, target, arguments.sm)
-    options = setting.options_for(project, target, arguments)
+    project = recorded_run.project_in(folder, target, arguments)
+    session = recorded_run.session_in(project, target, arguments.sm)
+    options = recorded_run.options_for(project, target, arguments)
     options = replace(options, one_host=not options.cluster and any(each.nodes > 1 for each in session.launches))
     if project.manifest.project.notice:
         terminal.say_once(project.manifest.project.notice)
@@ -80,38 +82,42 @@ def _set_up(target: Target, folder: Path, arguments: Namespace, terminal: Termin
     cases = f" and filter {options.filter!r}" if options.filter else ""
     seeds = " and ".join(dict.fromkeys(str(options.seeds(launch.seeds)[0]) for launch in session.launches))
     terminal.say(f"\nrepeating {what} of {record.session}, with seed {seeds}{cases}", "bold")
-    terminal.say_all((f"note: {each}", "yellow") for each in setting.departures(project, session, target, options))
-    attempts = Attempts(record, project, session, options)
-    attempts.check_host(terminal)
-    return attempts
+    terminal.say_all((f"note: {each}", "yellow") for each in recorded_run.departures(project, session, target, options))
+    repeater = Repeater(record, project, session, options)
+    repeater.check_host(terminal)
+    return repeater
 
 
-def _repeat(target: Target, code: Restored, out: Path, arguments: Namespace, terminal: Terminal) -> Iterator[Finding]:
-    """An error ends this session, and no other."""
+def _repeat(
+    target: Target, source: RestoredSource, out: Path, arguments: Namespace, terminal: Terminal
+) -> Iterator[Comparison]:
+    """Repeats one session. An error ends this session, and no other."""
     try:
-        doubt = _doubt(target, code, arguments)
-        for record in _set_up(target, code.folder, arguments, terminal).repeat(arguments.repeat, out):
+        doubt = _doubt(target, source, arguments)
+        for record in _set_up(target, source.folder, arguments, terminal).repeat(arguments.repeat, out):
             if record.exit_code > 128:
                 raise Interrupted(record.exit_code)
-            for finding in compare(target, record, arguments.here):
-                yield in_doubt(finding, doubt) if doubt else finding
+            for comparison in compare(target, record, arguments.here):
+                yield in_doubt(comparison, doubt) if doubt else comparison
     except (GpumatrixError, OSError) as caught:
         error = from_os_error(caught) if isinstance(caught, OSError) else caught
         print_error(str(error))
-        yield Finding(target.record.session, UNTESTED, str(error).partition(";")[0], error.exit_code)
+        yield Comparison(target.record.session, UNTESTED, str(error).partition(";")[0], error.exit_code)
 
 
-def _doubt(target: Target, code: Restored, arguments: Namespace) -> str | None:
-    """What a repetition lacks of the recorded run."""
-    if code.missing:
-        return f"without the recorded {setting.some_of(code.missing)}; put that in your working tree, or use --here"
-    if unset := setting.unset_variables(target.record, arguments):
-        return f"without the recorded {setting.some_of(unset)}; set that, or give it with --env"
+def _doubt(target: Target, source: RestoredSource, arguments: Namespace) -> str | None:
+    """Says what a repetition lacks of the recorded run."""
+    if source.missing:
+        return (
+            f"without the recorded {recorded_run.some_of(source.missing)}; put that in your working tree, or use --here"
+        )
+    if unset := recorded_run.unset_variables(target.record, arguments):
+        return f"without the recorded {recorded_run.some_of(unset)}; set that, or give it with --env"
     return None
 
 
-def _beside_records(out: Path, found: Sequence[Found], targets: Sequence[Target]) -> Path:
-    """A run replaces its session's earlier results, so the results move down until none of ours holds a record."""
+def _beside_records(out: Path, found: Sequence[FoundRecord], targets: Sequence[Target]) -> Path:
+    """Returns a folder for the results that holds none of the records, since a run replaces earlier results."""
     suites = "|".join(re.escape(each.record.session.partition("-")[0]) for each in targets)
     ours = re.compile(rf"(attempt-\d+/)?({suites})([-.][^/]*)?/")  # --sm changes the rest of a session's name
     while any(each.file.is_relative_to(out) and ours.match(str(each.file.relative_to(out))) for each in found):

@@ -1,4 +1,4 @@
-"""`run`."""
+"""`run`: runs the chosen sessions, and prints their summary."""
 
 from argparse import Namespace
 

@@ -1,9 +1,12 @@
-"""One line of a test list or of waives.txt: a test's id, and its markers."""
+"""One line of a test list or of waives.txt, with its markers, and the timeouts in its test's source."""
 
 import re
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
+
+from gpumatrix.tensorrt_llm.checkout import text_of
 
 UNIT = "unittest/"
 _MARKERS = "ISOLATION|TIMEOUT|SKIP|XFAIL|UNSTABLE"
@@ -12,6 +15,10 @@ _MARKER = re.compile(rf"\b({_MARKERS})\b\s*(\((?:[^()]|\([^()]*\))*\)?|(?:(?!\b(
 _WRAPPED = re.compile(r"test_unittests\.py::test_unittests_v2\[(.*)\](.*)")
 _TAKE_A_VALUE = ("-k", "-m", "--ignore", "--ignore-glob", "--deselect")
 MOST_MINUTES = 7 * 24 * 60
+# Lines, not a syntax tree: some of these files are long enough to slow every command down.
+_MARK_OR_DEFINITION = re.compile(
+    r"^(?:[ \t]*@pytest\.mark\.timeout\((?:timeout=)?(\d{1,6})\b|( {4})?(?:class|def|async def) (\w+))", re.MULTILINE
+)
 
 
 class Waive(NamedTuple):
@@ -20,7 +27,7 @@ class Waive(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListEntry:
     id: str  # a node id under tests/integration/defs, or pytest's arguments if it starts with unittest/
     place: str  # FILE:LINE
     minutes: float | None = None
@@ -35,13 +42,13 @@ class Entry:
 
     @property
     def paths(self) -> list[str]:
-        """The folders, files and node ids that a unittest/ entry gives pytest."""
+        """Returns the folders, files and node ids that a unittest/ entry gives pytest."""
         pairs = zip(("", *self.words), self.words, strict=False)
         return [word.rstrip("/") for before, word in pairs if word.startswith(UNIT) and before not in _TAKE_A_VALUE]
 
 
-def read_entry(line: str, place: str) -> Entry:
-    """Raises ValueError with what is wrong."""
+def read_entry(line: str, place: str) -> ListEntry:
+    """Reads one line, or raises ValueError with what is wrong."""
     text = line.partition("#")[0].strip()
     if wrapped := _WRAPPED.fullmatch(text):  # as upstream's reports name a unittest/ entry
         text = wrapped[1] + wrapped[2]
@@ -50,7 +57,7 @@ def read_entry(line: str, place: str) -> Entry:
         raise ValueError("it has no test id that can be printed")
     markers = {name: _in_parentheses(detail) for name, detail in _MARKER.findall("".join(rest))}
     action = next((name for name in ("SKIP", "XFAIL") if name in markers), None)
-    return Entry(
+    return ListEntry(
         test,
         place,
         minutes=_minutes(markers["TIMEOUT"]) if "TIMEOUT" in markers else None,
@@ -79,5 +86,33 @@ def _words(test: str) -> tuple[str, ...]:
 
 
 def is_within(test: str, path: str) -> bool:
-    """Whether a folder, a file, a class or a function holds that one, or is it."""
+    """Tells whether a folder, a file, a class or a function holds that test, or is it."""
     return test == path or test.startswith((f"{path}/", f"{path}::", f"{path}["))
+
+
+class TimeoutMarks:
+    """The `pytest.mark.timeout` decorators of upstream's integration tests, which go before its CI's default."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._by_file: dict[str, dict[str, int]] = {}
+
+    def seconds(self, test: str) -> int | None:
+        """Returns the timeout of a test's function, or else of its class."""
+        file, _, name = test.partition("[")[0].partition("::")
+        if file not in self._by_file:
+            self._by_file[file] = _read_marks(text_of(self._folder / file) if file.endswith(".py") else "")
+        marks = self._by_file[file]
+        return marks.get(name) or marks.get(name.partition("::")[0])
+
+
+def _read_marks(source: str) -> dict[str, int]:
+    marks = {}
+    outer, pending = "", ""
+    for seconds, indent, name in _MARK_OR_DEFINITION.findall(source):
+        if name and not indent:
+            outer = name
+        if name and pending:
+            marks[f"{outer}::{name}" if indent else name] = int(pending)
+        pending = seconds
+    return marks

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gpumatrix.manifest.tables import MAX_RANKS
 from gpumatrix.store.limits import TooLarge, read_text
-from gpumatrix.tensorrt_llm.ci.entries import Entry, read_entry
+from gpumatrix.tensorrt_llm.ci.entries import ListEntry, read_entry
 from gpumatrix.tensorrt_llm.ci.yaml_reading import Malformed, Node, Text, parse
 
 FOLDER = "tests/integration/test_lists/test-db"
@@ -30,7 +30,7 @@ _SM_OF = {model: sm for sm, models in _MODELS.items() for model in models}
 
 @dataclass(frozen=True)
 class Block:
-    entries: tuple[Entry, ...]
+    entries: tuple[ListEntry, ...]
     terms: dict[str, tuple[str, ...]]
     gpus: range  # the counts that it is for
     gpu_memory: int  # MiB
@@ -39,7 +39,7 @@ class Block:
 
     @property
     def condition(self) -> str:
-        """All of it that a launch is made from."""
+        """Returns all of the block's condition that a launch is made from."""
         return repr((sorted(self.terms.items()), self.gpus.start, self.gpu_memory, self.models))
 
     @property
@@ -48,7 +48,7 @@ class Block:
 
     @property
     def tags(self) -> list[str]:
-        """The values of its terms. A term that is only true gives its name."""
+        """Returns the values of the block's terms. A term that is only true gives its name."""
         values = (name if value == "true" else value for name, values in self.terms.items() for value in values)
         return [tag for value in values if value != "false" and (tag := re.sub(r"\W+", "_", value)[:100])]
 
@@ -61,19 +61,19 @@ class TestList:
 
     @property
     def sms(self) -> set[str]:
-        """Of the GPUs that it asks for, as far as their names are known."""
+        """Returns the SMs of the GPUs that the list asks for, as far as their names are known."""
         return {sm for block in self.blocks for model in block.models if (sm := _sm_of(model))}
 
 
 @cache
 def _sm_of(pattern: str) -> str | None:
-    """The longest name counts: `gb100` holds `gb10`."""
+    """Finds the SM of a GPU's glob. The longest name counts, as `gb100` holds `gb10`."""
     names = [name for name in _SM_OF if re.search(rf"{name}(?!\d)", pattern)]
     return _SM_OF[max(names, key=len)] if names else None
 
 
 def fitting(blocks: Sequence[Block], patterns: Callable[[Block], Sequence[str]], name: str) -> tuple[Block, ...]:
-    """Without the blocks that are meant for something else than `name`, unless all of them are."""
+    """Drops the blocks that are meant for something else than `name`, unless all of them are."""
     kept = tuple(
         block
         for block in blocks
@@ -124,7 +124,7 @@ def _block(table: dict[Text, Node], file: str) -> Block:
     )
 
 
-def _entry(node: Node, file: str, line: int) -> Entry:
+def _entry(node: Node, file: str, line: int) -> ListEntry:
     if not isinstance(node, Text):
         raise Malformed(_line(node, line), "an entry must be one text; put it in quotes if it holds `: `")
     try:
@@ -148,7 +148,7 @@ def _range(bounds: dict[Text, Node], least: int, most: int) -> range:
 
 
 def _only(table: dict[Text, Node], *known: str) -> None:
-    """A key that is out of place may have taken tests along."""
+    """Refuses any other key, since one that is out of place may have taken tests along."""
     for name in table:
         if name not in known:
             raise Malformed(name.line, f"`{name}` is none of {', '.join(known)}; check its spelling and indentation")

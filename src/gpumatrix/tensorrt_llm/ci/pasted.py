@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpumatrix.errors import UsageError, suggest
 from gpumatrix.tensorrt_llm.checkout import text_of
-from gpumatrix.tensorrt_llm.ci.entries import UNIT, Entry, read_entry
+from gpumatrix.tensorrt_llm.ci.entries import UNIT, ListEntry, read_entry
 
 _BEFORE = re.compile(r"^(?:(?:FAILED|ERROR|-)\s+)?(?:full:[^/\s]+/)?")
 # A message after the id, or the outcome that -v prints there. An id's own parameters may hold anything.
@@ -16,8 +16,8 @@ _STAGE = re.compile(r"^([A-Z][\w+\[\]-]*)[/.]")
 _FOLDERS = re.compile(r"^(?:.*?/)??(?:tests/integration/defs/|tests/(?=unittest/))")
 
 
-def read_pasted(pasted: str, ids: Collection[str], root: Path) -> tuple[str | None, Entry]:
-    """The stage in front of it, if any, and the test. `ids` are those of the checkout's lists."""
+def read_pasted(pasted: str, ids: Collection[str], root: Path) -> tuple[str | None, ListEntry]:
+    """Returns the stage in front of a pasted test, if any, and the test. `ids` are those of all lists."""
     text = _AFTER.sub(r"\1", _BEFORE.sub("", pasted.strip()))
     stage = _STAGE.match(text)
     text = _FOLDERS.sub("", text[stage.end() :] if stage else text)
@@ -27,8 +27,8 @@ def read_pasted(pasted: str, ids: Collection[str], root: Path) -> tuple[str | No
         raise UsageError(f"--test {pasted!r}: {error}") from None
 
 
-def advice_on(test: Entry, root: Path) -> str | None:
-    """What to say if a unit test turns out not to exist. None where not even its file does."""
+def advice_on(test: ListEntry, root: Path) -> str | None:
+    """Returns what to say if a unit test turns out not to exist, or None where not even its file does."""
     files = [root / "tests" / path.partition("::")[0] for path in test.paths]
     if not (files and all(map(os.path.exists, files))):
         return None
@@ -40,7 +40,7 @@ def advice_on(test: Entry, root: Path) -> str | None:
 
 
 def _with_slashes(text: str, ids: Collection[str], root: Path) -> str:
-    """Jenkins' own pages show JUnit's form: folder.module.Class.test[parameters]."""
+    """Makes a node id of JUnit's form, folder.module.Class.test[parameters], which Jenkins' pages show."""
     name, bracket, parameters = text.partition("[")
     if "::" in name or "/" in name:
         return text

@@ -1,11 +1,15 @@
-"""The stages of upstream's Jenkins, and the blocks of a list that each one runs."""
+"""The stages of upstream's Jenkins, and the blocks and the shard of a list that each one runs."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from gpumatrix.errors import UsageError
 from gpumatrix.tensorrt_llm.checkout import text_of
+from gpumatrix.tensorrt_llm.ci.entries import ListEntry
 from gpumatrix.tensorrt_llm.ci.lists import Block, TestList, fitting
 
 FILE = "jenkins/L0_Test.groovy"
@@ -16,10 +20,11 @@ _ROWS = re.compile(rf"buildStageConfigs\(\s*{_TEXT},\s*{_TEXT},\s*{_TEXT},\s*(\d
 # Further values are recognised where the stage's list has them.
 _BACKENDS = ("pytorch", "tensorrt", "cpp", "triton", "fmha", "autodeploy", "verl", "generic")
 _TRIGGERS = ("deepseek", "gpt_oss")
+DURATIONS_FILE = "tests/integration/defs/.test_durations"
 
 
 @dataclass(frozen=True)
-class Stage:
+class JenkinsStage:
     name: str
     list_name: str
     shard: int  # from 1
@@ -33,11 +38,11 @@ class Stage:
 
     @property
     def has_several_jobs(self) -> bool:
-        """On several nodes, each server of a disaggregated stage gets an srun of its own, and so does its client."""
+        """Tells whether each server and the client get an srun of their own, as in a disaggregated stage."""
         return self.hosts > 1 and "Disagg" in self.name
 
     def blocks_of(self, tests: TestList) -> tuple[Block, ...]:
-        """A term restricts only where both the block and the stage's name have it."""
+        """Returns the blocks that it runs. A term restricts only where both the block and its name have it."""
         terms = self._terms(tests.blocks)
         blocks = [
             block
@@ -58,27 +63,27 @@ class Stage:
         return terms
 
     def _named(self, term: str, usual: Sequence[str], blocks: Sequence[Block]) -> str | None:
-        """The first value of that term which is a part of the stage's name: gpt_oss for -GptOss-."""
+        """Finds the first value of a term that is a part of the stage's name: gpt_oss for -GptOss-."""
         values = [*usual, *(value for block in blocks for value in block.terms.get(term, ()))]
         by_part = {value.replace("_", ""): value for value in values}
         return next((by_part[part] for part in self.name.lower().split("-")[1:] if part in by_part), None)
 
 
-def read_stages(root: Path) -> dict[str, Stage]:
+def read_stages(root: Path) -> dict[str, JenkinsStage]:
     return {stage.name: stage for stage in _stages(_COMMENT.sub("", text_of(root / FILE)))}
 
 
-def _stages(groovy: str) -> Iterator[Stage]:
+def _stages(groovy: str) -> Iterator[JenkinsStage]:
     for name, _, list_name, shard, shards, rest in _ROW.findall(groovy):
         if 1 <= int(shard) <= int(shards):
-            yield Stage(name, list_name, int(shard), int(shards), *_size(name, rest))
+            yield JenkinsStage(name, list_name, int(shard), int(shards), *_size(name, rest))
     for name, _, list_name, shards, rest in _ROWS.findall(groovy):
         for shard in range(1, int(shards) + 1):
-            yield Stage(f"{name}-{shard}", list_name, shard, int(shards), *_size(name, rest))
+            yield JenkinsStage(f"{name}-{shard}", list_name, shard, int(shards), *_size(name, rest))
 
 
 def _size(name: str, rest: str) -> tuple[int, int]:
-    """GPUs and hosts. A row may end before either, and may have switches in their places."""
+    """Returns a row's GPUs and hosts. It may end before either, and may have switches in their places."""
     gpus, hosts, *_ = [value.strip() for value in rest.split(",")[1:]] + ["", ""]
     if name.startswith("CPU-"):
         return 0, 1
@@ -94,6 +99,42 @@ def _number(value: str, name: str, unit: str) -> int:
 
 
 def ray_requirement(root: Path) -> str | None:
-    """What Jenkins installs for its Ray stages, which the checkout's requirements leave out."""
+    """Returns what Jenkins installs for its Ray stages, which the checkout's requirements leave out."""
     found = re.search(r"\bray\[default\](==[\w.]+)?", text_of(root / FILE))
     return found[0] if found else None
+
+
+def shard_of(entries: Sequence[ListEntry], shard: int, shards: int, root: Path) -> set[str]:
+    """Returns the ids in a shard, counted from 1. They are dealt as by pytest-split's `least_duration`."""
+    nodes = {_node_id(entry): entry.id for entry in entries}
+    recorded = _durations(root) if shards > 1 else {}
+    known = {node: recorded[node] for node in nodes if node in recorded}
+    usual = sum(known.values()) / len(known) if known else 1
+    totals = [0.0] * shards
+    own = set()
+    for node in sorted(nodes, key=lambda node: (-known.get(node, usual), _as_printed(node))):
+        lightest = totals.index(min(totals))
+        totals[lightest] += known.get(node, usual)
+        if lightest == shard - 1:
+            own.add(nodes[node])
+    return own
+
+
+def _node_id(entry: ListEntry) -> str:
+    return f"test_unittests.py::test_unittests_v2[{entry.id}]" if entry.is_unit else entry.id
+
+
+def _as_printed(node: str) -> str:
+    """Returns the text by which pytest-split breaks a tie, which has neither the file nor the class."""
+    name, bracket, parameters = node.partition("[")
+    return f"{name.rpartition('::')[2]}{bracket}{parameters}>"
+
+
+def _durations(root: Path) -> dict[str, float]:
+    try:
+        recorded: dict[str, Any] = dict(json.loads(text_of(root / DURATIONS_FILE) or "{}"))
+        return {node: float(seconds) for node, seconds in recorded.items()}
+    except (ValueError, TypeError) as error:
+        raise UsageError(
+            f"{root / DURATIONS_FILE}, which decides the shards, is damaged ({error}); restore it"
+        ) from None

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from gpumatrix.tensorrt_llm.checkout import text_of
-from gpumatrix.tensorrt_llm.ci.entries import Entry, Waive, is_within, read_entry
+from gpumatrix.tensorrt_llm.ci.entries import ListEntry, Waive, is_within, read_entry
 
 FILE = "tests/integration/test_lists/waives.txt"
 _PLATFORM = re.compile(r"(?:full:([^/\s]+)/)?(.*)")
 
 
 class Waives:
-    """Those that hold on some machine."""
+    """The lines of waives.txt that hold on some machine."""
 
-    def __init__(self, lines: Iterable[Entry]) -> None:
+    def __init__(self, lines: Iterable[ListEntry]) -> None:
         self._by_id = {line.id: line for line in lines}
         # A folder, or an id with options, waives only that very entry. These reach into any entry.
         self._of_unit_tests = {
@@ -23,11 +23,11 @@ class Waives:
             if line.waive and line.is_unit and re.fullmatch(r"\S+\.py(::.*)?", test)
         }
 
-    def minutes_of(self, entry: Entry) -> float | None:
+    def minutes_of(self, entry: ListEntry) -> float | None:
         return self._by_id.get(entry.id, entry).minutes or entry.minutes
 
-    def waivers_for(self, entries: Sequence[Entry]) -> list[dict[str, str]]:
-        """For the launch that runs these, as a manifest has them."""
+    def waivers_for(self, entries: Sequence[ListEntry]) -> list[dict[str, str]]:
+        """Returns the manifest's waivers for the launch that runs these entries."""
         whole = {entry.id: waive for entry in entries if (waive := self._of_whole(entry))}
         if len(whole) == len(entries) and all(waive.action == "skip" for waive in whole.values()):
             return [{"action": "skip", "reason": "; ".join(f"{test}: {each.reason}" for test, each in whole.items())}]
@@ -39,7 +39,7 @@ class Waives:
                     by_glob |= dict.fromkeys(_globs_within(test), waive)
         return [{"test": glob, **waive._asdict()} for glob, waive in by_glob.items()]
 
-    def _of_whole(self, entry: Entry) -> Waive | None:
+    def _of_whole(self, entry: ListEntry) -> Waive | None:
         exact, paths = entry.waive or self._by_id.get(entry.id, entry).waive, entry.paths
         if exact or not paths:
             return exact
@@ -56,7 +56,7 @@ def _globs_within(test: str) -> list[str]:
 class WaivesFile:
     def __init__(self, text: str = "") -> None:
         self.problems: list[str] = []
-        self._lines: list[tuple[str, Entry]] = []  # each with its platform, or ""
+        self._lines: list[tuple[str, ListEntry]] = []  # each with its platform, or ""
         self._by_platforms: dict[frozenset[str], Waives] = {}
         for number, line in enumerate(text.split("\n"), 1):
             if content := line.partition("#")[0].strip():
@@ -70,7 +70,7 @@ class WaivesFile:
             self.problems.append(f"{FILE}:{number} cannot be read, and waives nothing: {error}")
 
     def on(self, platforms: frozenset[str]) -> Waives:
-        """A platform is a stage's name up to its first hyphen, or smNN."""
+        """Returns the waives of these platforms. Each is a stage's name up to its first hyphen, or smNN."""
         if platforms not in self._by_platforms:
             holding = (line for platform, line in self._lines if not platform or platform in platforms)
             self._by_platforms[platforms] = Waives(holding)

@@ -17,8 +17,8 @@ from gpumatrix.plan.command_line import project_arguments
 from gpumatrix.plan.options import Options
 from gpumatrix.projects import CheckoutOptions, Project, ProjectChoice, load_project
 from gpumatrix.reports.terminal import Terminal
-from gpumatrix.repro.checkout import Restored, restored
-from gpumatrix.repro.consent import Consent, known, recorded_models
+from gpumatrix.repro.checkout import RestoredSource, restored
+from gpumatrix.repro.consent import Consent, recorded_models, without_hidden
 from gpumatrix.repro.targets import Target
 from gpumatrix.results import LaunchResult, Record, Source
 from gpumatrix.runner.settings import recorded_options
@@ -33,11 +33,11 @@ from gpumatrix.workspace.variables import passed_variables
 
 def find_source(
     source: Source, arguments: Namespace, consent: Consent, terminal: Terminal, cleanup: ExitStack
-) -> Restored:
-    """The folder with the code to run: in the working tree, or in a restored copy."""
+) -> RestoredSource:
+    """Finds the code to run: in the working tree, or in a restored copy."""
     if source.kind == "bundled":
         terminal.say_once("source: the reference project of this gpumatrix")
-        return Restored(bundled(), [])
+        return RestoredSource(bundled(), [])
     start = Path(arguments.source or arguments.folder or ".").expanduser().resolve()
     if not start.is_dir():
         raise UsageError(f"{str(start)!r} is not a folder; name a clone of the project with -C or --source")
@@ -45,7 +45,7 @@ def find_source(
     if arguments.here:
         folder = _in_working_tree(source, start, repository)
         terminal.say_once(f"source: the working tree, {folder}")
-        return Restored(folder, [])
+        return RestoredSource(folder, [])
     if not source.commit:
         raise UsageError(
             "the record names no commit, as its project was not in git; use --here in the project's folder"
@@ -58,7 +58,7 @@ def find_source(
     if missing:
         why = "untracked, private, too large, or in a submodule"
         terminal.say_once(f"the record omits the changes to {some_of(missing)} ({why}), and they are not here")
-    return Restored(_in_copy(source, source.commit, copy), missing)
+    return RestoredSource(_in_copy(source, source.commit, copy), missing)
 
 
 def some_of(names: Sequence[str]) -> str:
@@ -92,7 +92,7 @@ def project_in(folder: Path, target: Target, arguments: Namespace) -> Project:
 
 
 def session_in(project: Project, target: Target, sm: str | None) -> Session:
-    """Only names are taken from the record, and only where the manifest has them."""
+    """Finds the recorded session. Only names are taken from the record, and only where the manifest has them."""
     manifest, record = project.manifest, target.record
     sessions = {each.name: each for each in expand(manifest)}
     if not (session := sessions.get(record.session)):
@@ -108,7 +108,7 @@ def session_in(project: Project, target: Target, sm: str | None) -> Session:
 
 
 def _as_recorded(launch: Launch, recorded: LaunchResult) -> Launch:
-    """With the seed of the repeat that failed; and after --failed, with the tests that it had then."""
+    """Gives a launch the seed of the repeat that failed, and after --failed the tests that it had then."""
     # A failure that passed a retry would look as if it had not come back.
     launch = replace(launch, seeds=(recorded.seed,) if recorded.seed else (), retries=0)
     tests = tuple(case.name for case in recorded.cases if case.ranks or case.outcome == "unfinished")
@@ -126,7 +126,7 @@ def _require_launches(manifest: Manifest, session: Session, names: list[str]) ->
 
 
 def options_for(project: Project, target: Target, arguments: Namespace) -> Options:
-    """As recorded, except for what the command line sets."""
+    """Returns the recorded options, except for what the command line sets."""
     record, settings = target.record, target.record.settings
     image = arguments.image or settings.image
     cluster = None if arguments.shell else arguments.cluster
@@ -137,8 +137,8 @@ def options_for(project: Project, target: Target, arguments: Namespace) -> Optio
         runtime=_runtime(record, arguments),
         device=arguments.device or ("gpu" if record.device == "gpu" else "cpu"),
         toolchain="pinned" if record.toolchain == "pinned" and arguments.toolchain == "auto" else arguments.toolchain,
-        env=known(settings.env) | dict(arguments.env),
-        passed_env=own_secrets | known(settings.passed_env),
+        env=without_hidden(settings.env) | dict(arguments.env),
+        passed_env=own_secrets | without_hidden(settings.passed_env),
         timeout_scale=arguments.timeout_scale or recorded.timeout_scale,
         build_only=target.build_only and not arguments.shell,
         image=image,
@@ -161,7 +161,7 @@ def _recorded_pins(record: Record) -> Pins | None:
 
 
 def _asks_for_models(manifest: Manifest, record: Record) -> bool:
-    """A failure is worth trying on the GPUs that are here. How they differ from the recorded ones is shown."""
+    """Tells whether the suite asks for GPU models. A failure is worth trying on the GPUs that are here."""
     suite = manifest.suites.get(record.suite)
     return bool(suite and any(launch.gpu_model for launch in suite.launches))
 
@@ -175,7 +175,7 @@ def _wrapper(recorded: Options, arguments: Namespace) -> tuple[str, ...] | None:
 
 
 def _runtime(record: Record, arguments: Namespace) -> str | None:
-    """None leaves the choice to the run."""
+    """Returns the runtime to use, or None to leave the choice to the run."""
     if arguments.runtime:
         return str(arguments.runtime)
     if record.runtime in ENGINES.keys() - {DEFAULT_ENGINE} and shutil.which(record.runtime):
@@ -191,15 +191,15 @@ def _choice(project: Project, record: Record, image: str | None) -> ProjectChoic
 
 
 def unset_variables(record: Record, arguments: Namespace) -> list[str]:
-    """The settings that the recorded run got by pass-env, whose values are neither in the record nor given here."""
-    withheld = record.settings.passed_env.keys() - known(record.settings.passed_env).keys()
+    """Names the variables that the recorded run got by pass-env, whose values are neither recorded nor given."""
+    withheld = record.settings.passed_env.keys() - without_hidden(record.settings.passed_env).keys()
     return sorted(
         name for name in withheld - os.environ.keys() - dict(arguments.env).keys() if not has_secret_name(name)
     )
 
 
 def departures(project: Project, session: Session, target: Target, options: Options) -> Iterator[str]:
-    """Where the launches will not get what they got then, or get more than the manifest says."""
+    """Yields a note wherever the launches will not get what they got then, or get more than the manifest says."""
     record = target.record
     yield from _variable_departures(project, record, options)
     for each in () if options.cluster else target.launches:
@@ -224,11 +224,11 @@ def _variable_departures(project: Project, record: Record, options: Options) -> 
     settings, passed = record.settings, passed_variables(project.manifest, options.passed_env)
     for name in sorted(settings.env.keys() - options.env.keys()):
         yield f"{name} is secret, so its value is not in the record; give yours with --env {name}=VALUE"
-    for name in sorted(settings.passed_env.keys() - known(settings.passed_env).keys()):
+    for name in sorted(settings.passed_env.keys() - without_hidden(settings.passed_env).keys()):
         remedy = "yours is used" if name in passed else "set yours"
         why = "is secret" if has_secret_name(name) else "is not known to be harmless"
         yield f"{name} {why}, so its value is not in the record; {remedy}"
-    for name in sorted(known(settings.passed_env).keys() - passed.keys()):
+    for name in sorted(without_hidden(settings.passed_env).keys() - passed.keys()):
         yield f"the recorded {name} is left out, as the manifest's pass-env does not name it"
     for name, value in passed_variables(project.manifest).items():
         if name not in options.env and passed.get(name) != value:

@@ -1,10 +1,11 @@
-"""Runs one recorded session again, once or many times."""
+"""Runs one recorded session again, and shows how this machine differs from the recorded one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from gpumatrix import __version__
 from gpumatrix.errors import Unavailable
 from gpumatrix.interactive.debug import Debugged, open_debugger, to_debug
 from gpumatrix.interactive.ready_session import Stay, visit
@@ -12,21 +13,28 @@ from gpumatrix.interactive.shell import open_shell
 from gpumatrix.machine.host import Host, inspect_host
 from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project
-from gpumatrix.plan import Plan, place
+from gpumatrix.plan import Plan, describe, place
 from gpumatrix.plan.options import Options
 from gpumatrix.plan.tailoring import with_options
 from gpumatrix.reports.errors import print_errors, status_of_visit
-from gpumatrix.reports.summary import summarise
+from gpumatrix.reports.summary import Line, summarise
 from gpumatrix.reports.terminal import Terminal, short_path
-from gpumatrix.repro import differences
 from gpumatrix.results import Record
 from gpumatrix.runner.group import Group
 from gpumatrix.runner.run import Run
 from gpumatrix.runner.session import SessionRun
+from gpumatrix.supervisor import launchers
+from gpumatrix.supervisor.probes.environment_probe import UNKNOWN
+
+MOST_PACKAGES = 30
+_OF_HOST = ("gpus", "driver")
+_TOOLCHAINS = {"pinned": "the pinned toolchain", "path": "the tools on PATH"}
 
 
 @dataclass
-class Attempts:
+class Repeater:
+    """Runs a recorded session again, and tells once how this machine differs from the recorded one."""
+
     recorded: Record
     project: Project
     session: Session
@@ -40,7 +48,7 @@ class Attempts:
             return
         host, session = inspect_host(), with_options(self.session, Options(one_host=True))
         plan = place(self.project.manifest, session, host, self.options.device, self.options.any_gpu)
-        terminal.say_all(differences.of_host(self.recorded, host, plan))
+        terminal.say_all(_host_differences(self.recorded, host, plan))
         if plan.left_out and not plan.launches and not self.options.build_only:
             name, obstacle = next(iter(plan.obstacles.items()))
             raise Unavailable(
@@ -60,7 +68,7 @@ class Attempts:
         return "use a host like the recorded one (--sm suits another GPU; --device cpu cannot run this launch)"
 
     def repeat(self, times: int, out: Path) -> Iterator[Record]:
-        """Only the first attempt finds anything to build. An error or a signal ends the series."""
+        """Runs the session that many times. Only the first run builds, and an error or a signal ends the series."""
         for number in range(1, times + 1):
             with Terminal() as terminal:
                 if times > 1:
@@ -106,4 +114,48 @@ class Attempts:
     def _compare_once(self, now: Record, terminal: Terminal) -> None:
         if not self._compared:
             self._compared = True
-            terminal.say_all(differences.of_environment(self.recorded, now))
+            terminal.say_all(_environment_differences(self.recorded, now))
+
+
+def _host_differences(recorded: Record, host: Host, plan: Plan) -> Iterator[Line]:
+    """Yields the differences that are known before anything is built."""
+    gpus = plan.gpus or (host.inventory.gpus if recorded.device == "gpu" else ())
+    there = {name: recorded.machine[name] for name in _OF_HOST if name in recorded.machine}
+    there |= {"device": recorded.device, "sm": recorded.sm or "none", "gpumatrix": recorded.version}
+    here = {"gpus": describe(gpus) or "none", "driver": host.inventory.driver or "none", "device": plan.device}
+    here |= {"sm": plan.session.sm or "none", "gpumatrix": __version__}
+    yield from _table("GPUs and driver", _changes(there, {name: here[name] for name in there}))
+
+
+def _environment_differences(recorded: Record, now: Record) -> Iterator[Line]:
+    if "environment" not in recorded.machine or "environment" not in now.machine:
+        return  # one of the two runs ended before it had an environment
+    packages = _changes(recorded.packages, now.packages, "package ")
+    if recorded.versions and now.versions and recorded.versions.conda and now.versions.conda:
+        there, here = (dict(pin.split("=", 1) for pin in each.conda) for each in (recorded.versions, now.versions))
+        packages += _changes(there, here, "conda package ")
+    more = [f"and {len(packages) - MOST_PACKAGES} more packages"] if len(packages) > MOST_PACKAGES else []
+    changes = _changes(_environment(recorded), _environment(now)) + packages[:MOST_PACKAGES] + more
+    yield from _table("image, tools, packages and limits", changes)
+
+
+def _environment(record: Record) -> dict[str, str]:
+    facts = {"runtime": record.runtime} | {name: each for name, each in record.machine.items() if name not in _OF_HOST}
+    if facts.get("mpi", UNKNOWN) != UNKNOWN:
+        facts.setdefault("launcher", launchers.DEFAULT.title)  # an older record has no other
+    # Its description also says why it was chosen, which is no difference.
+    facts["environment"] = "an image" if "image" in facts else _TOOLCHAINS.get(record.toolchain or "", "unknown")
+    return facts
+
+
+def _changes(there: Mapping[str, str], here: Mapping[str, str], prefix: str = "") -> list[str]:
+    return [
+        f"{prefix}{name:.60}: {there.get(name, 'none'):.200} there, {here.get(name, 'none')} here".replace("\n", " ")
+        for name in {**there, **here}
+        if there.get(name) != here.get(name)
+    ]
+
+
+def _table(what: str, changes: list[str]) -> Iterator[Line]:
+    yield f"{what}: {'this machine differs from the record' if changes else 'as recorded'}", "bold" if changes else ""
+    yield from ((f"  {change}", "yellow") for change in changes)
