@@ -22,32 +22,32 @@ LOOKING_TICK = 0.02  # the same, while the nodes' answers are awaited
 
 
 class MultiNodeJob(Controls):
-    """Its lines and its controls are those of a job on one host."""
+    """A job on several nodes, with the events and the controls of a job on one host."""
 
     def __init__(self, job: Job, agents: Sequence[Agent], on_line: Callable[[bytes], None]) -> None:
-        """There is an agent for each of the job's seats."""
+        """Takes one agent for each of the job's nodes."""
         self._job, self._agents = job, agents
-        self._names = [seat["node"] for seat in job["spread"]["seats"]]
+        self._names = [share["node"] for share in job["spread"]["seats"]]
         self._merger = Merger(self._names, on_line, self._on_message, self._on_ending)
-        self._parts: list[Running] = []
+        self._node_jobs: list[Running] = []
         self._ids = count()
         self._questions: dict[tuple[int, int], asyncio.Future[Any]] = {}  # by node and id
         self._closed: set[int] = set()
         self._done: set[int] = set()
         self._is_stopping = False
         self._has_new_ending = asyncio.Event()
-        self._with_prompt = 0
+        self._prompt_node = 0
 
     async def run(self, watch: Watcher | None) -> None:
         """Raises an ExceptionGroup where an agent is lost. The other nodes have then ended their ranks."""
         token = f"j{os.urandom(4).hex()}"
         try:
             async with asyncio.TaskGroup() as tasks:
-                parts = [tasks.create_task(self._run_part(node, token)) for node in range(len(self._agents))]
+                node_jobs = [tasks.create_task(self._run_on_node(node, token)) for node in range(len(self._agents))]
                 await asyncio.sleep(0)  # in which they start
                 helpers = [self._begin(), self._order_endings(), *([watch(self)] if watch else [])]
                 beside = [tasks.create_task(each) for each in helpers]
-                await asyncio.wait(parts)
+                await asyncio.wait(node_jobs)
                 for task in beside:
                     task.cancel()
         finally:
@@ -56,21 +56,21 @@ class MultiNodeJob(Controls):
     def request(self, request: str) -> None:
         verb, _, _ = request.partition(" ")
         if verb == "stop":  # the first node knows whether the launcher still runs. The others follow its event.
-            self._parts[0].request(request)
+            self._node_jobs[0].request(request)
         elif verb in ("type", "size"):
-            self._parts[self._with_prompt].request(request)
+            self._node_jobs[self._prompt_node].request(request)
         else:
-            for part in self._parts:
-                part.request(request)
+            for node_job in self._node_jobs:
+                node_job.request(request)
 
-    async def _run_part(self, node: int, token: str) -> None:
+    async def _run_on_node(self, node: int, token: str) -> None:
         job = self._job.copy()
         job["spread"] = {**job["spread"], "here": node, "token": token}
         if node:  # the first reads the JUnit files, and so holds their lock
             job["junit"], job["holds"] = [], [(path, alone) for path, alone in job["holds"] if not alone]
         if job["debugged"] in own_ranks(job):
-            self._with_prompt = node
-        self._parts.append(running := self._agents[node].start(job, partial(self._merger.feed, node)))
+            self._prompt_node = node
+        self._node_jobs.append(running := self._agents[node].start(job, partial(self._merger.feed, node)))
         await self._agents[node].wait_for(running)
         self._on_closed(node)
 
@@ -100,20 +100,20 @@ class MultiNodeJob(Controls):
             case "done":
                 self._on_done(node)
 
-    def _start_daemon(self, wish: Message) -> None:
+    def _start_daemon(self, request: Message) -> None:
         """A launcher may drop the domain of a name."""
         for node, name in enumerate(self._names):
-            if wish["host"] in (name, name.partition(".")[0]):
-                self._tell(node, **wish)
+            if request["host"] in (name, name.partition(".")[0]):
+                self._tell(node, **request)
                 return
-        complaint = f"gpumatrix: {wish['host']} is not among this launch's nodes\n"
-        self._tell(0, "daemon-ended", number=wish["number"], status=255, complaint=complaint)
+        complaint = f"gpumatrix: {request['host']} is not among this launch's nodes\n"
+        self._tell(0, "daemon-ended", number=request["number"], status=255, complaint=complaint)
 
     def _on_done(self, node: int) -> None:
         if not self._done and not self._is_stopping:
             self._tell_all("wind-up")
         self._done.add(node)
-        if len(self._done) == len(self._parts):
+        if len(self._done) == len(self._node_jobs):
             self._tell_all("finish")
 
     def _on_ending(self, node: int, event: Message) -> None:
@@ -123,9 +123,9 @@ class MultiNodeJob(Controls):
 
     def _stop_all(self, reason: str, but: int | None = None) -> None:
         self._is_stopping = True
-        for node, part in enumerate(self._parts):
+        for node, node_job in enumerate(self._node_jobs):
             if node != but:
-                part.request(f"stop {reason}")
+                node_job.request(f"stop {reason}")
 
     async def _order_endings(self) -> None:
         """An ending counts once every node has spoken after it. So none that the loss of a node brings about does."""
@@ -164,7 +164,7 @@ class MultiNodeJob(Controls):
     async def _ask_all(self, what: str) -> list[Any]:
         """Every node's answer; None for one whose supervisor has ended."""
         number, loop = next(self._ids), asyncio.get_running_loop()
-        answers = [loop.create_future() for _ in self._parts]
+        answers = [loop.create_future() for _ in self._node_jobs]
         for node, answer in enumerate(answers):
             self._questions[node, number] = answer
             if node in self._closed:
@@ -177,8 +177,8 @@ class MultiNodeJob(Controls):
                 del self._questions[node, number]
 
     def _tell_all(self, what: str, **details: Any) -> None:
-        for node in range(len(self._parts)):
+        for node in range(len(self._node_jobs)):
             self._tell(node, what, **details)
 
     def _tell(self, node: int, what: str, **details: Any) -> None:
-        self._parts[node].request(f"peer {json.dumps({'what': what, **details})}")
+        self._node_jobs[node].request(f"peer {json.dumps({'what': what, **details})}")

@@ -27,7 +27,10 @@ class _Held(NamedTuple):
 
 
 class Merger:
-    """`on_ending` hears of each event that must wait for the other nodes. Lines are then held until `release`."""
+    """Merges the nodes' lines into one stream.
+
+    `on_ending` hears of each event that must wait for the other nodes. Lines are then held until `release`.
+    """
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 from gpumatrix.frameworks.base import Framework
 from gpumatrix.frameworks.catch2 import Catch2
-from gpumatrix.frameworks.command import Command
+from gpumatrix.frameworks.command import ShellCommand
 from gpumatrix.frameworks.ctest import Ctest
 from gpumatrix.frameworks.doctest import Doctest
 from gpumatrix.frameworks.gtest import Gtest
@@ -12,10 +12,10 @@ from gpumatrix.frameworks.unittest import Unittest
 __all__ = ["FRAMEWORKS", "Framework", "taking"]
 
 FRAMEWORKS: dict[str, Framework] = {
-    each.name: each for each in (Gtest(), Pytest(), Command(), Unittest(), Catch2(), Doctest(), Ctest())
+    each.name: each for each in (Gtest(), Pytest(), ShellCommand(), Unittest(), Catch2(), Doctest(), Ctest())
 }
 
 
 def taking(key: str) -> list[str]:
-    """The names of those that take this key of a launch."""
+    """The names of the frameworks that take this key of a launch."""
     return [name for name, framework in FRAMEWORKS.items() if key in framework.keys]

@@ -1,5 +1,6 @@
 """What gpumatrix must know of a test framework."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,9 +10,11 @@ from typing import NamedTuple
 
 from gpumatrix.supervisor.protocol import Tallies, Watch
 
+_IMPORTS_MPI = re.compile(rb"^\s*(from|import) mpi4py", re.MULTILINE)
+
 
 @dataclass(frozen=True)
-class Call:
+class Invocation:
     """What a launch asks its framework to run, with every placeholder filled."""
 
     program: str  # an absolute path, or a shell command
@@ -22,7 +25,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Start:
+class RankCommand:
     """How the supervisor is to start each rank. The fields are those of its Job."""
 
     argv: Sequence[str] = ()
@@ -65,13 +68,13 @@ class Framework(ABC):
     selectors: tuple[str, ...] = ()  # globs: variables that drop or reorder its tests
     seed_variables: tuple[str, ...] = ()
     watched: Watch = MappingProxyType({})  # lines of output that are the only witness of something
-    tallies: Tallies = MappingProxyType({})  # those of which the number counts
+    tallies: Tallies = MappingProxyType({})  # lines of output that are counted
     # Only a listing lets its listener select some tests, or skip waived ones, or know whether a failure has stopped it.
     selects_from_list = False
 
     # Judging it
     help_mark: str | None = None  # words that it prints, in place of running tests, for an option that it does not know
-    streams = True  # each rank tells of its tests as they run; see supervisor/listeners/
+    streams = True  # each rank tells of its tests as they run; see supervisor/frameworks/
     writes_report = True  # an XML report, beside its stream. Otherwise the stream itself must end with a summary.
     report_matches_stream = True  # its XML report names the tests as its stream does
     one_report_suffices = False  # a program may turn the XML report off on some of its ranks
@@ -90,7 +93,7 @@ class Framework(ABC):
     remedies: Mapping[str, str] = MappingProxyType({})  # by regular expression
 
     @abstractmethod
-    def start(self, call: Call) -> Start: ...
+    def start(self, invocation: Invocation) -> RankCommand: ...
 
     def narrow(self, own: str | None, wanted: str) -> str | None:
         """A filter for the tests that both the launch's own filter and --filter select."""
@@ -105,7 +108,7 @@ class Framework(ABC):
         return None
 
     def comparisons(self, text: str) -> tuple[list[Comparison], str]:
-        """Those that have failed in a message or a log; and the rest of it, without what a test has only expected."""
+        """The comparisons that have failed in a message or a log, and the rest of the text without its expectations."""
         return [], text
 
     def needs(self, program: Path, workers: int | None) -> Needs:
@@ -114,3 +117,16 @@ class Framework(ABC):
     def true_exit(self, seen: Exit, log_tail: str) -> Exit:
         """Who ended and how, where the program only passes on the end of another process."""
         return seen
+
+
+def python_needs(path: Path, modules: set[str]) -> Needs:
+    """What a file or a folder of Python tests needs on the host, besides the framework's own `modules`."""
+    files = [path] if path.is_file() else path.glob("*.py")
+    uses_mpi = any(_IMPORTS_MPI.search(_head(file)) for file in files)
+    return Needs(frozenset({"python3"}), frozenset(modules | {"mpi4py"} if uses_mpi else modules), launcher=uses_mpi)
+
+
+def _head(path: Path) -> bytes:
+    """The first MiB, which has a file's imports."""
+    with path.open("rb") as file:
+        return file.read(1 << 20)

@@ -2,7 +2,7 @@
 
 import re
 
-from gpumatrix.frameworks.base import Call, Framework, Start
+from gpumatrix.frameworks.base import Framework, Invocation, RankCommand
 from gpumatrix.frameworks.globs import skip_patterns
 from gpumatrix.supervisor.frameworks.catch2 import command_line, test_spec
 from gpumatrix.supervisor.frameworks.catch2.command_line import SPEC
@@ -31,13 +31,13 @@ class Catch2(Framework):
         "and set a reporter or its output only before that."
     )
 
-    def start(self, call: Call) -> Start:
-        words = list(call.arguments)
-        if call.filter:
+    def start(self, invocation: Invocation) -> RankCommand:
+        words = list(invocation.arguments)
+        if invocation.filter:
             arguments = command_line.parse(words)
             own = test_spec.joined(command_line.values(arguments, SPEC))
-            words = [test_spec.intersection(own, call.filter), *command_line.without(arguments, SPEC)]
-        return Start([call.program, *words], skip=skip_patterns(call.skipped))
+            words = [test_spec.intersection(own, invocation.filter), *command_line.without(arguments, SPEC)]
+        return RankCommand([invocation.program, *words], skip=skip_patterns(invocation.skipped))
 
     def narrow(self, own: str | None, wanted: str) -> str:
         """A name that is copied from a report selects its test, whatever its punctuation would mean in a spec."""

@@ -3,7 +3,7 @@
 import shlex
 import signal
 
-from gpumatrix.frameworks.base import Call, Exit, Framework, Start
+from gpumatrix.frameworks.base import Exit, Framework, Invocation, RankCommand
 from gpumatrix.frameworks.inner_ranks import TORCHRUN
 from gpumatrix.supervisor.protocol import Tallies, Watch
 
@@ -38,7 +38,7 @@ _FATAL_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, s
 _SHELL_OFFSET = 128  # a shell exits with this plus the signal that killed its command
 
 
-class Command(Framework):
+class ShellCommand(Framework):
     name = "command"
     is_shell = True
     keys = frozenset({"junit"})
@@ -46,8 +46,8 @@ class Command(Framework):
     tallies = _TALLIES
     streams = False
 
-    def start(self, call: Call) -> Start:
-        return Start(shell=" ".join([call.program.strip(), *map(shlex.quote, call.arguments)]))
+    def start(self, invocation: Invocation) -> RankCommand:
+        return RankCommand(shell=" ".join([invocation.program.strip(), *map(shlex.quote, invocation.arguments)]))
 
     def true_exit(self, seen: Exit, log_tail: str) -> Exit:
         if worker := TORCHRUN.search(log_tail):

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gpumatrix.frameworks.base import Call, Framework, Needs, Start
+from gpumatrix.frameworks.base import Framework, Invocation, Needs, RankCommand
 
 
 class Ctest(Framework):
@@ -11,9 +11,9 @@ class Ctest(Framework):
     keys = frozenset({"filter"})
     has_members = True
 
-    def start(self, call: Call) -> Start:
-        """As a person would run those tests. gpumatrix only has this command list them."""
-        return Start(["ctest", "--test-dir", call.program, *call.arguments])
+    def start(self, invocation: Invocation) -> RankCommand:
+        """The command with which a person would run the tests. gpumatrix only has it list them."""
+        return RankCommand(["ctest", "--test-dir", invocation.program, *invocation.arguments])
 
     def narrow(self, own: str | None, wanted: str) -> str:
         """A test must meet every line of the filter."""

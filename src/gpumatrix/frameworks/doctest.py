@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from gpumatrix.frameworks.base import Call, Framework, Start
+from gpumatrix.frameworks.base import Framework, Invocation, RankCommand
 from gpumatrix.frameworks.globs import intersection, skip_patterns
 from gpumatrix.supervisor.frameworks.doctest import command_line
 
@@ -24,13 +24,13 @@ class Doctest(Framework):
         "set `out` or `quiet` only before that, and not call setCout."
     )
 
-    def start(self, call: Call) -> Start:
-        words = list(call.arguments)
-        if call.filter:
+    def start(self, invocation: Invocation) -> RankCommand:
+        words = list(invocation.arguments)
+        if invocation.filter:
             own = command_line.join(command_line.items(words, "test-case"))
-            selection = f"--dt-test-case={self.narrow(own, call.filter)}"
+            selection = f"--dt-test-case={self.narrow(own, invocation.filter)}"
             words = [*command_line.without(words, "test-case"), selection]
-        return Start([call.program, *words], skip=skip_patterns(call.skipped))
+        return RankCommand([invocation.program, *words], skip=skip_patterns(invocation.skipped))
 
     def narrow(self, own: str | None, wanted: str) -> str:
         if not own:
@@ -45,7 +45,7 @@ class Doctest(Framework):
 
 
 def _globs(text: str) -> list[str]:
-    """Reports put a test's suite before its name. A name that is copied from there must select its test."""
+    """The globs of a filter. Reports put a test's suite before its name, and such a name must select its test."""
     globs = command_line.split(text)
     if ", " in text:  # more likely a name than a list
         globs.append(text)

@@ -23,7 +23,7 @@ def to_regex(glob: str) -> re.Pattern[str]:
 
 
 def portable_regex(glob: str) -> str:
-    """For the supervisor's older Python, which has no atomic groups."""
+    """A glob's regular expression for the supervisor's older Python, which has no atomic groups."""
     return re.escape(glob).replace(r"\*", ".*").replace(r"\?", ".")
 
 

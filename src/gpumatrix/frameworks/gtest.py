@@ -2,7 +2,7 @@
 
 import re
 
-from gpumatrix.frameworks.base import Call, Comparison, Framework, Operand, Start
+from gpumatrix.frameworks.base import Comparison, Framework, Invocation, Operand, RankCommand
 from gpumatrix.frameworks.gtest_filter import may_select, narrow_gtest_filter
 
 _OPERAND = r"\n  (.*)(?:\n    Which is: (.*))?"  # a literal has no second line
@@ -24,12 +24,12 @@ class Gtest(Framework):
     reports_waived_tests = False  # its filter leaves them out
     own_functions = r"testing::|RUN_ALL_TESTS"
 
-    def start(self, call: Call) -> Start:
-        selected = call.filter
-        if call.skipped:
-            selected = self.narrow(selected, "-" + ":".join(call.skipped))
+    def start(self, invocation: Invocation) -> RankCommand:
+        selected = invocation.filter
+        if invocation.skipped:
+            selected = self.narrow(selected, "-" + ":".join(invocation.skipped))
         options = [f"--gtest_filter={selected}"] if selected else []
-        return Start([call.program, *options, *call.arguments])
+        return RankCommand([invocation.program, *options, *invocation.arguments])
 
     def narrow(self, own: str | None, wanted: str) -> str:
         return narrow_gtest_filter(own or "*", wanted)

@@ -13,7 +13,7 @@ _DUMPED_CORE = 0x80  # a wait status has this bit beside its signal
 
 
 def blamed_in(output: str, launcher: Launcher, by_pid: Mapping[int, int] | None = None) -> Exit | None:
-    """Its status is None where the output does not tell it. `by_pid` has the ranks of known processes."""
+    """The rank that the output blames, with its status if that is told. `by_pid` has the ranks of known processes."""
     if found := TORCHRUN.search(output):
         return Exit(int(found["rank"]), int(found["status"]))
     if found := _TORCH_SPAWN.search(output):

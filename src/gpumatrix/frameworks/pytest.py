@@ -3,9 +3,8 @@
 import re
 from pathlib import Path
 
-from gpumatrix.frameworks.base import Call, Comparison, Framework, Needs, Operand, Start
+from gpumatrix.frameworks.base import Comparison, Framework, Invocation, Needs, Operand, RankCommand, python_needs
 from gpumatrix.frameworks.globs import skip_patterns
-from gpumatrix.frameworks.python_needs import python_needs
 
 _EQUALITY = re.compile(r"assert (.{1,200}?) == (.{1,200})((?:\n *\+ .*)*)")
 _EXPECTATION = re.compile(r"""assert (['"]).{0,300}?\1 in |^ *(Expected regex|Regex): .*|^ *- .*""", re.MULTILINE)
@@ -22,14 +21,14 @@ class Pytest(Framework):
     own_files = r"/(_pytest|pluggy|xdist|execnet)/|/pytest/__main__"
     remedies = _REMEDIES
 
-    def start(self, call: Call) -> Start:
+    def start(self, invocation: Invocation) -> RankCommand:
         # Output must reach the log at once: pytest's capture would hide the evidence, and lose the rest in a crash.
-        argv = ["python3", "-m", "pytest", call.program, "-v", "--color=no", "--capture=no"]
-        if call.filter:
-            argv += ["-k", call.filter]
-        if call.workers:
-            argv += ["-n", str(call.workers)]
-        return Start([*argv, *call.arguments], skip=skip_patterns(call.skipped))
+        argv = ["python3", "-m", "pytest", invocation.program, "-v", "--color=no", "--capture=no"]
+        if invocation.filter:
+            argv += ["-k", invocation.filter]
+        if invocation.workers:
+            argv += ["-n", str(invocation.workers)]
+        return RankCommand([*argv, *invocation.arguments], skip=skip_patterns(invocation.skipped))
 
     def narrow(self, own: str | None, wanted: str) -> str | None:
         # In -k a word matches any part of a name, so gtest's stars around it add nothing.

@@ -3,9 +3,8 @@
 from itertools import product
 from pathlib import Path
 
-from gpumatrix.frameworks.base import Call, Framework, Needs, Start
+from gpumatrix.frameworks.base import Framework, Invocation, Needs, RankCommand, python_needs
 from gpumatrix.frameworks.globs import portable_regex, skip_patterns
-from gpumatrix.frameworks.python_needs import python_needs
 
 
 class Unittest(Framework):
@@ -16,12 +15,12 @@ class Unittest(Framework):
     if_unheard = "If its tests did run, gpumatrix could not follow them: they must be run as a unittest.TestSuite."
     own_files = r"/lib/python[\d.]+/(unittest/|runpy\.py)|/gpumatrix_unittest\w*\.py"
 
-    def start(self, call: Call) -> Start:
+    def start(self, invocation: Invocation) -> RankCommand:
         """The program is a file, a folder or a dotted name. The listener's script tells those apart."""
-        discover = [] if call.program.endswith(".py") else ["discover"]
-        argv = ["python3", "-m", "unittest", *discover, call.program, *call.arguments]
-        unselected = {f"(?!{_regex(call.filter)}).*": ""} if call.filter else {}
-        return Start(argv, skip=unselected | skip_patterns(call.skipped))
+        discover = [] if invocation.program.endswith(".py") else ["discover"]
+        argv = ["python3", "-m", "unittest", *discover, invocation.program, *invocation.arguments]
+        unselected = {f"(?!{_regex(invocation.filter)}).*": ""} if invocation.filter else {}
+        return RankCommand(argv, skip=unselected | skip_patterns(invocation.skipped))
 
     def narrow(self, own: str | None, wanted: str) -> str:
         if not own:
@@ -38,12 +37,12 @@ class Unittest(Framework):
 
 
 def _regex(text: str) -> str:
-    """It matches at the start of a name that the filter selects."""
+    """A regular expression that matches at the start of each name that the filter selects."""
     return "|".join("".join(map(_condition, each.split(" and "))) for each in text.split(" or "))
 
 
 def _condition(term: str) -> str:
-    """As with unittest's own -k, a pattern without a star matches any part of a name."""
+    """A lookahead for one term. As with unittest's own -k, a pattern without a star matches any part of a name."""
     pattern = term.strip().removeprefix("not ").strip()
     regex = portable_regex(pattern if "*" in pattern else f"*{pattern}*")
     return rf"(?!{regex}\Z)" if term.strip().startswith("not ") else rf"(?={regex}\Z)"

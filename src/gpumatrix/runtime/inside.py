@@ -16,7 +16,7 @@ LIBRARY = Path("/opt/gpumatrix-supervisor")
 
 
 def supervisor_bind() -> Bind:
-    """From a copy in the cache, which is one folder less for a runner in a container to share with the daemon."""
+    """Mounts the supervisor from a copy in the cache, so that a runner in a container shares one folder less."""
     original = PACKAGE / "supervisor"
     copy = (
         cache()

@@ -29,7 +29,7 @@ HEARTBEAT = 2
 PATIENCE = "GPUMATRIX_AGENT_PATIENCE"  # this variable has the seconds of silence after which it counts as hung up on
 
 
-class Child(NamedTuple):
+class ForkedSupervisor(NamedTuple):
     job: bytes
     pid: int
     stdin: int
@@ -37,18 +37,18 @@ class Child(NamedTuple):
     folders: str  # how the names of its temporary folders start
 
 
-class Agent:
+class AgentServer:
     def __init__(self) -> None:
-        self.children: dict[int, Child] = {}  # by the descriptor of their events
+        self.children: dict[int, ForkedSupervisor] = {}  # by the descriptor of their events
         self.requests = Lines()
         self.listening = True
-        self.patience = int(os.environ.pop(PATIENCE, 0))
+        self.silence_limit = int(os.environ.pop(PATIENCE, 0))
 
     def serve(self) -> None:
-        if self.patience:
+        if self.silence_limit:
             signal.signal(signal.SIGTERM, _cut_line)  # a cluster kills what is left as soon as we have ended
             signal.signal(signal.SIGALRM, _cut_line)
-            signal.alarm(self.patience)
+            signal.alarm(self.silence_limit)
         self.say(b"0 alive\n")
         import_module("xml.etree.ElementTree")  # once, and not in each supervisor as its launch ends
         while self.listening or self.children:
@@ -75,9 +75,9 @@ class Agent:
         try:
             write_all(1, data)
         except OSError:
-            self.wind_up()
+            self.hang_up()
 
-    def wind_up(self) -> None:
+    def hang_up(self) -> None:
         if self.listening:
             self.listening = False
             for child in self.children.values():
@@ -85,17 +85,17 @@ class Agent:
 
     def take_requests(self) -> None:
         if not (data := os.read(0, 1 << 16)):
-            self.wind_up()
+            self.hang_up()
         if not self.listening:
             return
-        signal.alarm(self.patience)
+        signal.alarm(self.silence_limit)
         for line in self.requests.feed(data):
             job, _, request = line.partition(b" ")
             if request.startswith(b"{"):
                 self.start(job, json.loads(request))
             else:
                 self.pass_on(job, request)
-        if self.patience:  # until it has an answer, srun's TCP holds the next request back for 40 ms
+        if self.silence_limit:  # until it has an answer, srun's TCP holds the next request back for 40 ms
             self.say(b"0 alive\n")
 
     def pass_on(self, job: bytes, request: bytes) -> None:
@@ -109,7 +109,7 @@ class Agent:
         if pid := os.fork():
             os.close(their_stdin)
             os.close(their_stdout)
-            self.children[events] = Child(job, pid, stdin, Lines(), scratch.of_job(request, pid))
+            self.children[events] = ForkedSupervisor(job, pid, stdin, Lines(), scratch.of_job(request, pid))
             return
         try:
             os.dup2(their_stdin, 0)
@@ -154,4 +154,4 @@ def main() -> None:
         sys.exit(f"Python {sys.version.split()[0]} is too old")
     os.environ.setdefault(scratch.LABEL, os.urandom(4).hex())
     processes.adopt_orphans()
-    Agent().serve()
+    AgentServer().serve()

@@ -1,4 +1,15 @@
-"""All that a supervisor can say of a job, and the reasons for which it stops one. Each event is a line of JSON."""
+"""All that a supervisor can say of a job, and the reasons for which it stops one. Each event is a line of JSON.
+
+The sections, each of which ends with the union of its events:
+
+JobEvent      the job starts, stalls, is stopped or ends
+ProcessEvent  a rank's process starts or ends
+TestEvent     a rank lists, starts, fails or ends tests
+ReportEvent   the XML reports, after the ranks have ended
+ToolEvent     what sanitizers and debuggers find
+Exhibit       evidence that explains a failure: stacks, traces and logs
+Echo          live output, for people alone
+"""
 
 from __future__ import annotations
 
@@ -57,7 +68,7 @@ class _FromReport(_Event, total=False):
     rank: int | None  # None: a JUnit file that the command wrote
 
 
-class _WithFigures(TypedDict, total=False):
+class _WithProperties(TypedDict, total=False):
     properties: dict[str, str]
 
 
@@ -85,25 +96,13 @@ class Seen(_Event):
     line: str
 
 
-class LauncherEnded(_Event):
-    event: Literal["launcher-ended"]
-    status: int  # negative: a signal
-
-
-class Stopping(_Event):
-    """Whatever the ranks do after this is our doing."""
-
-    event: Literal["stopping"]
-    reason: StopReason
-
-
-class _Whose(_Event, total=False):
+class _StackOwner(_Event, total=False):
     inner_rank: int  # its rank in a job that the program started by itself
     is_child: bool  # of the rank's own process
 
 
-class Stack(_Whose):
-    """Of one process's main thread. A frame is [function, place], and the innermost comes first."""
+class Stack(_StackOwner):
+    """The stack of one process's main thread. A frame is [function, place], and the innermost comes first."""
 
     event: Literal["stack"]
     rank: int | None  # None: a spawned worker
@@ -124,16 +123,165 @@ class Deadlocked(_Event):
     event: Literal["deadlocked"]
 
 
-class Trace(_Event):
-    """Where a process was when it got a fatal signal, as a rank's log shows it."""
+class LauncherEnded(_Event):
+    event: Literal["launcher-ended"]
+    status: int  # negative: a signal
 
-    event: Literal["trace"]
-    rank: int | None
-    tool: str  # that wrote it
-    signal: int | None  # None: it was about to exit
-    test: str | None  # where a worker has told it
-    is_own: bool  # it is that of the rank's own process, as far as the trace tells
-    frames: list[Place]  # of the user's code, innermost first
+
+class Stopping(_Event):
+    """Whatever the ranks do after this is our doing."""
+
+    event: Literal["stopping"]
+    reason: StopReason
+
+
+class End(_Event):
+    """The last event. A stream without it, or with another checksum, cannot pass."""
+
+    event: Literal["end"]
+    checksum: int  # CRC-32 of all lines before
+
+
+JobEvent = Union[Started, Progress, Seen, StackSnapshot, Deadlocked, LauncherEnded, Stopping, End]
+
+
+# A rank's process
+
+
+class RankStarted(_FromRank):
+    event: Literal["rank-started"]
+
+
+class RankTakenDown(_FromRank):
+    """The launcher, or the supervisor, has sent it a signal."""
+
+    event: Literal["rank-taken-down"]
+
+
+class RankEnded(_FromRank):
+    event: Literal["rank-ended"]
+    status: int | None  # negative: a signal; None: it vanished, with its wrapper
+
+
+ProcessEvent = Union[RankStarted, RankTakenDown, RankEnded]
+
+
+# A rank's tests, as they run
+
+
+class TestsListed(_FromRank):
+    """A rank means to run these tests. A long list comes in several events."""
+
+    event: Literal["tests-listed"]
+    tests: list[str]
+
+
+class TestsStarted(_FromRank):
+    event: Literal["tests-started"]
+
+
+class SettingUp(_FromRank):
+    """What several tests need. It is over when a test starts or ends, or with another such event."""
+
+    event: Literal["setting-up"]
+    suite: str | None  # the framework's key for those tests
+    name: str | None  # for reports, where it is not part of a test
+
+
+class TestStarted(_FromRank):
+    event: Literal["test-started"]
+    test: str
+
+
+class _ProblemDetails(_FromRank, total=False):
+    file: str | None
+    line: int | None
+    details: str  # a traceback
+    status: int | None  # of a worker process that died
+    suite: str  # whose set-up it lies in
+    retried: bool  # the framework will run the test again
+
+
+class Problem(_ProblemDetails):
+    event: Literal["problem"]
+    cause: Literal["assertion", "crash", "exit"]
+    test: str | None
+    message: str
+
+
+class Skipping(_FromRank):
+    """A rank is leaving the test, probably by a skip."""
+
+    event: Literal["skipping"]
+    test: str
+    message: str
+
+
+class ProblemWithdrawn(_FromRank):
+    """What looked like this test's problem, or may have been one, was a skip."""
+
+    event: Literal["acquitted"]
+    test: str | None
+
+
+class Dying(_FromRank):
+    """A rank is in its framework's handler of a fatal signal, in which it may get stuck."""
+
+    event: Literal["dying"]
+    signal: int
+
+
+class _EndingDetails(_FromRank, _WithProperties, total=False):
+    doubtful: bool  # the skip may be a failure, until it is acquitted or the report tells
+    passed_over: bool  # the framework calls it skipped, but had only stopped at an earlier failure
+
+
+class TestEnded(_EndingDetails):
+    event: Literal["test-ended"]
+    test: str
+    outcome: TestOutcome
+    seconds: float
+    message: str
+
+
+class TestsEnded(_FromRank):
+    event: Literal["tests-ended"]
+
+
+TestEvent = Union[
+    TestsListed, TestsStarted, SettingUp, TestStarted, Problem, Skipping, ProblemWithdrawn, Dying, TestEnded, TestsEnded
+]
+
+
+# The XML reports, after the ranks have ended
+
+
+class _CaseDetails(_FromReport, _WithProperties, total=False):
+    output: str  # of one that failed
+    outside: bool  # it stands for a failure outside any test
+
+
+class CaseReported(_CaseDetails):
+    event: Literal["case"]
+    test: str
+    outcome: TestOutcome
+    seconds: float
+    message: str
+
+
+class _ReportDetails(_FromReport, total=False):
+    missing: bool  # there is no such file
+
+
+class ReportRead(_ReportDetails):
+    event: Literal["report"]
+    error: str | None
+
+
+ReportEvent = Union[CaseReported, ReportRead]
+
+
+# Sanitizers and debuggers
 
 
 class Finding(_Event):
@@ -183,19 +331,22 @@ class Kernels(_Event):
     file: str  # with all that the debugger has said
 
 
-class Output(_Event):
-    """Whole lines of a rank that the job follows."""
+ToolEvent = Union[Finding, Flooded, ToolRefused, DebuggerWanted, Kernels]
 
-    event: Literal["output"]
+
+# Evidence
+
+
+class Trace(_Event):
+    """Where a process was when it got a fatal signal, as a rank's log shows it."""
+
+    event: Literal["trace"]
     rank: int | None
-    text: str
-
-
-class Screen(_Event):
-    """What the debugger has written to its terminal."""
-
-    event: Literal["screen"]
-    data: str  # in hexadecimal
+    tool: str  # that wrote it
+    signal: int | None  # None: it was about to exit
+    test: str | None  # where a worker has told it
+    is_own: bool  # it is that of the rank's own process, as far as the trace tells
+    frames: list[Place]  # of the user's code, innermost first
 
 
 class Excerpt(_Event):
@@ -204,11 +355,6 @@ class Excerpt(_Event):
     event: Literal["excerpt"]
     rank: int
     test: str
-    text: str
-
-
-class Note(_Event):
-    event: Literal["note"]
     text: str
 
 
@@ -224,6 +370,11 @@ class LogClosed(_WithCounts):
     tail: str
 
 
+class Note(_Event):
+    event: Literal["note"]
+    text: str
+
+
 class Error(_Event):
     """The supervisor itself has failed."""
 
@@ -233,37 +384,12 @@ class Error(_Event):
     path: str | None
 
 
-class End(_Event):
-    """The last event. A stream without it, or with another checksum, cannot pass."""
-
-    event: Literal["end"]
-    checksum: int  # CRC-32 of all lines before
-
-
-# A rank's process
-
-
-class RankStarted(_FromRank):
-    event: Literal["rank-started"]
-
-
-class RankTakenDown(_FromRank):
-    """The launcher, or the supervisor, has sent it a signal."""
-
-    event: Literal["rank-taken-down"]
-
-
-class RankEnded(_FromRank):
-    event: Literal["rank-ended"]
-    status: int | None  # negative: a signal; None: it vanished, with its wrapper
-
-
 class _StartedBy(_FromRank, total=False):
     launcher: str  # the name of the one that has started it, as one of several ranks
 
 
 class Linked(_StartedBy):
-    """It uses this MPI library."""
+    """A rank uses this MPI library."""
 
     event: Literal["linked"]
     library: str
@@ -277,88 +403,6 @@ class InnerRank(_Event):
     rank: int
 
 
-# A rank's tests, as they run
-
-
-class TestsListed(_FromRank):
-    """Some of the tests that it means to run."""
-
-    event: Literal["tests-listed"]
-    tests: list[str]
-
-
-class TestsStarted(_FromRank):
-    event: Literal["tests-started"]
-
-
-class SettingUp(_FromRank):
-    """What several tests need. It is over when a test starts or ends, or with another such event."""
-
-    event: Literal["setting-up"]
-    suite: str | None  # the framework's key for those tests
-    name: str | None  # for reports, where it is not part of a test
-
-
-class TestStarted(_FromRank):
-    event: Literal["test-started"]
-    test: str
-
-
-class _ProblemDetails(_FromRank, total=False):
-    file: str | None
-    line: int | None
-    details: str  # a traceback
-    status: int | None  # of a worker process that died
-    suite: str  # whose set-up it lies in
-    retried: bool  # the framework will run the test again
-
-
-class Problem(_ProblemDetails):
-    event: Literal["problem"]
-    cause: Literal["assertion", "crash", "exit"]
-    test: str | None
-    message: str
-
-
-class Skipping(_FromRank):
-    """It is leaving the test, probably by a skip."""
-
-    event: Literal["skipping"]
-    test: str
-    message: str
-
-
-class ProblemWithdrawn(_FromRank):
-    """What looked like this test's problem, or may have been one, was a skip."""
-
-    event: Literal["acquitted"]
-    test: str | None
-
-
-class Dying(_FromRank):
-    """It is in its framework's handler of a fatal signal, in which it may get stuck."""
-
-    event: Literal["dying"]
-    signal: int
-
-
-class _EndingDetails(_FromRank, _WithFigures, total=False):
-    doubtful: bool  # the skip may be a failure, until it is acquitted or the report tells
-    passed_over: bool  # the framework calls it skipped, but had only stopped at an earlier failure
-
-
-class TestEnded(_EndingDetails):
-    event: Literal["test-ended"]
-    test: str
-    outcome: TestOutcome
-    seconds: float
-    message: str
-
-
-class TestsEnded(_FromRank):
-    event: Literal["tests-ended"]
-
-
 class ReportWanted(_FromRank):
     """The user's own options ask for a JUnit file there."""
 
@@ -366,40 +410,35 @@ class ReportWanted(_FromRank):
     path: str
 
 
-# The XML reports, after the ranks have ended
-
-
-class _CaseDetails(_FromReport, _WithFigures, total=False):
-    output: str  # of one that failed
-    outside: bool  # it stands for a failure outside any test
-
-
-class CaseReported(_CaseDetails):
-    event: Literal["case"]
-    test: str
-    outcome: TestOutcome
-    seconds: float
-    message: str
-
-
-class _ReportDetails(_FromReport, total=False):
-    missing: bool  # there is no such file
-
-
-class ReportRead(_ReportDetails):
-    event: Literal["report"]
-    error: str | None
-
-
-ProcessEvent = Union[RankStarted, RankTakenDown, RankEnded]
-TestEvent = Union[
-    TestsListed, TestsStarted, SettingUp, TestStarted, Problem, Skipping, ProblemWithdrawn, Dying, TestEnded, TestsEnded
-]
-RankEvent = Union[TestEvent, Linked, ReportWanted, Note]  # all that a listener may tell
-ReportEvent = Union[CaseReported, ReportRead]
-ToolEvent = Union[Finding, Flooded, ToolRefused, DebuggerWanted, Kernels]
-# These count after a stop too.
+# These events count after a stop too.
 Exhibit = Union[Stack, Trace, Excerpt, LogClosed, Note, Error, Linked, InnerRank, ReportWanted, ToolEvent]
+
+
+# Live output, for people alone
+
+
+class Output(_Event):
+    """Whole lines of a rank that the job follows."""
+
+    event: Literal["output"]
+    rank: int | None
+    text: str
+
+
+class Screen(_Event):
+    """What the debugger has written to its terminal."""
+
+    event: Literal["screen"]
+    data: str  # in hexadecimal
+
+
 Echo = Union[Output, Screen]  # for people alone
-JobEvent = Union[Started, Progress, Seen, StackSnapshot, Deadlocked, LauncherEnded, Stopping, End]
+
+
+# All of them
+
+
+RankEvent = Union[TestEvent, Linked, ReportWanted, Note]  # all that a listener may send
+
+
 Event = Union[JobEvent, Exhibit, ProcessEvent, TestEvent, ReportEvent, Echo]

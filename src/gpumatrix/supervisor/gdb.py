@@ -36,7 +36,7 @@ _EASILY_WOKEN = re.compile(r"epoll|ep_poll|sigtimedwait|semtimedop|sk_wait|skb_|
 _STACK_WORDS = 64  # which hold the address of the system call's caller
 
 
-class Frame(NamedTuple):
+class NativeFrame(NamedTuple):
     address: int
     function: str
     file: str
@@ -47,7 +47,7 @@ class Frame(NamedTuple):
 class Thread(NamedTuple):
     name: str  # gdb's
     text: str
-    frames: list[Frame]  # innermost first
+    frames: list[NativeFrame]  # innermost first
 
 
 def find(env: Mapping[str, str]) -> str | None:
@@ -60,7 +60,7 @@ def is_for_cuda(gdb: str) -> bool:
 
 
 def interactive(gdb: str) -> list[str]:
-    """It reads its commands from stdin, and lets go of every process at their end."""
+    """The command for a gdb that reads stdin, and lets go of every process at its end."""
     return [gdb, "-nx", "-q", *(word for setting in _SETTINGS for word in ("-iex", setting))]
 
 
@@ -68,8 +68,8 @@ def batch(gdb: str, commands: Iterable[str]) -> list[str]:
     return [*interactive(gdb), "-batch", *(word for command in commands for word in ("-ex", command))]
 
 
-def looking_at(gdb: str, pids: Sequence[int]) -> list[str]:
-    """The command that prints all their stacks."""
+def printing_stacks(gdb: str, pids: Sequence[int]) -> list[str]:
+    """The command that prints all stacks of these processes."""
     if not is_for_cuda(gdb):
         return batch(gdb, [*attaching(pids), ALL_THREADS])
     # It must not find the driver until it has attached, or it would call into the process to reach the GPU.
@@ -79,22 +79,22 @@ def looking_at(gdb: str, pids: Sequence[int]) -> list[str]:
 
 
 def attaching(pids: Iterable[int]) -> list[str]:
-    """One gdb reads each library once for all its processes."""
+    """The commands that attach one gdb to all these processes, so that it reads each library only once."""
     commands = []
     for number, pid in enumerate(pids, start=2):
         commands += ["add-inferior", f"inferior {number}", f"attach {pid}"]
     return commands
 
 
-def frames(text: str) -> list[Frame]:
+def frames(text: str) -> list[NativeFrame]:
     return [
-        Frame(int(address or "0", 16), function[:1000], file, int(line) if line else None, library)
+        NativeFrame(int(address or "0", 16), function[:1000], file, int(line) if line else None, library)
         for address, function, file, line, library in _FRAME.findall(text)
     ]
 
 
 def threads(text: str) -> dict[int, Thread]:
-    """From the output of ALL_THREADS, by the kernel's id. A process's main thread has its pid."""
+    """The threads in the output of ALL_THREADS, by the kernel's id. A process's main thread has its pid."""
     found = {}
     for block in _THREAD.split(text):
         if heading := _THREAD_ID.match(block):
@@ -125,7 +125,7 @@ def until_fault(gdb: str, then: Sequence[str]) -> list[str]:
     return [*batch(gdb, commands), "--args", *_THROUGH_A_SHELL]
 
 
-class Libraries:
+class LoadedLibraries:
     """What a process has loaded, by address."""
 
     def __init__(self, pid: int) -> None:
@@ -144,7 +144,7 @@ def is_safe_to_pause(pid: int, debugger: str) -> bool:
     threads = [
         each for each in processes.threads(pid) if _EASILY_WOKEN.search(processes.read(pid, f"task/{each}/wchan"))
     ]
-    libraries, of_mpi = Libraries(pid), [launcher.own_libraries for launcher in LAUNCHERS.values()]
+    libraries, of_mpi = LoadedLibraries(pid), [launcher.own_libraries for launcher in LAUNCHERS.values()]
     return all(any(libraries.has_at(word, *of_mpi) for word in _top_of_stack(pid, thread)) for thread in threads)
 
 

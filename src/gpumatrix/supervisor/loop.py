@@ -46,7 +46,7 @@ class Loop:
         self._accept(server, lambda connection: self.read(connection.detach(), on_connection()))
 
     def converse_at(self, path: str, on_connection: Callable[[socket.socket], Reader]) -> None:
-        """As `listen_at`, with a socket to answer on."""
+        """Listens at a path as `listen_at` does, and gives the callback a socket to answer on."""
         self._accept(_bound_to(path), lambda each: self.read(os.dup(each.fileno()), on_connection(each)))
 
     def _accept(self, server: socket.socket, take: Callable[[socket.socket], None]) -> None:

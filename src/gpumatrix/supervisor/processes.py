@@ -20,13 +20,13 @@ def adopt_orphans() -> None:
 
 
 def parents(earlier: dict[int, int] | None = None) -> dict[int, int]:
-    """Of every process. Those in an `earlier` answer are not asked again."""
+    """The parent of every process. Those in an `earlier` answer are not asked again."""
     pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
     return {pid: earlier[pid] if earlier and pid in earlier else parent(pid) for pid in pids}
 
 
 def descendants(root: int, spare: Iterable[int] = (), known: dict[int, int] | None = None) -> list[int]:
-    """Parents come before their children. `known` is from `parents`."""
+    """The processes below `root`, parents before their children. `known` is from `parents`."""
     children: dict[int, list[int]] = {}
     for pid, above in (known or parents()).items():
         if pid not in spare:
@@ -64,14 +64,14 @@ def read(pid: int | str, name: str) -> str:
 
 
 def program(pid: int) -> str | None:
-    """None once it has ended."""
+    """The name of a process's program, or None once it has ended."""
     with suppress(OSError):
         return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
     return None
 
 
 def parent(pid: int) -> int:
-    """0 once it is gone."""
+    """The parent's pid, or 0 once the process is gone."""
     fields = read(pid, "stat").rpartition(")")[2].split()
     return int(fields[1]) if fields else 0
 
@@ -87,7 +87,7 @@ def threads(pid: int) -> list[int]:
 
 
 def variables(pid: int) -> dict[str, str]:
-    """Those that it was started with."""
+    """The variables that a process was started with."""
     entries = (entry.partition("=") for entry in read(pid, "environ").split("\0"))
     return {name: value for name, _, value in entries}
 

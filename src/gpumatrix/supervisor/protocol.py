@@ -11,9 +11,9 @@ from typing import Any, List, Mapping, Tuple, TypedDict
 
 from .events import End, Event, LogMarker, RankEvent, ReportEvent, Tally
 
-# A regular expression for each sign, with words of which a match holds one: looking for those is many times quicker.
+# A regular expression for each marker, with words of which a match holds one: looking for those is many times quicker.
 Watch = Mapping[LogMarker, Tuple[str, List[str]]]
-# Likewise. A match counts as one, or as the number in its group `count`.
+# The same for lines that are counted. A match counts as one, or as the number in its group `count`.
 Tallies = Mapping[Tally, Tuple[str, List[str]]]
 STEP = "step"  # the kind of a job that is no launch
 MAX_MESSAGE = 8000
@@ -51,7 +51,7 @@ class Code(TypedDict):
 class SanitizerSpec(TypedDict):
     """A sanitizer to run ranks under."""
 
-    tool: str  # a name in tools.SANITIZERS
+    tool: str  # a name in sanitizers.SANITIZERS
     program: str  # its path
     rank: int | None  # None: all
 
@@ -69,7 +69,7 @@ class NodeShare(TypedDict):
     node: str  # its name
     address: str  # at which the other nodes reach it; empty where the cluster has no others
     interface: str  # that has this address
-    ranks: int  # they follow those of the seats before
+    ranks: int  # they follow those of the nodes before
     gpus: str  # the value of CUDA_VISIBLE_DEVICES
 
 
@@ -77,7 +77,7 @@ class Placement(TypedDict):
     """The nodes of a cluster that a job runs on. Each gets the job, and the first starts the launcher."""
 
     seats: list[NodeShare]
-    here: int  # the seat of the node that has got this copy
+    here: int  # the index of the node that has got this copy
     token: str  # names the job's temporary folders, which have the same path on every node
     has_fabric: bool  # every node has a faster network than TCP's
 
@@ -87,6 +87,9 @@ class _OnCluster(TypedDict, total=False):
 
 
 class Job(_OnCluster):
+    """All that a supervisor must know to run one launch's ranks, or one step."""
+
+    # What to run
     kind: str  # a launch's framework, or STEP
     argv: list[str]  # the program, or
     shell: str | None  # a shell command
@@ -94,6 +97,8 @@ class Job(_OnCluster):
     env: dict[str, str]
     unset: list[str]  # globs over the environment's own variables
     path: list[str]  # folders to put in front of PATH
+
+    # How to start the ranks
     launcher: str | None  # a name in launchers.LAUNCHERS; None: the job gets none of its settings
     ranks: int  # 0: the program is started directly
     mpirun_args: list[str]
@@ -101,47 +106,53 @@ class Job(_OnCluster):
     mpi: Mpi
     on_gpu: bool
     shares_gpu: bool  # NCCL is to accept several ranks on one GPU
+
+    # How to follow them
     timeout: float
     wait_scale: float  # multiplies the waits before a hang is looked at, proved or stopped
     log: str  # a step's log file; a launch's folder
-    watch: Watch
-    tallies: Tallies
-    junit: list[str]
+    watch: Watch  # lines to look for in the logs
+    tallies: Tallies  # lines to count there
+    junit: list[str]  # globs of the reports that the command writes
+
+    # Which tests to run
     part: str | None  # a JSON file with a Part
     catalogue: str  # a file in which a listing may leave what later jobs need in order to select a part
     lists: bool  # the ranks only list their tests
+    skip: dict[str, str]  # tests to skip: reasons by regular expression. Those with an empty reason are dropped.
+
+    # Tools
     debugged: int | None  # the rank that runs under a debugger
     prompt: Prompt | None
     checking: SanitizerSpec | None
     wrappers: list[list[str]]  # the words before each rank's program; empty where there are none
+
+    # Output and locks
     followed: list[int | None]  # the ranks whose output is passed on as it comes; None is the launcher
     code: Code
-    skip: dict[
-        str, str
-    ]  # tests for the framework's listener to skip: reasons by regular expression; or none, to drop them
     secrets: list[str]
     holds: list[tuple[str, bool]]  # lock files to hold until the last process is gone, and whether alone
 
 
 def seats_of(job: Job) -> list[NodeShare]:
-    """Empty unless its ranks are on several nodes."""
-    seats = job["spread"]["seats"] if "spread" in job else []
-    return seats if len(seats) > 1 else []
+    """The shares of a job's nodes, if there are several; otherwise none."""
+    shares = job["spread"]["seats"] if "spread" in job else []
+    return shares if len(shares) > 1 else []
 
 
 def nodes_of(job: Job) -> list[str] | None:
-    """That of each rank. None without a cluster."""
+    """The node of each rank, or None without a cluster."""
     if "spread" not in job:
         return None
-    return [seat["node"] for seat in job["spread"]["seats"] for _ in range(seat["ranks"])]
+    return [share["node"] for share in job["spread"]["seats"] for _ in range(share["ranks"])]
 
 
 def own_ranks(job: Job) -> range:
-    """Those on this node."""
-    if not (seats := seats_of(job)):
+    """The ranks on this node."""
+    if not (shares := seats_of(job)):
         return range(job["ranks"] or 1)
-    *before, own = seats[: job["spread"]["here"] + 1]
-    first = sum(seat["ranks"] for seat in before)
+    *before, own = shares[: job["spread"]["here"] + 1]
+    first = sum(share["ranks"] for share in before)
     return range(first, first + own["ranks"])
 
 
@@ -173,7 +184,7 @@ class Emitter:
         self(**details)
 
     def __call__(self, event: str, **details: Any) -> None:
-        """Unchecked: `send` and `relay` take only what events.py defines."""
+        """Sends any event, unchecked. `send` and `relay` take only what events.py defines."""
         line = json.dumps({"event": event, "t": round(time.monotonic() - self.start, 3), **details}).encode() + b"\n"
         self._checksum = zlib.crc32(line, self._checksum)
         self._pending.append(line)

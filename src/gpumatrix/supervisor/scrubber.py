@@ -58,13 +58,13 @@ class Scrubber:
         return data
 
     def replace_values(self, data: bytes) -> bytes:
-        """Whole ones only, so that data which is still growing can be given again."""
+        """Hides only whole values, so that data which is still growing can be given again."""
         for value in self._values:
             data = data.replace(value, _HIDDEN)
         return data
 
     def mask_values(self, data: bytes) -> bytes:
-        """For a binary file, in which nothing may move."""
+        """Hides values in a binary file, in which nothing may move."""
         for value in self._values:
             data = data.replace(value, b"*" * len(value))
         return data

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from gpumatrix.frameworks.base import Call, Start
+from gpumatrix.frameworks.base import Invocation, RankCommand
 from gpumatrix.manifest.axes import axis_variable
 from gpumatrix.manifest.placeholders import fill, fill_shell
 from gpumatrix.matrix import Launch, Session
@@ -26,11 +26,11 @@ def fill_all(env: Mapping[str, str], values: Mapping[str, str]) -> dict[str, str
 
 
 def workspace_job(
-    workspace: Workspace, log: Path, alone: bool, gpus: Sequence[str] = (), start: Start | None = None
+    workspace: Workspace, log: Path, alone: bool, gpus: Sequence[str] = (), start: RankCommand | None = None
 ) -> Job:
-    """`alone`: it changes the build tree, which launches only read."""
+    """A job in a workspace. It must be `alone` if it changes the build tree, which launches only read."""
     context, manifest = workspace.context, workspace.context.project.manifest
-    start = start or Start()
+    start = start or RankCommand()
     job = plain_job(log, start.argv, start.shell, context.secrets.values)
     job["skip"] = dict(start.skip)
     job["unset"] = [*TEST_SELECTORS, *transport_variables(manifest), "PYTHONDONTWRITEBYTECODE"]
@@ -68,7 +68,9 @@ def launch_job(
 ) -> Job:
     context = workspace.context
     values = workspace.values_for(plan) | {"out": str(out), "ranks": str(launch.ranks)}
-    job = workspace_job(workspace, out, alone=False, gpus=gpus, start=launch.framework.start(_call(launch, values)))
+    job = workspace_job(
+        workspace, out, alone=False, gpus=gpus, start=launch.framework.start(_invocation(launch, values))
+    )
     job["kind"], job["timeout"], job["path"] = launch.kind, launch.timeout, workspace.path(values)
     job["cwd"] = os.path.join(values["source"], fill(launch.cwd, values))
     job["env"] = {
@@ -104,21 +106,23 @@ def _followed(follow: int | str | None, ranks: int) -> list[int | None]:
 
 
 def _among(gpus: Sequence[str], wanted: str) -> str:
-    """Where a launch chooses GPUs itself, its indexes count within those that it was given."""
+    """The GPUs that a launch has chosen itself, whose indexes count within those that it was given."""
     entries = [entry.strip() for entry in wanted.split(",")]
     if not gpus or not all(entry.isdecimal() for entry in entries):
         return wanted
     return ",".join(gpus[int(entry)] for entry in entries if int(entry) < len(gpus))
 
 
-def _call(launch: Launch, values: Mapping[str, str]) -> Call:
+def _invocation(launch: Launch, values: Mapping[str, str]) -> Invocation:
     framework = launch.framework
     if framework.is_shell:
         program = fill_shell(launch.program, values)
     else:
         program = os.path.join(values[framework.folder], fill(launch.program, values))
     arguments = [fill(each, values) for each in launch.args]
-    return Call(program, arguments, launch.filter and fill(launch.filter, values), launch.workers, launch.skipped_tests)
+    return Invocation(
+        program, arguments, launch.filter and fill(launch.filter, values), launch.workers, launch.skipped_tests
+    )
 
 
 def own_watch(launch: Launch) -> Watch:
@@ -127,7 +131,7 @@ def own_watch(launch: Launch) -> Watch:
         "forbid": launch.forbid,
         "expect": launch.expect,
     }
-    return {sign: (pattern, []) for sign, pattern in patterns.items() if pattern}
+    return {marker: (pattern, []) for marker, pattern in patterns.items() if pattern}
 
 
 def as_typed(job: Job) -> str:

@@ -5,12 +5,12 @@ import re
 import pytest
 
 from gpumatrix.frameworks import FRAMEWORKS
-from gpumatrix.frameworks.base import Call
+from gpumatrix.frameworks.base import Invocation
 from gpumatrix.supervisor.frameworks.catch2 import test_spec
 from gpumatrix.supervisor.frameworks.catch2.test_spec import specs_for
 from gpumatrix.supervisor.frameworks.doctest import filters
 from gpumatrix.supervisor.frameworks.doctest.stream import DoctestOutput, DoctestStream
-from gpumatrix.supervisor.frameworks.xml.catalogue import Catalogue, Entry
+from gpumatrix.supervisor.frameworks.xml.catalogue import Catalogue, DeclaredTest
 from gpumatrix.supervisor.frameworks.xml.event_writer import RankEventWriter
 
 NAMES = ["io.Read.test_small", "io.Read.test_large", "halo.Ring.test_small"]
@@ -29,7 +29,7 @@ NAMES = ["io.Read.test_small", "io.Read.test_large", "halo.Ring.test_small"]
 )
 def test_unittests_filters(own, wanted, selected):
     unittest = FRAMEWORKS["unittest"]
-    (dropping,) = unittest.start(Call("/tests", filter=unittest.narrow(own, wanted))).skip
+    (dropping,) = unittest.start(Invocation("/tests", filter=unittest.narrow(own, wanted))).skip
     assert [place for place, name in enumerate(NAMES) if not re.fullmatch(dropping, name)] == selected
 
 
@@ -48,18 +48,18 @@ def test_catch2s_filters(own, wanted, spec):
 
 
 def test_a_part_of_catch2_lets_in_no_hidden_test_and_is_never_empty():
-    catalogue = Catalogue([Entry("a", "f", 1)])
+    catalogue = Catalogue([DeclaredTest("a", "f", 1)])
     assert specs_for(["a"], catalogue, test_spec.explicit("")) == ['"a"~[.]']
     assert specs_for([], catalogue, "") == ['"*"~*']
 
 
 def test_doctests_filter_narrows_the_one_in_the_arguments():
-    start = FRAMEWORKS["doctest"].start(Call("tests", ["-tc=halo*", "--success"], filter="*ring"))
+    start = FRAMEWORKS["doctest"].start(Invocation("tests", ["-tc=halo*", "--success"], filter="*ring"))
     assert start.argv == ["tests", "--success", "--dt-test-case=halo*ring"]
 
 
 def test_doctests_range_counts_only_the_tests_that_run():
-    catalogue = Catalogue(Entry(name, "f", line, is_skipped=name == "b") for line, name in enumerate("abcda"))
+    catalogue = Catalogue(DeclaredTest(name, "f", line, is_skipped=name == "b") for line, name in enumerate("abcda"))
     assert filters.within_range(catalogue, ["--first=2", "-l=3"]) == ["c", "d"]
     narrowing = filters.narrowing(["d", "a (2)"], catalogue, [], barred=())
     assert narrowing.options == ["--dt-test-case-exclude=c", "--dt-first=2", "--dt-last=3"]

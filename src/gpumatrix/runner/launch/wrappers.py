@@ -18,11 +18,11 @@ _TOOLS = {"valgrind", "compute-sanitizer", "gdb", "cuda-gdb", "nsys", "ncu", "st
 @dataclass(frozen=True)
 class Wrapping:
     launch: Launch
-    values: Mapping[str, str]  # of the placeholders, but for {out} and {rank}
+    values: Mapping[str, str]  # of all placeholders except {out} and {rank}
     program: str | None = None  # the path for the first word, where that is a tool that can be fetched
 
     def words(self, out: str) -> list[list[str]]:
-        """By rank. Each attempt has an `out` of its own, so none overwrites what the wrapper has written."""
+        """The words for each rank. Each attempt has an `out` of its own, so none overwrites a wrapper's files."""
         if not self.launch.wrapper:
             return []
         by_rank = []
@@ -34,7 +34,7 @@ class Wrapping:
 
 
 def tool_notes(launch: Launch, options: Options, job: Job) -> list[str]:
-    """Where a tool does not get the program that the user may think it gets."""
+    """Notes on tools that do not get the program that the user may think they get."""
     notes = []
     if options.sanitize not in (None, NO_SANITIZER, launch.sanitize):
         notes.append(f"not checked by {options.sanitize}, because this launch has no GPU")

@@ -26,7 +26,7 @@ class SharedMemory:
         self._ours: set[int] = set()
 
     def notice(self) -> None:
-        """To be called often while the processes live."""
+        """Looks for new files of our processes. Call it often while they live."""
         listing = _listing()
         self._new.update(dict.fromkeys(listing.keys() - self._known.keys(), 0))
         self._known = listing
@@ -38,7 +38,7 @@ class SharedMemory:
                 self._new = {inode: looks for inode, looks in self._new.items() if inode not in used}
 
     def remove(self) -> None:
-        """To be called when they are gone."""
+        """Removes our processes' files. Call it when they are gone."""
         left = {inode: name for inode, name in _listing().items() if inode in self._ours}
         for inode in left.keys() - _used_by(processes.parents()) if left else ():
             with suppress(OSError):
@@ -46,7 +46,7 @@ class SharedMemory:
 
 
 def _listing() -> dict[int, str]:
-    """By inode, because a semaphore is mapped under another name."""
+    """The names of the files, by inode, because a semaphore is mapped under another name."""
     with suppress(OSError), os.scandir(FOLDER) as entries:
         return {entry.inode(): entry.name for entry in entries if entry.is_file(follow_symlinks=False)}
     return {}
@@ -75,7 +75,7 @@ class AbandonedFiles:
         self._before = self._listing()
 
     def remove(self) -> None:
-        """Those that are new, and that nothing has open."""
+        """Removes the files that are new, and that nothing has open."""
         for path in self._listing() - self._before:
             _remove_unless_open(path)
 

@@ -43,7 +43,7 @@ def make_at(cleanup: ExitStack, folder: str) -> str:
 
 
 def remove_all(name: str) -> None:
-    """Those whose names start so."""
+    """Removes the temporary folders whose names start with `name`."""
     for parent in PARENTS:
         for folder in glob.glob(f"{parent}/{name}*"):
             _remove(folder)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from .base import Additions, Listener, Listening
+from .base import CommandAdditions, Listener, RankContext
 from .catch2.listener import Catch2Listener
 from .doctest.listener import DoctestListener
 from .gtest.listener import GtestListener
 from .python import PytestListener, UnittestListener
 
-__all__ = ["LISTENERS", "Additions", "Listener", "Listening"]
+__all__ = ["LISTENERS", "CommandAdditions", "Listener", "RankContext"]
 
 LISTENERS: dict[str, Listener] = {
     "gtest": GtestListener(),

@@ -12,7 +12,7 @@ from ..loop import Loop, Reader
 from ..protocol import Job
 
 
-class Listening(NamedTuple):
+class RankContext(NamedTuple):
     """What a listener has to work with, for one rank."""
 
     job: Job
@@ -21,12 +21,12 @@ class Listening(NamedTuple):
     scratch: str  # a folder that the ranks share
     report: str  # where the rank is to write its JUnit XML
     loop: Loop
-    tell: Callable[[RankEvent], None]
+    send: Callable[[RankEvent], None]
     log: Reader  # adds to the rank's log
 
 
-class Additions(NamedTuple):
-    """To the rank's command."""
+class CommandAdditions(NamedTuple):
+    """What a listener adds to a rank's command."""
 
     arguments: list[str]
     variables: dict[str, str]
@@ -43,11 +43,14 @@ class Listener(ABC):
         return job["argv"]
 
     @abstractmethod
-    def listen(self, to: Listening) -> Additions:
-        """Also narrows the rank to the job's `part`, or has it only list its tests where the job `lists`."""
+    def listen(self, context: RankContext) -> CommandAdditions:
+        """Has a rank report its tests.
 
-    def listed(self, to: Listening) -> list[str]:
-        """After a job that `lists`: the tests that the rank would have run. Only for ranks that do not tell them."""
+        Also narrows it to the job's `part`, or has it only list where the job `lists`.
+        """
+
+    def listed(self, context: RankContext) -> list[str]:
+        """The tests that a rank would have run, after a job that `lists`. Only for ranks that do not send them."""
         return []
 
     def own_output(self, log: str, test: str) -> str | None:
@@ -63,5 +66,5 @@ class Listener(ABC):
         return None
 
     def test_at(self, frames: Sequence[Place], near: str | None) -> str | None:
-        """Likewise by their files and lines, where functions are not named after their tests."""
+        """The test whose code is at these files and lines, for functions that are not named after their tests."""
         return None

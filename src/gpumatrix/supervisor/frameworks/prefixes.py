@@ -9,8 +9,8 @@ from typing import Iterable
 LONGEST_ARGUMENT = 100_000  # bytes; Linux allows 128 KiB
 
 
-def telling_lengths(wanted: Iterable[str], others: Iterable[str]) -> dict[str, int]:
-    """For each of the others, the length of its shortest start with which no wanted name starts."""
+def distinguishing_lengths(wanted: Iterable[str], others: Iterable[str]) -> dict[str, int]:
+    """The length of each other name's shortest start with which no wanted name starts."""
     in_order = sorted(wanted)
     lengths = {}
     for name in others:

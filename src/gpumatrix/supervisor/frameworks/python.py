@@ -11,7 +11,7 @@ from typing import Any, Mapping
 
 from ..loop import by_line
 from ..protocol import Job
-from .base import Additions, Listener, Listening
+from .base import CommandAdditions, Listener, RankContext
 
 PLUGIN_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "plugin")
 PYTHON_SIGNAL = signal.SIGRTMIN + 7  # a rank dumps its Python stacks on it
@@ -21,23 +21,23 @@ _START, _END = "[gpumatrix] starts ", "[gpumatrix] ends "  # plugin/gpumatrix_un
 _WITH_VALUE = ("-W", "-X")  # Python's options
 
 
-def _serve(to: Listening) -> dict[str, Any]:
-    """Returns the settings of plugin/gpumatrix_connection.py, and those that say which tests to run."""
+def _serve(context: RankContext) -> dict[str, Any]:
+    """Listens for a rank's events. Returns the settings of plugin/gpumatrix_connection.py, and which tests to run."""
 
     def on_line(line: bytes) -> None:
         with suppress(ValueError):  # a rank may die in the middle of a line
-            to.tell(json.loads(line))
+            context.send(json.loads(line))
 
-    address = f"{to.scratch}/events-{to.rank}"
-    to.loop.listen_at(address, lambda: by_line(on_line))
+    address = f"{context.scratch}/events-{context.rank}"
+    context.loop.listen_at(address, lambda: by_line(on_line))
     return {
         "socket": address,
-        "scratch": to.scratch,
+        "scratch": context.scratch,
         "supervisor": os.getpid(),
         "signal": PYTHON_SIGNAL,
-        "skip": to.job["skip"],
-        "part": to.job["part"],
-        "lists": to.job["lists"],
+        "skip": context.job["skip"],
+        "part": context.job["part"],
+        "lists": context.job["lists"],
     }
 
 
@@ -46,22 +46,29 @@ class PytestListener(Listener):
     dumps_python = True
     marks = (".py::", " =====")
 
-    def listen(self, to: Listening) -> Additions:
+    def listen(self, context: RankContext) -> CommandAdditions:
         settings = {
-            **_serve(to),
-            "report": to.report,
-            "ranks": to.job["ranks"],
-            "alone": to.job["debugged"] is not None or to.job["checking"] is not None,
-            "own_port": "MASTER_PORT" in to.job["env"],
+            **_serve(context),
+            "report": context.report,
+            "ranks": context.job["ranks"],
+            "alone": context.job["debugged"] is not None or context.job["checking"] is not None,
+            "own_port": "MASTER_PORT" in context.job["env"],
         }
         arguments = [
-            *("-p", "gpumatrix_pytest", "-o", f"cache_dir={to.scratch}/cache-{to.rank}", "-o", "junit_family=legacy"),
-            f"--basetemp={to.scratch}/t{to.rank}",
+            *(
+                "-p",
+                "gpumatrix_pytest",
+                "-o",
+                f"cache_dir={context.scratch}/cache-{context.rank}",
+                "-o",
+                "junit_family=legacy",
+            ),
+            f"--basetemp={context.scratch}/t{context.rank}",
         ]
-        if to.job["lists"]:
+        if context.job["lists"]:
             arguments.append("--collect-only")
-        path = os.pathsep.join(filter(None, (to.env.get("PYTHONPATH"), PLUGIN_FOLDER)))
-        return Additions(arguments, {"GPUMATRIX_PYTEST": json.dumps(settings), "PYTHONPATH": path})
+        path = os.pathsep.join(filter(None, (context.env.get("PYTHONPATH"), PLUGIN_FOLDER)))
+        return CommandAdditions(arguments, {"GPUMATRIX_PYTEST": json.dumps(settings), "PYTHONPATH": path})
 
     def own_output(self, log: str, test: str) -> str | None:
         """pytest prints a test's name before it, and then its outcome."""
@@ -105,8 +112,8 @@ class UnittestListener(Listener):
             place += 2 if argv[place] in _WITH_VALUE else 1
         return [*argv[:place], f"{PLUGIN_FOLDER}/gpumatrix_unittest.py", *argv[place:]]
 
-    def listen(self, to: Listening) -> Additions:
-        return Additions([], {"GPUMATRIX_UNITTEST": json.dumps(_serve(to))})
+    def listen(self, context: RankContext) -> CommandAdditions:
+        return CommandAdditions([], {"GPUMATRIX_UNITTEST": json.dumps(_serve(context))})
 
     def own_output(self, log: str, test: str) -> str | None:
         _, started, rest = log.rpartition(f"{_START}{test}\n")

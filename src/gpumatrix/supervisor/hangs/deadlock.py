@@ -13,7 +13,7 @@ from contextlib import closing, suppress
 from typing import Generator, Iterable, NamedTuple
 
 from .. import gdb, processes
-from ..gdb import Libraries, is_safe_to_pause
+from ..gdb import LoadedLibraries, is_safe_to_pause
 from ..launchers import Launcher
 
 WATCH_SECONDS = 10
@@ -21,13 +21,13 @@ ANSWER_SECONDS = 60  # for gdb to read a large program
 QUIT_SECONDS = 15  # beside ranks that spin on every core
 _SYSTEM = re.compile(r"(libc|libpthread|librt|ld|ld-linux[\w-]*)[.-]|\[vdso")
 # A thread that is wholly in these waits for work, and calls no MPI of its own accord.
-_SERVANTS = re.compile(r"lib(cuda|nvidia-\w+|gomp|omp|iomp5|(scipy_)?openblas\w*)[.-]")
+_SERVICE_LIBRARIES = re.compile(r"lib(cuda|nvidia-\w+|gomp|omp|iomp5|(scipy_)?openblas\w*)[.-]")
 # Inside a call, these move or combine data.
 _WORKING = re.compile(r"mem(cpy|move|set)|process_vm_|(read|write)v|(send|recv)msg|_(un)?pack")
 _DONE = "gpumatrix: done"
 
 
-class Wait(NamedTuple):
+class BlockedCall(NamedTuple):
     """A rank in a blocking call."""
 
     call: str
@@ -51,7 +51,7 @@ def watch(
         return
     with closing(_Debugger(program, f"{scratch}/deadlock", env)) as debugger:
         threads = yield from _stopped_threads(pids, debugger)
-        waits = [wait for pid in pids if (wait := _wait_of(pid, threads, launcher))]
+        waits = [wait for pid in pids if (wait := _blocked_call(pid, threads, launcher))]
         calls = {wait.call for wait in waits}
         if len(waits) < len(pids) or (calls == {launcher.last_call} and are_all_ranks):
             return
@@ -63,7 +63,10 @@ def watch(
 
 
 def _stopped_threads(pids: list[int], debugger: _Debugger) -> Generator[None, None, dict[int, gdb.Thread]]:
-    """Only in non-stop mode does gdb take commands while threads run. It then hears of their stops one by one."""
+    """Attaches, and returns the stopped threads.
+
+    Only in non-stop mode does gdb take commands while threads run. It then hears of their stops one by one.
+    """
     yield from debugger.ask("set non-stop on", *gdb.attaching(pids))
     for _ in range(20):
         if "(running)" not in (yield from debugger.ask("info threads")):
@@ -73,29 +76,29 @@ def _stopped_threads(pids: list[int], debugger: _Debugger) -> Generator[None, No
 
 def _all_poll(pids: list[int], launcher: Launcher) -> Generator[None, None, bool]:
     """MPI waits by polling, so the main thread of a rank in a call keeps running."""
-    before = {pid: _activity(pid) for pid in pids if not launcher.is_waiting_for_launcher(pid)}
+    before = {pid: _cpu_use(pid) for pid in pids if not launcher.is_waiting_for_launcher(pid)}
     deadline = time.monotonic() + 2
     while before and time.monotonic() < deadline:
         yield None
-        before = {pid: activity for pid, activity in before.items() if _activity(pid) == activity}
+        before = {pid: activity for pid, activity in before.items() if _cpu_use(pid) == activity}
     return not before
 
 
-def _activity(pid: int) -> list[str]:
+def _cpu_use(pid: int) -> list[str]:
     """The main thread's time on the CPU, and how often it has left it."""
     times = processes.read(pid, f"task/{pid}/stat").rpartition(")")[2].split()[11:13]
     return times + re.findall(r"ctxt_switches:\s*(\d+)", processes.read(pid, "status"))
 
 
-def _wait_of(pid: int, threads: dict[int, gdb.Thread], launcher: Launcher) -> Wait | None:
-    """None unless its main thread waits in a blocking call, and no other thread could end that."""
-    libraries = Libraries(pid)  # a frame names its library only where it has no source line
+def _blocked_call(pid: int, threads: dict[int, gdb.Thread], launcher: Launcher) -> BlockedCall | None:
+    """The blocking call in which a rank's main thread waits, unless another of its threads could end that wait."""
+    libraries = LoadedLibraries(pid)  # a frame names its library only where it has no source line
     own = processes.threads(pid)
     if not own or any(thread not in threads or not threads[thread].frames for thread in own):
         return None
     for thread in set(own) - {pid}:
         if not all(
-            libraries.has_at(frame.address, _SYSTEM, _SERVANTS, launcher.own_libraries)
+            libraries.has_at(frame.address, _SYSTEM, _SERVICE_LIBRARIES, launcher.own_libraries)
             for frame in threads[thread].frames
         ):
             return None
@@ -106,12 +109,12 @@ def _wait_of(pid: int, threads: dict[int, gdb.Thread], launcher: Launcher) -> Wa
         if is_working or not libraries.has_at(frame.address, _SYSTEM, launcher.own_libraries):
             break
         if call := launcher.call_of(frame.function):  # the outermost counts
-            wait = Wait(call, threads[pid].name, _return_addresses(frames[depth + 1 :]))
+            wait = BlockedCall(call, threads[pid].name, _return_addresses(frames[depth + 1 :]))
     return wait if wait and wait.returns_to and launcher.blocking_call.fullmatch(wait.call) else None
 
 
-def _return_addresses(callers: list[gdb.Frame]) -> list[int]:
-    """With debug information gdb also shows callers that ended in a jump, to which nothing returns."""
+def _return_addresses(callers: list[gdb.NativeFrame]) -> list[int]:
+    """Where a call may return to. With debug information gdb also shows callers that ended in a jump."""
     addresses = []
     for frame in callers[:8]:
         addresses.append(frame.address)
@@ -120,7 +123,7 @@ def _return_addresses(callers: list[gdb.Frame]) -> list[int]:
     return list(dict.fromkeys(addresses)) if all(addresses) else []
 
 
-def _none_returns(waits: list[Wait], debugger: _Debugger, seconds: float) -> Generator[None, None, bool]:
+def _none_returns(waits: list[BlockedCall], debugger: _Debugger, seconds: float) -> Generator[None, None, bool]:
     commands = ["handle all nostop noprint pass", "handle SIGINT nostop noprint pass"]
     for wait in waits:
         commands += [f"thread {wait.thread}", *(f"break *{address:#x}" for address in wait.returns_to)]
@@ -145,7 +148,7 @@ class _Debugger:
         self._text = ""
 
     def ask(self, *commands: str) -> Generator[None, None, str]:
-        """Returns what they print; nothing if gdb ends or takes too long."""
+        """Runs commands and returns their output, or nothing if gdb ends or takes too long."""
         self._text = ""
         self._send([*commands, f"echo {_DONE}\\n"])
         deadline = time.monotonic() + ANSWER_SECONDS

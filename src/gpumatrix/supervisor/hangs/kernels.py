@@ -67,7 +67,7 @@ def _command(debugger: str, pid: int) -> list[str]:
 
 
 def kernels_in(text: str, job: Job) -> list[Place]:
-    """Those that were running. The stack, and so the line, is that of the one in focus, which comes first."""
+    """The kernels that were running. The one in focus comes first, and only it has a stack, and so a line."""
     places = [(file, int(line)) for file, line in _PLACE.findall(text)]
     own = [(path, line) for file, line in places if (path := own_path(job, file))]
     found: list[Place] = []

@@ -33,7 +33,7 @@ _PY_SPY = re.compile(r"^    (\S+) \((.*):(\d+)\)$", re.MULTILINE)
 
 
 def take(ranks: dict[int, int | None], scratch: str, folder: str, env: dict[str, str]) -> Iterator[Stack | Note | None]:
-    """For processes that are about to be ended: they stay stopped. `ranks` is by pid."""
+    """Takes and saves the stacks of processes that are about to be ended, and stay stopped. `ranks` is by pid."""
     programs = programs_of(ranks)
     listening = [pid for pid in programs if os.path.exists(f"{scratch}/python-{pid}") and _catches(pid, PYTHON_SIGNAL)]
     spinning = [pid for pid in ranks if processes.program(pid) not in _HELPERS]  # they would starve the debuggers
@@ -60,7 +60,7 @@ def take(ranks: dict[int, int | None], scratch: str, folder: str, env: dict[str,
 
 
 def sample(ranks: dict[int, int | None], scratch: str, env: dict[str, str]) -> Generator[None, None, list[Stack]]:
-    """For processes that go on: they get no signal, and gdb stops them only where no call of theirs fails for it."""
+    """Takes the stacks of processes that go on. They get no signal, and gdb stops them only where that is safe."""
     programs = programs_of(ranks)
     spied = _py_spy_commands(programs, f"{scratch}/spied", env)
     others = [pid for pid in programs if f"{scratch}/spied-{pid}" not in spied]
@@ -94,7 +94,7 @@ def _have_python_dump(pids: list[int], scratch: str) -> Iterator[None]:
 
 
 def _py_spy_commands(programs: dict[int, str], prefix: str, env: dict[str, str]) -> dict[str, list[str]]:
-    """For each Python, by the file for its output."""
+    """A py-spy command for each Python process, by the file for its output."""
     py_spy = shutil.which("py-spy", path=env["PATH"])
     if not py_spy:
         return {}
@@ -103,14 +103,14 @@ def _py_spy_commands(programs: dict[int, str], prefix: str, env: dict[str, str])
 
 
 def _gdb_commands(pids: list[int], scratch: str, env: dict[str, str]) -> dict[str, list[str]]:
-    """By the file for their output."""
+    """The gdb commands that cover these processes, by the file for their output."""
     program = gdb.find(env)
     if not program or not pids:
         return {}
     most = 1 if gdb.is_for_cuda(program) else MOST_FOR_ONE_GDB
     size = min(most, math.ceil(len(pids) / len(os.sched_getaffinity(0))))
     batches = [pids[start : start + size] for start in range(0, len(pids), size)]
-    return {f"{scratch}/native-{each[0]}": gdb.looking_at(program, each) for each in batches}
+    return {f"{scratch}/native-{each[0]}": gdb.printing_stacks(program, each) for each in batches}
 
 
 def _stack(pid: int, ranks: Mapping[int, int | None], threads: dict[int, gdb.Thread], python: str) -> Stack:
@@ -126,7 +126,7 @@ def _stack(pid: int, ranks: Mapping[int, int | None], threads: dict[int, gdb.Thr
 
 
 def _has_ancestor(pid: int, among: Mapping[int, object]) -> bool:
-    """Whether some program of the launch has started it. A shell or a sanitizer around a command is none."""
+    """Whether some program of the launch has started this process. A shell or a sanitizer does not count."""
     while (pid := processes.parent(pid)) in among:
         if processes.program(pid) not in _WRAPPERS:
             return True
@@ -142,7 +142,7 @@ def inner_rank_of(pid: int) -> int | None:
 
 
 def _texts(pid: int, threads: dict[int, gdb.Thread]) -> str:
-    """Of all its threads, the main one first."""
+    """The backtraces of all threads of a process, the main one first."""
     own = sorted(processes.threads(pid), key=lambda thread: thread != pid)
     return "\n".join(threads[thread].text for thread in own if thread in threads)
 
@@ -185,7 +185,7 @@ def run_all(commands: dict[str, list[str]], env: dict[str, str]) -> Iterator[Non
 
 
 def _main_python_thread(text: str) -> list[list[str]]:
-    """As [function, place], innermost first. faulthandler prints the main thread last, py-spy first."""
+    """The main thread's frames as [function, place], innermost first. faulthandler prints it last, py-spy first."""
     _, _, last_thread = text.strip().rpartition("\n\n")
     if found := faulthandler_frames(last_thread):
         return [[function, f"{file}:{line}"] for function, file, line in found]

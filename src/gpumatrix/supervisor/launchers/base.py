@@ -13,8 +13,8 @@ KILLED = r"died of SIGKILL|std::bad_alloc"  # the key of a general remedy, which
 
 
 def host_list(job: Job) -> str:
-    """Such as n1:2,n2:2. Empty where all ranks are on one node."""
-    return ",".join(f"{seat['node']}:{seat['ranks']}" for seat in seats_of(job))
+    """The job's nodes with their ranks, such as n1:2,n2:2. Empty where all ranks are on one node."""
+    return ",".join(f"{share['node']}:{share['ranks']}" for share in seats_of(job))
 
 
 class Launcher(ABC):
@@ -76,7 +76,7 @@ class Launcher(ABC):
         """Starts the program on each of the job's ranks."""
 
     def remote_options(self, job: Job, remote_shell: str) -> list[str]:
-        """Those with which `program` starts its daemons on the job's other nodes through this stand-in for ssh."""
+        """The options with which `program` starts its daemons on the other nodes through this stand-in for ssh."""
         raise NotImplementedError(f"{self.title} cannot start ranks on several nodes")
 
     def objection(self, installation: Mpi, env: Mapping[str, str]) -> str | None:
@@ -100,7 +100,7 @@ class Launcher(ABC):
         return {}
 
     def rank_of(self, env: Mapping[str, str]) -> int | None:
-        """Of a process with these variables, if this launcher started it as a rank."""
+        """The rank of a process with these variables, if this launcher started it as one."""
         number = env.get(self.rank_variable, "")
         return int(number) if number.isdigit() else None
 

@@ -20,7 +20,7 @@ _LOADED = re.compile(r" ..x. \S+ \S+ \S+ +(/.*)")
 
 
 def programs_of(job: Job) -> list[str]:
-    """Those that it names by their path."""
+    """The programs that the job's command names by their path."""
     words = job["argv"][:1]
     if job["shell"] is not None:
         with suppress(ValueError):
@@ -30,12 +30,12 @@ def programs_of(job: Job) -> list[str]:
 
 
 def mpi_of(job: Job, env: dict[str, str]) -> set[str]:
-    """Those that its programs are linked to."""
+    """The MPI libraries that the job's programs are linked to."""
     return _of_mpi(_LIBRARY.findall(_linked_to(programs_of(job), env)), LAUNCHERS[job["launcher"] or DEFAULT.name])
 
 
 def has_text(job: Job, env: dict[str, str], text: bytes) -> bool:
-    """Whether one of its programs holds it, or a library that they are linked to."""
+    """Whether the text is in one of the job's programs, or in a library that they are linked to."""
     programs = programs_of(job)
     return any(_holds(path, text) for path in [*programs, *_LIBRARY.findall(_linked_to(programs, env))])
 
@@ -47,7 +47,7 @@ def _holds(path: str, text: bytes) -> bool:
 
 
 def _linked_to(programs: list[str], env: dict[str, str]) -> str:
-    """What ldd says of them."""
+    """What ldd says of the programs."""
     ldd = shutil.which("ldd", path=env["PATH"])
     if not programs or not ldd:
         return ""
@@ -55,13 +55,13 @@ def _linked_to(programs: list[str], env: dict[str, str]) -> str:
 
 
 def mpi_in(pid: int, launcher: Launcher) -> set[str]:
-    """Those that a process has loaded."""
+    """The MPI libraries that a process has loaded."""
     maps = processes.read(pid, "maps")
     return _of_mpi(_LOADED.findall(maps), launcher) if "/libmpi" in maps else set()
 
 
 def _of_mpi(paths: list[str], launcher: Launcher) -> set[str]:
-    """With those that spoil the launcher's own library."""
+    """The MPI libraries among these paths, and any that spoil the launcher's own library."""
     found = {path for path in paths if _MPI.match(os.path.basename(path))}
     if any(launcher.library.match(os.path.basename(path)) for path in found):
         found.update(path for path in paths if os.path.basename(path).startswith(tuple(launcher.spoilers)))

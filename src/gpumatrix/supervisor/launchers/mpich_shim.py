@@ -31,7 +31,9 @@ _NO_LINE = "gpumatrix: mpirun gave its ranks no PMI_FD: it is not MPICH's, or `m
 
 
 class Brake:
-    """From version 4.1 on MPI_Abort returns, and its test could go on to pass before anyone has heard of the abort.
+    """Holds a rank back at each of its PMI messages.
+
+    From version 4.1 on MPI_Abort returns, and its test could go on to pass before anyone has heard of the abort.
 
     So the kernel stops the process as part of each write to the line, and it goes on once the message has been read.
     """
@@ -60,8 +62,8 @@ class Brake:
         _send(writer, signal.SIGCONT)
 
 
-class Member:
-    """One rank's part in the job."""
+class PmiRelay:
+    """Relays one rank's PMI line, and ends the job where that rank aborts or leaves without MPI_Finalize."""
 
     def __init__(self, folder: str, log: int, hydra: socket.socket, line: socket.socket) -> None:
         self._folder, self._log, self._hydra, self._line = folder, log, hydra, line
@@ -70,7 +72,7 @@ class Member:
         self._has_joined = self._has_finalized = False
         line.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
 
-    def relay(self) -> None:
+    def run(self) -> None:
         with suppress(OSError):
             while self._relay_one():
                 pass
@@ -129,7 +131,7 @@ class Member:
             os.symlink(self._rank, f"{self._folder}/{name}")
 
     def _read_mark(self, name: str) -> str | None:
-        """The rank that has left it first."""
+        """The first rank that has left this mark."""
         with suppress(FileNotFoundError):
             return os.readlink(f"{self._folder}/{name}")
         return None
@@ -147,7 +149,7 @@ def _send(pid: int, number: int) -> None:
 
 
 def _become(command: list[str], log: int, line: int, number: int, our_end: int) -> None:
-    """`number` is the descriptor at which the rank expects its line.
+    """Executes the rank's command, with its PMI line at the descriptor `number`.
 
     It keeps our end open too, since MPICH crashes if that closes. Hydra would wait for it if it kept any of Hydra's.
     """
@@ -181,18 +183,18 @@ def main(folder: str, log_path: str, *command: str) -> None:
         sys.exit(_NO_LINE)
     number, log = int(os.environ["PMI_FD"]), os.open(log_path, os.O_WRONLY)
     ours, theirs = socket.socketpair()
-    member = Member(folder, log, socket.socket(fileno=number), ours)
+    relay = PmiRelay(folder, log, socket.socket(fileno=number), ours)
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *ENDING})
     if not (child := os.fork()):
         try:
             _become(list(command), log, theirs.fileno(), number, ours.fileno())
         finally:
             os._exit(127)
-    threading.Thread(target=member.relay, daemon=True).start()
+    threading.Thread(target=relay.run, daemon=True).start()
     if ended_by := _wait_for(child):
-        member.end_job(128 + ended_by)
+        relay.end_job(128 + ended_by)
         os._exit(128 + ended_by)
-    member.leave()
+    relay.leave()
     os._exit(0)
 
 

@@ -130,7 +130,7 @@ class OpenMpi(Launcher):
 
 
 def _ompi_info(mpirun: str, variables: dict[str, str]) -> str:
-    """Without the variables and the user's file, so that the installation's own file shows."""
+    """The output of ompi_info, without the variables and the user's file, so that the installation's own file shows."""
     program = shutil.which("ompi_info", path=os.path.dirname(mpirun))
     if not program:
         return ""

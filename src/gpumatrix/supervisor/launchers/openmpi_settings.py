@@ -51,7 +51,7 @@ def settings(job: Job, shared_memory: str) -> dict[str, str]:
 
 
 def defaults(version: str, shared_memory: str) -> dict[str, str]:
-    """As variables, because programs that spawn workers or call mpirun themselves never see our flags."""
+    """Our defaults, as variables: programs that spawn workers or call mpirun themselves never see our flags."""
     shm = "vader" if version.startswith(("3.", "4.")) else "sm"
     settings = {
         # Probing for fabrics costs more than a second, and one host needs none. Spawning needs tcp.
@@ -74,7 +74,7 @@ def defaults(version: str, shared_memory: str) -> dict[str, str]:
 
 
 def command(ranks: int, arguments: list[str], program: list[str], variables: dict[str, str] | None = None) -> list[str]:
-    """`variables` are those that others have set. A flag of ours would override their binding."""
+    """The command line of mpirun. `variables` are those that others have set, whose binding a flag would override."""
     given = {argument.lstrip("-").split("=")[0] for argument in arguments}
     binding = _parameters(variables or {}, arguments).get("hwloc_base_binding_policy", "none")
     flags = []
@@ -88,7 +88,7 @@ def command(ranks: int, arguments: list[str], program: list[str], variables: dic
 
 
 def requires_ucx(variables: dict[str, str]) -> bool:
-    """Whether they leave Open MPI no other way."""
+    """Whether the variables leave Open MPI no other way than UCX."""
     return _parameters(variables).get("pml") == "ucx"
 
 
@@ -120,10 +120,10 @@ def _has_a_route() -> bool:
     return True
 
 
-def _for_nodes(settings: dict[str, str], spread: Placement) -> dict[str, str]:
+def _for_nodes(settings: dict[str, str], placement: Placement) -> dict[str, str]:
     """Open MPI would also try interfaces such as Docker's bridge, which has the same address on every node."""
-    settings = {**settings, "OMPI_MCA_btl_tcp_if_include": spread["seats"][spread["here"]]["interface"]}
-    if spread["has_fabric"]:  # Open MPI knows best how to use that
+    settings = {**settings, "OMPI_MCA_btl_tcp_if_include": placement["seats"][placement["here"]]["interface"]}
+    if placement["has_fabric"]:  # Open MPI knows best how to use that
         settings.pop("OMPI_MCA_btl", None)
         if settings.get("OMPI_MCA_pml") == "ob1":
             del settings["OMPI_MCA_pml"]

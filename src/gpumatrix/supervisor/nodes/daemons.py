@@ -21,9 +21,9 @@ class Daemons:
     """The first node's launcher wishes for a daemon, the controller passes that on, and the daemon's end comes back."""
 
     def __init__(self, peers: Peers, ranks: Ranks, env: dict[str, str], fifo: str, log: Log) -> None:
-        """`fifo` leads to `log`, which is for the launcher's output on this node."""
+        """Daemons write to `fifo`, which leads to `log`, the launcher's log on this node."""
         self._peers, self._ranks, self._env, self._fifo, self._log = peers, ranks, env, fifo, log
-        self._shells: list[socket.socket] = []  # by the number of their wish
+        self._shells: list[socket.socket] = []  # by the number of their request
         self._running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # with that number, by pid
         peers.on("daemon", self._start)
         peers.on("daemon-ended", self._answer_shell)
@@ -55,9 +55,9 @@ class Daemons:
         self._shells.append(connection)
 
         def on_line(line: bytes) -> None:
-            wish: dict[str, Any] = json.loads(line)
-            self._ranks.overlook(wish["pid"])
-            self._peers.tell("daemon", number=number, host=wish["host"], command=wish["command"])
+            request: dict[str, Any] = json.loads(line)
+            self._ranks.add_starter(request["pid"])
+            self._peers.tell("daemon", number=number, host=request["host"], command=request["command"])
 
         return by_line(on_line)
 
@@ -65,10 +65,10 @@ class Daemons:
         with suppress(OSError), self._shells[ending["number"]] as shell:
             shell.sendall(json.dumps(ending).encode() + b"\n")
 
-    def _start(self, wish: Message) -> None:
+    def _start(self, request: Message) -> None:
         with open(self._fifo, "wb") as output:
             process = subprocess.Popen(
-                ["/bin/sh", "-c", wish["command"]],
+                ["/bin/sh", "-c", request["command"]],
                 cwd="/",
                 env=self._env,
                 stdin=subprocess.DEVNULL,
@@ -76,5 +76,5 @@ class Daemons:
                 stderr=output,
                 start_new_session=True,
             )
-        self._ranks.overlook(process.pid)
-        self._running[process.pid] = wish["number"], process
+        self._ranks.add_starter(process.pid)
+        self._running[process.pid] = request["number"], process

@@ -24,16 +24,16 @@ EVENT = "peer"
 
 
 class Peers:
-    def __init__(self, spread: Placement, emit: Emitter) -> None:
+    def __init__(self, placement: Placement, emit: Emitter) -> None:
         self._emit = emit
-        self.node, self.is_first = spread["seats"][spread["here"]]["node"], spread["here"] == 0
+        self.node, self.is_first = placement["seats"][placement["here"]]["node"], placement["here"] == 0
         self.port: int | None = None  # once the job may start
         self.is_wound_up = self.may_finish = self.is_done = False
         self._messages: deque[Message] = deque()
         self._handlers: dict[str, Callable[[Message], None]] = {}
 
     def receive(self, text: bytes) -> None:
-        """Only `step` acts on it, since that may run the loop in which this is called."""
+        """Queues a message for `step`, since acting on it may run the loop in which this is called."""
         message = json.loads(text)
         if message["what"] == "go":
             self.port = message["port"]
@@ -45,11 +45,11 @@ class Peers:
             self._messages.append(message)
 
     def on(self, what: str, handler: Callable[[Message], None]) -> None:
-        """Messages wait until they have one."""
+        """Sets the handler for a kind of message. Messages wait until they have one."""
         self._handlers[what] = handler
 
     def step(self) -> bool:
-        """Says whether there was anything to do."""
+        """Handles the waiting messages, and says whether there were any."""
         has_acted = False
         while message := next((each for each in self._messages if each["what"] in self._handlers), None):
             self._messages.remove(message)

@@ -16,8 +16,8 @@ def main(address: str, *arguments: str) -> int:
     host, *command = dropwhile(lambda word: word.startswith("-"), arguments)
     with socket.socket(socket.AF_UNIX) as supervisor:
         supervisor.connect(address)
-        wish = {"pid": os.getpid(), "host": host, "command": " ".join(command)}
-        supervisor.sendall(json.dumps(wish).encode() + b"\n")
+        request = {"pid": os.getpid(), "host": host, "command": " ".join(command)}
+        supervisor.sendall(json.dumps(request).encode() + b"\n")
         line = supervisor.makefile().readline()
     if not line:
         return 255

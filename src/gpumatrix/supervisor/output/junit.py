@@ -15,7 +15,7 @@ _ALLOWED = {"&#x0D;", "&#xD;"}
 
 
 def read_report(path: str) -> Iterator[ReportEvent]:
-    """One `case` for each test, then `report`, which has an `error` unless the file was whole."""
+    """Yields a `case` for each test, then `report`, which has an `error` unless the file was whole."""
     from xml.etree.ElementTree import ParseError, XMLPullParser
 
     parser: Any = XMLPullParser(["start", "end"])
@@ -43,7 +43,7 @@ def read_report(path: str) -> Iterator[ReportEvent]:
 
 
 def _case(element: Any, within: str) -> CaseReported:
-    """`within` names the testsuite element around it."""
+    """The event for a test's element. `within` names the testsuite element around it."""
     suite, name = element.get("classname", ""), element.get("name", "")
     reasons = _failures(element) or element.findall("skipped")
     case = CaseReported(

@@ -66,7 +66,7 @@ class Log:
         self._recent = b""
 
     def write(self, data: bytes, last: bool = False) -> None:
-        """Whole lines are passed on, so that neither a pattern nor a secret is cut in two."""
+        """Takes output, and passes on only whole lines, so that neither a pattern nor a secret is cut in two."""
         data = self._unfinished + data
         cut = len(data) if last else data.rfind(b"\n") + 1
         overlong = len(data) - cut > LONGEST_LINE
@@ -92,7 +92,7 @@ class Log:
         return last_lines(_plain(self._scrubber.scrub(self._recent + self._unfinished[-OVERLAP:])), count)
 
     def text(self) -> str:
-        """All that it has kept, once it is closed."""
+        """All that the log has kept, once it is closed."""
         return plain_text(self.path)
 
     def close(self) -> None:

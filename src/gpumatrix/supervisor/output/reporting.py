@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from ..events import RankEvent, ReportEvent, ReportRead, TestsListed
-from ..frameworks import LISTENERS, Additions, Listening
+from ..frameworks import LISTENERS, CommandAdditions, RankContext
 from ..loop import Loop, Reader
 from ..protocol import Emitter, Job
 from ..scrubber import Scrubber
@@ -26,7 +26,7 @@ class Reporting:
         self.listener = LISTENERS.get(job["kind"])
         self.last_progress = time.monotonic()  # when a test last started or ended
         self.started: dict[str, int] = {}  # the tests that any rank has started, with their place in that order
-        self._listening: list[Listening] = []
+        self._contexts: list[RankContext] = []
         self._old_files: dict[str, dict[str, int]] = {}
         self._failed: dict[int, dict[str, None]] = {}  # tests, by rank
         self._running: dict[int, dict[str, None]] = {}
@@ -35,19 +35,19 @@ class Reporting:
     def begin(self) -> None:
         self._old_files = self._junit_files()
 
-    def listen_to(self, rank: int, env: dict[str, str], log: Reader) -> Additions:
+    def listen_to(self, rank: int, env: dict[str, str], log: Reader) -> CommandAdditions:
         if not self.listener:
-            return Additions([], {})
+            return CommandAdditions([], {})
         self._failed[rank], self._running[rank] = {}, {}
-        report, tell = f"{self._scratch}/report-{rank}.xml", partial(self._tell, rank)
-        self._listening.append(Listening(self._job, rank, env, self._scratch, report, self._loop, tell, log))
-        return self.listener.listen(self._listening[-1])
+        report, send = f"{self._scratch}/report-{rank}.xml", partial(self._send, rank)
+        self._contexts.append(RankContext(self._job, rank, env, self._scratch, report, self._loop, send, log))
+        return self.listener.listen(self._contexts[-1])
 
     def running(self, rank: int | None) -> list[str]:
         return [] if rank is None else list(self._running.get(rank, ()))
 
     def troubled_tests(self, rank: int) -> list[str]:
-        """Those that have failed, or have not ended."""
+        """The rank's tests that have failed, or have not ended."""
         return list({**self._failed[rank], **self._running[rank]})
 
     @property
@@ -56,12 +56,12 @@ class Reporting:
 
     def read_list(self) -> None:
         """Every rank has listed its tests, and the first speaks for all."""
-        tests = self.listener.listed(self._listening[0]) if self.listener and self._listening else []
+        tests = self.listener.listed(self._contexts[0]) if self.listener and self._contexts else []
         for start in range(0, len(tests), LISTED_AT_ONCE):
             self._emit.send(TestsListed(event="tests-listed", rank=0, tests=tests[start : start + LISTED_AT_ONCE]))
 
     def read_reports(self) -> None:
-        reports: list[tuple[int | None, str]] = [(each.rank, each.report) for each in self._listening]
+        reports: list[tuple[int | None, str]] = [(each.rank, each.report) for each in self._contexts]
         for pattern, files in self._junit_files().items():
             before = self._old_files.get(pattern, files)
             fresh = sorted(path for path, changed in files.items() if before.get(path) != changed)
@@ -74,13 +74,13 @@ class Reporting:
                 self._any_reported_failed |= event.get("outcome") == "failed"
 
     def _junit_files(self) -> dict[str, dict[str, int]]:
-        """With their change times, so that an earlier run's report is never judged."""
+        """The JUnit files by pattern, with their change times, so that an earlier run's report is never judged."""
         return {
             pattern: {path: os.stat(path).st_ctime_ns for path in glob.glob(pattern, recursive=True)}
             for pattern in self._job["junit"]
         }
 
-    def _tell(self, rank: int, event: RankEvent) -> None:
+    def _send(self, rank: int, event: RankEvent) -> None:
         self._relay(event, rank)
         if event["event"] == "test-started":
             self._running[rank][event["test"]] = None

@@ -74,7 +74,7 @@ class TraceReader:
         self._job, self._env = job, env
 
     def read(self, log: str, rank: int | None, pid: int | None, python_dump: str = "") -> Iterator[Trace]:
-        """`pid` is the rank's own, if known. `python_dump` is what it wrote when gdb had stopped it."""
+        """Yields a log's traces. `pid` is the rank's own, if known; `python_dump` is what it wrote under gdb."""
         starts = list(_START.finditer(log))[-MOST_TRACES:] if _WORDS.search(log) else []
         ends = [start.start() for start in starts[1:]] + [len(log)]
         number: int | None
@@ -137,7 +137,7 @@ class TraceReader:
         return frames
 
     def _resolve(self, binary: str, sites: list[_Site]) -> Iterator[list[tuple[str, str]]]:
-        """For each of its sites the function and the place, and then those of the callers into which it is inlined."""
+        """Yields the function and place of each site in a binary, then the callers into which it is inlined."""
         addresses = [site.address for site in sites if site.binary == binary]
         # Each twice, because at first it gives an inlined static function the name of its caller.
         argv = ["addr2line", "-afiCe", binary, *addresses, *addresses]

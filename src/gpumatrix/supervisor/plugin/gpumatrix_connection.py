@@ -31,33 +31,33 @@ def allow_stacks(settings: dict[str, Any]) -> None:
 
 
 def connect(settings: dict[str, Any]) -> Callable[[RankEvent], None]:
-    """Returns the function that tells an event. In a forked child it says nothing."""
+    """Connects to the supervisor, and returns the function that sends an event. In a forked child that says nothing."""
     connection, owner = socket.socket(socket.AF_UNIX), os.getpid()
     atexit.register(connection.close)
     connection.connect(settings["socket"])
 
-    def tell(event: RankEvent) -> None:
+    def send(event: RankEvent) -> None:
         if os.getpid() == owner:
             connection.sendall(json.dumps(event).encode() + b"\n")
 
-    return tell
+    return send
 
 
-def tell_list(tell: Callable[[RankEvent], None], tests: Iterable[str]) -> None:
+def send_list(send: Callable[[RankEvent], None], tests: Iterable[str]) -> None:
     some: list[str] = []
     size = 0
     for test in tests:
         some.append(test)
         size += len(test)
         if size > LISTED_AT_ONCE:
-            tell({"event": "tests-listed", "tests": some})
+            send({"event": "tests-listed", "tests": some})
             some, size = [], 0
-    tell({"event": "tests-listed", "tests": some})
+    send({"event": "tests-listed", "tests": some})
 
 
-def tell_mpi_library(tell: Callable[[RankEvent], None]) -> None:
+def send_mpi_library(send: Callable[[RankEvent], None]) -> None:
     for library in set(re.findall(r"/.*/libmpi(?:ch\w*)?\.so[.\d]*", mapped_files())):
-        tell({"event": "linked", "library": library})
+        send({"event": "linked", "library": library})
 
 
 def mapped_files() -> str:

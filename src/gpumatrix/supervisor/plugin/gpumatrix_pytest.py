@@ -26,7 +26,7 @@ WORKER = os.environ.get("PYTEST_XDIST_WORKER")
 
 gpumatrix_connection.allow_stacks(SETTINGS)
 # xdist's workers say nothing: their parent hears it all.
-tell: Callable[[RankEvent], None] = (lambda _: None) if WORKER else gpumatrix_connection.connect(SETTINGS)
+send: Callable[[RankEvent], None] = (lambda _: None) if WORKER else gpumatrix_connection.connect(SETTINGS)
 if WORKER:
     os.dup2(2, 1)  # xdist throws its workers' stdout away
 if WORKER and os.environ.get("CUDA_VISIBLE_DEVICES"):
@@ -39,7 +39,7 @@ if WORKER and not SETTINGS["own_port"]:
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_cmdline_main(config: Any) -> Generator[None, Any, None]:
-    """Before other plugins read their options."""
+    """Changes options before other plugins read them."""
     options = config.option
     if not WORKER:
         _take_over_report(options)
@@ -52,7 +52,7 @@ def pytest_cmdline_main(config: Any) -> Generator[None, Any, None]:
 def _take_over_report(options: Any) -> None:
     if getattr(options, "xmlpath", None):
         path = os.path.abspath(os.path.expanduser(os.path.expandvars(options.xmlpath)))
-        tell({"event": "report-wanted", "path": path})
+        send({"event": "report-wanted", "path": path})
     options.xmlpath = SETTINGS["report"]
 
 
@@ -69,11 +69,11 @@ def _turn_workers_off(options: Any) -> None:
     if getattr(options, "numprocesses", None) or getattr(options, "tx", None):
         options.numprocesses, options.dist, options.distload, options.tx = 0, "no", False, []
         why = "every rank must run each test itself" if SETTINGS["ranks"] > 1 else "the tool must see each test"
-        tell({"event": "note", "text": f"pytest's -n was turned off, because {why}"})
+        send({"event": "note", "text": f"pytest's -n was turned off, because {why}"})
 
 
 def pytest_configure(config: Any) -> None:
-    config.pluginmanager.register(gpumatrix_reporter.Reporter(tell), "gpumatrix-reporter")
+    config.pluginmanager.register(gpumatrix_reporter.PytestEvents(send), "gpumatrix-reporter")
     if WORKER:
         config.pluginmanager.register(CrashFile(), "gpumatrix-crash-file")
 
@@ -100,12 +100,12 @@ def pytest_load_initial_conftests() -> Generator[None, Any, None]:
         error = outcome.excinfo[1]
         problem = gpumatrix_reporter.problem_of(None, str(error)[:8000])
         problem["file"] = str(error.path)
-        tell(problem)
+        send(problem)
 
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_itemcollected(item: Any) -> Generator[None, Any, None]:
-    """Some projects add the rank to each test's name, with which the ranks would seem to run different tests."""
+    """Takes the rank out of a test's name. Some projects add it, and their ranks would seem to run different tests."""
     name = item.nodeid
     yield
     if SETTINGS["ranks"] > 1 and re.search(r"rank\W*\d", item.nodeid.replace(name, ""), re.IGNORECASE):
@@ -140,7 +140,7 @@ def _suites(item: Any) -> set[str | None]:
 
 
 def pytest_runtest_logreport(report: Any) -> None:
-    """Where the user has turned capturing on again, a sanitizer's report would be lost with a test that passes."""
+    """Prints a sanitizer's captured report, which would be lost with a passing test where the user captures again."""
     for title, text in report.sections:
         if title == f"Captured stderr {report.when}" and "Sanitizer: " in text and not WORKER:
             os.write(2, f"\n{text}\n".encode(errors="backslashreplace"))
@@ -154,11 +154,11 @@ class Labels:
 
 
 def pytest_collection_finish(session: Any) -> None:
-    gpumatrix_connection.tell_mpi_library(tell)
+    gpumatrix_connection.send_mpi_library(send)
     is_checked = SETTINGS["alone"] or "san.so" in gpumatrix_connection.mapped_files()
     if is_checked and getattr(session.config.option, "verbose", 0) < 1 and not WORKER:
         session.config.pluginmanager.register(Labels(), "gpumatrix-labels")
 
 
 def pytest_sessionfinish() -> None:
-    gpumatrix_connection.tell_mpi_library(tell)
+    gpumatrix_connection.send_mpi_library(send)

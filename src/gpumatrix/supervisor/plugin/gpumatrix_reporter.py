@@ -31,9 +31,9 @@ def suite_of(item: Any, fixture: Any) -> str | None:
     return f"{holder.nodeid} {fixture.baseid} {fixture.argname} {parameter}"
 
 
-class Reporter:
-    def __init__(self, tell: Callable[[RankEvent], None]) -> None:
-        self.tell = tell
+class PytestEvents:
+    def __init__(self, send: Callable[[RankEvent], None]) -> None:
+        self.send = send
         self.results: dict[str, TestEnded] = {}  # of the tests that are running
         self.subtests: dict[str, list[Any]] = {}  # their subtests' reports
         self.to_be_retried: set[str] = set()
@@ -44,13 +44,13 @@ class Reporter:
         self.worker_status: int | None = None
 
     def pytest_sessionstart(self) -> None:
-        self.tell({"event": "tests-started"})
+        self.send({"event": "tests-started"})
 
     def pytest_collectreport(self, report: Any) -> None:
         if report.failed:
-            self.tell(_problem(report))
+            self.send(_problem(report))
         elif report.skipped:
-            self.tell(_skipped(report.nodeid, _skip_reason(report)))
+            self.send(_skipped(report.nodeid, _skip_reason(report)))
 
     def pytest_collection_finish(self, session: Any) -> None:
         self._list(item.nodeid for item in session.items)
@@ -63,7 +63,7 @@ class Reporter:
         if self.listed:  # by another worker
             return
         self.listed = True
-        gpumatrix_connection.tell_list(self.tell, tests)
+        gpumatrix_connection.send_list(self.send, tests)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
@@ -83,18 +83,18 @@ class Reporter:
             yield
             return
         self.suites.append(suite)
-        self.tell({"event": "setting-up", "suite": suite, "name": None})
+        self.send({"event": "setting-up", "suite": suite, "name": None})
         outcome = yield
         if outcome.excinfo:
             self.broken_suite = self.broken_suite or suite
         self.suites.pop()
-        self.tell({"event": "setting-up", "suite": self.suites[-1] if self.suites else None, "name": None})
+        self.send({"event": "setting-up", "suite": self.suites[-1] if self.suites else None, "name": None})
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self.results[nodeid] = _skipped(nodeid, "")  # until one of its phases says otherwise
         self.subtests[nodeid] = []
         self.to_be_retried.discard(nodeid)
-        self.tell({"event": "test-started", "test": nodeid})
+        self.send({"event": "test-started", "test": nodeid})
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         if report.nodeid not in self.results:
@@ -107,21 +107,21 @@ class Reporter:
             result["seconds"] += report.duration
         result["properties"].update({str(name): str(value)[:200] for name, value in report.user_properties})
         if report.when == "???":  # xdist's word for a worker that died
-            self._tell_death(report)
+            self._send_death(report)
         elif report.outcome == "rerun":  # pytest-rerunfailures' word for a failure that gets another try
             self.to_be_retried.add(report.nodeid)
-            self.tell({**_problem(report), "retried": True})
+            self.send({**_problem(report), "retried": True})
         elif report.failed:
-            self._tell_failure(report)
+            self._send_failure(report)
         elif result["outcome"] != "failed" and not is_subtest and (report.skipped or report.when == "call"):
             self._pass_or_skip(report)
 
-    def _tell_failure(self, report: Any) -> None:
+    def _send_failure(self, report: Any) -> None:
         self.results[report.nodeid]["outcome"] = "failed"
         problem = _problem(report)
         if self.broken_suite:
             problem["suite"] = self.broken_suite
-        self.tell(problem)
+        self.send(problem)
 
     def _pass_or_skip(self, report: Any) -> None:
         """pytest passes a test whose subtests all skip, although nothing of it ran."""
@@ -131,28 +131,28 @@ class Reporter:
         result["outcome"] = report.outcome
         if report.skipped:
             result["message"] = _skip_reason(report)
-            self.tell({"event": "skipping", "test": report.nodeid, "message": result["message"]})
+            self.send({"event": "skipping", "test": report.nodeid, "message": result["message"]})
 
-    def _tell_death(self, report: Any) -> None:
+    def _send_death(self, report: Any) -> None:
         status = self.worker_status
         problem = problem_of(report.nodeid, f"the xdist worker {_how_it_ended(status)} in the middle of the test")
         problem["cause"] = "crash" if status is None or status < 0 else "exit"
         problem["status"] = status
         if report.outcome == "rerun":
-            self.tell({**problem, "retried": True})
+            self.send({**problem, "retried": True})
             return
-        self.tell(problem)
+        self.send(problem)
         self.results[report.nodeid]["outcome"] = "failed"
         self.pytest_runtest_logfinish(report.nodeid)
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
         if nodeid in self.results and nodeid not in self.to_be_retried:
             del self.subtests[nodeid]
-            self.tell(self.results.pop(nodeid))
+            self.send(self.results.pop(nodeid))
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self) -> None:
-        self.tell({"event": "tests-ended"})
+        self.send({"event": "tests-ended"})
 
 
 def _problem(report: Any) -> Problem:

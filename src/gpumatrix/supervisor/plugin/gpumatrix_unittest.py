@@ -31,10 +31,10 @@ def main(words: list[str]) -> None:
     settings = json.loads(os.environ.pop("GPUMATRIX_UNITTEST"))
     gpumatrix_connection.allow_stacks(settings)
     faulthandler.enable()
-    events = gpumatrix_unittest_events.Events(gpumatrix_connection.connect(settings))
+    events = gpumatrix_unittest_events.UnittestEvents(gpumatrix_connection.connect(settings))
     gpumatrix_unittest_hooks.install(events, settings)
     try:
-        _carry_out(words)
+        _run_command_line(words)
     except SystemExit:
         if not settings["lists"]:  # unittest takes a run without tests for an error
             raise
@@ -43,7 +43,7 @@ def main(words: list[str]) -> None:
         raise
 
 
-def _carry_out(words: list[str]) -> None:
+def _run_command_line(words: list[str]) -> None:
     if not words[0].startswith("-m"):
         _run_script(words[0], words[1:])
         return
@@ -59,7 +59,7 @@ def _carry_out(words: list[str]) -> None:
 
 
 def _run_file(path: str, arguments: list[str]) -> None:
-    """One that starts a runner itself is run as a script, for whatever else it does around that."""
+    """Runs a file of tests. One that starts a runner itself runs as a script, for whatever else it does around that."""
     if not os.path.isfile(path):
         sys.exit(f"gpumatrix: cannot start {path}: there is no such file")
     top, module = _place_of(os.path.splitext(path)[0])
@@ -94,7 +94,7 @@ def _for_folder(path: str, arguments: list[str]) -> list[str]:
 
 
 def _folder_of(name: str) -> str:
-    """Empty where it is no package."""
+    """The folder of a package, or an empty text for any other name."""
     try:
         spec = importlib.util.find_spec(name)
     except (ImportError, ValueError):

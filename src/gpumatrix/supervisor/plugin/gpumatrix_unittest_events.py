@@ -28,9 +28,9 @@ _NOT_OWN = ("<", f"{os.path.dirname(os.__file__)}/", f"{os.path.dirname(__file__
 _IMPORT_FAILED = "Failed to import test module"
 
 
-class Events:
-    def __init__(self, tell: Callable[[RankEvent], None]) -> None:
-        self._tell = tell
+class UnittestEvents:
+    def __init__(self, send: Callable[[RankEvent], None]) -> None:
+        self._send = send
         self._name: str | None = None  # of the test that has begun
         self._test: Any = None
         self._since = 0.0
@@ -51,20 +51,20 @@ class Events:
         }
 
     def start_run(self, tests: list[str], waived: dict[str, str]) -> None:
-        self._tell({"event": "tests-started"})
-        gpumatrix_connection.tell_list(self._tell, tests)
-        gpumatrix_connection.tell_mpi_library(self._tell)
+        self._send({"event": "tests-started"})
+        gpumatrix_connection.send_list(self._send, tests)
+        gpumatrix_connection.send_mpi_library(self._send)
         for test, reason in waived.items():
-            self._tell({"event": "test-ended", "test": test, "outcome": "skipped", "seconds": 0, "message": reason})
+            self._send({"event": "test-ended", "test": test, "outcome": "skipped", "seconds": 0, "message": reason})
 
     def end_run(self) -> None:
         self._end()
-        gpumatrix_connection.tell_mpi_library(self._tell)
-        self._tell({"event": "tests-ended"})
+        gpumatrix_connection.send_mpi_library(self._send)
+        self._send({"event": "tests-ended"})
 
     def end_by(self, error: Exception) -> None:
         """No runner has caught it, as when the file does not compile."""
-        self._tell({"event": "tests-started"})
+        self._send({"event": "tests-started"})
         if isinstance(error, unittest.SkipTest):
             name = os.path.basename(_problem(None, (type(error), error, error.__traceback__)).get("file") or "")
             self.start_run([], {os.path.splitext(name)[0]: str(error)})
@@ -80,7 +80,7 @@ class Events:
         self._name, self._test, self._since = name, test, time.monotonic()
         self._has_entered, self._outcomes, self._problems = False, {}, 0
         _mark(f"starts {name}")
-        self._tell({"event": "test-started", "test": name})
+        self._send({"event": "test-started", "test": name})
 
     def enter(self) -> None:
         self._has_entered = True
@@ -89,12 +89,12 @@ class Events:
         self._suite = suite
         self._broken.pop(suite, None)
         self._skipped.pop(suite, None)
-        self._tell({"event": "setting-up", "suite": suite, "name": None})
+        self._send({"event": "setting-up", "suite": suite, "name": None})
 
     def end_set_up(self, suites: Sequence[str]) -> None:
         """unittest passes over a test without a word where one of these has failed or skipped."""
         if self._suite is not None:
-            self._tell({"event": "setting-up", "suite": None, "name": None})
+            self._send({"event": "setting-up", "suite": None, "name": None})
         self._suite = None
         for suite in suites:
             if suite in self._broken:
@@ -113,7 +113,7 @@ class Events:
         outcome: TestOutcome = next((each for each in order if each in self._outcomes), "skipped")
         seconds, message = time.monotonic() - self._since, self._outcomes.get(outcome, "")
         _mark(f"ends {self._name}")
-        self._tell(
+        self._send(
             {"event": "test-ended", "test": self._name, "outcome": outcome, "seconds": seconds, "message": message}
         )
         self._name = self._test = None
@@ -144,7 +144,7 @@ class Events:
             self._skipped[self._suite] = message
         elif self._name is not None:
             self._outcomes.setdefault("skipped", message)
-            self._tell({"event": "skipping", "test": self._name, "message": message})
+            self._send({"event": "skipping", "test": self._name, "message": message})
 
     def _fail_as_expected(self, _: Any, error: Any) -> None:
         self._outcomes["xfailed"] = f"expected to fail: {_problem(self._name, error)['message']}"
@@ -161,7 +161,7 @@ class Events:
         self._outcomes["failed"] = ""
         self._problems += 1
         if self._problems <= MOST_PROBLEMS:
-            self._tell(problem)
+            self._send(problem)
 
 
 def _mark(words: str) -> None:
@@ -171,7 +171,7 @@ def _mark(words: str) -> None:
 
 
 def _problem(test: str | None, error: Any, method: str | None = None) -> Problem:
-    """`error` is as sys.exc_info gives it."""
+    """The event for an error, which is as sys.exc_info gives it."""
     kind, value, trace = error
     while trace and trace.tb_frame.f_code.co_filename.startswith(_NOT_OWN):
         trace = trace.tb_next

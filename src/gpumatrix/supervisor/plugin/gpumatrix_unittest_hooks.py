@@ -19,8 +19,8 @@ _NAME = "_gpumatrix_name"  # an attribute of each chosen test
 _STAND_IN = re.compile(r"^unittest\.loader\.(_FailedTest|ModuleSkipped)\.")  # for a module that was not loaded
 
 
-def install(events: gpumatrix_unittest_events.Events, settings: dict[str, Any]) -> None:
-    hooks = Hooks(events, Chooser(settings))
+def install(events: gpumatrix_unittest_events.UnittestEvents, settings: dict[str, Any]) -> None:
+    hooks = Hooks(events, TestSelector(settings))
     _around(unittest.TestSuite, "run", hooks.run)
     _around(unittest.TestSuite, "_handleModuleFixture", hooks.change_module)
     _around(unittest.TestSuite, "_handleModuleTearDown", hooks.tear_down_module)
@@ -33,7 +33,7 @@ def _around(owner: Any, method: str, hook: Callable[..., Any]) -> None:
     setattr(owner, method, lambda *arguments, **options: hook(original, *arguments, **options))
 
 
-class Chooser:
+class TestSelector:
     def __init__(self, settings: dict[str, Any]) -> None:
         self.only_lists: bool = settings["lists"]
         self._skip: dict[str, str] = settings["skip"]
@@ -59,13 +59,13 @@ class Chooser:
         return name in self._others or self.why_skipped(name) == "" or bool(self._broken & {*suites_of(test)})
 
     def why_skipped(self, name: str) -> str | None:
-        """Empty where the filter does not select it."""
+        """The reason of a test's waiver, or an empty text where the filter does not select the test."""
         return next((reason for pattern, reason in self._skip.items() if re.fullmatch(pattern, name, re.DOTALL)), None)
 
 
 class Hooks:
-    def __init__(self, events: gpumatrix_unittest_events.Events, chooser: Chooser) -> None:
-        self._events, self._chooser = events, chooser
+    def __init__(self, events: gpumatrix_unittest_events.UnittestEvents, selector: TestSelector) -> None:
+        self._events, self._selector = events, selector
         self._result: Any = None  # of the run that we follow. A test may run a suite of its own, with another.
         self._next: Any = None  # the test for which the module is changing
 
@@ -85,13 +85,13 @@ class Hooks:
     def _choose(self, suite: Any) -> None:
         listed, waived, kept = [], {}, set()
         for test in _tests_in(suite):
-            name = self._chooser.name(test)
-            if self._chooser.is_left_out(test, name):
+            name = self._selector.name(test)
+            if self._selector.is_left_out(test, name):
                 continue
             listed.append(name)
-            if reason := self._chooser.why_skipped(name):
+            if reason := self._selector.why_skipped(name):
                 waived[name] = reason
-            elif not self._chooser.only_lists:
+            elif not self._selector.only_lists:
                 setattr(test, _NAME, name)
                 kept.add(id(test))
         _keep(suite, kept)
@@ -113,11 +113,11 @@ class Hooks:
 
     def _begin(self, test: Any) -> None:
         if not hasattr(test, _NAME):  # a suite has made it as it ran
-            setattr(test, _NAME, self._chooser.name(test))
+            setattr(test, _NAME, self._selector.name(test))
         self._events.begin(getattr(test, _NAME), test)
 
     def change_module(self, original: Any, suite: Any, test: Any, result: Any) -> None:
-        """It tears the last module down, which is part of the last test, and then sets up the next."""
+        """Wraps the step that tears the last module down, which is part of the last test, and then sets up the next."""
         if result is self._result:
             self._next = test
         original(suite, test, result)

@@ -14,7 +14,7 @@ from typing import Sequence
 
 class BuiltModules:
     def __init__(self, packages: Sequence[str], whole: Sequence[str]) -> None:
-        """Those of `whole` look for built files beside their modules, so only the installed ones can work."""
+        """The packages in `whole` look for built files beside their modules, so only the installed ones can work."""
         self._packages, self._whole = packages, whole
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:

@@ -41,7 +41,7 @@ def properties_of(test: dict[str, Any]) -> dict[str, Any]:
     return {each["name"]: each["value"] for each in test.get("properties", ())}
 
 
-class _Finder:
+class _ProgramFinder:
     def __init__(self, question: Question) -> None:
         self._signatures = {name: re.compile(each.encode()) for name, each in question["signatures"].items()}
         mpirun = question["launcher"]
@@ -74,7 +74,7 @@ class _Finder:
             return next((name for name, signature in self._signatures.items() if signature.search(content)), None)
 
     def _linked_framework(self, path: str) -> str | None:
-        """Only libraries that are named after a framework or for tests are searched: CUDA's have gigabytes."""
+        """The framework that a program links. Only libraries with a likely name are searched: CUDA's have gigabytes."""
         listing = subprocess.run(["ldd", path], stdin=subprocess.DEVNULL, capture_output=True).stdout
         for library in _LIBRARY.findall(os.fsdecode(listing)):
             is_likely = any(word in os.path.basename(library).lower() for word in (*self._signatures, "test"))
@@ -84,7 +84,7 @@ class _Finder:
 
 
 def _answer(question: Question, listing: dict[str, Any]) -> Answer:
-    finder = _Finder(question)
+    finder = _ProgramFinder(question)
     answer = Answer(listing=listing, programs=[], absent=[], variables={})
     for test in listing["tests"]:
         properties = properties_of(test)

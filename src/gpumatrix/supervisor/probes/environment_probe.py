@@ -38,7 +38,7 @@ class Facts(TypedDict):
 
 
 def _ask_tools() -> dict[str, str]:
-    """What each says of its version. They run side by side."""
+    """What each tool says of its version. They run side by side."""
     running = {
         name: subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         for name, (argv, _) in VERSIONS.items()
@@ -63,7 +63,9 @@ def _launcher(answer: str) -> Launcher:
 def _other_mpi(answer: str | None) -> str:
     if answer is None or re.search(VERSIONS["mpi"][1], answer):
         return ""
-    return next((title for sign, title in _OTHER_MPIS.items() if sign in answer), "an MPI that gpumatrix does not know")
+    return next(
+        (title for marker, title in _OTHER_MPIS.items() if marker in answer), "an MPI that gpumatrix does not know"
+    )
 
 
 def packages() -> dict[str, str]:
@@ -89,7 +91,7 @@ def has_module(name: str) -> bool:
 
 
 def print_missing() -> None:
-    """Its arguments are a working folder, from which `python -m` would import too, and the names of modules."""
+    """Prints the modules that are missing. The arguments are a working folder, as for `python -m`, and their names."""
     sys.path[0], *names = sys.argv[1:]
     for name in names:
         if not has_module(name.partition(".")[0]):  # to look for a submodule would run its package
@@ -97,7 +99,7 @@ def print_missing() -> None:
 
 
 def main() -> None:
-    """Its arguments are the names of Python modules to look for."""
+    """Prints the Facts. The arguments are the names of Python modules to look for."""
     del sys.path[0]  # where gpumatrix lies, which is not the environment's
     answers = _ask_tools()
     launcher = _launcher(answers.get("mpi", ""))

@@ -23,7 +23,7 @@ _OWN_PROGRAMS = re.compile(r"(python|pip)[\d.]*")
 
 
 def create() -> None:
-    """Its argument is the folder. It leaves the versions of the packages underneath in below.json there."""
+    """Makes the environment in the folder that is the argument, with the versions underneath in its below.json."""
     del sys.path[0]  # where gpumatrix lies
     folder = sys.argv[1]
     venv.create(folder, symlinks=True)
@@ -44,7 +44,7 @@ def create() -> None:
 
 
 def _wrap_scripts(programs: str, python: str) -> None:
-    """One such as `pytest` names the Python underneath, which does not see the new packages."""
+    """Wraps scripts such as `pytest`, which name the Python underneath, and so would not see the new packages."""
     scripts = sysconfig.get_path("scripts")
     for name in os.listdir(scripts) if os.path.isdir(scripts) else ():
         path = os.path.join(scripts, name)
@@ -62,7 +62,7 @@ def _write_script(path: str, argv: list[str]) -> None:
 
 
 def equip_for_builds() -> None:
-    """This Python's virtual environment."""
+    """Gives this Python's virtual environment ccache, and the headers and libraries of its base."""
     _use_ccache()
     if sys.base_prefix not in _SEARCHED_ANYWAY:
         _link_libraries()

@@ -17,7 +17,7 @@ FILES_FOR_EACH_RANK, OTHER_FILES = 16, 256  # that we, or the launcher, may keep
 
 
 def job_variables(job: Job, scratch: str, shared_memory: str) -> dict[str, str]:
-    """Also clears the job's `mpi` where the project's path has an mpirun other than the one that was probed."""
+    """The variables of a job's processes. Clears its `mpi` where the project's path has an mpirun of its own."""
     env = {name: value for name, value in os.environ.items() if not any(fnmatchcase(name, g) for g in job["unset"])}
     env.update(TMPDIR=scratch)
     env.update(job["env"])
@@ -75,7 +75,7 @@ class LauncherProcess:
 
 
 def _raise_file_limit(ranks: int) -> bool:
-    """Returns whether the limit now suffices for so many ranks."""
+    """Raises the limit on open files for so many ranks, and says whether it now suffices."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = OTHER_FILES + FILES_FOR_EACH_RANK * ranks
     if soft < needed:

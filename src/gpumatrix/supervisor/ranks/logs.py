@@ -75,7 +75,7 @@ class RankLogs:
         return None if 0 in self._ranks.own else seats_of(self._job)[self._job["spread"]["here"]]["node"]
 
     def _close(self, rank: int | None, log: Log) -> Iterator[LogClosed | Excerpt | Trace]:
-        """Only a job that went wrong has its logs read again."""
+        """Closes a log. It is read again only if the job went wrong."""
         ranks = self._ranks
         if rank == ranks.own[0]:
             log.write(self._python_dumps("crash-*"))

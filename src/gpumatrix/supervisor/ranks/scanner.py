@@ -25,7 +25,7 @@ class ProcessScanner:
         self._parents: dict[int, int] = {}
         self._inner: dict[int, tuple[Launcher, int]] = {}  # with its rank, by pid
         self._code_sizes: dict[int, list[str]] = {}
-        self._told: set[tuple[str, str]] = set()
+        self._reported: set[tuple[str, str]] = set()
         self._next_look = 0.0
         self._last_look = math.inf if self._job["launcher"] and self._job["ranks"] != 1 and 0 in ranks.own else 0
 
@@ -49,8 +49,8 @@ class ProcessScanner:
 
     def _look_at_our_job(self) -> None:
         if 0 in self._ranks.pids and self._job["launcher"]:
-            self._tell_libraries(self._ranks.pids[0], LAUNCHERS[self._job["launcher"]])
-        if self._told:
+            self._report_libraries(self._ranks.pids[0], LAUNCHERS[self._job["launcher"]])
+        if self._reported:
             self._last_look = min(self._last_look, time.monotonic() + LOADING_SECONDS)
 
     def _look_at_inner_jobs(self) -> None:
@@ -60,7 +60,7 @@ class ProcessScanner:
                 self._identify(pid)
         for pid, (launcher, rank) in self._inner.items():
             if rank == 1:  # a job of one rank works with any library
-                self._tell_libraries(pid, launcher)
+                self._report_libraries(pid, launcher)
 
     def _identify(self, pid: int) -> None:
         starter = processes.program(self._parents[pid])
@@ -70,16 +70,16 @@ class ProcessScanner:
                 self._inner[pid] = launcher, rank
                 self._ranks.emit.send(InnerRank(event="inner-rank", pid=pid, rank=rank))
 
-    def _tell_libraries(self, rank: int, launcher: Launcher) -> None:
-        """Of the rank with that pid and its children. A job that it starts by itself may use any MPI."""
+    def _report_libraries(self, rank: int, launcher: Launcher) -> None:
+        """Reports the MPI libraries of a rank and its children, except those of a job that it starts by itself."""
         family = [rank, *processes.descendants(rank, known=self._parents)]
         helpers = [pid for pid in family if processes.program(pid) in HELPERS]
         if rank in helpers:
             return
         for pid in filter(self._has_new_code, [rank, *processes.descendants(rank, helpers, self._parents)]):
             for library in libraries.mpi_in(pid, launcher):
-                if (library, launcher.name) not in self._told:
-                    self._told.add((library, launcher.name))
+                if (library, launcher.name) not in self._reported:
+                    self._reported.add((library, launcher.name))
                     self._ranks.emit.send(Linked(event="linked", rank=0, library=library, launcher=launcher.name))
 
     def _has_new_code(self, pid: int) -> bool:

@@ -50,11 +50,11 @@ class Ranks:
         launcher = LAUNCHERS[self.job["launcher"]] if self.job["launcher"] and self.job["ranks"] else None
         shared = launcher.rank_settings(self.job, env, self.scratch) if launcher else {}
         shared.update(wrapping.shared_variables(self.job, env, self.scratch))
-        if seats := seats_of(self.job):  # the launcher brings the first node's variables to all ranks
-            seat = seats[self.job["spread"]["here"]]
+        if shares := seats_of(self.job):  # the launcher brings the first node's variables to all ranks
+            share = shares[self.job["spread"]["here"]]
             names = ["CUDA_VISIBLE_DEVICES", *(launcher.interface_variables if launcher else ())]
             shared.update({name: env[name] for name in names if name in env})
-            shared.update({name: seat["interface"] for name in _INTERFACE_VARIABLES if name not in env})
+            shared.update({name: share["interface"] for name in _INTERFACE_VARIABLES if name not in env})
         port = port or gpumatrix_ports.reserve()
         for rank in self.own:
             prompt = self.prompt if rank == self.job["debugged"] else None
@@ -78,7 +78,7 @@ class Ranks:
         """A folder that all ranks share, on any node."""
         return f"{self.job['log']}/.{self.job['spread']['token']}" if seats_of(self.job) else self.scratch
 
-    def overlook(self, pid: int) -> None:
+    def add_starter(self, pid: int) -> None:
         self._starters.add(pid)
 
     def announce_endings(self) -> None:
@@ -121,20 +121,23 @@ class Ranks:
             self.reporting.read_list()
 
     def _distributed(self, rank: int, port: int) -> dict[str, str]:
-        seats = seats_of(self.job)
-        settings = {"MASTER_ADDR": seats[0]["address"] if seats else "127.0.0.1", "MASTER_PORT": port}
+        shares = seats_of(self.job)
+        settings = {"MASTER_ADDR": shares[0]["address"] if shares else "127.0.0.1", "MASTER_PORT": port}
         if self.job["ranks"]:
             settings.update(RANK=rank, WORLD_SIZE=self.count)
             settings.update(LOCAL_RANK=self.own.index(rank), LOCAL_WORLD_SIZE=len(self.own))
         if self.job["shares_gpu"]:
             # NCCL refuses two ranks on one GPU unless it takes them for two hosts.
             settings["NCCL_HOSTID"] = f"gpumatrix-{rank}"
-        if self.job["shares_gpu"] and not seats:
+        if self.job["shares_gpu"] and not shares:
             settings["NCCL_SOCKET_IFNAME"] = os.environ.get("NCCL_SOCKET_IFNAME", "lo")
         return {name: str(value) for name, value in settings.items() if name not in self.job["env"]}
 
     def _terminal(self, rank: int, reader: Reader) -> str:
-        """On a terminal C's stdout is flushed by line, as under bare mpirun, so a crash loses no output."""
+        """Opens a terminal for a rank.
+
+        There C's stdout is flushed by line, as under mpirun, so a crash loses no output.
+        """
         try:
             ours, theirs = os.openpty()
             tty.setraw(theirs)

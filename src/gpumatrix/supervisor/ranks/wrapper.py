@@ -51,7 +51,7 @@ def status_in(path: str, of_tool: int) -> int:
 
 
 def main(folder: str, rank_variable: str) -> None:
-    """`rank_variable` is the launcher's; it is empty where there is none."""
+    """Runs one rank. `rank_variable` is the launcher's, or empty where there is none."""
     rank = int(os.environ[rank_variable]) if rank_variable else 0
     with open(f"{folder}/start-{rank}", "rb") as file:
         start = marshal.load(file)

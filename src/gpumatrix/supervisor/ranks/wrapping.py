@@ -65,7 +65,7 @@ def before_its_program(command: str) -> str | None:
 
 
 def _wrapped(job: Job, argv: list[str], words: list[str]) -> list[str]:
-    """In a shell command that is one program, the words go inside, so that they wrap that and not the shell."""
+    """Puts words before a program. In a command that is one program they go inside, so as not to wrap the shell."""
     command = job["shell"]
     if not words or command is None or (assignments := before_its_program(command)) is None:
         return [*words, *argv]
@@ -98,7 +98,7 @@ def _replaces_malloc(job: Job, env: dict[str, str]) -> bool:
 
 
 def start(job: Job, argv: list[str], rank: int, env: dict[str, str], scratch: str, output: str) -> dict[str, Any]:
-    """`argv`, `env` and what else wrapper.py must know to start that rank. `output` is the path of its terminal."""
+    """What wrapper.py must know to start a rank: `argv`, `env` and more. `output` is the path of its terminal."""
     if rank == job["debugged"]:
         return _debugged(job, argv, env, LISTENERS.get(job["kind"]))
     wrapper = job["wrappers"][rank] if job["wrappers"] else []
@@ -114,7 +114,7 @@ def start(job: Job, argv: list[str], rank: int, env: dict[str, str], scratch: st
 
 
 def _debugged(job: Job, argv: list[str], env: dict[str, str], listener: Listener | None) -> dict[str, Any]:
-    """It goes without the wrapper, which would wrap the debugger."""
+    """The start of a rank under a debugger. It goes without the job's wrapper, which would wrap the debugger."""
     variables = {"SHELL": "/bin/sh"}
     if prompt := job["prompt"]:
         variables.update(listener.stopping_at_failures if listener else {}, TERM=prompt["term"])

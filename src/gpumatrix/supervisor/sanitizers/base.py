@@ -12,7 +12,7 @@ from ..protocol import Job
 LEAK = "leak"  # the kind of every tool's report of one
 
 
-class Frame(NamedTuple):
+class ReportFrame(NamedTuple):
     function: str
     file: str | None = None
     line: int | None = None
@@ -25,8 +25,8 @@ class Report(NamedTuple):
     tool: str
     kind: str
     text: str  # what it says besides its stacks
-    host: Sequence[Frame] = ()
-    device: Sequence[Frame] = ()  # the last is the kernel
+    host: Sequence[ReportFrame] = ()
+    device: Sequence[ReportFrame] = ()  # the last is the kernel
     is_failure: bool = True  # otherwise it only explains a test that fails
 
 
@@ -53,7 +53,7 @@ class Sanitizer(ReportReader):
     helpers: frozenset[str] = frozenset()  # its own programs, whose stacks say nothing
     variables: Mapping[str, str] = MappingProxyType({})  # defaults for its rank
     refusal: re.Pattern[str]  # finds, as `why`, its reason for checking nothing
-    idleness: re.Pattern[str] | None = None  # finds its word that the rank gave it nothing to check
+    idle_message: re.Pattern[str] | None = None  # finds its word that the rank gave it nothing to check
 
     @abstractmethod
     def command(self, path: str, job: Job, output: str) -> list[str]:

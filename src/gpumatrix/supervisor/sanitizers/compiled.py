@@ -12,7 +12,7 @@ from typing import Iterable, Iterator, Mapping
 
 from ..output.own_code import own_path
 from ..protocol import Job
-from .base import LEAK, Frame, Report, ReportReader
+from .base import LEAK, Report, ReportFrame, ReportReader
 
 # Its last part tells a report from a test that only prints the text of one.
 _FORMAT = "    #%n %p %F %L [module %m]"
@@ -27,16 +27,18 @@ _TOOLS = {"Address": "ASan", "Leak": "LSan", "Thread": "TSan", "Memory": "MSan",
 _WORTH_SHOWING = re.compile(r"(READ|WRITE) of size|is located|allocated by|freed by|(rite|ead) of size \d|Location is")
 
 # A suppression matches any part of the path of any library in a stack.
-_MOVERS = ("/libmpi.so", "/libmpich.so", "/libopen-pal.so", "/mca_*.so")  # these copy the user's buffers
-_SERVANTS = (
+_COPYING_LIBRARIES = ("/libmpi.so", "/libmpich.so", "/libopen-pal.so", "/mca_*.so")  # these copy the user's buffers
+_SERVICE_LIBRARIES = (
     *(f"/lib{name}.so" for name in ("open-rte", "pmix", "prrte", "hwloc", "fabric", "cuda")),
     *(f"/libuc{letter}{rest}" for letter in "cmpst" for rest in (".so", "_*.so")),
     *("/libevent-2", "/libevent_*-2", "/libnvidia-"),
 )
 _SUPPRESSIONS = {
-    "LSAN_OPTIONS": [f"leak:{library}" for library in (*_MOVERS, *_SERVANTS)],
+    "LSAN_OPTIONS": [f"leak:{library}" for library in (*_COPYING_LIBRARIES, *_SERVICE_LIBRARIES)],
     "TSAN_OPTIONS": [
-        f"{kind}:{library}" for kind in ("race", "mutex", "deadlock", "thread", "signal") for library in _SERVANTS
+        f"{kind}:{library}"
+        for kind in ("race", "mutex", "deadlock", "thread", "signal")
+        for library in _SERVICE_LIBRARIES
     ],
 }
 _OPTIONS = ("ASAN_OPTIONS", "LSAN_OPTIONS", "TSAN_OPTIONS", "UBSAN_OPTIONS")
@@ -74,7 +76,7 @@ def _reports(lines: list[str], job: Job) -> list[Report]:
 
 def _undefined(heading: re.Match[str], lines: list[str]) -> Report:
     check = re.search(r"SUMMARY: UndefinedBehaviorSanitizer: (\S+)", lines[-1])
-    stack = next(iter(_stacks(lines)), [Frame("")])
+    stack = next(iter(_stacks(lines)), [ReportFrame("")])
     if heading["file"] and not stack[0].file:  # it knows its line without debug information
         stack[0] = stack[0]._replace(file=heading["file"], line=int(heading["line"]))
     return Report("UBSan", check[1] if check else "undefined behaviour", heading["text"], stack)
@@ -91,13 +93,13 @@ def _leaks(lines: list[str]) -> list[Report]:
     ]
 
 
-def _stacks(lines: list[str]) -> list[list[Frame]]:
-    stacks: list[list[Frame]] = []
+def _stacks(lines: list[str]) -> list[list[ReportFrame]]:
+    stacks: list[list[ReportFrame]] = []
     for found in filter(None, map(_FRAME.match, lines)):
         if found["number"] == "0" or not stacks:
             stacks.append([])
         line = int(found["line"]) if found["line"] else None
-        stacks[-1].append(Frame(found["function"], found["file"], line, found["library"] or found["bare"] or ""))
+        stacks[-1].append(ReportFrame(found["function"], found["file"], line, found["library"] or found["bare"] or ""))
     return stacks
 
 
@@ -128,7 +130,7 @@ def replaces_malloc(files: Iterable[str], env: Mapping[str, str]) -> bool:
 
 
 def variables(env: Mapping[str, str], cwd: str, scratch: str) -> dict[str, str]:
-    """For every launch, since any library that it loads may have them. The user's own options stay."""
+    """The sanitizers' options, for every launch, since any library that it loads may have one. The user's own stay."""
     needed = f"stack_trace_format='{_FORMAT}':print_summary=1"
     # Without the slow unwinder a stack ends inside MPI, and its leaks could not be told from the user's.
     defaults = {"ASAN_OPTIONS": "fast_unwind_on_malloc=0", "LSAN_OPTIONS": "print_suppressions=0"}

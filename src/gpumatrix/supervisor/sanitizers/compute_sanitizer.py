@@ -7,7 +7,7 @@ import re
 from ..output.own_code import own_path
 from ..protocol import Job
 from . import cuda_errors
-from .base import Frame, Report, Sanitizer, uncapitalised
+from .base import Report, ReportFrame, Sanitizer, uncapitalised
 
 _PREFIX = "========= "
 # Its lines that report no fault.
@@ -46,13 +46,13 @@ class ComputeSanitizer(Sanitizer):
     first_line = re.compile(rf"(?<!=){_PREFIX}(?!{_REMARKS}|{_REFUSALS})[A-Z](?!.* =+$)")
     last_line = re.compile(rf"^{_PREFIX}?$")
     refusal = re.compile(rf"{_PREFIX}(?P<why>({_REFUSALS}).*)")
-    idleness = re.compile(rf"{_PREFIX}Target application terminated before first instrumented API call")
+    idle_message = re.compile(rf"{_PREFIX}Target application terminated before first instrumented API call")
 
     def __init__(self, name: str, slowdown: float) -> None:
         self.name, self.slowdown = name, slowdown
 
     def command(self, path: str, job: Job, output: str) -> list[str]:
-        """It prints from its own process, whose stdout is that output."""
+        """The tool needs no `output`: it prints from its own process, whose stdout that is."""
         options = {
             "tool": self.name,
             "target-processes": "all",
@@ -87,12 +87,12 @@ def _plain_kind(heading: str) -> str:
     return uncapitalised(re.split(r" of size | at | on |\. |\.$", re.sub(r"^Error: ", "", heading))[0])
 
 
-def _frame(found: re.Match[str]) -> Frame:
-    return Frame(found["function"], found["file"], int(found["line"]) if found["line"] else None)
+def _frame(found: re.Match[str]) -> ReportFrame:
+    return ReportFrame(found["function"], found["file"], int(found["line"]) if found["line"] else None)
 
 
-def _host_frames(lines: list[str]) -> list[Frame]:
-    frames: list[Frame] = []
+def _host_frames(lines: list[str]) -> list[ReportFrame]:
+    frames: list[ReportFrame] = []
     for line in lines:
         if found := _HOST_FRAME.search(line):
             frames.append(_frame(found))
@@ -101,16 +101,16 @@ def _host_frames(lines: list[str]) -> list[Frame]:
     return [frame for frame in frames if not _CUDA_RUNTIME.match(frame.function) or not _is_runtimes(frame)]
 
 
-def _is_runtimes(frame: Frame) -> bool:
+def _is_runtimes(frame: ReportFrame) -> bool:
     """CUDA's runtime is often linked into the program. A nameless frame elsewhere is some library's."""
     return bool(frame.function) or not re.search(r"/lib(?!cuda(rt)?\.so)[^/]*\.so", frame.library)
 
 
 def _is_a_mistake(number: int) -> bool:
-    """After a fault in a kernel every call fails, and that fault has its own report."""
+    """Whether an error is the caller's. After a fault in a kernel every call fails, but that has its own report."""
     return number not in _EVERYDAY_ERRORS and number not in cuda_errors.BY_NUMBER
 
 
-def _has_own_caller(host: list[Frame], job: Job) -> bool:
+def _has_own_caller(host: list[ReportFrame], job: Job) -> bool:
     """UCX, NCCL and torch make calls that are meant to fail, to learn what the GPU can do."""
     return bool(host and own_path(job, host[0].file or host[0].library))

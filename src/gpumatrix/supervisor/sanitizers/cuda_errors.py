@@ -9,7 +9,7 @@ import re
 from typing import NamedTuple
 
 from ..protocol import Job
-from .base import Frame, Report, ReportReader
+from .base import Report, ReportFrame, ReportReader
 
 TOOL = "cuda"  # in a finding that CUDA itself has told
 DEVICE_ASSERT = "device-side assert"
@@ -64,7 +64,7 @@ class DeviceAsserts(ReportReader):
             return []
         # It names the function that holds the line. In torch that is mostly a lambda, whose name says nothing.
         function = "" if re.search(r"operator ?\(\)|lambda", found["function"]) else found["function"]
-        frame = Frame(function.partition(" [with ")[0], found["file"], int(found["line"]))
+        frame = ReportFrame(function.partition(" [with ")[0], found["file"], int(found["line"]))
         return [Report(TOOL, DEVICE_ASSERT, found[0], device=[frame], is_failure=False)]
 
 

@@ -11,7 +11,7 @@ from ..output.own_code import own_path
 from ..output.reporting import Reporting
 from ..protocol import Emitter, Job, shorten
 from . import ALWAYS_READ, Report, ReportReader, Sanitizer
-from .base import LEAK, Frame
+from .base import LEAK, ReportFrame
 
 MOST_LINES = 5000  # of one report; LSan lists all leaks in one
 MOST_FINDINGS = 200  # of one rank
@@ -21,7 +21,7 @@ SETTLING_SECONDS = 0.2  # for the events of a test to catch up with its output
 
 
 @dataclass
-class _Sighting:
+class _PendingReport:
     """A report, and where the rank was when it began."""
 
     reader: ReportReader
@@ -32,7 +32,7 @@ class _Sighting:
 
 
 class Findings:
-    """Of one log."""
+    """Collects the sanitizers' reports in one log, and sends each as a finding."""
 
     def __init__(
         self, job: Job, rank: int | None, sanitizer: Sanitizer | None, reporting: Reporting, emit: Emitter
@@ -41,13 +41,13 @@ class Findings:
         self._readers = (sanitizer, *ALWAYS_READ) if sanitizer else ALWAYS_READ
         self._marks = reporting.listener.marks if reporting.listener else ()
         self._mark: str | None = None
-        self._open: _Sighting | None = None
-        self._waiting: list[_Sighting] = []
+        self._open: _PendingReport | None = None
+        self._waiting: list[_PendingReport] = []
         self._counts: dict[str | None, int] = {}  # of reports, by test
-        self._told: set[object] = set()
+        self._sent: set[object] = set()
 
     def feed(self, data: bytes) -> None:
-        """Takes whole lines."""
+        """Reads more of the log, in whole lines."""
         if self._open or any(word in data for reader in self._readers for word in reader.words):
             for line in data.decode(errors="backslashreplace").splitlines():
                 self._take(line[:4000])
@@ -57,64 +57,64 @@ class Findings:
 
     def send_settled(self) -> None:
         while self._waiting and time.monotonic() - self._waiting[0].time > SETTLING_SECONDS:
-            self._tell(self._waiting.pop(0))
+            self._send(self._waiting.pop(0))
 
     def close(self, diverted: Iterable[bytes] = ()) -> None:
-        """`diverted` are reports that have gone to files, so only their stacks can tell their tests."""
+        """Sends what is left. `diverted` are reports that went to files, so only their stacks can tell their tests."""
         self._mark = None
         for text in diverted:
             self.feed(text)
         self._end_report()
-        for sighting in self._waiting:
-            self._tell(sighting)
+        for pending in self._waiting:
+            self._send(pending)
 
     def _take(self, line: str) -> None:
         if any(mark in line for mark in self._marks):
             self._mark = line
         if reader := next((each for each in self._readers if each.first_line.search(line)), None):
             self._end_report()
-            self._open = _Sighting(reader, self._mark, self._reporting.running(self._rank))
+            self._open = _PendingReport(reader, self._mark, self._reporting.running(self._rank))
         elif self._sanitizer:
-            self._heed(self._sanitizer, line)
+            self._check_for_refusal(self._sanitizer, line)
         if self._open:
             self._open.lines.append(line)
             if self._open.reader.last_line.search(line) or len(self._open.lines) >= MOST_LINES:
                 self._end_report()
 
-    def _heed(self, sanitizer: Sanitizer, line: str) -> None:
+    def _check_for_refusal(self, sanitizer: Sanitizer, line: str) -> None:
         if refusal := sanitizer.refusal.search(line):
             self._emit.send(ToolRefused(event="tool-refused", tool=sanitizer.program, why=refusal["why"]))
-        elif sanitizer.idleness and sanitizer.idleness.search(line):
+        elif sanitizer.idle_message and sanitizer.idle_message.search(line):
             text = f"{sanitizer.name} had nothing to check on rank {self._rank}, which did not use the GPU"
             self._emit.send(Note(event="note", text=text))
 
     def _end_report(self) -> None:
-        if self._open and len(self._told) < MOST_FINDINGS:
+        if self._open and len(self._sent) < MOST_FINDINGS:
             self._waiting.append(self._open)
         self._open = None
 
-    def _tell(self, sighting: _Sighting) -> None:
-        for report in sighting.reader.read(sighting.lines, self._job):
-            test = self._test_of(report, sighting)
+    def _send(self, pending: _PendingReport) -> None:
+        for report in pending.reader.read(pending.lines, self._job):
+            test = self._test_of(report, pending)
             finding = _finding(report, self._job, self._rank, test)
             likeness = (test, report.kind, finding["kernel"], finding["place"] or tuple(finding["frames"][:1]))
-            if likeness not in self._told and len(self._told) < MOST_FINDINGS:
-                self._told.add(likeness)
+            if likeness not in self._sent and len(self._sent) < MOST_FINDINGS:
+                self._sent.add(likeness)
                 self._emit.send(finding)
             if self._sanitizer and report.is_failure and report.kind != LEAK:
                 self._counts[test] = self._counts.get(test, 0) + 1
-                if self._counts[test] == FLOOD or len(self._told) == MOST_FINDINGS:
+                if self._counts[test] == FLOOD or len(self._sent) == MOST_FINDINGS:
                     self._emit.send(Flooded(event="flooded", rank=self._rank or 0, test=test))
 
-    def _test_of(self, report: Report, sighting: _Sighting) -> str | None:
+    def _test_of(self, report: Report, pending: _PendingReport) -> str | None:
         listener, started = self._reporting.listener, self._reporting.started
         if not listener or self._rank is None:
             return None
         test = None
-        if report.kind != LEAK and len(sighting.running) <= 1:  # leaks are told at the exit; workers share their log
-            test = next(iter(sighting.running), None)
-            if sighting.mark:
-                test = listener.marked_test(sighting.mark, started, otherwise=test)
+        if report.kind != LEAK and len(pending.running) <= 1:  # leaks are told at the exit; workers share their log
+            test = next(iter(pending.running), None)
+            if pending.mark:
+                test = listener.marked_test(pending.mark, started, otherwise=test)
         by_function = listener.test_in_stack([frame.function for frame in report.host], started, near=test)
         places = [(frame.function, frame.file, frame.line) for frame in report.host]
         return by_function or listener.test_at(places, near=test) or test
@@ -142,7 +142,7 @@ def _finding(report: Report, job: Job, rank: int | None, test: str | None) -> Fi
     )
 
 
-def _own(frames: Sequence[Frame], job: Job) -> list[Place]:
+def _own(frames: Sequence[ReportFrame], job: Job) -> list[Place]:
     places: list[Place] = []
     for frame in frames:
         if file := own_path(job, frame.file):

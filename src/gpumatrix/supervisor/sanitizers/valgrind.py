@@ -9,7 +9,7 @@ from types import MappingProxyType
 
 from ..output.own_code import own_path
 from ..protocol import Job
-from .base import LEAK, Frame, Report, Sanitizer, uncapitalised
+from .base import LEAK, Report, ReportFrame, Sanitizer, uncapitalised
 
 _BEGIN, _END = "error-begin", "error-end"
 _OWN_LINE = re.compile(r"==\d+== (.*)")
@@ -87,19 +87,19 @@ class Valgrind(Sanitizer):
         return [Report(self.name, kind, _text(said, stacks, job), stacks[0])]
 
 
-def _stacks(lines: list[str]) -> list[list[Frame]]:
-    """That of the error, and then those that have freed and allocated its block."""
-    stacks: list[list[Frame]] = []
+def _stacks(lines: list[str]) -> list[list[ReportFrame]]:
+    """The stack of the error, and then those that have freed and allocated its block."""
+    stacks: list[list[ReportFrame]] = []
     for line in lines:
         if found := _FRAME.match(line):
             if line.lstrip().startswith("at ") or not stacks:
                 stacks.append([])
             number = int(found["line"]) if found["line"] else None
-            stacks[-1].append(Frame(found["function"], found["file"], number, found["library"] or ""))
+            stacks[-1].append(ReportFrame(found["function"], found["file"], number, found["library"] or ""))
     return stacks
 
 
-def _is_users(kind: str, stacks: list[list[Frame]], job: Job) -> bool:
+def _is_users(kind: str, stacks: list[list[ReportFrame]], job: Job) -> bool:
     first, *of_block = stacks
     innermost = takewhile(lambda frame: not own_path(job, frame.file or frame.library), first[:3])
     if any(_LOADER.fullmatch(f"{frame.function} {frame.library}") for frame in innermost):
@@ -111,7 +111,7 @@ def _is_users(kind: str, stacks: list[list[Frame]], job: Job) -> bool:
     return kind.startswith("invalid") and not all(_is_platforms(stack, job) for stack in of_block)
 
 
-def _is_platforms(stack: list[Frame], job: Job) -> bool:
+def _is_platforms(stack: list[ReportFrame], job: Job) -> bool:
     """Whether the code that acted is that of MPI, the GPU's driver or Python. A helper acts for its caller."""
     for frame in stack:
         library = os.path.basename(frame.library)
@@ -127,8 +127,8 @@ def _is_platforms(stack: list[Frame], job: Job) -> bool:
     return True
 
 
-def _text(lines: list[str], stacks: list[list[Frame]], job: Job) -> str:
-    """Of the block's stacks it keeps the user's innermost line."""
+def _text(lines: list[str], stacks: list[list[ReportFrame]], job: Job) -> str:
+    """A report's text, which keeps only the user's innermost line of each of the block's stacks."""
     shown, later = [], iter(stacks)
     for line in lines:
         if not _FRAME.match(line):

@@ -10,8 +10,8 @@ from ...events import Note, ReportWanted
 from ...launchers import libraries
 from ...loop import Reader
 from ...protocol import Job
-from ..base import Additions, Listening
-from ..xml.catalogue import Catalogue, Choice, Entry, choice_of
+from ..base import CommandAdditions, RankContext
+from ..xml.catalogue import Catalogue, DeclaredTest, PartSelection, part_selection
 from ..xml.event_writer import RankEventWriter
 from ..xml.listener import XmlListener, is_at_prompt, output_to, pipe_to
 from ..xml.stream import elements_of
@@ -50,43 +50,43 @@ class Catch2Listener(XmlListener):
             replaced += _SELECTION
         return [program, *command_line.without(command_line.parse(words), *replaced)]
 
-    def listen(self, to: Listening) -> Additions:
-        own, is_old = command_line.parse(to.job["argv"][1:]), self._is_old(to)
-        arguments = _in_step(own, to, is_old)
-        if to.job["lists"]:
-            listing = _PRINTING_LIST if is_old else ["--list-tests", "--reporter", f"xml::out={to.report}"]
-            return Additions([*arguments, *listing], {})
-        catalogue, choice = self.catalogue(to.job), choice_of(to.job)
-        if choice:
-            arguments += ["--input-file", _selecting(choice, catalogue, _own_spec(own, is_old), to)]
-        if is_at_prompt(to):
-            return Additions([*arguments, "--break"], {})
-        teller = RankEventWriter(to.tell, catalogue, choice)
-        return Additions(arguments + (_one_reporter if is_old else _several_reporters)(own, teller, to), {})
+    def listen(self, context: RankContext) -> CommandAdditions:
+        own, is_old = command_line.parse(context.job["argv"][1:]), self._is_old(context)
+        arguments = _same_order_on_all_ranks(own, context, is_old)
+        if context.job["lists"]:
+            listing = _PRINTING_LIST if is_old else ["--list-tests", "--reporter", f"xml::out={context.report}"]
+            return CommandAdditions([*arguments, *listing], {})
+        catalogue, selection = self.catalogue(context.job), part_selection(context.job)
+        if selection:
+            arguments += ["--input-file", _write_specs(selection, catalogue, _own_spec(own, is_old), context)]
+        if is_at_prompt(context):
+            return CommandAdditions([*arguments, "--break"], {})
+        writer = RankEventWriter(context.send, catalogue, selection)
+        return CommandAdditions(arguments + (_one_reporter if is_old else _several_reporters)(own, writer, context), {})
 
-    def listed(self, to: Listening) -> list[str]:
+    def listed(self, context: RankContext) -> list[str]:
         entries = []
         with suppress(FileNotFoundError):
-            entries = _printed_list(to) if self._is_old(to) else _xml_list(to)
+            entries = _printed_list(context) if self._is_old(context) else _xml_list(context)
         catalogue = Catalogue(entries)
-        catalogue.save(to.job)
+        catalogue.save(context.job)
         return list(catalogue.entries)
 
     def heading(self, name: str) -> str:
         return rf"-{{79}}\n{re.escape(name)}\n(?: .*\n)*-{{79}}\n"
 
-    def _is_old(self, to: Listening) -> bool:
-        program = to.job["argv"][0]
+    def _is_old(self, context: RankContext) -> bool:
+        program = context.job["argv"][0]
         if program not in self._is_version_2:
-            self._is_version_2[program] = libraries.has_text(to.job, to.env, _OF_VERSION_2)
+            self._is_version_2[program] = libraries.has_text(context.job, context.env, _OF_VERSION_2)
         return self._is_version_2[program]
 
 
-def _in_step(own: list[Argument], to: Listening, is_old: bool) -> list[str]:
+def _same_order_on_all_ranks(own: list[Argument], context: RankContext, is_old: bool) -> list[str]:
     """Version 3 draws a seed in each process, and since 3.9 shuffles the tests by it."""
     seed = command_line.last(own, "--rng-seed")
     if seed in ("time", "random-device") or (seed is None and not is_old):
-        seed = to.env["GPUMATRIX_SEED"]
+        seed = context.env["GPUMATRIX_SEED"]
     arguments = ["--rng-seed", seed] if seed else []
     if not is_old and command_line.last(own, "--order") is None:
         arguments += ["--order", "decl"]
@@ -94,75 +94,77 @@ def _in_step(own: list[Argument], to: Listening, is_old: bool) -> list[str]:
 
 
 def _own_spec(own: list[Argument], is_old: bool) -> str:
-    """For use beside a name, which would also select a hidden test."""
+    """The user's spec, in a form for use beside a name, which would also select a hidden test."""
     if command_line.values(own, "--input-file"):
         return ""
     spec = test_spec.joined(command_line.values(own, SPEC))
     return spec if spec and is_old else test_spec.explicit(spec)  # version 2 hides no test from any spec
 
 
-def _selecting(choice: Choice, catalogue: Catalogue, own_spec: str, to: Listening) -> str:
-    path = f"{to.scratch}/catch2-specs"
+def _write_specs(selection: PartSelection, catalogue: Catalogue, own_spec: str, context: RankContext) -> str:
+    path = f"{context.scratch}/catch2-specs"
     if not os.path.exists(path):
         with open(path, "w", encoding="utf-8") as file:
-            file.writelines(f"{spec}\n" for spec in specs_for(choice.to_run, catalogue, own_spec))
+            file.writelines(f"{spec}\n" for spec in specs_for(selection.to_run, catalogue, own_spec))
     return path
 
 
-def _several_reporters(own: list[Argument], teller: RankEventWriter, to: Listening) -> list[str]:
-    """Each gets its output named, since `main` may add one without, and only one may have none."""
-    stream = Catch2Stream(teller, lambda text: to.log(text.encode()), is_only_reporter=False)
+def _several_reporters(own: list[Argument], writer: RankEventWriter, context: RankContext) -> list[str]:
+    """The reporters for version 3. Each names its output: `main` may add one without, and only one may have none."""
+    stream = Catch2Stream(writer, lambda text: context.log(text.encode()), is_only_reporter=False)
     reporters = []
     for reporter in command_line.values(own, "--reporter") or ["console"]:
         found = _OWN_FILE.search(reporter)
         path = found[1] if found else command_line.last(own, "--out") or "-"
         reporter = _OWN_FILE.sub("", reporter)
-        if not _is_left_to_us(reporter, path, to):
-            reporters.append(f"{reporter}::out={'-' if to.rank else path}")
-    reporters = [f"xml::out={pipe_to(stream.feed, to)}", *(reporters or ["console::out=-"])]
+        if not _is_left_to_us(reporter, path, context):
+            reporters.append(f"{reporter}::out={'-' if context.rank else path}")
+    reporters = [f"xml::out={pipe_to(stream.feed, context)}", *(reporters or ["console::out=-"])]
     return [word for reporter in reporters for word in ("--reporter", reporter)]
 
 
-def _one_reporter(own: list[Argument], teller: RankEventWriter, to: Listening) -> list[str]:
+def _one_reporter(own: list[Argument], writer: RankEventWriter, context: RankContext) -> list[str]:
     reporter = command_line.last(own, "--reporter") or "console"
     path = command_line.last(own, "--out") or "-"
-    show: Reader = to.log
+    show: Reader = context.log
     if reporter in ("console", "compact", "xml"):
-        show = output_to(path, to)
-    elif not _is_left_to_us(reporter, path, to):
-        to.tell(Note(event="note", text=f"--reporter {reporter} was not used: Catch2 2 takes only one, and we need it"))
-    stream = Catch2Stream(teller, lambda text: show(text.encode()), is_only_reporter=reporter != "xml")
+        show = output_to(path, context)
+    elif not _is_left_to_us(reporter, path, context):
+        context.send(
+            Note(event="note", text=f"--reporter {reporter} was not used: Catch2 2 takes only one, and we need it")
+        )
+    stream = Catch2Stream(writer, lambda text: show(text.encode()), is_only_reporter=reporter != "xml")
 
     def read(data: bytes) -> None:
         if reporter == "xml":
             show(data)
         stream.feed(data)
 
-    return ["--reporter", "xml", "--out", pipe_to(read, to)]
+    return ["--reporter", "xml", "--out", pipe_to(read, context)]
 
 
-def _is_left_to_us(reporter: str, path: str, to: Listening) -> bool:
+def _is_left_to_us(reporter: str, path: str, context: RankContext) -> bool:
     """A JUnit file is written afterwards, for all ranks and attempts."""
     if reporter.partition("::")[0].lower() != "junit" or path.startswith(("-", "%", "/dev/")):
         return False
-    to.tell(ReportWanted(event="report-wanted", path=os.path.join(to.job["cwd"], path)))
+    context.send(ReportWanted(event="report-wanted", path=os.path.join(context.job["cwd"], path)))
     return True
 
 
-def _printed_list(to: Listening) -> list[Entry]:
-    """Version 2 lists only on its standard output."""
-    with open(f"{to.job['log']}/rank-{to.rank}.log", encoding="utf-8", errors="backslashreplace") as log:
+def _printed_list(context: RankContext) -> list[DeclaredTest]:
+    """Reads the list of version 2, which goes only to its standard output."""
+    with open(f"{context.job['log']}/rank-{context.rank}.log", encoding="utf-8", errors="backslashreplace") as log:
         text = log.read()
     found = _LISTED.findall(text) if "Available reporters:" in text else []
-    return [Entry((quoted or name).strip(), file, int(line)) for quoted, name, file, line in found]
+    return [DeclaredTest((quoted or name).strip(), file, int(line)) for quoted, name, file, line in found]
 
 
-def _xml_list(to: Listening) -> list[Entry]:
-    with open(to.report, "rb") as file:
+def _xml_list(context: RankContext) -> list[DeclaredTest]:
+    with open(context.report, "rb") as file:
         xml = file.read()
     cases = elements_of(xml, "TestCase", with_children=("TestCase", "SourceInfo")) if b"</MatchingTests>" in xml else []
     return [
-        Entry(case.text_of("Name"), place.text_of("File"), int(place.text_of("Line")), tags=case.text_of("Tags"))
+        DeclaredTest(case.text_of("Name"), place.text_of("File"), int(place.text_of("Line")), tags=case.text_of("Tags"))
         for case in cases
         for place in case.children
         if place.tag == "SourceInfo"

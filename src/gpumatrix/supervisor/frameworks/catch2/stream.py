@@ -10,7 +10,7 @@ import textwrap
 from typing import Callable
 
 from ...events import Skipping
-from ..xml.catalogue import Entry
+from ..xml.catalogue import DeclaredTest
 from ..xml.event_writer import RankEventWriter
 from ..xml.stream import Element, XmlStream
 
@@ -23,9 +23,9 @@ _COLUMNS = {"successes": "passed", "failures": "failed", "expectedFailures": "fa
 
 
 class Catch2Stream:
-    def __init__(self, teller: RankEventWriter, show: Callable[[str], None], is_only_reporter: bool) -> None:
-        """`show` gets what a reporter other than ours has written; or, where there is none, what one would have."""
-        self._teller, self._show, self._is_only_reporter = teller, show, is_only_reporter
+    def __init__(self, writer: RankEventWriter, show: Callable[[str], None], is_only_reporter: bool) -> None:
+        """Passes what other reporters have written to `show`; or, where there is none, what one would have."""
+        self._writer, self._show, self._is_only_reporter = writer, show, is_only_reporter
         self._case: Element | None = None
         self._infos: list[str] = []  # of the next assertion
         self._why_skipped = ""
@@ -37,27 +37,27 @@ class Catch2Stream:
     def _start(self, element: Element) -> None:
         if element.tag in _ROOTS:
             self._assertions, self._is_dying = None, False
-            self._teller.start_run()
+            self._writer.start_run()
         elif element.tag == "TestCase" and element.get("name"):
             self._case, self._infos, self._why_skipped = element, [], ""
-            entry = Entry(element.get("name"), element.get("filename"), element.number("line"))
-            self._teller.start_test(entry, may_fail=bool(_MAY_FAIL.search(element.get("tags"))))
+            entry = DeclaredTest(element.get("name"), element.get("filename"), element.number("line"))
+            self._writer.start_test(entry, may_fail=bool(_MAY_FAIL.search(element.get("tags"))))
         elif element.tag == "FatalErrorCondition":
             self._is_dying = True  # it goes on to end the test and the run, as if neither had been cut short
 
     def _end(self, element: Element) -> None:
         within = element.parent.tag if element.parent else None
         if element.tag == "FatalErrorCondition":
-            self._print(_console_failure(self._teller.test, element, f"due to {element.text}"))
-            self._teller.die(element.text)
+            self._print(_console_failure(self._writer.test, element, f"due to {element.text}"))
+            self._writer.die(element.text)
         elif self._is_dying or within == "Expression":
             pass
         elif within in _ROOTS:
             self._take_totals(element)
         elif element.tag in _ROOTS and self._assertions:
-            self._teller.end_run(self._failed_tests)
-        elif self._teller.test is not None:
-            self._follow_test(element, self._teller.test)
+            self._writer.end_run(self._failed_tests)
+        elif self._writer.test is not None:
+            self._follow_test(element, self._writer.test)
 
     def _take_totals(self, element: Element) -> None:
         if element.tag == "OverallResults":
@@ -73,7 +73,7 @@ class Catch2Stream:
             self._take_assertion(element)
         elif element.tag == "Skip":
             self._why_skipped = self._why_skipped or element.text
-            self._teller.tell(Skipping(event="skipping", test=test, message=element.text))
+            self._writer.send(Skipping(event="skipping", test=test, message=element.text))
         elif element.tag in ("StdOut", "StdErr", "Warning"):
             self._print(f"{element.text}\n")
         elif element.tag == "OverallResult":
@@ -83,26 +83,26 @@ class Catch2Stream:
         infos, self._infos = self._infos, []
         if element.get("success") == "true" or element.get("type").endswith(_NO_FAILURES):
             return
-        lines = [*_complaint(element), *(f"with message: {info}" for info in infos)]
+        lines = [*_failure_lines(element), *(f"with message: {info}" for info in infos)]
         if sections := element.names_around("Section"):
             lines.append(f"in section: {' / '.join(sections)}")
-        self._teller.fail("\n".join(lines), element.get("filename"), element.number("line"))
-        self._print(_console_failure(self._teller.test, element, textwrap.indent("\n".join(lines), "  ")))
+        self._writer.fail("\n".join(lines), element.get("filename"), element.number("line"))
+        self._print(_console_failure(self._writer.test, element, textwrap.indent("\n".join(lines), "  ")))
 
     def _end_test(self, result: Element) -> None:
         if result.get("success") == "true":
-            self._teller.end_well(self._why_skipped if result.number("skips") else None)
+            self._writer.end_without_failure(self._why_skipped if result.number("skips") else None)
         elif self._case and "[!shouldfail]" in self._case.get("tags").lower():
-            self._teller.end_failed("passed, although it is tagged [!shouldfail]")
+            self._writer.end_failed("passed, although it is tagged [!shouldfail]")
         else:
-            self._teller.end_failed("failed without a failed assertion, as with --warn NoAssertions")
+            self._writer.end_failed("failed without a failed assertion, as with --warn NoAssertions")
 
     def _print(self, text: str) -> None:
         if self._is_only_reporter:
             self._show(text)
 
 
-def _complaint(element: Element) -> list[str]:
+def _failure_lines(element: Element) -> list[str]:
     if element.tag == "Failure":
         return [f"failed explicitly: {element.text}"]
     if element.tag == "Exception":

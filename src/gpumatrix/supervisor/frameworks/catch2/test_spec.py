@@ -7,7 +7,7 @@ from collections import defaultdict
 from itertools import product
 from typing import Iterable, Iterator
 
-from ..xml.catalogue import Catalogue, Entry
+from ..xml.catalogue import Catalogue, DeclaredTest
 
 NOTHING = "~*"
 _NOT_HIDDEN = "~[.]"
@@ -26,7 +26,7 @@ def intersection(own: str | None, wanted: str) -> str:
 
 
 def explicit(spec: str) -> str:
-    """Says so where it leaves hidden tests out. A pattern that is not negated would select them, if it were added."""
+    """Makes a spec say that it leaves hidden tests out. An added pattern that is not negated would select them."""
     parts = []
     for patterns in alternatives(spec) or [[]]:
         only_excludes = all(pattern.startswith("~") for pattern in patterns)
@@ -40,7 +40,7 @@ def joined(words: Iterable[str]) -> str:
 
 
 def exactly(name: str, tags: Iterable[str] = (), other_tags: Iterable[str] = ()) -> str:
-    """As near as Catch2 allows: it ignores case, and takes a star at either end for a wildcard even if escaped."""
+    """The spec for one name, as exact as Catch2 allows: it ignores case, and a star at either end is a wildcard."""
     name = re.sub("^exclude:", "Exclude:", name.strip())
     name = re.sub(r"^\*|\*$", "**", name)
     if "\n" in name:  # a file of specs has one on each line
@@ -51,7 +51,7 @@ def exactly(name: str, tags: Iterable[str] = (), other_tags: Iterable[str] = ())
 
 
 def alternatives(spec: str) -> list[list[str]]:
-    """The patterns of each."""
+    """The patterns of each of the spec's alternatives."""
     found: list[list[str]] = [[]]
     for token in _tokens(spec):
         if token == ",":
@@ -81,21 +81,21 @@ def _escaped(text: str) -> str:
 def specs_for(tests: list[str], catalogue: Catalogue, own: str) -> list[str]:
     """The lines of an --input-file. The user's `own` spec stays, since it may rule out a test of the same name."""
     wanted = set(tests)
-    others: dict[str, list[Entry]] = defaultdict(list)
+    others: dict[str, list[DeclaredTest]] = defaultdict(list)
     for test, entry in catalogue.entries.items():
         if test not in wanted:
             others[entry.name.lower()].append(entry)
     conditions = ["".join(patterns) for patterns in alternatives(own)] or [""]
     specs = []
     for test in tests:
-        entry = catalogue.entries.get(test) or Entry(test, "", 0)
+        entry = catalogue.entries.get(test) or DeclaredTest(test, "", 0)
         spec = _only(entry, others.get(entry.name.lower(), [])) + _without_lookalikes(entry.name, others)
         specs += [spec + condition for condition in conditions]
     return specs or [f'"*"{NOTHING}']  # an empty file would select all
 
 
-def _only(entry: Entry, namesakes: list[Entry]) -> str:
-    """Their tags tell them apart."""
+def _only(entry: DeclaredTest, namesakes: list[DeclaredTest]) -> str:
+    """The spec for one test, which its tags tell from others of its name."""
     if not namesakes:
         return exactly(entry.name)
     foreign = {tag for other in namesakes for tag in _tags(other)} - _tags(entry)
@@ -110,5 +110,5 @@ def _without_lookalikes(name: str, others: Iterable[str]) -> str:
     return "".join(f"~{exactly(other)}" for other in lookalikes)
 
 
-def _tags(entry: Entry) -> set[str]:
+def _tags(entry: DeclaredTest) -> set[str]:
     return set(re.findall(r"\[([^\]]*)\]", entry.tags.lower()))

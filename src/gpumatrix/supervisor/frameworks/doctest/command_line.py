@@ -38,13 +38,13 @@ def is_on(words: Sequence[str], option: str) -> bool:
 
 
 def number(words: Sequence[str], option: str) -> int:
-    """0 where none is given."""
+    """The option's value as a number, or 0 where none is given."""
     given = value(words, option) or ""
     return int(given) if given.isdecimal() else 0
 
 
 def items(words: Sequence[str], option: str) -> list[str]:
-    """Of a list, such as a filter. doctest adds up the last under the long name and the last under the short one."""
+    """The items of a list option, such as a filter. doctest adds up the last under its long and its short name."""
     return [item for given in _by_spelling(words, option).values() for item in split(given)]
 
 

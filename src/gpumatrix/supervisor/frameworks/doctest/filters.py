@@ -5,15 +5,15 @@ from __future__ import annotations
 import re
 from typing import Callable, Collection, Iterable, NamedTuple, Sequence
 
-from ..prefixes import LONGEST_ARGUMENT, glob_for, telling_lengths
-from ..xml.catalogue import Catalogue, Entry
+from ..prefixes import LONGEST_ARGUMENT, distinguishing_lengths, glob_for
+from ..xml.catalogue import Catalogue, DeclaredTest
 from . import command_line
 
 _FIELDS = {"test-case": "name", "test-suite": "suite", "source-file": "file"}
 
 
-def selection_of(words: Sequence[str]) -> Callable[[Entry], bool]:
-    """By the filters among these arguments."""
+def selection_of(words: Sequence[str]) -> Callable[[DeclaredTest], bool]:
+    """A function that says whether the filters among these arguments select a test."""
     rules = [
         (field, _regex(globs, _flags(words)), option == name)
         for name, field in _FIELDS.items()
@@ -68,7 +68,7 @@ def by_name(tests: list[str]) -> str:
 def _excluding(wanted: list[str], others: list[str]) -> list[str]:
     """Globs for as many of the others as an argument can hold, and as can be told from the wanted names."""
     folded = {_folded(name) for name in wanted}
-    lengths = telling_lengths(folded, map(_folded, others))
+    lengths = distinguishing_lengths(folded, map(_folded, others))
     distinct = (name for name in others if _folded(name) not in folded)
     globs, room = [], LONGEST_ARGUMENT
     for glob in sorted({glob_for(name.replace("*", "?"), lengths[_folded(name)]) for name in distinct}):

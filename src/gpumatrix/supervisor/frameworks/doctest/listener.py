@@ -8,8 +8,8 @@ from typing import Sequence
 
 from ...loop import Reader
 from ...protocol import Job
-from ..base import Additions, Listening
-from ..xml.catalogue import Catalogue, Entry, choice_of, why_waived
+from ..base import CommandAdditions, RankContext
+from ..xml.catalogue import Catalogue, DeclaredTest, part_selection, why_waived
 from ..xml.event_writer import RankEventWriter
 from ..xml.listener import XmlListener, is_at_prompt, output_to, pipe_to
 from ..xml.stream import elements_of
@@ -33,39 +33,39 @@ class DoctestListener(XmlListener):
             replaced += [*_RANGE, "test-case-exclude" if self.catalogue(job).entries else "test-case"]
         return [program, *command_line.without(words, *replaced)]
 
-    def listen(self, to: Listening) -> Additions:
-        own = to.job["argv"][1:]
+    def listen(self, context: RankContext) -> CommandAdditions:
+        own = context.job["argv"][1:]
         arguments = ["--dt-quiet=false"]
         if command_line.value(own, "order-by") == "rand" and not command_line.value(own, "rand-seed"):
-            arguments.append(f"--dt-rand-seed={to.env['GPUMATRIX_SEED']}")
-        if to.job["lists"]:
-            listing = ["--dt-list-test-cases", "--dt-no-skip=true", "--dt-reporters=xml", f"--dt-out={to.report}"]
-            return Additions(arguments + listing, {})
-        catalogue, choice = self.catalogue(to.job), choice_of(to.job)
-        if choice and catalogue.entries:
-            barred = {test for test in catalogue.entries if why_waived(to.job, test)}
-            options, tests = filters.narrowing(choice.to_run, catalogue, own, barred)
-            arguments, choice = arguments + options, choice._replace(to_run=tests)
-        elif choice:
-            arguments.append(filters.by_name(choice.to_run))
-        if is_at_prompt(to):  # where it stops at a failed assertion by itself
-            return Additions(arguments, {})
-        stream = DoctestStream(RankEventWriter(to.tell, catalogue, choice), filters.selection_of(own))
-        return Additions([*arguments, "--dt-no-breaks=true", *_reporting(own, stream.feed, to)], {})
+            arguments.append(f"--dt-rand-seed={context.env['GPUMATRIX_SEED']}")
+        if context.job["lists"]:
+            listing = ["--dt-list-test-cases", "--dt-no-skip=true", "--dt-reporters=xml", f"--dt-out={context.report}"]
+            return CommandAdditions(arguments + listing, {})
+        catalogue, selection = self.catalogue(context.job), part_selection(context.job)
+        if selection and catalogue.entries:
+            barred = {test for test in catalogue.entries if why_waived(context.job, test)}
+            options, tests = filters.narrowing(selection.to_run, catalogue, own, barred)
+            arguments, selection = arguments + options, selection._replace(to_run=tests)
+        elif selection:
+            arguments.append(filters.by_name(selection.to_run))
+        if is_at_prompt(context):  # where it stops at a failed assertion by itself
+            return CommandAdditions(arguments, {})
+        stream = DoctestStream(RankEventWriter(context.send, catalogue, selection), filters.selection_of(own))
+        return CommandAdditions([*arguments, "--dt-no-breaks=true", *_reporting(own, stream.feed, context)], {})
 
     def heading(self, name: str) -> str:
         return rf"\n(?:TEST CASE:  |  ){re.escape(name)}\n"
 
-    def listed(self, to: Listening) -> list[str]:
-        own = to.job["argv"][1:]
+    def listed(self, context: RankContext) -> list[str]:
+        own = context.job["argv"][1:]
         xml: list[bytes] = []
-        with suppress(FileNotFoundError), open(to.report, "rb") as file:
+        with suppress(FileNotFoundError), open(context.report, "rb") as file:
             DoctestOutput(xml.append, lambda _: None).feed(file.read())
         if b"</doctest>\n" not in xml:  # it was cut short
             return []
         may_skip = not command_line.is_on(own, "no-skip")
         catalogue = Catalogue(
-            Entry(
+            DeclaredTest(
                 case.get("name"),
                 case.get("filename"),
                 case.number("line"),
@@ -74,20 +74,20 @@ class DoctestListener(XmlListener):
             )
             for case in elements_of(b"".join(xml), "TestCase")
         )
-        catalogue.save(to.job)
+        catalogue.save(context.job)
         return filters.within_range(catalogue, own)
 
 
-def _reporting(own: Sequence[str], on_xml: Reader, to: Listening) -> list[str]:
-    """Ours is added to the user's reporters, and to those that `main` sets."""
+def _reporting(own: Sequence[str], on_xml: Reader, context: RankContext) -> list[str]:
+    """The options that add our reporter to the user's, and to those that `main` sets."""
     reporters = command_line.items(own, "reporters") or ["console"]
     is_quiet = command_line.is_on(own, "quiet")
-    show = (lambda _: None) if is_quiet else output_to(command_line.value(own, "out"), to)
+    show = (lambda _: None) if is_quiet else output_to(command_line.value(own, "out"), context)
 
     def read_xml(data: bytes) -> None:
         if "xml" in reporters:
             show(data)
         on_xml(data)
 
-    pipe = pipe_to(DoctestOutput(read_xml, show).feed, to)
+    pipe = pipe_to(DoctestOutput(read_xml, show).feed, context)
     return [f"--dt-reporters={command_line.join([*reporters, 'xml'])}", f"--dt-out={pipe}"]

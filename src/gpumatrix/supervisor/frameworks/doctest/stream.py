@@ -7,7 +7,7 @@ from typing import Callable
 
 from ...loop import Reader
 from ...protocol import Lines
-from ..xml.catalogue import Entry
+from ..xml.catalogue import DeclaredTest
 from ..xml.event_writer import RankEventWriter
 from ..xml.stream import TAG, Element, XmlStream
 
@@ -71,9 +71,9 @@ class DoctestOutput:
 
 
 class DoctestStream:
-    def __init__(self, teller: RankEventWriter, is_selected: Callable[[Entry], bool]) -> None:
+    def __init__(self, writer: RankEventWriter, is_selected: Callable[[DeclaredTest], bool]) -> None:
         """The XML calls a test skipped also where a filter has left it out. `is_selected` tells those apart."""
-        self._teller, self._is_selected = teller, is_selected
+        self._writer, self._is_selected = writer, is_selected
         self._case = Element("TestCase", {}, None)
         self._failed_tests: int | None = None  # by its summary
         self._is_dying = False
@@ -83,19 +83,19 @@ class DoctestStream:
         if element.tag == "doctest":
             self._failed_tests, self._is_dying = None, False
         elif element.tag == "Options":
-            self._teller.start_run()
+            self._writer.start_run()
         elif element.tag == "TestCase" and element.names_around("TestSuite"):  # otherwise it is only listed
             self._start_test(element)
 
     def _start_test(self, case: Element) -> None:
         suite = "".join(case.names_around("TestSuite"))
-        entry = Entry(case.get("name"), case.get("filename"), case.number("line"), suite)
+        entry = DeclaredTest(case.get("name"), case.get("filename"), case.number("line"), suite)
         if case.get("skipped") != "true":
             self._case = case
-            self._teller.start_test(entry, may_fail="true" in (case.get("may_fail"), case.get("should_fail")))
+            self._writer.start_test(entry, may_fail="true" in (case.get("may_fail"), case.get("should_fail")))
         elif self._is_selected(entry):
             is_for_mpi = case.get("description") == "MPI_TEST_CASE"
-            self._teller.pass_over(entry, _TOO_FEW_RANKS if is_for_mpi else "skipped by doctest")
+            self._writer.report_not_run(entry, _TOO_FEW_RANKS if is_for_mpi else "skipped by doctest")
 
     def _end(self, element: Element) -> None:
         if self._is_dying:  # it goes on to end the test and the run, as if neither had been cut short
@@ -103,13 +103,13 @@ class DoctestStream:
         if element.tag == "OverallResultsTestCases" and "failures" in element.attributes:
             self._failed_tests = element.number("failures")
         elif element.tag == "doctest" and self._failed_tests is not None:
-            self._teller.end_run(self._failed_tests)
+            self._writer.end_run(self._failed_tests)
         elif element.get("crash") == "true":
             self._is_dying = True
-            self._teller.die(element.text)
-        elif element.tag == "OverallResultsAsserts" and self._teller.test is not None:
+            self._writer.die(element.text)
+        elif element.tag == "OverallResultsAsserts" and self._writer.test is not None:
             self._end_test(element)
-        elif lines := _complaint(element):
+        elif lines := _failure_lines(element):
             self._fail(element, lines)
 
     def _fail(self, element: Element, lines: list[str]) -> None:
@@ -117,23 +117,23 @@ class DoctestStream:
         if subcases := element.names_around("SubCase"):
             lines.append(f"in subcase: {' / '.join(subcases)}")
         place = element if element.get("filename") else self._case
-        self._teller.fail("\n".join(lines), place.get("filename"), place.number("line"))
+        self._writer.fail("\n".join(lines), place.get("filename"), place.number("line"))
 
     def _end_test(self, result: Element) -> None:
         if result.get("test_case_success") == "true":
-            self._teller.end_well()
+            self._writer.end_without_failure()
         elif self._case.get("should_fail") == "true":
-            self._teller.end_failed("passed, although it is marked should_fail")
+            self._writer.end_failed("passed, although it is marked should_fail")
         elif expected := result.get("expected_failures"):
-            self._teller.end_failed(f"no assertion failed, although it is marked expected_failures({expected})")
+            self._writer.end_failed(f"no assertion failed, although it is marked expected_failures({expected})")
         elif limit := self._case.get("timeout"):
-            self._teller.end_failed(f"took longer than its timeout of {limit} s")
+            self._writer.end_failed(f"took longer than its timeout of {limit} s")
         else:
-            self._teller.end_failed("failed without a failed assertion")
+            self._writer.end_failed("failed without a failed assertion")
 
 
-def _complaint(element: Element) -> list[str]:
-    """Empty where it is no failure."""
+def _failure_lines(element: Element) -> list[str]:
+    """The lines that describe a failure, or none for any other element."""
     kind = element.get("type")
     if element.tag == "Exception" and "crash" in element.attributes:
         return [f"the test threw an exception: {element.text}"]

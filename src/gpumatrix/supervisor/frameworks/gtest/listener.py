@@ -15,8 +15,8 @@ from typing import Mapping
 from ...events import Note, ReportWanted
 from ...loop import Reader, by_line
 from ...protocol import Part
-from ..base import Additions, Listener, Listening
-from ..prefixes import LONGEST_ARGUMENT, glob_for, telling_lengths
+from ..base import CommandAdditions, Listener, RankContext
+from ..prefixes import LONGEST_ARGUMENT, distinguishing_lengths, glob_for
 from .stream import GtestStream
 
 _DISABLED = re.compile(r"(^|[/.])DISABLED_")
@@ -36,28 +36,28 @@ class GtestListener(Listener):
     marks = (_RUN, "[       OK ] ", "[  FAILED  ] ", "[  SKIPPED ] ", "[----------] ", "[==========] ")
     stopping_at_failures = MappingProxyType({"GTEST_BREAK_ON_FAILURE": "1"})
 
-    def listen(self, to: Listening) -> Additions:
-        output = f"--gtest_output=xml:{to.report}"
-        if to.job["lists"]:
-            return Additions([output, "--gtest_list_tests"], _ONE_SHARD)
-        _pass_on_own_output(to)
-        arguments = [output, f"--gtest_stream_result_to=127.0.0.1:{_serve(to)}"]
-        if not to.job["part"]:
-            return Additions(arguments, {})
-        return Additions([*arguments, _selecting(to.job["part"], to)], _ONE_SHARD)
+    def listen(self, context: RankContext) -> CommandAdditions:
+        output = f"--gtest_output=xml:{context.report}"
+        if context.job["lists"]:
+            return CommandAdditions([output, "--gtest_list_tests"], _ONE_SHARD)
+        _pass_on_own_output(context)
+        arguments = [output, f"--gtest_stream_result_to=127.0.0.1:{_serve(context)}"]
+        if not context.job["part"]:
+            return CommandAdditions(arguments, {})
+        return CommandAdditions([*arguments, _selection_argument(context.job["part"], context)], _ONE_SHARD)
 
-    def listed(self, to: Listening) -> list[str]:
+    def listed(self, context: RankContext) -> list[str]:
         """gtest's list has the disabled tests too. Only some versions leave out other shards, so we do that."""
         from xml.etree.ElementTree import ParseError, parse
 
         try:
-            suites = parse(to.report).iter("testsuite")
+            suites = parse(context.report).iter("testsuite")
         except (OSError, ParseError):
             return []
         tests = [f"{suite.get('name')}.{case.get('name')}" for suite in suites for case in suite.iter("testcase")]
-        if not _is_on(to, "also_run_disabled_tests"):
+        if not _is_on(context, "also_run_disabled_tests"):
             tests = [test for test in tests if not _DISABLED.search(test)]
-        shards = {**_ONE_SHARD, **to.env}
+        shards = {**_ONE_SHARD, **context.env}
         try:
             return tests[int(shards["GTEST_SHARD_INDEX"]) :: int(shards["GTEST_TOTAL_SHARDS"])]
         except ValueError:  # gtest will say what is wrong with them
@@ -98,59 +98,61 @@ def _class_of(test: str) -> str:
     return f"{suite.split('/')[-2 if is_typed else -1]}_{name.partition('/')[0]}_Test"
 
 
-def _serve(to: Listening) -> int:
-    """Returns the port."""
+def _serve(context: RankContext) -> int:
+    """Listens for a rank's stream, and returns the port."""
 
     def source_line(file: str, line: int) -> str:
         with suppress(SyntaxError, ValueError):  # not UTF-8
-            return linecache.getline(os.path.join(to.job["cwd"], file), line)
+            return linecache.getline(os.path.join(context.job["cwd"], file), line)
         return ""
 
     def on_connection() -> Reader:
-        stream = GtestStream(source_line, _is_on(to, "fail_fast"))
+        stream = GtestStream(source_line, _is_on(context, "fail_fast"))
 
         def on_line(line: bytes) -> None:
             for event in stream.feed(line):
-                to.tell(event)
+                context.send(event)
 
         return by_line(on_line)
 
     server = socket.socket()
     server.bind(("127.0.0.1", 0))
-    to.loop.listen(server, on_connection)
+    context.loop.listen(server, on_connection)
     return int(server.getsockname()[1])
 
 
-def _flag(to: Listening, name: str) -> str | None:
-    """As the user has set it, by an argument or a variable."""
-    for argument in reversed(to.job["argv"]):
+def _gtest_flag(context: RankContext, name: str) -> str | None:
+    """The value of a gtest flag, as the user has set it by an argument or a variable."""
+    for argument in reversed(context.job["argv"]):
         flag, _, value = argument.partition("=")
         if flag == f"--gtest_{name}":
             return value
-    return to.env.get(f"GTEST_{name.upper()}")
+    return context.env.get(f"GTEST_{name.upper()}")
 
 
-def _is_on(to: Listening, name: str) -> bool:
-    value = _flag(to, name)
+def _is_on(context: RankContext, name: str) -> bool:
+    value = _gtest_flag(context, name)
     return value is not None and not value.startswith(("0", "f", "F"))
 
 
-def _pass_on_own_output(to: Listening) -> None:
+def _pass_on_own_output(context: RankContext) -> None:
     """Our --gtest_output replaces the user's."""
-    kind, _, path = (_flag(to, "output") or "").partition(":")
+    kind, _, path = (_gtest_flag(context, "output") or "").partition(":")
     if kind == "xml":
         if path.endswith("/"):
-            path += f"{os.path.basename(to.job['argv'][0])}.xml"
-        to.tell(ReportWanted(event="report-wanted", path=os.path.join(to.job["cwd"], path or "test_detail.xml")))
+            path += f"{os.path.basename(context.job['argv'][0])}.xml"
+        context.send(
+            ReportWanted(event="report-wanted", path=os.path.join(context.job["cwd"], path or "test_detail.xml"))
+        )
     elif kind:
-        to.tell(Note(event="note", text=f"--gtest_output={kind} was not written; ask for xml, or read run.json"))
+        context.send(Note(event="note", text=f"--gtest_output={kind} was not written; ask for xml, or read run.json"))
 
 
-def _selecting(part_file: str, to: Listening) -> str:
-    """The argument that selects those tests. It comes last, so it replaces the user's filter."""
-    flag_file = f"{to.scratch}/gtest-flags"
+def _selection_argument(part_file: str, context: RankContext) -> str:
+    """The argument that selects the part's tests. It comes last, so it replaces the user's filter."""
+    flag_file = f"{context.scratch}/gtest-flags"
     if not os.path.exists(flag_file):
-        own = None if to.env.get("GTEST_TOTAL_SHARDS", "1") != "1" else _flag(to, "filter") or "*"
+        own = None if context.env.get("GTEST_TOTAL_SHARDS", "1") != "1" else _gtest_flag(context, "filter") or "*"
         with open(part_file, "rb") as part, open(flag_file, "w", encoding="utf-8") as flags:
             flags.write(f"--gtest_filter={filter_for(json.load(part), own)}")
     if os.path.getsize(flag_file) > LONGEST_ARGUMENT:
@@ -160,7 +162,7 @@ def _selecting(part_file: str, to: Listening) -> str:
 
 
 def filter_for(part: Part, own: str | None) -> str:
-    """`own` is the filter that selects all of the part's tests and others, if there is one.
+    """A filter for exactly the part's tests. `own` selects all of them and the others, if there is such a filter.
 
     gtest copies its filter for every test, so a long one is worth shortening.
     """
@@ -168,12 +170,12 @@ def filter_for(part: Part, own: str | None) -> str:
     if own is None or len(by_name) < SHORT or any(map(_PUNCTUATION.search, part["others"])):
         return by_name
     wanted, _, unwanted = own.partition("-")
-    by_exclusion = f"{wanted or '*'}-{':'.join(filter(None, [unwanted, *_covering(part)]))}"
+    by_exclusion = f"{wanted or '*'}-{':'.join(filter(None, [unwanted, *_globs_for_others(part)]))}"
     return min(by_name, by_exclusion, key=len)
 
 
 def _by_name(part: Part) -> str:
-    """`?` stands in for punctuation, and what that lets in besides is ruled out."""
+    """A filter that names each test. `?` stands in for punctuation, and what that lets in besides is ruled out."""
     wanted = [re.sub(r"[-:*\n]", "?", test) for test in part["tests"]]
     loose = [pattern.replace("[", "[[]") for pattern in wanted if "?" in pattern]
     lengths = {len(pattern) for pattern in wanted if "?" in pattern}
@@ -182,7 +184,7 @@ def _by_name(part: Part) -> str:
     return f"{':'.join(wanted)}-{':'.join(unwanted)}"
 
 
-def _covering(part: Part) -> list[str]:
+def _globs_for_others(part: Part) -> list[str]:
     """Patterns for the others."""
-    lengths = telling_lengths(part["tests"], part["others"])
+    lengths = distinguishing_lengths(part["tests"], part["others"])
     return sorted({glob_for(test, length) for test, length in lengths.items()})

@@ -49,7 +49,7 @@ def _problem(test: str | None, message: str) -> Problem:
 
 
 def _is_failure(message: str, code: str) -> bool:
-    """`code` is the source line that the message came from, if that could be read."""
+    """Whether a message is a failure's. `code` is the source line that it came from, if that could be read."""
     skips, asserts = "GTEST_SKIP" in code, bool(_ASSERTION.search(code))
     if skips != asserts:
         return asserts
@@ -148,7 +148,7 @@ class GtestStream:
         yield ending
 
     def _follows_a_failure(self) -> bool:
-        """With --gtest_fail_fast, gtest then skips every test, without a message or a line that asks for it."""
+        """Whether --gtest_fail_fast has skipped this test: without a message, or a line that asks for it."""
         is_bare_skip = self.unclear is not None and not self.unclear["message"] and not self.is_skip
         return is_bare_skip and (self.any_failed or bool(self.unsure))
 

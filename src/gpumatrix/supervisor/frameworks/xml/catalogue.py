@@ -10,7 +10,7 @@ from typing import Iterable, NamedTuple
 from ...protocol import Job
 
 
-class Entry(NamedTuple):
+class DeclaredTest(NamedTuple):
     """A test, as its framework describes it."""
 
     name: str
@@ -26,10 +26,13 @@ class Entry(NamedTuple):
 
 
 class Catalogue:
-    """Both frameworks let tests share a name. The second is `name (2)`, also in a job that runs it alone."""
+    """The tests of a program, each under a name of its own.
 
-    def __init__(self, entries: Iterable[Entry] = ()) -> None:
-        self.entries: dict[str, Entry] = {}  # by our name, in the order in which they run
+    Both frameworks let tests share a name. The second is `name (2)`, also in a job that runs it alone.
+    """
+
+    def __init__(self, entries: Iterable[DeclaredTest] = ()) -> None:
+        self.entries: dict[str, DeclaredTest] = {}  # by our name, in the order in which they run
         self._names: dict[tuple[str, str, str, int], str] = {}
         self._uses: Counter[str] = Counter()
         for entry in entries:
@@ -37,12 +40,12 @@ class Catalogue:
 
     @classmethod
     def load(cls, job: Job) -> Catalogue:
-        """Empty unless the job is to run a part of what was listed."""
+        """Reads what a listing has saved, if the job is to run a part of that. Otherwise the catalogue is empty."""
         if not job["part"]:
             return cls()
         try:
             with open(job["catalogue"], "rb") as file:
-                return cls(Entry(*fields) for fields in json.load(file))
+                return cls(DeclaredTest(*fields) for fields in json.load(file))
         except FileNotFoundError:
             return cls()
 
@@ -51,7 +54,7 @@ class Catalogue:
             with open(job["catalogue"], "w", encoding="utf-8") as file:
                 json.dump(list(self.entries.values()), file)
 
-    def name_of(self, entry: Entry) -> str:
+    def name_of(self, entry: DeclaredTest) -> str:
         if entry.key not in self._names:
             name = plain = f"{entry.suite}::{entry.name.strip()}" if entry.suite else entry.name.strip()
             while name in self.entries:
@@ -61,21 +64,21 @@ class Catalogue:
         return self._names[entry.key]
 
 
-class Choice(NamedTuple):
+class PartSelection(NamedTuple):
     """What becomes of a job's part."""
 
     to_run: list[str]
     waived: dict[str, str]  # reasons by test
 
 
-def choice_of(job: Job) -> Choice | None:
-    """None: the job runs all that its arguments select."""
+def part_selection(job: Job) -> PartSelection | None:
+    """Divides the job's part into tests to run and waived ones. Without a part, all that its arguments select run."""
     if not job["part"]:
         return None
     with open(job["part"], "rb") as file:
         tests = json.load(file)["tests"]
     waived = {test: reason for test in tests if (reason := why_waived(job, test))}
-    return Choice([test for test in tests if test not in waived], waived)
+    return PartSelection([test for test in tests if test not in waived], waived)
 
 
 def why_waived(job: Job, test: str) -> str | None:

@@ -11,7 +11,7 @@ from typing import Sequence
 from ...events import Note, Place
 from ...loop import Reader
 from ...protocol import Job
-from ..base import Listener, Listening
+from ..base import Listener, RankContext
 from .catalogue import Catalogue
 
 _RULE = re.compile(r"^[-=]{79,80}$", re.MULTILINE)
@@ -24,7 +24,7 @@ class XmlListener(Listener):
         self._catalogue: Catalogue | None = None  # a supervisor has one job
 
     def catalogue(self, job: Job) -> Catalogue:
-        """One for all ranks, so that they agree on the names."""
+        """The job's catalogue, which all ranks share so that they agree on the names."""
         self._catalogue = self._catalogue or Catalogue.load(job)
         return self._catalogue
 
@@ -57,24 +57,24 @@ class XmlListener(Listener):
         return tests[0] if len(tests) == 1 else near
 
 
-def pipe_to(reader: Reader, to: Listening) -> str:
+def pipe_to(reader: Reader, context: RankContext) -> str:
     """The path of a named pipe. We hold it open, so the rank may open and close it as often as it likes."""
-    path = f"{to.scratch}/stream-{to.rank}"
+    path = f"{context.scratch}/stream-{context.rank}"
     os.mkfifo(path)
-    to.loop.read(os.open(path, os.O_RDWR), reader)
+    context.loop.read(os.open(path, os.O_RDWR), reader)
     return path
 
 
-def output_to(path: str | None, to: Listening) -> Reader:
+def output_to(path: str | None, context: RankContext) -> Reader:
     """Ranks would overwrite each other in the user's file, so it is rank 0's, and the others write to their logs."""
-    if not path or path == "-" or path.startswith(("%", "/dev/")) or to.rank:
-        return to.log
-    path = os.path.join(to.job["cwd"], path)
+    if not path or path == "-" or path.startswith(("%", "/dev/")) or context.rank:
+        return context.log
+    path = os.path.join(context.job["cwd"], path)
     try:
         open(path, "wb").close()
     except OSError as error:
-        to.tell(Note(event="note", text=f"{path} was not written: {error.strerror}"))
-        return to.log
+        context.send(Note(event="note", text=f"{path} was not written: {error.strerror}"))
+        return context.log
 
     def append(data: bytes) -> None:
         with open(path, "ab") as file:
@@ -83,6 +83,6 @@ def output_to(path: str | None, to: Listening) -> Reader:
     return append
 
 
-def is_at_prompt(to: Listening) -> bool:
+def is_at_prompt(context: RankContext) -> bool:
     """A person debugs this rank."""
-    return to.job["prompt"] is not None and to.job["debugged"] == to.rank
+    return context.job["prompt"] is not None and context.job["debugged"] == context.rank

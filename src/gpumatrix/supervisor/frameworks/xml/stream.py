@@ -25,7 +25,7 @@ class Element:
         return self.attributes.get(attribute, "")
 
     def number(self, attribute: str) -> int:
-        """0 where it has none."""
+        """The attribute as a number, or 0 where there is none."""
         return int(self.get(attribute)) if self.get(attribute).isdecimal() else 0
 
     def texts(self, *tags: str) -> list[str]:
@@ -35,7 +35,7 @@ class Element:
         return "".join(self.texts(tag))
 
     def names_around(self, tag: str) -> list[str]:
-        """Those of the elements with that tag in which it lies, the outermost first."""
+        """The names of the enclosing elements with that tag, the outermost first."""
         if self.parent is None:
             return []
         return self.parent.names_around(tag) + ([self.parent.get("name")] if self.parent.tag == tag else [])
@@ -49,7 +49,7 @@ class XmlStream:
         on_stray: Callable[[str], None],
         with_children: Collection[str],
     ) -> None:
-        """`on_stray` gets what lies outside any element. Only the tags `with_children` keep theirs."""
+        """Passes text outside any element to `on_stray`. Only the tags `with_children` keep their children."""
         self._on_start, self._on_end, self._on_stray, self._with_children = on_start, on_end, on_stray, with_children
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         self._unfinished = ""  # the start of a tag
@@ -94,7 +94,7 @@ class XmlStream:
 
 
 def elements_of(document: bytes, tag: str, with_children: Collection[str] = ()) -> list[Element]:
-    """Those with that tag, in a whole document."""
+    """The elements with that tag in a whole document."""
     ended: list[Element] = []
     XmlStream(lambda _: None, ended.append, lambda _: None, with_children).feed(document)
     return [element for element in ended if element.tag == tag]
