@@ -1,4 +1,5 @@
 """What a `ctest` launch makes of CTest's tests. Nothing here touches a process, a file or a clock.
 
-Each test runs as a *member*: a launch of its own, in the framework of its program. The launch's result is their total.
+It supplies the launch's parts (one for each test), their order, and what a test's properties make of an attempt's
+outcome. `gpumatrix.verdict` judges them as it does any launch.
 """

@@ -1,109 +1,204 @@
-"""Makes a member's result a part of its launch's: with the test's name, its folder, its retries and its waiver."""
+"""Makes a part of a `ctest` launch from each of CTest's tests."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from posixpath import join
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from posixpath import basename, join
 
-from gpumatrix.ctest.names import full_name, is_named_after
-from gpumatrix.ctest.tests import Test
-from gpumatrix.frameworks import FRAMEWORKS
+from gpumatrix.ctest import properties
+from gpumatrix.ctest.commands import Command, command_of
+from gpumatrix.ctest.tests import SEPARATOR, Test, is_named_after, within
+from gpumatrix.frameworks import FRAMEWORKS, globs
+from gpumatrix.manifest.placeholders import literal
 from gpumatrix.manifest.tables import Waiver
-from gpumatrix.results import Case, Failure, LaunchResult, Outcome, Status
-from gpumatrix.verdict.waivers import as_expected
+from gpumatrix.matrix import Launch
+from gpumatrix.matrix.sessions import WHOLE_LAUNCH, AutoTimeout
+from gpumatrix.supervisor.probes.ctest_probe import PYTHON, UNITTEST_SCRIPT
+from gpumatrix.supervisor.protocol import Job
+from gpumatrix.verdict.ledger.outcome import AttemptOutcome
+from gpumatrix.verdict.ledger.part import Part
 
-_OUTCOMES: dict[Status, Outcome] = {
-    "passed": "passed",
-    "failed": "failed",
-    "skipped": "skipped",
-    "cancelled": "unfinished",
-}
-
-
-def not_started(test: Test, status: Status, reason: str) -> LaunchResult:
-    failure = Failure("nothing-ran", reason, test=test.name, file=test.file, line=test.line)
-    case = Case(test.name, _OUTCOMES[status], ranks={} if status == "cancelled" else {status: []}, message=reason)
-    return LaunchResult(test.name, 0, status, cases=[case], failures=[failure] if status == "failed" else [])
+PLAIN_KIND = "command"
+_MODULES = ("pytest", "unittest")
+_GTEST_FILTER = "--gtest_filter="
+_RUNS_NO_TEST = re.compile(r"-[h?l]|--(help|version|co|collect-only)|--?(gtest_|dt-)?list[-_].*")
 
 
-def named(test: Test, result: LaunchResult, statuses: Mapping[int, int]) -> LaunchResult:
-    """Its cases become TEST::CASE. What belongs to none of them belongs to a case with the test's own name.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CtestPart(Part):
+    test: Test
+    command: Command
+    read_log: Callable[[str], str]  # by its path within the launch's folder
+    start: tuple[str, ...] = ()  # the test's own words for starting Python's framework, in place of ours
 
-    `statuses` are those of the ranks under the launcher that ended by themselves.
-    """
-    inner = result.cases if FRAMEWORKS[result.kind].streams else []
-    is_its_case = len(inner) == 1 and is_named_after(test, inner[0].name)
+    def adjust(self, job: Job) -> None:
+        unset = [name for name, value in self.command.env.items() if value is None]
+        job["unset"] += unset
+        job["env"] = {name: value for name, value in job["env"].items() if name not in unset}
+        if self.start:  # its `program` is only a mark, after which the test's own arguments come
+            job["argv"] = [*self.start, *job["argv"][job["argv"].index(job["cwd"]) + 1 :]]
 
-    def name(case: str | None) -> str:
-        return full_name(test, None if is_its_case else case)
+    def review(self, outcome: AttemptOutcome, folder: str) -> AttemptOutcome:
+        reviewed = properties.review(self._observed(outcome, folder), outcome)
+        return replace(reviewed, may_be_retried=False) if self.has_ignored_its_framework(reviewed, folder) else reviewed
 
-    cases = {name(case.name): replace(case, name=name(case.name)) for case in inner}
-    failures = [replace(failure, test=name(failure.test)) for failure in result.failures]
-    own = [failure for failure in failures if failure.test == test.name]
-    if not cases or (own and not (is_its_case and inner[0].outcome == "failed")):
-        cases[test.name] = _own_case(test, result, own, statuses)
-    retried = result.retried and [replace(failure, test=name(failure.test)) for failure in result.retried]
-    return replace(result, name=test.name, cases=list(cases.values()), failures=failures, retried=retried)
+    def case_name(self, case: str | None, is_alone: bool) -> str:
+        if case is None or (is_alone and is_named_after(self.test, case)):
+            return self.test.name
+        return f"{self.test.name}{SEPARATOR}{case}"
+
+    def has_ignored_its_framework(self, outcome: AttemptOutcome, folder: str) -> bool:
+        """Says whether a failed program's `main` has kept our options from its framework, or never started that."""
+        framework = self.launch.framework
+        if not framework.signature or not outcome.failures or outcome.failures[0].cause == "hang":
+            return False
+        if any(rank.tests_started for rank in outcome.state.ranks):
+            return False
+        return not (framework.help_mark and framework.help_mark in "".join(self._outputs(outcome, folder).values()))
+
+    def _observed(self, outcome: AttemptOutcome, folder: str) -> properties.Observed:
+        outputs = self._outputs(outcome, folder) if self.test.has_expressions else {}
+        return properties.Observed(self.test, self.command, outcome.state, outputs)
+
+    def _outputs(self, outcome: AttemptOutcome, folder: str) -> dict[int | None, str]:
+        """Returns the output of each rank in their order, and then the launcher's."""
+        files = {log["rank"]: log["file"] for log in outcome.state.logs.values()}
+        ranks = sorted(files, key=lambda rank: (rank is None, rank))
+        return {rank: self.read_log(join(folder, files[rank])) for rank in ranks}
 
 
-def _own_case(test: Test, result: LaunchResult, failures: Sequence[Failure], statuses: Mapping[int, int]) -> Case:
-    outcome = _OUTCOMES[result.status]
-    if not failures:
-        return Case(test.name, outcome, result.seconds, {outcome: list(statuses)}, result.reason or "")
-    failed = sorted({failure.rank for failure in failures if failure.rank is not None})
-    ranks = {"failed": failed}
-    if failed and (others := [rank for rank, status in statuses.items() if status == 0 and rank not in failed]):
-        ranks["passed"] = others
-    return Case(test.name, "failed", result.seconds, ranks, failures[0].message)
+@dataclass(frozen=True)
+class CtestParts:
+    """Makes the parts of one `ctest` launch."""
+
+    parent: Launch
+    tests: Sequence[Test]  # all that CTest lists
+    timeout_scale: float
+    shared_folder: str  # TMPDIR for tests that belong together
+    read_log: Callable[[str], str]
+
+    @cached_property
+    def _folders(self) -> dict[str, str]:
+        """For the logs of each test, by its name."""
+        folders: dict[str, str] = {}
+        taken = {"listing.log"}
+        for number, test in enumerate(self.tests, 1):
+            folder = re.sub(r"[^A-Za-z0-9_.+-]+", "_", test.name).strip(".")[:100] or "_"
+            folders[test.name] = f"{folder}@{number}" if folder.lower() in taken else folder
+            taken.add(folder.lower())
+        return folders
+
+    @cached_property
+    def _linked(self) -> set[str]:
+        """The tests that follow another, or that another follows."""
+        return {name for test in self.tests if test.after for name in (test.name, *test.after)}
+
+    @cached_property
+    def _for_whole_tests(self) -> set[Waiver]:
+        waivers = [waiver for waiver in self.parent.waivers if waiver.test]
+        return {each for each in waivers if any(globs.matches_case(each.test or "", test.name) for test in self.tests)}
+
+    def part(self, test: Test, case_filters: Sequence[str] = ()) -> CtestPart:
+        """Returns a part in the framework of the test's program, if that is known and can judge such a test."""
+        plain = self.plain_part(test)
+        command = plain.command
+        kind, start = _framework(test, command)
+        if kind == PLAIN_KIND:
+            return plain
+        arguments = list(command.words[len(start) or 1 :])
+        selected = _take_gtest_filter(arguments) if kind == "gtest" else None
+        for wanted in case_filters:
+            selected = FRAMEWORKS[kind].narrow(selected, wanted)
+        launch = replace(
+            plain.launch,
+            kind=kind,
+            program=literal(command.cwd if start else command.words[0]),
+            args=tuple(map(literal, arguments)),
+            filter=selected and literal(selected),
+            waivers=self._waivers(test),
+            auto_timeout=self.parent.auto_timeout and _auto_timeout(self.parent.auto_timeout, test),
+        )
+        return replace(plain, launch=launch, start=start)
+
+    def plain_part(self, test: Test) -> CtestPart:
+        """Returns a part that is judged only by how its ranks end."""
+        parent, command = self.parent, command_of(test)
+        ranks, waiver = command.ranks or 1, parent.expects_to_fail(test.name)
+        env = {"TMPDIR": self.shared_folder} if test.name in self._linked else {}
+        env |= {name: value for name, value in command.env.items() if value is not None}
+        launch = replace(
+            parent,
+            kind=PLAIN_KIND,
+            program=literal(shlex.join(command.words)),
+            cwd=literal(command.cwd),
+            env=parent.env | {name: literal(value) for name, value in env.items()},
+            ranks=ranks,
+            start="mpirun" if command.ranks else "direct",
+            mpirun_args=(*map(literal, command.mpirun_args), *parent.mpirun_args) if command.ranks else (),
+            gpus=min(ranks, parent.gpus) if parent.gpus_per_rank else parent.gpus,
+            timeout=test.timeout * self.timeout_scale * parent.slowdown if test.timeout else parent.timeout,
+            retries=0 if waiver or parent.waiver("xfail") else parent.retries,
+            # The whole launch answers for these.
+            filter=None,
+            args=(),
+            tests=None,
+            waivers=(),
+            must_pass=(),
+            evidence=None,
+            expect=None,
+            hint=None,
+            split=1,
+        )
+        folder = self._folders[test.name]
+        return CtestPart(launch, (), test.name, folder, waiver, test=test, command=command, read_log=self.read_log)
+
+    def _waivers(self, test: Test) -> tuple[Waiver, ...]:
+        """Those for its cases. One that names a whole test of CTest's is not meant for cases."""
+        waivers = []
+        for waiver in self.parent.waivers:
+            if not waiver.test:
+                continue
+            if (case := within(waiver.test, test)) is not None:
+                waivers.append(replace(waiver, test=case))
+            elif waiver not in self._for_whole_tests:
+                waivers.append(waiver)
+        return tuple(waivers)
 
 
-def placed(result: LaunchResult, folder: str, shift: int) -> LaunchResult:
-    """With paths that start at the launch's folder, and attempts that are counted over the launch."""
+def _framework(test: Test, command: Command) -> tuple[str, tuple[str, ...]]:
+    """Its name, and for one of Python's the words that start it."""
+    words = command.words
+    if test.will_fail or any(_RUNS_NO_TEST.fullmatch(word) for word in words[1:]):
+        return PLAIN_KIND, ()
+    if command.kind in FRAMEWORKS:
+        return command.kind, ()
+    if test.has_expressions:  # Python's frameworks print otherwise when we follow them
+        return PLAIN_KIND, ()
+    if command.path and basename(command.path) == "pytest":
+        return "pytest", words[:1]
+    script = test.programs.get(words[1]) if command.kind == PYTHON and words[1:] else None
+    if script and script.kind == UNITTEST_SCRIPT:
+        return "unittest", words[:2]
+    for end in (3, 5):  # python -m pytest, and python -m mpi4py -m pytest
+        start = words[1:end]
+        is_module = start[:-1] in (("-m",), ("-m", "mpi4py", "-m"))
+        if command.kind == PYTHON and is_module and start[-1] in _MODULES:
+            return start[-1], words[:end]
+    return PLAIN_KIND, ()
 
-    def moved(failure: Failure) -> Failure:
-        attempt = failure.attempt and failure.attempt + shift
-        return replace(failure, log=failure.log and join(folder, failure.log), attempt=attempt)
 
-    def paths(names: Sequence[str]) -> list[str]:
-        return [join(folder, name) for name in names]
+def _take_gtest_filter(arguments: list[str]) -> str | None:
+    """In the arguments it would replace the one that a waiver or --filter makes."""
+    filters = [each.removeprefix(_GTEST_FILTER) for each in arguments if each.startswith(_GTEST_FILTER)]
+    arguments[:] = [each for each in arguments if not each.startswith(_GTEST_FILTER)]
+    return filters[-1] if filters else None
 
+
+def _auto_timeout(of_launch: AutoTimeout, test: Test) -> AutoTimeout:
+    prefix, longest = test.name + SEPARATOR, of_launch.longest
+    own = {name.removeprefix(prefix): seconds for name, seconds in longest.items() if name.startswith(prefix)}
     return replace(
-        result,
-        failures=list(map(moved, result.failures)),
-        retried=result.retried and list(map(moved, result.retried)),
-        stacks=[replace(each, files=paths(each.files), attempt=(each.attempt or 1) + shift) for each in result.stacks],
-        logs=paths(result.logs),
-        attempts=[replace(each, logs=paths(each.logs)) for each in result.attempts or ()],
+        of_launch, longest=own | {name: longest[name] for name in (test.name, WHOLE_LAUNCH) if name in longest}
     )
-
-
-def after_retry(first: LaunchResult, again: LaunchResult, fail_flaky: bool) -> LaunchResult:
-    """A test is retried as a whole, and its first failures stand until a retry passes."""
-    both = replace(
-        first,
-        logs=first.logs + again.logs,
-        stacks=first.stacks + again.stacks,
-        retried=[*(first.retried or ()), *again.failures] or None,
-    )
-    if again.status != "passed":
-        return both
-    messages = {failure.test: failure.message for failure in reversed(first.failures)}
-    cases = {case.name: case for case in again.cases}
-    for name, message in messages.items():
-        case = cases.get(name or "") or Case(name or first.name, "passed", again.seconds, {"passed": []})
-        cases[case.name] = replace(case, flaky=True, message=message)
-    both = replace(both, cases=list(cases.values()), reason=None)
-    if fail_flaky:
-        return replace(both, notes=[*both.notes, "--fail-flaky counts a flaky test as a failure"])
-    note = f"is flaky: it passed when it was run again, after: {first.failures[0].message.splitlines()[0]}"
-    retried = [*first.failures, *(both.retried or ())]
-    return replace(both, status="passed", failures=[], retried=retried, notes=[*again.notes, note])
-
-
-def expected_to_fail(result: LaunchResult, waiver: Waiver) -> LaunchResult:
-    if result.status == "passed":
-        return replace(result, notes=[*result.notes, f"passed, but a waiver expects it to fail: {waiver.reason}"])
-    if result.status != "failed":
-        return result
-    cases = [as_expected(case, waiver) for case in result.cases]
-    note = f"failed ({result.failures[0].cause}), as a waiver expects: {waiver.reason}"
-    return replace(result, failures=[], stacks=[], cases=cases, notes=[note])

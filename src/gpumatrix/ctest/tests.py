@@ -1,14 +1,16 @@
-"""CTest's tests, with the properties that gpumatrix honours."""
+"""CTest's tests, with the properties that gpumatrix honours, and the names of their cases: TEST::CASE."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpumatrix.frameworks import globs
 from gpumatrix.supervisor.probes.ctest_probe import Answer, Program, properties_of
 
 Variables = dict[str, str | None]  # None: it is unset
-_SEPARATORS = {"string": "", "path_list": ":", "cmake_list": ";"}
+SEPARATOR = "::"
+_LIST_SEPARATORS = {"string": "", "path_list": ":", "cmake_list": ";"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +42,30 @@ class Test:
     @property
     def has_expressions(self) -> bool:
         return bool(self.pass_expressions or self.fail_expressions or self.skip_expressions)
+
+
+def is_named_after(test: Test, case: str) -> bool:
+    """Says whether one of CMake's helpers has named the test after the case. For gtest it spells a parameter out."""
+    stem, _, number = case.rpartition("/")
+    return (stem if stem and number.isdecimal() else case).rpartition(SEPARATOR)[2] in test.name
+
+
+def within(glob: str, test: Test) -> str | None:
+    """Returns what a glob of the form TEST::CASE says of that test's cases."""
+    return next((case for name, case in _splits(glob) if globs.matches(name, test.name)), None)
+
+
+def owner(case: str, by_name: dict[str, Test]) -> Test | None:
+    """Returns the test of a case that a report names."""
+    names = [case, *(name for name, _ in _splits(case))]
+    return next((by_name[name] for name in names if name in by_name), None)
+
+
+def _splits(name: str) -> Iterator[tuple[str, str]]:
+    """Yields each way to read a name as a test and a case, the longest test first. Both may hold the separator."""
+    words = name.split(SEPARATOR)
+    for end in reversed(range(1, len(words))):
+        yield SEPARATOR.join(words[:end]), SEPARATOR.join(words[end:])
 
 
 def read_tests(answer: Answer) -> list[Test]:
@@ -137,8 +163,8 @@ def _modified(instruction: str, value: str | None, original: str | None) -> str 
     if operation in replacements:
         return replacements[operation]
     kind, _, side = operation.rpartition("_")
-    if kind not in _SEPARATORS or side not in ("append", "prepend"):
+    if kind not in _LIST_SEPARATORS or side not in ("append", "prepend"):
         raise ValueError(f"its ENVIRONMENT_MODIFICATION has the unknown operation {operation!r}")
     if not value:
         return text
-    return _SEPARATORS[kind].join([value, text] if side == "append" else [text, value])
+    return _LIST_SEPARATORS[kind].join([value, text] if side == "append" else [text, value])

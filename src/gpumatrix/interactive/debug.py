@@ -1,10 +1,10 @@
 """Runs one launch with a rank under a debugger, at the caller's terminal."""
 
 import asyncio
-import json
 import os
-from contextlib import nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from gpumatrix.errors import Unavailable, UsageError, plural
 from gpumatrix.interactive.keyboard import passed_to
@@ -12,14 +12,15 @@ from gpumatrix.matrix import Launch, Session
 from gpumatrix.results import Failure
 from gpumatrix.results.progress import FailureSeen, Noted, PromptOpening
 from gpumatrix.runner.group import Group
-from gpumatrix.runner.launch.attempts import TICK, show_output
+from gpumatrix.runner.launch.attempts import TICK, select_tests, show_output
 from gpumatrix.runner.launch.claims import Reservation, TooFewHealthy
 from gpumatrix.runner.launch.context import LaunchContext
-from gpumatrix.runner.launch.ctest.one_test import one_test
+from gpumatrix.runner.launch.ctest import CtestRound
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.runtime.agent import Controls
-from gpumatrix.supervisor.protocol import Job, Part, Prompt, write_all
-from gpumatrix.verdict import AttemptState
+from gpumatrix.supervisor.protocol import Job, Prompt, write_all
+from gpumatrix.verdict.attempt.state import AttemptState
+from gpumatrix.verdict.ledger.part import Part
 from gpumatrix.workspace.steps import supervisor_error
 
 
@@ -57,76 +58,81 @@ async def open_debugger(group: Group, session: SessionRun, debugged: Debugged) -
         return None
     (launch,) = session.plan.launches
     group.require_ready(session, launch)
-    kit = LaunchContext(group.workspace, group.runner_for(launch), session, replace(launch, sanitize=None))
-    await kit.find_tools()
-    debugger = await _find_debugger(kit)
+    launch = replace(launch, sanitize=None)
+    context = await LaunchContext.create(group.workspace, group.runner_for(launch), session, launch)
+    debugger = await _find_debugger(context)
     try:
-        ready = one_test(kit, debugged.test) if launch.framework.has_members else nullcontext((kit, debugged.test))
-        async with ready as (kit, test), kit.claims.hold() as holding:
-            debugged = _with_own_rank(kit.launch, replace(debugged, test=test))
-            return await _DebugRun(kit, debugged, debugger).run_on(holding)
+        async with _ready_part(context, debugged.test) as (part, test), context.claims_for(part).hold() as reservation:
+            debugged = _with_own_rank(part.launch, replace(debugged, test=test))
+            return await _DebugRun(context, part, debugged, debugger).run_on(reservation)
     except TooFewHealthy as error:
         session.lose_to_gpu(launch, str(error))
         return None
 
 
-async def _find_debugger(kit: LaunchContext) -> str:
+def _ready_part(context: LaunchContext, test: str | None) -> AbstractAsyncContextManager[tuple[Part, str | None]]:
+    if context.launch.framework.has_members:
+        return CtestRound(context, context.run.options.seed).one_test(test)
+    return nullcontext((Part(context.launch), test))
+
+
+async def _find_debugger(context: LaunchContext) -> str:
     """cuda-gdb also debugs a program without a GPU, and it is the smaller one to fetch."""
-    on_gpu = kit.session.plan.device == "gpu" and kit.launch.gpus
-    plain = None if on_gpu else await kit.toolbox.find("gdb")
-    return plain or await kit.toolbox.require("cuda-gdb")
+    on_gpu = context.session.plan.device == "gpu" and context.launch.gpus
+    plain = None if on_gpu else await context.toolbox.find("gdb")
+    return plain or await context.toolbox.require("cuda-gdb")
 
 
 class _DebugRun:
-    def __init__(self, kit: LaunchContext, debugged: Debugged, debugger: str) -> None:
-        self._kit, self._debugged, self._debugger = kit, debugged, debugger
-        self.context, self.label, self.launch = kit.context, kit.label, kit.launch
+    def __init__(self, context: LaunchContext, part: Part, debugged: Debugged, debugger: str) -> None:
+        self._context, self._part, self._debugged, self._debugger = context, part, debugged, debugger
+        self._run, self._label = context.run, context.label_of(part)
 
-    async def run_on(self, holding: Reservation) -> int:
-        job, history = self._job(holding), AttemptState(self.launch, self._kit.workspace.launcher)
+    async def run_on(self, reservation: Reservation) -> int:
+        launch = self._part.launch
+        job, state = self._job(reservation), AttemptState(launch, self._context.workspace.launcher)
         rank, test = self._debugged.rank, self._debugged.test
-        self.context.emit(PromptOpening(self.label, rank, self.launch.ranks if job["ranks"] else 1, test))
+        self._run.emit(PromptOpening(self._label, rank, launch.ranks if job["ranks"] else 1, test))
 
         def on_line(line: bytes) -> None:
-            history.feed(line)
-            for echo in history.take_echoes():
+            state.feed(line)
+            for echo in state.take_echoes():
                 if echo["event"] == "screen":
                     with suppress(OSError):  # a closed terminal also ends the input, and so the debugger
                         write_all(1, bytes.fromhex(echo["data"]))
                 else:
-                    show_output(self.context, self.label, echo)
+                    show_output(self._run, self._label, echo)
 
         async def watch(running: Controls) -> None:
             with passed_to(running):
-                await self._tell_of_others(history)
+                await self._tell_of_others(state)
 
-        await self._kit.agent.run(job, on_line, watch)
-        if history.errors:
-            raise supervisor_error(history.errors[0])
-        if not history.ranks[rank].started:
-            tail = history.logs[None]["tail"] if None in history.logs else ""
-            raise Unavailable(f"{self.label}: rank {rank} did not start; run the launch to see why\n{tail}".strip())
-        return abs(history.ranks[rank].status or 0)
+        await self._context.agent.run(job, on_line, watch)
+        if state.errors:
+            raise supervisor_error(state.errors[0])
+        if not state.ranks[rank].started:
+            tail = state.logs[None]["tail"] if None in state.logs else ""
+            raise Unavailable(f"{self._label}: rank {rank} did not start; run the launch to see why\n{tail}".strip())
+        return abs(state.ranks[rank].status or 0)
 
-    def _job(self, holding: Reservation) -> Job:
-        job, out = self._kit.job(holding), self._kit.folder
-        job["wrappers"] = self._kit.wrapping.words(str(out))
+    def _job(self, reservation: Reservation) -> Job:
+        job = self._context.job_for(self._part, reservation)
+        job["wrappers"] = self._context.wrappers_for(self._part, Path(job["log"]))
         job["debugged"] = self._debugged.rank
         job["prompt"] = Prompt(debugger=self._debugger, term=os.environ.get("TERM", "dumb"))
         if self._debugged.test:
-            (out / ".part.json").write_text(json.dumps(Part(tests=[self._debugged.test], others=[], broken=[])))
-            job["part"] = str(out / ".part.json")
+            select_tests(job, [self._debugged.test])
         return job
 
-    async def _tell_of_others(self, history: AttemptState) -> None:
+    async def _tell_of_others(self, state: AttemptState) -> None:
         """The person would otherwise wait for a rank that is gone."""
-        others = {number: rank for number, rank in enumerate(history.ranks) if number != self._debugged.rank}
+        others = {number: rank for number, rank in enumerate(state.ranks) if number != self._debugged.rank}
         while True:
             await asyncio.sleep(TICK)
-            for (number, test), (problem, *_) in history.problems.items():
+            for (number, test), (problem, *_) in state.problems.items():
                 if number in others:  # the terminal shows each test once
                     failure = Failure(problem["cause"], problem["message"], number, test)
-                    self.context.emit(FailureSeen(self.label, failure))
+                    self._run.emit(FailureSeen(self._label, failure))
             for number, rank in others.items():
-                if history.died(rank):
-                    self.context.emit(Noted(f"{self.label}: rank {number} has ended with its work undone", once=True))
+                if state.died(rank):
+                    self._run.emit(Noted(f"{self._label}: rank {number} has ended with its work undone", once=True))

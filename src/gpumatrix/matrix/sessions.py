@@ -94,6 +94,11 @@ class Launch:
         return self.start == "mpirun"
 
     @property
+    def counts_tests(self) -> bool:
+        """Whether anything tells of its tests. Otherwise the launch is its own one case."""
+        return self.framework.streams or bool(self.junit)
+
+    @property
     def processes(self) -> int:
         return max(self.ranks, self.workers or 0)
 

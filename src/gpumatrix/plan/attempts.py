@@ -27,7 +27,7 @@ class Attempt:
     sanitizer: str | None = None  # under this
 
 
-class Suspect(NamedTuple):
+class UnlocatedFault(NamedTuple):
     """A process's end in a test, or a GPU fault, of which no source line is known."""
 
     test: str
@@ -47,63 +47,66 @@ class PartProgress:
     gained: bool = False  # the last run of tests has made them fewer
     gave_up: bool = False  # its framework chose to stop
     broken: Sequence[str] = ()
-    suspects: Sequence[Suspect] = ()
+    unlocated: Sequence[UnlocatedFault] = ()
     is_over: bool = False  # the last attempt was cancelled, or the machine has failed it
     to_retry: Sequence[str] | None = ()  # None: the program, as a whole
     only_flaky: bool = False  # tests have failed, and each has passed a retry
+    renews_timeout: bool = False  # each retry has the whole timeout
 
 
-def next_attempt(launch: Launch, standing: PartProgress, diagnoses_elsewhere: int = 0) -> Attempt | None:
-    """Results come first, then second chances, then explanations. Each set of ranks of a launch has its `standing`."""
-    time_left = launch.timeout - standing.seconds
-    if standing.is_over and standing.made:
+def next_attempt(launch: Launch, progress: PartProgress, diagnoses_elsewhere: int = 0) -> Attempt | None:
+    """Results come first, then second chances, then explanations. Each set of ranks of a launch has its `progress`."""
+    time_left = launch.timeout - progress.seconds
+    if progress.is_over and progress.made:
         return None
-    if not standing.made and not standing.left and launch.skipped_tests and launch.framework.selects_from_list:
+    if not progress.made and not progress.left and launch.skipped_tests and launch.framework.selects_from_list:
         return Attempt("listing", launch.timeout / 2)
-    if all(each.purpose == "listing" for each in standing.made):
-        return Attempt("first", time_left, standing.left or None)
-    if standing.needs_listing:  # also past the timeout, so that the tests that never ran are known
+    if all(each.purpose == "listing" for each in progress.made):
+        return Attempt("first", time_left, progress.left or None)
+    if progress.needs_listing:  # also past the timeout, so that the tests that never ran are known
         return Attempt("listing", LISTING_SECONDS)
-    if standing.left and not why_not_resumed(launch, standing):
-        return Attempt("resume", time_left, standing.left, standing.broken)
+    if progress.left and not why_not_resumed(launch, progress):
+        return Attempt("resume", time_left, progress.left, progress.broken)
+    if progress.to_retry is None and progress.renews_timeout:
+        return Attempt("retry", launch.timeout)
     if time_left < LEAST_SECONDS:
         return None
-    if standing.to_retry is None or standing.to_retry:
-        return Attempt("retry", time_left, standing.to_retry)
-    return _next_diagnosis(standing, time_left, diagnoses_elsewhere) if launch.diagnose else None
+    if progress.to_retry is None or progress.to_retry:
+        return Attempt("retry", time_left, progress.to_retry)
+    return _next_diagnosis(progress, time_left, diagnoses_elsewhere) if launch.diagnose else None
 
 
-def _next_diagnosis(standing: PartProgress, time_left: float, elsewhere: int) -> Attempt | None:
-    diagnosed = [test for each in standing.made if each.purpose == "diagnosis" for test in each.tests or ()]
-    for suspect in standing.suspects if len(diagnosed) + elsewhere < MOST_DIAGNOSES else ():
+def _next_diagnosis(progress: PartProgress, time_left: float, elsewhere: int) -> Attempt | None:
+    diagnosed = [test for each in progress.made if each.purpose == "diagnosis" for test in each.tests or ()]
+    for suspect in progress.unlocated if len(diagnosed) + elsewhere < MOST_DIAGNOSES else ():
         if suspect.test not in diagnosed and suspect.seconds <= DIAGNOSED_WITHIN:
             timeout = min(time_left, DIAGNOSIS_SECONDS)
             return Attempt("diagnosis", timeout, [suspect.test], rank=suspect.rank, sanitizer=suspect.sanitizer)
     return None
 
 
-def why_not_diagnosed(launch: Launch, standing: PartProgress, test: str | None) -> str:
-    suspect = next((each for each in standing.suspects if each.test == test), None)
+def why_not_diagnosed(launch: Launch, progress: PartProgress, test: str | None) -> str:
+    suspect = next((each for each in progress.unlocated if each.test == test), None)
     if not launch.diagnose:
         return "diagnosing is turned off"
     if suspect is None:
         return "it lies in no test that could be run again alone"
     if suspect.seconds > DIAGNOSED_WITHIN:
         return f"it came more than {DIAGNOSED_WITHIN} s after its test's start"
-    if standing.is_over:
+    if progress.is_over:
         return "the launch was interrupted"
-    if launch.timeout - standing.seconds < LEAST_SECONDS:
+    if launch.timeout - progress.seconds < LEAST_SECONDS:
         return "the launch's timeout had passed"
     return f"a launch has at most {MOST_DIAGNOSES} diagnoses"
 
 
-def why_not_resumed(launch: Launch, standing: PartProgress) -> str | None:
-    if standing.is_over:
+def why_not_resumed(launch: Launch, progress: PartProgress) -> str | None:
+    if progress.is_over:
         return "the launch was interrupted"
-    if launch.timeout - standing.seconds < LEAST_SECONDS:
+    if launch.timeout - progress.seconds < LEAST_SECONDS:
         return "the launch's timeout had passed"
-    if standing.gave_up and not standing.only_flaky:
+    if progress.gave_up and not progress.only_flaky:
         return "the test framework stopped early"
-    if not launch.resume and not (launch.resumes_if_flaky and standing.only_flaky):
+    if not launch.resume and not (launch.resumes_if_flaky and progress.only_flaky):
         return "resuming is turned off"
-    return None if standing.gained else "the last attempt gave no new result"
+    return None if progress.gained else "the last attempt gave no new result"

@@ -1,8 +1,5 @@
-"""Events in, result out. Nothing here touches a process, a file or a clock, or names a framework or a launcher."""
+"""Events in, result out. Nothing here touches a process, a file or a clock, or names a framework or a launcher.
 
-from gpumatrix.verdict.attempt.state import AttemptState
-from gpumatrix.verdict.judge import judge, judge_launch
-from gpumatrix.verdict.ledger.ledger import Ledger
-from gpumatrix.verdict.session import SessionFacts, SessionVerdict, judge_session
-
-__all__ = ["AttemptState", "Ledger", "SessionFacts", "SessionVerdict", "judge", "judge_launch", "judge_session"]
+`attempt/` folds the events of one attempt, `blame/` finds its failures, and `ledger/` adds up the attempts of a part.
+`judge_part` then makes a result of each part, `judge_launch` one of all parts, and `judge_session` one of all launches.
+"""

@@ -1,234 +1,148 @@
-"""The verdict on one launch."""
+"""The verdict on one launch, from the results of its parts."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
-from posixpath import join
 
+from gpumatrix.errors import plural
 from gpumatrix.matrix import Launch
-from gpumatrix.plan.attempts import Attempt, why_not_diagnosed
-from gpumatrix.results import Case, Failure, LaunchResult, StackGroup, attempt_folder
+from gpumatrix.results import Case, Failure, LaunchResult
 from gpumatrix.verdict import proof
-from gpumatrix.verdict.attempt.state import AttemptState
-from gpumatrix.verdict.blame import explanation, stacks
-from gpumatrix.verdict.blame.explanation import MOST_FAILURES
-from gpumatrix.verdict.blame.failures import contradiction, retried_by_framework
-from gpumatrix.verdict.blame.tool_findings import is_a_sanitizers, is_bare_gpu_fault
-from gpumatrix.verdict.ledger.ledger import Ledger
-from gpumatrix.verdict.ledger.outcome import AttemptOutcome
-from gpumatrix.verdict.ledger.totals import Totals
-from gpumatrix.verdict.waivers import Waived, as_expected, waive_tests
+from gpumatrix.verdict.blame import explanation
+from gpumatrix.verdict.ledger.cases import worse
+from gpumatrix.verdict.part_result import PartResult, explain_all
+from gpumatrix.verdict.waivers import as_expected
 
-__all__ = ["MOST_FAILURES", "judge", "judge_launch"]
-
-MOST_FLAKY = 20  # that get a note
+MOST_FLAKY = 20  # tests that get a note
+MOST_NOTES = 40  # of named parts
+MOST_NAMES = 3  # before one note
 ONLY_ITS_STATUS = "only its exit status was seen, and no tests were counted"
 
 
-def judge(history: AttemptState) -> LaunchResult:
-    """Of a launch that had this one attempt."""
-    ledger = Ledger(history.launch)
-    ledger.add(Attempt("first", history.launch.timeout), history)
-    return judge_launch(ledger)
-
-
-def judge_launch(ledger: Ledger, *others: Ledger) -> LaunchResult:
-    """A launch that was split has a ledger for each set of ranks, and is judged as a whole."""
-    totals, launch = Totals([ledger, *others]), ledger.launch
-    unjudged = LaunchResult(launch.name, launch.ranks, "cancelled", round(totals.seconds, 3), kind=launch.kind)
-    if not totals.accounts:
-        return replace(unjudged, reason=totals.interruption)
-    observed = replace(
-        unjudged,
-        cases=explanation.with_brief_messages(totals.cases()),
-        logs=[join(attempt_folder(number), name) for number, names in totals.logs.items() for name in names],
-        notes=_notes(totals),
-    )
-    retried = _retried(totals, observed.cases)
-    waived = waive_tests(totals, [_own_case(totals, retried)] if _is_its_own_case(launch) else observed.cases)
-    found = _real_failures(totals, waived)
-    if totals.machine_fault or totals.interruption:
-        if not found:
-            cut_short = replace(observed, reason=totals.machine_fault or totals.interruption)
-            return _with_retried(totals, cut_short, retried)
-    elif not found and proof.is_waived_whole(launch, waived.cases):
-        reason = "; ".join(dict.fromkeys(case.message for case in waived.cases))
+def judge_launch(launch: Launch, parts: Sequence[PartResult], order: Sequence[str] = ()) -> LaunchResult:
+    """Judges a launch as a whole, however many parts it has. Its cases come in the given order, if there is one."""
+    observed = _observed(launch, parts, order)
+    failures = [failure for part in parts for failure in part.failures]
+    retried = [failure for part in parts for failure in part.retried]
+    if cut_short := [part.ledger for part in parts if part.ledger.is_cut_short]:
+        if not failures:
+            reasons = [*(each.machine_fault for each in cut_short), *(each.interruption for each in cut_short)]
+            return _with_retried(replace(observed, reason=next(filter(None, reasons), None)), retried)
+    elif not failures and proof.is_waived_whole(launch, observed.cases):
+        reason = "; ".join(dict.fromkeys(case.message for case in observed.cases))
         return replace(observed, status="skipped", reason=reason)
     else:
-        found = _with_unmet_patterns(totals, _with_hidden_failure(totals, found, waived.cases), waived.cases)
-    result = replace(observed, cases=waived.cases, notes=observed.notes + waived.notes)
-    if launch.fail_flaky and (flaky := _first_of_flaky(totals, waived.cases, retried)):
-        found, retried = found + flaky, _without(retried, flaky)
-        result.notes.append("--fail-flaky counts a flaky test as a failure")
-    return _with_retried(totals, _failed(totals, result, found) if found else _passed(launch, result), retried)
+        failures += _unproved(launch, parts, observed.cases, has_failed=bool(failures))
+
+    if launch.fail_flaky and (flaky := [failure for part in parts for failure in _first_flaky_failures(part)]):
+        counted = set(map(id, flaky))
+        failures, retried = failures + flaky, [failure for failure in retried if id(failure) not in counted]
+        observed = replace(observed, notes=[*observed.notes, "--fail-flaky counts a flaky test as a failure"])
+    left_out = sum(part.more_failures for part in parts)
+    judged = _failed(launch, observed, failures, left_out) if failures else _passed(launch, observed)
+    return _with_retried(judged, retried)
 
 
-def _notes(totals: Totals) -> list[str]:
-    sanitize = totals.launch.sanitize
-    checked = [f"checked by {sanitize}"] if sanitize and not totals.machine_fault else []
-    return list(dict.fromkeys([*checked, *totals.notes()]))
-
-
-def _is_its_own_case(launch: Launch) -> bool:
-    """Nothing tells of its tests."""
-    return not launch.framework.streams and not launch.junit
-
-
-def _own_case(totals: Totals, retried: list[Failure]) -> Case:
-    (number,) = totals.counting
-    case = Case(totals.launch.name, "passed", round(totals.accounts[number].history.seconds, 3))
-    is_flaky = number != min(totals.accounts)
-    return replace(case, flaky=True, message=retried[0].message) if is_flaky else case
-
-
-def _retried(totals: Totals, cases: list[Case]) -> list[Failure]:
-    """By gpumatrix, or by the framework itself."""
-    flaky, is_expected = {case.name for case in cases if case.flaky}, totals.launch.expects_to_fail
-    found = []
-    for number, account in totals.accounts.items():
-        by_framework = [failure for failure in retried_by_framework(account.history) if failure.test in flaky]
-        by_us = [failure for failure in totals.ledger_of[number].retried_of(number) if not is_expected(failure.test)]
-        found += [replace(failure, attempt=number) for failure in by_framework + by_us]
-    return found
-
-
-def _first_of_flaky(totals: Totals, cases: list[Case], retried: list[Failure]) -> list[Failure]:
-    """Of each flaky test, the failures of the first attempt that it failed in."""
-    flaky: set[str | None] = {case.name for case in cases if case.flaky}
-    if min(totals.accounts) not in totals.counting:  # a program that has passed as a whole
-        flaky = {failure.test for failure in retried}
-    first = {failure.test: failure.attempt for failure in reversed(retried)}
-    return [failure for failure in retried if failure.test in flaky and failure.attempt == first[failure.test]]
-
-
-def _without(failures: list[Failure], unwanted: list[Failure]) -> list[Failure]:
-    places = {(failure.test, failure.attempt) for failure in unwanted}
-    return [failure for failure in failures if (failure.test, failure.attempt) not in places]
-
-
-def _real_failures(totals: Totals, waived: Waived) -> list[Failure]:
-    """Of each attempt: those that no waiver expects and no retry has put aside; or else what its witnesses dispute."""
-    found = []
-    for number in totals.counting:
-        ledger, account = totals.ledger_of[number], totals.accounts[number]
-        if account.history.stop_reason == "cancelled" or account.history.foreign_library:
-            continue
-        own = [failure for failure in ledger.failures_of(number) if failure.test not in waived.expected]
-        if ledger.machine_fault and number == max(ledger.accounts):  # its ranks were ended for that
-            own = [failure for failure in own if failure.cause == "assertion"]
-        elif not own and not _was_disturbed(account, ledger.retried_of(number)):
-            odd = contradiction(account.history, excused=bool(account.failures))
-            own = [odd] if odd else []
-        found += [replace(failure, attempt=number) for failure in own]
-    return found
-
-
-def _was_disturbed(account: AttemptOutcome, retried: list[Failure]) -> bool:
-    """A failure that does not count has ended the attempt, so its exit statuses and reports say nothing."""
-    was_fatal = any(failure.cause != "assertion" and is_a_sanitizers(failure) for failure in account.failures)
-    was_fatal |= any(failure.cause != "assertion" or account.gave_up for failure in retried)
-    return was_fatal or (account.is_spoiled and bool(account.failures))
-
-
-def _with_hidden_failure(totals: Totals, found: list[Failure], cases: list[Case]) -> list[Failure]:
-    counting = totals.counting
-    histories = [totals.accounts[number].history for number in counting]
-    empty = proof.said_it_ran_nothing(histories[0])
-    if empty and all(failure.cause == "exit" for failure in found):
-        return [replace(empty, attempt=counting[0])]
-    put_aside = [account.history for number, account in totals.accounts.items() if number not in counting]
-    if found:  # a run of only the failed tests might not print it again
-        forbidden = proof.forbidden_transport([*put_aside, *histories])
-        return [*found, replace(forbidden, attempt=counting[0])] if forbidden else found
-    hidden = (
-        _silent_failure(cases)
-        or proof.left_in_the_middle(histories[0])
-        or proof.nothing_ran(histories, cases)
-        or proof.forbidden_transport(put_aside)
-        or proof.wrong_transport(histories)
+def _observed(launch: Launch, parts: Sequence[PartResult], order: Sequence[str]) -> LaunchResult:
+    """Returns what the parts have shown, without a verdict."""
+    ledgers = [part.ledger for part in parts]
+    ran = [ledger for ledger in ledgers if ledger.outcomes]
+    logs = dict(sorted(each for ledger in ledgers for each in ledger.logs.items()))
+    is_checked = launch.sanitize and ran and not any(ledger.machine_fault for ledger in ran)
+    return LaunchResult(
+        launch.name,
+        max((ledger.launch.ranks for ledger in ran), default=launch.ranks),
+        "cancelled",
+        round(max(ledger.progress.seconds for ledger in ledgers), 3),
+        kind=launch.kind,
+        cases=explanation.with_brief_messages(_cases(parts, order)),
+        stacks=sorted((group for part in parts for group in part.stacks), key=lambda group: group.attempt or 0),
+        notes=[*([f"checked by {launch.sanitize}"] if is_checked else []), *_notes(parts)],
+        logs=[log for of_attempt in logs.values() for log in of_attempt],
     )
-    return [replace(hidden, attempt=counting[0])] if hidden else []
 
 
-def _with_unmet_patterns(totals: Totals, found: list[Failure], cases: list[Case]) -> list[Failure]:
-    """Where every test is known and has a result, no other failure is the reason that a pattern is unmet."""
-    number = totals.counting[0]
-    is_listed = any(rank.listed for rank in totals.accounts[number].history.ranks)
-    if not (found and is_listed) or any(case.outcome == "unfinished" for case in cases):
-        return found
-    if all(case.outcome == "skipped" for case in cases):  # one failure has said it all
-        return found
-    said = {failure.message for failure in found}
-    unmet = proof.unmet_patterns(totals.launch, cases)
-    return found + [replace(failure, attempt=number) for failure in unmet if failure.message not in said]
+def _cases(parts: Sequence[PartResult], order: Sequence[str]) -> list[Case]:
+    """Merges the parts' cases. What is no test, such as a set-up or a file that skips itself, may come from each."""
+    cases: dict[str, Case] = {}
+    for part in parts:
+        for case in part.cases:
+            cases[case.name] = worse(cases[case.name], case) if case.name in cases else case
+    places = {test: number for number, test in enumerate(order)}
+    return sorted(cases.values(), key=lambda case: places.get(case.name, len(places)))
 
 
-def _silent_failure(cases: list[Case]) -> Failure | None:
-    case = next((case for case in cases if case.outcome == "failed"), None)
-    if case is None:
-        return None
-    rank = next(iter(case.ranks.get("failed", ())), None)
-    return Failure("assertion", "failed without a message", rank, case.name)
+def _notes(parts: Sequence[PartResult]) -> list[str]:
+    """Returns each note once. Those of named parts start with the names of the parts that they concern."""
+    names_by_note: dict[str, list[str]] = defaultdict(list)
+    for part in parts:
+        for note in dict.fromkeys(part.notes):
+            names_by_note[note] += filter(None, [part.ledger.part.name])
+    notes = [note for note, names in names_by_note.items() if not names]
+    named = [(note, names) for note, names in names_by_note.items() if names]
+    for note, names in named[:MOST_NOTES]:
+        more = f" and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else ""
+        notes.append(f"{', '.join(names[:MOST_NAMES])}{more}: {note}")
+    if len(named) > MOST_NOTES:
+        notes.append(f"and {plural(len(named) - MOST_NOTES, 'more note')}")
+    return notes
 
 
-def _passed(launch: Launch, unjudged: LaunchResult) -> LaunchResult:
+def _unproved(launch: Launch, parts: Sequence[PartResult], cases: list[Case], has_failed: bool) -> list[Failure]:
+    """Returns what the launch as a whole has failed to show. After a failure, only what that failure cannot explain."""
+    ledgers = [part.ledger for part in parts]
+    # Also after a failure, since a run of only the failed tests might not print it again.
+    forbidden = [part.forbidden for part in parts if part.forbidden][:1]
+    if has_failed:
+        return [*forbidden, *_explained(parts, proof.unmet_despite_failures(launch, ledgers, cases))]
+    if lacking := proof.lacking_tests(launch, ledgers, cases):
+        return _explained(parts, lacking)
+    return forbidden or _explained(parts, proof.lacking_evidence(launch, ledgers))
+
+
+def _explained(parts: Sequence[PartResult], failures: list[Failure]) -> list[Failure]:
+    """Gives failures of the whole launch the log of its first part, unless each part is a program of its own."""
+    first = parts[0].ledger
+    return explain_all(first, failures) if first.outcomes and not first.part.name else failures
+
+
+def _first_flaky_failures(part: PartResult) -> list[Failure]:
+    """Returns, for each flaky test, the failures of the first attempt in which it failed."""
+    flaky: set[str | None] = {case.name for case in part.cases if case.flaky}
+    if part.ledger.has_passed_a_retry:
+        flaky = {failure.test for failure in part.retried}
+    first = {failure.test: failure.attempt for failure in reversed(part.retried)}
+    return [failure for failure in part.retried if failure.test in flaky and failure.attempt == first[failure.test]]
+
+
+def _passed(launch: Launch, observed: LaunchResult) -> LaunchResult:
     waiver = launch.waiver("xfail")
     surprise = [f"passed, but a waiver expects it to fail: {waiver.reason}"] if waiver else []
-    reason = ONLY_ITS_STATUS if _is_its_own_case(launch) else None
-    return replace(unjudged, status="passed", reason=reason, notes=unjudged.notes + surprise)
+    reason = None if launch.counts_tests else ONLY_ITS_STATUS
+    return replace(observed, status="passed", reason=reason, notes=observed.notes + surprise)
 
 
-def _failed(totals: Totals, unjudged: LaunchResult, found: list[Failure]) -> LaunchResult:
-    launch = totals.launch
-    kept, left_out = explanation.within_bounds(found)
-    first = kept[0]
-    cases = unjudged.cases
-    if _is_its_own_case(launch):
-        if not (cases[0].flaky and first.attempt not in totals.counting):
-            cases = [Case(launch.name, "failed", cases[0].seconds, message=first.message)]
-    elif first.cause == "nothing-ran":  # the program was not to run them, as when it only lists them
-        cases = [case for case in cases if case.outcome != "unfinished"]
-    explained = replace(unjudged, cases=cases, failures=_explained(totals, kept), more_failures=left_out or None)
+def _failed(launch: Launch, observed: LaunchResult, failures: list[Failure], left_out: int) -> LaunchResult:
+    kept, more = explanation.within_bounds(failures)
+    first, cases = kept[0], observed.cases
+    if not launch.counts_tests:
+        is_only_flaky = all(case.flaky and case.message == first.message for case in cases)
+        cases = cases if is_only_flaky else [Case(launch.name, "failed", cases[0].seconds, message=first.message)]
+    elif first.cause == "nothing-ran" and not launch.framework.has_members:
+        cases = [case for case in cases if case.outcome != "unfinished"]  # the program was not to run them
+    result = replace(observed, cases=cases, failures=kept, more_failures=left_out + more or None)
     if waiver := launch.waiver("xfail"):
         reason = f"failed ({first.cause}), as a waiver expects: {waiver.reason}"
-        return replace(explained, status="skipped", reason=reason, cases=[as_expected(case, waiver) for case in cases])
-    return replace(explained, status="failed", cause=first.cause, rank=first.rank, test=first.test)
+        return replace(result, status="skipped", reason=reason, cases=[as_expected(case, waiver) for case in cases])
+    return replace(result, status="failed", cause=first.cause, rank=first.rank, test=first.test)
 
 
-def _with_retried(totals: Totals, result: LaunchResult, retried: list[Failure]) -> LaunchResult:
-    """They are explained like any failure, and have their stacks."""
-    if not result.failures and not retried:
-        return result
+def _with_retried(result: LaunchResult, retried: list[Failure]) -> LaunchResult:
     kept, _ = explanation.within_bounds(retried)
     flaky = [case for case in result.cases if case.flaky][:MOST_FLAKY]
-    return replace(
-        result,
-        retried=_explained(totals, kept) or None,
-        stacks=[group for number in totals.accounts for group in _stacks(totals.accounts[number], number)],
-        notes=[*result.notes, *map(_note_on_flaky, flaky)],
-    )
+    return replace(result, retried=kept or None, notes=[*result.notes, *map(_note_on_flaky, flaky)])
 
 
 def _note_on_flaky(case: Case) -> str:
     first_line = case.message.partition("\n")[0]
     return f"{case.name} is flaky: it passed when it was run again, after: {first_line}"
-
-
-def _explained(totals: Totals, failures: list[Failure]) -> list[Failure]:
-    return explanation.without_repeats([_explain(totals, failure) for failure in failures])
-
-
-def _explain(totals: Totals, failure: Failure) -> Failure:
-    number = failure.attempt or 1
-    ledger = totals.ledger_of[number]
-    diagnosis = ledger.diagnoses.get(failure.test or "")
-    failure = explanation.explain(ledger.accounts[number].history, failure, diagnosis)
-    if is_bare_gpu_fault(failure):
-        why = (diagnosis and diagnosis.why_not_found) or why_not_diagnosed(ledger.launch, ledger.standing, failure.test)
-        failure = replace(failure, remedy=f"The kernel is not known: {why}.")
-    return replace(failure, log=failure.log and join(attempt_folder(number), failure.log))
-
-
-def _stacks(account: AttemptOutcome, number: int) -> list[StackGroup]:
-    blamed = [failure for failure in account.failures if failure.test in account.guilty] or account.failures
-    groups = stacks.group(account.history, blamed[0].test if blamed else None)
-    folder = attempt_folder(number)
-    return [replace(each, attempt=number, files=[join(folder, name) for name in each.files]) for each in groups]

@@ -1,48 +1,76 @@
-"""Green means it ran: what a launch without failures must still show."""
+"""Green means it ran: what a program and a launch must still show when none of their tests has failed."""
+
+from collections.abc import Sequence
 
 from gpumatrix.errors import plural
 from gpumatrix.frameworks import globs
 from gpumatrix.matrix import Launch
 from gpumatrix.results import Case, Failure
+from gpumatrix.supervisor.events import LogMarker
 from gpumatrix.verdict.attempt.state import AttemptState
+from gpumatrix.verdict.ledger.ledger import Ledger
 
 
-def said_it_ran_nothing(history: AttemptState) -> Failure | None:
-    """Test runners say so when they find no test, and most then exit with 0."""
-    sighting = next(iter(history.seen["no-tests"]), None)
-    ran_some = history.seen["some-tests"] or history.counts["tests"] > history.counts["skipped-tests"]
-    if sighting is None or ran_some or history.files.reported:
+def hidden_failure(state: AttemptState, found: list[Failure], cases: list[Case]) -> Failure | None:
+    """Returns a failure that the program's events do not name. It takes the place of those that were `found`."""
+    if state.said_it_ran_nothing and all(failure.cause == "exit" for failure in found):
+        return Failure("nothing-ran", f"the command ran no test: {' '.join(state.seen['no-tests'][0].line.split())}")
+    if found:
         return None
-    return Failure("nothing-ran", f"the command ran no test: {' '.join(sighting.line.split())}")
-
-
-def left_in_the_middle(history: AttemptState) -> Failure | None:
-    """Test runners also say when they begin, and sum up at their end."""
-    if history.counts["runs-begun"] <= history.counts["runs-ended"]:
-        return None
-    return Failure("exit", "a test program of the command ended in the middle of its tests, without a summary")
-
-
-def nothing_ran(histories: list[AttemptState], cases: list[Case]) -> Failure | None:
-    """`histories` are those of the attempts that ran tests."""
-    history, launch = histories[0], histories[0].launch
-    if history.files.report_error:
-        return Failure("nothing-ran", f"the command {history.files.report_error}")
-    if not _any_ran(cases) and not _skips(cases):
-        return Failure("nothing-ran", f"no case passed: {_why_no_case(history)}")
-    return unproved_by_cases(launch, cases, any(each.seen["expect"] for each in histories))
-
-
-def unproved_by_cases(launch: Launch, cases: list[Case], printed_expected: bool) -> Failure | None:
-    if not _any_ran(cases) and _skips(cases):
-        return Failure("nothing-ran", f"no case passed: {_skips(cases)}")
-    if unmet := unmet_patterns(launch, cases):
-        return unmet[0]
-    if launch.expect and not printed_expected:
-        return Failure("nothing-ran", f"nothing that it printed matches expect = {launch.expect!r}")
-    if unfinished := [case for case in cases if case.outcome == "unfinished"]:
-        return Failure("exit", f"{plural(len(unfinished), 'test')} got no result, such as {unfinished[0].name}")
+    if case := next((case for case in cases if case.outcome == "failed"), None):
+        return Failure(
+            "assertion", "failed without a message", next(iter(case.ranks.get("failed", ())), None), case.name
+        )
+    if state.counts["runs-begun"] > state.counts["runs-ended"]:  # test runners say when they begin, and sum up
+        return Failure("exit", "a test program of the command ended in the middle of its tests, without a summary")
+    if state.files.report_error:
+        return Failure("nothing-ran", f"the command {state.files.report_error}")
     return None
+
+
+def no_case_ran(state: AttemptState, cases: list[Case]) -> Failure | None:
+    """Returns a failure if a program that counts its tests has neither run nor skipped one."""
+    if not state.launch.counts_tests or any(case.outcome != "unfinished" for case in cases):
+        return None
+    return Failure("nothing-ran", f"no case passed: {_why_no_case(state)}")
+
+
+def lacking_tests(launch: Launch, ledgers: Sequence[Ledger], cases: list[Case]) -> list[Failure]:
+    """Returns the reasons to doubt that the tests of a launch without failures have run."""
+    states = _counting_states(ledgers)
+    if states and (empty := no_case_ran(states[0], cases)):
+        return [empty]
+    if not any_ran(cases):
+        return [Failure("nothing-ran", f"no case passed: {_skips(cases) or 'none has a result'}")]
+    if unmet := unmet_patterns(launch, cases):
+        return unmet if _are_all_known(ledgers, cases) else unmet[:1]
+    if launch.expect and not _has_printed(ledgers, "expect"):
+        return [Failure("nothing-ran", f"nothing that it printed matches expect = {launch.expect!r}")]
+    if unfinished := [case for case in cases if case.outcome == "unfinished"]:
+        return [Failure("exit", f"{plural(len(unfinished), 'test')} got no result, such as {unfinished[0].name}")]
+    return []
+
+
+def unmet_despite_failures(launch: Launch, ledgers: Sequence[Ledger], cases: list[Case]) -> list[Failure]:
+    """Returns the unmet `must-pass` patterns if every test has a result, since no failure is then their reason."""
+    if not _are_all_known(ledgers, cases) or all(case.outcome == "skipped" for case in cases):
+        return []
+    return unmet_patterns(launch, cases)
+
+
+def _are_all_known(ledgers: Sequence[Ledger], cases: list[Case]) -> bool:
+    """Says whether the launch's tests were listed, and each has a result."""
+    is_named = any(ledger.part.name for ledger in ledgers)
+    is_listed = any(rank.listed for state in _counting_states(ledgers)[:1] for rank in state.ranks)
+    return (is_named or is_listed) and all(case.outcome != "unfinished" for case in cases)
+
+
+def _counting_states(ledgers: Sequence[Ledger]) -> list[AttemptState]:
+    return [ledger.outcomes[number].state for ledger in ledgers for number in ledger.counting]
+
+
+def _has_printed(ledgers: Sequence[Ledger], marker: LogMarker) -> bool:
+    return any(state.seen[marker] for state in _counting_states(ledgers))
 
 
 def unmet_patterns(launch: Launch, cases: list[Case]) -> list[Failure]:
@@ -65,33 +93,30 @@ def is_waived_whole(launch: Launch, cases: list[Case]) -> bool:
     return are_waived and not unmet_patterns(launch, cases)
 
 
-def forbidden_transport(histories: list[AttemptState]) -> Failure | None:
-    sighting = next((sighting for each in histories for sighting in each.seen["forbid"]), None)
-    if sighting is None:
-        return None
-    return Failure("transport", f"printed what the transport forbids: {sighting.line.strip()}", sighting.rank)
-
-
-def wrong_transport(histories: list[AttemptState]) -> Failure | None:
-    is_printed = any(each.seen["evidence"] for each in histories)
-    return forbidden_transport(histories) or missing_evidence(histories[0].launch, is_printed)
-
-
-def missing_evidence(launch: Launch, is_printed: bool) -> Failure | None:
-    if launch.evidence and not is_printed:
-        return Failure("transport", f"no rank printed the transport's evidence {launch.evidence!r}")
+def forbidden_transport(ledger: Ledger) -> Failure | None:
+    """Returns a failure for a forbidden line in any attempt, also in one that a retry has superseded."""
+    for number, outcome in ledger.outcomes.items():
+        for marked in outcome.state.seen["forbid"]:
+            message = f"printed what the transport forbids: {marked.line.strip()}"
+            return Failure("transport", message, marked.rank, attempt=number)
     return None
 
 
-def _any_ran(cases: list[Case]) -> bool:
+def lacking_evidence(launch: Launch, ledgers: Sequence[Ledger]) -> list[Failure]:
+    if launch.evidence and not _has_printed(ledgers, "evidence"):
+        return [Failure("transport", f"no rank printed the transport's evidence {launch.evidence!r}")]
+    return []
+
+
+def any_ran(cases: list[Case]) -> bool:
     return any(case.outcome in ("passed", "xfailed") for case in cases)
 
 
-def _why_no_case(history: AttemptState) -> str:
-    launch = history.launch
-    if history.framework.streams and not any(rank.tests_started for rank in history.ranks):
+def _why_no_case(state: AttemptState) -> str:
+    launch = state.launch
+    if state.framework.streams and not any(rank.tests_started for rank in state.ranks):
         return f"the program ended before its tests; {launch.hint or 'check `args`'}"
-    if any(rank.listed for rank in history.ranks) or history.ranks[0].reported:
+    if any(rank.listed for rank in state.ranks) or state.ranks[0].reported:
         return "the program ran none of the tests that it selects; check `args`"
     selector = f"filter {launch.filter!r}" if launch.filter else "the program"
     hint = f"; {launch.hint}" if launch.hint and not launch.is_narrowed else ""
@@ -102,7 +127,7 @@ def _why_not_passed(launch: Launch, pattern: str, cases: list[Case]) -> str | No
     """None where a case of that name passed, or waivers skip them all."""
     concerned = [case for case in cases if globs.matches_case(pattern, case.name)]
     names = [case.name for case in concerned] or [pattern]
-    if _any_ran(concerned) or all(_is_waived(launch, name) for name in names):
+    if any_ran(concerned) or all(_is_waived(launch, name) for name in names):
         return None
     return _skips(concerned) or "no case has such a name"
 

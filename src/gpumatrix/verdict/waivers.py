@@ -10,8 +10,8 @@ from gpumatrix.manifest.tables import Waiver
 from gpumatrix.matrix import Launch, expand
 from gpumatrix.projects import Project
 from gpumatrix.results import Case, Record
-from gpumatrix.verdict.blame.tool_findings import is_a_sanitizers
-from gpumatrix.verdict.ledger.totals import Totals
+from gpumatrix.verdict.blame.tool_findings import is_from_sanitizer
+from gpumatrix.verdict.ledger.ledger import Ledger
 
 
 class Waived(NamedTuple):
@@ -20,11 +20,11 @@ class Waived(NamedTuple):
     notes: list[str]
 
 
-def waive_tests(totals: Totals, cases: list[Case]) -> Waived:
-    launch = totals.launch
-    cases = [*cases, *_stand_ins(launch)]
+def waive_tests(ledger: Ledger, cases: list[Case]) -> Waived:
+    launch = ledger.launch
+    cases = [*cases, *stand_ins(launch)]
     notes = _notes_on_skips(launch, cases)
-    inexcusable = _inexcusable(totals, cases)
+    inexcusable = _inexcusable(ledger, cases)
     judged = []
     expected: set[str] = set()
     for case in cases:
@@ -39,15 +39,15 @@ def waive_tests(totals: Totals, cases: list[Case]) -> Waived:
     return Waived(judged, expected, notes)
 
 
-def _inexcusable(totals: Totals, cases: list[Case]) -> set[str | None]:
+def _inexcusable(ledger: Ledger, cases: list[Case]) -> set[str | None]:
     """Only an assertion or a sanitizer's finding can be expected, and only if it has cost no test its result."""
-    accounts = totals.accounts.values()
-    faults = (failure for each in accounts for failure in each.failures if failure.cause != "assertion")
-    tests = {failure.test for failure in faults if not is_a_sanitizers(failure)}
-    if any(ledger.lacks_list for ledger in totals.ledgers):
-        tests.update(failure.test for each in accounts for failure in each.failures)
+    outcomes = ledger.outcomes.values()
+    faults = (failure for each in outcomes for failure in each.failures if failure.cause != "assertion")
+    tests = {failure.test for failure in faults if not is_from_sanitizer(failure)}
+    if ledger.lacks_list:
+        tests.update(failure.test for each in outcomes for failure in each.failures)
     elif any(case.outcome == "unfinished" for case in cases):
-        tests.update(test for each in accounts for test in each.guilty)
+        tests.update(test for each in outcomes for test in each.guilty)
     return tests
 
 
@@ -57,7 +57,7 @@ def as_expected(case: Case, waiver: Waiver) -> Case:
     return replace(case, outcome="xfailed", message=f"expected to fail: {waiver.reason}")
 
 
-def _stand_ins(launch: Launch) -> list[Case]:
+def stand_ins(launch: Launch) -> list[Case]:
     """Where the framework never sees a waived test, the waiver's glob stands in for it."""
     if launch.framework.reports_waived_tests:
         return []

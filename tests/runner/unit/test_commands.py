@@ -3,13 +3,12 @@
 import subprocess
 
 import pytest
-from test_verdict import history_of, stream_of
+from test_verdict import judge, state_of, stream_of
 
 from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.supervisor.output.logs import Log
 from gpumatrix.supervisor.ranks.wrapping import bash_command
 from gpumatrix.supervisor.scrubber import Scrubber
-from gpumatrix.verdict import judge
 
 
 @pytest.mark.parametrize(
@@ -70,7 +69,7 @@ def test_what_a_test_runner_says_of_itself(tmp_path, output, cause):
     log.close()
     events += [{"event": "rank-ended", "rank": 0, "status": 0}, {"event": "launcher-ended", "status": 0}]
     events.append({"event": "log", "rank": 0, "file": "log", "tail": "", "counts": log.counts})
-    result = judge(history_of("command", 1, stream_of(events)))
+    result = judge(state_of("command", 1, stream_of(events)))
     assert (result.cause, result.reason) == (
         cause,
         None if cause else "only its exit status was seen, and no tests were counted",

@@ -6,7 +6,7 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 from test_next_attempt import events_of, expected_outcomes, programs
-from test_verdict import launch_of, seeded, stream_of
+from test_verdict import add_attempt, judge_ledgers, launch_of, seeded
 
 from gpumatrix.machine.scheduler import Demand, Limits, Scheduler
 from gpumatrix.manifest import parse_manifest
@@ -14,7 +14,8 @@ from gpumatrix.matrix import expand
 from gpumatrix.plan.attempts import next_attempt
 from gpumatrix.plan.dealing import Deck, deal
 from gpumatrix.plan.shards import Division, Timing, divide
-from gpumatrix.verdict import AttemptState, Ledger, judge_launch
+from gpumatrix.verdict.ledger.ledger import Ledger
+from gpumatrix.verdict.ledger.part import Part
 
 SECONDS = st.floats(0, 1000)
 
@@ -71,15 +72,13 @@ def test_a_split_launch_has_the_results_of_a_whole_one_whatever_its_faults(progr
     )
     launch = replace(launch_of(program.kind, program.ranks), test_timeout=5)
     names = [test.name for test in program.tests]
-    ledgers = [Ledger(launch, pile) for pile in drawn(Deck(names, {}, 1, sets), lambda: [0] * sets)]
+    ledgers = [Ledger(Part(launch, pile)) for pile in drawn(Deck(names, {}, 1, sets), lambda: [0] * sets)]
     on_all_ranks, number = Counter(), 0
     for ledger in ledgers:
-        while attempt := next_attempt(launch, ledger.standing):
-            history, number = AttemptState(launch), number + 1
-            for line in stream_of(events_of(program, attempt, on_all_ranks)).splitlines():
-                history.feed(line)
-            ledger.add(attempt, history, number)
-    result, wanted = judge_launch(*ledgers), expected_outcomes(program, resume=True)
+        while attempt := next_attempt(launch, ledger.progress):
+            number += 1
+            add_attempt(ledger, attempt, events_of(program, attempt, on_all_ranks), number)
+    result, wanted = judge_ledgers(*ledgers), expected_outcomes(program, resume=True)
     outcomes = [(case.name, case.outcome) for case in result.cases if case.name in wanted]
     assert sorted(name for name, _ in outcomes) == sorted(names)
     assert all(outcome == wanted[name] for name, outcome in outcomes if wanted[name])

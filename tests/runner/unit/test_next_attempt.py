@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_verdict import launch_of, stream_of
+from test_verdict import add_attempt, judge_ledgers, launch_of
 
 from gpumatrix.manifest.tables import Waiver
 from gpumatrix.plan.attempts import MOST_DIAGNOSES, next_attempt
-from gpumatrix.verdict import AttemptState, Ledger, judge_launch
+from gpumatrix.verdict.ledger.ledger import Ledger
+from gpumatrix.verdict.ledger.part import Part
 
 HEALTHY = ("passes", "skips")
 ENDS_THE_ATTEMPT = ("crashes", "exits", "strands", "deadlocks", "stalls", "times out")
@@ -118,15 +119,12 @@ def ending(program, tests):
 
 def run(program, resume=True):
     launch = replace(launch_of(program.kind, program.ranks), resume=resume, test_timeout=5)
-    ledger, on_all_ranks = Ledger(launch), Counter()
-    while attempt := next_attempt(launch, ledger.standing):
-        assert len(ledger.standing.made) <= len(program.tests) + 1 + MOST_DIAGNOSES, "the attempts do not end"
-        assert attempt.purpose == "listing" or ledger.standing.seconds + attempt.timeout <= launch.timeout
-        history = AttemptState(launch)
-        for line in stream_of(events_of(program, attempt, on_all_ranks)).splitlines():
-            history.feed(line)
-        ledger.add(attempt, history)
-    return judge_launch(ledger), on_all_ranks, ledger.standing.made
+    ledger, on_all_ranks = Ledger(Part(launch)), Counter()
+    while attempt := next_attempt(launch, ledger.progress):
+        assert len(ledger.progress.made) <= len(program.tests) + 1 + MOST_DIAGNOSES, "the attempts do not end"
+        assert attempt.purpose == "listing" or ledger.progress.seconds + attempt.timeout <= launch.timeout
+        add_attempt(ledger, attempt, events_of(program, attempt, on_all_ranks))
+    return judge_ledgers(ledger), on_all_ranks, ledger.progress.made
 
 
 def expected_outcomes(program, resume):
@@ -166,27 +164,25 @@ def test_for_any_faults_every_test_ends_with_one_result_and_the_attempts_end(pro
 def test_a_program_that_ignores_the_selection_is_not_started_for_ever():
     program = Program("gtest", 2, [Behaviour("S.a", "crashes", 0, 0), Behaviour("S.b", "passes", 0, 0)], set())
     launch = replace(launch_of("gtest", 2), diagnose=False)
-    ledger = Ledger(launch)
-    while attempt := next_attempt(launch, ledger.standing):
-        history = AttemptState(launch)
-        for line in stream_of(events_of(program, replace(attempt, tests=None), Counter())).splitlines():
-            history.feed(line)
-        ledger.add(attempt, history)
-    assert [attempt.purpose for attempt in ledger.standing.made] == ["first", "listing", "resume"]
-    assert judge_launch(ledger).cases[1].message == "not run: the last attempt gave no new result"
+    ledger = Ledger(Part(launch))
+    while attempt := next_attempt(launch, ledger.progress):
+        add_attempt(ledger, attempt, events_of(program, replace(attempt, tests=None), Counter()))
+    assert [attempt.purpose for attempt in ledger.progress.made] == ["first", "listing", "resume"]
+    assert judge_ledgers(ledger).cases[1].message == "not run: the last attempt gave no new result"
 
 
 def waived_launch(*attempts):
     """S.known is expected to fail. Each attempt gets the next list of events."""
     launch = replace(launch_of("gtest", 2), waivers=(Waiver("xfail", "known", test="S.known"),))
-    ledger = Ledger(launch)
+    ledger = Ledger(Part(launch))
     for events in attempts:
-        history = AttemptState(launch)
-        for line in stream_of([{"event": "tests-started", "rank": rank} for rank in (0, 1)] + events).splitlines():
-            history.feed(line)
-        ledger.add(next_attempt(launch, ledger.standing), history)
-    assert next_attempt(launch, ledger.standing) is None
-    return judge_launch(ledger)
+        add_attempt(
+            ledger,
+            next_attempt(launch, ledger.progress),
+            [{"event": "tests-started", "rank": rank} for rank in (0, 1)] + events,
+        )
+    assert next_attempt(launch, ledger.progress) is None
+    return judge_ledgers(ledger)
 
 
 STRANDED = {"event": "stopping", "reason": "stranded"}

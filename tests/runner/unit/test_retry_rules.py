@@ -6,10 +6,11 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 from test_next_attempt import HEALTHY, events_of, programs
-from test_verdict import launch_of, seeded, stream_of
+from test_verdict import add_attempt, judge_ledgers, launch_of, seeded
 
 from gpumatrix.plan.attempts import next_attempt
-from gpumatrix.verdict import AttemptState, Ledger, judge_launch
+from gpumatrix.verdict.ledger.ledger import Ledger
+from gpumatrix.verdict.ledger.part import Part
 
 
 @seeded
@@ -18,15 +19,12 @@ def test_a_test_is_flaky_if_it_has_a_turn_left_and_otherwise_red(program, bad_tu
     tests = [replace(each, does=each.does.replace("times out", "fails")) for each in program.tests]
     bad = {test.name: 0 if test.does in HEALTHY else turns for test, turns in zip(tests, bad_turns, strict=False)}
     launch = replace(launch_of(program.kind, program.ranks), retries=retries, fail_flaky=fail_flaky, test_timeout=5)
-    ledger, turns = Ledger(launch), Counter()
-    while attempt := next_attempt(launch, ledger.standing):
-        assert len(ledger.standing.made) < 5 * len(tests) + 5, "the attempts do not end"
+    ledger, turns = Ledger(Part(launch)), Counter()
+    while attempt := next_attempt(launch, ledger.progress):
+        assert len(ledger.progress.made) < 5 * len(tests) + 5, "the attempts do not end"
         now = [replace(each, does="passes") if 0 < bad[each.name] <= turns[each.name] else each for each in tests]
-        history = AttemptState(launch)
-        for line in stream_of(events_of(replace(program, tests=now, bad_suites=set()), attempt, turns)).splitlines():
-            history.feed(line)
-        ledger.add(attempt, history)
-    result = judge_launch(ledger)
+        add_attempt(ledger, attempt, events_of(replace(program, tests=now, bad_suites=set()), attempt, turns))
+    result = judge_ledgers(ledger)
 
     flaky, red = {name for name in bad if 0 < bad[name] <= retries}, {name for name in bad if bad[name] > retries}
     assert turns == {name: min(count, retries) + 1 for name, count in bad.items()}

@@ -10,7 +10,7 @@ from gpumatrix.manifest import parse_manifest
 from gpumatrix.matrix import expand
 from gpumatrix.plan import Options, Plan
 from gpumatrix.results import Case, Failure, LaunchResult
-from gpumatrix.verdict import SessionFacts, judge_session
+from gpumatrix.verdict.session import SessionFacts, judge_session
 
 LAUNCHES = [{"name": name, "pytest": "t"} for name in "ab"]
 (SESSION,) = expand(parse_manifest({"suites": {"s": {"launches": LAUNCHES}}}, "test"))

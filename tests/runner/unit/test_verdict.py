@@ -10,9 +10,15 @@ from hypothesis import strategies as st
 
 from gpumatrix.manifest import parse_manifest
 from gpumatrix.matrix import expand
+from gpumatrix.plan.attempts import Attempt
 from gpumatrix.supervisor.launchers import LAUNCHERS
 from gpumatrix.supervisor.protocol import Emitter
-from gpumatrix.verdict import AttemptState, judge
+from gpumatrix.verdict.attempt.state import AttemptState
+from gpumatrix.verdict.attempt.stop_rules import stop_rule_for
+from gpumatrix.verdict.judge import judge_launch
+from gpumatrix.verdict.ledger.ledger import Ledger
+from gpumatrix.verdict.ledger.part import Part
+from gpumatrix.verdict.part_result import judge_part
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 KINDS = st.sampled_from(["gtest", "pytest"])
@@ -63,11 +69,29 @@ def stream_of(events):
         return file.read()
 
 
-def history_of(kind, ranks, stream):
-    history = AttemptState(launch_of(kind, ranks))
+def state_of(kind, ranks, stream):
+    state = AttemptState(launch_of(kind, ranks))
     for line in stream.split(b"\n")[:-1]:
-        history.feed(line)
-    return history
+        state.feed(line)
+    return state
+
+
+def judge_ledgers(*ledgers):
+    return judge_launch(ledgers[0].launch, list(map(judge_part, ledgers)))
+
+
+def judge(state):
+    """Judges a launch that had this one attempt."""
+    ledger = Ledger(Part(state.launch))
+    ledger.add(Attempt("first", state.launch.timeout), state, 1, "")
+    return judge_ledgers(ledger)
+
+
+def add_attempt(ledger, attempt, events, number=None):
+    state = AttemptState(ledger.launch)
+    for line in stream_of(events).splitlines():
+        state.feed(line)
+    ledger.add(attempt, state, number or len(ledger.logs) + 1, "")
 
 
 def tables(outcomes):
@@ -84,7 +108,7 @@ GREEN = tables(st.just("passed"))
 @given(KINDS, tables(st.sampled_from(["passed", "passed", "skipped", "failed"])), st.randoms(use_true_random=False))
 def test_cases_merge_and_the_first_failure_is_the_cause(kind, table, random):
     events = events_of(table, random)
-    result = judge(history_of(kind, len(table), stream_of(events)))
+    result = judge(state_of(kind, len(table), stream_of(events)))
     merged = [
         next(each for each in ("failed", "passed", "skipped") if each in column) for column in zip(*table, strict=True)
     ]
@@ -107,9 +131,9 @@ def test_no_cut_off_or_damaged_stream_passes(kind, table, data):
     start = data.draw(st.integers(0, len(stream) - 1))
     end = data.draw(st.integers(start, len(stream)) | st.sampled_from([start + 1, len(stream)]))
     damaged = stream[:start] + data.draw(st.binary(max_size=3)) + stream[end:]
-    assert judge(history_of(kind, len(table), stream)).status == "passed"
+    assert judge(state_of(kind, len(table), stream)).status == "passed"
     if damaged.replace(b" ", b"").split() != stream.replace(b" ", b"").split():
-        assert judge(history_of(kind, len(table), damaged)).status != "passed"
+        assert judge(state_of(kind, len(table), damaged)).status != "passed"
 
 
 @seeded
@@ -120,7 +144,7 @@ def test_no_stream_with_a_line_lost_doubled_or_moved_passes(kind, table, data):
     line = changed.pop(data.draw(places)) if data.draw(st.booleans()) else changed[data.draw(places)]
     if data.draw(st.booleans()):
         changed.insert(data.draw(places), line)
-    assert (judge(history_of(kind, len(table), b"".join(changed))).status == "passed") == (changed == lines)
+    assert (judge(state_of(kind, len(table), b"".join(changed))).status == "passed") == (changed == lines)
 
 
 @seeded
@@ -134,16 +158,16 @@ def test_no_pass_without_every_witness(kind, table, witness, data):
     """Here the stream itself is whole, but a rank never gave that sign."""
     rank = data.draw(st.integers(0, len(table) - 1))
     events = [each for each in events_of(table) if (each["event"], each.get("rank", rank)) != (witness, rank)]
-    assert judge(history_of(kind, len(table), stream_of(events))).status == "failed"
+    assert judge(state_of(kind, len(table), stream_of(events))).status == "failed"
 
 
 @seeded
 @given(KINDS, tables(st.sampled_from(["passed", "skipped"])), st.randoms(use_true_random=False))
 def test_a_launch_with_no_failure_is_never_ended_early(kind, table, random):
-    history = AttemptState(launch_of(kind, len(table)))
+    state = AttemptState(launch_of(kind, len(table)))
     for line in stream_of(events_of(table, random)).splitlines():
-        history.feed(line)
-        assert history.patience() is None
+        state.feed(line)
+        assert stop_rule_for(state) is None
 
 
 def test_a_rank_that_lost_its_peer_is_not_blamed_even_if_it_is_heard_first():
@@ -153,7 +177,7 @@ def test_a_rank_that_lost_its_peer_is_not_blamed_even_if_it_is_heard_first():
         {"event": "rank-ended", "rank": 0, "status": -6},
         {"event": "rank-ended", "rank": 1, "status": -11},
     ]
-    result = judge(history_of("pytest", 2, stream_of(events)))
+    result = judge(state_of("pytest", 2, stream_of(events)))
     assert [(each.cause, each.rank) for each in result.failures] == [("crash", 1)]
 
 
@@ -162,7 +186,7 @@ def test_a_rank_that_lost_its_peer_is_not_blamed_even_if_it_is_heard_first():
 def test_quoting_mpi_abort_changes_nothing_wherever_the_line_is_read(position):
     events = events_of([["passed", "failed"]])
     events.insert(position, {"event": "seen", "name": "abort", "rank": 0, "line": "MPI_ABORT was invoked on rank 0"})
-    result = judge(history_of("pytest", 1, stream_of(events)))
+    result = judge(state_of("pytest", 1, stream_of(events)))
     assert [(each.cause, each.test) for each in result.failures] == [("assertion", "S.t1")]
 
 
@@ -170,15 +194,15 @@ def test_an_unknown_or_incomplete_event_is_no_progress_and_no_pass():
     for odd in ({"event": "heartbeat", "rank": 0}, {"event": "test-started", "rank": 0}):
         events = events_of([["passed"]])
         events.insert(1, odd)
-        history = AttemptState(launch_of("gtest", 1))
-        progress = [history.feed(line) for line in stream_of(events).splitlines()]
+        state = AttemptState(launch_of("gtest", 1))
+        progress = [state.feed(line) for line in stream_of(events).splitlines()]
         assert progress[:3] == [True, False, True]
-        assert judge(history).status == "cancelled"
+        assert judge(state).status == "cancelled"
 
 
 def test_the_verdict_names_no_framework_and_no_mpi():
     names = re.compile("|".join(["gtest", "pytest", "xdist", "torchrun", r"(?<![a-z])o?mpi"]), re.IGNORECASE)
-    files = list((ROOT / "src/gpumatrix/verdict").glob("*.py"))
+    files = list((ROOT / "src/gpumatrix/verdict").rglob("*.py"))
     assert files and not [line for file in files for line in file.read_text().splitlines() if names.search(line)]
 
 
@@ -198,7 +222,7 @@ def test_of_ranks_that_all_vanish_the_launcher_names_the_one_that_was_killed(nam
     line = f"mpirun noticed that process rank {named} with PID 186 on node host {ending}"
     events.append({"event": "seen", "name": "signal", "rank": None, "line": line})
     events.append({"event": "launcher-ended", "status": 137})
-    result = judge(history_of("gtest", 3, stream_of(events)))
+    result = judge(state_of("gtest", 3, stream_of(events)))
     assert (result.cause, result.rank) == expected
     assert result.test == "S.t0"
 
@@ -221,10 +245,10 @@ def test_a_call_that_has_lost_its_worker_may_be_heard_first(ranks_line, workers_
     events.append({"event": "seen", "name": "abort", "rank": 0, "line": ranks_line})
     events.append({"event": "seen", "name": workers_sign, "rank": None, "line": workers_line})
     events += [{"event": "rank-ended", "rank": 0, "status": -9}, {"event": "launcher-ended", "status": 9}]
-    history = AttemptState(launch_of("gtest", 1), LAUNCHERS["mpich"])
+    state = AttemptState(launch_of("gtest", 1), LAUNCHERS["mpich"])
     for line in stream_of(events).splitlines():
-        history.feed(line)
-    failure = judge(history).failures[0]
+        state.feed(line)
+    failure = judge(state).failures[0]
     assert failure.rank == blamed and failure.message.startswith(words)
 
 
@@ -234,4 +258,4 @@ def test_ranks_that_vanish_without_a_word_from_the_launcher_were_ended_with_it(s
     events += [{"event": "rank-taken-down", "rank": 0}]
     events += [{"event": "rank-ended", "rank": rank, "status": None} for rank in range(2)]
     events.append({"event": "launcher-ended", "status": status})
-    assert judge(history_of("gtest", 2, stream_of(events))).status == expected
+    assert judge(state_of("gtest", 2, stream_of(events))).status == expected

@@ -1,29 +1,36 @@
-"""Starts a launch's ranks as often as `next_attempt` asks, and follows their events."""
+"""Runs one part of a launch: starts its ranks as often as `next_attempt` asks, and follows their events."""
 
 import asyncio
 import json
 import time
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from posixpath import join
 
 from gpumatrix.errors import GpumatrixError, Unavailable, plural
 from gpumatrix.plan.attempts import FOR_RESULTS, Attempt, next_attempt
-from gpumatrix.results import AttemptResult, Failure, attempt_folder
+from gpumatrix.results import AttemptResult, Failure
 from gpumatrix.results.progress import Noted, OutputSeen
+from gpumatrix.runner.launch.claims import Reservation
 from gpumatrix.runner.launch.context import MOST_SHOWN, LaunchContext
 from gpumatrix.runner.launch.finish import on_its_node
-from gpumatrix.runtime.agent import Controls
+from gpumatrix.runner.launch.gpu_use import blame_on_environment, blame_on_gpus, gpu_notes
+from gpumatrix.runner.launch.wrappers import tool_notes
+from gpumatrix.runtime.agent import Controls, in_thread
 from gpumatrix.store.paths import remove
-from gpumatrix.supervisor import events
-from gpumatrix.supervisor.protocol import Job, Part, SanitizerSpec, nodes_of
+from gpumatrix.supervisor import events, protocol
+from gpumatrix.supervisor.protocol import Job, SanitizerSpec, nodes_of
 from gpumatrix.supervisor.sanitizers import SANITIZERS
-from gpumatrix.verdict import AttemptState, Ledger
-from gpumatrix.verdict.attempt.listing import sound_list
-from gpumatrix.verdict.attempt.state import StopRule
+from gpumatrix.verdict.attempt.state import AttemptState
+from gpumatrix.verdict.attempt.stop_rules import StopRule, stop_rule_for
 from gpumatrix.verdict.blame import stacks
-from gpumatrix.verdict.blame.tool_findings import finding_of, is_a_sanitizers
+from gpumatrix.verdict.blame.tool_findings import finding_of, is_from_sanitizer
+from gpumatrix.verdict.judge import judge_launch
+from gpumatrix.verdict.ledger.ledger import Ledger
+from gpumatrix.verdict.part_result import PartResult, judge_part
 from gpumatrix.workspace.context import Activity, Context
 from gpumatrix.workspace.steps import supervisor_error
 
@@ -31,181 +38,226 @@ TICK = 0.1  # seconds between two looks at an attempt
 _WHICH = {"resume": " that were left", "retry": " that are retried"}
 
 
-class Attempts:
-    """Of one set of ranks, on its devices."""
+class PartRun:
+    """Starts one set of ranks again and again, until each of its tests has a result."""
 
     def __init__(
         self,
-        kit: LaunchContext,
-        job: Job,
-        devices: list[str],
+        context: LaunchContext,
         ledger: Ledger,
+        reservation: Reservation,
+        seed: int,
         listed: Sequence[str] = (),
-        sets: Sequence["Attempts"] = (),
+        siblings: Sequence["PartRun"] = (),
     ) -> None:
-        """Where the ledger has only some of the launch's tests, `listed` has them all. `sets` may run the others."""
-        self._kit, self._context, self._label, self._launch = kit, kit.context, kit.label, ledger.launch
-        self.job, self.devices, self.ledger = job, devices, ledger
-        self._listed, self._sets = listed, sets
-        self._nodes = nodes_of(job)
-        self.diagnoses = 0
-        self.results: dict[int, AttemptResult] = {}  # by number
-        self.wanted_reports: dict[str, None] = {}  # paths in the environment
+        """A split also gets the `listed` tests of the whole launch, and the `siblings` that run the others."""
+        self._context, self._listed, self._siblings = context, listed, siblings
+        self.ledger, self.reservation, self._part = ledger, reservation, ledger.part
+        self._launch, self._label = ledger.launch, context.label_of(ledger.part)
+        self.job = context.job_for(ledger.part, reservation, seed)
+        self._nodes = nodes_of(self.job)
+        self.attempts: dict[int, AttemptResult] = {}  # by number
+        self.error: GpumatrixError | None = None
+        self.blame: str | None = None  # why its failures are the machine's fault
+        self.has_ended = False
 
-    async def list_tests(self, activity: Activity) -> list[str]:
-        """Before any has run. Empty where anything goes wrong. The rest of the timeout is left for them."""
-        history = await self._make(Attempt("listing", self._launch.timeout / 2), None, activity)
-        self._require_supervisor(history)
-        return sound_list(history)
+    @cached_property
+    def result(self) -> PartResult:
+        """The part's result. Ask for it only once the part has ended, in whatever way."""
+        return judge_part(self.ledger)
 
-    async def make_all(self, activity: Activity) -> None:
-        while attempt := self._next():
-            if self.ledger.accounts:
-                self._show_faults()
-            if attempt.purpose == "retry":
-                what = plural(len(attempt.tests), "test") if attempt.tests else "it"
-                self._context.emit(Noted(f"{self._label}: retrying {what}"))
-            self.diagnoses += attempt.purpose == "diagnosis"
-            try:
-                checking = await self._checking(attempt)
-            except Unavailable as error:
-                self.ledger.forgo(attempt, str(error).partition("\n")[0])
-                continue
-            self._require_supervisor(await self._make(attempt, checking, activity))
+    async def list_tests(self) -> list[str]:
+        """Lists the part's tests, in at most half of its timeout. Returns none if anything goes wrong."""
+        with self._context.run.activity(self._label, announce=False) as activity:
+            state = await self._make(Attempt("listing", self._launch.timeout / 2), None, activity)
+        self._require_supervisor(state)
+        return state.reliable_test_list()
 
-    def _next(self) -> Attempt | None:
-        elsewhere = sum(each.diagnoses for each in self._sets if each is not self)
-        return next_attempt(self._launch, self.ledger.standing, elsewhere)
+    async def run(self, number: int | None = None) -> None:
+        """Makes all attempts. `number` tells the splits of a launch apart on the terminal."""
+        run, launch = self._context.run, self._launch
+        self.ledger.notes += gpu_notes(launch, self.reservation.gpus, self.job)
+        self.ledger.notes += tool_notes(launch, run.options, self.job)
+        try:
+            with run.activity(f"{self._label}, part {number}" if number else self._label, announce=False) as activity:
+                while attempt := self._next_attempt():
+                    await self._announce_and_make(attempt, activity)
+        except GpumatrixError as error:
+            self.error = error
+        if self.ledger.machine_fault:
+            self.error = Unavailable(f"{self._label}: {self.ledger.machine_fault}")
+        self.blame = await self._blame_on_machine()
+        self.has_ended = True
 
-    def _require_supervisor(self, history: AttemptState) -> None:
-        if history.errors:
-            raise supervisor_error(history.errors[0])
+    def _next_attempt(self) -> Attempt | None:
+        others = (each.ledger.progress.made for each in self._siblings if each is not self)
+        diagnoses = sum(attempt.purpose == "diagnosis" for made in others for attempt in made)
+        return next_attempt(self._launch, self.ledger.progress, diagnoses)
+
+    async def _announce_and_make(self, attempt: Attempt, activity: Activity) -> None:
+        if self.ledger.outcomes:
+            for failure in self.ledger.failures_of(max(self.ledger.outcomes)):
+                self._show(failure)
+        if attempt.purpose == "retry":
+            what = plural(len(attempt.tests), "test") if attempt.tests else self._part.name or "it"
+            self._context.run.emit(Noted(f"{self._context.label}: retrying {what}"))
+        try:
+            sanitizer = await self._sanitizer_for(attempt)
+        except Unavailable as error:
+            self.ledger.skip_diagnosis(attempt, str(error).partition("\n")[0])
+            return
+        self._require_supervisor(await self._make(attempt, sanitizer, activity))
+
+    def _require_supervisor(self, state: AttemptState) -> None:
+        if state.errors:
+            raise supervisor_error(state.errors[0])
         if self.ledger.interruption:
             raise Unavailable(f"the supervisor of {self._label} was killed from outside; see `dmesg`, and run again")
 
-    async def _checking(self, attempt: Attempt) -> SanitizerSpec | None:
+    async def _blame_on_machine(self) -> str | None:
+        """Says why the part's failures are the machine's fault, if they are. Excused failures count too."""
+        tree, agent, gpus = self._context.workspace.tree, self._context.agent, self.reservation.gpus
+        has_lost_tree = not (tree / "busy").exists()
+        if not has_lost_tree and (not gpus or agent.lost):
+            return None
+        alone = judge_launch(self._launch, [self.result])
+        excused = [failure for outcome in self.ledger.outcomes.values() for failure in outcome.excused]
+        if not (alone.failures or excused or self.result.was_waived):
+            return None
+        if has_lost_tree:
+            return f"the cache was deleted during the run ({tree}); run again"
+        failed = replace(alone, failures=alone.failures + excused)
+        on_gpus = await in_thread(lambda: blame_on_gpus(failed, gpus, self._context.run.health))
+        return on_gpus or await blame_on_environment(failed, agent, self.job)
+
+    async def _sanitizer_for(self, attempt: Attempt) -> SanitizerSpec | None:
+        toolbox = self._context.toolbox
         if attempt.purpose in FOR_RESULTS:
-            return self.job["checking"]
+            return self._context.sanitizer
         if not attempt.sanitizer:
             return None
-        if not self.job["on_gpu"] and not await self._kit.toolbox.find(SANITIZERS[attempt.sanitizer].program):
+        if not self.job["on_gpu"] and not await toolbox.find(SANITIZERS[attempt.sanitizer].program):
             raise Unavailable("the launch has no GPU")  # so nothing is fetched for it
-        return await self._kit.toolbox.checking(attempt.sanitizer, attempt.rank)
+        return await toolbox.checking(attempt.sanitizer, attempt.rank)
 
-    async def _make(self, attempt: Attempt, checking: SanitizerSpec | None, activity: Activity) -> AttemptState:
-        self._kit.attempts += attempt.purpose != "listing"
-        number, started = self._kit.attempts, time.time()
-        name = "listing" if attempt.purpose == "listing" else attempt_folder(number)
-        folder = Path(self.job["log"], name)
+    async def _make(self, attempt: Attempt, sanitizer: SanitizerSpec | None, activity: Activity) -> AttemptState:
+        is_listing, started = attempt.purpose == "listing", time.time()
+        number, name = (
+            (0, join(self._part.folder, "listing")) if is_listing else self._context.counter.next_attempt(self._part)
+        )
+        folder = self._context.folder / name
         folder.mkdir(exist_ok=True)
-        history = AttemptState(self._launch, self._kit.workspace.launcher, self._nodes)
+        state = AttemptState(self._launch, self._context.workspace.launcher, self._nodes)
         try:
-            await self._follow(attempt, self._job_for(attempt, checking, folder), history, activity)
+            await self._follow(attempt, self._job_for(attempt, sanitizer, folder), state, activity)
         finally:
             (folder / ".part.json").unlink(missing_ok=True)
-            self.ledger.add(attempt, history, number)
-            self.wanted_reports |= history.wanted_reports
-            if attempt.purpose != "listing":
-                logs = [join(name, each) for each in self.ledger.logs[number]]
-                test = attempt.tests[0] if attempt.tests and attempt.purpose == "diagnosis" else None
-                result = AttemptResult(attempt.purpose, started, history.seconds, logs, test, nodes=self._nodes)
-                self.results[number] = result
-            elif history.ranks[0].listed:  # otherwise its logs say why not
+            self.ledger.add(attempt, state, number, name)
+            if not is_listing:
+                diagnosed = attempt.tests[0] if attempt.tests and attempt.purpose == "diagnosis" else None
+                logs, test = self.ledger.logs[number], self._part.name or diagnosed
+                self.attempts[number] = AttemptResult(
+                    attempt.purpose, started, state.seconds, logs, test, nodes=self._nodes
+                )
+            elif state.ranks[0].listed:  # otherwise its logs say why not
                 remove(folder)
-        return history
+        return state
 
-    def _job_for(self, attempt: Attempt, checking: SanitizerSpec | None, folder: Path) -> Job:
+    def _job_for(self, attempt: Attempt, sanitizer: SanitizerSpec | None, folder: Path) -> Job:
         job = self.job.copy()
         job["log"], job["timeout"] = str(folder), attempt.timeout
         job["lists"], job["debugged"] = attempt.purpose == "listing", None if attempt.sanitizer else attempt.rank
-        job["checking"], job["wrappers"] = checking, self._kit.wrapping.words(str(folder))
+        job["checking"], job["wrappers"] = sanitizer, self._context.wrappers_for(self._part, folder)
         job["catalogue"] = str(Path(self.job["log"], ".tests.json"))
         if job["lists"]:
             job["followed"] = []
         if attempt.tests is not None:
             wanted = set(attempt.tests)
             others = [test for test in self._listed or self.ledger.tests if test not in wanted]
-            part = Part(tests=list(attempt.tests), others=others, broken=list(attempt.broken))
-            (folder / ".part.json").write_text(json.dumps(part))
-            job["part"] = str(folder / ".part.json")
+            select_tests(job, attempt.tests, others, attempt.broken)
         return job
 
-    async def _follow(self, attempt: Attempt, job: Job, history: AttemptState, activity: Activity) -> None:
+    async def _follow(self, attempt: Attempt, job: Job, state: AttemptState, activity: Activity) -> None:
         progressed = time.monotonic()
 
         def on_line(line: bytes) -> None:
             nonlocal progressed
-            if history.feed(line):
+            if state.feed(line):
                 progressed = time.monotonic()
-            for echo in history.take_echoes():
+            for echo in state.take_echoes():
                 if echo["event"] == "output":
-                    show_output(self._context, self._label, echo)
+                    show_output(self._context.run, self._label, echo)
 
         async def watch(running: Controls) -> None:
-            while not history.stopped:
+            while not state.stopped:
                 await asyncio.sleep(TICK)
-                activity.show(self._progress(attempt, history))
+                activity.show(self._progress(attempt, state))
                 if attempt.purpose in FOR_RESULTS:
-                    self._show_news(history)
-                if (patience := _patience(attempt, history)) and time.monotonic() - progressed >= patience.seconds:
-                    running.stop(patience.reason)
+                    self._show_news(state)
+                rule = _stop_rule(attempt, state, job["wait_scale"])
+                if rule and time.monotonic() - progressed >= rule.seconds:
+                    running.stop(rule.reason)
                     break
             activity.show("ending the ranks")
-            while not history.wants_debugger:
+            while not state.wants_debugger:
                 await asyncio.sleep(TICK)
-            running.offer_debugger(await self._gpu_debugger(history))
+            running.offer_debugger(await self._gpu_debugger(state))
 
-        await self._kit.agent.run(job, on_line, watch)
+        await self._context.agent.run(job, on_line, watch)
 
-    async def _gpu_debugger(self, history: AttemptState) -> str | None:
+    async def _gpu_debugger(self, state: AttemptState) -> str | None:
         try:
-            return await self._kit.toolbox.require("cuda-gdb")
+            return await self._context.toolbox.require("cuda-gdb")
         except GpumatrixError as error:
-            history.notes.append(f"the ranks' kernels are not known: {str(error).splitlines()[0]}")
+            state.notes.append(f"the ranks' kernels are not known: {str(error).splitlines()[0]}")
             return None
 
-    def _progress(self, attempt: Attempt, history: AttemptState) -> str:
+    def _progress(self, attempt: Attempt, state: AttemptState) -> str:
         if attempt.purpose == "listing":
             return "listing its tests"
         if attempt.purpose == "diagnosis":
             test = ", ".join(attempt.tests or ())
             return f"running {test} under {attempt.sanitizer or 'the debugger'}"
-        done = max(len(rank.endings) for rank in history.ranks)
+        done = max(len(rank.endings) for rank in state.ranks)
         of = "" if attempt.tests is None else f" of the {len(attempt.tests)}{_WHICH.get(attempt.purpose, '')}"
-        test = history.current_test() or ""
+        test = state.current_test() or ""
         return f"{plural(self._launch.ranks, 'rank')}, {done} done{of}  {test}"
 
-    def _show_news(self, history: AttemptState) -> None:
-        while history.whereabouts:
-            where = stacks.describe(history, history.whereabouts.pop(0))
-            self._context.emit(Noted(f"{self._label}: {where}"))
-        for (rank, test), (problem, *_) in islice(history.problems.items(), MOST_SHOWN * len(history.ranks)):
+    def _show_news(self, state: AttemptState) -> None:
+        while state.snapshots:
+            where = stacks.describe(state, state.snapshots.pop(0))
+            self._context.run.emit(Noted(f"{self._label}: {where}"))
+        for (rank, test), (problem, *_) in islice(state.problems.items(), MOST_SHOWN * len(state.ranks)):
             self._show(Failure(problem["cause"], problem["message"], rank if self._launch.has_launcher else None, test))
-        for found in islice((each for each in history.findings if each["is_failure"]), MOST_SHOWN * len(history.ranks)):
+        for found in islice((each for each in state.findings if each["is_failure"]), MOST_SHOWN * len(state.ranks)):
             number = found["rank"] if self._launch.has_launcher else None
             where = "".join(f" in {frame}" for frame in finding_of(found).frames[:1])
             self._show(Failure("assertion", f"{found['tool']}: {found['kind']}{where}", number, found["test"]))
 
-    def _show_faults(self) -> None:
-        """Those of the last attempt that ran tests."""
-        for failure in self.ledger.failures_of(max(self.ledger.accounts)):
-            self._show(failure)
-
     def _show(self, failure: Failure) -> None:
-        is_waivable = failure.cause == "assertion" or is_a_sanitizers(failure)
-        if not (is_waivable and self._launch.expects_to_fail(failure.test)):
-            self._kit.show(on_its_node(failure, self._nodes))
+        is_waivable = failure.cause == "assertion" or is_from_sanitizer(failure)
+        if not self._part.waiver and not (is_waivable and self._launch.expects_to_fail(failure.test)):
+            named = replace(failure, test=self._part.case_name(failure.test, is_alone=True))
+            self._context.show(on_its_node(named, self._nodes))
 
 
-def show_output(context: Context, label: str, output: events.Output) -> None:
-    context.emit(OutputSeen(label, output["rank"], output["text"]))
+def select_tests(job: Job, tests: Sequence[str], others: Sequence[str] = (), broken: Sequence[str] = ()) -> None:
+    """Has the job run only these tests. They go into a file in its folder, since there may be many."""
+    file = Path(job["log"], ".part.json")
+    selection = protocol.Part(tests=list(tests), others=list(others), broken=list(broken))
+    file.write_text(json.dumps(selection))
+    job["part"] = str(file)
 
 
-def _patience(attempt: Attempt, history: AttemptState) -> StopRule | None:
+def show_output(run: Context, label: str, output: events.Output) -> None:
+    run.emit(OutputSeen(label, output["rank"], output["text"]))
+
+
+def _stop_rule(attempt: Attempt, state: AttemptState, wait_scale: float) -> StopRule | None:
     """A listing has only its timeout. A tool slows its rank down, so only its answer or a death ends a diagnosis."""
-    patience = history.patience()
-    if attempt.sanitizer and (history.refusal or any(each["kernel"] for each in history.findings)):
+    rule = stop_rule_for(state, wait_scale)
+    if attempt.sanitizer and (state.refusal or any(each["kernel"] for each in state.findings)):
         return StopRule("spoiled", 0)
-    if attempt.purpose == "listing" or (attempt.purpose == "diagnosis" and patience and patience.reason != "died"):
+    if attempt.purpose == "listing" or (attempt.purpose == "diagnosis" and rule and rule.reason != "died"):
         return None
-    return patience
+    return rule

@@ -1,21 +1,23 @@
 """What a launch needs in order to start ranks, however often it does."""
 
-from copy import copy
-from dataclasses import replace
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from posixpath import join
 from typing import Self
 
-from gpumatrix.ctest.members import Member
 from gpumatrix.environment.conda import tools
 from gpumatrix.matrix import Launch
-from gpumatrix.results import Failure
+from gpumatrix.results import Failure, attempt_folder
 from gpumatrix.results.progress import FailureSeen
 from gpumatrix.runner.launch.claims import Claims, Reservation
 from gpumatrix.runner.launch.past_results import PastResults
 from gpumatrix.runner.launch.wrappers import Wrapping
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.runtime.agent import Runner
-from gpumatrix.store.paths import remove
 from gpumatrix.supervisor.protocol import Job, SanitizerSpec
+from gpumatrix.verdict.ledger.part import Part
+from gpumatrix.workspace.context import Context
 from gpumatrix.workspace.folders import Workspace
 from gpumatrix.workspace.jobs import launch_job, own_watch
 from gpumatrix.workspace.tools import Toolbox
@@ -23,72 +25,89 @@ from gpumatrix.workspace.tools import Toolbox
 MOST_SHOWN = 10  # failures of one launch, before it ends
 
 
+class AttemptCounter:
+    """Numbers the attempts of a launch over all its parts and repeats, and gives each a folder for its logs."""
+
+    def __init__(self) -> None:
+        self._by_folder: Counter[str] = Counter()
+        self._total = 0
+
+    def next_attempt(self, part: Part) -> tuple[int, str]:
+        self._total += 1
+        self._by_folder[part.folder] += 1
+        return self._total, join(part.folder, attempt_folder(self._by_folder[part.folder])).rstrip("/")
+
+
+@dataclass(frozen=True)
 class LaunchContext:
-    def __init__(self, workspace: Workspace, agent: Runner, session: SessionRun, launch: Launch) -> None:
-        self.workspace, self.context, self.agent, self.session = workspace, workspace.context, agent, session
-        self.label = f"{session.plan.session.name}/{launch.name}"
-        self.folder = session.folder / launch.name
-        self.memory = PastResults(self.context, session, launch)
-        self.launch = self.memory.launch_with_limits()
-        self.claims = Claims(self.context, session.plan, launch, self.memory.seconds)
-        job = launch_job(workspace, session.plan, launch, self.folder, [])
-        self.toolbox = Toolbox(workspace, agent, job, session.folder)
-        self.wrapping = Wrapping(launch, workspace.values_for(session.plan))
-        self.attempts = 0  # that have been started
-        self.shown: set[str | None] = set()  # the tests whose failure has been
-        self._checking: SanitizerSpec | None = None
-        self._whole = self  # of the launch that this may be a member of
-        self._member: Member | None = None
+    workspace: Workspace
+    agent: Runner
+    session: SessionRun
+    launch: Launch
+    past: PastResults
+    claims: Claims
+    toolbox: Toolbox
+    wrapping: Wrapping
+    sanitizer: SanitizerSpec | None
+    counter: AttemptCounter = field(default_factory=AttemptCounter)
+    shown: set[str | None] = field(default_factory=set)  # the tests whose failure the user has seen
 
-    def for_member(self, member: Member) -> Self:
-        """For one test of a launch whose framework has members. It shares the launch's tools."""
-        kit = copy(self)
-        kit.launch, kit._member = member.launch, member
-        kit.label, kit.folder = f"{self.label}/{member.test.name}", self.folder / member.folder
-        kit.claims = Claims(self.context, self.session.plan, member.launch, None)
-        kit.wrapping = replace(self.wrapping, launch=member.launch)
-        kit.attempts = kit.folder.exists() + len(list(kit.folder.glob("attempt-*")))
-        return kit
+    @classmethod
+    async def create(cls, workspace: Workspace, agent: Runner, session: SessionRun, launch: Launch) -> Self:
+        """Finds the launch's tools. That is done before it holds any GPU, since they may have to be fetched."""
+        past, folder = PastResults(workspace.context, session, launch), session.folder / launch.name
+        claims = Claims(workspace.context, session.plan, launch, past.seconds)
+        toolbox = Toolbox(workspace, agent, launch_job(workspace, session.plan, launch, folder, []), session.folder)
+        wrapping = Wrapping(launch, workspace.values_for(session.plan))
+        if launch.wrapper:
+            (program, *_), *_ = wrapping.words(str(folder))
+            path = await toolbox.require(program)
+            wrapping = replace(wrapping, program=path if program in tools.PINS else None)
+        sanitizer = await toolbox.checking(launch.sanitize) if launch.sanitize else None
+        return cls(workspace, agent, session, past.launch_with_limits(), past, claims, toolbox, wrapping, sanitizer)
 
-    async def find_tools(self) -> None:
-        """Before it holds any GPU, since they may have to be fetched."""
-        if self.launch.wrapper:
-            (program, *_), *_ = self.wrapping.words(str(self.folder))
-            path = await self.toolbox.require(program)
-            self.wrapping = replace(self.wrapping, program=path if program in tools.PINS else None)
-        if self.launch.sanitize:
-            self._checking = await self.toolbox.checking(self.launch.sanitize)
+    @property
+    def run(self) -> Context:
+        return self.workspace.context
 
-    def start_over(self, launch: Launch) -> None:
-        """The attempts so far are forgotten."""
-        self.launch, self.attempts = launch, 0
-        remove(self.folder)
+    @property
+    def label(self) -> str:
+        return f"{self.session.plan.session.name}/{self.launch.name}"
 
-    def job(self, holding: Reservation, seed: int | None = None) -> Job:
-        self.folder.mkdir(exist_ok=True)
-        job, *of_others = [self._job_on(node, holding, seed) for node in holding.nodes or [""]]
-        if self.context.cluster:
+    @property
+    def folder(self) -> Path:
+        return self.session.folder / self.launch.name
+
+    def label_of(self, part: Part) -> str:
+        return f"{self.label}/{part.name}" if part.name else self.label
+
+    def claims_for(self, part: Part) -> Claims:
+        """A named part has its own number of ranks, and so asks for its own GPUs."""
+        return Claims(self.run, self.session.plan, part.launch, None) if part.name else self.claims
+
+    def wrappers_for(self, part: Part, out: Path) -> list[list[str]]:
+        return replace(self.wrapping, launch=part.launch).words(str(out))
+
+    def job_for(self, part: Part, reservation: Reservation, seed: int | None = None) -> Job:
+        (self.folder / part.folder).mkdir(parents=True, exist_ok=True)
+        job, *of_others = [self._job_on(node, part, reservation, seed) for node in reservation.nodes or [""]]
+        if self.run.cluster:
             visible = [each["env"]["CUDA_VISIBLE_DEVICES"] for each in (job, *of_others)]
-            job["spread"] = self.context.cluster.spread(holding.nodes, self.launch.ranks_by_node, visible)
+            job["spread"] = self.run.cluster.spread(reservation.nodes, part.launch.ranks_by_node, visible)
         return job
 
-    def _job_on(self, node: str, holding: Reservation, seed: int | None) -> Job:
-        gpus = [gpu.uuid for gpu in holding.gpus if gpu.node == node]
-        job = launch_job(self.workspace, self.session.plan, self.launch, self.folder, gpus, seed)
-        job["checking"] = self._checking
-        if self._member:
-            job["watch"] = {**job["watch"], **own_watch(self._whole.launch)}
-            self._member.adjust(job)
+    def _job_on(self, node: str, part: Part, reservation: Reservation, seed: int | None) -> Job:
+        gpus = [gpu.uuid for gpu in reservation.gpus if gpu.node == node]
+        job = launch_job(self.workspace, self.session.plan, part.launch, self.folder / part.folder, gpus, seed)
+        job["checking"] = self.sanitizer
+        job["watch"] = {**job["watch"], **own_watch(self.launch)}  # any part may print what the launch has to
+        part.adjust(job)
         return job
 
     def show(self, failure: Failure) -> None:
-        """Before the launch ends: the first few, and one for each test."""
-        test, whole = failure.test, self._whole.launch
-        if self._member:
-            test = self._member.name_of(test)
-        is_expected = whole.waiver("xfail") or (self._member and whole.expects_to_fail(self._member.test.name))
-        if test in self.shown or len(self.shown) >= MOST_SHOWN or is_expected:
+        """Shows a failure before the launch ends. Only the first few are shown, and one for each test."""
+        if failure.test in self.shown or len(self.shown) >= MOST_SHOWN or self.launch.waiver("xfail"):
             return
-        self.shown.add(test)
-        shown = Failure(failure.cause, failure.message, failure.rank, test, node=failure.node)
-        self.context.emit(FailureSeen(self._whole.label, shown))
+        self.shown.add(failure.test)
+        brief = Failure(failure.cause, failure.message, failure.rank, failure.test, node=failure.node)
+        self.run.emit(FailureSeen(self.label, brief))

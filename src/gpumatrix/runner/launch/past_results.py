@@ -1,11 +1,11 @@
 """What one launch learns from earlier runs, and what it leaves for later ones."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from gpumatrix.matrix import Launch
-from gpumatrix.matrix.sessions import WHOLE_LAUNCH
-from gpumatrix.results import Failure, LaunchResult
+from gpumatrix.results import LaunchResult
 from gpumatrix.results.history.store import Place, Times
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.workspace.context import Context
@@ -49,14 +49,6 @@ class PastResults:
         if is_whole and result.status == "passed":
             self._context.durations.record("/".join(self._place), result.work)
 
-    def with_history(self, result: LaunchResult) -> LaunchResult:
-        """Each failure gets what is known of its test, or else of its launch."""
-        failures = [*result.failures, *(result.retried or ())]
-        if not failures:
-            return result
-        known = self._history.known_of(self._place, [failure.test or WHOLE_LAUNCH for failure in failures])
-
-        def told(failures: list[Failure]) -> list[Failure]:
-            return [replace(failure, history=known.get(failure.test or WHOLE_LAUNCH)) for failure in failures]
-
-        return replace(result, failures=told(result.failures), retried=result.retried and told(result.retried))
+    def histories_of(self, tests: Sequence[str]) -> Mapping[str, str]:
+        """Returns, in words, what earlier runs tell of these tests."""
+        return self._history.known_of(self._place, tests) if tests else {}

@@ -12,7 +12,7 @@ DONE = ("done", None)
 _SEVERITY = ["skipped", "passed", "xfailed", "failed"]
 
 
-class Ending(NamedTuple):
+class TestEnding(NamedTuple):
     """How one test ended on one rank."""
 
     outcome: Outcome
@@ -22,15 +22,14 @@ class Ending(NamedTuple):
 
 
 @dataclass(eq=False)
-class Rank:
+class RankState:
     started: bool = False
     tests_started: bool = False
     tests_ended: bool = False
-    collected: int = 0  # the tests that it has listed
     running: dict[str, float] = field(default_factory=dict)  # since when; several where it has workers
     last_test: str | None = None
-    endings: dict[str, Ending] = field(default_factory=dict)  # by the stream
-    reported: dict[str, Ending] = field(default_factory=dict)  # by the XML report
+    endings: dict[str, TestEnding] = field(default_factory=dict)  # by the stream
+    reported: dict[str, TestEnding] = field(default_factory=dict)  # by the XML report
     report_error: str | None = "wrote no report"
     ended: events.RankEnded | None = None
     taken_down: bool = False  # by us or by the launcher
@@ -106,7 +105,6 @@ class Rank:
             case "tests-listed":
                 self.listed = self.listed or {}
                 self.listed.update(dict.fromkeys(map(sys.intern, event["tests"])))
-                self.collected = len(self.listed)
             case "tests-started":
                 self.tests_started, self.tests_ended = True, False
             case "setting-up":
@@ -143,11 +141,11 @@ class Rank:
             self.outputs[event["test"]] = output
 
 
-def _record(endings: dict[str, Ending], event: events.TestEnded | events.CaseReported) -> None:
+def _record(endings: dict[str, TestEnding], event: events.TestEnded | events.CaseReported) -> None:
     """A test that is repeated keeps its worst outcome."""
     test = sys.intern(event["test"])  # one copy of the name, however many ranks report it
     outcome = cast(Outcome, sys.intern(event["outcome"]))  # and one of this word
-    ending = Ending(outcome, float(event["seconds"]), str(event["message"]), event.get("properties") or None)
+    ending = TestEnding(outcome, float(event["seconds"]), str(event["message"]), event.get("properties") or None)
     before = endings.get(test, ending)
     if _SEVERITY.index(ending.outcome) >= _SEVERITY.index(before.outcome):
         endings[test] = ending

@@ -1,7 +1,6 @@
-"""Folds a supervisor's events into what each rank did, and says when waiting longer is pointless."""
+"""Folds a supervisor's events into what each rank did in one attempt."""
 
 from collections import Counter, defaultdict
-from itertools import islice
 from posixpath import basename
 from typing import NamedTuple
 
@@ -11,31 +10,19 @@ from gpumatrix.supervisor import events, launchers
 from gpumatrix.supervisor.events import Event, LogMarker, StopReason, Tally
 from gpumatrix.supervisor.launchers import Launcher
 from gpumatrix.verdict.attempt.gpu_errors import fatal_error_in
-from gpumatrix.verdict.attempt.rank import DONE, Rank
+from gpumatrix.verdict.attempt.rank import RankState
 from gpumatrix.verdict.attempt.stream import Stream
 
-STRANDED_SECONDS = 10
-AFTER_DEATH_SECONDS = 2  # for the other ranks to reach the same test
-HANDLER_SECONDS = 5  # for a rank that has a fatal signal to print its trace and die
-LAST_WORDS_SECONDS = 0.3  # once they have: a rank that exits may only be answering another's crash
-
-Where = tuple[int, str | None]  # a rank and a test
+RankAndTest = tuple[int, str | None]  # a rank and a test
 
 
-class Sighting(NamedTuple):
+class MarkedLine(NamedTuple):
     """A watched line of the output."""
 
     line: str
     rank: int | None  # None: it is in the launcher's log
     order: int
     test: str | None  # the one that most ranks were in
-
-
-class StopRule(NamedTuple):
-    """Stop the launch for this reason once no rank has made progress for so long."""
-
-    reason: StopReason
-    seconds: float
 
 
 class AttemptState:
@@ -47,14 +34,14 @@ class AttemptState:
         """`nodes` has that of each rank, on a cluster."""
         self.nodes = nodes
         self.launch, self.framework, self.started_by = launch, launch.framework, started_by
-        self.ranks = [Rank() for _ in range(launch.ranks if launch.has_launcher else 1)]
-        self.files = Rank(report_error=None)  # the launch's JUnit files, which belong to no rank
-        self.problems: dict[Where, list[events.Problem]] = {}
-        self.repeated: set[Where] = set()  # those with a problem in an earlier round of the same test
-        self.retried: dict[Where, list[events.Problem]] = {}  # after which the framework ran the test again
-        self.ended_before: dict[Where, int] = {}  # how many tests that rank had ended at its first problem there
-        self.gpu_errors: dict[Where, str] = {}  # the kind of those problems that tell of a ruined CUDA context
-        self.seen: dict[LogMarker, list[Sighting]] = defaultdict(list)
+        self.ranks = [RankState() for _ in range(launch.ranks if launch.has_launcher else 1)]
+        self.files = RankState(report_error=None)  # the launch's JUnit files, which belong to no rank
+        self.problems: dict[RankAndTest, list[events.Problem]] = {}
+        self.repeated: set[RankAndTest] = set()  # those with a problem in an earlier round of the same test
+        self.retried: dict[RankAndTest, list[events.Problem]] = {}  # after which the framework ran the test again
+        self.ended_before: dict[RankAndTest, int] = {}  # how many tests that rank had ended at its first problem there
+        self.gpu_errors: dict[RankAndTest, str] = {}  # the kind of those problems that tell of a ruined CUDA context
+        self.seen: dict[LogMarker, list[MarkedLine]] = defaultdict(list)
         self.counts: Counter[Tally] = Counter()
         self.stacks: list[events.Stack] = []
         self.worker_traces: list[events.Trace] = []
@@ -63,7 +50,7 @@ class AttemptState:
         self.refusal: events.ToolRefused | None = None
         self.wants_debugger = False
         self.kernels: list[events.Kernels] = []
-        self.whereabouts: list[events.StackSnapshot] = []
+        self.snapshots: list[events.StackSnapshot] = []
         self.logs: dict[int | str | None, events.LogClosed] = {}  # by rank; the launcher's by None, or by node
         self.notes: list[str] = []
         self.errors: list[events.Error] = []
@@ -90,6 +77,18 @@ class AttemptState:
     def launcher_status(self) -> int | None:
         """None where we ended it."""
         return self.launcher["status"] if self.launcher else None
+
+    @property
+    def exit_statuses(self) -> dict[int, int]:
+        """The statuses of the ranks that ended by themselves."""
+        ended = {number: rank.status for number, rank in enumerate(self.ranks) if rank.ended_by_itself}
+        return {number: status for number, status in ended.items() if status is not None}
+
+    @property
+    def said_it_ran_nothing(self) -> bool:
+        """Whether a command's test runner has said that it found no test. Most then exit with 0."""
+        ran_some = self.seen["some-tests"] or self.counts["tests"] > self.counts["skipped-tests"]
+        return bool(self.seen["no-tests"]) and not ran_some and not self.files.reported
 
     def feed(self, line: bytes) -> bool:
         """Takes the next line of the stream; says whether it shows progress."""
@@ -197,16 +196,16 @@ class AttemptState:
             case "launcher-ended":
                 self.launcher = event
             case "seen":
-                sighting = Sighting(event["line"], event["rank"], event["order"], self.current_test())
-                self.seen[event["name"]].append(sighting)
+                marked = MarkedLine(event["line"], event["rank"], event["order"], self.current_test())
+                self.seen[event["name"]].append(marked)
                 return event["name"] in ("signal", "worker-signal")
             case "whereabouts":
-                self.whereabouts.append(event)
+                self.snapshots.append(event)
             case "deadlocked":
                 self.deadlocked = True
         return False
 
-    def _follow_process(self, rank: Rank, event: events.ProcessEvent) -> None:
+    def _follow_process(self, rank: RankState, event: events.ProcessEvent) -> None:
         match event["event"]:
             case "rank-started":
                 rank.started = True
@@ -217,7 +216,7 @@ class AttemptState:
                 rank.taken_down |= self.launcher is not None and event["status"] is None
                 rank.end_if_dying()
 
-    def _follow_tests(self, rank: Rank, event: events.TestEvent) -> None:
+    def _follow_tests(self, rank: RankState, event: events.TestEvent) -> None:
         self.deadlocked = False
         match event["event"]:
             case "test-started" if (event["rank"], event["test"]) in self.problems:
@@ -235,7 +234,7 @@ class AttemptState:
                     rank.endings[test] = rank.endings[test]._replace(outcome="skipped")
         rank.follow(event)
 
-    def _take_problem(self, rank: Rank, problem: events.Problem) -> None:
+    def _take_problem(self, rank: RankState, problem: events.Problem) -> None:
         where = (problem["rank"], problem["test"])
         if problem.get("retried"):
             self.retried.setdefault(where, []).append(problem)
@@ -250,25 +249,25 @@ class AttemptState:
         tests = [rank.test for rank in self.ranks if rank.test]
         return max(dict.fromkeys(tests), key=tests.count, default=None)
 
-    def hindmost(self) -> Rank | None:
+    def rank_behind(self) -> RankState | None:
         """Of the ranks that are not done. Where a launch hangs, the others wait for it in later tests."""
         busy = (rank for rank in self.ranks if not rank.done and not self.is_silenced(rank))
         return min(busy, key=lambda rank: rank.distance, default=None)
 
-    def is_silenced(self, rank: Rank) -> bool:
+    def is_silenced(self, rank: RankState) -> bool:
         """It has said nothing of its tests, while other ranks have got through some of theirs."""
         return self.framework.can_be_silenced and not rank.tests_started and any(each.endings for each in self.ranks)
 
-    def has_passed_silently(self, rank: Rank) -> bool:
+    def has_passed_silently(self, rank: RankState) -> bool:
         """Its exit status is all that there is to judge it by."""
         return self.is_silenced(rank) and rank.ended_by_itself and rank.status == 0
 
-    def rank_of(self, failure: Failure) -> Rank | None:
+    def rank_of(self, failure: Failure) -> RankState | None:
         """Ours. Without a launcher there is one, and a failure's `rank` is among those that the program started."""
         if not self.launch.has_launcher:
             return self.ranks[0]
         if failure.cause == "hang":
-            return self.hindmost()
+            return self.rank_behind()
         return self.ranks[failure.rank] if failure.rank is not None and failure.rank < len(self.ranks) else None
 
     def output_of(self, failure: Failure) -> str | None:
@@ -277,7 +276,7 @@ class AttemptState:
         holder = rank if rank and failure.test in rank.outputs else self.files
         return holder.outputs.get(failure.test or "")
 
-    def died(self, rank: Rank) -> bool:
+    def died(self, rank: RankState) -> bool:
         """It ended by itself, with its work undone."""
         if not rank.ended_by_itself:
             return False
@@ -285,7 +284,7 @@ class AttemptState:
             return rank.status != 0
         return not rank.finished_tests and (rank.tests_started or rank.status != 0)
 
-    def worker_crash(self) -> Sighting | None:
+    def worker_crash(self) -> MarkedLine | None:
         """When a spawned worker dies its parent may spin for ever, and only the launcher's output tells."""
         if by_launcher := next((each for each in self.seen["signal"] if each.rank is None), None):
             return by_launcher
@@ -295,74 +294,26 @@ class AttemptState:
         suspicions = self.seen["signal"] + self.seen["worker-signal"]
         return next((each for each in suspicions if each.test in self.ranks[0].running), None)
 
-    def patience(self) -> StopRule | None:
-        """The shortest that applies."""
-        if self.foreign_library:
-            return StopRule("mismatch", 0)
-        if self.deadlocked:
-            return StopRule("deadlock", 0)
-        if self.refusal or self.floods or self._is_past_a_gpu_fault():
-            return StopRule("spoiled", 0)
-        waits = filter(None, (self._after_death(), self._for_stranded_ranks()))
-        reasons = [StopRule(reason, seconds * self.launch.slowdown) for reason, seconds in waits]
-        if self.framework.streams and (seconds := self.test_timeout()):
-            reasons.append(StopRule("test-timeout", seconds))
-        return min(reasons, key=lambda each: each.seconds, default=None)
-
     def test_timeout(self) -> float | None:
-        """For where the ranks are now."""
+        """Returns the `test-timeout` for the tests that the ranks are in now."""
         if not self.launch.auto_timeout:
             return self.launch.test_timeout
         busy = [rank for rank in self.ranks if not rank.done] or self.ranks
         return self.launch.auto_timeout.seconds(name for rank in busy for name in rank.timed_as)
 
-    def _is_past_a_gpu_fault(self) -> bool:
-        """Every rank has its result of that test, and the one with the fault has gone on to fail others."""
-        for number, test in islice(self.gpu_errors, len(self.ranks)):
-            is_over = all(test in rank.endings or rank.done for rank in self.ranks)
-            if is_over and not self.ranks[number].done and self.ranks[number].place != ("after", test):
-                return True
-        return False
-
-    def _after_death(self) -> StopRule | None:
-        if dead := [rank for rank in self.ranks if self.died(rank) or _was_killed(rank)]:
-            hindmost = self.hindmost()
-            if not self.framework.streams or (hindmost and hindmost.distance < dead[0].distance):
-                return StopRule("died", AFTER_DEATH_SECONDS)
-            return StopRule("died", 0 if any(map(_was_killed, dead)) else LAST_WORDS_SECONDS)
-        if any(rank.dying for rank in self.ranks):
-            return StopRule("died", HANDLER_SECONDS)
-        if crash := self.worker_crash():
-            return StopRule("died", AFTER_DEATH_SECONDS if crash.rank is None else STRANDED_SECONDS)
-        return None
-
-    def _for_stranded_ranks(self) -> StopRule | None:
-        places = {rank.place for rank in self.ranks if not self.is_silenced(rank)}
-        together = len(places) == 1 and places != {DONE}
-        return StopRule("stranded", STRANDED_SECONDS) if not together and self._any_has_failed() else None
-
-    def _any_has_failed(self) -> bool:
-        return any(self.may_strand(test) for _, test in self.problems) or any(map(self._ended_badly, self.ranks))
-
     def may_strand(self, test: str | None) -> bool:
-        """Whether its failure may be why ranks wait. An expected one counts only while some rank is in the test."""
+        """Says whether a test's failure may be why ranks wait. An expected one counts only while a rank is in it."""
         return not self.launch.expects_to_fail(test) or any(test == rank.test for rank in self.ranks)
 
-    def _ended_badly(self, rank: Rank) -> bool:
-        if rank.ended is None or self.has_passed_silently(rank):
-            return False
-        if self.framework.streams and not rank.tests_started:
-            return True
-        failed_tests = rank.status in self.framework.failure_statuses and bool(
-            self.problems
-        )  # which count for themselves
-        return rank.status != 0 and not failed_tests and not self.has_only_skipped(rank)
+    def reliable_test_list(self) -> list[str]:
+        """Returns the tests that a listing has found, or none if a rank had trouble or the ranks differ."""
+        lists = [list(rank.listed) for rank in self.ranks if rank.listed is not None]
+        have_exited_well = all(rank.status in self.framework.listing_statuses for rank in self.ranks)
+        if not (lists and self.whole and have_exited_well) or self.stopped or self.problems:
+            return []
+        return lists[0] if all(set(each) == set(lists[0]) for each in lists) else []
 
-    def has_only_skipped(self, rank: Rank) -> bool:
+    def has_only_skipped(self, rank: RankState) -> bool:
         """And has said so by its exit status."""
         are_skipped = all(ending.outcome == "skipped" for ending in rank.endings.values())
         return rank.status in self.framework.skip_statuses and rank.finished_tests and are_skipped
-
-
-def _was_killed(rank: Rank) -> bool:
-    return rank.ended_by_itself and (rank.status or 0) < 0

@@ -8,7 +8,7 @@ from gpumatrix.verdict.attempt.state import AttemptState
 from gpumatrix.verdict.blame.deaths import LAUNCHER, with_log
 from gpumatrix.verdict.blame.findings import Diagnosis, with_finding
 from gpumatrix.verdict.blame.remedies import remedy_for
-from gpumatrix.verdict.blame.tool_findings import is_a_sanitizers
+from gpumatrix.verdict.blame.tool_findings import is_from_sanitizer
 
 MOST_FAILURES = 200  # that are kept with their texts, of each of the two kinds; every failed case is kept
 BRIEF = 200  # characters
@@ -18,20 +18,20 @@ _NO_LINES = "Compile with -g to see the file and the line."
 _NO_LINES_ON_GPU = "Compile with nvcc's -lineinfo to see the file and the line."
 
 
-def explain(history: AttemptState, failure: Failure, diagnosis: Diagnosis | None) -> Failure:
-    failure = with_finding(history, failure, diagnosis)
-    rank = history.rank_of(failure)
-    number = history.ranks.index(rank) if rank else 0
-    if not failure.log and rank and rank.tests_started and number in history.logs:  # even if it has printed nothing
-        failure = replace(failure, log=history.logs[number]["file"], log_tail=history.logs[number]["tail"])
+def explain(state: AttemptState, failure: Failure, diagnosis: Diagnosis | None) -> Failure:
+    failure = with_finding(state, failure, diagnosis)
+    rank = state.rank_of(failure)
+    number = state.ranks.index(rank) if rank else 0
+    if not failure.log and rank and rank.tests_started and number in state.logs:  # even if it has printed nothing
+        failure = replace(failure, log=state.logs[number]["file"], log_tail=state.logs[number]["tail"])
     elif not failure.log:
-        failure = with_log(history, failure, [number, 0, LAUNCHER])
-    remedy = remedy_for(f"{failure.message}\n{failure.log_tail}", history.started_by)
+        failure = with_log(state, failure, [number, 0, LAUNCHER])
+    remedy = remedy_for(f"{failure.message}\n{failure.log_tail}", state.started_by)
     if not remedy and failure.finding and failure.finding.function and not failure.finding.line:
         remedy = _NO_LINES_ON_GPU if failure.finding.on_gpu else _NO_LINES
-    if not remedy and failure.cause in ("exit", "nothing-ran") and not (rank or history.ranks[0]).tests_started:
-        remedy = history.framework.if_unheard
-    own = "" if is_a_sanitizers(failure) else history.output_of(failure)  # its message has the gist of the report
+    if not remedy and failure.cause in ("exit", "nothing-ran") and not (rank or state.ranks[0]).tests_started:
+        remedy = state.framework.if_unheard
+    own = "" if is_from_sanitizer(failure) else state.output_of(failure)  # its message has the gist of the report
     tail = failure.log_tail if own is None else "\n".join(own.splitlines()[-LOG_LINES:])
     return replace(failure, remedy=remedy, log_tail=tail)
 

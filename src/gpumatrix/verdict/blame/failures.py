@@ -8,9 +8,9 @@ from gpumatrix.frameworks.inner_ranks import blamed_in
 from gpumatrix.results import Failure
 from gpumatrix.supervisor.events import COMPILED_IN, Problem
 from gpumatrix.supervisor.protocol import shorten
-from gpumatrix.verdict.attempt.rank import Rank
-from gpumatrix.verdict.attempt.state import AttemptState, Where
-from gpumatrix.verdict.blame.deaths import Found, first_death, rank_named, signal_name, with_launcher_log
+from gpumatrix.verdict.attempt.rank import RankState
+from gpumatrix.verdict.attempt.state import AttemptState, RankAndTest
+from gpumatrix.verdict.blame.deaths import OrderedFailure, first_death, rank_named, signal_name, with_launcher_log
 from gpumatrix.verdict.blame.kernels import with_kernels
 
 LAST = 1 << 62  # in the order of events
@@ -18,48 +18,48 @@ _CONNECTION_LOST = re.compile(r"Connection (reset|closed) by (remote )?peer|remo
 _TERMINATED = re.compile(r"SIGTERM|[Ss]ignal 15\b|\bTerminated\b")
 
 
-def failures(history: AttemptState) -> list[Failure]:
-    death = first_death(history)
-    undone = _undone_by_retries(history)
-    found = [*_streamed_problems(history, undone | history.problems), *_reported_problems(history)]
-    if not history.launch.has_launcher:
-        found = [Found(each.order, _with_inner_rank(history, each.failure)) for each in found]
-    found = _without_effects(history, found, death)
-    if death and not history.framework.streams:
+def failures(state: AttemptState) -> list[Failure]:
+    death = first_death(state)
+    undone = _undone_by_retries(state)
+    found = [*_streamed_problems(state, undone | state.problems), *_reported_problems(state)]
+    if not state.launch.has_launcher:
+        found = [OrderedFailure(each.order, _with_inner_rank(state, each.failure)) for each in found]
+    found = _without_effects(state, found, death)
+    if death and not state.framework.streams:
         found, death = _attribute(found, death)
     if death:
         found.append(death)
-    hang = _hang(history)
+    hang = _hang(state)
     # A failure in the test, or a retry, is the reason for which its ranks wait in vain.
     is_explained = bool(undone) or any(hang and each.failure.test == hang.test for each in found)
-    if hang and not (is_explained and history.stop_reason == "deadlock"):
-        found.append(Found(LAST, hang))
+    if hang and not (is_explained and state.stop_reason == "deadlock"):
+        found.append(OrderedFailure(LAST, hang))
     return [each.failure for each in sorted(found, key=lambda each: each.order)]
 
 
-def retried_by_framework(history: AttemptState) -> list[Failure]:
+def retried_by_framework(state: AttemptState) -> list[Failure]:
     """After these, the framework itself has run the test again."""
-    return [each.failure for each in _streamed_problems(history, history.retried)]
+    return [each.failure for each in _streamed_problems(state, state.retried)]
 
 
-def _undone_by_retries(history: AttemptState) -> dict[Where, list[Problem]]:
+def _undone_by_retries(state: AttemptState) -> dict[RankAndTest, list[Problem]]:
     """A rank that runs a test again without the others is out of step with them, which a hang then shows."""
-    if history.stop_reason not in ("timeout", "test-timeout", "deadlock"):
+    if state.stop_reason not in ("timeout", "test-timeout", "deadlock"):
         return {}
     undone = {}
-    for (number, test), problems in history.retried.items():
-        if any(len(history.retried.get((other, test), ())) != len(problems) for other in range(len(history.ranks))):
+    for (number, test), problems in state.retried.items():
+        if any(len(state.retried.get((other, test), ())) != len(problems) for other in range(len(state.ranks))):
             undone[number, test] = problems[:1]
     return undone
 
 
-def _streamed_problems(history: AttemptState, by_place: dict[Where, list[Problem]]) -> Iterator[Found]:
-    has_workers = history.launch.workers is not None
+def _streamed_problems(state: AttemptState, by_place: dict[RankAndTest, list[Problem]]) -> Iterator[OrderedFailure]:
+    has_workers = state.launch.workers is not None
     for (number, test), problems in by_place.items():
-        reported = history.ranks[number].reported.get(test or "")
+        reported = state.ranks[number].reported.get(test or "")
         # The stream cannot always tell a skip from a failure. The report can, but tells only of the last round.
-        is_skip = history.framework.report_matches_stream and reported and reported.outcome == "skipped"
-        if is_skip and (number, test) not in history.repeated:
+        is_skip = state.framework.report_matches_stream and reported and reported.outcome == "skipped"
+        if is_skip and (number, test) not in state.repeated:
             continue
         first = problems[0]
         failure = Failure(
@@ -72,24 +72,24 @@ def _streamed_problems(history: AttemptState, by_place: dict[Where, list[Problem
             details=first.get("details", ""),
             exit_status=first.get("status"),
         )
-        yield Found(first["order"], failure)
+        yield OrderedFailure(first["order"], failure)
 
 
-def _reported_problems(history: AttemptState) -> Iterator[Found]:
+def _reported_problems(state: AttemptState) -> Iterator[OrderedFailure]:
     """Those that only an XML report shows: either witness is enough."""
-    with_problems = {number for number, _ in (*history.problems, *history.retried)}
-    for number, rank in enumerate(history.ranks):
+    with_problems = {number for number, _ in (*state.problems, *state.retried)}
+    for number, rank in enumerate(state.ranks):
         # A report that spells names in its own way only has to agree with the stream as a whole.
-        if number in with_problems and not history.framework.report_matches_stream:
+        if number in with_problems and not state.framework.report_matches_stream:
             continue
         for failure in _failed_in_report(rank, number, with_outside=number not in with_problems):
-            if (number, failure.test) not in history.problems:
-                yield Found(LAST - 1, failure)
-    for failure in _failed_in_report(history.files, None, with_outside=True):
-        yield Found(0, failure)
+            if (number, failure.test) not in state.problems:
+                yield OrderedFailure(LAST - 1, failure)
+    for failure in _failed_in_report(state.files, None, with_outside=True):
+        yield OrderedFailure(0, failure)
 
 
-def _failed_in_report(rank: Rank, number: int | None, with_outside: bool) -> Iterator[Failure]:
+def _failed_in_report(rank: RankState, number: int | None, with_outside: bool) -> Iterator[Failure]:
     for name, message in rank.outside.items() if with_outside else ():
         yield Failure("assertion", message or "failed", number, name)
     for test, ending in rank.reported.items():
@@ -97,107 +97,111 @@ def _failed_in_report(rank: Rank, number: int | None, with_outside: bool) -> Ite
             yield Failure("assertion", ending.message or "failed", number, test)
 
 
-def _with_inner_rank(history: AttemptState, failure: Failure) -> Failure:
+def _with_inner_rank(state: AttemptState, failure: Failure) -> Failure:
     """The program is no rank itself, but may have started some."""
-    texts = (failure.message, failure.details, history.output_of(failure) or "")
-    blamed = blamed_in("\n".join(texts), history.started_by, history.inner_ranks)
+    texts = (failure.message, failure.details, state.output_of(failure) or "")
+    blamed = blamed_in("\n".join(texts), state.started_by, state.inner_ranks)
     if blamed is None:
         return replace(failure, rank=None)
-    if history.framework.streams or (blamed.status or 0) >= 0:
+    if state.framework.streams or (blamed.status or 0) >= 0:
         return replace(failure, rank=blamed.rank)
     message = f"died of {signal_name(-(blamed.status or 0))}"  # here the test is nothing but those ranks
     return replace(failure, cause="crash", message=message, rank=blamed.rank, exit_status=blamed.status)
 
 
-def _attribute(found: list[Found], death: Found) -> tuple[list[Found], Found | None]:
+def _attribute(
+    found: list[OrderedFailure], death: OrderedFailure
+) -> tuple[list[OrderedFailure], OrderedFailure | None]:
     """A JUnit file does not say which rank wrote it, or when. Returns the death too, unless the file tells of it."""
     if death.failure.cause == "crash":
         is_told = any(each.failure.cause == "crash" for each in found)
-        return found, None if is_told else Found(-1, death.failure)
+        return found, None if is_told else OrderedFailure(-1, death.failure)
     if len(found) == 1 and found[0].failure.rank is None:  # a lone failure is that of the rank that exited
-        return [Found(found[0].order, replace(found[0].failure, rank=death.failure.rank))], death
+        return [OrderedFailure(found[0].order, replace(found[0].failure, rank=death.failure.rank))], death
     return found, death
 
 
-def _without_effects(history: AttemptState, found: list[Found], death: Found | None) -> list[Found]:
+def _without_effects(
+    state: AttemptState, found: list[OrderedFailure], death: OrderedFailure | None
+) -> list[OrderedFailure]:
     """Losing a peer is an effect, although it may be reported before its cause. It stays where no cause is known."""
     causes: dict[str | None, set[int | None]] = {}  # the ranks that have failed otherwise, by test
     for _, failure in found:
-        if not _lost_a_peer(history, failure, death) and not history.launch.expects_to_fail(failure.test):
+        if not _lost_a_peer(state, failure, death) and not state.launch.expects_to_fail(failure.test):
             causes.setdefault(failure.test, set()).add(failure.rank)
 
     def is_explained(failure: Failure) -> bool:
-        if not history.framework.streams:  # nothing tells when it happened, or on which rank
+        if not state.framework.streams:  # nothing tells when it happened, or on which rank
             return death is not None and (death.failure.cause == "crash" or bool(causes))
         if death and death.failure.test == failure.test:
             return True
-        dead = death and history.rank_of(death.failure)
+        dead = death and state.rank_of(death.failure)
         return bool(dead and dead.owes(failure.test or "")) or bool(causes.get(failure.test, set()) - {failure.rank})
 
-    return [each for each in found if not (_lost_a_peer(history, each.failure, death) and is_explained(each.failure))]
+    return [each for each in found if not (_lost_a_peer(state, each.failure, death) and is_explained(each.failure))]
 
 
-def _lost_a_peer(history: AttemptState, failure: Failure, death: Found | None) -> bool:
-    if death and not history.framework.streams and _TERMINATED.search(failure.message):
+def _lost_a_peer(state: AttemptState, failure: Failure, death: OrderedFailure | None) -> bool:
+    if death and not state.framework.streams and _TERMINATED.search(failure.message):
         return True  # a survivor that the launcher, or we, have ended
-    return bool(_CONNECTION_LOST.search(failure.message) or history.started_by.peer_lost.search(failure.message))
+    return bool(_CONNECTION_LOST.search(failure.message) or state.started_by.peer_lost.search(failure.message))
 
 
-def _hang(history: AttemptState) -> Failure | None:
-    launch = history.launch
+def _hang(state: AttemptState) -> Failure | None:
+    launch = state.launch
     messages = {
         "timeout": f"still running at the timeout of {launch.timeout:g} s",
-        "test-timeout": f"no test started or ended for the test-timeout of {history.test_timeout() or 0:g} s",
+        "test-timeout": f"no test started or ended for the test-timeout of {state.test_timeout() or 0:g} s",
         "deadlock": "deadlock: every rank waits in a blocking call, and nothing is left that could end the wait",
     }
-    if history.stop_reason not in messages:
+    if state.stop_reason not in messages:
         return None
-    unfinished = [number for number, rank in enumerate(history.ranks) if not rank.done]
+    unfinished = [number for number, rank in enumerate(state.ranks) if not rank.done]
     alone = unfinished[0] if len(unfinished) == 1 and launch.has_launcher else None
-    hindmost = history.hindmost()
-    hang = Failure("hang", messages[history.stop_reason], alone, hindmost.test if hindmost else None)
-    return with_kernels(history, hang)
+    rank_behind = state.rank_behind()
+    hang = Failure("hang", messages[state.stop_reason], alone, rank_behind.test if rank_behind else None)
+    return with_kernels(state, hang)
 
 
-def contradiction(history: AttemptState, excused: bool) -> Failure | None:
+def contradiction(state: AttemptState, excused: bool) -> Failure | None:
     """With no failure in sight, the exit statuses, streams and reports must still agree that all went well.
 
     `excused`: a waived test failed, which explains an exit status such as 1.
     """
-    if history.framework.streams:
-        if _found_no_test(history):
+    if state.framework.streams:
+        if _found_no_test(state):
             return None
-        for number, rank in enumerate(history.ranks):
-            if history.has_passed_silently(rank):
+        for number, rank in enumerate(state.ranks):
+            if state.has_passed_silently(rank):
                 continue
-            failure = _wrong_exit(rank, _excused_statuses(history, number, excused)) or _wrong_report(history, rank)
+            failure = _wrong_exit(rank, _excused_statuses(state, number, excused)) or _wrong_report(state, rank)
             if failure:
-                return replace(failure, rank=number if history.launch.has_launcher else None, test=rank.test)
-    if excused and history.stop_reason in ("stranded", "deadlock"):
+                return replace(failure, rank=number if state.launch.has_launcher else None, test=rank.test)
+    if excused and state.stop_reason in ("stranded", "deadlock"):
         return None
-    if history.launcher_status == 0 and all(rank.ended_by_itself for rank in history.ranks):
+    if state.launcher_status == 0 and all(rank.ended_by_itself for rank in state.ranks):
         return None
-    return _launcher_failure(history)
+    return _launcher_failure(state)
 
 
-def _found_no_test(history: AttemptState) -> bool:
+def _found_no_test(state: AttemptState) -> bool:
     """A file that skips itself has an ending, although no test was listed."""
-    if any(rank.running or (rank.endings and rank.listed != {}) for rank in history.ranks):
+    if any(rank.running or (rank.endings and rank.listed != {}) for rank in state.ranks):
         return False
-    return all(rank.status in history.framework.empty_statuses for rank in history.ranks)
+    return all(rank.status in state.framework.empty_statuses for rank in state.ranks)
 
 
-def _excused_statuses(history: AttemptState, number: int, has_failed_test: bool) -> set[int]:
+def _excused_statuses(state: AttemptState, number: int, has_failed_test: bool) -> set[int]:
     """A framework has its statuses for a failed test, and some sanitizers have one of their own for a finding."""
-    if history.has_only_skipped(history.ranks[number]):
-        return set(history.framework.skip_statuses)
+    if state.has_only_skipped(state.ranks[number]):
+        return set(state.framework.skip_statuses)
     if not has_failed_test:
         return set()
-    tools = {found["tool"] for found in history.findings if found["rank"] == number}
-    return {*history.framework.failure_statuses, *(status for tool, status in COMPILED_IN.items() if tool in tools)}
+    tools = {found["tool"] for found in state.findings if found["rank"] == number}
+    return {*state.framework.failure_statuses, *(status for tool, status in COMPILED_IN.items() if tool in tools)}
 
 
-def _wrong_exit(rank: Rank, excused: set[int]) -> Failure | None:
+def _wrong_exit(rank: RankState, excused: set[int]) -> Failure | None:
     status = rank.status
     if status is None or rank.taken_down:
         return None
@@ -214,41 +218,41 @@ def _wrong_exit(rank: Rank, excused: set[int]) -> Failure | None:
     return Failure("exit", message, exit_status=status)
 
 
-def _wrong_report(history: AttemptState, rank: Rank) -> Failure | None:
+def _wrong_report(state: AttemptState, rank: RankState) -> Failure | None:
     if rank.status is None or rank.taken_down:
         return None
-    if not history.framework.writes_report:
+    if not state.framework.writes_report:
         return None if rank.finished_tests else Failure("exit", "ended without a summary of its tests")
-    if rank.lacks_report and history.framework.one_report_suffices and _some_rank_has_a_report(history):
+    if rank.lacks_report and state.framework.one_report_suffices and _some_rank_has_a_report(state):
         return None
     if rank.report_error:
         return Failure("exit", f"finished its tests but {rank.report_error}")
-    if not _report_confirms_passes(history, rank):
+    if not _report_confirms_passes(state, rank):
         return Failure("exit", "its report lacks tests that it said had passed")
     return None
 
 
-def _some_rank_has_a_report(history: AttemptState) -> bool:
-    return any(rank.report_error is None for rank in history.ranks)
+def _some_rank_has_a_report(state: AttemptState) -> bool:
+    return any(rank.report_error is None for rank in state.ranks)
 
 
-def _report_confirms_passes(history: AttemptState, rank: Rank) -> bool:
+def _report_confirms_passes(state: AttemptState, rank: RankState) -> bool:
     passed = {test for test, ending in rank.endings.items() if ending.outcome == "passed"}
-    if history.framework.report_matches_stream:
+    if state.framework.report_matches_stream:
         return passed <= rank.reported.keys()
     return not passed or bool(rank.reported)  # one with a skipped subtest is reported as skipped
 
 
-def _launcher_failure(history: AttemptState) -> Failure:
-    status, test = history.launcher_status, history.current_test()
+def _launcher_failure(state: AttemptState) -> Failure:
+    status, test = state.launcher_status, state.current_test()
     if status is None:
         return Failure("exit", "some ranks never finished", None, test)
-    sighting = next(iter(history.seen["unfinalized"]), None)
+    marked = next(iter(state.seen["unfinalized"]), None)
     if status < 0:
         failure = Failure("crash", f"the launcher died of {signal_name(-status)}", None, test, exit_status=status)
-    elif sighting:
-        message = f"{history.started_by.unfinalized}, the launcher says"
-        failure = Failure("exit", message, rank_named(history, "unfinalized", sighting))
+    elif marked:
+        message = f"{state.started_by.unfinalized}, the launcher says"
+        failure = Failure("exit", message, rank_named(state, "unfinalized", marked))
     else:
         failure = Failure("exit", f"the launcher exited with status {status}", None, test, exit_status=status)
-    return with_launcher_log(history, failure)
+    return with_launcher_log(state, failure)

@@ -4,7 +4,7 @@ import signal
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpumatrix.plan.attempts import Attempt, Suspect
+from gpumatrix.plan.attempts import Attempt, UnlocatedFault
 from gpumatrix.results import Failure, Finding
 from gpumatrix.supervisor import events
 from gpumatrix.supervisor.events import Trace
@@ -26,65 +26,65 @@ class Diagnosis(NamedTuple):
     why_not_found: str | None = None
 
 
-def with_finding(history: AttemptState, failure: Failure, diagnosis: Diagnosis | None) -> Failure:
+def with_finding(state: AttemptState, failure: Failure, diagnosis: Diagnosis | None) -> Failure:
     if failure.finding and is_bare_gpu_fault(failure) and diagnosis and (found := diagnosis.in_kernel):
         message = f"{failure.message}\n{found['tool']}: {found['text']}"
         return replace(located(failure, found, failure.finding.kind), message=message)
     if failure.cause not in ("crash", "exit") or failure.finding:
         return failure
-    finding = _left_behind(history, failure) or (diagnosis and diagnosis.finding)
+    finding = _left_behind(state, failure) or (diagnosis and diagnosis.finding)
     if not finding and failure.cause == "crash" and failure.exit_status:
         finding = Finding(kind=signal_name(-failure.exit_status))
     return replace(failure, finding=finding, file=finding.file, line=finding.line) if finding else failure
 
 
-def suspect(history: AttemptState, failure: Failure) -> Suspect | None:
-    rank = history.rank_of(failure)
+def suspect(state: AttemptState, failure: Failure) -> UnlocatedFault | None:
+    rank = state.rank_of(failure)
     is_on_gpu = is_bare_gpu_fault(failure)
-    if not failure.test or not rank or not history.framework.streams:
+    if not failure.test or not rank or not state.framework.streams:
         return None
-    if not is_on_gpu and not _is_an_unexplained_end(history, failure):
+    if not is_on_gpu and not _is_an_unexplained_end(state, failure):
         return None
     if failure.test in rank.running:
-        seconds = (rank.ended["t"] if rank.ended else history.seconds) - rank.running[failure.test]
+        seconds = (rank.ended["t"] if rank.ended else state.seconds) - rank.running[failure.test]
     elif failure.test in rank.endings:  # a worker's, or a GPU fault
         seconds = rank.endings[failure.test].seconds
     else:
         return None
-    return Suspect(failure.test, history.ranks.index(rank), seconds, FOR_GPU_FAULTS if is_on_gpu else None)
+    return UnlocatedFault(failure.test, state.ranks.index(rank), seconds, FOR_GPU_FAULTS if is_on_gpu else None)
 
 
-def _is_an_unexplained_end(history: AttemptState, failure: Failure) -> bool:
+def _is_an_unexplained_end(state: AttemptState, failure: Failure) -> bool:
     """Also a rank that exited with an error, since a handler may have turned its signal into that."""
     if failure.cause not in ("crash", "exit") or failure.finding:
         return False
-    return failure.exit_status not in (0, *_FROM_OUTSIDE) and not _left_behind(history, failure)
+    return failure.exit_status not in (0, *_FROM_OUTSIDE) and not _left_behind(state, failure)
 
 
-def diagnose(attempt: Attempt, history: AttemptState) -> dict[str, Diagnosis]:
+def diagnose(attempt: Attempt, state: AttemptState) -> dict[str, Diagnosis]:
     """By the test that the attempt has run."""
     (test,) = attempt.tests or ()
-    return {test: (_of_gpu_fault if attempt.sanitizer else _of_crash)(attempt, history, test)}
+    return {test: (_of_gpu_fault if attempt.sanitizer else _of_crash)(attempt, state, test)}
 
 
-def _of_gpu_fault(attempt: Attempt, history: AttemptState, test: str) -> Diagnosis:
-    if found := next((each for each in history.findings if each["kernel"] and each["rank"] == attempt.rank), None):
+def _of_gpu_fault(attempt: Attempt, state: AttemptState, test: str) -> Diagnosis:
+    if found := next((each for each in state.findings if each["kernel"] and each["rank"] == attempt.rank), None):
         return Diagnosis(in_kernel=found)
-    if history.refusal:
-        why = f"{history.refusal['tool']} cannot check it ({history.refusal['why']})"
-    elif (attempt.rank, test) in history.problems:
+    if state.refusal:
+        why = f"{state.refusal['tool']} cannot check it ({state.refusal['why']})"
+    elif (attempt.rank, test) in state.problems:
         why = f"the test failed under {attempt.sanitizer} too, which found no fault in a kernel"
-    elif test in history.ranks[attempt.rank or 0].endings:
+    elif test in state.ranks[attempt.rank or 0].endings:
         why = f"the fault {_NOT_ALONE}"
-    elif history.stop_reason == "timeout":
+    elif state.stop_reason == "timeout":
         why = f"{attempt.sanitizer} did not get that far in the {attempt.timeout:.0f} s that it had"
     else:
         why = f"the test did not come to its end under {attempt.sanitizer}"
     return Diagnosis(why_not_found=why)
 
 
-def _of_crash(attempt: Attempt, history: AttemptState, test: str) -> Diagnosis:
-    rank = history.ranks[attempt.rank or 0]
+def _of_crash(attempt: Attempt, state: AttemptState, test: str) -> Diagnosis:
+    rank = state.ranks[attempt.rank or 0]
     trace = next((each for each in rank.traces if each["tool"] == "gdb"), None)
     finding = None
     if trace and (trace["signal"] or test in rank.running):  # every process exits at some time
@@ -93,21 +93,21 @@ def _of_crash(attempt: Attempt, history: AttemptState, test: str) -> Diagnosis:
     elif test in rank.endings:
         why = f"that {_NOT_ALONE}"
     else:
-        why = next(iter(history.notes), "the debugger did not get that far")
+        why = next(iter(state.notes), "the debugger did not get that far")
     return Diagnosis(finding, None if finding else f"no line is known for the end of {test}: {why}")
 
 
-def _left_behind(history: AttemptState, failure: Failure) -> Finding | None:
+def _left_behind(state: AttemptState, failure: Failure) -> Finding | None:
     """A log may also hold the traces of other processes, and of earlier tests."""
-    rank = history.rank_of(failure)
-    traces = rank.traces if rank else history.worker_traces
+    rank = state.rank_of(failure)
+    traces = rank.traces if rank else state.worker_traces
     if failure.cause == "exit":  # a handler has printed it, and then ended the process
         traces = [each for each in traces if each["tool"] != "faulthandler" and each["is_own"] and rank]
     elif failure.exit_status:
         traces = [each for each in traces if each["signal"] == -failure.exit_status]
     if rank and failure.test in rank.endings:  # a worker's, among those of other workers
         traces = [each for each in traces if each["test"] == failure.test]
-    elif history.framework.streams and failure.exit_status:
+    elif state.framework.streams and failure.exit_status:
         traces = [each for each in traces if each["is_own"]]
     return next(filter(None, map(_finding, reversed(traces))), None)
 

@@ -53,41 +53,41 @@ class _Process(NamedTuple):
     file: str | None = None
 
 
-def group(history: AttemptState, test: str | None) -> list[StackGroup]:
+def group(state: AttemptState, test: str | None) -> list[StackGroup]:
     """`test` is the one in which the launch failed. Kernels come first, and then the largest group."""
-    if history.stop_reason not in WITH_STACKS:
+    if state.stop_reason not in WITH_STACKS:
         return []
-    return [*kernels.groups(history), *_groups(history, history.stacks, test)]
+    return [*kernels.groups(state), *_groups(state, state.stacks, test)]
 
 
-def describe(history: AttemptState, seen: StackSnapshot) -> str:
+def describe(state: AttemptState, seen: StackSnapshot) -> str:
     """Where the ranks of a running launch are."""
-    hindmost = history.hindmost()
-    test = hindmost.test if hindmost else None
-    places = "; ".join(each.summary for each in _groups(history, seen["stacks"], test))
+    rank_behind = state.rank_behind()
+    test = rank_behind.test if rank_behind else None
+    places = "; ".join(each.summary for each in _groups(state, seen["stacks"], test))
     return f"no progress for {seen['quiet']:.0f} s{f' in {test}' if test else ''}, and still waiting: {places}"
 
 
-def _groups(history: AttemptState, stacks: list[Stack], test: str | None) -> list[StackGroup]:
+def _groups(state: AttemptState, stacks: list[Stack], test: str | None) -> list[StackGroup]:
     alike: dict[_Likeness, list[_Process]] = {}
-    for process in _processes(history, stacks):
-        words = ", ".join(filter(None, (_progress(history, process, test), process.place)))
+    for process in _processes(state, stacks):
+        words = ", ".join(filter(None, (_progress(state, process, test), process.place)))
         callers = process.frames[1:]  # the innermost frame's line differs by the moment
         who = process.title if process.number is None else "ranks"
         alike.setdefault(_Likeness(who, words, callers), []).append(process)
     groups = [
-        _as_group(likeness.words + _remark(history, processes, test), processes, history.nodes)
+        _as_group(likeness.words + _remark(state, processes, test), processes, state.nodes)
         for likeness, processes in alike.items()
     ]
     return sorted(groups, key=lambda each: (-len(each.ranks), each.ranks))
 
 
-def _processes(history: AttemptState, stacks: list[Stack]) -> Iterator[_Process]:
+def _processes(state: AttemptState, stacks: list[Stack]) -> Iterator[_Process]:
     """Also one for each rank that gave no stack."""
-    has_launcher = history.launch.has_launcher
+    has_launcher = state.launch.has_launcher
     for stack in stacks:
-        call, own = _call_and_frames(stack, history.started_by)
-        place, frames = _in_words(call, own, history.started_by), tuple(map(str, own[:MOST_FRAMES]))
+        call, own = _call_and_frames(stack, state.started_by)
+        place, frames = _in_words(call, own, state.started_by), tuple(map(str, own[:MOST_FRAMES]))
         if has_launcher:
             yield _Process(stack["rank"], stack["rank"], "workers", place, frames, stack["file"])
         elif stack.get("is_child") or stack["rank"] is None:
@@ -95,7 +95,7 @@ def _processes(history: AttemptState, stacks: list[Stack]) -> Iterator[_Process]
         else:
             yield _Process(0, None, "the program", place, frames, stack["file"])
     with_stack = {stack["rank"] for stack in stacks}
-    for number in range(len(history.ranks)):
+    for number in range(len(state.ranks)):
         if number not in with_stack:
             yield _Process(number, number if has_launcher else None, "the program")
 
@@ -107,11 +107,11 @@ def _as_group(words: str, processes: list[_Process], nodes: list[str] | None) ->
     return StackGroup(ranks, f"{who} {words}", list(processes[0].frames), files)
 
 
-def _remark(history: AttemptState, processes: list[_Process], test: str | None) -> str:
+def _remark(state: AttemptState, processes: list[_Process], test: str | None) -> str:
     """A rank's failure or skip in that test, which is often why the others wait."""
     for number in (process.rank for process in processes if process.rank is not None):
-        skipping = history.ranks[number].skipping
-        if problems := history.problems.get((number, test)) or history.retried.get((number, test)):
+        skipping = state.ranks[number].skipping
+        if problems := state.problems.get((number, test)) or state.retried.get((number, test)):
             what, message = "failed", problems[0]["message"]
         elif skipping and skipping["test"] == test:
             what, message = "skipped", skipping["message"]
@@ -122,11 +122,11 @@ def _remark(history: AttemptState, processes: list[_Process], test: str | None) 
     return ""
 
 
-def _progress(history: AttemptState, process: _Process, test: str | None) -> str:
+def _progress(state: AttemptState, process: _Process, test: str | None) -> str:
     """How far its rank had come, unless its place says that."""
     if process.rank is None:
         return ""
-    rank = history.ranks[process.rank]
+    rank = state.ranks[process.rank]
     if rank.ended:
         return "had exited"
     if rank.test:

@@ -11,16 +11,16 @@ from gpumatrix.verdict.attempt.state import AttemptState
 from gpumatrix.verdict.blame.names import call_chain, plain_name, with_place
 
 
-def with_findings(history: AttemptState, failures: list[Failure]) -> list[Failure]:
+def with_findings(state: AttemptState, failures: list[Failure]) -> list[Failure]:
     """A finding comes before the other failures of its test, which it may well have caused."""
-    failures = [_as_gpu_fault(history, failure) for failure in failures]
-    for found in history.findings:
+    failures = [_as_gpu_fault(state, failure) for failure in failures]
+    for found in state.findings:
         if found["is_failure"]:
-            _add(history, found, failures)
+            _add(state, found, failures)
     return failures
 
 
-def is_a_sanitizers(failure: Failure) -> bool:
+def is_from_sanitizer(failure: Failure) -> bool:
     return failure.finding is not None and failure.finding.tool in (*SANITIZERS, *events.COMPILED_IN)
 
 
@@ -29,19 +29,19 @@ def is_bare_gpu_fault(failure: Failure) -> bool:
     return failure.finding is not None and failure.finding.tool == cuda_errors.TOOL and not failure.finding.frames
 
 
-def gpu_error_of(history: AttemptState, failure: Failure) -> str | None:
+def gpu_error_of(state: AttemptState, failure: Failure) -> str | None:
     """Many a program prints the error, and then fails in words of its own or exits."""
     if failure.cause not in ("assertion", "crash", "exit"):
         return None
-    number = _number(history, failure)
-    if number is not None and failure.cause == "assertion" and (kind := history.gpu_errors.get((number, failure.test))):
+    number = _number(state, failure)
+    if number is not None and failure.cause == "assertion" and (kind := state.gpu_errors.get((number, failure.test))):
         return kind
-    output = history.output_of(failure)
+    output = state.output_of(failure)
     if output is None and failure.cause != "assertion":
-        log = history.logs.get(number)
+        log = state.logs.get(number)
         output = log["tail"] if log else None
-    kind = fatal_error_in(f"{failure.message}\n{output or ''}", history.framework)
-    return kind or next((each["kind"] for each in _told(history, failure) if each["test"] == failure.test), None)
+    kind = fatal_error_in(f"{failure.message}\n{output or ''}", state.framework)
+    return kind or next((each["kind"] for each in _told(state, failure) if each["test"] == failure.test), None)
 
 
 def finding_of(found: events.Finding) -> Finding:
@@ -66,41 +66,41 @@ def located(failure: Failure, found: events.Finding, kind: str | None = None) ->
     return replace(failure, finding=replace(finding, kind=kind or finding.kind), file=file, line=line)
 
 
-def _as_gpu_fault(history: AttemptState, failure: Failure) -> Failure:
-    kind = gpu_error_of(history, failure)
+def _as_gpu_fault(state: AttemptState, failure: Failure) -> Failure:
+    kind = gpu_error_of(state, failure)
     if kind is None:
         return failure
-    failure = _without_watchdog(history, failure)
-    asserts = [each for each in _told(history, failure) if each["kernel"]]
+    failure = _without_watchdog(state, failure)
+    asserts = [each for each in _told(state, failure) if each["kernel"]]
     if kind == cuda_errors.DEVICE_ASSERT and asserts:
         found = next((each for each in asserts if each["test"] == failure.test), asserts[-1])
         return replace(located(failure, found), message=f"{failure.message}\n{found['text']}")
     return replace(failure, finding=Finding(cuda_errors.TOOL, kind, on_gpu=True))
 
 
-def _without_watchdog(history: AttemptState, failure: Failure) -> Failure:
+def _without_watchdog(state: AttemptState, failure: Failure) -> Failure:
     """torch's watchdog aborts the process if it meets the error before the test does, which is a race."""
-    has_failed = (_number(history, failure), failure.test) in history.problems
+    has_failed = (_number(state, failure), failure.test) in state.problems
     if failure.cause != "crash" or not failure.test or has_failed:
         return failure
-    for found in _told(history, failure):
+    for found in _told(state, failure):
         if "watchdog thread terminated" in found["text"]:
             return replace(failure, cause="assertion", message=found["text"], exit_status=None)
     return failure
 
 
-def _told(history: AttemptState, failure: Failure) -> list[events.Finding]:
+def _told(state: AttemptState, failure: Failure) -> list[events.Finding]:
     """What CUDA has said on its rank."""
-    number = _number(history, failure)
-    return [each for each in history.findings if each["tool"] == cuda_errors.TOOL and each["rank"] == number]
+    number = _number(state, failure)
+    return [each for each in state.findings if each["tool"] == cuda_errors.TOOL and each["rank"] == number]
 
 
-def _add(history: AttemptState, found: events.Finding, failures: list[Failure]) -> None:
+def _add(state: AttemptState, found: events.Finding, failures: list[Failure]) -> None:
     text = f"{found['tool']}: {found['text']}"
     of_its_test = [index for index, failure in enumerate(failures) if failure.test == found["test"]]
     for index in of_its_test:
         failure = failures[index]
-        if _number(history, failure) != found["rank"]:
+        if _number(state, failure) != found["rank"]:
             continue
         told = failure.finding
         if told and told.tool == cuda_errors.TOOL and told.kind == found["kind"] and told.frames:
@@ -108,11 +108,11 @@ def _add(history: AttemptState, found: events.Finding, failures: list[Failure]) 
         if _explains(found, failure):
             failures[index] = replace(located(failure, found), message=f"{text}\n{failure.message}")
             return
-    rank = found["rank"] if history.launch.has_launcher else None
-    later = (index for index in of_its_test if not is_a_sanitizers(failures[index]))
+    rank = found["rank"] if state.launch.has_launcher else None
+    later = (index for index in of_its_test if not is_from_sanitizer(failures[index]))
     place = next(later, None)
     if place is None:
-        place = _place_by_test(history, found, failures)
+        place = _place_by_test(state, found, failures)
     failures.insert(place, located(Failure("assertion", text, rank, found["test"]), found))
 
 
@@ -124,9 +124,9 @@ def _explains(found: events.Finding, failure: Failure) -> bool:
     return has_ended_it and bool(failure.exit_status) and not failure.finding and found["tool"] in events.COMPILED_IN
 
 
-def _place_by_test(history: AttemptState, found: events.Finding, failures: list[Failure]) -> int:
+def _place_by_test(state: AttemptState, found: events.Finding, failures: list[Failure]) -> int:
     """Before the failures of later tests. Its report may have been passed on after them."""
-    rank = history.ranks[found["rank"] or 0]
+    rank = state.ranks[found["rank"] or 0]
     if not failures or found["test"] not in rank.endings:
         return len(failures)
     order = {test: number for number, test in enumerate(rank.endings)}
@@ -135,6 +135,6 @@ def _place_by_test(history: AttemptState, found: events.Finding, failures: list[
     return next(later, len(failures))
 
 
-def _number(history: AttemptState, failure: Failure) -> int | None:
-    rank = history.rank_of(failure)
-    return history.ranks.index(rank) if rank else None
+def _number(state: AttemptState, failure: Failure) -> int | None:
+    rank = state.rank_of(failure)
+    return state.ranks.index(rank) if rank else None

@@ -1,4 +1,4 @@
-"""Judges a test by its properties, as CTest does, but lets none of them hide a failure that it was not meant for."""
+"""Applies a test's properties to an attempt, as CTest does, but lets none hide a failure that it was not meant for."""
 
 import re
 import signal
@@ -9,10 +9,14 @@ from functools import cached_property
 from gpumatrix.ctest import expressions
 from gpumatrix.ctest.commands import Command
 from gpumatrix.ctest.tests import Test
-from gpumatrix.results import Failure, LaunchResult, Status
-from gpumatrix.verdict import AttemptState
+from gpumatrix.results import Case, Failure
+from gpumatrix.verdict import proof
+from gpumatrix.verdict.attempt.state import AttemptState
 from gpumatrix.verdict.blame.deaths import with_log
-from gpumatrix.verdict.blame.tool_findings import is_a_sanitizers
+from gpumatrix.verdict.blame.failures import contradiction
+from gpumatrix.verdict.blame.tool_findings import is_from_sanitizer
+from gpumatrix.verdict.ledger.outcome import AttemptOutcome
+from gpumatrix.verdict.waivers import stand_ins
 
 _FAULTS = {-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGFPE, -signal.SIGILL, -signal.SIGKILL}
 _NOT_LOADED = re.compile(r"error while loading shared libraries|gpumatrix: cannot start|No such file or directory")
@@ -21,27 +25,25 @@ _TELLS_OF_FAILURE = re.compile(r"fail|error|fatal|abort|except|assert|crash|segm
 
 @dataclass(frozen=True)
 class Observed:
-    """A test's first attempt, which is all that CTest would have seen."""
+    """All that CTest would have seen of one start of a test."""
 
     test: Test
     command: Command
-    history: AttemptState
+    state: AttemptState
     outputs: Mapping[int | None, str]  # by rank; None is the launcher's
 
     @cached_property
     def output(self) -> str:
         return "".join(self.outputs.values())
 
-    @cached_property
+    @property
     def statuses(self) -> dict[int, int]:
-        """Of the ranks that ended by themselves."""
-        ended = {number: rank.status for number, rank in enumerate(self.history.ranks) if rank.ended_by_itself}
-        return {number: status for number, status in ended.items() if status is not None}
+        return self.state.exit_statuses
 
     @property
     def bad_statuses(self) -> set[int]:
         """The launcher's tells of MPI_Abort."""
-        return (set(self.statuses.values()) - {0}) or {self.history.launcher_status or 0} - {0}
+        return (set(self.statuses.values()) - {0}) or {self.state.launcher_status or 0} - {0}
 
     @property
     def has_died(self) -> bool:
@@ -56,24 +58,33 @@ class Observed:
         return [rank for rank, text in own.items() if expressions.search(patterns, text)]
 
 
-def judged(seen: Observed, result: LaunchResult) -> LaunchResult:
-    """`result` is what the member's own framework has made of it."""
-    if result.status == "cancelled":
-        return result
-    test = seen.test
-    if (why := _why_skipped(seen)) and not _fails_beside_skip(seen, result.failures):
-        has_passes = result.status == "passed" and seen.history.framework.streams
-        return result if has_passes else _without_failures(result, "skipped", why)
-    if _all_skipped(result):
-        return _without_failures(result, "skipped", result.cases[0].message)
-    if test.will_fail:
-        return _inverted(seen, result)
-    standing = [failure for failure in result.failures if not _is_excused(seen, failure)]
-    is_explained = any(failure.cause in ("hang", "crash") for failure in standing)
-    failures = [*standing, *(() if is_explained else _by_expressions(seen))]
-    if not failures:
-        return _without_failures(result, "passed") if result.failures else result
-    return _failed(seen, result, failures)
+def review(seen: Observed, outcome: AttemptOutcome) -> AttemptOutcome:
+    """Returns the outcome that the test's properties make of the one that its own framework gives."""
+    cases = [*outcome.cases, *stand_ins(seen.state.launch)]
+    found = _failures_of_program(outcome, cases)
+    outcome = replace(outcome, failures=found)
+    only_skips = bool(cases) and all(case.outcome == "skipped" for case in cases)
+    if (why := _why_skipped(seen)) and not _fails_beside_skip(seen, found):
+        has_passes = not found and proof.any_ran(cases)
+        return outcome if has_passes else _overruled(outcome, skip_reason=why)
+    if only_skips and not found:  # CTest passes it. Here it is no failure either, but no proof that anything ran.
+        return _overruled(outcome, skip_reason=cases[0].message)
+    if seen.test.will_fail:
+        return _inverted(seen, outcome)
+    kept = [failure for failure in found if not _is_excused(seen, failure)]
+    is_explained = any(failure.cause in ("hang", "crash") for failure in kept)
+    if failures := [*kept, *(() if is_explained else _by_expressions(seen))]:
+        return _failed(seen, outcome, failures)
+    return _overruled(outcome) if found else outcome
+
+
+def _failures_of_program(outcome: AttemptOutcome, cases: list[Case]) -> list[Failure]:
+    """Returns the attempt's failures, or else the one that shows only once all its witnesses are compared."""
+    state, found = outcome.state, outcome.failures
+    if not found and (odd := contradiction(state, excused=False)):
+        found = [odd]
+    hidden = proof.hidden_failure(state, found, cases) or (None if found else proof.no_case_ran(state, cases))
+    return [hidden] if hidden else found
 
 
 def _why_skipped(seen: Observed) -> str | None:
@@ -95,25 +106,20 @@ def _fails_beside_skip(seen: Observed, failures: list[Failure]) -> bool:
     return has_witness and not fine.issuperset(seen.statuses.values())
 
 
-def _all_skipped(result: LaunchResult) -> bool:
-    """CTest passes such a test. Here it is no failure either, but no proof that anything ran."""
-    only_skips = bool(result.cases) and all(case.outcome == "skipped" for case in result.cases)
-    return only_skips and all(failure.cause == "nothing-ran" for failure in result.failures)
-
-
 def _is_fatal(seen: Observed, failure: Failure) -> bool:
     """No property excuses it."""
-    if failure.cause in ("hang", "transport") or (is_a_sanitizers(failure) and seen.history.launch.sanitize):
+    if failure.cause in ("hang", "transport") or (is_from_sanitizer(failure) and seen.state.launch.sanitize):
         return True
-    return seen.has_died or (failure.exit_status in (126, 127) and _NOT_LOADED.search(failure.log_tail) is not None)
+    tails = "\n".join(log["tail"] for log in seen.state.logs.values())
+    return seen.has_died or (failure.exit_status in (126, 127) and _NOT_LOADED.search(tails) is not None)
 
 
-def _inverted(seen: Observed, result: LaunchResult) -> LaunchResult:
-    if fatal := [failure for failure in result.failures if _is_fatal(seen, failure)]:
-        return _failed(seen, result, fatal)
+def _inverted(seen: Observed, outcome: AttemptOutcome) -> AttemptOutcome:
+    if fatal := [failure for failure in outcome.failures if _is_fatal(seen, failure)]:
+        return _failed(seen, outcome, fatal)
     if _by_expressions(seen) or (seen.bad_statuses and not seen.test.pass_expressions):
-        return _without_failures(result, "passed")
-    return _failed(seen, result, [_own_failure(seen, "passed, although it has WILL_FAIL")])
+        return _overruled(outcome)
+    return _failed(seen, outcome, [_own_failure(seen, "passed, although it has WILL_FAIL")])
 
 
 def _is_excused(seen: Observed, failure: Failure) -> bool:
@@ -150,22 +156,25 @@ def _by_expressions(seen: Observed) -> list[Failure]:
 
 def _own_failure(seen: Observed, message: str, rank: int | None = None) -> Failure:
     failure = Failure("assertion", message, rank, file=seen.test.file, line=seen.test.line)
-    return with_log(seen.history, failure, [rank or 0, None])
+    return with_log(seen.state, failure, [rank or 0, None])
 
 
-def _without_failures(result: LaunchResult, status: Status, reason: str | None = None) -> LaunchResult:
-    """Its cases go with them, unless they are all skips."""
-    cases = result.cases if all(case.outcome == "skipped" for case in result.cases) else []
-    return replace(result, status=status, reason=reason, failures=[], stacks=[], cases=cases)
+def _overruled(outcome: AttemptOutcome, skip_reason: str | None = None) -> AttemptOutcome:
+    """Excuses all failures of the attempt. Its cases go with them, unless they are all skips."""
+    cases = outcome.cases if all(case.outcome == "skipped" for case in outcome.cases) else []
+    return AttemptOutcome(
+        outcome.state, [], cases, set(), set(), [], excused=outcome.failures, is_overruled=True, skip_reason=skip_reason
+    )
 
 
-def _failed(seen: Observed, result: LaunchResult, failures: list[Failure]) -> LaunchResult:
-    notes = ["CTest would not have called it failed"] if _ctest_accepts(seen) else []
-    return replace(result, status="failed", failures=failures, notes=result.notes + notes)
+def _failed(seen: Observed, outcome: AttemptOutcome, failures: list[Failure]) -> AttemptOutcome:
+    is_expected = all(seen.state.launch.expects_to_fail(failure.test) for failure in failures)
+    notes = ["CTest would not have called it failed"] if _ctest_accepts(seen) and not is_expected else []
+    return replace(outcome, failures=failures, notes=notes)
 
 
 def _ctest_accepts(seen: Observed) -> bool:
-    if seen.has_died or seen.history.stop_reason not in (None, "died") or seen.history.launch.sanitize:
+    if seen.has_died or seen.state.stop_reason not in (None, "died") or seen.state.launch.sanitize:
         return False
     succeeds = not _by_expressions(seen) and bool(seen.test.pass_expressions or not seen.bad_statuses)
     return _why_skipped(seen) is not None or succeeds != seen.test.will_fail

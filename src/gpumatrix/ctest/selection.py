@@ -1,0 +1,99 @@
+"""Chooses among CTest's tests, adds the fixtures that those need, and says in which order they may start."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+
+from gpumatrix.ctest import expressions
+from gpumatrix.ctest.tests import Test, within
+from gpumatrix.frameworks import globs
+
+_LABEL = "label:"
+# Options of ctest that run tests, each with what gpumatrix has in its place.
+_OWN_KEYS = {
+    r"-j.*|--parallel.*": "`split`",
+    r"--timeout.*": "`timeout`",
+    r"--repeat.*": "`retries` or --repeat",
+    r"--stop-on-failure": "--fail-fast",
+    r"--output-junit.*": "the junit.xml among the results",
+    r"--resource-spec-file.*": "`gpus`",
+}
+
+Chosen = dict[Test, tuple[str, ...]]  # with the filters for its cases
+
+
+def choose(tests: Sequence[Test], filters: str | None) -> Chosen:
+    """`filters` has one on each line."""
+    chosen: Chosen = dict.fromkeys(tests, ())
+    for line in (filters or "").splitlines():
+        selected = _selected(tests, line)
+        chosen = {test: (*cases, *selected[test]) for test, cases in chosen.items() if test in selected}
+    return chosen
+
+
+def _selected(tests: Sequence[Test], text: str) -> Chosen:
+    if text.startswith(_LABEL):
+        wanted = text.removeprefix(_LABEL)
+        return {test: () for test in tests if any(_selects(wanted, label) for label in test.labels)}
+    selected: Chosen = {}
+    for test in tests:
+        if _selects(text, test.name):
+            selected[test] = ()
+        elif (case := within(text, test)) is not None:
+            selected[test] = (case,)
+    return selected
+
+
+def _selects(text: str, name: str) -> bool:
+    """As for `ctest -R`, or as a glob, which is also how a name from a report is taken literally."""
+    return globs.matches(text, name) or expressions.search([text], name) is not None
+
+
+def with_fixtures(tests: Sequence[Test], chosen: Chosen) -> Chosen:
+    """In the order of `tests`."""
+    chosen = dict(chosen)
+    fixtures: set[str] = set()
+    while new := {fixture for test in chosen for fixture in test.requires} - fixtures:
+        fixtures |= new
+        chosen |= {test: () for test in tests if (test.sets_up | test.cleans_up) & new}
+    return {test: chosen[test] for test in tests if test in chosen}
+
+
+def in_order(tests: Collection[Test]) -> list[Test]:
+    """As CTest runs them one at a time: the costliest first, and each after those that it depends on."""
+    by_name = {test.name: test for test in tests}
+    ordered: list[Test] = []
+    seen: set[Test] = set()
+    by_cost = sorted(tests, key=lambda test: -test.cost)
+    pending = [(test, False) for test in reversed(by_cost)]
+    while pending:
+        test, is_due = pending.pop()
+        if is_due:
+            ordered.append(test)
+        elif test not in seen:
+            seen.add(test)
+            pending.append((test, True))
+            pending += [(by_name[name], False) for name in reversed(test.after) if name in by_name]
+    return ordered
+
+
+def next_to_start(waiting: Iterable[Test], running: Collection[Test]) -> Test | None:
+    """`waiting` is in order."""
+    if any(test.is_serial for test in running):
+        return None
+    ahead = {test.name for test in running}
+    locked = {lock for test in running for lock in test.locks}
+    for test in waiting:
+        if ahead.isdisjoint(test.after) and locked.isdisjoint(test.locks) and not (test.is_serial and running):
+            return test
+        ahead.add(test.name)
+    return None
+
+
+def notes_on_arguments(arguments: Sequence[str]) -> list[str]:
+    """Returns a note on each argument that does nothing, since it reaches a ctest that only lists."""
+    return [
+        f"{argument} in `args` does nothing, as gpumatrix runs the tests itself; use {instead}"
+        for argument in arguments
+        for pattern, instead in _OWN_KEYS.items()
+        if re.fullmatch(pattern, argument)
+    ]

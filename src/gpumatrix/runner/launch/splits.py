@@ -1,0 +1,91 @@
+"""Runs a launch of one program: on one set of ranks, or with its tests dealt out to several that run side by side."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from gpumatrix.errors import plural
+from gpumatrix.plan.dealing import Deck
+from gpumatrix.runner.launch.attempts import PartRun
+from gpumatrix.runner.launch.claims import Reservation, TooFewHealthy
+from gpumatrix.runner.launch.context import LaunchContext
+from gpumatrix.runner.launch.rounds import Round
+from gpumatrix.verdict.ledger.ledger import Ledger
+from gpumatrix.verdict.ledger.part import Part
+from gpumatrix.verdict.part_result import PartResult, judge_part
+
+
+class SplitRound(Round):
+    def __init__(self, context: LaunchContext, seed: int, notes: Sequence[str] = ()) -> None:
+        super().__init__(context, seed, notes)
+        self._listing_seconds = 0.0
+        self._deck: Deck | None = None
+        self._waiting: set[asyncio.Task[None]] = set()  # for GPUs
+        self._in_use: set[str] = set()
+
+    async def _run_parts(self) -> None:
+        most = self._context.claims.most_sets()
+        async with self._context.claims.hold() as reservation:
+            self._started = time.time()
+            tests = await self._choose_tests(reservation) if most > 1 or self._launch.tests else []
+            if most == 1 or len(tests) < 2:
+                await self._run_part(self._new_run(tests if self._launch.tests else [], reservation))
+                return
+        await self._deal(tests, min(most, len(tests)))
+
+    def _new_run(self, tests: Sequence[str], reservation: Reservation) -> PartRun:
+        ledger = Ledger(Part(self._launch, tests), self._listing_seconds)
+        return PartRun(self._context, ledger, reservation, self.seed, self._listed, self.runs)
+
+    async def _choose_tests(self, reservation: Reservation) -> list[str]:
+        """Returns the tests to run. Without a list it returns none: only a whole run shows why there is no list."""
+        self._listed = await self._new_run((), reservation).list_tests()
+        self._listing_seconds = time.time() - self._started
+        if not self._listed:
+            self._run_all_tests("it gave no list of its tests, so all of them ran, on one set of ranks")
+        if self._launch.tests is None:
+            return self._listed
+        wanted = set(self._launch.tests)
+        chosen = [test for test in self._listed if test in wanted]
+        if len(chosen) == len(wanted) or (chosen and self._context.run.options.filter is not None):
+            return chosen
+        self._run_all_tests(f"{min(wanted.difference(chosen))} is not among its tests now, so all of them ran")
+        return self._listed
+
+    async def _deal(self, tests: list[str], parts: int) -> None:
+        """Starts so many parts. Each waits for GPUs like a launch of its own, and draws its tests when it has them."""
+        past, self._has_several_parts = self._context.past, True
+        self._deck = Deck(tests, past.test_times, past.seconds or self._launch.timeout, parts)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                self._waiting = {tasks.create_task(self._draw_and_run(self._deck, parts)) for _ in range(parts)}
+        finally:
+            if len(self.runs) > 1:
+                self._notes.append(f"split over {plural(len(self.runs), 'set')} of ranks")
+
+    async def _draw_and_run(self, deck: Deck, parts: int) -> None:
+        claims, run = self._context.claims, self._context.run
+        try:
+            async with claims.hold(parts) as reservation:
+                self._waiting.discard(asyncio.current_task())
+                self._in_use.update(reservation.devices)
+                waits = run.packer.waits(claims.demand(), self._in_use)
+                tests = deck.draw([0] * parts if waits is None else waits)
+                if not deck.left:
+                    self._call_off_waiting()
+                await self._run_part(self._new_run(tests, reservation), number=len(self.runs) + 1)
+                self._in_use.difference_update(reservation.devices)
+        except TooFewHealthy as error:
+            self.blame = self.blame or str(error)
+        if self.blame or self.error or (run.options.fail_fast and self._has_a_failed_test()):
+            self._call_off_waiting()
+
+    def _call_off_waiting(self) -> None:
+        for task in self._waiting - {asyncio.current_task()}:
+            task.cancel()
+
+    def _part_results(self) -> list[PartResult]:
+        results = [self._result_of(run) for run in self.runs] if self._deck else [self.runs[0].result]
+        if self._deck and self._deck.left:
+            results.append(judge_part(Ledger(Part(self._launch, list(self._deck.left)))))
+        return results
