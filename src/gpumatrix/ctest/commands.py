@@ -66,7 +66,7 @@ def _kind(test: Test, command: Command) -> str | None:
 
 
 def _without_env(command: Command) -> Command:
-    """`env` and `cmake -E env` stay where they have options that do more than set variables."""
+    """Takes `env` or `cmake -E env` off the command, unless it has options that do more than set variables."""
     name, *rest = command.words
     is_cmake = basename(name) == "cmake" and rest[:2] == ["-E", "env"]
     if not is_cmake and basename(name) != "env":

@@ -10,7 +10,7 @@ _OPERATORS = {"^": r"\A", "$": r"\Z", "(": "(?:", **{each: each for each in ".*+
 
 @cache
 def compiled(expression: str) -> re.Pattern[str] | None:
-    """None where it is no valid expression. CTest lets such a one match nothing."""
+    """Returns the pattern, or None if the expression is not valid. CTest lets such a one match nothing."""
     if expression.startswith(".*"):  # it finds nothing more, and makes the search of a long output quadratic
         return compiled(expression[2:])
     try:
@@ -29,7 +29,7 @@ def _translated(token: re.Match[str]) -> str:
 
 
 def search(expressions: Iterable[str], text: str) -> re.Match[str] | None:
-    """The match of the first that has one."""
+    """Returns the match of the first expression that has one."""
     for expression in expressions:
         pattern = compiled(expression)
         if found := pattern and pattern.search(text):
@@ -38,6 +38,6 @@ def search(expressions: Iterable[str], text: str) -> re.Match[str] | None:
 
 
 def line_of(found: re.Match[str]) -> str:
-    """That in which the match starts."""
+    """Returns the line in which the match starts."""
     start = found.string.rfind("\n", 0, found.start()) + 1
     return found.string[start : start + 300].partition("\n")[0]

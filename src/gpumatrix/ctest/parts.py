@@ -58,9 +58,9 @@ class CtestPart(Part):
             return False
         return not (framework.help_mark and framework.help_mark in "".join(self._outputs(outcome, folder).values()))
 
-    def _observed(self, outcome: AttemptOutcome, folder: str) -> properties.Observed:
+    def _observed(self, outcome: AttemptOutcome, folder: str) -> properties.ObservedRun:
         outputs = self._outputs(outcome, folder) if self.test.has_expressions else {}
-        return properties.Observed(self.test, self.command, outcome.state, outputs)
+        return properties.ObservedRun(self.test, self.command, outcome.state, outputs)
 
     def _outputs(self, outcome: AttemptOutcome, folder: str) -> dict[int | None, str]:
         """Returns the output of each rank in their order, and then the launcher's."""
@@ -81,7 +81,7 @@ class CtestParts:
 
     @cached_property
     def _folders(self) -> dict[str, str]:
-        """For the logs of each test, by its name."""
+        """The folder for each test's logs, by the test's name."""
         folders: dict[str, str] = {}
         taken = {"listing.log"}
         for number, test in enumerate(self.tests, 1):
@@ -155,7 +155,7 @@ class CtestParts:
         return CtestPart(launch, (), test.name, folder, waiver, test=test, command=command, read_log=self.read_log)
 
     def _waivers(self, test: Test) -> tuple[Waiver, ...]:
-        """Those for its cases. One that names a whole test of CTest's is not meant for cases."""
+        """Returns the waivers for a test's cases. One that names a whole test of CTest's is not meant for cases."""
         waivers = []
         for waiver in self.parent.waivers:
             if not waiver.test:
@@ -168,7 +168,7 @@ class CtestParts:
 
 
 def _framework(test: Test, command: Command) -> tuple[str, tuple[str, ...]]:
-    """Its name, and for one of Python's the words that start it."""
+    """Returns the name of the test's framework, and for one of Python's the words that start it."""
     words = command.words
     if test.will_fail or any(_RUNS_NO_TEST.fullmatch(word) for word in words[1:]):
         return PLAIN_KIND, ()
@@ -190,7 +190,7 @@ def _framework(test: Test, command: Command) -> tuple[str, tuple[str, ...]]:
 
 
 def _take_gtest_filter(arguments: list[str]) -> str | None:
-    """In the arguments it would replace the one that a waiver or --filter makes."""
+    """Takes gtest's filter out of the arguments, where it would replace the one that a waiver or --filter makes."""
     filters = [each.removeprefix(_GTEST_FILTER) for each in arguments if each.startswith(_GTEST_FILTER)]
     arguments[:] = [each for each in arguments if not each.startswith(_GTEST_FILTER)]
     return filters[-1] if filters else None

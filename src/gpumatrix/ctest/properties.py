@@ -16,7 +16,7 @@ from gpumatrix.verdict.blame.deaths import with_log
 from gpumatrix.verdict.blame.failures import contradiction
 from gpumatrix.verdict.blame.tool_findings import is_from_sanitizer
 from gpumatrix.verdict.ledger.outcome import AttemptOutcome
-from gpumatrix.verdict.waivers import stand_ins
+from gpumatrix.verdict.waivers import waived_cases
 
 _FAULTS = {-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGFPE, -signal.SIGILL, -signal.SIGKILL}
 _NOT_LOADED = re.compile(r"error while loading shared libraries|gpumatrix: cannot start|No such file or directory")
@@ -24,7 +24,7 @@ _TELLS_OF_FAILURE = re.compile(r"fail|error|fatal|abort|except|assert|crash|segm
 
 
 @dataclass(frozen=True)
-class Observed:
+class ObservedRun:
     """All that CTest would have seen of one start of a test."""
 
     test: Test
@@ -42,12 +42,12 @@ class Observed:
 
     @property
     def bad_statuses(self) -> set[int]:
-        """The launcher's tells of MPI_Abort."""
+        """The ranks' statuses other than 0, or else the launcher's, which tells of MPI_Abort."""
         return (set(self.statuses.values()) - {0}) or {self.state.launcher_status or 0} - {0}
 
     @property
     def has_died(self) -> bool:
-        """Of a signal, and CTest would have seen that."""
+        """Whether a rank has died of a signal that CTest would have seen."""
         return any(status < 0 for status in self.statuses.values()) and not self.command.hides_signals
 
     def search(self, patterns: Sequence[str]) -> re.Match[str] | None:
@@ -58,9 +58,9 @@ class Observed:
         return [rank for rank, text in own.items() if expressions.search(patterns, text)]
 
 
-def review(seen: Observed, outcome: AttemptOutcome) -> AttemptOutcome:
+def review(seen: ObservedRun, outcome: AttemptOutcome) -> AttemptOutcome:
     """Returns the outcome that the test's properties make of the one that its own framework gives."""
-    cases = [*outcome.cases, *stand_ins(seen.state.launch)]
+    cases = [*outcome.cases, *waived_cases(seen.state.launch)]
     found = _failures_of_program(outcome, cases)
     outcome = replace(outcome, failures=found)
     only_skips = bool(cases) and all(case.outcome == "skipped" for case in cases)
@@ -87,7 +87,7 @@ def _failures_of_program(outcome: AttemptOutcome, cases: list[Case]) -> list[Fai
     return [hidden] if hidden else found
 
 
-def _why_skipped(seen: Observed) -> str | None:
+def _why_skipped(seen: ObservedRun) -> str | None:
     test = seen.test
     if test.skip_code in seen.bad_statuses or (test.skip_code == 0 and not seen.bad_statuses):
         return f"ended with its SKIP_RETURN_CODE, {test.skip_code}"
@@ -96,8 +96,8 @@ def _why_skipped(seen: Observed) -> str | None:
     return None
 
 
-def _fails_beside_skip(seen: Observed, failures: list[Failure]) -> bool:
-    """Whether it has a failure that the skip does not explain, such as another rank's."""
+def _fails_beside_skip(seen: ObservedRun, failures: list[Failure]) -> bool:
+    """Says whether the test has a failure that its skip does not explain, such as another rank's."""
     if any(failure.cause not in ("exit", "nothing-ran") for failure in failures):
         return True
     skipping = seen.ranks_matching(seen.test.skip_expressions)
@@ -106,15 +106,15 @@ def _fails_beside_skip(seen: Observed, failures: list[Failure]) -> bool:
     return has_witness and not fine.issuperset(seen.statuses.values())
 
 
-def _is_fatal(seen: Observed, failure: Failure) -> bool:
-    """No property excuses it."""
+def _is_fatal(seen: ObservedRun, failure: Failure) -> bool:
+    """Says whether the failure is one that no property excuses."""
     if failure.cause in ("hang", "transport") or (is_from_sanitizer(failure) and seen.state.launch.sanitize):
         return True
     tails = "\n".join(log["tail"] for log in seen.state.logs.values())
     return seen.has_died or (failure.exit_status in (126, 127) and _NOT_LOADED.search(tails) is not None)
 
 
-def _inverted(seen: Observed, outcome: AttemptOutcome) -> AttemptOutcome:
+def _inverted(seen: ObservedRun, outcome: AttemptOutcome) -> AttemptOutcome:
     if fatal := [failure for failure in outcome.failures if _is_fatal(seen, failure)]:
         return _failed(seen, outcome, fatal)
     if _by_expressions(seen) or (seen.bad_statuses and not seen.test.pass_expressions):
@@ -122,8 +122,8 @@ def _inverted(seen: Observed, outcome: AttemptOutcome) -> AttemptOutcome:
     return _failed(seen, outcome, [_own_failure(seen, "passed, although it has WILL_FAIL")])
 
 
-def _is_excused(seen: Observed, failure: Failure) -> bool:
-    """A pass expression stands in for the exit status."""
+def _is_excused(seen: ObservedRun, failure: Failure) -> bool:
+    """Says whether a pass expression excuses the failure. It stands in for the exit status."""
     patterns = seen.test.pass_expressions
     found = _pass_match(seen)
     if not found or _is_fatal(seen, failure) or failure.cause == "nothing-ran":
@@ -136,13 +136,13 @@ def _is_excused(seen: Observed, failure: Failure) -> bool:
     return expects_failure or not speaks_for_others
 
 
-def _pass_match(seen: Observed) -> re.Match[str] | None:
-    """Under CTest any rank's output may come first or last, which matters to ^ and $."""
+def _pass_match(seen: ObservedRun) -> re.Match[str] | None:
+    """Returns a match of a pass expression. Under CTest any rank may print first or last, which matters to ^ and $."""
     texts = [seen.output, *filter(None, seen.outputs.values())]
     return next(filter(None, (expressions.search(seen.test.pass_expressions, text) for text in texts)), None)
 
 
-def _by_expressions(seen: Observed) -> list[Failure]:
+def _by_expressions(seen: ObservedRun) -> list[Failure]:
     test = seen.test
     if found := seen.search(test.fail_expressions):
         message = f"printed what its FAIL_REGULAR_EXPRESSION forbids: {expressions.line_of(found)}"
@@ -154,7 +154,7 @@ def _by_expressions(seen: Observed) -> list[Failure]:
     return []
 
 
-def _own_failure(seen: Observed, message: str, rank: int | None = None) -> Failure:
+def _own_failure(seen: ObservedRun, message: str, rank: int | None = None) -> Failure:
     failure = Failure("assertion", message, rank, file=seen.test.file, line=seen.test.line)
     return with_log(seen.state, failure, [rank or 0, None])
 
@@ -167,13 +167,13 @@ def _overruled(outcome: AttemptOutcome, skip_reason: str | None = None) -> Attem
     )
 
 
-def _failed(seen: Observed, outcome: AttemptOutcome, failures: list[Failure]) -> AttemptOutcome:
+def _failed(seen: ObservedRun, outcome: AttemptOutcome, failures: list[Failure]) -> AttemptOutcome:
     is_expected = all(seen.state.launch.expects_to_fail(failure.test) for failure in failures)
     notes = ["CTest would not have called it failed"] if _ctest_accepts(seen) and not is_expected else []
     return replace(outcome, failures=failures, notes=notes)
 
 
-def _ctest_accepts(seen: Observed) -> bool:
+def _ctest_accepts(seen: ObservedRun) -> bool:
     if seen.has_died or seen.state.stop_reason not in (None, "died") or seen.state.launch.sanitize:
         return False
     succeeds = not _by_expressions(seen) and bool(seen.test.pass_expressions or not seen.bad_statuses)

@@ -22,7 +22,7 @@ Chosen = dict[Test, tuple[str, ...]]  # with the filters for its cases
 
 
 def choose(tests: Sequence[Test], filters: str | None) -> Chosen:
-    """`filters` has one on each line."""
+    """Returns the tests that meet every line of `filters`."""
     chosen: Chosen = dict.fromkeys(tests, ())
     for line in (filters or "").splitlines():
         selected = _selected(tests, line)
@@ -44,12 +44,12 @@ def _selected(tests: Sequence[Test], text: str) -> Chosen:
 
 
 def _selects(text: str, name: str) -> bool:
-    """As for `ctest -R`, or as a glob, which is also how a name from a report is taken literally."""
+    """Matches a name as `ctest -R` would, or as a glob, which is also how a name from a report is taken literally."""
     return globs.matches(text, name) or expressions.search([text], name) is not None
 
 
 def with_fixtures(tests: Sequence[Test], chosen: Chosen) -> Chosen:
-    """In the order of `tests`."""
+    """Adds the fixtures that the chosen tests need, and keeps the order of `tests`."""
     chosen = dict(chosen)
     fixtures: set[str] = set()
     while new := {fixture for test in chosen for fixture in test.requires} - fixtures:
@@ -59,7 +59,7 @@ def with_fixtures(tests: Sequence[Test], chosen: Chosen) -> Chosen:
 
 
 def in_order(tests: Collection[Test]) -> list[Test]:
-    """As CTest runs them one at a time: the costliest first, and each after those that it depends on."""
+    """Orders tests as CTest runs them one at a time: the costliest first, and each after those that it depends on."""
     by_name = {test.name: test for test in tests}
     ordered: list[Test] = []
     seen: set[Test] = set()
@@ -77,7 +77,7 @@ def in_order(tests: Collection[Test]) -> list[Test]:
 
 
 def next_to_start(waiting: Iterable[Test], running: Collection[Test]) -> Test | None:
-    """`waiting` is in order."""
+    """Returns the first waiting test that may start beside the running ones."""
     if any(test.is_serial for test in running):
         return None
     ahead = {test.name for test in running}

@@ -125,7 +125,7 @@ def _obstacle(entry: dict[str, Any], absent: Sequence[str]) -> str | None:
 
 
 def _timeout(properties: dict[str, Any]) -> float | None:
-    """TIMEOUT_AFTER_MATCH starts a second clock, at the latest when the first runs out."""
+    """Returns the test's timeout. TIMEOUT_AFTER_MATCH starts a second clock, at the latest when the first runs out."""
     seconds = properties.get("TIMEOUT", 0)
     if seconds <= 0:
         return None
@@ -133,7 +133,7 @@ def _timeout(properties: dict[str, Any]) -> float | None:
 
 
 def _origin(listing: dict[str, Any], entry: dict[str, Any]) -> tuple[str | None, int | None]:
-    """The outermost call, since add_test often stands in a helper of CMake's."""
+    """Returns the file and the line of the outermost call, since add_test often stands in a helper of CMake's."""
     if "backtrace" not in entry:
         return None, None
     graph = listing["backtraceGraph"]

@@ -32,7 +32,7 @@ class Debugged:
 
 
 def to_debug(session: Session, debugged: Debugged) -> Session:
-    """With its one launch, whatever a waiver says, and without a sanitizer, which would fight the debugger."""
+    """Returns the session with its one launch, free of waivers and of a sanitizer, which would fight the debugger."""
     launch, *others = session.launches
     if others:
         names = ", ".join(each.name for each in session.launches[:20])
@@ -53,7 +53,7 @@ def _with_own_rank(launch: Launch, debugged: Debugged) -> Debugged:
 
 
 async def open_debugger(group: Group, session: SessionRun, debugged: Debugged) -> int | None:
-    """On the session's one launch. Returns the debugger's status; None where no GPU was fit for it."""
+    """Debugs the session's one launch. Returns the debugger's status, or None if no GPU was fit for it."""
     if not session.plan.launches:  # it does not fit the nodes that were granted
         return None
     (launch,) = session.plan.launches
@@ -77,7 +77,7 @@ def _ready_part(context: LaunchContext, test: str | None) -> AbstractAsyncContex
 
 
 async def _find_debugger(context: LaunchContext) -> str:
-    """cuda-gdb also debugs a program without a GPU, and it is the smaller one to fetch."""
+    """Returns the path of gdb or cuda-gdb. The latter also works without a GPU, and is the smaller one to fetch."""
     on_gpu = context.session.plan.device == "gpu" and context.launch.gpus
     plain = None if on_gpu else await context.toolbox.find("gdb")
     return plain or await context.toolbox.require("cuda-gdb")
@@ -125,7 +125,7 @@ class _DebugRun:
         return job
 
     async def _tell_of_others(self, state: AttemptState) -> None:
-        """The person would otherwise wait for a rank that is gone."""
+        """Shows the failures of the other ranks, so that the person does not wait for one that is gone."""
         others = {number: rank for number, rank in enumerate(state.ranks) if number != self._debugged.rank}
         while True:
             await asyncio.sleep(TICK)

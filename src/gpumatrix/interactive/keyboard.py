@@ -14,7 +14,7 @@ from gpumatrix.runtime.agent import Controls
 
 @contextmanager
 def passed_to(running: Controls) -> Iterator[None]:
-    """Ctrl-C is then the debugger's. The end of the input makes it quit."""
+    """Passes the keyboard to the job. Ctrl-C is then the debugger's, and the end of the input makes it quit."""
     loop = asyncio.get_running_loop()
 
     def read() -> None:
@@ -39,7 +39,7 @@ def passed_to(running: Controls) -> Iterator[None]:
 
 @contextmanager
 def _raw_input() -> Iterator[None]:
-    """The output stays as it is, for our own lines."""
+    """Puts the terminal's input into raw mode. The output stays as it is, for our own lines."""
     if not os.isatty(0):
         yield
         return

@@ -13,7 +13,7 @@ from gpumatrix.workspace.jobs import as_typed, launch_job
 
 
 async def open_shell(group: Group, session: SessionRun) -> int:
-    """With the variables of the session's first launch. Returns the shell's status."""
+    """Runs a shell with the variables of the session's first launch, and returns its status."""
     plan, workspace = session.plan, group.workspace
     gpus = [gpu.uuid for gpu in plan.gpus]
     jobs = {launch.name: launch_job(workspace, plan, launch, session.folder, gpus) for launch in plan.launches}

@@ -22,7 +22,7 @@ class AutoTimeout:
     longest: Mapping[str, float] = field(default_factory=dict)  # the seconds of each test's longest pass
 
     def seconds(self, tests: Iterable[str]) -> float | None:
-        """While ranks are in these. One that has never passed sets no limit."""
+        """Returns the limit while ranks are in these tests. A test that has never passed has none."""
         times = []
         for test in tests:
             if test not in self.longest:
@@ -90,7 +90,7 @@ class Launch:
 
     @property
     def has_launcher(self) -> bool:
-        """Otherwise its program is started once, and may start ranks by itself."""
+        """Whether mpirun starts its ranks. Otherwise its program is started once, and may start ranks by itself."""
         return self.start == "mpirun"
 
     @property
@@ -112,7 +112,7 @@ class Launch:
 
     @property
     def ranks_by_node(self) -> list[int]:
-        """Each node has a block of consecutive ranks. Where they do not divide evenly, the first have one more."""
+        """The number of ranks on each node. They come in consecutive blocks, of which the first may have one more."""
         each, left = divmod(self.ranks, self.nodes)
         return [each + (node < left) for node in range(self.nodes)]
 
@@ -122,7 +122,7 @@ class Launch:
         return SANITIZERS[self.sanitize].slowdown if self.sanitize else 1
 
     def waiver(self, action: str) -> Waiver | None:
-        """The waiver that covers the whole launch."""
+        """Returns the waiver with that action which covers the whole launch."""
         return next((each for each in self.waivers if each.action == action and each.test is None), None)
 
     def expects_to_fail(self, test: str | None) -> Waiver | None:
@@ -163,7 +163,7 @@ _LAUNCH_KEYS = {each.name: toml_name(each.name) for each in fields(Launch) if ea
 
 @dataclass(frozen=True)
 class Session:
-    """Make one with `at`, and read its place in the matrix from `axes`."""
+    """A suite at one point of the matrix. Make one with `at`, and read its place from `axes`."""
 
     name: str
     suite: str
@@ -187,13 +187,13 @@ class Session:
 
     @property
     def axes(self) -> dict[str, str]:
-        """Only those that its suite lists."""
+        """The values of the axes that its suite lists."""
         built_in = {"sm": self.sm, "transport": self.transport, "family": self.family}
         return {axis: value for axis, value in built_in.items() if value} | dict(self.other_axes)
 
     @property
     def parts(self) -> tuple[str, ...]:
-        """Those of its name, as tags."""
+        """The parts of its name, as tags."""
         return (self.suite, *(f"sm{value}" if axis == "sm" else value for axis, value in self.axes.items()))
 
     @property

@@ -1,4 +1,4 @@
-"""Deals work out evenly: a launch's tests to sets of ranks, and launches to shards."""
+"""Deals work out evenly: a launch's tests to its parts, and launches to shards."""
 
 import heapq
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,10 @@ LEAST_SECONDS = 0.001  # for a test, so that those that take no time are spread 
 
 
 def deal(weights: Mapping[T, float], head_starts: Sequence[float]) -> list[list[T]]:
-    """The heaviest first, each to the pile that is lightest then. Ties go by order, and each pile keeps that order."""
+    """Deals out items, the heaviest first, each to the lightest pile.
+
+    Ties go by order, and each pile keeps that order.
+    """
     loads = [(load, number) for number, load in enumerate(head_starts)]
     heapq.heapify(loads)
     pile_of = {}
@@ -24,20 +27,26 @@ def deal(weights: Mapping[T, float], head_starts: Sequence[float]) -> list[list[
     return piles
 
 
-class Deck:
-    """The tests of a launch that no set of ranks has taken yet. Each set draws once, when it has got its GPUs."""
+class WorkQueue:
+    """The tests of a launch that no part has taken yet. Each part takes its share once, when it has got its GPUs."""
 
-    def __init__(self, tests: Sequence[str], times: Mapping[str, float], seconds: float, sets: int) -> None:
-        """A test without a time counts as an average one. `seconds` is a guess for all of them, where none has one."""
+    def __init__(self, tests: Sequence[str], times: Mapping[str, float], seconds: float, parts: int) -> None:
+        """Weighs the tests by their times.
+
+        One without a time counts as average, and `seconds` is a guess for all together.
+        """
         known = [times[test] for test in tests if test in times]
         usual = fmean(known) if known else seconds / len(tests)
         self.left = {test: max(times.get(test, usual), LEAST_SECONDS) for test in tests}
-        self._sets_to_come = sets
+        self._parts_to_come = parts
 
-    def draw(self, waits: Sequence[float]) -> list[str]:
-        """`waits` are the seconds until further sets could start. So much is left for them that all end together."""
-        self._sets_to_come -= 1
-        drawn, *_ = deal(self.left, [0, *sorted(waits)[: self._sets_to_come]])
-        for test in drawn:
+    def take(self, waits: Sequence[float]) -> list[str]:
+        """Takes the tests for one part.
+
+        It leaves so much for the parts that can start after `waits` that all end together.
+        """
+        self._parts_to_come -= 1
+        taken, *_ = deal(self.left, [0, *sorted(waits)[: self._parts_to_come]])
+        for test in taken:
             del self.left[test]
-        return drawn
+        return taken

@@ -136,7 +136,7 @@ def _explain(ledger: Ledger, failure: Failure) -> Failure:
 def _stacks(ledger: Ledger) -> list[StackGroup]:
     groups = []
     for number, outcome in ledger.outcomes.items():
-        blamed = [failure for failure in outcome.failures if failure.test in outcome.guilty] or outcome.failures
+        blamed = [failure for failure in outcome.failures if failure.test in outcome.culprits] or outcome.failures
         for group in stacks.group(outcome.state, blamed[0].test if blamed else None):
             files = [join(ledger.folders[number], name) for name in group.files]
             groups.append(replace(group, attempt=number, files=files))

@@ -74,7 +74,7 @@ def _has_printed(ledgers: Sequence[Ledger], marker: LogMarker) -> bool:
 
 
 def unmet_patterns(launch: Launch, cases: list[Case]) -> list[Failure]:
-    """Those of `must-pass`. One that matches a failed case has its failure already."""
+    """Returns a failure for each unmet `must-pass` pattern. One that matches a failed case has its failure already."""
     failed = [case.name for case in cases if case.outcome == "failed"]
     return [
         Failure("nothing-ran", f"must-pass {pattern!r} matches no case that passed: {why}")
@@ -124,7 +124,7 @@ def _why_no_case(state: AttemptState) -> str:
 
 
 def _why_not_passed(launch: Launch, pattern: str, cases: list[Case]) -> str | None:
-    """None where a case of that name passed, or waivers skip them all."""
+    """Says why a pattern is unmet. It is met if a case of that name passed, or waivers skip them all."""
     concerned = [case for case in cases if globs.matches_case(pattern, case.name)]
     names = [case.name for case in concerned] or [pattern]
     if any_ran(concerned) or all(_is_waived(launch, name) for name in names):

@@ -14,7 +14,7 @@ _WORST_FIRST = ("failed", "cancelled", "skipped", "passed")
 
 
 class Repeats:
-    """It keeps no more of each repeat than it needs, as there may be thousands."""
+    """The results of a launch's repeats. It keeps no more of each than it needs, as there may be thousands."""
 
     def __init__(self, seed: int, first: LaunchResult) -> None:
         self._first = first
@@ -60,7 +60,10 @@ class Repeats:
             self._failed_seeds[case.name].append(seed)
 
     def result(self) -> LaunchResult:
-        """Its cause, its variables and its rerun command are those of the first repeat that failed."""
+        """Returns one result for all repeats.
+
+        Its cause, variables and rerun command are those of the first that failed.
+        """
         failures, left_out = within_bounds(self._failures)
         cases = [
             replace(case, runs=self._runs[name], failed_seeds=self._failed_seeds.get(name))

@@ -38,7 +38,7 @@ def judge_session(plan: Plan, options: Options, facts: SessionFacts) -> SessionV
 
 
 def launch_result(plan: Plan, launch: Launch, facts: SessionFacts) -> LaunchResult:
-    """Every launch gets one, whether it ran or not."""
+    """Returns what the session's record says of a launch, whether it ran or not."""
     result = facts.results.get(launch.name) or LaunchResult(launch.name, launch.ranks, "cancelled", kind=launch.kind)
     if reason := plan.why_not_run(launch):
         return replace(result, status="skipped", reason=reason, left_out=plan.misses(launch))
@@ -50,7 +50,10 @@ def launch_result(plan: Plan, launch: Launch, facts: SessionFacts) -> LaunchResu
 
 
 def _goes_on_elsewhere(plan: Plan, options: Options) -> bool:
-    """Whether other shards have launches of it. Only `report` can then tell that a filter has selected nothing."""
+    """Says whether other shards have launches of this session.
+
+    Only `report` can then tell that a filter selects nothing.
+    """
     return bool(options.division and len(options.division.shards[plan.session.name]) > len(plan.session.launches))
 
 
@@ -80,7 +83,7 @@ def _exit_code(plan: Plan, launches: list[LaunchResult], options: Options, facts
 
 
 def _a_test_failed(launches: list[LaunchResult], options: Options) -> bool:
-    """The cases that --filter selects may be those of a launch that could not run."""
+    """Says whether a launch has truly failed. The cases that --filter selects may be in one that could not run."""
     judged = launches if options.filter is None else map(_excuse_filtered, launches)
     return any(launch.status == "failed" for launch in judged)
 

@@ -22,7 +22,7 @@ class Waived(NamedTuple):
 
 def waive_tests(ledger: Ledger, cases: list[Case]) -> Waived:
     launch = ledger.launch
-    cases = [*cases, *stand_ins(launch)]
+    cases = [*cases, *waived_cases(launch)]
     notes = _notes_on_skips(launch, cases)
     inexcusable = _inexcusable(ledger, cases)
     judged = []
@@ -40,14 +40,17 @@ def waive_tests(ledger: Ledger, cases: list[Case]) -> Waived:
 
 
 def _inexcusable(ledger: Ledger, cases: list[Case]) -> set[str | None]:
-    """Only an assertion or a sanitizer's finding can be expected, and only if it has cost no test its result."""
+    """Returns the tests that no waiver can excuse.
+
+    Only an assertion or a sanitizer's finding can be expected, and only if it has cost no test its result.
+    """
     outcomes = ledger.outcomes.values()
     faults = (failure for each in outcomes for failure in each.failures if failure.cause != "assertion")
     tests = {failure.test for failure in faults if not is_from_sanitizer(failure)}
     if ledger.lacks_list:
         tests.update(failure.test for each in outcomes for failure in each.failures)
     elif any(case.outcome == "unfinished" for case in cases):
-        tests.update(test for each in outcomes for test in each.guilty)
+        tests.update(test for each in outcomes for test in each.culprits)
     return tests
 
 
@@ -57,8 +60,8 @@ def as_expected(case: Case, waiver: Waiver) -> Case:
     return replace(case, outcome="xfailed", message=f"expected to fail: {waiver.reason}")
 
 
-def stand_ins(launch: Launch) -> list[Case]:
-    """Where the framework never sees a waived test, the waiver's glob stands in for it."""
+def waived_cases(launch: Launch) -> list[Case]:
+    """Returns a skipped case for each waiver whose tests the framework never sees. The waiver's glob is its name."""
     if launch.framework.reports_waived_tests:
         return []
     return [Case(glob, "skipped", message=f"waived: {reason}") for glob, reason in launch.skipped_tests.items()]
@@ -73,7 +76,7 @@ def _notes_on_skips(launch: Launch, cases: list[Case]) -> list[str]:
 
 
 def idle_test_waivers(project: Project, records: Sequence[Record]) -> list[Waiver]:
-    """Those that match no test, although all the launches that they cover have run whole."""
+    """Returns the waivers that match no test, although all the launches that they cover have run whole."""
     whole = {
         (record.session, launch.name): launch
         for record in records

@@ -31,7 +31,7 @@ _RDMA_DEVICE = re.compile(r"/dev/(infiniband|cxi|hfi1)")
 
 
 def fixed_folders(project: Project) -> dict[str, str]:
-    """The placeholders that are known before there is an environment."""
+    """Returns the placeholders that are known before there is an environment."""
     folders = {
         "source": project.source,
         "project": project.root,
@@ -42,7 +42,10 @@ def fixed_folders(project: Project) -> dict[str, str]:
 
 
 class Workspace:
-    """In a container every folder has the path that it has on the host, unless `source-at` moves the source."""
+    """The folders of one build tree.
+
+    In a container each has the path that it has on the host, unless `source-at` moves the source.
+    """
 
     def __init__(self, context: Context, environment: Environment, session: Session, cleanup: ExitStack) -> None:
         self.context, self.environment, self._cleanup = context, environment, cleanup
@@ -84,7 +87,7 @@ class Workspace:
         self._create_folders()
 
     def prepared_for(self, axes: Mapping[str, str], device: str | None, suite: str = "") -> Path:
-        """The folder that {prepared} stands for where these are known. It is created."""
+        """Creates and returns the folder that {prepared} stands for, given these axes and this device."""
         own = {axis: value for axis, value in axes.items() if axis not in self.axes}
         name = "-".join([*own.values(), device or "any", digest(own, suite)[:6]])
         folder = self.prepared if self.shares_prepared else self.prepared / name
@@ -92,17 +95,17 @@ class Workspace:
         return folder
 
     def prepared_of(self, plan: Plan) -> Path:
-        """A session's {prepared}. It never has the files of a step that the session's suite does not need."""
+        """Returns a session's {prepared}. It never has the files of a step that the session's suite does not need."""
         manifest, session = self.context.project.manifest, plan.session
         needs_all = len(steps_of_suite(manifest, session.table)) == len(manifest.prepare)
         return self.prepared_for(session.axes, plan.device, "" if needs_all else session.suite)
 
     def values_for(self, plan: Plan) -> dict[str, str]:
-        """The placeholders of a session's launches."""
+        """Returns the placeholders of a session's launches."""
         return self.values | plan.session.axes | {"prepared": str(self.prepared_of(plan))}
 
     def network_for(self, nodes: int) -> str:
-        """The network mode of a launch on so many nodes. The host's is needed to reach other nodes, and for RDMA."""
+        """Returns the network mode of a launch on so many nodes. Other nodes and RDMA need the host's."""
         context, table = self.context, self.context.project.manifest.container
         if not context.runtime.isolated:
             return HOST_NETWORK
@@ -112,7 +115,7 @@ class Workspace:
 
     @property
     def step_network(self) -> str:
-        """That of the build and the prepare steps, which reach their indexes as the caller does."""
+        """The network mode of the build and the prepare steps, which reach their indexes as the caller does."""
         network = self.context.runtime.isolated and self.context.project.manifest.container.network
         return network or HOST_NETWORK
 
@@ -123,13 +126,13 @@ class Workspace:
         return toolchain.OLDEST_CUDA if 0 < runs <= toolchain.OLDEST_CUDA else self.wanted.cuda
 
     def take_origins(self, origins: Mapping[str, str]) -> None:
-        """They lead into the user's checkout, which ranks may see at another path."""
+        """Notes where copied and installed folders came from in the checkout, which ranks may see at another path."""
         checkout = self.context.project.source
         inside = {copy: Path(path) for copy, path in origins.items() if Path(path).is_relative_to(checkout)}
         self.origins = {copy: str(self.values["source"] / path.relative_to(checkout)) for copy, path in inside.items()}
 
     def path(self, values: Mapping[str, str]) -> list[str]:
-        """The folders to put in front of the environment's PATH."""
+        """Returns the folders to put in front of the environment's PATH."""
         folders = [fill(folder, values) for folder in self.context.project.manifest.project.path]
         if not self.wanted.requirements:
             return folders
@@ -138,7 +141,7 @@ class Workspace:
 
     @property
     def path_below(self) -> list[str]:
-        """Those of the project's that are there before any build, and so may hold the Python that pip adds to."""
+        """The project's folders for PATH that exist before any build, and so may hold the Python that pip adds to."""
         folders = self.context.project.manifest.project.path
         return [fill(each, self.values) for each in folders if not used(each) & {"build", "prepared", "cache"}]
 
@@ -227,7 +230,7 @@ class Workspace:
         return binds
 
     def use_tool(self, program: str) -> str:
-        """The path of one that has been fetched. `clean` leaves it alone from now on."""
+        """Returns the path of a tool that has been fetched. `clean` leaves it alone from now on."""
         folder = self._cleanup.enter_context(using(tools.prefix(program, self.cuda)))
         return str(tools.address() / folder.name / "bin" / program)
 
@@ -240,7 +243,7 @@ class Workspace:
         return env | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ""}
 
     def step_env(self) -> dict[str, str]:
-        """For the build and the prepare steps, which may download."""
+        """Returns the variables of the build and the prepare steps, which may download."""
         bundle = variables.ca_bundle()
         if not self.context.runtime.isolated:
             return self.base_env() | variables.download_settings(bundle)
@@ -251,7 +254,7 @@ class Workspace:
         return self.base_env() | variables.matching(settings, ["*"], without=["HF_HOME", "HF_*CACHE"])
 
     def relative(self, path: str) -> str:
-        """A file of the repository, by its path from the source folder."""
+        """Returns the path of a file of the repository from the source folder. Other paths stay as they are."""
         absolute = Path(in_source(os.path.normpath(self.build / path), self.origins))
         source = self.values["source"]
         is_beside = source == str(self.context.project.source) and absolute.is_relative_to(self.repository)

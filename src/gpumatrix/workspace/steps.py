@@ -65,7 +65,10 @@ def supervisor_error(event: events.Error) -> Unavailable:
 async def run_step(
     agent: Runner, job: Job, what: str, activity: Activity | None = None, kind: str = "environment"
 ) -> None:
-    """`what` names it for people, and `kind` for the record."""
+    """Runs a job that is no launch, and raises an error if it fails.
+
+    `what` names it for people, `kind` for the record.
+    """
     ending = _Ending()
 
     def on_line(line: bytes) -> None:
@@ -105,7 +108,7 @@ def _failure(kind: str, what: str, status: int, log: Path, output: str) -> Gpuma
 
 
 def _telling_lines(output: str) -> list[str]:
-    """From the first error on; or the last lines, which is where a worker of ours says why it failed."""
+    """Returns the lines from the first error on, or else the last ones, where a worker of ours says why it failed."""
     if ERROR not in output:
         for pattern in _ERRORS:
             if found := re.search(pattern, output, re.MULTILINE):

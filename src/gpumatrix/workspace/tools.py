@@ -30,13 +30,13 @@ _REMEDIES = {
 
 
 class Toolbox:
-    """For one launch, whose job has the variables and the working folder."""
+    """Finds the tools for one launch, with the variables and the working folder of its job."""
 
     def __init__(self, workspace: Workspace, agent: Runner, job: Job, folder: Path) -> None:
         self._workspace, self._agent, self._job, self._folder = workspace, agent, job, folder
 
     async def find(self, program: str) -> str | None:
-        """Its path in the environment."""
+        """Returns the program's path in the environment."""
         found = re.search(r"^found: (.*)$", await self._output(["sh", "-c", _FIND, program]), re.MULTILINE)
         return found[1] if found else None
 
@@ -54,7 +54,7 @@ class Toolbox:
         return self._workspace.use_tool(program)
 
     async def checking(self, name: str, rank: int | None = None) -> SanitizerSpec:
-        """With a sanitizer that has shown that it works here."""
+        """Returns a sanitizer that has shown that it works here."""
         sanitizer = SANITIZERS[name]
         path = await self.require(sanitizer.program)
         try:

@@ -12,7 +12,7 @@ from gpumatrix.machine.scheduler import Demand, Limits, Scheduler
 from gpumatrix.manifest import parse_manifest
 from gpumatrix.matrix import expand
 from gpumatrix.plan.attempts import next_attempt
-from gpumatrix.plan.dealing import Deck, deal
+from gpumatrix.plan.dealing import WorkQueue, deal
 from gpumatrix.plan.shards import Division, Timing, divide
 from gpumatrix.verdict.ledger.ledger import Ledger
 from gpumatrix.verdict.ledger.part import Part
@@ -39,11 +39,11 @@ def suites(draw):
     return sessions, tests, draw(st.dictionaries(st.sampled_from([*labels, "gone/l0"]), timings))
 
 
-def drawn(deck, draw_waits):
+def drawn(queue, draw_waits):
     """As the sets of a launch do: each draws when it gets its GPUs, until nothing is left."""
     piles = []
-    while deck.left:
-        piles.append(deck.draw(draw_waits()))
+    while queue.left:
+        piles.append(queue.take(draw_waits()))
     return piles
 
 
@@ -57,8 +57,8 @@ def test_shards_and_splits_cover_every_test_exactly_once(suite, count, sets, dat
         for session in Division(number, count, divide(named, timings, count)).own(named):
             for launch in session.launches:
                 label = f"{session.name}/{launch.name}"
-                deck = Deck(tests[label], timings.get(label, Timing(0)).tests, launch.timeout, sets)
-                piles = drawn(deck, lambda: data.draw(st.lists(SECONDS, max_size=8)))
+                queue = WorkQueue(tests[label], timings.get(label, Timing(0)).tests, launch.timeout, sets)
+                piles = drawn(queue, lambda: data.draw(st.lists(SECONDS, max_size=8)))
                 assert len(piles) <= sets and all(piles)
                 ran.update((label, test) for pile in piles for test in pile)
     assert ran == {(label, test): 1 for label, names in tests.items() for test in names}
@@ -72,7 +72,7 @@ def test_a_split_launch_has_the_results_of_a_whole_one_whatever_its_faults(progr
     )
     launch = replace(launch_of(program.kind, program.ranks), test_timeout=5)
     names = [test.name for test in program.tests]
-    ledgers = [Ledger(Part(launch, pile)) for pile in drawn(Deck(names, {}, 1, sets), lambda: [0] * sets)]
+    ledgers = [Ledger(Part(launch, pile)) for pile in drawn(WorkQueue(names, {}, 1, sets), lambda: [0] * sets)]
     on_all_ranks, number = Counter(), 0
     for ledger in ledgers:
         while attempt := next_attempt(launch, ledger.progress):
@@ -97,7 +97,7 @@ def test_no_pile_is_more_than_one_item_ahead(weights, count):
 
 def test_a_set_leaves_less_for_one_that_will_start_later():
     times = {f"t{number}": 10 for number in range(10)}
-    assert [len(Deck(list(times), times, 0, 2).draw(waits)) for waits in ([0], [40], [500], [])] == [5, 7, 10, 10]
+    assert [len(WorkQueue(list(times), times, 0, 2).take(waits)) for waits in ([0], [40], [500], [])] == [5, 7, 10, 10]
 
 
 def test_the_room_for_sets():

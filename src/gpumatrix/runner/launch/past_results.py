@@ -22,7 +22,7 @@ class PastResults:
 
     @property
     def seconds(self) -> float | None:
-        """That the whole launch takes one set of ranks."""
+        """The seconds that the whole launch takes one set of ranks."""
         known = self._context.durations.get("/".join(self._place))
         return self._timing.seconds if known is None and self._timing else known
 
@@ -40,7 +40,7 @@ class PastResults:
         return replace(self._launch, auto_timeout=replace(auto, longest=self._times.longest))
 
     def keep(self, result: LaunchResult) -> None:
-        """Not with another tool than the manifest's, which changes both times and outcomes."""
+        """Adds a result to the history, unless an option has chosen a tool, which changes both times and outcomes."""
         options = self._context.options
         if options.sanitize or options.wrapper is not None:
             return

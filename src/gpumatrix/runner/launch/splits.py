@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from gpumatrix.errors import plural
-from gpumatrix.plan.dealing import Deck
+from gpumatrix.plan.dealing import WorkQueue
 from gpumatrix.runner.launch.attempts import PartRun
 from gpumatrix.runner.launch.claims import Reservation, TooFewHealthy
 from gpumatrix.runner.launch.context import LaunchContext
@@ -19,7 +19,7 @@ class SplitRound(Round):
     def __init__(self, context: LaunchContext, seed: int, notes: Sequence[str] = ()) -> None:
         super().__init__(context, seed, notes)
         self._listing_seconds = 0.0
-        self._deck: Deck | None = None
+        self._queue: WorkQueue | None = None
         self._waiting: set[asyncio.Task[None]] = set()  # for GPUs
         self._in_use: set[str] = set()
 
@@ -53,25 +53,25 @@ class SplitRound(Round):
         return self._listed
 
     async def _deal(self, tests: list[str], parts: int) -> None:
-        """Starts so many parts. Each waits for GPUs like a launch of its own, and draws its tests when it has them."""
+        """Starts so many parts. Each waits for GPUs like a launch of its own, and takes its tests when it has them."""
         past, self._has_several_parts = self._context.past, True
-        self._deck = Deck(tests, past.test_times, past.seconds or self._launch.timeout, parts)
+        self._queue = WorkQueue(tests, past.test_times, past.seconds or self._launch.timeout, parts)
         try:
             async with asyncio.TaskGroup() as tasks:
-                self._waiting = {tasks.create_task(self._draw_and_run(self._deck, parts)) for _ in range(parts)}
+                self._waiting = {tasks.create_task(self._take_and_run(self._queue, parts)) for _ in range(parts)}
         finally:
             if len(self.runs) > 1:
                 self._notes.append(f"split over {plural(len(self.runs), 'set')} of ranks")
 
-    async def _draw_and_run(self, deck: Deck, parts: int) -> None:
+    async def _take_and_run(self, queue: WorkQueue, parts: int) -> None:
         claims, run = self._context.claims, self._context.run
         try:
             async with claims.hold(parts) as reservation:
                 self._waiting.discard(asyncio.current_task())
                 self._in_use.update(reservation.devices)
                 waits = run.packer.waits(claims.demand(), self._in_use)
-                tests = deck.draw([0] * parts if waits is None else waits)
-                if not deck.left:
+                tests = queue.take([0] * parts if waits is None else waits)
+                if not queue.left:
                     self._call_off_waiting()
                 await self._run_part(self._new_run(tests, reservation), number=len(self.runs) + 1)
                 self._in_use.difference_update(reservation.devices)
@@ -85,7 +85,7 @@ class SplitRound(Round):
             task.cancel()
 
     def _part_results(self) -> list[PartResult]:
-        results = [self._result_of(run) for run in self.runs] if self._deck else [self.runs[0].result]
-        if self._deck and self._deck.left:
-            results.append(judge_part(Ledger(Part(self._launch, list(self._deck.left)))))
+        results = [self._result_of(run) for run in self.runs] if self._queue else [self.runs[0].result]
+        if self._queue and self._queue.left:
+            results.append(judge_part(Ledger(Part(self._launch, list(self._queue.left)))))
         return results

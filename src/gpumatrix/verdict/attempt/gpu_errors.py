@@ -35,7 +35,10 @@ def _in_words(error: FatalError) -> re.Pattern[str]:
 
 
 def fatal_error_in(text: str, framework: Framework) -> str | None:
-    """Its kind. An error that a test has only expected, or a number that is nothing of CUDA's, is none."""
+    """Returns the kind of fatal CUDA error that the text tells of.
+
+    An error that a test only expected does not count.
+    """
     if not _LIKELY.search(text):
         return None
     comparisons, rest = framework.comparisons(text)
@@ -46,7 +49,7 @@ def fatal_error_in(text: str, framework: Framework) -> str | None:
 
 
 def _returned(actual: Operand, other: Operand) -> str | None:
-    """By a call that was meant to succeed."""
+    """Returns the kind of fatal error that a call returned when it was meant to succeed."""
     is_cudas = re.search(_CALL, actual.code) or _ERROR_TYPE.search(actual.value)
     if not (_SUCCESS.search(other.code) or (is_cudas and other.value in ("0", '"no error"'))):
         return None
@@ -55,7 +58,7 @@ def _returned(actual: Operand, other: Operand) -> str | None:
 
 
 def _named(text: str) -> str | None:
-    """The first, since it causes the others."""
+    """Returns the kind of the first error that the text names, since that one causes the others."""
     places = [(found.end(), error.kind) for error in BY_NUMBER.values() if (found := _in_words(error).search(text))]
     numbers = (found for pattern in _NUMBERS for found in pattern.finditer(text))
     places += [(found.end(), kind) for found in numbers if (kind := _numbered(found[1]))]

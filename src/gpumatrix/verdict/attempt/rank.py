@@ -12,7 +12,7 @@ DONE = ("done", None)
 _SEVERITY = ["skipped", "passed", "xfailed", "failed"]
 
 
-class TestEnding(NamedTuple):
+class CaseEnding(NamedTuple):
     """How one test ended on one rank."""
 
     outcome: Outcome
@@ -28,8 +28,8 @@ class RankState:
     tests_ended: bool = False
     running: dict[str, float] = field(default_factory=dict)  # since when; several where it has workers
     last_test: str | None = None
-    endings: dict[str, TestEnding] = field(default_factory=dict)  # by the stream
-    reported: dict[str, TestEnding] = field(default_factory=dict)  # by the XML report
+    endings: dict[str, CaseEnding] = field(default_factory=dict)  # by the stream
+    reported: dict[str, CaseEnding] = field(default_factory=dict)  # by the XML report
     report_error: str | None = "wrote no report"
     ended: events.RankEnded | None = None
     taken_down: bool = False  # by us or by the launcher
@@ -46,17 +46,20 @@ class RankState:
 
     @property
     def test(self) -> str | None:
-        """Or the name of the set-up that it is in."""
+        """The test that the rank is in, or else the name of the set-up that it is in."""
         return next(iter(self.running), self.setting_up["name"] if self.setting_up else None)
 
     @property
     def timed_as(self) -> list[str]:
-        """Whose earlier times tell how long this may take. Any test may be the one that pays for a shared set-up."""
+        """The tests whose earlier times limit the rank's wait.
+
+        Any test may be the one that pays for a shared set-up.
+        """
         return [*self.running, WHOLE_LAUNCH] if self.setting_up or not self.running else list(self.running)
 
     @property
     def status(self) -> int | None:
-        """None while it runs, and where it vanished."""
+        """The rank's exit status. It is None while the rank runs, and if it vanished."""
         return self.ended["status"] if self.ended else None
 
     @property
@@ -79,21 +82,21 @@ class RankState:
 
     @property
     def distance(self) -> tuple[int, int]:
-        """How far it has come, to compare it with other ranks."""
+        """How far the rank has come, for comparing it with others."""
         return len(self.endings), 2 if self.running else int(self.setting_up is not None)
 
     @property
     def stopped_early(self) -> bool:
-        """It has finished, but not all that it had listed."""
+        """Whether the rank has finished without running all the tests that it had listed."""
         return self.finished_tests and any(test not in self.endings for test in self.listed or self.passed_over)
 
     @property
     def has_just_failed(self) -> bool:
-        """The last test that it has ended."""
+        """Whether the last test that the rank ended has failed."""
         return self.last_test is not None and self.endings[self.last_test].outcome in ("failed", "xfailed")
 
     def owes(self, test: str) -> bool:
-        """Whether that test still lacks this rank's result."""
+        """Says whether that test still lacks this rank's result."""
         if test in self.running or test in self.passed_over:
             return True
         if test in self.endings:
@@ -126,7 +129,7 @@ class RankState:
                 self.tests_ended, self.setting_up = True, None
 
     def end_if_dying(self) -> None:
-        """Its signal is its end, also where its handler has got stuck, or has ended it in another way."""
+        """Takes a fatal signal for the rank's end, also if its handler got stuck or ended it in another way."""
         if self.dying:
             status, moment, order = -self.dying["signal"], self.dying["t"], self.dying["order"]
             self.ended = events.RankEnded(event="rank-ended", status=status, t=moment, order=order)
@@ -141,11 +144,11 @@ class RankState:
             self.outputs[event["test"]] = output
 
 
-def _record(endings: dict[str, TestEnding], event: events.TestEnded | events.CaseReported) -> None:
+def _record(endings: dict[str, CaseEnding], event: events.TestEnded | events.CaseReported) -> None:
     """A test that is repeated keeps its worst outcome."""
     test = sys.intern(event["test"])  # one copy of the name, however many ranks report it
     outcome = cast(Outcome, sys.intern(event["outcome"]))  # and one of this word
-    ending = TestEnding(outcome, float(event["seconds"]), str(event["message"]), event.get("properties") or None)
+    ending = CaseEnding(outcome, float(event["seconds"]), str(event["message"]), event.get("properties") or None)
     before = endings.get(test, ending)
     if _SEVERITY.index(ending.outcome) >= _SEVERITY.index(before.outcome):
         endings[test] = ending

@@ -26,14 +26,12 @@ class MarkedLine(NamedTuple):
 
 
 class AttemptState:
-    """Of one attempt."""
+    """What the events of one attempt have told so far."""
 
-    def __init__(
-        self, launch: Launch, started_by: Launcher = launchers.DEFAULT, nodes: list[str] | None = None
-    ) -> None:
-        """`nodes` has that of each rank, on a cluster."""
+    def __init__(self, launch: Launch, launcher: Launcher = launchers.DEFAULT, nodes: list[str] | None = None) -> None:
+        """Starts with no event. On a cluster, `nodes` has the node of each rank."""
         self.nodes = nodes
-        self.launch, self.framework, self.started_by = launch, launch.framework, started_by
+        self.launch, self.framework, self.launcher = launch, launch.framework, launcher
         self.ranks = [RankState() for _ in range(launch.ranks if launch.has_launcher else 1)]
         self.files = RankState(report_error=None)  # the launch's JUnit files, which belong to no rank
         self.problems: dict[RankAndTest, list[events.Problem]] = {}
@@ -56,11 +54,11 @@ class AttemptState:
         self.errors: list[events.Error] = []
         self.wanted_reports: dict[str, None] = {}  # paths
         self.foreign_library: str | None = None  # with which the ranks cannot have formed one job
-        self.foreign_to = started_by  # the launcher of those ranks
+        self.foreign_to = launcher  # the launcher of those ranks
         self.inner_ranks: dict[int, int] = {}  # by pid, in the jobs that the program has started
         self.deadlocked = False
         self.stopped: events.Stopping | None = None
-        self.launcher: events.LauncherEnded | None = None
+        self.launcher_end: events.LauncherEnded | None = None
         self.seconds = 0.0
         self._stream = Stream()
         self._echoes: list[events.Echo] = []
@@ -75,8 +73,8 @@ class AttemptState:
 
     @property
     def launcher_status(self) -> int | None:
-        """None where we ended it."""
-        return self.launcher["status"] if self.launcher else None
+        """The launcher's exit status, or None if we ended it."""
+        return self.launcher_end["status"] if self.launcher_end else None
 
     @property
     def exit_statuses(self) -> dict[int, int]:
@@ -134,7 +132,7 @@ class AttemptState:
             rank.end_if_dying()
 
     def take_echoes(self) -> list[events.Echo]:
-        """What has come for people since the last call."""
+        """Returns the output for people that has come since the last call."""
         echoes, self._echoes = self._echoes, []
         return echoes
 
@@ -187,14 +185,14 @@ class AttemptState:
                 self.wanted_reports[event["path"]] = None
 
     def _check_library(self, event: events.Linked) -> None:
-        launcher = launchers.LAUNCHERS[event["launcher"]] if "launcher" in event else self.started_by
+        launcher = launchers.LAUNCHERS[event["launcher"]] if "launcher" in event else self.launcher
         if not launcher.library.match(basename(event["library"])):
             self.foreign_library, self.foreign_to = event["library"], launcher
 
     def _follow_job(self, event: events.LauncherEnded | events.Seen | events.StackSnapshot | events.Deadlocked) -> bool:
         match event["event"]:
             case "launcher-ended":
-                self.launcher = event
+                self.launcher_end = event
             case "seen":
                 marked = MarkedLine(event["line"], event["rank"], event["order"], self.current_test())
                 self.seen[event["name"]].append(marked)
@@ -213,7 +211,7 @@ class AttemptState:
                 rank.taken_down = True
             case "rank-ended":
                 rank.ended = event
-                rank.taken_down |= self.launcher is not None and event["status"] is None
+                rank.taken_down |= self.launcher_end is not None and event["status"] is None
                 rank.end_if_dying()
 
     def _follow_tests(self, rank: RankState, event: events.TestEvent) -> None:
@@ -245,25 +243,28 @@ class AttemptState:
             self.gpu_errors.setdefault(where, kind)
 
     def current_test(self) -> str | None:
-        """The test that most ranks are in."""
+        """Returns the test that most ranks are in."""
         tests = [rank.test for rank in self.ranks if rank.test]
         return max(dict.fromkeys(tests), key=tests.count, default=None)
 
     def rank_behind(self) -> RankState | None:
-        """Of the ranks that are not done. Where a launch hangs, the others wait for it in later tests."""
+        """Returns the busy rank that has come least far. In a hang, the others wait for it in later tests."""
         busy = (rank for rank in self.ranks if not rank.done and not self.is_silenced(rank))
         return min(busy, key=lambda rank: rank.distance, default=None)
 
     def is_silenced(self, rank: RankState) -> bool:
-        """It has said nothing of its tests, while other ranks have got through some of theirs."""
+        """Says whether the rank has told nothing of its tests, while others have got through some of theirs."""
         return self.framework.can_be_silenced and not rank.tests_started and any(each.endings for each in self.ranks)
 
     def has_passed_silently(self, rank: RankState) -> bool:
-        """Its exit status is all that there is to judge it by."""
+        """Says whether a silenced rank has exited with 0, which is all that there is to judge it by."""
         return self.is_silenced(rank) and rank.ended_by_itself and rank.status == 0
 
     def rank_of(self, failure: Failure) -> RankState | None:
-        """Ours. Without a launcher there is one, and a failure's `rank` is among those that the program started."""
+        """Returns the rank that we started and that has the failure.
+
+        Without a launcher there is only one, and a failure's `rank` is among those that the program started.
+        """
         if not self.launch.has_launcher:
             return self.ranks[0]
         if failure.cause == "hang":
@@ -271,13 +272,13 @@ class AttemptState:
         return self.ranks[failure.rank] if failure.rank is not None and failure.rank < len(self.ranks) else None
 
     def output_of(self, failure: Failure) -> str | None:
-        """What its test has printed, where that can be told from the rest."""
+        """Returns what the failure's test has printed, if that can be told from the rest."""
         rank = self.rank_of(failure)
         holder = rank if rank and failure.test in rank.outputs else self.files
         return holder.outputs.get(failure.test or "")
 
     def died(self, rank: RankState) -> bool:
-        """It ended by itself, with its work undone."""
+        """Says whether the rank ended by itself, with its work undone."""
         if not rank.ended_by_itself:
             return False
         if not self.framework.streams:
@@ -285,7 +286,10 @@ class AttemptState:
         return not rank.finished_tests and (rank.tests_started or rank.status != 0)
 
     def worker_crash(self) -> MarkedLine | None:
-        """When a spawned worker dies its parent may spin for ever, and only the launcher's output tells."""
+        """Returns the line that tells of a spawned worker's crash.
+
+        Its parent may spin for ever, so nothing else tells.
+        """
         if by_launcher := next((each for each in self.seen["signal"] if each.rank is None), None):
             return by_launcher
         if self.launch.has_launcher or not self.framework.streams:
@@ -314,6 +318,6 @@ class AttemptState:
         return lists[0] if all(set(each) == set(lists[0]) for each in lists) else []
 
     def has_only_skipped(self, rank: RankState) -> bool:
-        """And has said so by its exit status."""
+        """Says whether the rank has skipped all its tests, and said so by its exit status."""
         are_skipped = all(ending.outcome == "skipped" for ending in rank.endings.values())
         return rank.status in self.framework.skip_statuses and rank.finished_tests and are_skipped

@@ -17,7 +17,7 @@ _REQUIRED: dict[str, frozenset[str]] = {_name_of(kind): kind.__required_keys__ f
 
 
 def decode(line: bytes) -> Event | None:
-    """None for a line that is no event that we know."""
+    """Returns the line's event, or None if it is no event that we know."""
     try:
         event: Event = json.loads(line)
         return event if _REQUIRED[event["event"]] <= event.keys() else None
@@ -34,11 +34,11 @@ class Stream:
 
     @property
     def whole(self) -> bool:
-        """It has ended, with the right checksum."""
+        """Whether the stream has ended, with the right checksum."""
         return self._ended and not self.damaged
 
     def read(self, line: bytes) -> Event | None:
-        """None for the last line, and for a damaged one."""
+        """Returns the line's event, or None for the last line and for a damaged one."""
         checksum_before = self._checksum
         self._checksum = zlib.crc32(line + b"\n", checksum_before)
         event = decode(line)

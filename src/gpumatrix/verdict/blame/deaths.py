@@ -44,7 +44,7 @@ def first_death(state: AttemptState) -> OrderedFailure | None:
 
 
 def _deaths(state: AttemptState) -> list[_Death]:
-    """The earliest first."""
+    """Returns the ranks' deaths, the earliest first."""
     deaths = []
     for number, rank in enumerate(state.ranks):
         if rank.ended and not rank.taken_down:
@@ -68,26 +68,26 @@ def _abort(state: AttemptState, deaths: list[_Death]) -> OrderedFailure | None:
         if worker := _worker_behind(state, marked):
             return worker
         order = min([marked.order, *(death.order for death in deaths)])
-        message = _with_moment(state.started_by.abort_in_words(marked.line), state, rank)
+        message = _with_moment(state.launcher.abort_in_words(marked.line), state, rank)
         return OrderedFailure(order, Failure("exit", message, number if state.launch.has_launcher else None, rank.test))
     return None
 
 
 def _is_from_worker(state: AttemptState, abort: MarkedLine) -> bool:
-    return abort.rank is LAUNCHER and state.started_by.is_of_a_worker(abort.line)
+    return abort.rank is LAUNCHER and state.launcher.is_of_a_worker(abort.line)
 
 
 def _is_deliberate(state: AttemptState, abort: MarkedLine) -> bool:
-    return state.started_by.abort_in_words(abort.line) == state.started_by.aborted
+    return state.launcher.abort_in_words(abort.line) == state.launcher.aborted
 
 
 def _blame_aborting_worker(state: AttemptState, abort: MarkedLine) -> OrderedFailure:
-    message = f"a spawned worker {state.started_by.abort_in_words(abort.line)}"
+    message = f"a spawned worker {state.launcher.abort_in_words(abort.line)}"
     return OrderedFailure(abort.order, with_launcher_log(state, Failure("exit", message, None, abort.test)))
 
 
 def _worker_behind(state: AttemptState, abort: MarkedLine) -> OrderedFailure | None:
-    """A rank's call fails when it loses its worker, and may be heard of first."""
+    """Blames the worker whose end made a rank's call fail. That call may be heard of first."""
     is_failed_call = not _is_deliberate(state, abort)
     for crash in state.seen["worker-signal"]:
         if crash.rank is LAUNCHER and (is_failed_call or crash.order < abort.order):
@@ -99,7 +99,7 @@ def _worker_behind(state: AttemptState, abort: MarkedLine) -> OrderedFailure | N
 
 
 def _is_only_quoted(marked: MarkedLine, rank: RankState) -> bool:
-    """A test may print the launcher's line too, but then its rank goes on."""
+    """Says whether a test has merely printed the launcher's line, which shows in that its rank goes on."""
     if marked.rank is None:
         return False
     # Output may be read after the events that followed it, so the test in which it was seen is not enough.
@@ -152,9 +152,9 @@ def _rank_death(state: AttemptState, deaths: list[_Death]) -> OrderedFailure | N
 
 
 def _killed_rank(state: AttemptState) -> int | None:
-    """The one for whose death by SIGKILL the launcher ended the others."""
+    """Returns the rank for whose death by SIGKILL the launcher ended the others."""
     for marked in state.seen["signal"]:
-        found = state.started_by.killed.search(marked.line)
+        found = state.launcher.killed.search(marked.line)
         if found and marked.rank is LAUNCHER:
             return int(found["rank"])
     return None
@@ -176,12 +176,12 @@ def _describe(state: AttemptState, death: _Death) -> Failure:
 
 
 def _inner_exit(state: AttemptState, status: int | None) -> tuple[int | None, int | None]:
-    """A command may pass on the end of a rank that it has started itself."""
+    """Returns the rank and the status that a command passes on from a rank that it started itself."""
     if state.framework.streams:
         return None, status
     lines = [each.line for marker in ("signal", "abort") for each in state.seen[marker]]
     output = "\n".join([*lines, *(log["tail"] for log in state.logs.values())])
-    blamed = blamed_in(output, state.started_by, state.inner_ranks)
+    blamed = blamed_in(output, state.launcher, state.inner_ranks)
     if blamed is None:
         return None, status
     return blamed.rank, status if blamed.status is None else blamed.status
@@ -208,8 +208,8 @@ def signal_name(number: int) -> str:
 
 
 def rank_named(state: AttemptState, marker: LogMarker, marked: MarkedLine) -> int | None:
-    """The rank that a line of the launcher is about, if this launch has it."""
-    pattern, _ = state.started_by.watched[marker]
+    """Returns the rank that a line of the launcher is about, if this launch has it."""
+    pattern, _ = state.launcher.watched[marker]
     found = re.search(pattern, marked.line)
     return int(found["rank"]) if found and int(found["rank"]) < len(state.ranks) else None
 

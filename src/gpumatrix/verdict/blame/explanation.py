@@ -26,7 +26,7 @@ def explain(state: AttemptState, failure: Failure, diagnosis: Diagnosis | None) 
         failure = replace(failure, log=state.logs[number]["file"], log_tail=state.logs[number]["tail"])
     elif not failure.log:
         failure = with_log(state, failure, [number, 0, LAUNCHER])
-    remedy = remedy_for(f"{failure.message}\n{failure.log_tail}", state.started_by)
+    remedy = remedy_for(f"{failure.message}\n{failure.log_tail}", state.launcher)
     if not remedy and failure.finding and failure.finding.function and not failure.finding.line:
         remedy = _NO_LINES_ON_GPU if failure.finding.on_gpu else _NO_LINES
     if not remedy and failure.cause in ("exit", "nothing-ran") and not (rank or state.ranks[0]).tests_started:
@@ -37,7 +37,10 @@ def explain(state: AttemptState, failure: Failure, diagnosis: Diagnosis | None) 
 
 
 def within_bounds(found: list[Failure]) -> tuple[list[Failure], int]:
-    """Those to keep, and how many distinct ones are left out. One that is kept is kept for all its ranks."""
+    """Returns the failures to keep, and how many distinct ones are left out.
+
+    One that is kept is kept for all its ranks.
+    """
     is_kept: dict[object, bool] = {}
     counts = {True: 0, False: 0}  # so that a flood of assertions hides no crash
     kept = []

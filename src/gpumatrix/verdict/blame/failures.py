@@ -38,12 +38,12 @@ def failures(state: AttemptState) -> list[Failure]:
 
 
 def retried_by_framework(state: AttemptState) -> list[Failure]:
-    """After these, the framework itself has run the test again."""
+    """Returns the failures after which the framework itself has run the test again."""
     return [each.failure for each in _streamed_problems(state, state.retried)]
 
 
 def _undone_by_retries(state: AttemptState) -> dict[RankAndTest, list[Problem]]:
-    """A rank that runs a test again without the others is out of step with them, which a hang then shows."""
+    """Returns the problems of ranks that ran a test again without the others, if a hang followed."""
     if state.stop_reason not in ("timeout", "test-timeout", "deadlock"):
         return {}
     undone = {}
@@ -76,7 +76,7 @@ def _streamed_problems(state: AttemptState, by_place: dict[RankAndTest, list[Pro
 
 
 def _reported_problems(state: AttemptState) -> Iterator[OrderedFailure]:
-    """Those that only an XML report shows: either witness is enough."""
+    """Yields the failures that only an XML report shows, since either witness is enough."""
     with_problems = {number for number, _ in (*state.problems, *state.retried)}
     for number, rank in enumerate(state.ranks):
         # A report that spells names in its own way only has to agree with the stream as a whole.
@@ -98,9 +98,9 @@ def _failed_in_report(rank: RankState, number: int | None, with_outside: bool) -
 
 
 def _with_inner_rank(state: AttemptState, failure: Failure) -> Failure:
-    """The program is no rank itself, but may have started some."""
+    """Names the rank of a failure in a program that is no rank itself, but may have started some."""
     texts = (failure.message, failure.details, state.output_of(failure) or "")
-    blamed = blamed_in("\n".join(texts), state.started_by, state.inner_ranks)
+    blamed = blamed_in("\n".join(texts), state.launcher, state.inner_ranks)
     if blamed is None:
         return replace(failure, rank=None)
     if state.framework.streams or (blamed.status or 0) >= 0:
@@ -112,7 +112,10 @@ def _with_inner_rank(state: AttemptState, failure: Failure) -> Failure:
 def _attribute(
     found: list[OrderedFailure], death: OrderedFailure
 ) -> tuple[list[OrderedFailure], OrderedFailure | None]:
-    """A JUnit file does not say which rank wrote it, or when. Returns the death too, unless the file tells of it."""
+    """Relates a death to the failures of a JUnit file, which does not say which rank wrote it, or when.
+
+    The death is returned too, unless the file tells of it.
+    """
     if death.failure.cause == "crash":
         is_told = any(each.failure.cause == "crash" for each in found)
         return found, None if is_told else OrderedFailure(-1, death.failure)
@@ -124,7 +127,7 @@ def _attribute(
 def _without_effects(
     state: AttemptState, found: list[OrderedFailure], death: OrderedFailure | None
 ) -> list[OrderedFailure]:
-    """Losing a peer is an effect, although it may be reported before its cause. It stays where no cause is known."""
+    """Drops each loss of a peer whose cause is known. Such an effect may be reported before its cause."""
     causes: dict[str | None, set[int | None]] = {}  # the ranks that have failed otherwise, by test
     for _, failure in found:
         if not _lost_a_peer(state, failure, death) and not state.launch.expects_to_fail(failure.test):
@@ -144,7 +147,7 @@ def _without_effects(
 def _lost_a_peer(state: AttemptState, failure: Failure, death: OrderedFailure | None) -> bool:
     if death and not state.framework.streams and _TERMINATED.search(failure.message):
         return True  # a survivor that the launcher, or we, have ended
-    return bool(_CONNECTION_LOST.search(failure.message) or state.started_by.peer_lost.search(failure.message))
+    return bool(_CONNECTION_LOST.search(failure.message) or state.launcher.peer_lost.search(failure.message))
 
 
 def _hang(state: AttemptState) -> Failure | None:
@@ -164,9 +167,9 @@ def _hang(state: AttemptState) -> Failure | None:
 
 
 def contradiction(state: AttemptState, excused: bool) -> Failure | None:
-    """With no failure in sight, the exit statuses, streams and reports must still agree that all went well.
+    """Returns a failure unless the exit statuses, the streams and the reports agree that all went well.
 
-    `excused`: a waived test failed, which explains an exit status such as 1.
+    With `excused`, a test has failed as expected, which explains an exit status such as 1.
     """
     if state.framework.streams:
         if _found_no_test(state):
@@ -185,14 +188,14 @@ def contradiction(state: AttemptState, excused: bool) -> Failure | None:
 
 
 def _found_no_test(state: AttemptState) -> bool:
-    """A file that skips itself has an ending, although no test was listed."""
+    """Says whether the program ended well without a test. A file that skips itself has an ending, but is no test."""
     if any(rank.running or (rank.endings and rank.listed != {}) for rank in state.ranks):
         return False
     return all(rank.status in state.framework.empty_statuses for rank in state.ranks)
 
 
 def _excused_statuses(state: AttemptState, number: int, has_failed_test: bool) -> set[int]:
-    """A framework has its statuses for a failed test, and some sanitizers have one of their own for a finding."""
+    """Returns the statuses that a rank's skips or excused failures explain. Some sanitizers have one of their own."""
     if state.has_only_skipped(state.ranks[number]):
         return set(state.framework.skip_statuses)
     if not has_failed_test:
@@ -251,7 +254,7 @@ def _launcher_failure(state: AttemptState) -> Failure:
     if status < 0:
         failure = Failure("crash", f"the launcher died of {signal_name(-status)}", None, test, exit_status=status)
     elif marked:
-        message = f"{state.started_by.unfinalized}, the launcher says"
+        message = f"{state.launcher.unfinalized}, the launcher says"
         failure = Failure("exit", message, rank_named(state, "unfinalized", marked))
     else:
         failure = Failure("exit", f"the launcher exited with status {status}", None, test, exit_status=status)

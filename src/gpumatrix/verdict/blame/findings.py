@@ -55,14 +55,17 @@ def suspect(state: AttemptState, failure: Failure) -> UnlocatedFault | None:
 
 
 def _is_an_unexplained_end(state: AttemptState, failure: Failure) -> bool:
-    """Also a rank that exited with an error, since a handler may have turned its signal into that."""
+    """Says whether a process ended at no known line.
+
+    An error status counts, as a handler may have made it of a signal.
+    """
     if failure.cause not in ("crash", "exit") or failure.finding:
         return False
     return failure.exit_status not in (0, *_FROM_OUTSIDE) and not _left_behind(state, failure)
 
 
 def diagnose(attempt: Attempt, state: AttemptState) -> dict[str, Diagnosis]:
-    """By the test that the attempt has run."""
+    """Returns what a diagnosis has found, by the test that it ran."""
     (test,) = attempt.tests or ()
     return {test: (_of_gpu_fault if attempt.sanitizer else _of_crash)(attempt, state, test)}
 
@@ -98,7 +101,10 @@ def _of_crash(attempt: Attempt, state: AttemptState, test: str) -> Diagnosis:
 
 
 def _left_behind(state: AttemptState, failure: Failure) -> Finding | None:
-    """A log may also hold the traces of other processes, and of earlier tests."""
+    """Returns the finding in the trace that the failure's process left.
+
+    A log may also hold those of other processes, and of earlier tests.
+    """
     rank = state.rank_of(failure)
     traces = rank.traces if rank else state.worker_traces
     if failure.cause == "exit":  # a handler has printed it, and then ended the process

@@ -17,7 +17,7 @@ _SYSTEM_FUNCTION = re.compile("|".join([r"_|\?\?|std::", *_RUNNER_FUNCTIONS]))
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """Such as "ranks 0, 2 to 63"."""
+    """Puts ranks into words, such as "ranks 0, 2 to 63"."""
     numbers = sorted(set(ranks))
     parts = []
     for _, places in groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
@@ -27,7 +27,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def name_nodes(ranks: Iterable[int], nodes: Sequence[str] | None) -> str | None:
-    """Those that these ranks ran on. `nodes` has that of each rank, or is None without a cluster."""
+    """Names the nodes that these ranks ran on. `nodes` has that of each rank, or is None without a cluster."""
     if not nodes:
         return None
     if len(set(nodes)) == 1:  # also for ranks that the program has started itself
@@ -41,12 +41,12 @@ def with_nodes(who: str, nodes: str | None) -> str:
 
 
 def is_system_function(name: str) -> bool:
-    """Of the compiler, the standard library or a test framework."""
+    """Says whether a function belongs to the compiler, the standard library or a test framework."""
     return bool(_SYSTEM_FUNCTION.match(name))
 
 
 def plain_name(function: str) -> str:
-    """Without template arguments and parameters, which can fill a screen."""
+    """Returns a function's name without template arguments and parameters, which can fill a screen."""
     function = function.replace("(anonymous namespace)::", "").replace("<unnamed>::", "")
     while (shorter := re.sub(r"<[^<>]*>|\([^()]*\)", "", function)) != function:
         function = shorter
@@ -54,7 +54,7 @@ def plain_name(function: str) -> str:
 
 
 def call_chain(frames: Iterable[Place]) -> list[Place]:
-    """The innermost of the user's frames that are worth showing."""
+    """Returns the innermost of the user's frames that are worth showing."""
     named = [(plain_name(function), file, line) for function, file, line in frames]
     named = [each for each in named if (each[1] or "").endswith(".py") or not is_system_function(each[0])]
     if named and named[0][1]:

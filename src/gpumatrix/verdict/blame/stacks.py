@@ -54,14 +54,14 @@ class _Process(NamedTuple):
 
 
 def group(state: AttemptState, test: str | None) -> list[StackGroup]:
-    """`test` is the one in which the launch failed. Kernels come first, and then the largest group."""
+    """Groups the stacks of an attempt that failed in that test. Kernels come first, and then the largest group."""
     if state.stop_reason not in WITH_STACKS:
         return []
     return [*kernels.groups(state), *_groups(state, state.stacks, test)]
 
 
 def describe(state: AttemptState, seen: StackSnapshot) -> str:
-    """Where the ranks of a running launch are."""
+    """Says where the ranks of a running launch are."""
     rank_behind = state.rank_behind()
     test = rank_behind.test if rank_behind else None
     places = "; ".join(each.summary for each in _groups(state, seen["stacks"], test))
@@ -83,11 +83,11 @@ def _groups(state: AttemptState, stacks: list[Stack], test: str | None) -> list[
 
 
 def _processes(state: AttemptState, stacks: list[Stack]) -> Iterator[_Process]:
-    """Also one for each rank that gave no stack."""
+    """Yields a process for each stack, and one for each rank that gave none."""
     has_launcher = state.launch.has_launcher
     for stack in stacks:
-        call, own = _call_and_frames(stack, state.started_by)
-        place, frames = _in_words(call, own, state.started_by), tuple(map(str, own[:MOST_FRAMES]))
+        call, own = _call_and_frames(stack, state.launcher)
+        place, frames = _in_words(call, own, state.launcher), tuple(map(str, own[:MOST_FRAMES]))
         if has_launcher:
             yield _Process(stack["rank"], stack["rank"], "workers", place, frames, stack["file"])
         elif stack.get("is_child") or stack["rank"] is None:
@@ -108,7 +108,7 @@ def _as_group(words: str, processes: list[_Process], nodes: list[str] | None) ->
 
 
 def _remark(state: AttemptState, processes: list[_Process], test: str | None) -> str:
-    """A rank's failure or skip in that test, which is often why the others wait."""
+    """Tells of a rank's failure or skip in that test, which is often why the others wait."""
     for number in (process.rank for process in processes if process.rank is not None):
         skipping = state.ranks[number].skipping
         if problems := state.problems.get((number, test)) or state.retried.get((number, test)):
@@ -123,7 +123,7 @@ def _remark(state: AttemptState, processes: list[_Process], test: str | None) ->
 
 
 def _progress(state: AttemptState, process: _Process, test: str | None) -> str:
-    """How far its rank had come, unless its place says that."""
+    """Says how far a process's rank had come, unless its place says that."""
     if process.rank is None:
         return ""
     rank = state.ranks[process.rank]
@@ -139,7 +139,10 @@ def _progress(state: AttemptState, process: _Process, test: str | None) -> str:
 
 
 def _call_and_frames(stack: Stack, launcher: Launcher) -> tuple[str | None, list[_Frame]]:
-    """The library's call that a process is in, and the user's own frames. Those inside it differ by the moment."""
+    """Returns the library's call that a process is in, and the user's own frames.
+
+    Frames inside the call change by the moment.
+    """
     call, own = _in_native_stack(stack["native"], launcher)
     if stack["python"]:
         python_call, own = _in_python_stack(stack["python"])

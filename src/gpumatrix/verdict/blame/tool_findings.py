@@ -12,7 +12,7 @@ from gpumatrix.verdict.blame.names import call_chain, plain_name, with_place
 
 
 def with_findings(state: AttemptState, failures: list[Failure]) -> list[Failure]:
-    """A finding comes before the other failures of its test, which it may well have caused."""
+    """Adds the sanitizers' findings to the failures. Each comes before those of its test, which it may have caused."""
     failures = [_as_gpu_fault(state, failure) for failure in failures]
     for found in state.findings:
         if found["is_failure"]:
@@ -25,12 +25,15 @@ def is_from_sanitizer(failure: Failure) -> bool:
 
 
 def is_bare_gpu_fault(failure: Failure) -> bool:
-    """Only its kind is known."""
+    """Says whether the failure is a GPU fault of which only the kind is known."""
     return failure.finding is not None and failure.finding.tool == cuda_errors.TOOL and not failure.finding.frames
 
 
 def gpu_error_of(state: AttemptState, failure: Failure) -> str | None:
-    """Many a program prints the error, and then fails in words of its own or exits."""
+    """Returns the kind of fatal CUDA error behind a failure.
+
+    Many programs print it, and then fail in their own words.
+    """
     if failure.cause not in ("assertion", "crash", "exit"):
         return None
     number = _number(state, failure)
@@ -60,7 +63,7 @@ def finding_of(found: events.Finding) -> Finding:
 
 
 def located(failure: Failure, found: events.Finding, kind: str | None = None) -> Failure:
-    """The failure keeps its own place where the finding has none in the user's code."""
+    """Gives a failure its finding. It keeps its own place if the finding has none in the user's code."""
     finding = finding_of(found)
     file, line = found["place"] or (failure.file, failure.line)
     return replace(failure, finding=replace(finding, kind=kind or finding.kind), file=file, line=line)
@@ -79,7 +82,7 @@ def _as_gpu_fault(state: AttemptState, failure: Failure) -> Failure:
 
 
 def _without_watchdog(state: AttemptState, failure: Failure) -> Failure:
-    """torch's watchdog aborts the process if it meets the error before the test does, which is a race."""
+    """Treats an abort by torch's watchdog as the test's own error, since it is a race which of them meets it first."""
     has_failed = (_number(state, failure), failure.test) in state.problems
     if failure.cause != "crash" or not failure.test or has_failed:
         return failure
@@ -90,7 +93,7 @@ def _without_watchdog(state: AttemptState, failure: Failure) -> Failure:
 
 
 def _told(state: AttemptState, failure: Failure) -> list[events.Finding]:
-    """What CUDA has said on its rank."""
+    """Returns what CUDA has said on the failure's rank."""
     number = _number(state, failure)
     return [each for each in state.findings if each["tool"] == cuda_errors.TOOL and each["rank"] == number]
 
@@ -117,7 +120,7 @@ def _add(state: AttemptState, found: events.Finding, failures: list[Failure]) ->
 
 
 def _explains(found: events.Finding, failure: Failure) -> bool:
-    """The failure is only the way in which the finding has shown."""
+    """Says whether the failure is only the way in which the finding has shown."""
     if is_bare_gpu_fault(failure):
         return found["kernel"] is not None
     has_ended_it = failure.cause == "exit" or failure.exit_status == -signal.SIGABRT
@@ -125,7 +128,7 @@ def _explains(found: events.Finding, failure: Failure) -> bool:
 
 
 def _place_by_test(state: AttemptState, found: events.Finding, failures: list[Failure]) -> int:
-    """Before the failures of later tests. Its report may have been passed on after them."""
+    """Returns the finding's place in the list: before the failures of later tests, whenever it was reported."""
     rank = state.ranks[found["rank"] or 0]
     if not failures or found["test"] not in rank.endings:
         return len(failures)

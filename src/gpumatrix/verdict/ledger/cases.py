@@ -4,13 +4,13 @@ from collections import defaultdict
 from dataclasses import replace
 
 from gpumatrix.results import Case, Failure, Outcome
-from gpumatrix.verdict.attempt.rank import RankState, TestEnding
+from gpumatrix.verdict.attempt.rank import CaseEnding, RankState
 from gpumatrix.verdict.attempt.state import AttemptState
 
 # A case fails if any rank failed it, and otherwise passes if some rank passed it and none is still to run it.
 _PRECEDENCE: tuple[Outcome, ...] = ("failed", "unfinished", "xfailed", "passed", "skipped")
 
-TestEndings = dict[int | None, TestEnding]  # of one test, by rank; None is a JUnit file
+CaseEndings = dict[int | None, CaseEnding]  # of one test, by rank; None is a JUnit file
 
 
 def merge(state: AttemptState, failures: list[Failure]) -> list[Case]:
@@ -29,12 +29,12 @@ def merge(state: AttemptState, failures: list[Failure]) -> list[Case]:
 
 
 def worse(first: Case, second: Case) -> Case:
-    """Of two results of one test."""
+    """Returns the worse of two results of one test."""
     return min(first, second, key=lambda case: (_PRECEDENCE.index(case.outcome), not case.flaky))
 
 
 def lacking_a_rank(state: AttemptState) -> set[str]:
-    """The tests that some rank has started, and that it or another has not ended clearly, or could not set up."""
+    """Returns the started tests that some rank has not clearly ended, or could not set up."""
     cut_short = [rank for rank in state.ranks if not rank.finished_tests or rank.stopped_early]
     cut_short = [rank for rank in cut_short if not state.has_passed_silently(rank)]
     broken = {problem["suite"] for problem, *_ in state.problems.values() if "suite" in problem}
@@ -51,18 +51,18 @@ def lacking_a_rank(state: AttemptState) -> set[str]:
     }
 
 
-def _by_test(state: AttemptState, failures: list[Failure]) -> dict[str, TestEndings]:
+def _by_test(state: AttemptState, failures: list[Failure]) -> dict[str, CaseEndings]:
     failed = {(failure.rank if state.launch.has_launcher else 0, failure.test) for failure in failures}
-    by_test: dict[str, TestEndings] = defaultdict(dict)
+    by_test: dict[str, CaseEndings] = defaultdict(dict)
     for number, rank in [*enumerate(state.ranks), (None, state.files)]:
         for test, ending in _endings(state, rank).items():
             by_test[test][number] = ending._replace(outcome="failed") if (number, test) in failed else ending
     return by_test
 
 
-def _endings(state: AttemptState, rank: RankState) -> dict[str, TestEnding]:
-    """By the rank's stream, corrected by its report."""
-    endings = rank.endings | dict.fromkeys(rank.running, TestEnding("unfinished"))
+def _endings(state: AttemptState, rank: RankState) -> dict[str, CaseEnding]:
+    """Returns the endings in a rank's stream, corrected by its report."""
+    endings = rank.endings | dict.fromkeys(rank.running, CaseEnding("unfinished"))
     if not state.framework.report_matches_stream:
         return endings
     for test, reported in rank.reported.items():
@@ -72,10 +72,10 @@ def _endings(state: AttemptState, rank: RankState) -> dict[str, TestEnding]:
         if streamed and streamed.message:
             reported = reported._replace(message=streamed.message)
         endings[test] = reported
-    return endings | dict.fromkeys(rank.passed_over, TestEnding("unfinished"))
+    return endings | dict.fromkeys(rank.passed_over, CaseEnding("unfinished"))
 
 
-def _merged(test: str, endings: TestEndings) -> Case:
+def _merged(test: str, endings: CaseEndings) -> Case:
     ranks: dict[str, list[int]] = {}
     properties: dict[str, str] = {}
     for number, ending in endings.items():

@@ -98,7 +98,7 @@ class Ledger:
         self.progress = replace(self.progress, is_over=True)
 
     def skip_diagnosis(self, attempt: Attempt, why: str) -> None:
-        """A diagnosis whose tool cannot be had."""
+        """Notes a diagnosis whose tool cannot be had."""
         self.progress = replace(self.progress, made=[*self.progress.made, attempt])
         self.diagnoses.update(dict.fromkeys(attempt.tests or (), Diagnosis(why_not_found=why)))
 
@@ -114,7 +114,7 @@ class Ledger:
         self._update_retries()
 
     def _judge_again(self, listed: dict[str, None]) -> None:
-        """A rank whose last test failed may have stopped for that, and then owes the rest of the list."""
+        """Judges the first attempt anew with the list. A rank that stopped at a failed test owes the rest of it."""
         for number, outcome in self.outcomes.items():  # at most the first
             for rank in outcome.state.ranks:
                 if rank.finished_tests and rank.has_just_failed:
@@ -214,7 +214,10 @@ class Ledger:
                 self._take_second_result(Case(name, "failed" if suite in outcome.broken else "passed"), number)
 
     def _take_retry_of_program(self, outcome: AttemptOutcome, number: int) -> None:
-        """One attempt counts: the one that passes, or else the first."""
+        """Takes a retry of the whole part.
+
+        It supersedes the earlier attempts if it passes, and is only kept otherwise.
+        """
         earlier = [self.outcomes[each] for each in self.counting if each != number]
         self._retries.use([self.launch.name])
         if self.progress.is_over or not self._retries.is_clean_retry(earlier, outcome):
@@ -233,7 +236,7 @@ class Ledger:
         return test in self._cases and self._cases[test][1].outcome == "failed"
 
     def _update_left(self, wanted: list[str]) -> None:
-        """`wanted` are the tests that the last run was to give a result."""
+        """Notes which of the tests that the last attempt was to run still lack a result."""
         left = [test for test in wanted if test not in self._settled]
         if broken := set(self.progress.broken):
             self._without_set_up.update(test for test in left if self.launch.framework.suite_of(test) in broken)
@@ -255,15 +258,15 @@ class Ledger:
         self.progress = replace(self.progress, to_retry=to_retry if any_stands else (), only_flaky=only_flaky)
 
     def failures_of(self, number: int) -> list[Failure]:
-        """Those that count against the launch."""
+        """Returns the failures of an attempt that count against the launch."""
         return [each for each in self._judged_failures(number) if not self._retries.supersedes(number, each)]
 
     def retried_of(self, number: int) -> list[Failure]:
-        """Those of tests that have passed since, and those of retries."""
+        """Returns the failures of an attempt whose tests have passed since, or that came in a retry."""
         return [each for each in self._judged_failures(number) if self._retries.supersedes(number, each)]
 
     def _judged_failures(self, number: int) -> list[Failure]:
-        """Without those of ranks that were out of step, where another attempt has judged the test."""
+        """Returns an attempt's failures, less those of ranks out of step in a test that another attempt has judged."""
         outcome = self.outcomes[number]
         if number in self._retries.superseded:
             return outcome.failures
@@ -271,7 +274,7 @@ class Ledger:
         return [failure for failure in outcome.failures if failure.test not in overruled]
 
     def cases(self) -> list[Case]:
-        """Also those that never ran."""
+        """Returns all cases, also those that never ran."""
         cases = {name: case for name, (_, case) in self._cases.items()}
         for test in self.tests:
             cases.setdefault(test, Case(test, "unfinished"))
@@ -285,7 +288,10 @@ class Ledger:
 
 
 def _met(state: AttemptState) -> list[str]:
-    """A rank that has finished has met every test. Its report also has those that a global set-up kept from running."""
+    """Returns the tests that finished ranks have met.
+
+    A report also has those that a global set-up kept from running.
+    """
     if state.framework.tells_its_tests:
         return []
     finished = [rank for rank in state.ranks if rank.finished_tests]
@@ -293,7 +299,7 @@ def _met(state: AttemptState) -> list[str]:
 
 
 def _hides_tests(outcome: AttemptOutcome) -> bool:
-    """A program that never came to its tests would not come to listing them either."""
+    """Says whether a listing may show further tests. A program that never came to its tests would not list them."""
     state = outcome.state
     if outcome.is_overruled and not outcome.failures:
         return False

@@ -11,7 +11,7 @@ _KILLED = 128 + signal.SIGKILL
 
 
 def machine_fault(state: AttemptState) -> str | None:
-    launcher = state.started_by
+    launcher = state.launcher
     if state.foreign_library:
         return mismatch(state.foreign_library, state.foreign_to)
     for words, why in launcher.refusals.items() if _died_before_any_result(state) else ():
@@ -37,9 +37,9 @@ def _died_before_any_result(state: AttemptState) -> bool:
 
 
 def _was_ended_from_outside(state: AttemptState) -> bool:
-    if state.launcher is None or any(state.seen[marker] for marker in ("abort", "signal", "unfinalized")):
+    if state.launcher_end is None or any(state.seen[marker] for marker in ("abort", "signal", "unfinalized")):
         return False
-    order, status = state.launcher["order"], state.launcher["status"]
+    order, status = state.launcher_end["order"], state.launcher_end["status"]
     if status < 0:
         return not any(rank.ended and rank.ended["order"] < order and state.died(rank) for rank in state.ranks)
     # It answers a milder signal by ending its ranks, and on a busy host they vanish before they can say so.

@@ -11,7 +11,7 @@ from gpumatrix.verdict.ledger.outcome import AttemptOutcome
 
 
 class Retries:
-    """As in Maven Surefire, a test's first failure stands until a retry passes. The later ones are only kept."""
+    """The retries of one part. As in Maven Surefire, a test's first failure stands until a retry passes."""
 
     def __init__(self, launch: Launch) -> None:
         self._launch = launch

@@ -11,23 +11,26 @@ from gpumatrix.verdict.blame.tool_findings import gpu_error_of
 
 @dataclass(frozen=True)
 class TaintedTests:
-    guilty: set[str]
-    spared: set[str]  # the tests that count: those that came before, and the guilty ones
+    culprits: set[str]
+    untainted: set[str]  # the tests that count: those that came before, and the guilty ones
     ranks: list[RankState]
 
     def is_effect(self, state: AttemptState, failure: Failure) -> bool:
-        """A process whose context is ruined often dies of it a little later, and takes others along."""
+        """Says whether a failure only follows from the fault.
+
+        A process with a ruined context often dies a little later, and takes others along.
+        """
         if failure.finding and failure.finding.on_gpu and failure.test is None:
             return False
-        if failure.test is not None and failure.test not in self.spared:
+        if failure.test is not None and failure.test not in self.untainted:
             return True
-        if failure.cause == "assertion" or failure.test in self.spared - self.guilty:
+        if failure.cause == "assertion" or failure.test in self.untainted - self.culprits:
             return False
         return failure.test is None or (failure.cause != "hang" and state.rank_of(failure) in self.ranks)
 
 
 def tainted_tests(state: AttemptState, failures: list[Failure]) -> TaintedTests | None:
-    """A rank that dies of its fault at once spoils nothing: it runs no further test."""
+    """Finds the tests that ran on an unfit rank. A rank that dies of its fault at once taints none."""
     first: dict[RankState, str | None] = {}
     for failure in failures:
         rank = state.rank_of(failure)
@@ -37,19 +40,19 @@ def tainted_tests(state: AttemptState, failures: list[Failure]) -> TaintedTests 
         first.setdefault(state.ranks[flood["rank"]], flood["test"])
     if not first or not state.framework.streams:
         return None
-    spared = set.intersection(*(_up_to(state, rank, test) for rank, test in first.items()))
-    if not any(test in spared for test in first.values()):  # the ranks were out of step
-        spared |= {test for test in first.values() if test}
-    return TaintedTests({test for test in first.values() if test and test in spared}, spared, list(first))
+    untainted = set.intersection(*(_up_to(state, rank, test) for rank, test in first.items()))
+    if not any(test in untainted for test in first.values()):  # the ranks were out of step
+        untainted |= {test for test in first.values() if test}
+    return TaintedTests({test for test in first.values() if test and test in untainted}, untainted, list(first))
 
 
 def _ruins(state: AttemptState, failure: Failure) -> bool:
-    """A sanitizer ends only the kernel, unless the test has seen an error too."""
+    """Says whether the failure has ruined the CUDA context. A sanitizer ends only the kernel."""
     return bool(failure.finding and failure.finding.on_gpu and gpu_error_of(state, failure))
 
 
 def _up_to(state: AttemptState, rank: RankState, test: str | None) -> set[str]:
-    """That test, and all that the rank had ended or failed by then."""
+    """Returns that test, and all that the rank had ended or failed by then."""
     number = state.ranks.index(rank)
     count = state.ended_before.get((number, test))
     if count is None:
