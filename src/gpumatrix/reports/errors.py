@@ -21,7 +21,7 @@ def print_note(note: str) -> None:
 
 
 def print_errors(records: list[Record]) -> None:
-    """What kept these sessions from running in full, each once."""
+    """Prints what kept these sessions from running in full, each reason once."""
     errors = [record.error for record in records] + [_left_out(record) for record in records]
     for error in dict.fromkeys(filter(None, errors)):
         print_error(error)
@@ -39,7 +39,10 @@ def _left_out(record: Record) -> str | None:
 
 
 def status_of_visit(ending: int | Record) -> int:
-    """That of a shell or a debugger; or, where it never opened, that of the session, whose errors this prints."""
+    """Returns the exit status of a shell or a debugger.
+
+    If none opened, it prints the session's errors and returns the session's exit code.
+    """
     if isinstance(ending, int):
         return ending
     print_errors([ending])

@@ -5,8 +5,7 @@ from datetime import UTC, datetime
 from itertools import groupby
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from gpumatrix.reports.retries import context_lines
-from gpumatrix.reports.wording import finding_lines, headline, printable, story
+from gpumatrix.reports.wording import context_lines, finding_lines, full_message, headline, printable
 from gpumatrix.results import Case, Failure, LaunchResult, Record
 
 
@@ -33,13 +32,8 @@ def _add_suite(root: Element, record: Record, launch: LaunchResult, number: int)
     properties = _add(suite, "properties")
     for key, value in _properties(record, launch):
         _add(properties, "property", name=key, value=value)
-    failures: dict[str | None, list[Failure]] = defaultdict(list)
-    if launch.status == "failed":  # otherwise a waiver expects them
-        for failure in launch.failures:
-            failures[failure.test].append(failure)
-    retried: dict[str | None, list[Failure]] = defaultdict(list)
-    for failure in launch.retried or ():
-        retried[failure.test].append(failure)
+    failures = _by_test(launch.failures if launch.status == "failed" else [])  # otherwise a waiver expects them
+    retried = _by_test(launch.retried or [])
     for case in launch.cases:
         own, own_retried = _take(failures, case, launch), _take(retried, case, launch)
         element = _add(suite, "testcase", name=case.name, classname=name, time=f"{case.seconds:.3f}")
@@ -56,6 +50,13 @@ def _add_suite(root: Element, record: Record, launch: LaunchResult, number: int)
     suite.set("time", f"{launch.seconds:.3f}")
     _add(suite, "system-out", "\n".join([*record.notes, *launch.notes]))
     _add(suite, "system-err")
+
+
+def _by_test(failures: list[Failure]) -> dict[str | None, list[Failure]]:
+    by_test = defaultdict(list)
+    for failure in failures:
+        by_test[failure.test].append(failure)
+    return by_test
 
 
 def _take(by_test: dict[str | None, list[Failure]], case: Case, launch: LaunchResult) -> list[Failure]:
@@ -78,15 +79,12 @@ def _add_result(element: Element, case: Case, failures: list[Failure], launch: L
     elif case.outcome == "failed":
         _add(element, "failure", case.message, type="assertion", message=f"failed on ranks {case.ranks.get('failed')}")
     elif case.outcome != "passed":
-        _add(
-            element,
-            "skipped",
-            message=case.message or ("did not finish" if case.outcome == "unfinished" else "skipped"),
-        )
+        reason = "did not finish" if case.outcome == "unfinished" else "skipped"
+        _add(element, "skipped", message=case.message or reason)
 
 
 def _add_launch_case(suite: Element, record: Record, launch: LaunchResult, failures: list[Failure]) -> None:
-    """What belongs to no test needs a case too, or a reader of this file alone would see green."""
+    """Adds a case for what belongs to no test, without which a reader of this file alone would see green."""
     unfinished = _is_unfinished(record, launch)
     wholly_skipped = launch.status == "skipped" and not launch.cases
     if not (failures or unfinished or wholly_skipped):
@@ -113,7 +111,7 @@ def _add_failure(element: Element, failures: list[Failure], launch: LaunchResult
 
 
 def _add_retried(element: Element, prefix: str, failures: list[Failure], launch: LaunchResult) -> None:
-    """As Maven Surefire has them: one flakyFailure, flakyError, rerunFailure or rerunError for each attempt."""
+    """Adds a flakyFailure, flakyError, rerunFailure or rerunError for each attempt, as Maven Surefire does."""
     for _, group in groupby(failures, key=lambda failure: failure.attempt):
         first, *others = group
         attempt = _add(element, prefix + _tag(first).title(), type=first.cause, message=_summary(first))
@@ -127,7 +125,7 @@ def _tag(failure: Failure) -> str:
 
 
 def _summary(failure: Failure) -> str:
-    return f"{headline(failure)}: {story(failure).partition(chr(10))[0]}"[:300]
+    return f"{headline(failure)}: {full_message(failure).partition(chr(10))[0]}"[:300]
 
 
 def _text(failures: list[Failure], launch: LaunchResult) -> str:

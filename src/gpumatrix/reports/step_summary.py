@@ -5,22 +5,36 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpumatrix.reports.retries import context_lines, counting_part, flaky_parts
-from gpumatrix.reports.verdicts import conclusion, failed_launches, is_red, red_first, state, why_red
-from gpumatrix.reports.wording import duration, figures, headline, leading_failures, not_run, outcome, printable, story
-from gpumatrix.results import Failure, LaunchResult, Record
+from gpumatrix.reports.failures import failed_launches, flaky_launches, leading_failures, without_retried_stacks
+from gpumatrix.reports.wording import (
+    MOST_FAILURES,
+    MOST_FIGURES,
+    conclusion,
+    context_lines,
+    duration,
+    figures,
+    full_message,
+    headline,
+    is_red,
+    location,
+    not_run,
+    outcome,
+    printable,
+    red_first,
+    state,
+    why_red,
+)
+from gpumatrix.results import LaunchResult, Record
 
-MOST_FAILURES = 5
-MOST_FIGURES = 12
 MARKS = {"passed": "✅", "failed": "❌", "skipped": "⏭️", "cancelled": "⚠️", "incomplete": "⚠️"}
 
 
 def blocks(records: list[Record], url: str | None) -> Iterator[str]:
-    """The failures, the flaky tests, and then every launch. The text may be cut after any block."""
+    """Yields the failures, the flaky tests, and then every launch. The text may be cut after any block."""
     ordered = red_first(records)
     for record in filter(is_red, ordered):
         yield from _failures(record, url)
-    for record, flaky in flaky_parts(ordered):
+    for record, flaky in flaky_launches(ordered):
         yield f"## ⚠️ {_span(record.session)} is flaky\n\n"
         yield from _failed_launch(replace(flaky, cases=[]))
     yield f"## {conclusion(records) if len(records) > 1 else 'Launches'}\n\n"
@@ -39,15 +53,16 @@ def _failures(record: Record, url: str | None) -> Iterator[str]:
     if record.error or not failed_launches(record):
         yield _block(record.error or why_red(record), lines=60)
     for launch in failed_launches(record):
-        yield from _failed_launch(counting_part(launch))
+        yield from _failed_launch(without_retried_stacks(launch))
 
 
 def _failed_launch(launch: LaunchResult) -> Iterator[str]:
     failures, more = leading_failures(launch, MOST_FAILURES)
     for failure, ranks in failures:
         remedy = failure.remedy and f"remedy: {failure.remedy}"
-        text = "\n".join(filter(None, (story(failure, ranks), *context_lines(launch, failure), remedy)))
-        yield f"{_span(launch.name)}: {_span(headline(failure, ranks))}{_place(failure)}\n\n{_block(text)}"
+        text = "\n".join(filter(None, (full_message(failure, ranks), *context_lines(launch, failure), remedy)))
+        where = f" at {_span(location(failure))}" if failure.file else ""
+        yield f"{_span(launch.name)}: {_span(headline(failure, ranks))}{where}\n\n{_block(text)}"
     if more:
         yield f"{more} more failures of {_span(launch.name)} are in report.html.\n\n"
     if launch.stacks:
@@ -56,12 +71,6 @@ def _failed_launch(launch: LaunchResult) -> Iterator[str]:
         yield _block("\n".join(left))
     if launch.failures and (tail := launch.failures[0].log_tail):
         yield f"<details><summary>The end of its log</summary>\n\n{_block(tail, lines=60)}</details>\n\n"
-
-
-def _place(failure: Failure) -> str:
-    if not failure.file:
-        return ""
-    return " at " + _span(f"{failure.file}:{failure.line}" if failure.line else failure.file)
 
 
 def _row(record: Record, launch: LaunchResult) -> str:

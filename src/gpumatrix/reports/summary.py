@@ -3,14 +3,17 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from gpumatrix.reports.retries import context_lines, counting_part, flaky_parts
+from gpumatrix.reports.failures import failed_launches, flaky_launches, leading_failures, without_retried_stacks
 from gpumatrix.reports.wording import (
+    MOST_FAILURES,
+    MOST_FIGURES,
     brief_outcome,
+    context_lines,
     duration,
     figures,
     finding_lines,
     headline,
-    leading_failures,
+    location,
     not_run,
     tally,
 )
@@ -18,25 +21,22 @@ from gpumatrix.results import Failure, LaunchResult, Record, StackGroup
 
 Line = tuple[str, str]  # text, style
 STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow", "cancelled": "yellow", "incomplete": "yellow"}
-MOST_FAILURES = 5
-MOST_FIGURES = 12
 
 
 def summarise(records: list[Record], folders: Mapping[str, Path]) -> Iterator[Line]:
-    for record, flaky in flaky_parts(records):
+    for record, flaky in flaky_launches(records):
         yield from _failures(f"FLAKY {record.session}/{flaky.name}:", flaky, folders[record.session], "yellow")
     for record in records:
-        for launch in record.launches:
-            if launch.status == "failed":
-                yield from explain(record, launch, folders[record.session])
+        for launch in failed_launches(record):
+            yield from _failed_launch(record, launch, folders[record.session])
     for record in records:
-        yield from table(record, folders[record.session])
+        yield from _table(record, folders[record.session])
     if len(records) > 1:
         yield f"\n{len(records)} sessions; {tally(records)}", "bold"
 
 
-def explain(record: Record, launch: LaunchResult, folder: Path) -> Iterator[Line]:
-    yield from _failures(f"FAILED {record.session}/{launch.name}:", counting_part(launch), folder, "red")
+def _failed_launch(record: Record, launch: LaunchResult, folder: Path) -> Iterator[Line]:
+    yield from _failures(f"FAILED {record.session}/{launch.name}:", without_retried_stacks(launch), folder, "red")
     yield from ((f"  {line}", "yellow") for line in not_run(launch))
     yield from ((f"  note: {note}", "yellow") for note in launch.notes)
     yield f"  rerun: {launch.rerun}", "cyan"
@@ -62,8 +62,8 @@ def _stacks(groups: list[StackGroup], folder: Path) -> Iterator[Line]:
     for group in groups:
         yield f"  {group.summary}", "bold"
         yield from ((f"      {frame}", "dim") for frame in group.frames[:4])
-    for place in dict.fromkeys((folder / file).parent for group in groups for file in group.files):
-        yield f"  whole stacks: {place}/stack-*.txt", "dim"
+    for directory in dict.fromkeys((folder / file).parent for group in groups for file in group.files):
+        yield f"  whole stacks: {directory}/stack-*.txt", "dim"
 
 
 def _details(failure: Failure, ranks: list[int], folder: Path, with_log: bool) -> Iterator[Line]:
@@ -71,7 +71,7 @@ def _details(failure: Failure, ranks: list[int], folder: Path, with_log: bool) -
         yield f"  {found[0]}", "bold"
         yield from ((f"  {line}", "") for line in found[1:])
     if failure.file and not (found and failure.finding and failure.finding.file == failure.file):
-        yield f"  {failure.file}" + (f":{failure.line}" if failure.line else ""), ""
+        yield f"  {location(failure)}", ""
     yield from ((f"    {line[:300]}", "") for line in failure.message.split("\n")[:20])
     if with_log and failure.log and failure.log_tail:
         yield f"  {folder / failure.log} ends:", "dim"
@@ -82,7 +82,7 @@ def _details(failure: Failure, ranks: list[int], folder: Path, with_log: bool) -
         yield f"  remedy: {failure.remedy}", "yellow"
 
 
-def table(record: Record, folder: Path) -> Iterator[Line]:
+def _table(record: Record, folder: Path) -> Iterator[Line]:
     width = max([len("launch"), *(len(launch.name) for launch in record.launches)])
     yield f"\n{record.session}", "bold"
     yield f"  {'launch':{width}}  ranks  GPUs       time  result", "dim"
@@ -101,7 +101,7 @@ def table(record: Record, folder: Path) -> Iterator[Line]:
 
 def _notes_and_figures(launch: LaunchResult) -> list[str]:
     shown = list(figures(launch))
-    notes = [] if launch.status == "failed" else launch.notes  # those stand with its failures
+    notes = [] if launch.status == "failed" else launch.notes  # a failed launch's notes follow its failures
     lines = [*notes, *shown[:MOST_FIGURES]]
     if len(shown) > MOST_FIGURES:
         lines.append(f"and {len(shown) - MOST_FIGURES} more figures in the reports")

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpumatrix.machine.gpus import on_node
@@ -12,21 +12,25 @@ MOST_ATTEMPTS = 200  # of one launch; with more, it is one bar
 _Span = tuple[float, float]  # Unix times
 
 
-@dataclass
+@dataclass(frozen=True)
 class Bar:
+    """A launch on the timeline, or one of its attempts."""
+
     record: Record
     launch: LaunchResult
-    left: float  # per cent of the timeline
-    width: float
-    state: str = ""  # the launch's status, or that of one attempt
-    detail: str = ""  # which attempt
-    seconds: float = 0
-    devices: list[str] = field(default_factory=list)
-    nodes: list[str] | None = None
+    started: float  # Unix time
+    seconds: float
+    state: str  # the launch's status, or that of the attempt
+    detail: str  # says which attempt it is
+    devices: list[str]
+    nodes: list[str] | None
 
 
-class Use(NamedTuple):
-    """A GPU counts from the first start to the last end among the launches that could have got it."""
+class Utilisation(NamedTuple):
+    """How much of the GPUs' time was used.
+
+    A GPU counts from the first start to the last end among the launches that could have got it.
+    """
 
     share: float
     busy: float  # seconds, added up over the GPUs
@@ -35,36 +39,49 @@ class Use(NamedTuple):
     are_slots: bool
 
 
-@dataclass
 class Timeline:
-    seconds: float
-    lanes: list[tuple[str, list[Bar]]]  # a GPU, a slot or the CPU; several where its launches overlap
-    bars: int = 0
-    use: Use | None = None
+    """A lane of bars for each GPU, slot or CPU, and several lanes where its launches overlap."""
+
+    def __init__(self, bars: list[Bar], windows: dict[str, _Span], utilisation: Utilisation | None) -> None:
+        self._begin = min((bar.started for bar in bars), default=0)
+        self.seconds = max([0.001, *(bar.started + bar.seconds - self._begin for bar in bars)])
+        self.bar_count = len(bars)
+        self.utilisation = utilisation
+        devices: dict[str, list[list[Bar]]] = {name: [[]] for name in windows}  # an idle one has a lane too
+        for bar in sorted(bars, key=lambda bar: bar.started):
+            for name in bar.devices or [on_node(node, "CPU") for node in dict.fromkeys(bar.nodes or [""])]:
+                self._add_to_a_lane(devices.setdefault(name, []), bar)
+        names = sorted(devices, key=lambda name: [(len(part), part) for part in name.split(":")])
+        self.lanes = [(name, lane) for name in names for lane in devices[name]]
+
+    def left(self, bar: Bar) -> float:
+        """Returns where the bar starts, in per cent of the timeline."""
+        return 100 * (bar.started - self._begin) / self.seconds
+
+    def width(self, bar: Bar) -> float:
+        return 100 * bar.seconds / self.seconds
+
+    def _add_to_a_lane(self, lanes: list[list[Bar]], bar: Bar) -> None:
+        for lane in lanes:
+            if not lane or self.left(lane[-1]) + self.width(lane[-1]) <= self.left(bar) + 0.1:
+                lane.append(bar)
+                return
+        lanes.append([bar])
 
 
 def timeline(records: list[Record]) -> Timeline:
     started = [(record, launch) for record in records for launch in record.launches if launch.started]
-    bars = sorted((bar for record, launch in started for bar in _bars(record, launch)), key=lambda bar: bar.left)
-    begin = min((bar.left for bar in bars), default=0)
-    seconds = max([0.001, *(bar.left + bar.seconds - begin for bar in bars)])
-    windows = _windows([launch for _, launch in started])
-    devices: dict[str, list[list[Bar]]] = {name: [[]] for name in windows}  # an idle one has a lane too
-    for bar in bars:
-        bar.left, bar.width = 100 * (bar.left - begin) / seconds, 100 * bar.seconds / seconds
-        for name in bar.devices or [on_node(node, "CPU") for node in dict.fromkeys(bar.nodes or [""])]:
-            _add_to_a_lane(devices.setdefault(name, []), bar)
-    names = sorted(devices, key=lambda name: [(len(part), part) for part in name.split(":")])
-    lanes = [(name, lane) for name in names for lane in devices[name]]
-    return Timeline(seconds, lanes, len(bars), _use([launch for _, launch in started], windows))
+    bars = [bar for record, launch in started for bar in _bars(record, launch)]
+    launches = [launch for _, launch in started]
+    windows = _windows(launches)
+    return Timeline(bars, windows, _utilisation(launches, windows))
 
 
 def _bars(record: Record, launch: LaunchResult) -> Iterator[Bar]:
-    """Each with its Unix time for `left`."""
     attempts = launch.attempts or []
     if not 1 < len(attempts) <= MOST_ATTEMPTS:
-        devices = _named(launch, launch.gpus)
-        yield Bar(record, launch, launch.started or 0, 0, launch.status, "", launch.seconds, devices, launch.nodes)
+        devices = _device_names(launch, launch.gpus)
+        yield Bar(record, launch, launch.started or 0, launch.seconds, launch.status, "", devices, launch.nodes)
         return
     failed = {failure.attempt for failure in launch.failures}
     retried = {failure.attempt for failure in launch.retried or ()}
@@ -81,7 +98,7 @@ def _bars(record: Record, launch: LaunchResult) -> Iterator[Bar]:
         else:
             state = "passed" if launch.status == "failed" else launch.status
         devices = _devices(launch, attempt)
-        yield Bar(record, launch, attempt.started, 0, state, _detail(attempt), attempt.seconds, devices, attempt.nodes)
+        yield Bar(record, launch, attempt.started, attempt.seconds, state, _detail(attempt), devices, attempt.nodes)
 
 
 def _detail(attempt: AttemptResult) -> str:
@@ -90,11 +107,11 @@ def _detail(attempt: AttemptResult) -> str:
 
 
 def _devices(launch: LaunchResult, attempt: AttemptResult) -> list[str]:
-    return _named(launch, launch.gpus if attempt.gpus is None else attempt.gpus)
+    return _device_names(launch, launch.gpus if attempt.gpus is None else attempt.gpus)
 
 
-def _named(launch: LaunchResult, devices: list[str]) -> list[str]:
-    """Every runner has a slot of each number."""
+def _device_names(launch: LaunchResult, devices: list[str]) -> list[str]:
+    """Adds the shard to the names of slots, since every shard has a slot of each number."""
     return [f"{name} of shard {launch.shard}" if launch.shard and _is_slot(name) else name for name in devices]
 
 
@@ -103,25 +120,26 @@ def _is_slot(name: str) -> bool:
 
 
 def _spans(launch: LaunchResult) -> Iterator[tuple[_Span, list[str]]]:
-    """With the devices that it held."""
+    """Yields each span of time in which the launch ran, with the devices that it held."""
     for attempt in launch.attempts or ():
         yield (attempt.started, attempt.started + attempt.seconds), _devices(launch, attempt)
     if not launch.attempts and launch.started:
-        yield (launch.started, launch.started + launch.seconds), _named(launch, launch.gpus)
+        yield (launch.started, launch.started + launch.seconds), _device_names(launch, launch.gpus)
 
 
 def _windows(launches: list[LaunchResult]) -> dict[str, _Span]:
+    """Returns the span of time in which each device could have been used."""
     windows: dict[str, _Span] = {}
     for launch in launches:
         spans = [span for span, _ in _spans(launch)]
         start, end = min(start for start, _ in spans), max(end for _, end in spans)
-        for name in _named(launch, [*launch.gpus, *(launch.gpu_pool or ())]):
+        for name in _device_names(launch, [*launch.gpus, *(launch.gpu_pool or ())]):
             first, last = windows.get(name, (start, end))
             windows[name] = min(first, start), max(last, end)
     return windows
 
 
-def _use(launches: list[LaunchResult], windows: dict[str, _Span]) -> Use | None:
+def _utilisation(launches: list[LaunchResult], windows: dict[str, _Span]) -> Utilisation | None:
     held: dict[str, float] = defaultdict(float)
     for (start, end), devices in (each for launch in launches for each in _spans(launch)):
         for name in devices:
@@ -130,12 +148,4 @@ def _use(launches: list[LaunchResult], windows: dict[str, _Span]) -> Use | None:
     if available <= 0:
         return None
     busy = sum(min(held[name], end - start) for name, (start, end) in windows.items())
-    return Use(busy / available, busy, available, len(windows), all(map(_is_slot, windows)))
-
-
-def _add_to_a_lane(lanes: list[list[Bar]], bar: Bar) -> None:
-    for lane in lanes:
-        if not lane or lane[-1].left + lane[-1].width <= bar.left + 0.1:
-            lane.append(bar)
-            return
-    lanes.append([bar])
+    return Utilisation(busy / available, busy, available, len(windows), all(map(_is_slot, windows)))

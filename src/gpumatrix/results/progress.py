@@ -1,6 +1,7 @@
-"""What a run says as it goes. `execution/` emits these, and the terminal, or any other listener, shows them."""
+"""The events that tell of a run's progress. The runner emits them, and usually the terminal shows them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from gpumatrix.results.record import Failure, LaunchResult
@@ -9,12 +10,12 @@ from gpumatrix.results.record import Failure, LaunchResult
 @dataclass(frozen=True)
 class Noted:
     text: str
-    once: bool = False  # several sessions may note the same
+    once: bool = False  # show it once, even if several sessions note it
 
 
 @dataclass(frozen=True, eq=False)
 class ActivityStarted:
-    """Something that takes a while. The events that follow refer to this one."""
+    """Something has started that takes a while, such as a build. Its later events refer to this one."""
 
     label: str
     announce: bool = True  # false for a launch: there are many, and each is shown when it ends
@@ -29,14 +30,14 @@ class ActivityProgressed:
 @dataclass(frozen=True)
 class ActivityEnded:
     activity: ActivityStarted
-    result: str | None  # None: it failed, or another event tells
+    result: str | None  # None if it failed, or if another event gives the result
 
 
 @dataclass(frozen=True)
 class FailureSeen:
-    """While its launch goes on."""
+    """A failure was seen while its launch is still running."""
 
-    launch: str  # with its session
+    launch: str  # SESSION/LAUNCH
     failure: Failure
 
 
@@ -48,28 +49,28 @@ class LaunchEnded:
 
 @dataclass(frozen=True)
 class ShellOpening:
-    """From now on the terminal is the user's."""
+    """A shell is about to open, and takes over the terminal."""
 
-    commands: Mapping[str, str]  # to paste, by launch; the shell has the first one's variables
+    commands: Mapping[str, str]  # each launch's command, to paste; the shell has the first one's variables
     problem: str | None  # why that launch is not ready
 
 
 @dataclass(frozen=True)
 class PromptOpening:
-    """From now on the terminal is that rank's debugger's."""
+    """A rank's debugger is about to prompt, and takes over the terminal."""
 
-    launch: str  # with its session
+    launch: str  # SESSION/LAUNCH
     rank: int
     ranks: int
-    test: str | None  # the only one that runs
+    test: str | None  # the only test that runs, if one was chosen
 
 
 @dataclass(frozen=True)
 class OutputSeen:
-    """Whole lines of a rank that is followed."""
+    """A rank that the user follows has printed whole lines."""
 
-    launch: str  # with its session
-    rank: int | None  # None: the launcher
+    launch: str  # SESSION/LAUNCH
+    rank: int | None  # None for the launcher
     text: str
 
 
@@ -85,3 +86,28 @@ RunEvent = (
     | PromptOpening
 )
 Listener = Callable[[RunEvent], None]
+
+
+class Activity:
+    """Reports the progress and the result of something that takes a while."""
+
+    def __init__(self, started: ActivityStarted, listener: Listener) -> None:
+        self._started, self._listener = started, listener
+        self.result: str | None = None
+
+    def show(self, detail: str) -> None:
+        self._listener(ActivityProgressed(self._started, detail))
+
+    def finish(self, result: str) -> None:
+        self.result = result
+
+
+@contextmanager
+def activity(listener: Listener, label: str, announce: bool = True) -> Iterator[Activity]:
+    started = ActivityStarted(label, announce)
+    running = Activity(started, listener)
+    listener(started)
+    try:
+        yield running
+    finally:
+        listener(ActivityEnded(started, running.result))

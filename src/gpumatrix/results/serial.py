@@ -11,15 +11,15 @@ from gpumatrix.store.limits import LARGEST_RESULTS, read_limited
 
 
 def dump_record(record: Record) -> str:
-    def known(table: Any) -> dict[str, Any]:
+    def without_none(table: Any) -> dict[str, Any]:
         values = {each.name: getattr(table, each.name) for each in fields(table)}
         return {name: value for name, value in values.items() if value is not None}
 
-    return json.dumps({"format": record.format, **known(record)}, default=known) + "\n"
+    return json.dumps({"format": record.format, **without_none(record)}, default=without_none) + "\n"
 
 
 def read_record(path: Path) -> Record:
-    """Raises UsageError where the file is missing, too large or no record."""
+    """Reads a run.json, and raises UsageError where the file is missing, too large or no record."""
     try:
         return load_record(read_limited(path, LARGEST_RESULTS, "fetch it again, or remove it"), path.name)
     except OSError as error:

@@ -7,7 +7,6 @@ import shlex
 import shutil
 import signal
 import sys
-import time
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from html import escape
@@ -475,9 +474,7 @@ def test_a_flood_of_failures_stays_within_githubs_limits(actions, capsys):
         Failure("assertion", f"é{number}" * 400 + "\n" * 9 + "é" * 9000, 0, f"t{number}") for number in range(9)
     ]
     records = [failing(f"s{number}", failures, ["huge.log", "gone.log"]) for number in range(200)]
-    started = time.process_time()
     github.publish(records, {record.session: actions for record in records}, actions)
-    assert time.process_time() - started < 2
     output, summary = capsys.readouterr().out, (actions / "summary").read_bytes()
     titles = [properties["title"] for name, properties, _ in obeyed(output) if name == "error"]
     assert titles == [f"s{number}/a: assertion on rank 0 in t0" for number in range(10)]

@@ -1,12 +1,12 @@
 """report.html, as a real browser shows it."""
 
+import cProfile
 import json
 import os
 import shlex
 import shutil
 import subprocess
 import threading
-import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import combinations
@@ -14,7 +14,7 @@ from itertools import combinations
 import pytest
 from harness import Gpumatrix, wait_until
 
-from gpumatrix.reports import html, layout
+from gpumatrix.reports import html
 from gpumatrix.results import AttemptResult, Case, Failure, LaunchResult, Record, Settings, Source, StackGroup
 
 pytestmark = pytest.mark.xdist_group("browser")
@@ -310,17 +310,19 @@ def test_passed_cases_are_capped_but_figures_and_failures_are_not():
     record.launches[0].cases[9000].properties = {"rate": "77.7"}
     page = html.render([record])
     assert len(page) < 150_000
-    assert f"{9997 - layout.MOST_PASSED} more passed" in page and "77.7" in page and "<td>Suite.Case9999<" in page
+    assert f"{9997 - html.MOST_PASSED} more passed" in page and "77.7" in page and "<td>Suite.Case9999<" in page
 
 
-def test_ten_thousand_failures_are_all_listed_in_linear_time():
-    def cost(count):
-        record, started = many_cases(count, failing=count), time.process_time()
-        page = html.render([record])
+def test_ten_thousand_failures_are_all_listed_with_linear_work():
+    def calls_to_render(count):
+        record = many_cases(count, failing=count)
+        with cProfile.Profile() as profile:
+            page = html.render([record])
         assert page.count('<td class="failed">') == count and len(page) < 60_000 + 300 * count
-        return time.process_time() - started
+        return sum(function.callcount for function in profile.getstats())
 
-    assert cost(10_000) < 30 * cost(1000)
+    html.template()
+    assert calls_to_render(10_000) < 11 * calls_to_render(1000)
 
 
 @pytest.mark.parametrize("state", ["damaged", "unwritable"])

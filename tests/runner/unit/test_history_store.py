@@ -7,7 +7,7 @@ import pytest
 
 from gpumatrix.matrix.sessions import AutoTimeout
 from gpumatrix.results import Case, LaunchResult, Source
-from gpumatrix.results.history import Place, RunHistory, Track, database, store
+from gpumatrix.results.history import Place, RunHistory, database, store
 from gpumatrix.workspace.durations import Durations
 
 PLACE = Place("s", "a", "cpu")
@@ -37,8 +37,8 @@ def save(cases, place=PLACE, note=pytest.fail):
     ],
 )
 def test_a_bug_that_was_mended_is_no_flake(letters, flakes, says):
-    track = Track(letters, "a1b2c3d4" * 5, 1)
-    assert (track.flakes, track.describe()) == (flakes, says)
+    results = store.RecentResults(letters, "a1b2c3d4" * 5, 1)
+    assert (results.flakes, results.describe()) == (flakes, says)
 
 
 def test_it_counts_the_last_40_runs_and_keeps_the_longest_pass():

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
-WAIT_SECONDS = 10  # for another run's transaction
+WAIT_SECONDS = 10  # how long to wait for another run's transaction
 
 _SCHEMA = """
 BEGIN IMMEDIATE;
@@ -31,31 +31,31 @@ CREATE TABLE IF NOT EXISTS folders (source BLOB, session TEXT, folder BLOB, UNIQ
 PRAGMA user_version = 1;
 COMMIT;
 """
-# Neither says anything against the file's content.
-_OF_THE_MACHINE = (
+# These errors say nothing against the file's content.
+_MACHINE_ERRORS = (
     *(sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR),
     *(sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM),
 )
-_OF_WRONG_VALUES = (TypeError, ValueError, OverflowError, IndexError)
+_VALUE_ERRORS = (TypeError, ValueError, OverflowError, IndexError)
 
 
 class Database:
-    """It is open only for one question at a time. SQLite's default journal is used, as WAL does not work on NFS."""
+    """Opens the file for one transaction at a time, with SQLite's default journal, as WAL does not work on NFS."""
 
     def __init__(self, path: Path, note: Callable[[str], None]) -> None:
         self.path, self._note = path, note
         self._is_usable = True
 
     def use(self, work: Callable[[sqlite3.Connection], T], otherwise: T) -> T:
-        """All that `work` writes is stored, or none of it. After damage it gets a new, empty file."""
+        """Runs `work` in one transaction. After damage it runs again, on a new and empty file."""
         for _ in range(2):
             if not self._is_usable:
                 break
-            identity = self._identity()
+            inode = self._inode()
             try:
                 return self._transact(work)
-            except (sqlite3.Error, OSError, *_OF_WRONG_VALUES) as error:
-                self._recover(error, identity)
+            except (sqlite3.Error, OSError, *_VALUE_ERRORS) as error:
+                self._recover(error, inode)
         return otherwise
 
     def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
@@ -65,15 +65,15 @@ class Database:
                 connection.executescript(_SCHEMA)
             return work(connection)
 
-    def _identity(self) -> int | None:
+    def _inode(self) -> int | None:
         with suppress(OSError):
             return self.path.stat().st_ino
         return None
 
-    def _recover(self, error: Exception, identity: int | None) -> None:
-        if identity is not None and identity != self._identity():  # another run has just set it aside
+    def _recover(self, error: Exception, inode: int | None) -> None:
+        if inode is not None and inode != self._inode():  # another run has just set it aside
             return
-        if isinstance(error, OSError) or getattr(error, "sqlite_errorcode", 0) & 0xFF in _OF_THE_MACHINE:
+        if isinstance(error, OSError) or getattr(error, "sqlite_errorcode", 0) & 0xFF in _MACHINE_ERRORS:
             self._give_up(error)
             return
         aside = self.path.with_name(f"{self.path.name}.damaged")

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from functools import partial
 from sqlite3 import Connection
 
-from gpumatrix.results.history.store import RunHistory
-from gpumatrix.results.history.track import RECENT, WORDS, Track
+from gpumatrix.results.history.store import FAILED, FLAKY, PASSED, RECENT, RecentResults, RunHistory
 
+_OUTCOMES = {PASSED: "passed", FAILED: "failed", FLAKY: "flaky"}
 _CHOSEN = "place IN (SELECT value FROM json_each(?)) AND name != ''"
-_ONE = """
+_TOTALS_OF_TEST = """
 SELECT session, launch, device, name, letters, seconds, longest
 FROM tests JOIN places ON places.id = place WHERE tests.id = ?
 """
-_RECENT = f"""
+_RESULTS_OF_TEST = f"""
 SELECT runs.code, started, outcome, results.seconds
 FROM runs CROSS JOIN results ON results.run = runs.id AND results.test = ?1
 WHERE runs.place = (SELECT place FROM tests WHERE id = ?1) ORDER BY runs.id DESC LIMIT {RECENT}
@@ -23,9 +23,9 @@ WHERE runs.place = (SELECT place FROM tests WHERE id = ?1) ORDER BY runs.id DESC
 
 
 @dataclass(frozen=True)
-class Past:
+class PastResult:
     commit: str | None
-    started: float  # Unix time, of its launch
+    started: float  # the Unix time at which its launch started
     outcome: str
     seconds: float
 
@@ -36,12 +36,12 @@ class Ranked:
     launch: str
     device: str
     test: str
-    runs: int  # of the recent ones
+    runs: int  # only recent runs are counted
     failed: int
-    flaky: int  # it passed a retry
-    seconds: float | None  # of a usual pass
+    flaky: int  # the runs in which it passed a retry
+    seconds: float | None  # how long a pass usually takes
     longest: float | None
-    recent: list[Past]  # the newest first
+    recent: list[PastResult]  # the newest first
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Ranking:
 
 
 def rank(history: RunHistory, launches: Collection[tuple[str, str]], most: int) -> Ranking:
-    """Among the tests of these launches, which are named with their sessions."""
+    """Finds the flakiest and the slowest tests of these launches, each of which is named with its session."""
     return history.database.use(partial(_rank, history.scope, launches, most), Ranking(0, [], []))
 
 
@@ -62,8 +62,8 @@ def _rank(scope: str, launches: Collection[tuple[str, str]], most: int, connecti
     chosen = [json.dumps([place for place, session, launch in places if (session, launch) in launches])]
     (count,) = connection.execute(f"SELECT count(*) FROM tests WHERE {_CHOSEN}", chosen).fetchone()
     troubled = connection.execute(f"SELECT id, letters FROM tests WHERE {_CHOSEN} AND letters GLOB '*[FfRr]*'", chosen)
-    tracks = ((test, Track(str(letters))) for test, letters in troubled)
-    scores = ((flakes, flakes / track.runs, -test) for test, track in tracks if (flakes := track.flakes))
+    by_test = ((test, RecentResults(str(letters))) for test, letters in troubled)
+    scores = ((flakes, flakes / each.runs, -test) for test, each in by_test if (flakes := each.flakes))
     flakiest = [-test for _, _, test in heapq.nlargest(most, scores)]
     query = f"SELECT id FROM tests WHERE {_CHOSEN} AND seconds NOT NULL ORDER BY seconds DESC LIMIT ?"
     slowest = [test for (test,) in connection.execute(query, [*chosen, most])]
@@ -73,12 +73,12 @@ def _rank(scope: str, launches: Collection[tuple[str, str]], most: int, connecti
 
 
 def _ranked(connection: Connection, test: int) -> Ranked:
-    *names, letters, seconds, longest = connection.execute(_ONE, [test]).fetchone()
+    *names, letters, seconds, longest = connection.execute(_TOTALS_OF_TEST, [test]).fetchone()
     session, launch, device, name = map(str, names)
-    track = Track(str(letters))
+    counts = RecentResults(str(letters))
     recent = [
-        Past(str(code).partition("+")[0] or None, float(started), WORDS.get(outcome, "unknown"), float(time))
-        for code, started, outcome, time in connection.execute(_RECENT, [test])
+        PastResult(str(code).partition("+")[0] or None, float(started), _OUTCOMES.get(outcome, "unknown"), float(time))
+        for code, started, outcome, time in connection.execute(_RESULTS_OF_TEST, [test])
     ]
-    times = [None if each is None else round(float(each), 3) for each in (seconds, longest)]
-    return Ranked(session, launch, device, name, track.runs, track.failed, track.flaky, times[0], times[1], recent)
+    seconds, longest = (None if each is None else round(float(each), 3) for each in (seconds, longest))
+    return Ranked(session, launch, device, name, counts.runs, counts.failed, counts.flaky, seconds, longest, recent)

@@ -1,25 +1,30 @@
 """Adds a run's results to the history, and answers what a run asks of it."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from sqlite3 import Connection
 from typing import NamedTuple, Self
 
+from gpumatrix.errors import plural
 from gpumatrix.manifest.tables import ProjectTable
 from gpumatrix.matrix.sessions import WHOLE_LAUNCH
 from gpumatrix.projects import Project
 from gpumatrix.results.history.database import Database
-from gpumatrix.results.history.track import FAILED, FLAKY, PASSED, RECENT, Track
 from gpumatrix.results.record import LaunchResult, Source
 from gpumatrix.store.paths import cache, digest, read_state
 
+PASSED, FAILED, FLAKY = "P", "F", "R"  # the letters for results
+RECENT = 40  # how many results of each test are counted
 MOST_RESULTS = 1_000_000
-MOST_LAUNCHES = 100_000  # whose durations are kept, and sessions whose folders are
+MOST_LAUNCHES = 100_000  # how many durations are kept, and how many folders of results
 _LONGEST = 1e9  # seconds; anything else is damage
 
-PLACE = "(SELECT id FROM places WHERE (scope, session, launch, device) = (?, ?, ?, ?))"
+_PLACE_ID = "(SELECT id FROM places WHERE (scope, session, launch, device) = (?, ?, ?, ?))"
 _SUM_UP = f"""
 INSERT INTO tests (place, name, letters, last_run, code, seconds, longest, passed_at, passed_on)
 VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6, ?7, ?8)
@@ -42,7 +47,7 @@ _PRUNE = (
 
 
 class Place(NamedTuple):
-    """Where a test runs. Its results elsewhere say nothing of it."""
+    """Identifies a launch on one kind of device. A test's results elsewhere say nothing of it here."""
 
     session: str
     launch: str
@@ -50,37 +55,84 @@ class Place(NamedTuple):
 
 
 class Times(NamedTuple):
-    """Of the passes of a launch's tests, by test."""
+    """The seconds that each test of a launch took when it passed."""
 
     usual: dict[str, float]  # an average in which later runs weigh more
     longest: dict[str, float]
 
 
-class _Result(NamedTuple):
+@dataclass(frozen=True)
+class RecentResults:
+    """One test's recent results, and what they say of it."""
+
+    # A letter for each result, the newest last. A lower-case one ran on the same code as the one before it.
+    letters: str
+    passed_at: str | None = None  # the code of its last pass: a commit, and "+DIGEST" for uncommitted changes
+    passed_on: float | None = None  # Unix time
+
+    @property
+    def runs(self) -> int:
+        return len(self.letters)
+
+    @property
+    def failed(self) -> int:
+        return self.letters.upper().count(FAILED)
+
+    @property
+    def flaky(self) -> int:
+        """Counts the runs in which the test passed only on a retry."""
+        return self.letters.upper().count(FLAKY)
+
+    @property
+    def flakes(self) -> int:
+        """Counts how often the test began to fail by chance. One stretch of failures, on other code, was a bug."""
+        stretches = len(re.findall("F+", self.letters.upper()))
+        changed_alone = re.search("[PpRr]f|[Ff][pr]", self.letters)
+        return self.flaky + (stretches if stretches > 1 or changed_alone else 0)
+
+    def describe(self) -> str:
+        """Says what is known of a test that has just failed."""
+        if not self.failed and not self.flaky:
+            return f"new: {self._last_pass()}"
+        text = f"failed {self.failed + self.flaky} of the last {plural(self.runs, 'run')}"
+        if self.flaky:
+            text += f", and passed a retry in {self.flaky} of them"
+        return f"{text}; {self._last_pass()}" if self.letters[-1].upper() == FAILED else text
+
+    def _last_pass(self) -> str:
+        if self.passed_on is None:
+            return "it has never passed here"
+        commit, changed, _ = (self.passed_at or "").partition("+")
+        if not commit:
+            return f"last passed on {datetime.fromtimestamp(self.passed_on, UTC):%Y-%m-%d %H:%M} UTC"
+        return f"last passed at {commit[:7]}{' with uncommitted changes' if changed else ''}"
+
+
+class _TestResult(NamedTuple):
     test: str
     letter: str
     seconds: float
 
 
-class _Run(NamedTuple):
+class _LaunchRun(NamedTuple):
     place: Place
     code: str
     started: float
-    results: list[_Result]
+    results: list[_TestResult]
 
 
 class RunHistory:
-    """What is added is stored by `save`, so a run's answers are all of earlier runs."""
+    """A project's stored results. What is added is only stored by `save`, so all answers are about earlier runs."""
 
     def __init__(self, project: str, note: Callable[[str], None] = lambda _: None, scope: str = "") -> None:
         self.database, self.scope = Database(cache() / "state" / f"history-{project}.sqlite", note), scope
-        self._durations_file = cache() / "state" / f"durations-{project}.json"  # of earlier releases
-        self._runs: list[_Run] = []
+        self._durations_file = cache() / "state" / f"durations-{project}.json"  # earlier releases wrote it
+        self._runs: list[_LaunchRun] = []
         self._durations: dict[str, float] = {}
 
     @classmethod
     def of(cls, project: Project, note: Callable[[str], None]) -> Self:
-        """Clones of a project share theirs. Projects without a name are told apart by their folders."""
+        """Opens the history that a project's clones share. Projects without a name are told apart by their folders."""
         name = project.manifest.project.name
         return cls(name, note, digest(project.root) if name == ProjectTable().name else "")
 
@@ -96,7 +148,7 @@ class RunHistory:
 
     def times(self, place: Place) -> Times:
         def read(connection: Connection) -> Times:
-            query = f"SELECT name, seconds, longest FROM tests WHERE place = {PLACE}"
+            query = f"SELECT name, seconds, longest FROM tests WHERE place = {_PLACE_ID}"
             rows = connection.execute(query, (self.scope, *place)).fetchall()
             usual = _seconds((name, seconds) for name, seconds, _ in rows)
             return Times(usual, _seconds((name, longest) for name, _, longest in rows))
@@ -104,21 +156,21 @@ class RunHistory:
         return self.database.use(read, Times({}, {}))
 
     def known_of(self, place: Place, tests: Iterable[str]) -> dict[str, str]:
-        """In words, for those that have run before."""
-        query = f"SELECT letters, passed_at, passed_on FROM tests WHERE place = {PLACE} AND name = ?"
+        """Describes the recent results of each of these tests that has run before."""
+        query = f"SELECT letters, passed_at, passed_on FROM tests WHERE place = {_PLACE_ID} AND name = ?"
         wanted = set(tests)
 
         def read(connection: Connection) -> dict[str, str]:
             known = {}
             for test in wanted:
                 for letters, code, time in connection.execute(query, (self.scope, *place, _storable(test))):
-                    known[test] = Track(str(letters), str(code or ""), time).describe()
+                    known[test] = RecentResults(str(letters), str(code or ""), time).describe()
             return known
 
         return self.database.use(read, {})
 
     def last_folders(self, source: Path) -> dict[str, list[Path]]:
-        """By session: where its last whole run from this source put its results, and the partial runs since."""
+        """Returns each session's folders of results: of its last whole run from this source, and of later runs."""
 
         def read(connection: Connection) -> dict[str, list[Path]]:
             folders: dict[str, list[Path]] = {}
@@ -130,7 +182,7 @@ class RunHistory:
         return self.database.use(read, {})
 
     def save_folders(self, source: Path, folders: dict[str, Path], whole: Iterable[str]) -> None:
-        """`whole` are the sessions of which all has run."""
+        """Returns the folders of each session's last whole run from this source, and of its runs since."""
         outdated = [(bytes(source), session) for session in whole]
         rows = [(bytes(source), session, bytes(folder)) for session, folder in folders.items()]
 
@@ -144,13 +196,13 @@ class RunHistory:
         self._durations[key] = seconds
 
     def add(self, place: Place, source: Source, result: LaunchResult, is_whole: bool) -> None:
-        """`is_whole`: none of its tests was filtered out, so it tells of the launch too."""
+        """Adds the results of a launch's tests, and that of the launch itself unless tests were filtered out."""
         code = (source.commit or "") + (f"+{source.fingerprint}" if source.fingerprint else "")
         if results := list(_results_of(result, is_whole)):
-            self._runs.append(_Run(place, code, result.started or 0, results))
+            self._runs.append(_LaunchRun(place, code, result.started or 0, results))
 
     def save(self) -> None:
-        """It takes the durations file over, and then removes it."""
+        """Stores what was added. The durations file of earlier releases is taken over, and then removed."""
         if not self._runs and not self._durations:
             return
         durations = self._older_durations() | self._durations
@@ -172,10 +224,10 @@ class RunHistory:
             with suppress(OSError):
                 self._durations_file.unlink()
 
-    def _insert(self, connection: Connection, number: int, run: _Run) -> None:
+    def _insert(self, connection: Connection, number: int, run: _LaunchRun) -> None:
         names = (self.scope, *run.place)
         connection.execute("INSERT OR IGNORE INTO places VALUES (NULL, ?, ?, ?, ?)", names)
-        (place,) = connection.execute(f"SELECT {PLACE}", names).fetchone()
+        (place,) = connection.execute(f"SELECT {_PLACE_ID}", names).fetchone()
         connection.execute("INSERT INTO runs VALUES (?, ?, ?, ?)", (number, place, run.code, run.started))
         sums = []
         for test, letter, seconds in run.results:
@@ -188,18 +240,18 @@ class RunHistory:
         )
 
 
-def _results_of(result: LaunchResult, is_whole: bool) -> Iterator[_Result]:
+def _results_of(result: LaunchResult, is_whole: bool) -> Iterator[_TestResult]:
     for case in result.cases:
         if case.outcome in ("passed", "failed") and case.name != WHOLE_LAUNCH:
             letter = FLAKY if case.flaky else PASSED if case.outcome == "passed" else FAILED
-            yield _Result(_storable(case.name), letter, case.seconds)
+            yield _TestResult(_storable(case.name), letter, case.seconds)
     if is_whole and result.status in ("passed", "failed"):
         letter = FAILED if result.status == "failed" else FLAKY if result.retried else PASSED
-        yield _Result(WHOLE_LAUNCH, letter, result.work)
+        yield _TestResult(WHOLE_LAUNCH, letter, result.work)
 
 
 def _replace_rows(connection: Connection, into: str, rows: Iterable[tuple[object, ...]]) -> None:
-    """A row that is replaced gets a new rowid, so the lowest are those that were written longest ago."""
+    """Writes rows and drops the oldest, which have the lowest rowids since a replaced row gets a new one."""
     table = into.partition(" ")[0]
     connection.executemany(f"INSERT OR REPLACE INTO {into}", rows)
     last_to_go = f"SELECT rowid FROM {table} ORDER BY rowid DESC LIMIT 1 OFFSET {MOST_LAUNCHES}"
@@ -211,5 +263,5 @@ def _seconds(pairs: Iterable[tuple[str, object]]) -> dict[str, float]:
 
 
 def _storable(text: str) -> str:
-    """SQLite refuses the lone surrogates that stand for bytes in a name."""
+    """Escapes the lone surrogates that stand for bytes in a name, which SQLite refuses."""
     return text.encode(errors="backslashreplace").decode()

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from gpumatrix.errors import UsageError
-from gpumatrix.results import Record
-from gpumatrix.results.runs.earlier import earlier_runs
-from gpumatrix.results.runs.merging import merge, prefix_files, standing
-from gpumatrix.results.runs.shards import find_gaps, with_gaps
+from gpumatrix.results import LaunchResult, Record
+from gpumatrix.results.runs.earlier import RECORD, earlier_runs
+from gpumatrix.results.runs.merging import merge, results_that_count
+from gpumatrix.results.runs.shards import missing_shards, with_missing_shards
 from gpumatrix.results.serial import read_record
 from gpumatrix.store.outputs import RESULTS_MARK
 
@@ -21,13 +21,15 @@ LONGEST_TIME = 1e10  # seconds; as a date, the year 2286
 
 @dataclass
 class Collection:
+    """The sessions that were found in folders of results, and what is missing or unreadable."""
+
     records: list[Record] = field(default_factory=list)  # one for each session, merged from its runs
     folders: dict[str, Path] = field(default_factory=dict)  # by session: where the names of its logs start
     problems: dict[Path, str] = field(default_factory=dict)  # what could not be read, and why
-    lost: dict[str, str] = field(default_factory=dict)  # the sessions whose shards are all missing, and which those are
+    lost: dict[str, str] = field(default_factory=dict)  # a message for each session whose shards are all missing
 
 
-class _Run(NamedTuple):
+class _FoundRun(NamedTuple):
     record: Record
     folder: Path  # the session's, where the names of its logs start
 
@@ -41,19 +43,18 @@ def collect(roots: Sequence[Path]) -> Collection:
         runs[run.record.session].append(run)
         newest[_project(run.record)] = run.record
     _tell_projects_apart(runs)
-    gaps = defaultdict(list)
-    for gap in find_gaps([run.record for of_session in runs.values() for run in of_session]):
-        gaps[gap.session].append(gap)
+    missing = missing_shards([run.record for of_session in runs.values() for run in of_session])
     for session in sorted(runs):
         current = newest[_project(runs[session][-1].record)]
         found.folders[session] = _share_a_folder(runs[session], current)
-        found.records.append(with_gaps(merge([run.record for run in runs[session]], current), gaps.pop(session, [])))
-    found.lost = {session: "\n".join(gap.why for gap in of_session) for session, of_session in sorted(gaps.items())}
+        merged = merge([run.record for run in runs[session]], current)
+        found.records.append(with_missing_shards(merged, missing.pop(session, [])))
+    found.lost = {session: "\n".join(each.message for each in missing[session]) for session in sorted(missing)}
     return found
 
 
 def runs_in(folder: Path) -> list[Record]:
-    """Of one session's folder, the oldest first. Raises UsageError where its last run cannot be read."""
+    """Reads the runs in one session's folder, oldest first. Raises UsageError where the last cannot be read."""
     records = []
     for run in earlier_runs(folder):
         with suppress(UsageError):
@@ -61,8 +62,8 @@ def runs_in(folder: Path) -> list[Record]:
     return [*records, _read(folder, folder)]
 
 
-def _tell_projects_apart(runs: dict[str, list[_Run]]) -> None:
-    """Another project's session of the same name replaces no result. The newest keeps the name."""
+def _tell_projects_apart(runs: dict[str, list[_FoundRun]]) -> None:
+    """Renames other projects' sessions of the same name, so that they replace no result. The newest stays."""
     for session, of_session in list(runs.items()):
         newest = of_session[-1].record.source
         for run in list(of_session):
@@ -77,24 +78,25 @@ def _project(record: Record) -> tuple[object, ...]:
     return record.source.project, record.source.subfolder, record.settings.package
 
 
-def _share_a_folder(runs: list[_Run], current: Record) -> Path:
+def _share_a_folder(runs: list[_FoundRun], current: Record) -> Path:
     """Makes the names of the logs start at the nearest folder that holds all runs which still count."""
-    shown = {id(entries[-1].record) for entries in standing([run.record for run in runs], current).values()}
+    by_launch = results_that_count([run.record for run in runs], current)
+    shown = {id(results[-1].record) for results in by_launch.values()}
     counting = [run for run in runs if id(run.record) in shown or run is runs[-1]]
     shared = Path(os.path.commonpath([run.folder for run in counting]))
     for record, folder in counting:
         for launch in record.launches:
-            prefix_files(launch, str(folder.relative_to(shared)))
+            _prefix_files(launch, str(folder.relative_to(shared)))
     return shared
 
 
-def _read_all(roots: Sequence[Path], problems: dict[Path, str]) -> Iterator[_Run]:
-    """Each once, however many roots lead to it."""
+def _read_all(roots: Sequence[Path], problems: dict[Path, str]) -> Iterator[_FoundRun]:
+    """Reads each run once, however many roots lead to it."""
     folders = {folder.resolve(): folder for root in roots for folder in _session_folders(root, problems)}
     for resolved, folder in folders.items():
         for run in (*earlier_runs(folder), folder):
             try:
-                yield _Run(_read(run, folder), resolved)
+                yield _FoundRun(_read(run, folder), resolved)
             except UsageError as error:
                 problems[run] = str(error)
 
@@ -104,7 +106,7 @@ def _session_folders(root: Path, problems: dict[Path, str]) -> Iterator[Path]:
         problems[Path(error.filename)] = f"cannot be searched ({error.strerror}); name a folder of results"
 
     for folder, subfolders, files in os.walk(root, onerror=note):
-        if "run.json" in files or RESULTS_MARK in files:
+        if RECORD in files or RESULTS_MARK in files:
             subfolders.clear()  # what lies below was written by the tests
             yield Path(folder)
         elif os.path.basename(folder) == "repro" and Path(folder) != root:
@@ -112,15 +114,15 @@ def _session_folders(root: Path, problems: dict[Path, str]) -> Iterator[Path]:
 
 
 def _read(run: Path, folder: Path) -> Record:
-    """`run` is the session's folder, or that of an earlier run in it."""
-    if not (run / "run.json").is_file():
+    """Reads the record in `run`, which is the session's folder or that of an earlier run in it."""
+    if not (run / RECORD).is_file():
         raise UsageError("holds no run.json: its run was killed, or has not ended")
-    record = read_record(run / "run.json")
+    record = read_record(run / RECORD)
     if not all(abs(time) < LONGEST_TIME for time in _times(record)):
         raise UsageError("run.json holds an impossible time; fetch it again")
     for launch in record.launches:
         if run != folder and os.path.isdir(run / launch.name):
-            prefix_files(launch, run.name)
+            _prefix_files(launch, run.name)
         # No report may link to a file that did not come along.
         launch.logs = _existing(folder, launch.logs)
         for group in launch.stacks:
@@ -138,3 +140,18 @@ def _times(record: Record) -> Iterator[float]:
 
 def _existing(folder: Path, names: list[str]) -> list[str]:
     return [name for name in names if os.path.isfile(folder / name)]
+
+
+def _prefix_files(launch: LaunchResult, folder: str) -> None:
+    """Puts `folder` before the names of a launch's files, for a record that is seen from further up."""
+
+    def moved(name: str) -> str:
+        return str(PurePosixPath(folder, name))
+
+    launch.logs = list(map(moved, launch.logs))
+    for group in launch.stacks:
+        group.files = list(map(moved, group.files))
+    for attempt in launch.attempts or ():
+        attempt.logs = list(map(moved, attempt.logs))
+    for failure in (*launch.failures, *(launch.retried or ())):
+        failure.log = failure.log and moved(failure.log)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from gpumatrix.errors import UsageError
 from gpumatrix.results.record import Record
-from gpumatrix.results.runs.merging import Entry, standing
+from gpumatrix.results.runs.merging import RecordedLaunch, results_that_count
 from gpumatrix.results.serial import read_record
 from gpumatrix.store.paths import open_up, opened, read_state, remove, write_whole
 
@@ -30,14 +30,14 @@ _STEP_LOG = re.compile(
 
 
 def earlier_runs(folder: Path) -> list[Path]:
-    """The oldest first."""
+    """Returns the folders of the earlier runs, oldest first."""
     found = [each for each in map(EARLIER.fullmatch, os.listdir(folder)) if each]
     runs = [folder / each[0] for each in sorted(found, key=lambda each: int(each[1]))]
     return [run for run in runs if run.is_dir() and not run.is_symlink()]
 
 
 def set_aside(folder: Path, launches: Collection[str], is_whole: bool) -> None:
-    """Makes room for a run of these launches. Unless it is whole, the folders of the others stay where they are."""
+    """Makes room for a run of these launches. Unless it is whole, the other launches' folders stay where they are."""
     strays = _move_last_run(folder)
     records = _readable(earlier_runs(folder))
     owners = {launch.name: run for run, record in records.items() for launch in record.launches}
@@ -56,7 +56,7 @@ def set_aside(folder: Path, launches: Collection[str], is_whole: bool) -> None:
 
 
 def step_files(folder: Path) -> list[Path]:
-    """The logs of the steps in a session's folder, and the folders that prepare steps had as {out}."""
+    """Returns the logs of the steps in a session's folder, and the folders that prepare steps had as {out}."""
     return [path for path in folder.iterdir() if _STEP_LOG.fullmatch(path.name)]
 
 
@@ -77,7 +77,7 @@ def _files_in(top: Path) -> Iterator[Path]:
 
 
 def _move_last_run(folder: Path) -> list[Path]:
-    """Returns the files that have no run to go to."""
+    """Moves the last run to a folder of its own, and returns the files that belong to no run."""
     for name in ("junit.xml", "report.html"):
         (folder / name).unlink(missing_ok=True)
     if not (folder / RECORD).exists():
@@ -89,8 +89,8 @@ def _move_last_run(folder: Path) -> list[Path]:
     return []
 
 
-def _new_folder(folder: Path, kind: str, first: int = 1) -> Path:
-    new = next(path for number in count(first) if not os.path.lexists(path := folder / f"{kind}@{number}"))
+def _new_folder(folder: Path, prefix: str, first: int = 1) -> Path:
+    new = next(path for number in count(first) if not os.path.lexists(path := folder / f"{prefix}@{number}"))
     new.mkdir()
     return new
 
@@ -108,22 +108,22 @@ def remove_replaced(folder: Path, newest: Record) -> None:
         if not has_started and any(launch.started for launch in record.launches):
             continue
         others = {each: record for each, record in records.items() if each != run}
-        if _counting([*others.values(), newest]) == _counting([*records.values(), newest]):
+        if _ids_that_count([*others.values(), newest]) == _ids_that_count([*records.values(), newest]):
             _discard(run)
             records = others
 
 
-def _counting(runs: list[Record]) -> set[int]:
-    """The identities of the results that still count, and of the records that tell which shards there are."""
+def _ids_that_count(runs: list[Record]) -> set[int]:
+    """Returns the ids of the results that still count, and of the records that tell which shards there are."""
     newest = runs[-1]
-    by_launch = standing(runs, newest)
+    by_launch = results_that_count(runs, newest)
     if newest.whole:
         by_launch = {launch.name: by_launch[launch.name] for launch in newest.launches if launch.is_unsettled}
-    entries = [each for of_launch in by_launch.values() for entry in of_launch for each in (entry, *entry.earlier)]
+    counting = [each for of_launch in by_launch.values() for last in of_launch for each in (last, *last.earlier)]
     # On other code, --failed goes back to the last run of the whole launch.
-    wholes = {each.name: each for run in runs for each in run.launches if Entry(run, each).is_whole}
+    wholes = {each.name: each for run in runs for each in run.launches if RecordedLaunch(run, each).is_whole}
     results = [
-        *(entry.launch for entry in entries),
+        *(each.launch for each in counting),
         *(each for each in wholes.values() if each.name in by_launch and each.status == "failed"),
     ]
     sharded = [(run.shard, run) for run in runs if run.shard]
@@ -142,7 +142,10 @@ def _discard(run: Path) -> None:
 
 
 def _foreign_files(run: Path) -> list[Path]:
-    """Results of an earlier release, or from an artifact, have no list. Theirs are the files up to the record's age."""
+    """Returns the files in a run's folder that the run did not leave.
+
+    Results of an earlier release, or from an artifact, have no list. Their own files are no newer than the record.
+    """
     files = [path for path in _files_in(run) if path != run / _OWN_FILES]
     if listed := set(read_state(run / _OWN_FILES, dict[str, list[str]]).get("files", ())):
         return [path for path in files if str(path.relative_to(run)) not in listed]
@@ -151,7 +154,7 @@ def _foreign_files(run: Path) -> list[Path]:
 
 
 def _readable(runs: list[Path]) -> dict[Path, Record]:
-    """The others stay as they are, for `report` to complain of."""
+    """Reads the records that can be read. The other runs stay as they are, for `report` to complain of."""
     records = {}
     for run in runs:
         with suppress(UsageError):

@@ -1,4 +1,4 @@
-"""Makes one record of several runs of a session.
+"""Decides which results of a session's runs still count, to merge them into one record or to rerun what failed.
 
 For each launch, the last run that tested it counts. A failure stands whatever code it came from, and a pass only for
 the code that it ran on.
@@ -8,19 +8,21 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from pathlib import PurePosixPath
 
 from gpumatrix.errors import ExitCode
+from gpumatrix.frameworks import globs
+from gpumatrix.matrix import Launch, Session
+from gpumatrix.plan.options import LAST_SEED
 from gpumatrix.results.record import LaunchResult, Record, Verdict, overall_exit_code
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
-    """What one run says of one launch."""
+class RecordedLaunch:
+    """A launch's result, with the record of the run that it is from."""
 
     record: Record
     launch: LaunchResult
-    earlier: tuple["Entry", ...] = ()  # where it has only some of the launch's tests: the entries with the others
+    earlier: tuple["RecordedLaunch", ...] = ()  # the results with the other tests, if this one has only some
 
     @property
     def ran(self) -> bool:
@@ -31,6 +33,10 @@ class Entry:
         return self.ran and not self.launch.partial and self.record.settings.filter is None
 
     @property
+    def passed_tests(self) -> list[str]:
+        return [case.name for case in self.launch.cases if case.outcome in ("passed", "xfailed")]
+
+    @property
     def is_red(self) -> bool:
         if self.launch.status != "skipped":
             return self.launch.status != "passed"
@@ -39,13 +45,13 @@ class Entry:
 
     @property
     def exit_code(self) -> int:
-        """That of a red one, without what the other launches of its run added."""
+        """Returns the exit code of a red result, without what the other launches of its run added."""
         if self.launch.status == "failed":
             return ExitCode.FAILED.value
         return ExitCode.ENVIRONMENT.value if self.record.exit_code <= ExitCode.FAILED else self.record.exit_code
 
-    def replaces(self, red: "Entry", current: Record) -> bool:
-        """`current` has the code for which a verdict is wanted."""
+    def replaces(self, red: "RecordedLaunch", current: Record) -> bool:
+        """Decides whether this result overrides an earlier red one, in a verdict on the code of `current`."""
         if self.is_red and not red.launch.failures and self.launch.status == red.launch.status:
             return True  # once more, it has come to no verdict
         if red.launch.status == "skipped":  # it was not built, or did not fit the host
@@ -53,29 +59,29 @@ class Entry:
         if not self.ran:
             return False
         if self.launch.partial:
-            return self.record.has_code_of(current) and self._repeats_owed_tests(red.launch)
+            return self.record.has_code_of(current) and self._has_tests_to_rerun(red.launch)
         if self.record.settings.filter in (None, red.record.settings.filter):
             return True
         if red.record.settings.filter is not None and red.launch.cause == "nothing-ran" and not red.launch.cases:
-            return True  # that filter selected nothing, so no test is owed
+            return True  # that filter selected nothing, so no test has to run again
         is_same_code = self.record.has_code_of(current) and red.record.has_code_of(current)
         return is_same_code and self._repeats_what_failed(red.launch)
 
-    def _repeats_owed_tests(self, red: LaunchResult) -> bool:
-        owed = owed_tests(red)
-        return owed is not None and set(owed) <= {case.name for case in self.launch.cases}
+    def _has_tests_to_rerun(self, red: LaunchResult) -> bool:
+        to_rerun = _tests_to_rerun(red)
+        return to_rerun is not None and set(to_rerun) <= {case.name for case in self.launch.cases}
 
     def _repeats_what_failed(self, red: LaunchResult) -> bool:
-        """Any failure but an assertion may have kept other tests from running."""
+        """Checks that all failed tests ran again. Any failure but an assertion may have kept others from running."""
         repeated = {case.name for case in self.launch.cases if case.outcome in ("passed", "failed", "xfailed")}
         only_assertions = bool(red.failures) and all(failure.cause == "assertion" for failure in red.failures)
-        owed = {failure.test for failure in red.failures}
-        owed |= {case.name for case in red.cases if case.outcome in ("failed", "unfinished")}
-        return only_assertions and owed <= repeated
+        to_rerun = {failure.test for failure in red.failures}
+        to_rerun |= {case.name for case in red.cases if case.outcome in ("failed", "unfinished")}
+        return only_assertions and to_rerun <= repeated
 
 
-def owed_tests(red: LaunchResult) -> list[str] | None:
-    """Those that failed or did not run. None where only a run of the whole launch can tell whether it is mended."""
+def _tests_to_rerun(red: LaunchResult) -> list[str] | None:
+    """Returns the tests that failed or did not run, or None if only the whole launch can show that it is mended."""
     tests = {case.name: case for case in red.cases if case.ranks or case.outcome == "unfinished"}
     failed = {failure.test for failure in red.failures} | {case.name for case in red.cases if case.outcome == "failed"}
     if red.status != "failed" or not failed <= tests.keys():
@@ -83,61 +89,61 @@ def owed_tests(red: LaunchResult) -> list[str] | None:
     return [name for name, case in tests.items() if name in failed or case.outcome == "unfinished"]
 
 
-def standing(records: Sequence[Record], current: Record) -> dict[str, list[Entry]]:
-    """By launch: the results that still count, with the one to show last. `records` are in order, the newest last."""
-    entries: dict[str, list[Entry]] = defaultdict(list)
+def results_that_count(records: Sequence[Record], current: Record) -> dict[str, list[RecordedLaunch]]:
+    """Returns each launch's results that still count, with the one to show last. The newest record comes last."""
+    results: dict[str, list[RecordedLaunch]] = defaultdict(list)
     for record in records:
         for launch in record.launches:
             if record.is_complete:
-                entries[launch.name] = [entry for entry in entries[launch.name] if entry.is_red]
+                results[launch.name] = [result for result in results[launch.name] if result.is_red]
             is_narrowed = launch.partial or (launch.ran and record.settings.filter is not None)
-            earlier = _with_other_tests(entries[launch.name], launch) if is_narrowed else ()
-            entries[launch.name].append(Entry(record, launch, earlier))
-    return {name: _standing(history, current) for name, history in entries.items()}
+            earlier = _with_other_tests(results[launch.name], launch) if is_narrowed else ()
+            results[launch.name].append(RecordedLaunch(record, launch, earlier))
+    return {name: _still_counting(of_launch, current) for name, of_launch in results.items()}
 
 
-def _with_other_tests(history: list[Entry], narrowed: LaunchResult) -> tuple[Entry, ...]:
-    """The last whole run, and the runs since that have the last result of some test. The oldest comes first."""
+def _with_other_tests(of_launch: list[RecordedLaunch], narrowed: LaunchResult) -> tuple[RecordedLaunch, ...]:
+    """Returns the last whole run, and the later runs that have the last result of some test, oldest first."""
     seen = {case.name for case in narrowed.cases}
     found = []
-    for entry in reversed([each for each in history if each.ran]):
-        names = {case.name for case in entry.launch.cases} - seen
-        if names or entry.is_whole:  # only a whole run knows which tests there are
-            found.append(entry)
+    for result in reversed([each for each in of_launch if each.ran]):
+        names = {case.name for case in result.launch.cases} - seen
+        if names or result.is_whole:  # only a whole run knows which tests there are
+            found.append(result)
             seen |= names
-        if entry.is_whole:
+        if result.is_whole:
             break
     return tuple(reversed(found))
 
 
-def _standing(history: list[Entry], current: Record) -> list[Entry]:
-    red: list[Entry] = []
-    for entry in history:
-        red = [earlier for earlier in red if not entry.replaces(earlier, current)]
-        if entry.is_red:
-            red.append(entry)
+def _still_counting(of_launch: list[RecordedLaunch], current: Record) -> list[RecordedLaunch]:
+    red: list[RecordedLaunch] = []
+    for result in of_launch:
+        red = [earlier for earlier in red if not result.replaces(earlier, current)]
+        if result.is_red:
+            red.append(result)
     if red:
-        return sorted(red, key=lambda entry: (entry.launch.status == "failed", entry.launch.cause != "nothing-ran"))
-    ran = [entry for entry in history if entry.ran]
-    return ([entry for entry in ran if entry.record.has_code_of(current)] or ran or history)[-1:]
+        return sorted(red, key=lambda result: (result.launch.status == "failed", result.launch.cause != "nothing-ran"))
+    ran = [result for result in of_launch if result.ran]
+    return ([result for result in ran if result.record.has_code_of(current)] or ran or of_launch)[-1:]
 
 
 def merge(records: Sequence[Record], current: Record) -> Record:
-    """The newest record, with the launches that count for the code of `current`. Each one of an earlier run says so."""
-    shown = [entries[-1] for entries in standing(records, current).values()]
+    """Returns the newest record with the launches that count for the code of `current`. Notes name the older ones."""
+    shown = [results[-1] for results in results_that_count(records, current).values()]
     merged = _merged(records, shown) if len(records) > 1 else records[0]
-    origins = {entry.launch.name: other for entry in shown if (other := _pass_of_other_code(entry, current))}
-    return _without(merged, origins) if origins else merged
+    origins = {result.launch.name: other for result in shown if (other := _pass_of_other_code(result, current))}
+    return _without_verdicts(merged, origins) if origins else merged
 
 
-def _pass_of_other_code(entry: Entry, current: Record) -> Record | None:
-    """The run on which a result that is not red rests, if that run had other code."""
-    records = [] if entry.is_red else [each.record for each in (entry, *entry.earlier)]
+def _pass_of_other_code(result: RecordedLaunch, current: Record) -> Record | None:
+    """Returns the run on which a result that is not red rests, if that run had other code."""
+    records = [] if result.is_red else [each.record for each in (result, *result.earlier)]
     return next((record for record in records if not record.has_code_of(current)), None)
 
 
-def _without(record: Record, origins: dict[str, Record]) -> Record:
-    """With no verdict on these launches, whose results are from those runs."""
+def _without_verdicts(record: Record, origins: dict[str, Record]) -> Record:
+    """Takes the verdict from the launches in `origins`, which gives the run of other code that each is from."""
     reason = "its results are of other code"
     launches = [
         LaunchResult(each.name, each.ranks, "cancelled", reason=reason, kind=each.kind)
@@ -158,12 +164,12 @@ def _without(record: Record, origins: dict[str, Record]) -> Record:
     )
 
 
-def _merged(records: Sequence[Record], shown: list[Entry]) -> Record:
+def _merged(records: Sequence[Record], shown: list[RecordedLaunch]) -> Record:
     *earlier, newest = records
-    carried = [entry for entry in shown if entry.record is not newest]
-    red = [entry for entry in carried if entry.is_red]
-    exit_code = overall_exit_code([newest, *(replace(entry.record, exit_code=entry.exit_code) for entry in red)])
-    errors = [newest.error, *(entry.record.error for entry in red if entry.launch.status != "failed")]
+    carried = [result for result in shown if result.record is not newest]
+    red = [result for result in carried if result.is_red]
+    exit_code = overall_exit_code([newest, *(replace(result.record, exit_code=result.exit_code) for result in red)])
+    errors = [newest.error, *(result.record.error for result in red if result.launch.status != "failed")]
     notes = [f"replaces an earlier run, whose verdict was: {record.verdict}" for record in _replaced(earlier, carried)]
     siblings = [record for record in earlier if record.is_sibling(newest)]
     origins = [
@@ -177,27 +183,27 @@ def _merged(records: Sequence[Record], shown: list[Entry]) -> Record:
         exit_code=exit_code,
         error=next(filter(None, errors), None),
         notes=[*newest.notes, *notes, *origins],
-        launches=[_as_shown(entry, newest) for entry in shown],
+        launches=[_as_shown(result, newest) for result in shown],
     )
 
 
-def _as_shown(entry: Entry, newest: Record) -> LaunchResult:
-    launch, seed = entry.launch, entry.launch.seed or entry.record.settings.seed
-    if entry.earlier:
-        cases = {case.name: case for each in (*entry.earlier, entry) for case in each.launch.cases}
-        note = f"{len(launch.cases)} of its tests ran again; the other results are {_origin(entry.earlier[0].record)}"
+def _as_shown(result: RecordedLaunch, newest: Record) -> LaunchResult:
+    launch, seed = result.launch, result.launch.seed or result.record.settings.seed
+    if result.earlier:
+        cases = {case.name: case for each in (*result.earlier, result) for case in each.launch.cases}
+        note = f"{len(launch.cases)} of its tests ran again; the other results are {_origin(result.earlier[0].record)}"
         launch = replace(launch, cases=list(cases.values()), notes=[*launch.notes, note])
     return launch if seed == newest.settings.seed else replace(launch, seed=seed)
 
 
-def _replaced(earlier: list[Record], carried: list[Entry]) -> list[Record]:
-    return [record for record in reversed(earlier) if all(entry.record is not record for entry in carried)]
+def _replaced(earlier: list[Record], carried: list[RecordedLaunch]) -> list[Record]:
+    return [record for record in reversed(earlier) if all(result.record is not record for result in carried)]
 
 
-def _verdict(exit_code: int, shown: list[Entry]) -> Verdict:
+def _verdict(exit_code: int, shown: list[RecordedLaunch]) -> Verdict:
     if exit_code in (ExitCode.FAILED, ExitCode.BUILD):
         return "failed"
-    return "passed" if not exit_code and any(entry.ran for entry in shown) else "incomplete"
+    return "passed" if not exit_code and any(result.ran for result in shown) else "incomplete"
 
 
 def _origin(record: Record) -> str:
@@ -206,16 +212,53 @@ def _origin(record: Record) -> str:
     return f"from an earlier run{commit}, started {started} with seed {record.settings.seed}"
 
 
-def prefix_files(launch: LaunchResult, folder: str) -> None:
-    """For a record that is seen from further up: `folder` leads from there to where its names start."""
+def still_owed(session: Session, records: Sequence[Record], current: Record, keeps_seeds: bool) -> Session:
+    """Narrows a session to what its results leave red, for --failed. It may be left without launches.
 
-    def moved(name: str) -> str:
-        return str(PurePosixPath(folder, name))
+    `records` are its runs, the newest last, and `current` has the code that is to run.
+    """
+    last_complete = max((number for number, record in enumerate(records) if record.is_complete), default=0)
+    results = results_that_count(records[last_complete:], current)
+    red = {name: [result for result in each if result.is_red] for name, each in results.items()}
+    launches = [launch for launch in session.launches if red.get(launch.name)]
+    return replace(session, launches=tuple(_narrowed(each, red[each.name], current, keeps_seeds) for each in launches))
 
-    launch.logs = list(map(moved, launch.logs))
-    for group in launch.stacks:
-        group.files = list(map(moved, group.files))
-    for attempt in launch.attempts or ():
-        attempt.logs = list(map(moved, attempt.logs))
-    for failure in (*launch.failures, *(launch.retried or ())):
-        failure.log = failure.log and moved(failure.log)
+
+def _narrowed(launch: Launch, red: list[RecordedLaunch], current: Record, keeps_seeds: bool) -> Launch:
+    last = max(red, key=lambda result: result.record.started)
+    if keeps_seeds:
+        launch = replace(launch, seeds=tuple(dict.fromkeys(seed for result in red for seed in _failed_seeds(result))))
+    to_rerun = [_tests_to_rerun(result.launch) for result in red]
+    if None in to_rerun or not launch.framework.streams:
+        return launch
+    tests = tuple(dict.fromkeys(test for each in to_rerun for test in each or ()))
+    if not last.record.has_code_of(current):
+        return replace(launch, tests=(*tests, *_tests_for_must_pass(launch, tests, red)))
+    met = tuple(pattern for pattern in launch.must_pass if _is_met_without(pattern, tests, last))
+    return replace(launch, tests=tests, met_before=met)
+
+
+def _tests_for_must_pass(launch: Launch, tests: Sequence[str], red: list[RecordedLaunch]) -> list[str]:
+    """Picks a test to run again for each `must-pass` pattern, since a pass on other code meets none."""
+    passed = [test for result in red for test in result.passed_tests]
+    matches = ([test for test in (*tests, *passed) if globs.matches_case(each, test)] for each in launch.must_pass)
+    return list(dict.fromkeys(found[0] for found in matches if found and found[0] not in tests))
+
+
+def _failed_seeds(result: RecordedLaunch) -> list[int]:
+    """Returns the seeds to run again. After --repeat, they include the first with which each test failed."""
+    of_tests = [case.failed_seeds[0] for case in result.launch.cases if case.failed_seeds and case.outcome == "failed"]
+    of_failures = [failure.seed for failure in result.launch.failures if failure.seed]
+    seeds = (result.launch.seed or result.record.settings.seed, *of_failures, *of_tests)
+    return [seed for seed in seeds if 0 < seed <= LAST_SEED]
+
+
+def _is_met_without(pattern: str, tests: Sequence[str], last: RecordedLaunch) -> bool:
+    """Decides whether a `must-pass` pattern needs none of these tests.
+
+    A failed test hides a pattern that is not met, so the run of these tests has to show that.
+    """
+    if any(globs.matches_case(pattern, test) for test in last.passed_tests):
+        return True
+    saw_all = not last.launch.partial and last.record.settings.filter is None
+    return not saw_all and not any(globs.matches_case(pattern, test) for test in tests)

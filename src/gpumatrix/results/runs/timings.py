@@ -16,7 +16,7 @@ FORMAT = 1
 
 
 @dataclass
-class _File:
+class _TimingsFile:
     format: int
     launches: dict[str, Timing] = field(default_factory=dict)
 
@@ -26,7 +26,7 @@ def read_timings(path: Path) -> Timings:
 
     remedy = f"give the {FILE_NAME} that `gpumatrix report` wrote, or leave --timings out on every runner"
     try:
-        content = msgspec.convert(json.loads(read_limited(path.expanduser(), LARGEST_RESULTS, remedy)), _File)
+        content = msgspec.convert(json.loads(read_limited(path.expanduser(), LARGEST_RESULTS, remedy)), _TimingsFile)
     except OSError as error:
         raise UsageError(f"--timings {path} cannot be read ({error.strerror}); {remedy}") from None
     except (msgspec.ValidationError, ValueError, RecursionError) as error:
@@ -40,7 +40,7 @@ def read_timings(path: Path) -> Timings:
 
 
 def render(records: Sequence[Record], earlier: Timings) -> str:
-    """A failure may end a launch early or hold it up, so its time is taken only where there is no other."""
+    """Returns the file's text. A failure may end a launch early or late, so its time counts only as a last resort."""
     timings = dict(earlier)
     for record in records:
         for launch in record.launches:
@@ -48,15 +48,12 @@ def render(records: Sequence[Record], earlier: Timings) -> str:
             is_whole = record.settings.filter is None and not launch.partial
             if is_whole and (launch.status == "passed" or (launch.status == "failed" and name not in timings)):
                 timings[name] = _timing(launch)
-    return json.dumps(asdict(_File(FORMAT, dict(sorted(timings.items())))), indent=1) + "\n"
+    return json.dumps(asdict(_TimingsFile(FORMAT, dict(sorted(timings.items())))), indent=1) + "\n"
 
 
 def _timing(launch: LaunchResult) -> Timing:
     first = launch.attempts[0] if launch.attempts else None
     gpus = first.gpus if first and first.gpus is not None else launch.gpus
-    tests = (
-        {case.name: max(case.seconds, 0) for case in launch.cases if case.outcome == "passed"}
-        if first and first.part
-        else {}
-    )
+    is_split = first and first.part
+    tests = {case.name: max(case.seconds, 0) for case in launch.cases if is_split and case.outcome == "passed"}
     return Timing(round(min(max(launch.work, 0), LONGEST_TIME - 1), 3), len(gpus), tests)

@@ -43,7 +43,10 @@ class Secrets(Scrubber):
     """The scrubber for the tokens and passwords among some variables."""
 
     def __init__(self, *envs: Mapping[str, str], passed: Mapping[str, str] = {}, recorded: Iterable[str] = ()) -> None:
-        """`passed` are the caller's variables that ranks get, and `recorded` globs of those that are harmless."""
+        """Finds the secrets in `envs` and in `passed`, the caller's variables that ranks get.
+
+        `recorded` are globs for the passed variables that are harmless.
+        """
         declared = [name for name in passed if any(fnmatchcase(name, glob) for glob in recorded)]
         self._withheld = {
             name: value for name, value in passed.items() if name not in declared and not is_harmless(name, value)
@@ -53,12 +56,12 @@ class Secrets(Scrubber):
         super().__init__(each for value in found for each in _forms(value) if len(each) >= SHORTEST)
 
     def hide_env(self, env: Mapping[str, str]) -> dict[str, str]:
-        """Of the caller's variables it keeps the names, and only the values that are known to be harmless."""
+        """Hides the secrets among variables. The caller's keep their values only if those are known to be harmless."""
         hidden = [name for name, value in env.items() if is_secret(name, value) or self._withheld.get(name) == value]
         return {name: self.hide(value) for name, value in env.items()} | dict.fromkeys(hidden, HIDDEN)
 
     def scrubbed(self, value: T) -> T:
-        """A record, an event or a part of one, with every text in it scrubbed, however deep it lies."""
+        """Returns a record, an event or a part of one with every text in it scrubbed, however deep it lies."""
         return cast(T, self._scrubbed(value))
 
     def _scrubbed(self, value: Any) -> Any:
@@ -75,7 +78,7 @@ class Secrets(Scrubber):
         return replace(value, **{name: self._scrubbed(getattr(value, name)) for name in names})
 
     def _may_hold_secret(self, value: object) -> bool:
-        """One search of all its texts together, which is many times quicker than one of each."""
+        """Searches all the texts in a value together, which is many times quicker than one by one."""
         import msgspec  # late: an error's message needs this module, also before any dependency is installed
 
         try:
@@ -93,7 +96,7 @@ def _secrets_in(name: str, value: str) -> Iterator[str]:
 
 
 def _forms(value: str) -> set[str]:
-    """Each line counts by itself. Spellings nest, as where JSON holds a test's id."""
+    """Returns a value's spellings, and each of its lines. Spellings nest, as where JSON holds a test's id."""
     if len(value) < SHORTEST:
         return set()
     lines = {line.strip() for line in value.splitlines()}
@@ -104,7 +107,7 @@ def _forms(value: str) -> set[str]:
 
 
 def _in_base64(raw: bytes) -> Iterator[str]:
-    """Within a longer text, such as a login, it may start at any of three places in a group of bytes."""
+    """Encodes a value in three ways, since within a longer text, such as a login, it may start at any byte."""
     for skipped in range(3):
         if len(groups := raw[skipped:][: len(raw[skipped:]) // 3 * 3]) >= SHORTEST:
             yield b64encode(groups).decode()

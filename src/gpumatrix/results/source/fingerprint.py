@@ -1,14 +1,13 @@
 """Tells whether two runs had the same code, in git or outside it."""
 
+import functools
+import itertools
 import json
 import os
 import platform
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache as once
-from functools import cached_property
-from itertools import filterfalse
 from pathlib import Path
 
 from gpumatrix.results.source.leftovers import MOST_RUNS, PROGRAM_TEXT, Leftovers
@@ -33,34 +32,34 @@ class Checkout:
         self.identity = digest(platform.node(), self.top)
         self._ignored_file = cache() / "state" / f"ignored-{digest(self.top)}.json"
 
-    @cached_property
+    @functools.cached_property
     def changes(self) -> tuple[list[str], list[str]]:
         return changes_in(self.top)
 
-    @cached_property
+    @functools.cached_property
     def files(self) -> sources.Scan:
         """All files of a project that is not in git."""
-        return sources.Scan(sources.files_in([self.top]), "project", self.top, unless=Leftovers(self.top).has)
+        return sources.Scan(sources.files_in([self.top]), "project", self.top, unless=Leftovers(self.top).includes)
 
-    @cached_property
+    @functools.cached_property
     def ignored(self) -> str:
         """A hash of the code that git ignores. What a run itself writes there does not change it."""
         now = digest(self._ignored_now)
         return str(read_state(self._ignored_file, dict[str, str]).get(now, now))
 
-    @cached_property
+    @functools.cached_property
     def _ignored_now(self) -> dict[str, tuple[int, int]]:
         return _ignored_code(self.top)
 
     def note_own_writes(self) -> None:
-        """Call it at the end of a run that could write into the checkout."""
+        """Notes, at the end of a run that could write into the checkout, that its writes have made no other code."""
         if self.commit and (now := _ignored_code(self.top)) != self._ignored_now:
             known = read_state(self._ignored_file, dict[str, str]) | {digest(now): self.ignored}
             with suppress(OSError):
                 write_whole(self._ignored_file, json.dumps(dict(list(known.items())[-MOST_RUNS:])))
 
     def not_among_code(self, paths: Iterable[str]) -> set[str]:
-        """Those of these files that were no part of the code when the run started."""
+        """Returns the files among these that were no part of the code when the run started."""
         if not (wanted := set(paths)):
             return set()
         if not self.commit:
@@ -69,7 +68,7 @@ class Checkout:
         return wanted - {os.path.join(self.top, name) for name in names}
 
     def edited_since(self, moment: float) -> list[str]:
-        """The tracked files that have been edited since that Unix time."""
+        """Returns the tracked files that have been edited since that Unix time."""
         if not self.commit:
             return []
         # Against the recorded commit, so that a checkout of another one counts too.
@@ -83,7 +82,7 @@ class Checkout:
 
 
 def changes_in(top: Path) -> tuple[list[str], list[str]]:
-    """The tracked files that differ from the commit, and the untracked files that may be code."""
+    """Returns the tracked files that differ from the commit, and the untracked files that may be code."""
     status = split_paths(git(top, "status", "--porcelain", "-z", "--untracked-files=all", "--no-renames"))
     tracked = {entry[len("XY ") :] for entry in status if not entry.startswith("??")}
     untracked = [entry[len("XY ") :].removesuffix("/") for entry in status if entry.startswith("??")]
@@ -93,7 +92,7 @@ def changes_in(top: Path) -> tuple[list[str], list[str]]:
 
 
 def hashes_of(top: Path, names: Iterable[str]) -> dict[str, str]:
-    """By name. That of a file which is gone is empty."""
+    """Returns the hash of each file by its name. A file that is gone has an empty one."""
     paths = {name: os.path.join(top, name) for name in names}
     index = sources.Scan(paths.values(), ["changes", top]).index
     return {
@@ -112,7 +111,7 @@ def _hash(path: str) -> str:
 
 
 def _ignored_code(top: Path) -> dict[str, tuple[int, int]]:
-    """The size and the modification time of each file that git ignores and a test may read."""
+    """Returns the size and the modification time of each file that git ignores and a test may read."""
     listing = git(top, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
     names = [name for name in split_paths(listing) if not _is_tool_state(name)]
     states = {}
@@ -141,7 +140,7 @@ def _files_among(top: Path, names: list[str]) -> Iterator[str]:
 
 def _without_logs(top: Path, paths: Iterable[str]) -> list[str]:
     found = list(paths)
-    return list(filterfalse(Leftovers(top).is_log, found)) if found else []
+    return list(itertools.filterfalse(Leftovers(top).is_log, found)) if found else []
 
 
 def _without_leftovers(top: Path, paths: list[str]) -> list[str]:
@@ -150,15 +149,15 @@ def _without_leftovers(top: Path, paths: list[str]) -> list[str]:
     leftovers, kept = Leftovers(top), []
     for path in paths:
         with suppress(OSError):
-            if not leftovers.has(path, os.lstat(path).st_ctime_ns):
+            if not leftovers.includes(path, os.lstat(path).st_ctime_ns):
                 kept.append(path)
     return kept
 
 
 def _outside_outputs(top: Path, names: list[str]) -> list[str]:
-    """Those that are neither gpumatrix's results nor in a build tree or an environment."""
+    """Keeps the names that are neither gpumatrix's results nor in a build tree or an environment."""
 
-    @once
+    @functools.cache
     def sources_in(folder: str) -> frozenset[str]:
         parent, name = os.path.split(folder)
         if folder and name not in sources_in(parent):

@@ -11,21 +11,23 @@ from typing import TypedDict
 from gpumatrix.store.outputs import CODE
 from gpumatrix.store.paths import cache, digest, read_state, write_whole
 
-MOST_RUNS = 200  # whose times are kept
+MOST_RUNS = 200  # how many runs are remembered
 PROGRAM_TEXT = (*CODE, ".py", ".sh", ".cmake", "CMakeLists.txt", "Makefile", ".toml", ".ini", ".cfg")
 # What people, schedulers, crashes and profilers leave beside the code.
 _LOG = re.compile(r"(\.(log|swp|pyc|gcda|nsys-rep)|~|/(nohup\.out|slurm-[\d_]+\.out|core(\.\d+)?|\.coverage[^/]*))$")
 
 
-class _Runs(TypedDict):
-    times: list[tuple[int, int]]  # in which launches could write into the checkout
+class _PastRuns(TypedDict):
+    times: list[tuple[int, int]]  # the spans in which launches could write into the checkout
     outputs: list[str]  # the files to which a run's own output went
 
 
 class Leftovers:
+    """Recognises the files of one checkout that are no code, from their names and from what earlier runs noted."""
+
     def __init__(self, top: Path) -> None:
         self._file = cache() / "state" / f"runs-{digest(top)}.json"
-        known = read_state(self._file, _Runs)
+        known = read_state(self._file, _PastRuns)
         self._times = known.get("times", [])
         self._first = min((started for started, _ in self._times), default=float("inf"))
         self._outputs = [*known.get("outputs", ()), *_redirections(top)]
@@ -33,8 +35,8 @@ class Leftovers:
     def is_log(self, path: str) -> bool:
         return path in self._outputs or bool(_LOG.search(path, path.rfind("/")))
 
-    def has(self, path: str, changed: int) -> bool:
-        """`changed` is the file's change time, in nanoseconds."""
+    def includes(self, path: str, changed: int) -> bool:
+        """Decides whether a file is no code, given its change time in nanoseconds."""
         if self.is_log(path):
             return True
         if changed < self._first or path.endswith(PROGRAM_TEXT):
@@ -42,7 +44,7 @@ class Leftovers:
         return any(started <= changed <= ended for started, ended in self._times)
 
     def note_run(self, launches: tuple[float, float] | None) -> None:
-        """`launches` is the span of time in which they could write into the checkout, if they could."""
+        """Remembers where this run's output went, and when its launches could write here, if they could."""
         times = [*self._times, *([[round(each * 1e9) for each in launches]] if launches else [])]
         outputs = list(dict.fromkeys(self._outputs))
         with suppress(OSError):
@@ -50,7 +52,7 @@ class Leftovers:
 
 
 def _redirections(top: Path) -> list[str]:
-    """The files in the checkout that our output goes to, by `>` or through a program such as tee."""
+    """Returns the files in the checkout that our output goes to, by `>` or through a program such as tee."""
     ours = {_target(f"/proc/self/fd/{number}") for number in (1, 2)}
     files = set(ours)
     if any(each.startswith("pipe:") for each in ours):

@@ -31,7 +31,7 @@ _PRIVATE_TEXT = re.compile(
 
 
 def describe_source(project: Project, checkout: Checkout, secrets: Secrets, with_untracked: bool = False) -> Source:
-    """The content of untracked files is recorded only `with_untracked`."""
+    """Describes the code that is to run. The content of untracked files is recorded only `with_untracked`."""
     source = Source(project.manifest.project.name)
     if project.root != project.source:
         source.kind = "checkout"
@@ -53,13 +53,13 @@ def describe_source(project: Project, checkout: Checkout, secrets: Secrets, with
 
 
 def record_of_today(project: Project) -> Record:
-    """An empty record with the code that a run would test if it started now."""
+    """Returns an empty record with the code that a run would test if it started now."""
     source = describe_source(project, Checkout(project.source), Secrets())
     return Record("", "incomplete", source=source, settings=Settings(package=project.package))
 
 
 def _diff(top: Path, changed: list[str], secrets: Secrets) -> tuple[str, set[str]]:
-    """The diff, and the files that it holds.
+    """Returns the diff, and the files that it holds.
 
     It uses an index and an object store of its own, so that nothing in the user's repository is written.
     """

@@ -3,8 +3,9 @@
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -20,35 +21,26 @@ if TYPE_CHECKING:
 PLAIN_PROGRESS_SECONDS = 20
 
 
-class Activity:
-    """Something that takes a while."""
+@dataclass
+class _Row:
+    """What the terminal shows of an activity that is going on."""
 
-    def __init__(self, terminal: "Terminal", label: str) -> None:
-        self.label, self.detail = label, ""
-        self._terminal = terminal
-        self._started = self._last_said = time.monotonic()
+    started: float
+    last_printed: float
+    detail: str = ""
 
     @property
-    def seconds(self) -> float:
-        return time.monotonic() - self._started
-
-    def show(self, detail: str) -> None:
-        self.detail = printable(detail)
-        if not self._terminal.is_live and time.monotonic() - self._last_said > PLAIN_PROGRESS_SECONDS:
-            self._last_said = time.monotonic()
-            self._terminal.say(f"{self.label}: after {duration(self.seconds)}: {self.detail[:160]}")
-
-    def finish(self, result: str) -> None:
-        self._terminal.say(f"{self.label}: {result} ({duration(self.seconds)})")
+    def elapsed(self) -> str:
+        return duration(time.monotonic() - self.started)
 
 
 class Terminal:
-    """It is also the listener for a run's events."""
+    """Prints for a command, and shows each event of a run that it is called with."""
 
     def __init__(self) -> None:
-        self._activities: dict[progress.ActivityStarted, Activity] = {}
+        self._activities: dict[progress.ActivityStarted, _Row] = {}
         self._said: set[str] = set()
-        self._failed: set[tuple[str, str | None]] = set()  # launches and tests
+        self._failed: set[tuple[str, str | None]] = set()  # the launch and the test of each failure that was shown
         self._live: Live | None = None
         if sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
             from rich import console, live
@@ -56,10 +48,6 @@ class Terminal:
             self._live = live.Live(
                 console=console.Console(), get_renderable=self._rows, transient=True, refresh_per_second=8
             )
-
-    @property
-    def is_live(self) -> bool:
-        return self._live is not None
 
     def __enter__(self) -> Self:
         if self._live:
@@ -71,16 +59,18 @@ class Terminal:
 
     def __call__(self, event: progress.RunEvent) -> None:
         match event:
-            case progress.Noted(text, once=True):
-                self.say_once(text)
-            case progress.Noted(text):
-                self.say(text)
-            case progress.ActivityStarted() | progress.ActivityProgressed() | progress.ActivityEnded():
-                self._follow_activity(event)
+            case progress.Noted():
+                self._show_note(event)
+            case progress.ActivityStarted():
+                self._start_activity(event)
+            case progress.ActivityProgressed(activity, detail):
+                self._show_progress(activity, detail)
+            case progress.ActivityEnded(activity, result):
+                self._end_activity(activity, result)
             case progress.FailureSeen(label, failure):
                 self._show_failure(label, failure)
             case progress.LaunchEnded(session, launch):
-                self.launch_ended(session, launch)
+                self._show_result(session, launch)
             case progress.ShellOpening():
                 self._open_shell(event)
             case progress.PromptOpening():
@@ -88,18 +78,6 @@ class Terminal:
             case progress.OutputSeen(label, rank, text):
                 mark = f"{label} [{'launcher' if rank is None else rank}]"
                 self.say("\n".join(f"{mark} {line}" for line in text.splitlines()))
-
-    def _follow_activity(self, event: progress.RunEvent) -> None:
-        match event:
-            case progress.ActivityStarted():
-                self._start_activity(event)
-            # A step that was given up may still report.
-            case progress.ActivityProgressed(started, detail) if started in self._activities:
-                self._activities[started].show(detail)
-            case progress.ActivityEnded(started, result):
-                activity = self._activities.pop(started)
-                if result:
-                    activity.finish(result)
 
     def hand_over(self) -> None:
         """Stops redrawing, so that something else can use the terminal."""
@@ -125,21 +103,33 @@ class Terminal:
         for text, style in lines:
             self.say(text, style)
 
-    @contextmanager
-    def activity(self, label: str, announce: bool = True) -> Iterator[Activity]:
-        started = progress.ActivityStarted(label, announce)
-        try:
-            yield self._start_activity(started)
-        finally:
-            del self._activities[started]
+    def _show_note(self, note: progress.Noted) -> None:
+        if note.once:
+            self.say_once(note.text)
+        else:
+            self.say(note.text)
 
-    def _start_activity(self, started: progress.ActivityStarted) -> Activity:
-        if started.announce and not self._live:
-            self.say(f"{started.label}: started")
-        self._activities[started] = Activity(self, started.label)
-        return self._activities[started]
+    def _start_activity(self, activity: progress.ActivityStarted) -> None:
+        if activity.announce and not self._live:
+            self.say(f"{activity.label}: started")
+        now = time.monotonic()
+        self._activities[activity] = _Row(started=now, last_printed=now)
 
-    def launch_ended(self, session: str, result: LaunchResult) -> None:
+    def _show_progress(self, activity: progress.ActivityStarted, detail: str) -> None:
+        row = self._activities.get(activity)
+        if not row:  # a step that was given up may still report
+            return
+        row.detail = printable(detail)
+        if not self._live and time.monotonic() - row.last_printed > PLAIN_PROGRESS_SECONDS:
+            row.last_printed = time.monotonic()
+            self.say(f"{activity.label}: after {row.elapsed}: {row.detail[:160]}")
+
+    def _end_activity(self, activity: progress.ActivityStarted, result: str | None) -> None:
+        row = self._activities.pop(activity)
+        if result:
+            self.say(f"{activity.label}: {result} ({row.elapsed})")
+
+    def _show_result(self, session: str, result: LaunchResult) -> None:
         label = f"{session}/{result.name}"
         if result.status == "failed" and result.failures:
             self._show_failure(label, result.failures[0])
@@ -148,7 +138,7 @@ class Terminal:
         )
 
     def _show_failure(self, label: str, failure: Failure) -> None:
-        """In a line, and once. The whole explanation comes at the end of the run."""
+        """Shows a test's first failure in a line. The whole explanation comes at the end of the run."""
         if (label, failure.test) not in self._failed:
             self._failed.add((label, failure.test))
             rank = failure.node if failure.rank is None else with_nodes(f"rank {failure.rank}", failure.node)
@@ -179,8 +169,8 @@ class Terminal:
 
         rows = Table.grid(padding=(0, 1))
         frame = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"[int(time.monotonic() * 8) % 10]
-        for each in list(self._activities.values()):
-            parts = [(f"{frame} ", "cyan"), (each.label, "bold"), f"  {duration(each.seconds)}  ", (each.detail, "dim")]
+        for activity, row in list(self._activities.items()):
+            parts = [(f"{frame} ", "cyan"), (activity.label, "bold"), f"  {row.elapsed}  ", (row.detail, "dim")]
             rows.add_row(Text.assemble(*parts, no_wrap=True, overflow="ellipsis"))  # type: ignore[arg-type]
         return rows
 
