@@ -3,7 +3,8 @@
 import subprocess
 
 import pytest
-from test_verdict import judge, state_of, stream_of
+from made_up_ranks import stream_of
+from test_verdict import judge, state_of
 
 from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.supervisor.output.logs import Log

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from hypothesis import given
 from hypothesis import strategies as st
-from test_next_attempt import events_of, expected_outcomes, programs
+from made_up_ranks import events_of
+from test_next_attempt import expected_outcomes, programs
 from test_verdict import add_attempt, judge_ledgers, launch_of, seeded
 
 from gpumatrix.machine.scheduler import Demand, Limits, Scheduler
@@ -68,7 +69,7 @@ def test_shards_and_splits_cover_every_test_exactly_once(suite, count, sets, dat
 @given(programs(), st.integers(2, 4))
 def test_a_split_launch_has_the_results_of_a_whole_one_whatever_its_faults(program, sets):
     program = replace(
-        program, tests=[replace(each, does=each.does.replace("times out", "fails")) for each in program.tests]
+        program, tests=[replace(each, does=each.does.replace("times-out", "fails")) for each in program.tests]
     )
     launch = replace(launch_of(program.kind, program.ranks), test_timeout=5)
     names = [test.name for test in program.tests]

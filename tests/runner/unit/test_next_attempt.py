@@ -1,36 +1,17 @@
 """The ledger and the choice of the next attempt, against made-up ranks with any faults."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from made_up_ranks import ENDS_THE_ATTEMPT, HEALTHY, Behaviour, Program, ending, events_of, whole_test
 from test_verdict import add_attempt, judge_ledgers, launch_of
 
 from gpumatrix.manifest.tables import Waiver
 from gpumatrix.plan.attempts import MOST_DIAGNOSES, next_attempt
 from gpumatrix.verdict.ledger.ledger import Ledger
 from gpumatrix.verdict.ledger.part import Part
-
-HEALTHY = ("passes", "skips")
-ENDS_THE_ATTEMPT = ("crashes", "exits", "strands", "deadlocks", "stalls", "times out")
-STOPS = {"strands": "stranded", "deadlocks": "deadlock", "stalls": "test-timeout", "times out": "timeout"}
-
-
-@dataclass(frozen=True)
-class Behaviour:
-    name: str
-    does: str
-    rank: int
-    lead: int  # how many more tests the ranks run that it does not hold up
-
-
-@dataclass(frozen=True)
-class Program:
-    kind: str
-    ranks: int
-    tests: list[Behaviour]
-    bad_suites: set[str]  # their set-up crashes
 
 
 @st.composite
@@ -43,78 +24,6 @@ def programs(draw):
     ]
     bad_suites = draw(st.sets(st.sampled_from(["S0", "S1", "S2"]), max_size=1)) if kind == "gtest" else set()
     return Program(kind, ranks, tests, bad_suites)
-
-
-def whole_test(rank, name, outcome="passed"):
-    yield {"event": "test-started", "rank": rank, "test": name}
-    if outcome == "failed":
-        yield {"event": "problem", "rank": rank, "test": name, "cause": "assertion", "message": "no"}
-    yield {"event": "test-ended", "rank": rank, "test": name, "outcome": outcome, "seconds": 0, "message": ""}
-
-
-def outcome_on(rank, test):
-    if test.does in ("fails", "strands") and rank == test.rank:
-        return "failed"
-    return "skipped" if test.does == "skips" else "passed"
-
-
-def fault(program, test, later, timeout):
-    """Ranks that are not held up go on, and fail for want of the others."""
-    ranks = range(program.ranks)
-    if test.does == "strands":
-        ahead = [test.rank]
-    else:
-        ahead = [rank for rank in ranks if rank != test.rank] if test.lead else []
-    for rank in ranks:
-        if rank not in ahead:
-            yield {"event": "test-started", "rank": rank, "test": test.name}
-    if test.does in ("crashes", "exits"):
-        yield {"event": "rank-ended", "rank": test.rank, "status": -11 if test.does == "crashes" else 0}
-    for rank in ahead:
-        yield from whole_test(rank, test.name, outcome_on(rank, test))
-        for number, victim in enumerate(later[: test.lead]):
-            yield from whole_test(rank, victim.name, "failed" if number and test.does == "strands" else "passed")
-    yield {"event": "stopping", "reason": STOPS.get(test.does, "died"), "t": timeout if test.does == "times out" else 1}
-
-
-def events_of(program, attempt, on_all_ranks):
-    ranks = range(program.ranks)
-    tests = [test for test in program.tests if attempt.tests is None or test.name in attempt.tests]
-    names = [test.name for test in tests]
-    if attempt.purpose == "listing":
-        yield {"event": "tests-listed", "rank": 0, "tests": names}
-        return
-    for rank in ranks:
-        yield {"event": "tests-started", "rank": rank}
-        if program.kind == "pytest":
-            yield {"event": "tests-listed", "rank": rank, "tests": names}
-    for index, test in enumerate(tests):
-        suite = test.name.partition(".")[0]
-        if suite in program.bad_suites:
-            yield from (
-                {"event": "setting-up", "rank": each, "suite": suite, "name": f"{suite}.set-up"} for each in ranks
-            )
-            yield {"event": "rank-ended", "rank": 0, "status": -11}
-            yield {"event": "stopping", "reason": "died"}
-            return
-        on_all_ranks.update([test.name] if attempt.purpose != "diagnosis" else [])
-        if test.does in ENDS_THE_ATTEMPT:
-            yield from fault(program, test, tests[index + 1 :], attempt.timeout)
-            return
-        for rank in ranks:
-            yield from whole_test(rank, test.name, outcome_on(rank, test))
-    yield from ending(program, tests)
-
-
-def ending(program, tests):
-    for rank in range(program.ranks):
-        outcomes = {test.name: outcome_on(rank, test) for test in tests}
-        yield {"event": "tests-ended", "rank": rank}
-        yield {"event": "rank-ended", "rank": rank, "status": int("failed" in outcomes.values())}
-        for name, outcome in outcomes.items():
-            yield {"event": "case", "rank": rank, "test": name, "outcome": outcome, "seconds": 0, "message": ""}
-        yield {"event": "report", "rank": rank, "error": None}
-    yield {"event": "launcher-ended", "status": 0}
 
 
 def run(program, resume=True):
@@ -138,7 +47,7 @@ def expected_outcomes(program, resume):
             outcomes[test.name], is_over = None, not resume
         else:
             outcomes[test.name] = {"passes": "passed", "skips": "skipped"}.get(test.does, "failed")
-            is_over = test.does == "times out" or (test.does in ENDS_THE_ATTEMPT and not resume)
+            is_over = test.does == "times-out" or (test.does in ENDS_THE_ATTEMPT and not resume)
     return outcomes
 
 

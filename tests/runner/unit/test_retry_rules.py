@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from hypothesis import given
 from hypothesis import strategies as st
-from test_next_attempt import HEALTHY, events_of, programs
+from made_up_ranks import HEALTHY, events_of
+from test_next_attempt import programs
 from test_verdict import add_attempt, judge_ledgers, launch_of, seeded
 
 from gpumatrix.plan.attempts import next_attempt
@@ -16,7 +17,7 @@ from gpumatrix.verdict.ledger.part import Part
 @seeded
 @given(programs(), st.lists(st.integers(1, 4), min_size=12, max_size=12), st.integers(0, 3), st.booleans())
 def test_a_test_is_flaky_if_it_has_a_turn_left_and_otherwise_red(program, bad_turns, retries, fail_flaky):
-    tests = [replace(each, does=each.does.replace("times out", "fails")) for each in program.tests]
+    tests = [replace(each, does=each.does.replace("times-out", "fails")) for each in program.tests]
     bad = {test.name: 0 if test.does in HEALTHY else turns for test, turns in zip(tests, bad_turns, strict=False)}
     launch = replace(launch_of(program.kind, program.ranks), retries=retries, fail_flaky=fail_flaky, test_timeout=5)
     ledger, turns = Ledger(Part(launch)), Counter()

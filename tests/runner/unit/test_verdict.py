@@ -1,18 +1,17 @@
 """Properties of the pure verdict, on event streams as the supervisor writes them."""
 
 import re
-import tempfile
 
 import pytest
 from harness import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from made_up_ranks import stream_of
 
 from gpumatrix.manifest import parse_manifest
 from gpumatrix.matrix import expand
 from gpumatrix.plan.attempts import Attempt
 from gpumatrix.supervisor.launchers import LAUNCHERS
-from gpumatrix.supervisor.protocol import Emitter
 from gpumatrix.verdict.attempt.state import AttemptState
 from gpumatrix.verdict.attempt.stop_rules import stop_rule_for
 from gpumatrix.verdict.judge import judge_launch
@@ -56,17 +55,6 @@ def events_of(table, random=None):
             )
         events.append({"event": "report", "rank": rank, "error": None})
     return events
-
-
-def stream_of(events):
-    with tempfile.TemporaryFile() as file:
-        emit = Emitter(file.fileno())
-        emit.start = float("inf")
-        for event in events:
-            emit(**{"t": 0, **event})
-        emit.finish()
-        file.seek(0)
-        return file.read()
 
 
 def state_of(kind, ranks, stream):
