@@ -182,7 +182,7 @@ class RunHistory:
         return self.database.use(read, {})
 
     def save_folders(self, source: Path, folders: dict[str, Path], whole: Iterable[str]) -> None:
-        """Returns the folders of each session's last whole run from this source, and of its runs since."""
+        """Stores where the results went. A session that ran `whole` loses its earlier folders."""
         outdated = [(bytes(source), session) for session in whole]
         rows = [(bytes(source), session, bytes(folder)) for session, folder in folders.items()]
 
