@@ -22,7 +22,7 @@ from benchmarks.measure import (
     seconds_row,
 )
 from gpumatrix.results import Case, LaunchResult, Source
-from gpumatrix.results.history import Place, RunHistory
+from gpumatrix.results.history import LaunchKey, RunHistory
 
 RUNS, TESTS = 100, 10_000  # of the full history
 
@@ -64,7 +64,7 @@ def fill_history() -> None:
         ]
         stored = RunHistory("cases", sys.exit)
         result = LaunchResult("a", 8, "failed", started=number + 1, cases=cases)
-        stored.add(Place("many", "a", "cpu"), Source(commit=f"{number:040x}"), result, is_whole=False)
+        stored.add(LaunchKey("many", "a", "cpu"), Source(commit=f"{number:040x}"), result, is_whole=False)
         stored.save()
 
 

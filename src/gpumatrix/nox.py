@@ -18,8 +18,7 @@ from gpumatrix.cli import open_closed_streams, report_error
 from gpumatrix.cli.nox_sessions import NoxSession, nox_sessions, nox_sessions_of_checkout, parse_project_arguments
 from gpumatrix.errors import GpumatrixError, from_os_error
 from gpumatrix.manifest import FILE_NAME
-from gpumatrix.store.account import complete_environment
-from gpumatrix.store.paths import python_calling
+from gpumatrix.store.paths import complete_environment, python_calling
 
 PR_SET_PDEATHSIG = 1
 

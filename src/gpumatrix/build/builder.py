@@ -13,7 +13,7 @@ from gpumatrix.build import checkout_writes
 from gpumatrix.build.ccache import USE_CCACHE, Ccache
 from gpumatrix.build.inputs import Inputs
 from gpumatrix.build.snapshot import clear
-from gpumatrix.build.source_copy import Mirror
+from gpumatrix.build.source_copy import SourceCopy
 from gpumatrix.build.staleness import cmake_trees
 from gpumatrix.build.staleness.refresh import StaleFileRemover
 from gpumatrix.machine.scheduler import Demand
@@ -50,7 +50,7 @@ class _BuildState:
     in_checkout: list[str] = field(default_factory=list)  # the binaries that it made in the user's checkout
 
 
-class Build:
+class Builder:
     """Runs the manifest's build commands in one tree."""
 
     def __init__(self, workspace: Workspace, targets: Sequence[str]) -> None:
@@ -61,9 +61,9 @@ class Build:
         self._ccache = Ccache(workspace)
         self._recipe = self.key = ""
 
-    def scan(self, inputs: Inputs, mirror: Mirror) -> None:
+    def scan(self, inputs: Inputs, source_copy: SourceCopy) -> None:
         workspace, settings = self._workspace, self._project.manifest.project
-        self._mirror = mirror
+        self._source_copy = source_copy
         if workspace.builds:
             env = self._table.env | workspace.axes_env
             self._recipe = digest(self._table.run, env, settings.env, settings.path, inputs.variables(self._table))
@@ -149,7 +149,7 @@ class Build:
         job["cwd"], job["env"] = workspace.values["source"], self._env()
         job["path"].append(str(self._ccache.programs))
         job["timeout"] = self._table.timeout * workspace.context.options.timeout_scale
-        await in_thread(partial(self._mirror.copy_again, self._state.patched))
+        await in_thread(partial(self._source_copy.copy_again, self._state.patched))
         self._save(recipe=self._recipe, finished=None, patched=[])
         started = self._state_file.stat().st_mtime_ns
         try:
@@ -158,7 +158,7 @@ class Build:
                 await run_step(agent, job, "the build", activity, kind="build")
         finally:
             written = {*filter(os.path.exists, self._state.in_checkout), *self._binaries_in_checkout(started)}
-            patched = self._mirror.changed_since(started)
+            patched = self._source_copy.changed_since(started)
             self._save(at=time.time_ns(), in_checkout=sorted(written), patched=patched)
 
     def _binaries_in_checkout(self, since: int) -> list[str]:
@@ -217,10 +217,10 @@ class Build:
             if state.scripts.get(before[path].content) == scripts[files[path].content]
         ]
         self._save(finished=None)
-        remover = StaleFileRemover(self._workspace, self._mirror, [tree / name for name in state.unconfigured])
+        remover = StaleFileRemover(self._workspace, self._source_copy, [tree / name for name in state.unconfigured])
         if self._forced or state.recipe != self._recipe or remover.needs_empty_tree(changes, state.at):
             self._empty_tree()
-            remover = StaleFileRemover(self._workspace, self._mirror, [])
+            remover = StaleFileRemover(self._workspace, self._source_copy, [])
         else:
             remover.refresh(changes.without_edits(same_meaning))
         self._save(scripts=scripts, unconfigured=[str(each.relative_to(tree)) for each in remover.unconfigured])
@@ -232,7 +232,7 @@ class Build:
         self._save(recipe="", finished=None, generation=time.time_ns(), unconfigured=[], lost=[])
         clear(self._workspace.build, self._workspace.mount_points)
         if state.generation or not self._workspace.builds:  # otherwise nothing has ever run in the copy
-            self._mirror.start_over()
+            self._source_copy.start_over()
         if self._project.manifest.project.source == "writable":
             checkout_writes.backdate(state.in_checkout, self._workspace.repository)
         self._save(in_checkout=[] if state.recipe != self._recipe else state.in_checkout)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpumatrix.build.builder import Build
+from gpumatrix.build.builder import Builder
 from gpumatrix.build.inputs import Inputs
 from gpumatrix.build.snapshot import Listing, Snapshot
 from gpumatrix.build.step_outputs import LARGEST_COPIED, StepOutput, StepOutputs
@@ -30,7 +30,7 @@ from gpumatrix.workspace.steps import StepFailed, run_step
 
 
 @dataclass(frozen=True)
-class Step:
+class PrepareStep:
     """A prepare step for the values of the variables that it gets. It serves every session that has those."""
 
     id: str
@@ -54,17 +54,17 @@ class Step:
         return bool(self.table.gpus) and self.plan.device == "gpu"
 
 
-class Preparation:
+class PrepareSteps:
     """The prepare steps of one build tree."""
 
     def __init__(self, workspace: Workspace, snapshot: Snapshot) -> None:
         self._workspace, self._project, self._snapshot = workspace, workspace.context.project, snapshot
-        self._steps: dict[str, Step] = {}  # by id, in the order in which they run
+        self._steps: dict[str, PrepareStep] = {}  # by id, in the order in which they run
         self._ids: dict[tuple[str, str], str] = {}  # by session and name
         self._conflicts: dict[str, BuildFailed] = {}  # by id
         self._wanted: set[tuple[str, Path]] = set()  # each step's id, with each session's {prepared} that needs it
 
-    def scan(self, plans: Iterable[Plan], inputs: Inputs, build: Build, packages: str) -> None:
+    def scan(self, plans: Iterable[Plan], inputs: Inputs, build: Builder, packages: str) -> None:
         """Finds the steps and their keys. `packages` is the key of the Python packages, which any step may import."""
         self._steps.clear()
         self._wanted.clear()
@@ -85,7 +85,7 @@ class Preparation:
     def ids(self, plan: Plan, names: Iterable[str]) -> list[str]:
         return [self._ids[plan.session.name, name] for name in names]
 
-    def _step(self, name: str, plan: Plan, inputs: Inputs, build: Build, packages: str) -> Step:
+    def _step(self, name: str, plan: Plan, inputs: Inputs, build: Builder, packages: str) -> PrepareStep:
         workspace, manifest = self._workspace, self._project.manifest
         table = manifest.prepare[name]
         needs = [self._steps[each] for each in self.ids(plan, steps_in_order(manifest, table.needs))]
@@ -104,7 +104,9 @@ class Preparation:
         built = (build.generation, table.by_commit or build.key) if uses_build else None
         key = digest(self._depends_on(name, inputs, values), built, packages, [need.key for need in needs])
         label = "/".join([name, *(value for axis, value in axes.items() if axis not in workspace.axes)])
-        return Step(step_id, name, label, table, plan, axes, device, folder, tuple(need.id for need in needs), key)
+        return PrepareStep(
+            step_id, name, label, table, plan, axes, device, folder, tuple(need.id for need in needs), key
+        )
 
     def _depends_on(self, name: str, inputs: Inputs, values: dict[str, str]) -> object:
         """A step's settings, files and variables, to be hashed. A change of this shape makes every step run again."""
@@ -119,7 +121,7 @@ class Preparation:
         settings = (table.run, table.env, table.cwd, table.ranks, shared_env, self._project.manifest.project.path)
         return settings, files.digest, table.requires and required.digest, commit, models, inputs.variables(table)
 
-    def outdated(self) -> list[Step]:
+    def outdated(self) -> list[PrepareStep]:
         """The steps to run, in order."""
         outputs = StepOutputs(self._workspace).by_id
         stale = {
@@ -155,7 +157,7 @@ class Preparation:
         for step, folder in self._unlinked(outputs, self._wanted):
             outputs.link(step.id, step.folder, folder)
 
-    def _unlinked(self, outputs: StepOutputs, wanted: Collection[tuple[str, Path]]) -> list[tuple[Step, Path]]:
+    def _unlinked(self, outputs: StepOutputs, wanted: Collection[tuple[str, Path]]) -> list[tuple[PrepareStep, Path]]:
         """The finished steps, each with a folder that lacks its files. Later ones come first: their files count."""
         unlinked = []
         for step in reversed(self._steps.values()):
@@ -175,7 +177,7 @@ class Preparation:
 
         return [each for each, output in outputs.by_id.items() if each not in self._steps and not is_needed(output)]
 
-    async def run(self, step: Step, agent: Runner, out: Path) -> None:
+    async def run(self, step: PrepareStep, agent: Runner, out: Path) -> None:
         outputs = StepOutputs(self._workspace)
         for need, folder in self._unlinked(outputs, [(each, step.folder) for each in step.needs]):
             outputs.link(need.id, need.folder, folder)
@@ -194,12 +196,12 @@ class Preparation:
         outputs.by_id[step.id]["key"] = step.key
         outputs.save()
 
-    def why_undone(self, step: Step) -> BuildFailed:
+    def why_undone(self, step: PrepareStep) -> BuildFailed:
         """The error of a step that had finished, and has lost its files to its run for another session."""
         unknown = BuildFailed(f"prepare step {step.label!r} lost its files to its failed run for another session")
         return self._conflicts.get(step.id, unknown)
 
-    def _note_output(self, step: Step, outputs: StepOutputs, before: Listing, after: Listing) -> None:
+    def _note_output(self, step: PrepareStep, outputs: StepOutputs, before: Listing, after: Listing) -> None:
         touched = {name for name, status in before.items() if after.get(name) != status and not name.endswith("/")}
         altered = [each for each in step.needs if not touched.isdisjoint(outputs.by_id[each]["made"])]
         of_steps = {name for output in outputs.by_id.values() for name in output["made"]}
@@ -225,7 +227,7 @@ class Preparation:
             )
             raise StepFailed(f"{summary}; write a new file instead", FailedStep("prepare", summary))
 
-    async def _run_commands(self, step: Step, agent: Runner, out: Path) -> None:
+    async def _run_commands(self, step: PrepareStep, agent: Runner, out: Path) -> None:
         context = self._workspace.context
         values = self._workspace.values | step.axes
         name = f"prepare-{step.label.replace('/', '-')}"
@@ -246,7 +248,7 @@ class Preparation:
                     await run_step(agent, job, f"prepare step {step.label!r}", activity, kind="prepare")
                 activity.finish("ready")
 
-    def _job(self, step: Step, log: Path, values: dict[str, str], devices: list[str]) -> Job:
+    def _job(self, step: PrepareStep, log: Path, values: dict[str, str], devices: list[str]) -> Job:
         workspace, context = self._workspace, self._workspace.context
         job = workspace_job(workspace, log, alone=True, gpus=devices)
         job["cwd"] = os.path.join(values["source"], fill(step.table.cwd or "", values))
@@ -263,7 +265,7 @@ class Preparation:
         return job
 
 
-def _conflict(step: Step, rival: Step, path: Path) -> StepFailed:
+def _conflict(step: PrepareStep, rival: PrepareStep, path: Path) -> StepFailed:
     summary = f"prepare steps {rival.label!r} and {step.label!r} write different content to {path}"
     remedy = "write it under {prepared}, or set `axes = []` if one run serves all sessions"
     return StepFailed(f"{summary}; {remedy}", FailedStep("prepare", summary))

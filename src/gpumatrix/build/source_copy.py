@@ -19,7 +19,7 @@ from gpumatrix.workspace.folders import Workspace
 _OF_OTHER_FOLDERS = {"modules", "worktrees", "commondir", "gitdir", "config.worktree"}
 
 
-class Mirror:
+class SourceCopy:
     """A tree's copy of the source. In a project without one, it is always current and holds nothing."""
 
     def __init__(self, workspace: Workspace, inputs: Inputs) -> None:

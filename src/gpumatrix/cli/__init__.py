@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from gpumatrix.errors import GpumatrixError, Unavailable, from_os_error
-from gpumatrix.store.account import complete_environment
+from gpumatrix.store.paths import complete_environment
 
 
 def execute(argv: Sequence[str]) -> int:
@@ -41,7 +41,7 @@ def _run_command(argv: Sequence[str]) -> int:
 
 def report_error(error: GpumatrixError | OSError) -> int:
     """Prints an expected error, and returns its exit code."""
-    from gpumatrix.reports.errors import print_error
+    from gpumatrix.reports.terminal.errors import print_error
 
     known = from_os_error(error) if isinstance(error, OSError) else error
     print_error(str(known))

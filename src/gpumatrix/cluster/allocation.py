@@ -11,8 +11,7 @@ from pathlib import Path
 
 from gpumatrix.cluster import slurm
 from gpumatrix.errors import GpumatrixError, Unavailable, UsageError
-from gpumatrix.results.activities import Activity, activity
-from gpumatrix.results.progress import Listener, Noted
+from gpumatrix.progress import Activity, Noted, RunEventHandler, activity
 from gpumatrix.runtime.agent import Agent, in_thread
 from gpumatrix.runtime.local import LocalChannel
 from gpumatrix.runtime.plain_job import plain_job
@@ -24,7 +23,7 @@ _MISSPELT = re.compile(r"unrecognized option|invalid option|requires an argument
 
 
 @asynccontextmanager
-async def allocated(options: Sequence[str], listener: Listener) -> AsyncIterator[slurm.AvailableNodes]:
+async def allocated(options: Sequence[str], listener: RunEventHandler) -> AsyncIterator[slurm.AvailableNodes]:
     """Holds an allocation until the block ends.
 
     salloc runs under an agent, which outlives even a run that is killed, ends salloc, and so gives the nodes back.
@@ -71,7 +70,7 @@ class _Salloc:
         finally:
             self._has_news.set()
 
-    async def granted(self, running: asyncio.Task[None], waiting: Activity, listener: Listener) -> str:
+    async def granted(self, running: asyncio.Task[None], waiting: Activity, listener: RunEventHandler) -> str:
         """Waits until the nodes are granted, and returns the job's id."""
         while not (held := re.search(r"^gpumatrix holds (\d+)$", self._output, re.MULTILINE)):
             if running.done():

@@ -15,7 +15,7 @@ from gpumatrix.machine.gpus import Gpu
 from gpumatrix.machine.health import Health
 from gpumatrix.machine.scheduler import Limits, Scheduler
 from gpumatrix.plan import Options
-from gpumatrix.results.progress import Listener, Noted
+from gpumatrix.progress import Noted, RunEventHandler
 from gpumatrix.runtime.agent import Agent, in_thread
 from gpumatrix.runtime.base import SILENCE_SECONDS, NodeChannel
 from gpumatrix.runtime.local import agent_command
@@ -30,7 +30,7 @@ class Cluster:
     Each node has an inspector: an agent outside any container, which answers questions about the node.
     """
 
-    def __init__(self, available: slurm.AvailableNodes, options: Options, listener: Listener) -> None:
+    def __init__(self, available: slurm.AvailableNodes, options: Options, listener: RunEventHandler) -> None:
         self.available, self._options, self._emit = available, options, listener
         self.host = available.as_host()
         self.scheduler = Scheduler(Limits(0), nodes=())

@@ -16,7 +16,7 @@ REMEDY = "run `gpumatrix lock`"
 
 
 @dataclass(frozen=True)
-class Entry:
+class LockEntry:
     title: str  # only for people
     image: str  # a hash, since an image's name may give away a private registry
     pins: Pins
@@ -29,14 +29,14 @@ class _Header:
 
 @dataclass(frozen=True)
 class _Content(_Header):
-    environments: list[Entry]
+    environments: list[LockEntry]
 
 
 def image_key(image: Image) -> str:
     return "" if image == Image() else digest(asdict(image))
 
 
-def read_lock(root: Path) -> list[Entry] | None:
+def read_lock(root: Path) -> list[LockEntry] | None:
     """Returns the lock's entries, or None where the project has no lock."""
     import msgspec  # late: the noxfile needs this module before any dependency is installed
 
@@ -56,6 +56,6 @@ def read_lock(root: Path) -> list[Entry] | None:
     return entries
 
 
-def write_lock(root: Path, entries: list[Entry]) -> None:
+def write_lock(root: Path, entries: list[LockEntry]) -> None:
     ordered = sorted(entries, key=lambda entry: (entry.pins.platform, entry.title, entry.pins.variant))
     write_whole(root / FILE_NAME, json.dumps(asdict(_Content(FORMAT, ordered)), indent=2) + "\n")

@@ -15,7 +15,7 @@ from gpumatrix.supervisor.probes.environment_probe import UNKNOWN, Facts
 
 
 @dataclass(frozen=True)
-class Wanted:
+class EnvironmentSpec:
     packages: Packages
     requirements: Requirements = field(default_factory=Requirements)
     asked: str = ""  # a hash of packages and requirements, the same in every clone; empty where they ask for nothing
@@ -41,20 +41,20 @@ class Wanted:
         return same_choices and not self.packages.conda
 
 
-NOTHING = Wanted(Packages())
+EMPTY_SPEC = EnvironmentSpec(Packages())
 
 
-def asked_by(project: Project, session: Session) -> Wanted:
+def asked_by(project: Project, session: Session) -> EnvironmentSpec:
     """Reads a session's [environment], without any pins."""
     packages = session.environment
     requirements = read_requirements(packages, project.root, project.manifest.origin)
     if not (packages.mpi or packages.cuda or packages.conda or requirements):
-        return Wanted(packages, requirements)
+        return EnvironmentSpec(packages, requirements)
     asked = digest(packages.mpi, packages.cuda, sorted(packages.conda), requirements.portable())
-    return Wanted(packages, requirements, asked)
+    return EnvironmentSpec(packages, requirements, asked)
 
 
-def wanted_by(project: Project, session: Session, variant: str, options: Options) -> Wanted:
+def wanted_by(project: Project, session: Session, variant: str, options: Options) -> EnvironmentSpec:
     """Reads a session's [environment], with the pins of the lock or of the record that is repeated."""
     wanted = asked_by(project, session)
     if options.locking:
@@ -80,7 +80,9 @@ def unmet_choices(packages: Packages, facts: Facts) -> list[str]:
     return unmet
 
 
-def _locked_pins(entries: list[lock_file.Entry], project: Project, session: Session, variant: str, asked: str) -> Pins:
+def _locked_pins(
+    entries: list[lock_file.LockEntry], project: Project, session: Session, variant: str, asked: str
+) -> Pins:
     """Picks the lock's pins for a session. Those of another image will do, as with --image."""
     path = project.root / lock_file.FILE_NAME
     fitting = [entry for entry in entries if (entry.pins.variant, entry.pins.asked) == (variant, asked)]

@@ -9,8 +9,8 @@ from pathlib import Path
 from gpumatrix.errors import Unavailable, UsageError, plural
 from gpumatrix.interactive.keyboard import passed_to
 from gpumatrix.matrix import Launch, Session
+from gpumatrix.progress import FailureSeen, Noted, PromptOpening
 from gpumatrix.results import Failure
-from gpumatrix.results.progress import FailureSeen, Noted, PromptOpening
 from gpumatrix.runner.group import Group
 from gpumatrix.runner.launch.attempts import TICK, select_tests, show_output
 from gpumatrix.runner.launch.claims import Reservation, TooFewHealthy

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from gpumatrix.matrix import Session
 from gpumatrix.plan import Options
+from gpumatrix.progress import RunEventHandler
 from gpumatrix.projects import Project
 from gpumatrix.results import Record
-from gpumatrix.results.progress import Listener
 from gpumatrix.runner.group import Group
 from gpumatrix.runner.run import Run
 from gpumatrix.runner.session import SessionRun
@@ -17,7 +17,7 @@ from gpumatrix.store.paths import cache
 Stay = Callable[[Group, SessionRun], Awaitable[int | None]]  # returns its exit status, if it came to one
 
 
-def visit(project: Project, session: Session, options: Options, listener: Listener, stay: Stay) -> int | Record:
+def visit(project: Project, session: Session, options: Options, listener: RunEventHandler, stay: Stay) -> int | Record:
     """Returns the status of the stay, or else the record that says why there was none."""
     statuses: list[int | None] = [None]
 

@@ -5,7 +5,7 @@ import shlex
 import sys
 
 from gpumatrix.errors import GpumatrixError
-from gpumatrix.results.progress import ShellOpening
+from gpumatrix.progress import ShellOpening
 from gpumatrix.runner.group import Group
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.runtime.agent import in_thread

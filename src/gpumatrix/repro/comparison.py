@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from gpumatrix.errors import ExitCode
-from gpumatrix.reports.summary import Line
+from gpumatrix.reports.terminal.summary import StyledLine
 from gpumatrix.reports.wording import headline, outcome
 from gpumatrix.repro.targets import Target
 from gpumatrix.results import FailedStep, Failure, LaunchResult, Record
@@ -122,7 +122,7 @@ def _weightiest(comparisons: Sequence[Comparison]) -> Comparison:
     return min(comparisons, key=lambda each: (list(_STYLES).index(each.answer), each.exit_code))
 
 
-def conclude(comparisons: Sequence[Comparison], here: bool) -> tuple[list[Line], int]:
+def conclude(comparisons: Sequence[Comparison], here: bool) -> tuple[list[StyledLine], int]:
     """Returns the lines to print, one for each launch and then the answer, and the exit code."""
     by_label = defaultdict(list)
     for comparison in comparisons:

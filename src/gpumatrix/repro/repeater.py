@@ -16,9 +16,9 @@ from gpumatrix.matrix.project import Project
 from gpumatrix.plan import Plan, describe, place
 from gpumatrix.plan.options import Options
 from gpumatrix.plan.tailoring import with_options
-from gpumatrix.reports.errors import print_errors, status_of_visit
-from gpumatrix.reports.summary import Line, summarise
 from gpumatrix.reports.terminal import Terminal, short_path
+from gpumatrix.reports.terminal.errors import interactive_exit_code, print_errors
+from gpumatrix.reports.terminal.summary import StyledLine, summarise
 from gpumatrix.results import Record
 from gpumatrix.runner.group import Group
 from gpumatrix.runner.run import Run
@@ -109,7 +109,7 @@ class Repeater:
 
         with Terminal() as terminal:
             ending = visit(self.project, session, options, terminal, compare_and_stay)
-        return status_of_visit(ending)
+        return interactive_exit_code(ending)
 
     def _compare_once(self, now: Record, terminal: Terminal) -> None:
         if not self._compared:
@@ -117,7 +117,7 @@ class Repeater:
             terminal.say_all(_environment_differences(self.recorded, now))
 
 
-def _host_differences(recorded: Record, host: Host, plan: Plan) -> Iterator[Line]:
+def _host_differences(recorded: Record, host: Host, plan: Plan) -> Iterator[StyledLine]:
     """Yields the differences that are known before anything is built."""
     gpus = plan.gpus or (host.inventory.gpus if recorded.device == "gpu" else ())
     there = {name: recorded.machine[name] for name in _OF_HOST if name in recorded.machine}
@@ -127,7 +127,7 @@ def _host_differences(recorded: Record, host: Host, plan: Plan) -> Iterator[Line
     yield from _table("GPUs and driver", _changes(there, {name: here[name] for name in there}))
 
 
-def _environment_differences(recorded: Record, now: Record) -> Iterator[Line]:
+def _environment_differences(recorded: Record, now: Record) -> Iterator[StyledLine]:
     if "environment" not in recorded.machine or "environment" not in now.machine:
         return  # one of the two runs ended before it had an environment
     packages = _changes(recorded.packages, now.packages, "package ")
@@ -156,6 +156,6 @@ def _changes(there: Mapping[str, str], here: Mapping[str, str], prefix: str = ""
     ]
 
 
-def _table(what: str, changes: list[str]) -> Iterator[Line]:
+def _table(what: str, changes: list[str]) -> Iterator[StyledLine]:
     yield f"{what}: {'this machine differs from the record' if changes else 'as recorded'}", "bold" if changes else ""
     yield from ((f"  {change}", "yellow") for change in changes)

@@ -6,15 +6,15 @@ from dataclasses import replace
 from gpumatrix.environment import lock_file
 from gpumatrix.environment.conda import choices, solving, toolchain
 from gpumatrix.environment.images import recipes
-from gpumatrix.environment.lock_file import Entry
-from gpumatrix.environment.wanted import Wanted, asked_by
+from gpumatrix.environment.lock_file import LockEntry
+from gpumatrix.environment.wanted import EnvironmentSpec, asked_by
 from gpumatrix.errors import UsageError
 from gpumatrix.manifest.tables import Image
 from gpumatrix.matrix import Session, expand
 from gpumatrix.plan import Options
+from gpumatrix.progress import Noted, RunEventHandler
 from gpumatrix.projects import Project
 from gpumatrix.results import Record
-from gpumatrix.results.progress import Listener, Noted
 from gpumatrix.runner.run import Run
 from gpumatrix.store.locks import using
 from gpumatrix.store.paths import cache
@@ -26,7 +26,7 @@ class LockFailed(Exception):
         self.record = record  # it says why
 
 
-def lock_entries(project: Project, runtime: str | None, listener: Listener) -> list[Entry]:
+def lock_entries(project: Project, runtime: str | None, listener: RunEventHandler) -> list[LockEntry]:
     """Chooses the lock's entries for this platform."""
     entries = []
     if warning := toolchain.unpinned_platform():
@@ -40,11 +40,11 @@ def lock_entries(project: Project, runtime: str | None, listener: Listener) -> l
         of_pip = _pip(project, session, runtime, listener) if wanted.requirements else Pins()
         for variant in variants:
             pins = replace(of_pip, asked=wanted.asked, platform=this_platform(), variant=variant, conda=conda[variant])
-            entries.append(Entry(session.name, lock_file.image_key(session.image), pins))
+            entries.append(LockEntry(session.name, lock_file.image_key(session.image), pins))
     return entries
 
 
-def still_fitting(project: Project, new: Sequence[Entry]) -> list[Entry]:
+def still_fitting(project: Project, new: Sequence[LockEntry]) -> list[LockEntry]:
     """Returns the entries that the present lock has for other platforms."""
     try:
         old = lock_file.read_lock(project.root) or []
@@ -54,7 +54,7 @@ def still_fitting(project: Project, new: Sequence[Entry]) -> list[Entry]:
     return [entry for entry in old if entry.pins.platform != this_platform() and entry.pins.asked in asked]
 
 
-def _different_environments(project: Project) -> Iterator[tuple[Session, Wanted]]:
+def _different_environments(project: Project) -> Iterator[tuple[Session, EnvironmentSpec]]:
     """Yields each distinct environment, with the first session that has it."""
     seen = set()
     for session in expand(project.manifest):
@@ -65,13 +65,13 @@ def _different_environments(project: Project) -> Iterator[tuple[Session, Wanted]
             yield session, wanted
 
 
-def _conda(wanted: Wanted, variant: str) -> tuple[str, ...]:
+def _conda(wanted: EnvironmentSpec, variant: str) -> tuple[str, ...]:
     if wanted.fits_pinned_toolchain:
         return tuple(sorted(set(toolchain.pins(variant, "conda"))))
-    return solving.choose(choices.question_of(wanted, variant))
+    return solving.choose(choices.request_for(wanted, variant))
 
 
-def _pip(project: Project, session: Session, runtime: str | None, listener: Listener) -> Pins:
+def _pip(project: Project, session: Session, runtime: str | None, listener: RunEventHandler) -> Pins:
     """Installs pip's packages to learn their versions. The host's toolchain has all of the built-in image."""
     launch = replace(session.launches[0], needs=(), waivers=())
     bare = replace(session, table=replace(session.table, build=False), launches=(launch,))

@@ -20,11 +20,11 @@ from gpumatrix.manifest.tables import Container, Image
 from gpumatrix.matrix import Session, session_at
 from gpumatrix.plan import Options, build_key, plan_session
 from gpumatrix.plan.tailoring import check_launches
+from gpumatrix.progress import ActivityStarted, LaunchEnded, Noted, RunEvent, RunEventHandler
 from gpumatrix.projects import Project
 from gpumatrix.reports import warm_up, write_reports
 from gpumatrix.results import LaunchResult, Record
 from gpumatrix.results.history import RunHistory
-from gpumatrix.results.progress import ActivityStarted, LaunchEnded, Listener, Noted, RunEvent
 from gpumatrix.results.runs.earlier import note_own_files, remove_replaced
 from gpumatrix.runner.agents import AllocationGate
 from gpumatrix.runner.group import BuildGroup, ready_group
@@ -52,7 +52,7 @@ class MatrixRun:
         project: Project,
         sessions: Sequence[Session],
         options: Options,
-        listener: Listener,
+        listener: RunEventHandler,
         action: SessionAction = BuildGroup.run_session,
     ) -> None:
         self._project, self._options, self._listener, self._action = project, options, listener, action

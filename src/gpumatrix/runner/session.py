@@ -13,7 +13,7 @@ from gpumatrix.errors import BuildFailed, GpumatrixError, Unavailable, UsageErro
 from gpumatrix.matrix import Launch
 from gpumatrix.plan import Options, Plan
 from gpumatrix.results import FailedStep, LaunchResult, Record, Settings, Source
-from gpumatrix.results.runs.earlier import PUT_AWAY, RECORD, set_aside
+from gpumatrix.results.runs.earlier import RECORD, SET_ASIDE, set_aside
 from gpumatrix.results.runs.shards import describe_shard
 from gpumatrix.results.scrubbing.folders import scrub_folder
 from gpumatrix.results.scrubbing.secrets import Secrets
@@ -67,7 +67,7 @@ class SessionRun:
         self.folder, self._lock = _claim_folder(options.out.resolve() / plan.session.name)
         self._unscrubbed = {launch.name for launch in plan.session.launches}
         set_aside(self.folder, self._unscrubbed, self.is_whole)
-        self._known_entries = {*self._unscrubbed, *filter(PUT_AWAY.fullmatch, os.listdir(self.folder))}
+        self._known_entries = {*self._unscrubbed, *filter(SET_ASIDE.fullmatch, os.listdir(self.folder))}
         (self.folder / RESULTS_MARK).touch()
         self._began_ns = (self.folder / RESULTS_MARK).stat().st_ctime_ns
         self.record = _first_record(plan, self.is_whole)

@@ -12,8 +12,8 @@ from gpumatrix.errors import Unavailable
 from gpumatrix.projects import Project
 from gpumatrix.results import LaunchResult, Record, Source
 from gpumatrix.results.scrubbing.secrets import Secrets
-from gpumatrix.results.source.fingerprint import Checkout
-from gpumatrix.results.source.leftovers import PROGRAM_TEXT, Leftovers
+from gpumatrix.results.source.fingerprint import WorkingTree
+from gpumatrix.results.source.leftovers import PROGRAM_TEXT, NonCodeFiles
 from gpumatrix.results.source.provenance import describe_source
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.store.paths import cache, digest, read_state, write_whole
@@ -26,7 +26,7 @@ class SourceWatch:
 
     def __init__(self, project: Project) -> None:
         self._project, self._mode = project, project.manifest.project.source
-        self._checkout = Checkout(project.source)
+        self._checkout = WorkingTree(project.source)
         self._launch_writes = _LaunchWrites(self._checkout)
 
     def describe(self, secrets: Secrets, with_untracked: bool) -> Source:
@@ -50,7 +50,7 @@ class SourceWatch:
                 self._launch_writes.remember(sessions, min(starts))
         if may_write:
             self._checkout.note_own_writes()
-        Leftovers(self._checkout.top).note_run(span)
+        NonCodeFiles(self._checkout.top).note_run(span)
 
 
 class _Write(TypedDict):
@@ -65,7 +65,7 @@ class _LaunchWrites:
     Only a container keeps launches from writing there, and gpumatrix removes nothing from a checkout.
     """
 
-    def __init__(self, checkout: Checkout) -> None:
+    def __init__(self, checkout: WorkingTree) -> None:
         self._checkout = checkout
         self._file = cache() / "state" / f"writes-{digest(checkout.top)}.json"
 
@@ -92,7 +92,7 @@ class _LaunchWrites:
         )
         if not new and not self._file.exists():
             return
-        writes, leftovers = self._untouched(), Leftovers(checkout.top)
+        writes, leftovers = self._untouched(), NonCodeFiles(checkout.top)
         for path in (*new, *self._rewritten(moment)):
             changed = _change_time(path)
             if not leftovers.is_log(path) and (passed := _running_at(changed / 1e9, sessions)):

@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from gpumatrix.build.builder import Build
+from gpumatrix.build.builder import Builder
 from gpumatrix.build.inputs import Inputs
-from gpumatrix.build.prepare import Preparation, Step
+from gpumatrix.build.prepare import PrepareStep, PrepareSteps
 from gpumatrix.build.python.packages import PythonPackages
 from gpumatrix.build.snapshot import Snapshot
-from gpumatrix.build.source_copy import Mirror
-from gpumatrix.build.staleness.bytecode import remove_stale_bytecode
+from gpumatrix.build.source_copy import SourceCopy
+from gpumatrix.build.staleness.refresh import remove_stale_bytecode
 from gpumatrix.build.step_outputs import StepOutputs
 from gpumatrix.errors import BuildFailed, GpumatrixError, Unavailable
 from gpumatrix.manifest.placeholders import fill
@@ -33,8 +33,8 @@ class TreeUpdate:
         launches = [launch for session in sessions for launch in session.plan.launches]
         self._snapshot = Snapshot(workspace)
         self._python = PythonPackages(workspace)
-        self._build = Build(workspace, build_targets(self._context.project.manifest, launches))
-        self._preparation = Preparation(workspace, self._snapshot)
+        self._build = Builder(workspace, build_targets(self._context.project.manifest, launches))
+        self._preparation = PrepareSteps(workspace, self._snapshot)
         self._failed_steps: dict[str, GpumatrixError] = {}  # by id
         self._out = sessions[0].folder  # for the logs of the steps
 
@@ -73,9 +73,9 @@ class TreeUpdate:
 
     def _scan(self) -> None:
         self._inputs = Inputs(self._workspace)
-        self._mirror = Mirror(self._workspace, self._inputs)
+        self._source_copy = SourceCopy(self._workspace, self._inputs)
         self._python.scan()
-        self._build.scan(self._inputs, self._mirror)
+        self._build.scan(self._inputs, self._source_copy)
         self._scan_steps()
 
     def _scan_steps(self) -> None:
@@ -86,7 +86,7 @@ class TreeUpdate:
         return self._is_built() and self._is_prepared() and self._snapshot.is_intact()
 
     def _is_built(self) -> bool:
-        return self._python.is_current() and self._mirror.is_current() and self._build.is_current()
+        return self._python.is_current() and self._source_copy.is_current() and self._build.is_current()
 
     def _is_prepared(self) -> bool:
         if all(session.error for session in self._sessions):
@@ -123,15 +123,17 @@ class TreeUpdate:
     def _mark_for_remaking(self, names: Iterable[str]) -> None:
         """Tells whoever made these files that they are gone."""
         lost = {self._workspace.tree / name for name in names}
-        copied = self._mirror.forget(lost)
+        copied = self._source_copy.forget(lost)
         of_others = copied | self._python.forget(lost) | StepOutputs(self._workspace).forget(lost)
-        self._build.forget(lost - of_others, [self._mirror.paths[path] for path in copied & self._mirror.paths.keys()])
+        self._build.forget(
+            lost - of_others, [self._source_copy.paths[path] for path in copied & self._source_copy.paths.keys()]
+        )
         self._snapshot.suspend()
 
     async def _make(self) -> None:
-        if not self._mirror.is_current():
+        if not self._source_copy.is_current():
             with self._context.activity("source") as activity:
-                await in_thread(self._mirror.update)
+                await in_thread(self._source_copy.update)
                 activity.finish("copied")
         await in_thread(lambda: remove_stale_bytecode(self._workspace))
         if not self._python.is_current():
@@ -169,7 +171,7 @@ class TreeUpdate:
             await self._agents.for_gpu_steps()
             await in_thread(self._scan_steps)  # with the sessions' final plans
 
-    async def _run_step(self, step: Step) -> None:
+    async def _run_step(self, step: PrepareStep) -> None:
         try:
             if obstacle := self._obstacle(step):
                 self._failed_steps[step.id] = obstacle
@@ -179,7 +181,7 @@ class TreeUpdate:
         except BuildFailed as error:
             self._failed_steps[step.id] = error
 
-    def _obstacle(self, step: Step) -> GpumatrixError | None:
+    def _obstacle(self, step: PrepareStep) -> GpumatrixError | None:
         try:
             self._require_ids([step.id, *step.needs])
             if step.table.ranks:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
-from gpumatrix.environment.wanted import NOTHING, Wanted
+from gpumatrix.environment.wanted import EMPTY_SPEC, EnvironmentSpec
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project
@@ -32,7 +32,7 @@ class Environment:
     env: dict[str, str] = field(default_factory=dict)  # what finds the tools
     entry: Path | None = None  # its folder in the cache
     facts: "Facts | None" = None  # from the probe, where the runtime has run it already
-    wanted: Wanted = NOTHING  # what the manifest asked of it
+    wanted: EnvironmentSpec = EMPTY_SPEC  # what the manifest asked of it
     conda: tuple[str, ...] = ()  # its conda packages, where it has our toolchain and they are not those of constraints/
     has_toolchain: bool = False  # it holds our toolchain, perhaps under a project's own Dockerfile
     root: Path | None = None  # the folder or file that an engine without a daemon runs
@@ -91,7 +91,7 @@ class Runtime(Protocol):
     library: Path  # where its Python finds gpumatrix.supervisor
 
     async def provide(
-        self, project: Project, sessions: Sequence[Session], variant: str, work: Worker, wanted: Wanted
+        self, project: Project, sessions: Sequence[Session], variant: str, work: Worker, wanted: EnvironmentSpec
     ) -> Environment:
         """Builds or finds the environment. `variant` is that of the built-in toolchain."""
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from gpumatrix.environment import variables
 from gpumatrix.environment.conda import toolchain
-from gpumatrix.environment.wanted import Wanted, unmet_choices
+from gpumatrix.environment.wanted import EnvironmentSpec, unmet_choices
 from gpumatrix.errors import Unavailable
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.matrix import Session
@@ -51,7 +51,7 @@ class HostRuntime:
         self._choice = choice
 
     async def provide(
-        self, project: Project, sessions: Sequence[Session], variant: str, work: Worker, wanted: Wanted
+        self, project: Project, sessions: Sequence[Session], variant: str, work: Worker, wanted: EnvironmentSpec
     ) -> Environment:
         if self._choice == "pinned":
             return await _pinned(variant, work, wanted, "as --toolchain asks")
@@ -75,7 +75,7 @@ class HostRuntime:
         return LocalChannel(environment.env)
 
 
-async def _pinned(variant: str, work: Worker, wanted: Wanted, why: str) -> Environment:
+async def _pinned(variant: str, work: Worker, wanted: EnvironmentSpec, why: str) -> Environment:
     conda = await conda_pins(wanted, variant, work)
     prefix = toolchain.prefix(variant, conda)
     if not toolchain.is_installed(prefix):
@@ -100,7 +100,7 @@ def _has_torch_for_cpu(environment: Environment) -> bool:
     return bool(environment.facts and environment.facts["packages"].get("torch", "").endswith("+cpu"))
 
 
-def _may_come_later(missing: str, sessions: Sequence[Session], wanted: Wanted) -> bool:
+def _may_come_later(missing: str, sessions: Sequence[Session], wanted: EnvironmentSpec) -> bool:
     # pip, the build or a prepare step may yet provide a module. CMake may find an MPI elsewhere, or need none.
     if missing == _SOUGHT_MPI or (wanted.requirements and missing.startswith("Python's ")):
         return True

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gpumatrix.environment.conda import choices, toolchain
 from gpumatrix.environment.images import recipes
-from gpumatrix.environment.wanted import Wanted
+from gpumatrix.environment.wanted import EnvironmentSpec
 from gpumatrix.errors import UsageError
 from gpumatrix.manifest.tables import Image
 from gpumatrix.matrix.project import Project
@@ -12,7 +12,7 @@ from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.base import Worker
 
 
-async def conda_pins(wanted: Wanted, variant: str, work: Worker) -> tuple[str, ...]:
+async def conda_pins(wanted: EnvironmentSpec, variant: str, work: Worker) -> tuple[str, ...]:
     """Chooses the toolchain's conda packages. Returns none where those of constraints/ will do."""
     pinned = set(toolchain.pins(variant, "conda"))
     if wanted.is_locked and wanted.pins.conda:
@@ -20,7 +20,7 @@ async def conda_pins(wanted: Wanted, variant: str, work: Worker) -> tuple[str, .
     elif wanted.fits_pinned_toolchain and pinned.issuperset(wanted.pins.conda):
         return ()
     else:
-        pins = await _chosen(choices.question_of(wanted, variant), work)
+        pins = await _chosen(choices.request_for(wanted, variant), work)
     return () if set(pins) == pinned else pins
 
 
@@ -30,7 +30,9 @@ class ImageChain(NamedTuple):
     has_toolchain: bool
 
 
-async def image_chain(project: Project, chosen: Image, variant: str, work: Worker, wanted: Wanted) -> ImageChain:
+async def image_chain(
+    project: Project, chosen: Image, variant: str, work: Worker, wanted: EnvironmentSpec
+) -> ImageChain:
     """Finds the recipes of an image and of its parents, for any container engine."""
     has_toolchain = recipes.has_toolchain(project, chosen)
     if wanted.packages.conda and not has_toolchain:
@@ -43,10 +45,10 @@ async def image_chain(project: Project, chosen: Image, variant: str, work: Worke
     return ImageChain(chain, conda, has_toolchain)
 
 
-async def _chosen(question: choices.Question, work: Worker) -> tuple[str, ...]:
-    usual = choices.recall(question._replace(recorded=()))
-    if usual and usual == question.recorded:
+async def _chosen(request: choices.CondaRequest, work: Worker) -> tuple[str, ...]:
+    usual = choices.recall(request._replace(recorded=()))
+    if usual and usual == request.recorded:
         return usual
-    if not choices.recall(question):
-        await work("package list", "gpumatrix.environment.conda.solving:choose", {"question": question})
-    return choices.recall(question)
+    if not choices.recall(request):
+        await work("package list", "gpumatrix.environment.conda.solving:choose", {"request": request})
+    return choices.recall(request)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gpumatrix.errors import Unavailable
-from gpumatrix.store.account import home
+from gpumatrix.store.paths import home
 
 # Hooks and `git bisect run` may set these, and they would turn our commands on another repository.
 _REPOSITORY_VARIABLES = (

@@ -1,8 +1,9 @@
-"""Names gpumatrix's own folders, and writes, reads and removes the files in them."""
+"""Names the caller's home and gpumatrix's own folders, and writes, reads and removes the files in them."""
 
 import hashlib
 import json
 import os
+import pwd
 import shutil
 import stat
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from gpumatrix.store.account import home
+from gpumatrix.errors import Unavailable
 from gpumatrix.store.limits import LARGEST_RESULTS, TooLarge, read_limited
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -127,3 +128,39 @@ def python_calling(function: str, python: str, root: Path = PACKAGE.parent) -> l
     module, name = function.split(":")
     code = f"import sys; sys.path[0:1] = [sys.argv.pop(1)]; from {module} import {name}; {name}()"
     return [python, "-c", code, str(root)]
+
+
+def complete_environment() -> None:
+    """Sets HOME, without which Open MPI does not start, and a name for getpass.getuser(), which torch calls."""
+    os.environ["HOME"] = str(home())
+    if not (os.environ.get("USER") or os.environ.get("LOGNAME") or _passwd_entry()):
+        os.environ["USER"] = os.environ["LOGNAME"] = f"uid-{os.getuid()}"
+
+
+def home() -> Path:
+    """The caller's home folder. In a container or on a cluster, a uid often has none."""
+    given = os.environ.get("HOME", "")
+    if given and (given != "/" or os.access(given, os.W_OK)):  # Docker gives an unknown uid the home /
+        return Path(given)
+    entry = _passwd_entry()
+    if entry and os.access(entry.pw_dir, os.W_OK):
+        return Path(entry.pw_dir)
+    folder = private_folder("set HOME to a folder of your own") / "home"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+def private_folder(remedy: str) -> Path:
+    """Returns a folder that only the caller can enter, with a short and plain path."""
+    folder = Path(f"/tmp/gpumatrix-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.is_symlink() or folder.stat().st_uid != os.getuid():
+        raise Unavailable(f"{folder} belongs to another user; {remedy}")
+    return folder
+
+
+def _passwd_entry() -> pwd.struct_passwd | None:
+    try:
+        return pwd.getpwuid(os.getuid())
+    except KeyError:
+        return None

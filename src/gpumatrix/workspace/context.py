@@ -14,11 +14,10 @@ from gpumatrix.machine.locks import GpuLocks
 from gpumatrix.machine.scheduler import Scheduler
 from gpumatrix.manifest.tables import Build, Prepare
 from gpumatrix.plan import Options
+from gpumatrix.progress import Activity as Activity
+from gpumatrix.progress import Noted, RunEvent, RunEventHandler, activity
 from gpumatrix.projects import Project
-from gpumatrix.results.activities import Activity as Activity  # old name
-from gpumatrix.results.activities import activity
 from gpumatrix.results.history import RunHistory
-from gpumatrix.results.progress import Listener, Noted, RunEvent
 from gpumatrix.results.scrubbing.secrets import Secrets
 from gpumatrix.runtime.base import Runtime
 from gpumatrix.workspace.durations import Durations  # old name
@@ -48,7 +47,7 @@ class RunContext:
     options: Options
     secrets: Secrets
     history: RunHistory
-    listener: Listener
+    listener: RunEventHandler
     runtime: Runtime
     local_machine: LocalMachine  # the build always runs here
     cluster: Cluster | None = None

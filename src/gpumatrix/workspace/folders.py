@@ -18,10 +18,9 @@ from gpumatrix.matrix.project import Project
 from gpumatrix.plan import Plan, build_axes
 from gpumatrix.runtime.base import HOST_NETWORK, OWN_NETWORK, Bind, Environment
 from gpumatrix.runtime.links import MOST_ENTRIES, LinkSearch
-from gpumatrix.store.account import home
 from gpumatrix.store.git import repository_of
 from gpumatrix.store.locks import using
-from gpumatrix.store.paths import cache, digest, write_whole
+from gpumatrix.store.paths import cache, digest, home, write_whole
 from gpumatrix.supervisor import launchers
 from gpumatrix.supervisor.output.own_code import in_source
 from gpumatrix.supervisor.protocol import UNKNOWN_MPI

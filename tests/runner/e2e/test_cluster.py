@@ -10,7 +10,7 @@ from harness import FIXTURES, ROOT, made_up_gpus, wait_until
 from test_debug import Terminal
 from test_faults import EXPECTED, check, under_mpich
 
-from gpumatrix.reports.timeline import timeline
+from gpumatrix.reports.html.timeline import timeline
 from gpumatrix.results import load_record
 from gpumatrix.runtime.base import SILENCE_SECONDS
 

@@ -11,7 +11,7 @@ import pytest
 from harness import git, made_up_gpus
 
 from gpumatrix.environment.conda import solving, toolchain, tools
-from gpumatrix.environment.conda.choices import Question
+from gpumatrix.environment.conda.choices import CondaRequest
 from gpumatrix.environment.conda.conda_forge import conda_forge, exactly
 from gpumatrix.errors import BuildFailed
 from gpumatrix.store.pins import name_in
@@ -26,7 +26,7 @@ def by_name(pins):
 
 
 def test_added_packages_leave_every_pin_as_it_is():
-    pins = solving.choose(Question("cpp", "openmpi", 13, ["fmt"]))
+    pins = solving.choose(CondaRequest("cpp", "openmpi", 13, ["fmt"]))
     assert set(PINS) < set(pins)
     assert {"fmt", "pkg-config"} <= by_name(pins).keys()
 
@@ -59,14 +59,14 @@ def test_an_old_driver_gets_cuda_12_suggested(gpumatrix, project, tmp_path):
 )
 def test_what_cannot_be_solved_is_named(mpi, cuda, specs, message):
     with pytest.raises(BuildFailed) as error:
-        solving.choose(Question("cpp", mpi, cuda, specs))
+        solving.choose(CondaRequest("cpp", mpi, cuda, specs))
     assert message in str(error.value)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("spec", ["fmt=12", "fmt=12.*=h*", "fmt>=11,<13", "conda-forge::fmt", "FMT", "python=3.11"])
 def test_specs_may_be_written_as_for_conda(spec):
-    chosen = by_name(solving.choose(Question("cpp", "openmpi", 13, [spec])))
+    chosen = by_name(solving.choose(CondaRequest("cpp", "openmpi", 13, [spec])))
     assert chosen[name_in(spec)].startswith("3.11." if "python" in spec else "12.")
     assert chosen["cmake"] == by_name(PINS)["cmake"]
 
@@ -168,7 +168,7 @@ def test_a_lock_and_a_record_hold_conda_packages_to_their_versions(gpumatrix, pr
     assert gpumatrix("lock", "-C", folder).code == 0
     lock = folder / "gpumatrix.lock"
     (newest,) = (pin for pin in json.loads(lock.read_text())["environments"][0]["pins"]["conda"] if "fmt=" in pin)
-    older = by_name(solving.choose(Question("cpp", "openmpi", 13, ["fmt=11"])))["fmt"]
+    older = by_name(solving.choose(CondaRequest("cpp", "openmpi", 13, ["fmt=11"])))["fmt"]
     lock.write_text(lock.read_text().replace(newest, f"fmt={older}"))
     (folder / ".git/info/exclude").write_text("gpumatrix.lock")
     locked = gpumatrix("run", "s", "-C", folder, "--runtime", "host")

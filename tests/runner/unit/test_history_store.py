@@ -7,10 +7,10 @@ import pytest
 
 from gpumatrix.matrix.sessions import AutoTimeout
 from gpumatrix.results import Case, LaunchResult, Source
-from gpumatrix.results.history import Place, RunHistory, database, store
+from gpumatrix.results.history import LaunchKey, RunHistory, database, store
 from gpumatrix.workspace.durations import Durations
 
-PLACE = Place("s", "a", "cpu")
+PLACE = LaunchKey("s", "a", "cpu")
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +44,7 @@ def test_a_bug_that_was_mended_is_no_flake(letters, flakes, says):
 def test_it_counts_the_last_40_runs_and_keeps_the_longest_pass():
     for number in range(45):
         history = save([Case("t\udcff", "failed" if number % 10 == 0 else "passed", 100 - number)])
-    assert history.known_of(PLACE, ["t\udcff", "other"]) == {"t\udcff": "failed 4 of the last 40 runs"}
+    assert history.describe_tests(PLACE, ["t\udcff", "other"]) == {"t\udcff": "failed 4 of the last 40 runs"}
     assert list(history.times(PLACE).longest.values()) == [99]
     assert history.times(PLACE._replace(device="gpu")) == ({}, {})
 

@@ -1,7 +1,7 @@
 """The terminal as the listener for a run's events."""
 
+from gpumatrix.progress import ActivityEnded, ActivityProgressed, ActivityStarted, Noted
 from gpumatrix.reports.terminal import Terminal
-from gpumatrix.results.progress import ActivityEnded, ActivityProgressed, ActivityStarted, Noted
 
 
 def shown(capsys, *events):

@@ -1,10 +1,12 @@
 """Removes from a build tree whatever would make the next build differ from that of a fresh clone."""
 
+import os
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from gpumatrix.build.source_copy import Mirror
+from gpumatrix.build.source_copy import SourceCopy
 from gpumatrix.build.staleness import cmake_trees, includes
 from gpumatrix.store.outputs import CODE, COMPILED
 from gpumatrix.store.sources import Changes
@@ -20,8 +22,8 @@ class StaleFileRemover:
     `unconfigured` are the CMake trees whose caches an earlier run removed.
     """
 
-    def __init__(self, workspace: Workspace, mirror: Mirror, unconfigured: Sequence[Path]) -> None:
-        self._workspace, self._mirror = workspace, mirror
+    def __init__(self, workspace: Workspace, source_copy: SourceCopy, unconfigured: Sequence[Path]) -> None:
+        self._workspace, self._source_copy = workspace, source_copy
         self._folders = [workspace.build, *([workspace.source] if workspace.is_copy else [])]
         sources = [workspace.values["source"], str(workspace.repository)]
         self.configured = cmake_trees.find(self._folders, sources)
@@ -52,7 +54,7 @@ class StaleFileRemover:
     def refresh(self, changes: Changes) -> None:
         """Removes what the changes have outdated from a tree that is kept."""
         if self._workspace.is_copy and includes.may_resolve_otherwise(changes, self._folders):
-            self._mirror.touch()
+            self._source_copy.touch()
         is_checked = cmake_trees.is_checked(changes.edited, filter(cmake_trees.is_script, changes.unchanged))
         outdated = [
             tree
@@ -63,7 +65,7 @@ class StaleFileRemover:
         data = [path for path in (*changes.edited, *changes.added) if not path.endswith(CODE)]
         for tree in self.configured:
             if self._may_read(tree, data):
-                cmake_trees.remove_generated(tree, self._mirror.paths)
+                cmake_trees.remove_generated(tree, self._source_copy.paths)
 
     def _may_read(self, tree: Path, paths: Collection[str]) -> bool:
         """Whether the tree may hold a copy of one of these files, or something made from it."""
@@ -75,9 +77,27 @@ class StaleFileRemover:
 
     def unconfigure(self, trees: Sequence[Path]) -> None:
         for tree in sorted(trees, reverse=True):  # the inner ones first
-            cmake_trees.unconfigure(tree, {*self._mirror.paths, *self._workspace.mount_points})
+            cmake_trees.unconfigure(tree, {*self._source_copy.paths, *self._workspace.mount_points})
         self.unconfigured += [tree for tree in trees if not any(map(tree.is_relative_to, set(trees) - {tree}))]
         self.configured = [tree for tree in self.configured if not any(map(tree.is_relative_to, trees))]
 
     def left_unconfigured(self) -> list[Path]:
         return [tree for tree in self.unconfigured if not (tree / cmake_trees.CACHE).exists()]
+
+
+def remove_stale_bytecode(workspace: Workspace) -> None:
+    """Removes the bytecode of changed files.
+
+    Python compares only the size and the whole seconds of the modification time, and an edit may keep both.
+    """
+    folders = {str(workspace.repository): workspace.repository, str(workspace.tree): workspace.tree}
+    folders[workspace.values["source"]] = workspace.source
+    for inside, on_host in folders.items():
+        top = workspace.bytecode / inside.lstrip("/")
+        for parent, _, names in os.walk(top):
+            originals = on_host / Path(parent).relative_to(top)
+            for name in names:
+                with suppress(OSError):
+                    original = os.stat(originals / f"{name.partition('.')[0]}.py")
+                    if original.st_ctime_ns >= os.stat(Path(parent, name)).st_mtime_ns:
+                        os.unlink(Path(parent, name))

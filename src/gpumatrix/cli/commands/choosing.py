@@ -127,10 +127,10 @@ def _digest_of_work(sessions: list[Session], options: Options) -> str:
 def _failed_last_time(
     project: Project, sessions: list[Session], options: Options, arguments: Namespace
 ) -> list[Session]:
-    from gpumatrix.reports.errors import print_note
+    from gpumatrix.reports.terminal.errors import print_note
     from gpumatrix.results.history import RunHistory
-    from gpumatrix.results.runs.owed import still_owed
-    from gpumatrix.results.source.provenance import record_of_today
+    from gpumatrix.results.runs.merging import narrow_to_failed
+    from gpumatrix.results.source.provenance import record_of_current_code
 
     folders = RunHistory.of(project, print_note).last_folders(project.source)
     out, is_named = options.out.resolve(), arguments.out is not DEFAULT_OUT
@@ -139,8 +139,10 @@ def _failed_last_time(
         raise UsageError(
             f"--failed: {options.out} has no results of these sessions; name their folder with --out, or run them first"
         )
-    today = record_of_today(project)
-    owed = [still_owed(session, runs[session.name], today, keeps_seeds=not arguments.seed) for session in sessions]
+    today = record_of_current_code(project)
+    owed = [
+        narrow_to_failed(session, runs[session.name], today, keeps_seeds=not arguments.seed) for session in sessions
+    ]
     if not any(session.launches for session in owed):
         raise UsageError("--failed: nothing of these failed last time, so nothing is left to run; leave it out")
     if unknown := [name for name, records in runs.items() if not records]:

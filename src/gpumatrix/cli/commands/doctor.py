@@ -18,7 +18,7 @@ from gpumatrix.cluster.nodes import Cluster
 from gpumatrix.cluster.request import with_own
 from gpumatrix.cluster.survey import Survey
 from gpumatrix.environment.conda import toolchain
-from gpumatrix.environment.wanted import Wanted, wanted_by
+from gpumatrix.environment.wanted import EnvironmentSpec, wanted_by
 from gpumatrix.errors import ExitCode, GpumatrixError, Unavailable, UsageError, plural
 from gpumatrix.machine.gpus import Gpu, Inventory
 from gpumatrix.machine.health import Health, health
@@ -27,11 +27,12 @@ from gpumatrix.machine.locks import GpuLocks
 from gpumatrix.matrix import Session, expand
 from gpumatrix.matrix.project import Project
 from gpumatrix.plan import Options, place
-from gpumatrix.results.progress import Noted, RunEvent
+from gpumatrix.progress import Noted, RunEvent
 from gpumatrix.runtime import DEFAULT_ENGINE, ENGINES
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.host import on_path
 from gpumatrix.store import paths
+from gpumatrix.store.pins import PINNED_CUDA
 from gpumatrix.supervisor.hangs import yama
 
 LEAST_DISK = 10 << 30
@@ -77,7 +78,7 @@ def _check_platform() -> Iterator[CheckResult]:
 
 
 def _newest_cuda(sessions: list[Session]) -> int:
-    return max((session.environment.cuda or toolchain.CUDA for session in sessions), default=toolchain.CUDA)
+    return max((session.environment.cuda or PINNED_CUDA for session in sessions), default=PINNED_CUDA)
 
 
 def _check_gpus(host: Host, cuda: int) -> Iterator[CheckResult]:
@@ -120,7 +121,7 @@ def _check_engine(name: str, gpus: Sequence[Gpu]) -> Iterator[CheckResult]:
 
 
 def _check_host_tools(project: Project, sessions: list[Session]) -> CheckResult:
-    if sessions and all(Wanted(each.environment).needs_toolchain for each in sessions):
+    if sessions and all(EnvironmentSpec(each.environment).needs_toolchain for each in sessions):
         return CheckResult("ok", "host runtime", "it will use the pinned toolchain, as [environment] asks")
     environment, missing = on_path(project, sessions)
     if missing:

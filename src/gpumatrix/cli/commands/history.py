@@ -9,18 +9,18 @@ from gpumatrix.cli.commands.choosing import choose
 from gpumatrix.cli.commands.listing import aligned
 from gpumatrix.errors import plural
 from gpumatrix.reports import github
-from gpumatrix.reports.errors import print_note
+from gpumatrix.reports.terminal.errors import print_note
 from gpumatrix.reports.wording import printable
 from gpumatrix.results.history import RunHistory
-from gpumatrix.results.history.ranking import Ranked, Ranking, rank
-from gpumatrix.results.history.track import RECENT
+from gpumatrix.results.history.statistics import CaseStatistics, HistoryStatistics, statistics_of
+from gpumatrix.results.history.store import RECENT
 
 
 def main(arguments: Namespace) -> int:
     project, sessions = choose(arguments)
     history = RunHistory.of(project, print_note)
     launches = {(session.name, launch.name) for session in sessions for launch in session.launches}
-    ranking = rank(history, launches, arguments.limit)
+    ranking = statistics_of(history, launches, arguments.limit)
     if arguments.json:
         print(json.dumps(asdict(ranking)).replace("#", r"\u0023"))  # "##[" would start a workflow command
     else:
@@ -28,7 +28,7 @@ def main(arguments: Namespace) -> int:
     return 0
 
 
-def _lines(ranking: Ranking) -> Iterator[str]:
+def _lines(ranking: HistoryStatistics) -> Iterator[str]:
     if not ranking.tests:
         yield "no results of these sessions are recorded yet; `gpumatrix run` records them"
         return
@@ -45,7 +45,7 @@ def _lines(ranking: Ranking) -> Iterator[str]:
         yield from _table(["usual", "longest"], rows)
 
 
-def _names(test: Ranked) -> list[str]:
+def _names(test: CaseStatistics) -> list[str]:
     return [test.device, f"{test.session}/{test.launch}", " ".join(test.test.splitlines())]
 
 

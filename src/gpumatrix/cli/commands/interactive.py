@@ -8,8 +8,8 @@ from gpumatrix.cli.commands.choosing import choose_one, options_from
 from gpumatrix.interactive.debug import Debugged, open_debugger, to_debug
 from gpumatrix.interactive.ready_session import visit
 from gpumatrix.interactive.shell import open_shell
-from gpumatrix.reports.errors import status_of_visit
 from gpumatrix.reports.terminal import Terminal
+from gpumatrix.reports.terminal.errors import interactive_exit_code
 
 
 def shell(arguments: Namespace) -> int:
@@ -17,7 +17,7 @@ def shell(arguments: Namespace) -> int:
     project, session = choose_one(arguments)
     with Terminal() as terminal:
         ending = visit(project, session, options_from(arguments), terminal, open_shell)
-    return status_of_visit(ending)
+    return interactive_exit_code(ending)
 
 
 def debug(arguments: Namespace) -> int:
@@ -28,4 +28,4 @@ def debug(arguments: Namespace) -> int:
     with Terminal() as terminal:
         options = replace(options_from(arguments), build_only=False)
         ending = visit(project, session, options, terminal, partial(open_debugger, debugged=debugged))
-    return status_of_visit(ending)
+    return interactive_exit_code(ending)

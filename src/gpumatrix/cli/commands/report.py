@@ -7,13 +7,13 @@ from pathlib import Path
 
 from gpumatrix.errors import ExitCode, UsageError
 from gpumatrix.plan.shards import Timings
-from gpumatrix.reports import github, html, junit, step_summary
-from gpumatrix.reports.errors import print_error, print_note
-from gpumatrix.reports.verdicts import conclusion, is_red, state, why_red
-from gpumatrix.reports.wording import printable
+from gpumatrix.reports import github, html, junit
+from gpumatrix.reports.github import step_summary
+from gpumatrix.reports.terminal.errors import print_error, print_note
+from gpumatrix.reports.wording import conclusion, is_red, printable, state, why_red
 from gpumatrix.results import LaunchResult, Record
 from gpumatrix.results.runs import timings
-from gpumatrix.results.runs.collect import Collection, collect
+from gpumatrix.results.runs.collect import CollectedResults, collect
 from gpumatrix.store.paths import write_whole
 
 # How each file that `report` writes starts, in every release.
@@ -66,7 +66,7 @@ def _earlier_timings(path: Path | None) -> Timings:
         return {}
 
 
-def _absent(found: Collection, expect: list[str]) -> list[Record]:
+def _absent(found: CollectedResults, expect: list[str]) -> list[Record]:
     expected = dict.fromkeys(name.strip() for names in expect for name in names.split(",") if name.strip())
     reasons = {name: "no run.json of it was found" for name in expected if name not in found.folders} | found.lost
     missing = [_stand_in(name, reason) for name, reason in reasons.items()]
@@ -83,7 +83,7 @@ def _stand_in(name: str, problem: str) -> Record:
     return Record(name, "incomplete", exit_code=ExitCode.ENVIRONMENT, error=problem, launches=[launch])
 
 
-def _linked_folders(found: Collection, out: Path) -> dict[str, str]:
+def _linked_folders(found: CollectedResults, out: Path) -> dict[str, str]:
     """Returns the folder that each session's links lead to.
 
     On GitHub the report is an artifact of its own, from which no link to a log would resolve.

@@ -10,8 +10,8 @@ from pathlib import Path
 from gpumatrix.cli.commands.choosing import slurm_arguments
 from gpumatrix.errors import GpumatrixError, UsageError, from_os_error
 from gpumatrix.reports import github
-from gpumatrix.reports.errors import print_error
 from gpumatrix.reports.terminal import Terminal
+from gpumatrix.reports.terminal.errors import print_error
 from gpumatrix.repro import recorded_run
 from gpumatrix.repro.checkout import RestoredSource
 from gpumatrix.repro.comparison import CANNOT_TEST, UNTESTED, Comparison, compare, conclude, in_doubt

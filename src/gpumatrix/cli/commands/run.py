@@ -7,9 +7,9 @@ from gpumatrix.cli.project_arguments import project_choice
 from gpumatrix.errors import Unavailable, UsageError
 from gpumatrix.plan import Options
 from gpumatrix.reports import github
-from gpumatrix.reports.errors import print_errors
-from gpumatrix.reports.summary import summarise
 from gpumatrix.reports.terminal import Terminal, short_path
+from gpumatrix.reports.terminal.errors import print_errors
+from gpumatrix.reports.terminal.summary import summarise
 from gpumatrix.results import Record, overall_exit_code
 from gpumatrix.runner.run import Run
 from gpumatrix.verdict.waivers import idle_test_waivers

@@ -10,7 +10,7 @@ from rattler import MatchSpec
 from rattler.exceptions import InvalidMatchSpecError, SolverError
 
 from gpumatrix.environment.conda import choices, toolchain
-from gpumatrix.environment.conda.choices import Question
+from gpumatrix.environment.conda.choices import CondaRequest
 from gpumatrix.environment.conda.conda_forge import CondaForge, CondaPackage, as_pin, conda_forge, exactly
 from gpumatrix.errors import BuildFailed, listed
 from gpumatrix.store.pins import PINNED_CUDA, PINNED_MPI, PINNED_PLATFORM, name_in, this_platform
@@ -28,14 +28,14 @@ _OF_TOOLCHAIN = "the toolchain's"
 Demands = dict[str, str]  # specs, each with the words that name it in a conflict
 
 
-def choose(question: Sequence[Any]) -> tuple[str, ...]:
+def choose(request: Sequence[Any]) -> tuple[str, ...]:
     """Chooses the pins, remembers them and returns them. The argument may have been through JSON."""
-    question = Question(*question)
-    for spec in question.specs:
+    request = CondaRequest(*request)
+    for spec in request.specs:
         _check_shape(spec)
     with conda_forge("choose packages") as forge:
-        pins = tuple(sorted(map(as_pin, asyncio.run(_solve(forge, question)))))
-    choices.remember(question, pins)
+        pins = tuple(sorted(map(as_pin, asyncio.run(_solve(forge, request)))))
+    choices.remember(request, pins)
     return pins
 
 
@@ -48,14 +48,14 @@ def _check_shape(spec: str) -> None:
         raise BuildFailed(f"environment.conda: {spec!r} names a channel or a file; only conda-forge is used")
 
 
-async def _solve(forge: CondaForge, question: Question) -> list[CondaPackage]:
-    await _require_known(forge, question.specs)
-    demands = _demands(question)
+async def _solve(forge: CondaForge, request: CondaRequest) -> list[CondaPackage]:
+    await _require_known(forge, request.specs)
+    demands = _demands(request)
     # Old builds do not say which MPI they exclude.
-    limits = [f"{other} <0.0a0" for other in _MPIS if other != question.mpi]
-    if question.recorded:
-        return await _as_recorded(forge, demands, [*limits, *map(exactly, question.recorded)])
-    pins = _pins_to_keep(question)
+    limits = [f"{other} <0.0a0" for other in _MPIS if other != request.mpi]
+    if request.recorded:
+        return await _as_recorded(forge, demands, [*limits, *map(exactly, request.recorded)])
+    pins = _pins_to_keep(request)
     with suppress(SolverError):
         return await forge.solve(list(demands), [*limits, *pins], with_driver=False)
     preferred = await _newest_builds(forge, pins)
@@ -66,15 +66,15 @@ async def _solve(forge: CondaForge, question: Question) -> list[CondaPackage]:
     raise _conflict(await _culprits(forge, demands, limits))
 
 
-def _demands(question: Question) -> Demands:
-    tools = [*_TOOLS, *_TOOLS_OF_VARIANTS.get(question.variant, ())]
-    if question.specs:
+def _demands(request: CondaRequest) -> Demands:
+    tools = [*_TOOLS, *_TOOLS_OF_VARIANTS.get(request.variant, ())]
+    if request.specs:
         tools.append("pkg-config")  # the host's would not find them
     return {
         **{name: f"{_OF_TOOLCHAIN} {name}" for name in tools},
-        question.mpi: f'environment.mpi = "{question.mpi}"',
-        f"cuda-version {question.cuda}.*": f"environment.cuda = {question.cuda}",
-        **{spec.rpartition("::")[2]: f"{spec!r} of environment.conda" for spec in question.specs},
+        request.mpi: f'environment.mpi = "{request.mpi}"',
+        f"cuda-version {request.cuda}.*": f"environment.cuda = {request.cuda}",
+        **{spec.rpartition("::")[2]: f"{spec!r} of environment.conda" for spec in request.specs},
     }
 
 
@@ -94,12 +94,12 @@ async def _require_known(forge: CondaForge, specs: Sequence[str]) -> None:
         )
 
 
-def _pins_to_keep(question: Question) -> list[str]:
+def _pins_to_keep(request: CondaRequest) -> list[str]:
     """The toolchain's pins that still apply, as specs. On another platform only their versions do."""
-    pins = toolchain.pins(question.variant, "conda")
-    if question.mpi != PINNED_MPI:
+    pins = toolchain.pins(request.variant, "conda")
+    if request.mpi != PINNED_MPI:
         pins = [_any_build(pin) if name_in(pin) == "mpi4py" else pin for pin in pins if name_in(pin) != "mpi"]
-    if question.cuda != PINNED_CUDA:
+    if request.cuda != PINNED_CUDA:
         pins = [pin for pin in pins if not re.match("cuda-|libnvptx", pin)]
     if this_platform() != PINNED_PLATFORM:
         pins = [_any_build(pin.replace(PINNED_PLATFORM, this_platform())) for pin in pins]

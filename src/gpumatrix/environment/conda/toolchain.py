@@ -13,12 +13,10 @@ from pathlib import Path
 
 from gpumatrix.environment import variables
 from gpumatrix.errors import BuildFailed, Unavailable
-from gpumatrix.store.account import private_folder
 from gpumatrix.store.locks import entry_lock, using
-from gpumatrix.store.paths import bundled, cache, digest
-from gpumatrix.store.pins import PINNED_CUDA, PINNED_PLATFORM, name_in, python_name, python_names, this_platform
+from gpumatrix.store.paths import bundled, cache, digest, private_folder
+from gpumatrix.store.pins import PINNED_PLATFORM, name_in, python_name, python_names, this_platform
 
-CUDA = PINNED_CUDA
 OLDEST_CUDA = 12
 VARIANTS = {
     "cpp": ["cpp.conda.txt"],

@@ -12,8 +12,7 @@ from typing import Any
 from gpumatrix.environment.conda import toolchain
 from gpumatrix.environment.images import base_image, dockerfiles, image_build, podman, recipes, registry
 from gpumatrix.environment.images.docker_client import LABEL, connect, docker_errors
-from gpumatrix.environment.images.recipes import Recipe
-from gpumatrix.environment.images.unpacked import Unpacked
+from gpumatrix.environment.images.recipes import Recipe, UnpackedImage
 from gpumatrix.errors import BuildFailed, Unavailable
 from gpumatrix.store.limits import read_text
 from gpumatrix.store.locks import entry_lock, using
@@ -25,7 +24,7 @@ _HAS_A_TRANSPORT = re.compile(r"\w+://|(docker|oci)-(daemon|archive):|oci:")
 def make(engine: str, recipes: list[dict[str, Any]], key: str) -> None:
     """Unpacks the image of the last recipe into the folder of that key."""
     *parents, final = (Recipe(**each) for each in recipes)
-    with _making(Unpacked(key)) as unpacked:
+    with _making(UnpackedImage(key)) as unpacked:
         if not unpacked:
             return
         if not final.dockerfile:
@@ -37,7 +36,7 @@ def make(engine: str, recipes: list[dict[str, Any]], key: str) -> None:
 
 
 @contextmanager
-def _making(unpacked: Unpacked) -> Iterator[Unpacked | None]:
+def _making(unpacked: UnpackedImage) -> Iterator[UnpackedImage | None]:
     """Gives an image's folder to one maker at a time, or None if the image is there already."""
     with entry_lock(unpacked.folder.with_name(f"{unpacked.folder.name}.install")) as lock, using(unpacked.folder):
         if not lock.take():
@@ -60,7 +59,7 @@ def _has_steps(recipe: Recipe) -> bool:
     return bool(re.search(r"^\s*(?!ARG\b|FROM\b)[A-Za-z]", Path(str(recipe.dockerfile)).read_text(), re.MULTILINE))
 
 
-def _install_toolchain(engine: str, recipe: Recipe, unpacked: Unpacked) -> None:
+def _install_toolchain(engine: str, recipe: Recipe, unpacked: UnpackedImage) -> None:
     with ThreadPoolExecutor() as pool:
         fetching = pool.submit(_fetch_base, engine, unpacked)
         toolchain.install(str(recipe.variant), unpacked.scratch / "toolchain", image_build.PREFIX, recipe.conda)
@@ -72,7 +71,7 @@ def _install_toolchain(engine: str, recipe: Recipe, unpacked: Unpacked) -> None:
     unpacked.finish(settings, is_from_apt=not is_from_registry)
 
 
-def _fetch_base(engine: str, unpacked: Unpacked) -> bool:
+def _fetch_base(engine: str, unpacked: UnpackedImage) -> bool:
     """Unpacks the base system. Returns False if it came from apt, not from the image."""
     tag, chosen = recipes.base()
     try:
@@ -86,7 +85,7 @@ def _fetch_base(engine: str, unpacked: Unpacked) -> bool:
     return True
 
 
-def _pull(engine: str, image: str, unpacked: Unpacked) -> list[str]:
+def _pull(engine: str, image: str, unpacked: UnpackedImage) -> list[str]:
     """Unpacks a ready image, and returns its variables. Apptainer keeps them among the files."""
     print(f"fetching {image}", flush=True)
     if engine == "podman":
@@ -100,7 +99,7 @@ def _pull(engine: str, image: str, unpacked: Unpacked) -> list[str]:
     return []
 
 
-def _build(engine: str, recipes: Sequence[Recipe], unpacked: Unpacked) -> None:
+def _build(engine: str, recipes: Sequence[Recipe], unpacked: UnpackedImage) -> None:
     """Builds with Docker or Podman, since Apptainer cannot read a Dockerfile."""
     if engine != "podman" and _docker_answers():
         image_build.build([vars(each) for each in recipes])
@@ -130,7 +129,7 @@ def _docker_answers() -> bool:
 def _build_with_podman(recipe: Recipe, context: Path) -> None:
     print(f"building {recipe.tag}", flush=True)
     if not recipe.dockerfile:
-        tools = Unpacked(recipe.tag)
+        tools = UnpackedImage(recipe.tag)
         with _making(tools) as missing:
             if missing:
                 _install_toolchain("podman", recipe, missing)
@@ -143,7 +142,7 @@ def _build_with_podman(recipe: Recipe, context: Path) -> None:
     remove(context)
 
 
-def _export_from_podman(image: str, unpacked: Unpacked) -> list[str]:
+def _export_from_podman(image: str, unpacked: UnpackedImage) -> list[str]:
     archive = unpacked.scratch / "image.tar"
     settings = podman.export(image, archive)
     with archive.open("rb") as file:
@@ -151,7 +150,7 @@ def _export_from_podman(image: str, unpacked: Unpacked) -> list[str]:
     return settings
 
 
-def _export_from_docker(image: str, unpacked: Unpacked) -> list[str]:
+def _export_from_docker(image: str, unpacked: UnpackedImage) -> list[str]:
     api = connect(timeout=3600)
     with docker_errors("export the image"):
         container = api.create_container(image, ["true"], labels={LABEL: ""})

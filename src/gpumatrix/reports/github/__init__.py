@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
-from gpumatrix.reports import step_summary
 from gpumatrix.reports.failures import distinct_failures, failed_launches, flaky_launches
+from gpumatrix.reports.github import step_summary
 from gpumatrix.reports.wording import context_lines, full_message, headline, is_red, printable, red_first, why_red
 from gpumatrix.results import Failure, LaunchResult, Record
 

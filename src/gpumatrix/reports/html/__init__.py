@@ -19,7 +19,8 @@ from jinja2.bccache import Bucket
 
 from gpumatrix import __version__
 from gpumatrix.manifest.tables import AXES
-from gpumatrix.reports import failures, github, timeline, wording
+from gpumatrix.reports import failures, github, wording
+from gpumatrix.reports.html import timeline
 from gpumatrix.results import Case, LaunchResult, Record
 from gpumatrix.store import paths
 

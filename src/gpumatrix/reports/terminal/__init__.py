@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from gpumatrix.reports.summary import STYLES, Line
+from gpumatrix import progress
+from gpumatrix.reports.terminal.summary import STYLES, StyledLine
 from gpumatrix.reports.wording import brief_outcome, duration, printable
-from gpumatrix.results import Failure, LaunchResult, progress
+from gpumatrix.results import Failure, LaunchResult
 from gpumatrix.verdict.blame.names import with_nodes
 
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ class Terminal:
             self._said.add(text)
             self.say(text)
 
-    def say_all(self, lines: Iterable[Line]) -> None:
+    def say_all(self, lines: Iterable[StyledLine]) -> None:
         for text, style in lines:
             self.say(text, style)
 

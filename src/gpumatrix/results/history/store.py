@@ -46,7 +46,7 @@ _PRUNE = (
 )
 
 
-class Place(NamedTuple):
+class LaunchKey(NamedTuple):
     """Identifies a launch on one kind of device. A test's results elsewhere say nothing of it here."""
 
     session: str
@@ -54,7 +54,7 @@ class Place(NamedTuple):
     device: str
 
 
-class Times(NamedTuple):
+class PassDurations(NamedTuple):
     """The seconds that each test of a launch took when it passed."""
 
     usual: dict[str, float]  # an average in which later runs weigh more
@@ -115,7 +115,7 @@ class _TestResult(NamedTuple):
 
 
 class _LaunchRun(NamedTuple):
-    place: Place
+    place: LaunchKey
     code: str
     started: float
     results: list[_TestResult]
@@ -146,16 +146,16 @@ class RunHistory:
     def _older_durations(self) -> dict[str, float]:
         return _seconds(read_state(self._durations_file).items())
 
-    def times(self, place: Place) -> Times:
-        def read(connection: Connection) -> Times:
+    def times(self, place: LaunchKey) -> PassDurations:
+        def read(connection: Connection) -> PassDurations:
             query = f"SELECT name, seconds, longest FROM tests WHERE place = {_PLACE_ID}"
             rows = connection.execute(query, (self.scope, *place)).fetchall()
             usual = _seconds((name, seconds) for name, seconds, _ in rows)
-            return Times(usual, _seconds((name, longest) for name, _, longest in rows))
+            return PassDurations(usual, _seconds((name, longest) for name, _, longest in rows))
 
-        return self.database.use(read, Times({}, {}))
+        return self.database.use(read, PassDurations({}, {}))
 
-    def known_of(self, place: Place, tests: Iterable[str]) -> dict[str, str]:
+    def describe_tests(self, place: LaunchKey, tests: Iterable[str]) -> dict[str, str]:
         """Describes the recent results of each of these tests that has run before."""
         query = f"SELECT letters, passed_at, passed_on FROM tests WHERE place = {_PLACE_ID} AND name = ?"
         wanted = set(tests)
@@ -195,7 +195,7 @@ class RunHistory:
     def add_duration(self, key: str, seconds: float) -> None:
         self._durations[key] = seconds
 
-    def add(self, place: Place, source: Source, result: LaunchResult, is_whole: bool) -> None:
+    def add(self, place: LaunchKey, source: Source, result: LaunchResult, is_whole: bool) -> None:
         """Adds the results of a launch's tests, and that of the launch itself unless tests were filtered out."""
         code = (source.commit or "") + (f"+{source.fingerprint}" if source.fingerprint else "")
         if results := list(_results_of(result, is_whole)):

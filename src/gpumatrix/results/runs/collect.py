@@ -20,7 +20,7 @@ LONGEST_TIME = 1e10  # seconds; as a date, the year 2286
 
 
 @dataclass
-class Collection:
+class CollectedResults:
     """The sessions that were found in folders of results, and what is missing or unreadable."""
 
     records: list[Record] = field(default_factory=list)  # one for each session, merged from its runs
@@ -34,8 +34,8 @@ class _FoundRun(NamedTuple):
     folder: Path  # the session's, where the names of its logs start
 
 
-def collect(roots: Sequence[Path]) -> Collection:
-    found = Collection()
+def collect(roots: Sequence[Path]) -> CollectedResults:
+    found = CollectedResults()
     runs = defaultdict(list)
     newest = {}  # by project
     # Between runs that started together, the worse result counts.

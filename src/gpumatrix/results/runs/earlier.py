@@ -22,7 +22,7 @@ from gpumatrix.store.paths import open_up, opened, read_state, remove, write_who
 RECORD = "run.json"
 _OWN_FILES = ".gpumatrix-files"  # lists the files of the run beside it
 EARLIER = re.compile(r"earlier@([0-9]{1,9})")
-PUT_AWAY = re.compile(r"(earlier|kept)@[0-9]+")
+SET_ASIDE = re.compile(r"(earlier|kept)@[0-9]+")
 _STEP_LOG = re.compile(
     r"(build|prepare-.+|packages|package-list|image|toolchain|download|probe|modules"
     r"|compute-sanitizer|cuda-gdb|valgrind|git)\.log|prepare-.+@out"

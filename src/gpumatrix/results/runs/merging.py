@@ -212,7 +212,7 @@ def _origin(record: Record) -> str:
     return f"from an earlier run{commit}, started {started} with seed {record.settings.seed}"
 
 
-def still_owed(session: Session, records: Sequence[Record], current: Record, keeps_seeds: bool) -> Session:
+def narrow_to_failed(session: Session, records: Sequence[Record], current: Record, keeps_seeds: bool) -> Session:
     """Narrows a session to what its results leave red, for --failed. It may be left without launches.
 
     `records` are its runs, the newest last, and `current` has the code that is to run.

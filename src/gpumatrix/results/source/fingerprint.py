@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from gpumatrix.results.source.leftovers import MOST_RUNS, PROGRAM_TEXT, Leftovers
+from gpumatrix.results.source.leftovers import MOST_RUNS, PROGRAM_TEXT, NonCodeFiles
 from gpumatrix.store import sources
 from gpumatrix.store.git import git, repository_of, split_paths
 from gpumatrix.store.outputs import is_made_by_tool, without_report
@@ -20,7 +20,7 @@ _HIDDEN = re.compile(r"(^|/)\.(?!env)")  # the state of editors and other tools
 _LOADED = (*PROGRAM_TEXT, ".json", ".yaml", ".yml", ".so")  # what programs load as code or as settings
 
 
-class Checkout:
+class WorkingTree:
     """A project's files as a run found them. Each part is looked up once, when it is first asked for."""
 
     def __init__(self, folder: Path) -> None:
@@ -39,7 +39,7 @@ class Checkout:
     @functools.cached_property
     def files(self) -> sources.Scan:
         """All files of a project that is not in git."""
-        return sources.Scan(sources.files_in([self.top]), "project", self.top, unless=Leftovers(self.top).includes)
+        return sources.Scan(sources.files_in([self.top]), "project", self.top, unless=NonCodeFiles(self.top).includes)
 
     @functools.cached_property
     def ignored(self) -> str:
@@ -140,13 +140,13 @@ def _files_among(top: Path, names: list[str]) -> Iterator[str]:
 
 def _without_logs(top: Path, paths: Iterable[str]) -> list[str]:
     found = list(paths)
-    return list(itertools.filterfalse(Leftovers(top).is_log, found)) if found else []
+    return list(itertools.filterfalse(NonCodeFiles(top).is_log, found)) if found else []
 
 
 def _without_leftovers(top: Path, paths: list[str]) -> list[str]:
     if not paths:
         return []
-    leftovers, kept = Leftovers(top), []
+    leftovers, kept = NonCodeFiles(top), []
     for path in paths:
         with suppress(OSError):
             if not leftovers.includes(path, os.lstat(path).st_ctime_ns):

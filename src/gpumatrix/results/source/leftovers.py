@@ -22,7 +22,7 @@ class _PastRuns(TypedDict):
     outputs: list[str]  # the files to which a run's own output went
 
 
-class Leftovers:
+class NonCodeFiles:
     """Recognises the files of one checkout that are no code, from their names and from what earlier runs noted."""
 
     def __init__(self, top: Path) -> None:

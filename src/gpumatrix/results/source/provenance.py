@@ -11,7 +11,7 @@ from gpumatrix import __version__
 from gpumatrix.matrix.project import Project
 from gpumatrix.results.record import Record, Settings, Source
 from gpumatrix.results.scrubbing.secrets import Secrets
-from gpumatrix.results.source.fingerprint import Checkout, hashes_of
+from gpumatrix.results.source.fingerprint import WorkingTree, hashes_of
 from gpumatrix.store.git import git
 from gpumatrix.store.paths import bundled, digest
 
@@ -30,7 +30,7 @@ _PRIVATE_TEXT = re.compile(
 )
 
 
-def describe_source(project: Project, checkout: Checkout, secrets: Secrets, with_untracked: bool = False) -> Source:
+def describe_source(project: Project, checkout: WorkingTree, secrets: Secrets, with_untracked: bool = False) -> Source:
     """Describes the code that is to run. The content of untracked files is recorded only `with_untracked`."""
     source = Source(project.manifest.project.name)
     if project.root != project.source:
@@ -52,9 +52,9 @@ def describe_source(project: Project, checkout: Checkout, secrets: Secrets, with
     return source
 
 
-def record_of_today(project: Project) -> Record:
+def record_of_current_code(project: Project) -> Record:
     """Returns an empty record with the code that a run would test if it started now."""
-    source = describe_source(project, Checkout(project.source), Secrets())
+    source = describe_source(project, WorkingTree(project.source), Secrets())
     return Record("", "incomplete", source=source, settings=Settings(package=project.package))
 
 

@@ -12,8 +12,8 @@ from posixpath import join
 
 from gpumatrix.errors import GpumatrixError, Unavailable, plural
 from gpumatrix.plan.attempts import FOR_RESULTS, Attempt, next_attempt
+from gpumatrix.progress import Noted, OutputSeen
 from gpumatrix.results import AttemptResult, Failure
-from gpumatrix.results.progress import Noted, OutputSeen
 from gpumatrix.runner.launch.claims import Reservation
 from gpumatrix.runner.launch.context import MOST_SHOWN, LaunchContext
 from gpumatrix.runner.launch.finish import on_its_node

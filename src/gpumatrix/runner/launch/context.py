@@ -8,8 +8,8 @@ from typing import Self
 
 from gpumatrix.environment.conda import tools
 from gpumatrix.matrix import Launch
+from gpumatrix.progress import FailureSeen
 from gpumatrix.results import Failure, attempt_folder
-from gpumatrix.results.progress import FailureSeen
 from gpumatrix.runner.launch.claims import Claims, Reservation
 from gpumatrix.runner.launch.past_results import PastResults
 from gpumatrix.runner.launch.wrappers import Wrapping

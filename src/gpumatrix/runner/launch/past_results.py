@@ -6,7 +6,7 @@ from functools import cached_property
 
 from gpumatrix.matrix import Launch
 from gpumatrix.results import LaunchResult
-from gpumatrix.results.history.store import Place, Times
+from gpumatrix.results.history.store import LaunchKey, PassDurations
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.workspace.context import Context
 
@@ -17,7 +17,7 @@ class PastResults:
     def __init__(self, context: Context, session: SessionRun, launch: Launch) -> None:
         self._context, self._session, self._launch = context, session, launch
         self._history = context.durations.history
-        self._place = Place(session.record.session, launch.name, session.plan.device)
+        self._place = LaunchKey(session.record.session, launch.name, session.plan.device)
         self._timing = context.options.timings.get(f"{self._place.session}/{launch.name}")
 
     @property
@@ -27,7 +27,7 @@ class PastResults:
         return self._timing.seconds if known is None and self._timing else known
 
     @cached_property
-    def _times(self) -> Times:
+    def _times(self) -> PassDurations:
         return self._history.times(self._place)
 
     @cached_property
@@ -51,4 +51,4 @@ class PastResults:
 
     def histories_of(self, tests: Sequence[str]) -> Mapping[str, str]:
         """Returns, in words, what earlier runs tell of these tests."""
-        return self._history.known_of(self._place, tests) if tests else {}
+        return self._history.describe_tests(self._place, tests) if tests else {}

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpumatrix.matrix import Launch
+from gpumatrix.progress import Noted
 from gpumatrix.reports import junit
 from gpumatrix.results import LaunchResult
-from gpumatrix.results.progress import Noted
 from gpumatrix.runner.launch.attempts import PartRun
 from gpumatrix.runner.launch.context import AttemptCounter, LaunchContext
 from gpumatrix.runner.launch.ctest import CtestRound

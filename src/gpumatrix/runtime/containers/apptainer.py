@@ -4,7 +4,7 @@ import os
 import socket
 from pathlib import Path
 
-from gpumatrix.environment.images import tags
+from gpumatrix.environment.images import registry
 from gpumatrix.environment.images.docker_client import connect, docker_errors
 from gpumatrix.environment.variables import matching
 from gpumatrix.errors import UsageError
@@ -99,7 +99,7 @@ class ApptainerRuntime(DaemonlessEngine):
         name = image.removeprefix("docker://").removeprefix("oras://")
         if "@" in name or "://" in name:
             return image
-        found, is_fresh = await in_thread(lambda: tags.current_digest(name))
+        found, is_fresh = await in_thread(lambda: registry.current_digest(name))
         if not is_fresh:
             self._unconfirmed.add(image)
         return f"{image}@{found}" if found else image

@@ -21,9 +21,8 @@ from typing import ClassVar
 
 import msgspec
 
-from gpumatrix.environment.images.recipes import Recipe
-from gpumatrix.environment.images.unpacked import Unpacked
-from gpumatrix.environment.wanted import Wanted
+from gpumatrix.environment.images.recipes import Recipe, UnpackedImage
+from gpumatrix.environment.wanted import EnvironmentSpec
 from gpumatrix.errors import GpumatrixError, Unavailable, UsageError
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.manifest.tables import Container
@@ -200,7 +199,7 @@ class DaemonlessEngine(ABC):
         self._unconfirmed: set[str] = set()  # the tags about which their registry could not be asked
 
     async def provide(
-        self, project: Project, sessions: Sequence[Session], variant: str, work: Worker, wanted: Wanted
+        self, project: Project, sessions: Sequence[Session], variant: str, work: Worker, wanted: EnvironmentSpec
     ) -> Environment:
         chain, conda, has_toolchain = await image_chain(project, sessions[0].image, variant, work, wanted)
         final = chain[-1]
@@ -212,7 +211,7 @@ class DaemonlessEngine(ABC):
     async def _unpacked(self, chain: list[Recipe], work: Worker) -> Environment:
         final = chain[-1]
         key = final.tag if final.dockerfile else await self._key_of(final.tag, work)
-        unpacked = Unpacked(key)
+        unpacked = UnpackedImage(key)
         was_there = await in_thread(unpacked.is_finished)
         if not was_there:
             arguments = {"engine": self.name, "recipes": [vars(each) for each in chain], "key": key}

@@ -11,7 +11,7 @@ from docker.errors import APIError, NotFound
 
 from gpumatrix.environment.images import recipes
 from gpumatrix.environment.images.docker_client import JOB_LABEL, LABEL, connect, docker_errors
-from gpumatrix.environment.wanted import Wanted
+from gpumatrix.environment.wanted import EnvironmentSpec
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project
@@ -34,7 +34,7 @@ class DockerRuntime:
         self.api = connect()
 
     async def provide(
-        self, project: Project, sessions: Sequence[Session], variant: str, work: Worker, wanted: Wanted
+        self, project: Project, sessions: Sequence[Session], variant: str, work: Worker, wanted: EnvironmentSpec
     ) -> Environment:
         chain, conda, has_toolchain = await image_chain(project, sessions[0].image, variant, work, wanted)
         final = chain[-1]

@@ -31,7 +31,7 @@ class PastResult:
 
 
 @dataclass(frozen=True)
-class Ranked:
+class CaseStatistics:
     session: str
     launch: str
     device: str
@@ -45,18 +45,20 @@ class Ranked:
 
 
 @dataclass(frozen=True)
-class Ranking:
+class HistoryStatistics:
     tests: int
-    flakiest: list[Ranked]
-    slowest: list[Ranked]
+    flakiest: list[CaseStatistics]
+    slowest: list[CaseStatistics]
 
 
-def rank(history: RunHistory, launches: Collection[tuple[str, str]], most: int) -> Ranking:
+def statistics_of(history: RunHistory, launches: Collection[tuple[str, str]], most: int) -> HistoryStatistics:
     """Finds the flakiest and the slowest tests of these launches, each of which is named with its session."""
-    return history.database.use(partial(_rank, history.scope, launches, most), Ranking(0, [], []))
+    return history.database.use(partial(_query_statistics, history.scope, launches, most), HistoryStatistics(0, [], []))
 
 
-def _rank(scope: str, launches: Collection[tuple[str, str]], most: int, connection: Connection) -> Ranking:
+def _query_statistics(
+    scope: str, launches: Collection[tuple[str, str]], most: int, connection: Connection
+) -> HistoryStatistics:
     connection.execute("BEGIN")  # all answers are of one moment
     places = connection.execute("SELECT id, session, launch FROM places WHERE scope = ?", [scope])
     chosen = [json.dumps([place for place, session, launch in places if (session, launch) in launches])]
@@ -67,12 +69,14 @@ def _rank(scope: str, launches: Collection[tuple[str, str]], most: int, connecti
     flakiest = [-test for _, _, test in heapq.nlargest(most, scores)]
     query = f"SELECT id FROM tests WHERE {_CHOSEN} AND seconds NOT NULL ORDER BY seconds DESC LIMIT ?"
     slowest = [test for (test,) in connection.execute(query, [*chosen, most])]
-    return Ranking(
-        count, [_ranked(connection, test) for test in flakiest], [_ranked(connection, test) for test in slowest]
+    return HistoryStatistics(
+        count,
+        [_case_statistics(connection, test) for test in flakiest],
+        [_case_statistics(connection, test) for test in slowest],
     )
 
 
-def _ranked(connection: Connection, test: int) -> Ranked:
+def _case_statistics(connection: Connection, test: int) -> CaseStatistics:
     *names, letters, seconds, longest = connection.execute(_TOTALS_OF_TEST, [test]).fetchone()
     session, launch, device, name = map(str, names)
     counts = RecentResults(str(letters))
@@ -81,4 +85,6 @@ def _ranked(connection: Connection, test: int) -> Ranked:
         for code, started, outcome, time in connection.execute(_RESULTS_OF_TEST, [test])
     ]
     seconds, longest = (None if each is None else round(float(each), 3) for each in (seconds, longest))
-    return Ranked(session, launch, device, name, counts.runs, counts.failed, counts.flaky, seconds, longest, recent)
+    return CaseStatistics(
+        session, launch, device, name, counts.runs, counts.failed, counts.flaky, seconds, longest, recent
+    )

@@ -38,7 +38,7 @@ def _left_out(record: Record) -> str | None:
     return f"{record.session} left out {what}: {first.reason} (--allow-skips accepts a launch that does not fit)"
 
 
-def status_of_visit(ending: int | Record) -> int:
+def interactive_exit_code(ending: int | Record) -> int:
     """Returns the exit status of a shell or a debugger.
 
     If none opened, it prints the session's errors and returns the session's exit code.

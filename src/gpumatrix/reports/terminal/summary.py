@@ -19,11 +19,11 @@ from gpumatrix.reports.wording import (
 )
 from gpumatrix.results import Failure, LaunchResult, Record, StackGroup
 
-Line = tuple[str, str]  # text, style
+StyledLine = tuple[str, str]  # text, style
 STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow", "cancelled": "yellow", "incomplete": "yellow"}
 
 
-def summarise(records: list[Record], folders: Mapping[str, Path]) -> Iterator[Line]:
+def summarise(records: list[Record], folders: Mapping[str, Path]) -> Iterator[StyledLine]:
     for record, flaky in flaky_launches(records):
         yield from _failures(f"FLAKY {record.session}/{flaky.name}:", flaky, folders[record.session], "yellow")
     for record in records:
@@ -35,14 +35,14 @@ def summarise(records: list[Record], folders: Mapping[str, Path]) -> Iterator[Li
         yield f"\n{len(records)} sessions; {tally(records)}", "bold"
 
 
-def _failed_launch(record: Record, launch: LaunchResult, folder: Path) -> Iterator[Line]:
+def _failed_launch(record: Record, launch: LaunchResult, folder: Path) -> Iterator[StyledLine]:
     yield from _failures(f"FAILED {record.session}/{launch.name}:", without_retried_stacks(launch), folder, "red")
     yield from ((f"  {line}", "yellow") for line in not_run(launch))
     yield from ((f"  note: {note}", "yellow") for note in launch.notes)
     yield f"  rerun: {launch.rerun}", "cyan"
 
 
-def _failures(title: str, launch: LaunchResult, folder: Path, colour: str) -> Iterator[Line]:
+def _failures(title: str, launch: LaunchResult, folder: Path, colour: str) -> Iterator[StyledLine]:
     failures, more = leading_failures(launch, MOST_FAILURES)
     stacks = list(launch.stacks)
     for number, (failure, ranks) in enumerate(failures):
@@ -58,7 +58,7 @@ def _failures(title: str, launch: LaunchResult, folder: Path, colour: str) -> It
         yield f"and {more} more, in {folder / 'report.html'}", ""
 
 
-def _stacks(groups: list[StackGroup], folder: Path) -> Iterator[Line]:
+def _stacks(groups: list[StackGroup], folder: Path) -> Iterator[StyledLine]:
     for group in groups:
         yield f"  {group.summary}", "bold"
         yield from ((f"      {frame}", "dim") for frame in group.frames[:4])
@@ -66,7 +66,7 @@ def _stacks(groups: list[StackGroup], folder: Path) -> Iterator[Line]:
         yield f"  whole stacks: {directory}/stack-*.txt", "dim"
 
 
-def _details(failure: Failure, ranks: list[int], folder: Path, with_log: bool) -> Iterator[Line]:
+def _details(failure: Failure, ranks: list[int], folder: Path, with_log: bool) -> Iterator[StyledLine]:
     if found := finding_lines(failure, ranks):
         yield f"  {found[0]}", "bold"
         yield from ((f"  {line}", "") for line in found[1:])
@@ -82,7 +82,7 @@ def _details(failure: Failure, ranks: list[int], folder: Path, with_log: bool) -
         yield f"  remedy: {failure.remedy}", "yellow"
 
 
-def _table(record: Record, folder: Path) -> Iterator[Line]:
+def _table(record: Record, folder: Path) -> Iterator[StyledLine]:
     width = max([len("launch"), *(len(launch.name) for launch in record.launches)])
     yield f"\n{record.session}", "bold"
     yield f"  {'launch':{width}}  ranks  GPUs       time  result", "dim"

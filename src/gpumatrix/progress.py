@@ -85,13 +85,13 @@ RunEvent = (
     | ShellOpening
     | PromptOpening
 )
-Listener = Callable[[RunEvent], None]
+RunEventHandler = Callable[[RunEvent], None]
 
 
 class Activity:
     """Reports the progress and the result of something that takes a while."""
 
-    def __init__(self, started: ActivityStarted, listener: Listener) -> None:
+    def __init__(self, started: ActivityStarted, listener: RunEventHandler) -> None:
         self._started, self._listener = started, listener
         self.result: str | None = None
 
@@ -103,7 +103,7 @@ class Activity:
 
 
 @contextmanager
-def activity(listener: Listener, label: str, announce: bool = True) -> Iterator[Activity]:
+def activity(listener: RunEventHandler, label: str, announce: bool = True) -> Iterator[Activity]:
     started = ActivityStarted(label, announce)
     running = Activity(started, listener)
     listener(started)

@@ -1,3 +1,0 @@
-from gpumatrix.results.progress import Activity, activity
-
-__all__ = ["Activity", "activity"]

@@ -1,3 +1,0 @@
-from gpumatrix.results.history.store import RECENT
-
-__all__ = ["RECENT"]
