@@ -15,7 +15,7 @@ TESTS = [f"Suite{number // 50}.Test{number}" for number in range(1000)]
 class Launch:
     def __init__(self, number: bytes, job: dict[str, Any]) -> None:
         self._number, self._checksum = number, 0
-        self._here, seats = job["spread"]["here"], job["spread"]["seats"]
+        self._here, seats = job["placement"]["node_index"], job["placement"]["shares"]
         first = sum(seat["ranks"] for seat in seats[: self._here])
         self._ranks = range(first, first + seats[self._here]["ranks"])
 

@@ -51,12 +51,12 @@ class Suite:
             Behaviour(name, at_turn(does.split(), self.turns[name]), ranks - 1, lead=0)
             for name, does in self.tests.items()
         ]
-        chosen = job["part"] and json.loads(Path(job["part"]).read_text())["tests"]
-        runs_for = "first" if job["debugged"] is None else "diagnosis"
-        purpose = "listing" if job["lists"] else runs_for
-        program = Program(job["kind"], ranks, tests, set())
+        chosen = job["part_file"] and json.loads(Path(job["part_file"]).read_text())["tests"]
+        runs_for = "first" if job["debugged_rank"] is None else "diagnosis"
+        purpose = "listing" if job["list_only"] else runs_for
+        program = Program(job["framework"], ranks, tests, set())
         events = list(events_of(program, Attempt(purpose, job["timeout"], chosen), self.turns))
-        if job["lists"]:
+        if job["list_only"]:
             events += [{"event": "rank-ended", "rank": rank, "status": 0} for rank in range(ranks)]
         return events, self.prints
 
@@ -109,7 +109,7 @@ class ScriptedAgent:
         number, _, request = data.partition(b" ")
         if request.startswith(b"{"):
             job = json.loads(request)
-            lines = stream_of(self._list_ctest(job) if job["kind"] == STEP else self._start(job)).splitlines()
+            lines = stream_of(self._list_ctest(job) if job["framework"] == STEP else self._start(job)).splitlines()
             self._answers.put(b"".join(b"%s %s\n" % (number, line) for line in [*lines, b"closed"]))
 
     def hang_up(self):
@@ -129,7 +129,7 @@ class ScriptedAgent:
         Path(job["log"], f"rank-{rank}.log").write_text(output)
         seen = [
             {"event": "seen", "name": marker, "rank": rank, "line": output}
-            for marker, (pattern, _) in job["watch"].items()
+            for marker, (pattern, _) in job["markers"].items()
             if re.search(pattern, output)
         ]
         return [*seen, *events, {"event": "log", "rank": rank, "file": f"rank-{rank}.log", "tail": output}]

@@ -16,16 +16,16 @@ from gpumatrix.build.snapshot import clear
 from gpumatrix.build.source_copy import SourceCopy
 from gpumatrix.build.staleness import cmake_trees
 from gpumatrix.build.staleness.refresh import StaleFileRemover
-from gpumatrix.machine.scheduler import Demand
+from gpumatrix.machine.scheduler import ResourceRequest
 from gpumatrix.manifest.axes import axis_variable
 from gpumatrix.manifest.placeholders import fill_shell, used
 from gpumatrix.plan.work import with_targets
+from gpumatrix.progress import Activity
 from gpumatrix.results import FailedStep
 from gpumatrix.runtime.agent import Agent, in_thread
 from gpumatrix.store import sources
 from gpumatrix.store.git import git, split_paths
 from gpumatrix.store.paths import digest, read_state, write_whole
-from gpumatrix.workspace.context import Activity
 from gpumatrix.workspace.folders import Workspace
 from gpumatrix.workspace.jobs import fill_all, workspace_job
 from gpumatrix.workspace.steps import StepFailed, run_step
@@ -104,7 +104,7 @@ class Builder:
         self._ccache.set_up()
         axes = (f"sm_{value}" if axis == "sm" else value for axis, value in workspace.axes.items())
         label = " ".join(["build", *axes])
-        async with context.scheduler.claim(Demand(label, float("inf"), load=1)):
+        async with context.local_machine.scheduler.reserve(ResourceRequest(label, float("inf"), load=1)):
             with context.activity(label) as activity:
                 await self._build(agent, log, activity, remover)
                 self._refuse_writes_to_checkout()

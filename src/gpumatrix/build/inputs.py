@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpumatrix.environment.variables import download_settings, matching
 from gpumatrix.manifest.placeholders import fill, texts, used
-from gpumatrix.manifest.tables import Build, Prepare
+from gpumatrix.manifest.tables import BuildTable, PrepareTable
 from gpumatrix.store import sources
 from gpumatrix.store.limits import read_text
 from gpumatrix.workspace.folders import Workspace
@@ -47,7 +47,7 @@ class Inputs:
         copied = [file for file in self._copied if f"{file}/".startswith(starts)]
         return sources.Scan([*copied, *sources.files_in([*originals, *elsewhere])], ["copy", paths])
 
-    def variables(self, table: Build | Prepare) -> dict[str, str]:
+    def variables(self, table: BuildTable | PrepareTable) -> dict[str, str]:
         """The caller's variables that a build or step depends on. They may be secrets, so they are only ever hashed."""
         passed = self._workspace.context.passed_to(table)
         named = {name: value for name, value in passed.items() if any(name in command for command in table.run)}
@@ -63,7 +63,7 @@ class Inputs:
     def _neighbours(self) -> list[Path]:
         """The paths outside the repository that the project names by `../`. Without git, only they show its extent."""
         manifest, source = self._project.manifest, self._project.source
-        steps: list[Build | Prepare] = [manifest.build, *manifest.prepare.values()]
+        steps: list[BuildTable | PrepareTable] = [manifest.build, *manifest.prepare.values()]
         written = list(texts([(step.run, step.env) for step in steps]))
         for name in ("CMakeLists.txt", "Makefile", "meson.build"):
             with suppress(OSError):

@@ -11,15 +11,15 @@ from gpumatrix.build.snapshot import Listing, Snapshot
 from gpumatrix.build.step_outputs import LARGEST_COPIED, StepOutput, StepOutputs
 from gpumatrix.errors import BuildFailed
 from gpumatrix.machine.gpus import on_each
-from gpumatrix.machine.scheduler import Demand
+from gpumatrix.machine.scheduler import ResourceRequest
 from gpumatrix.manifest import steps_in_order
 from gpumatrix.manifest.axes import axis_variable
 from gpumatrix.manifest.placeholders import fill, fill_shell, used
 from gpumatrix.manifest.steps import steps_of_suite
-from gpumatrix.manifest.tables import Prepare
+from gpumatrix.manifest.tables import PrepareTable
 from gpumatrix.plan import Plan, prepare_steps
 from gpumatrix.results import FailedStep
-from gpumatrix.runtime.agent import Runner, in_thread
+from gpumatrix.runtime.agent import JobRunner, in_thread
 from gpumatrix.store import sources
 from gpumatrix.store.git import git
 from gpumatrix.store.paths import digest
@@ -36,7 +36,7 @@ class PrepareStep:
     id: str
     name: str
     label: str  # its name and those values, for people
-    table: Prepare
+    table: PrepareTable
     plan: Plan  # of the first session that needs it
     axes: dict[str, str]
     device: str | None
@@ -177,7 +177,7 @@ class PrepareSteps:
 
         return [each for each, output in outputs.by_id.items() if each not in self._steps and not is_needed(output)]
 
-    async def run(self, step: PrepareStep, agent: Runner, out: Path) -> None:
+    async def run(self, step: PrepareStep, agent: JobRunner, out: Path) -> None:
         outputs = StepOutputs(self._workspace)
         for need, folder in self._unlinked(outputs, [(each, step.folder) for each in step.needs]):
             outputs.link(need.id, need.folder, folder)
@@ -227,7 +227,7 @@ class PrepareSteps:
             )
             raise StepFailed(f"{summary}; write a new file instead", FailedStep("prepare", summary))
 
-    async def _run_commands(self, step: PrepareStep, agent: Runner, out: Path) -> None:
+    async def _run_commands(self, step: PrepareStep, agent: JobRunner, out: Path) -> None:
         context = self._workspace.context
         values = self._workspace.values | step.axes
         name = f"prepare-{step.label.replace('/', '-')}"
@@ -236,13 +236,15 @@ class PrepareSteps:
         values |= {"prepared": str(step.folder), "out": str(out / f"{name}@out"), "ranks": str(step.table.ranks or 1)}
         gpus = step.plan.gpus if step.table.gpus else ()
         count = min(step.table.gpus, on_each(gpus))
-        demand = Demand(f"prepare {step.label}", float("inf"), count, gpus, load=0 if gpus else 1)
-        async with (context.packer if gpus else context.scheduler).shares(demand) as ((node, held),):
+        demand = ResourceRequest(f"prepare {step.label}", float("inf"), count, gpus, load=0 if gpus else 1)
+        async with (context.launch_machine.scheduler if gpus else context.local_machine.scheduler).reserve(demand) as (
+            (node, held),
+        ):
             devices = [gpu.uuid for label in held for gpu in gpus if gpu.label == label]
             with context.activity(demand.label) as activity:
                 job = self._job(step, out / f"{name}.log", values, devices)
                 if context.cluster and node:
-                    job["spread"] = context.cluster.spread([node], [job["ranks"]], [",".join(devices)])
+                    job["placement"] = context.cluster.placement([node], [job["ranks"]], [",".join(devices)])
                 for command in step.table.run:
                     job["shell"] = fill_shell(command, values)
                     await run_step(agent, job, f"prepare step {step.label!r}", activity, kind="prepare")

@@ -71,11 +71,11 @@ class NodeAgents:
 
     async def run(self, job: Job, on_line: Callable[[bytes], None], watch: JobWatcher | None = None) -> None:
         """Runs a launch on all of its nodes, and a step on the first. A job without a placement may use any."""
-        nodes = [share["node"] for share in job["spread"]["seats"]] if "spread" in job else list(self._agents)
+        nodes = [share["node"] for share in job["placement"]["shares"]] if "placement" in job else list(self._agents)
         try:
-            if job["kind"] == STEP:
+            if job["framework"] == STEP:
                 step = job.copy()
-                step.pop("spread", None)
+                step.pop("placement", None)
                 await self._agents[nodes[0]].run(step, on_line, watch)
             else:
                 await MultiNodeJob(job, [self._agents[node] for node in nodes], on_line).run(watch)

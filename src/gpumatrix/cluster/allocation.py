@@ -64,7 +64,7 @@ class _Salloc:
                 self._has_news.set()
 
         job = plain_job(Path(os.devnull), ["salloc", *self._options, "/bin/sh", "-c", _HOLDING])
-        job["launcher"], job["followed"], job["timeout"], job["cwd"] = None, [None], 1e9, os.getcwd()
+        job["launcher"], job["followed_ranks"], job["timeout"], job["cwd"] = None, [None], 1e9, os.getcwd()
         try:
             await agent.run(job, on_line)
         finally:

@@ -11,7 +11,7 @@ from itertools import count
 from typing import Any
 
 from gpumatrix.cluster.merging import Merger
-from gpumatrix.runtime.agent import Agent, Controls, Running, Watcher
+from gpumatrix.runtime.agent import Agent, JobControls, JobWatcher, RunningJob
 from gpumatrix.supervisor.events import Deadlocked, StackSnapshot
 from gpumatrix.supervisor.hangs.stalls import StallQuestion, StallWatch
 from gpumatrix.supervisor.nodes.peers import Message
@@ -21,15 +21,15 @@ TICK = 0.25  # seconds between two looks at the ranks' progress
 LOOKING_TICK = 0.02  # the same, while the nodes' answers are awaited
 
 
-class MultiNodeJob(Controls):
+class MultiNodeJob(JobControls):
     """A job on several nodes, with the events and the controls of a job on one host."""
 
     def __init__(self, job: Job, agents: Sequence[Agent], on_line: Callable[[bytes], None]) -> None:
         """Takes one agent for each of the job's nodes."""
         self._job, self._agents = job, agents
-        self._names = [share["node"] for share in job["spread"]["seats"]]
+        self._names = [share["node"] for share in job["placement"]["shares"]]
         self._merger = Merger(self._names, on_line, self._on_message, self._on_ending)
-        self._node_jobs: list[Running] = []
+        self._node_jobs: list[RunningJob] = []
         self._ids = count()
         self._questions: dict[tuple[int, int], asyncio.Future[Any]] = {}  # by node and id
         self._closed: set[int] = set()
@@ -38,7 +38,7 @@ class MultiNodeJob(Controls):
         self._has_new_ending = asyncio.Event()
         self._prompt_node = 0
 
-    async def run(self, watch: Watcher | None) -> None:
+    async def run(self, watch: JobWatcher | None) -> None:
         """Raises an ExceptionGroup where an agent is lost. The other nodes have then ended their ranks."""
         token = f"j{os.urandom(4).hex()}"
         try:
@@ -65,10 +65,10 @@ class MultiNodeJob(Controls):
 
     async def _run_on_node(self, node: int, token: str) -> None:
         job = self._job.copy()
-        job["spread"] = {**job["spread"], "here": node, "token": token}
+        job["placement"] = {**job["placement"], "node_index": node, "token": token}
         if node:  # the first reads the JUnit files, and so holds their lock
-            job["junit"], job["holds"] = [], [(path, alone) for path, alone in job["holds"] if not alone]
-        if job["debugged"] in own_ranks(job):
+            job["junit"], job["locks"] = [], [(path, alone) for path, alone in job["locks"] if not alone]
+        if job["debugged_rank"] in own_ranks(job):
             self._prompt_node = node
         self._node_jobs.append(running := self._agents[node].start(job, partial(self._merger.feed, node)))
         await self._agents[node].wait_for(running)

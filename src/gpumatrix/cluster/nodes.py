@@ -19,7 +19,7 @@ from gpumatrix.progress import Noted, RunEventHandler
 from gpumatrix.runtime.agent import Agent, in_thread
 from gpumatrix.runtime.base import SILENCE_SECONDS, NodeChannel
 from gpumatrix.runtime.local import agent_command
-from gpumatrix.supervisor.agent import PATIENCE
+from gpumatrix.supervisor.agent import SILENCE_LIMIT
 from gpumatrix.supervisor.cleanup import scratch
 from gpumatrix.supervisor.protocol import NodeShare, Placement
 
@@ -97,11 +97,7 @@ class Cluster:
                 "check that each node can resolve and reach the others' NodeAddr"
             )
         has_fabric = all(self.node_facts[node].has_fabric for node in nodes)
-        return Placement(seats=shares, here=0, token="", has_fabric=has_fabric)
-
-    spread = placement  # old name
-    offer = property(lambda self: self.available)  # old name
-    surveys = property(lambda self: self.node_facts)  # old name
+        return Placement(shares=shares, node_index=0, token="", has_fabric=has_fabric)
 
     def health(self, gpus: Sequence[Gpu]) -> dict[Gpu, Health]:
         """Asks the nodes about each GPU. The call blocks, so make it in a thread."""
@@ -195,4 +191,4 @@ class Cluster:
 
 def _agent_variables() -> dict[str, str]:
     """Gives agents that work together one label, so that a job's folders have one path on all nodes."""
-    return {scratch.LABEL: os.urandom(4).hex(), PATIENCE: str(SILENCE_SECONDS)}
+    return {scratch.LABEL: os.urandom(4).hex(), SILENCE_LIMIT: str(SILENCE_SECONDS)}

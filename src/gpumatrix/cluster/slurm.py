@@ -185,7 +185,3 @@ def _minutes(limit: str) -> int | None:
         return None
     days, hours, minutes = (int(each or 0) for each in found.groups())
     return (days * 24 + hours) * 60 + minutes
-
-
-Offer = AvailableNodes  # old name
-offer = available_nodes  # old name

@@ -135,13 +135,10 @@ async def _ask(agent: Agent, node: str, function: str, arguments: Mapping[str, A
 
     command = python_calling("gpumatrix.cluster.on_node:main", sys.executable)
     job = plain_job(Path(os.devnull), [*command, function, json.dumps(arguments)])
-    job["launcher"], job["followed"], job["timeout"] = None, [None], ANSWER_SECONDS
+    job["launcher"], job["followed_ranks"], job["timeout"] = None, [None], ANSWER_SECONDS
     await agent.run(job, on_line)
     output, _, answer = "".join(said).partition(on_node.ANSWER)
     if not answer:
         why = output.strip().rpartition("\n")[2] or f"it gave no answer in {ANSWER_SECONDS} s"
         raise Unavailable(f"node {node} cannot tell what it has ({why}); check `nvidia-smi` and the file systems there")
     return json.loads(answer.partition("\n")[0])
-
-
-Survey = NodeFacts  # old name

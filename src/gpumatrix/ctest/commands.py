@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from posixpath import basename, join
 
-from gpumatrix.ctest.tests import Test, Variables
+from gpumatrix.ctest.tests import CtestTest, Variables
 from gpumatrix.manifest.tables import MAX_RANKS
 from gpumatrix.supervisor.probes.ctest_probe import LAUNCHER, PLAIN
 
@@ -26,7 +26,7 @@ _THIS_HOST = re.compile(r"((localhost|127\.0\.0\.1)(:\d+)?,?)+")
 
 
 @dataclass(frozen=True)
-class Command:
+class TestCommand:
     words: tuple[str, ...]  # what each rank runs
     cwd: str
     env: Variables
@@ -42,8 +42,8 @@ class _NotFollowed(Exception):
     """gpumatrix cannot start the same ranks."""
 
 
-def command_of(test: Test) -> Command:
-    whole = Command(tuple(test.command), test.cwd, test.env)
+def command_of(test: CtestTest) -> TestCommand:
+    whole = TestCommand(tuple(test.command), test.cwd, test.env)
     if AS_IS in test.labels or not whole.words:
         return replace(whole, path=next(iter(whole.words), None))
     try:
@@ -60,12 +60,12 @@ def command_of(test: Test) -> Command:
     return replace(command, words=(program.path, *command.words[1:]), kind=program.kind, path=program.path)
 
 
-def _kind(test: Test, command: Command) -> str | None:
+def _kind(test: CtestTest, command: TestCommand) -> str | None:
     program = test.programs.get(command.words[0])
     return program and program.kind
 
 
-def _without_env(command: Command) -> Command:
+def _without_env(command: TestCommand) -> TestCommand:
     """Takes `env` or `cmake -E env` off the command, unless it has options that do more than set variables."""
     name, *rest = command.words
     is_cmake = basename(name) == "cmake" and rest[:2] == ["-E", "env"]
@@ -82,7 +82,7 @@ def _without_env(command: Command) -> Command:
     return _without_env(replace(command, words=tuple(words), env=env, hides_signals=command.hides_signals or is_cmake))
 
 
-def _without_launcher(test: Test, command: Command) -> Command:
+def _without_launcher(test: CtestTest, command: TestCommand) -> TestCommand:
     launcher, *words = command.words
     if _kind(test, command) != LAUNCHER:
         raise _NotFollowed(f"{launcher} is not the environment's mpirun")
@@ -98,7 +98,7 @@ def _without_launcher(test: Test, command: Command) -> Command:
     return replace(command, words=tuple(words), hides_signals=True)
 
 
-def _with_option(command: Command, words: list[str]) -> Command:
+def _with_option(command: TestCommand, words: list[str]) -> TestCommand:
     """Takes one option and its values from the words."""
     option = words.pop(0)
     name = option.lstrip("-")

@@ -8,8 +8,8 @@ from functools import cached_property
 from posixpath import basename, join
 
 from gpumatrix.ctest import properties
-from gpumatrix.ctest.commands import Command, command_of
-from gpumatrix.ctest.tests import SEPARATOR, Test, is_named_after, within
+from gpumatrix.ctest.commands import TestCommand, command_of
+from gpumatrix.ctest.tests import SEPARATOR, CtestTest, is_named_after, within
 from gpumatrix.frameworks import FRAMEWORKS, globs
 from gpumatrix.manifest.placeholders import literal
 from gpumatrix.manifest.tables import Waiver
@@ -28,8 +28,8 @@ _RUNS_NO_TEST = re.compile(r"-[h?l]|--(help|version|co|collect-only)|--?(gtest_|
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CtestPart(Part):
-    test: Test
-    command: Command
+    test: CtestTest
+    command: TestCommand
     read_log: Callable[[str], str]  # by its path within the launch's folder
     start: tuple[str, ...] = ()  # the test's own words for starting Python's framework, in place of ours
 
@@ -74,7 +74,7 @@ class CtestParts:
     """Makes the parts of one `ctest` launch."""
 
     parent: Launch
-    tests: Sequence[Test]  # all that CTest lists
+    tests: Sequence[CtestTest]  # all that CTest lists
     timeout_scale: float
     shared_folder: str  # TMPDIR for tests that belong together
     read_log: Callable[[str], str]
@@ -100,7 +100,7 @@ class CtestParts:
         waivers = [waiver for waiver in self.parent.waivers if waiver.test]
         return {each for each in waivers if any(globs.matches_case(each.test or "", test.name) for test in self.tests)}
 
-    def part(self, test: Test, case_filters: Sequence[str] = ()) -> CtestPart:
+    def part(self, test: CtestTest, case_filters: Sequence[str] = ()) -> CtestPart:
         """Returns a part in the framework of the test's program, if that is known and can judge such a test."""
         plain = self.plain_part(test)
         command = plain.command
@@ -122,7 +122,7 @@ class CtestParts:
         )
         return replace(plain, launch=launch, start=start)
 
-    def plain_part(self, test: Test) -> CtestPart:
+    def plain_part(self, test: CtestTest) -> CtestPart:
         """Returns a part that is judged only by how its ranks end."""
         parent, command = self.parent, command_of(test)
         ranks, waiver = command.ranks or 1, parent.expects_to_fail(test.name)
@@ -154,7 +154,7 @@ class CtestParts:
         folder = self._folders[test.name]
         return CtestPart(launch, (), test.name, folder, waiver, test=test, command=command, read_log=self.read_log)
 
-    def _waivers(self, test: Test) -> tuple[Waiver, ...]:
+    def _waivers(self, test: CtestTest) -> tuple[Waiver, ...]:
         """Returns the waivers for a test's cases. One that names a whole test of CTest's is not meant for cases."""
         waivers = []
         for waiver in self.parent.waivers:
@@ -167,7 +167,7 @@ class CtestParts:
         return tuple(waivers)
 
 
-def _framework(test: Test, command: Command) -> tuple[str, tuple[str, ...]]:
+def _framework(test: CtestTest, command: TestCommand) -> tuple[str, tuple[str, ...]]:
     """Returns the name of the test's framework, and for one of Python's the words that start it."""
     words = command.words
     if test.will_fail or any(_RUNS_NO_TEST.fullmatch(word) for word in words[1:]):
@@ -196,7 +196,7 @@ def _take_gtest_filter(arguments: list[str]) -> str | None:
     return filters[-1] if filters else None
 
 
-def _auto_timeout(of_launch: AutoTimeout, test: Test) -> AutoTimeout:
+def _auto_timeout(of_launch: AutoTimeout, test: CtestTest) -> AutoTimeout:
     prefix, longest = test.name + SEPARATOR, of_launch.longest
     own = {name.removeprefix(prefix): seconds for name, seconds in longest.items() if name.startswith(prefix)}
     return replace(

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from gpumatrix.ctest import expressions
-from gpumatrix.ctest.commands import Command
-from gpumatrix.ctest.tests import Test
+from gpumatrix.ctest.commands import TestCommand
+from gpumatrix.ctest.tests import CtestTest
 from gpumatrix.results import Case, Failure
 from gpumatrix.verdict import proof
 from gpumatrix.verdict.attempt.state import AttemptState
@@ -27,8 +27,8 @@ _TELLS_OF_FAILURE = re.compile(r"fail|error|fatal|abort|except|assert|crash|segm
 class ObservedRun:
     """All that CTest would have seen of one start of a test."""
 
-    test: Test
-    command: Command
+    test: CtestTest
+    command: TestCommand
     state: AttemptState
     outputs: Mapping[int | None, str]  # by rank; None is the launcher's
 

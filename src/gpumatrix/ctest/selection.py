@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 
 from gpumatrix.ctest import expressions
-from gpumatrix.ctest.tests import Test, within
+from gpumatrix.ctest.tests import CtestTest, within
 from gpumatrix.frameworks import globs
 
 _LABEL = "label:"
@@ -18,10 +18,10 @@ _OWN_KEYS = {
     r"--resource-spec-file.*": "`gpus`",
 }
 
-Chosen = dict[Test, tuple[str, ...]]  # with the filters for its cases
+Chosen = dict[CtestTest, tuple[str, ...]]  # with the filters for its cases
 
 
-def choose(tests: Sequence[Test], filters: str | None) -> Chosen:
+def choose(tests: Sequence[CtestTest], filters: str | None) -> Chosen:
     """Returns the tests that meet every line of `filters`."""
     chosen: Chosen = dict.fromkeys(tests, ())
     for line in (filters or "").splitlines():
@@ -30,7 +30,7 @@ def choose(tests: Sequence[Test], filters: str | None) -> Chosen:
     return chosen
 
 
-def _selected(tests: Sequence[Test], text: str) -> Chosen:
+def _selected(tests: Sequence[CtestTest], text: str) -> Chosen:
     if text.startswith(_LABEL):
         wanted = text.removeprefix(_LABEL)
         return {test: () for test in tests if any(_selects(wanted, label) for label in test.labels)}
@@ -48,7 +48,7 @@ def _selects(text: str, name: str) -> bool:
     return globs.matches(text, name) or expressions.search([text], name) is not None
 
 
-def with_fixtures(tests: Sequence[Test], chosen: Chosen) -> Chosen:
+def with_fixtures(tests: Sequence[CtestTest], chosen: Chosen) -> Chosen:
     """Adds the fixtures that the chosen tests need, and keeps the order of `tests`."""
     chosen = dict(chosen)
     fixtures: set[str] = set()
@@ -58,11 +58,11 @@ def with_fixtures(tests: Sequence[Test], chosen: Chosen) -> Chosen:
     return {test: chosen[test] for test in tests if test in chosen}
 
 
-def in_order(tests: Collection[Test]) -> list[Test]:
+def in_order(tests: Collection[CtestTest]) -> list[CtestTest]:
     """Orders tests as CTest runs them one at a time: the costliest first, and each after those that it depends on."""
     by_name = {test.name: test for test in tests}
-    ordered: list[Test] = []
-    seen: set[Test] = set()
+    ordered: list[CtestTest] = []
+    seen: set[CtestTest] = set()
     by_cost = sorted(tests, key=lambda test: -test.cost)
     pending = [(test, False) for test in reversed(by_cost)]
     while pending:
@@ -76,7 +76,7 @@ def in_order(tests: Collection[Test]) -> list[Test]:
     return ordered
 
 
-def next_to_start(waiting: Iterable[Test], running: Collection[Test]) -> Test | None:
+def next_to_start(waiting: Iterable[CtestTest], running: Collection[CtestTest]) -> CtestTest | None:
     """Returns the first waiting test that may start beside the running ones."""
     if any(test.is_serial for test in running):
         return None

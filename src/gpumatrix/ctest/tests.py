@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpumatrix.frameworks import globs
-from gpumatrix.supervisor.probes.ctest_probe import Answer, Program, properties_of
+from gpumatrix.supervisor.probes.ctest_probe import FoundProgram, Listing, properties_of
 
 Variables = dict[str, str | None]  # None: it is unset
 SEPARATOR = "::"
@@ -14,10 +14,10 @@ _LIST_SEPARATORS = {"string": "", "path_list": ":", "cmake_list": ";"}
 
 
 @dataclass(frozen=True, eq=False)
-class Test:
+class CtestTest:
     name: str  # unique, which CTest's names are only within a folder
     command: Sequence[str] = ()  # empty where CTest finds no program
-    programs: Mapping[str, Program] = field(default_factory=dict)  # by the word of the command
+    programs: Mapping[str, FoundProgram] = field(default_factory=dict)  # by the word of the command
     cwd: str = "/"
     env: Variables = field(default_factory=dict)
     timeout: float | None = None
@@ -44,18 +44,18 @@ class Test:
         return bool(self.pass_expressions or self.fail_expressions or self.skip_expressions)
 
 
-def is_named_after(test: Test, case: str) -> bool:
+def is_named_after(test: CtestTest, case: str) -> bool:
     """Says whether one of CMake's helpers has named the test after the case. For gtest it spells a parameter out."""
     stem, _, number = case.rpartition("/")
     return (stem if stem and number.isdecimal() else case).rpartition(SEPARATOR)[2] in test.name
 
 
-def within(glob: str, test: Test) -> str | None:
+def within(glob: str, test: CtestTest) -> str | None:
     """Returns what a glob of the form TEST::CASE says of that test's cases."""
     return next((case for name, case in _splits(glob) if globs.matches(name, test.name)), None)
 
 
-def owner(case: str, by_name: dict[str, Test]) -> Test | None:
+def owner(case: str, by_name: dict[str, CtestTest]) -> CtestTest | None:
     """Returns the test of a case that a report names."""
     names = [case, *(name for name, _ in _splits(case))]
     return next((by_name[name] for name in names if name in by_name), None)
@@ -68,7 +68,7 @@ def _splits(name: str) -> Iterator[tuple[str, str]]:
         yield SEPARATOR.join(words[:end]), SEPARATOR.join(words[end:])
 
 
-def read_tests(answer: Answer) -> list[Test]:
+def read_tests(answer: Listing) -> list[CtestTest]:
     entries = answer["listing"]["tests"]
     unique: dict[str, list[str]] = defaultdict(list)  # by CTest's name
     names = []
@@ -79,7 +79,7 @@ def read_tests(answer: Answer) -> list[Test]:
     return [_test(answer, index, name, unique) for index, name in enumerate(names)]
 
 
-def _test(answer: Answer, index: int, name: str, unique: Mapping[str, list[str]]) -> Test:
+def _test(answer: Listing, index: int, name: str, unique: Mapping[str, list[str]]) -> CtestTest:
     entry = answer["listing"]["tests"][index]
     properties = properties_of(entry)
     file, line = _origin(answer["listing"], entry)
@@ -88,10 +88,10 @@ def _test(answer: Answer, index: int, name: str, unique: Mapping[str, list[str]]
         env = _variables(properties, answer["variables"])
     except ValueError as error:
         env, obstacle = {}, str(error)
-    return Test(
+    return CtestTest(
         name=name,
         command=entry.get("command", ()),
-        programs={word: Program(*program) for word, program in answer["programs"][index].items()},
+        programs={word: FoundProgram(*program) for word, program in answer["programs"][index].items()},
         cwd=properties.get("WORKING_DIRECTORY", "{build}"),
         env=env,
         timeout=_timeout(properties),

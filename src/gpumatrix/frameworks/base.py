@@ -8,7 +8,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
-from gpumatrix.supervisor.protocol import Tallies, Watch
+from gpumatrix.supervisor.protocol import CounterPatterns, MarkerPatterns
 
 _IMPORTS_MPI = re.compile(rb"^\s*(from|import) mpi4py", re.MULTILINE)
 
@@ -64,11 +64,11 @@ class Framework(ABC):
     keys: frozenset[str] = frozenset()  # which of `filter`, `workers` and `junit` it takes
 
     # Starting it
-    has_members = False  # it only lists tests, each of which runs as a launch of another framework
+    has_own_parts = False  # it only lists tests, each of which runs as a launch of another framework
     selectors: tuple[str, ...] = ()  # globs: variables that drop or reorder its tests
     seed_variables: tuple[str, ...] = ()
-    watched: Watch = MappingProxyType({})  # lines of output that are the only witness of something
-    tallies: Tallies = MappingProxyType({})  # lines of output that are counted
+    watched: MarkerPatterns = MappingProxyType({})  # lines of output that are the only witness of something
+    counters: CounterPatterns = MappingProxyType({})  # lines of output that are counted
     # Only a listing lets its listener select some tests, or skip waived ones, or know whether a failure has stopped it.
     selects_from_list = False
 

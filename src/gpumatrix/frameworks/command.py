@@ -5,10 +5,10 @@ import signal
 
 from gpumatrix.frameworks.base import Exit, Framework, Invocation, RankCommand
 from gpumatrix.frameworks.inner_ranks import TORCHRUN
-from gpumatrix.supervisor.protocol import Tallies, Watch
+from gpumatrix.supervisor.protocol import CounterPatterns, MarkerPatterns
 
 # How ctest, gtest, pytest and unittest sum up: all that a command without `junit` tells.
-SUMMARIES: Watch = {
+SUMMARIES: MarkerPatterns = {
     "no-tests": (
         r"No tests were found!!!|The following tests did not run|\[  PASSED  \] 0 tests|no tests ran in \d"
         r"|Ran 0 tests in \d|Ran (\d+) tests? in \S+\s+OK \(skipped=\1\)"
@@ -21,7 +21,7 @@ SUMMARIES: Watch = {
         ["ED  ]", "Ran ", " passed", " failed"],
     ),
 }
-_TALLIES: Tallies = {
+_COUNTERS: CounterPatterns = {
     "runs-begun": (
         r"\[==========\] Running \d+ tests? from |= test session starts =",
         ["] Running ", "session starts"],
@@ -43,7 +43,7 @@ class ShellCommand(Framework):
     is_shell = True
     keys = frozenset({"junit"})
     watched = SUMMARIES
-    tallies = _TALLIES
+    counters = _COUNTERS
     streams = False
 
     def start(self, invocation: Invocation) -> RankCommand:

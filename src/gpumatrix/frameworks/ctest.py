@@ -9,7 +9,7 @@ class Ctest(Framework):
     name = "ctest"
     folder = "build"
     keys = frozenset({"filter"})
-    has_members = True
+    has_own_parts = True
 
     def start(self, invocation: Invocation) -> RankCommand:
         """The command with which a person would run the tests. gpumatrix only has it list them."""

@@ -11,13 +11,13 @@ from gpumatrix.interactive.keyboard import passed_to
 from gpumatrix.matrix import Launch, Session
 from gpumatrix.progress import FailureSeen, Noted, PromptOpening
 from gpumatrix.results import Failure
-from gpumatrix.runner.group import Group
-from gpumatrix.runner.launch.attempts import TICK, select_tests, show_output
-from gpumatrix.runner.launch.claims import Reservation, TooFewHealthy
+from gpumatrix.runner.group import BuildGroup
 from gpumatrix.runner.launch.context import LaunchContext
 from gpumatrix.runner.launch.ctest import CtestRound
+from gpumatrix.runner.launch.gpus import Reservation, TooFewHealthy
+from gpumatrix.runner.launch.part import TICK, select_tests, show_output
 from gpumatrix.runner.session import SessionRun
-from gpumatrix.runtime.agent import Controls
+from gpumatrix.runtime.agent import JobControls
 from gpumatrix.supervisor.protocol import Job, Prompt, write_all
 from gpumatrix.verdict.attempt.state import AttemptState
 from gpumatrix.verdict.ledger.part import Part
@@ -37,7 +37,7 @@ def to_debug(session: Session, debugged: Debugged) -> Session:
     if others:
         names = ", ".join(each.name for each in session.launches[:20])
         raise UsageError(f"{session.name} has {len(session.launches)} launches ({names}); choose one with --only")
-    if not launch.framework.has_members:
+    if not launch.framework.has_own_parts:
         _with_own_rank(launch, debugged)
     return replace(session, launches=(replace(launch, sanitize=None, waivers=()),))
 
@@ -52,7 +52,7 @@ def _with_own_rank(launch: Launch, debugged: Debugged) -> Debugged:
     return debugged
 
 
-async def open_debugger(group: Group, session: SessionRun, debugged: Debugged) -> int | None:
+async def open_debugger(group: BuildGroup, session: SessionRun, debugged: Debugged) -> int | None:
     """Debugs the session's one launch. Returns the debugger's status, or None if no GPU was fit for it."""
     if not session.plan.launches:  # it does not fit the nodes that were granted
         return None
@@ -62,7 +62,10 @@ async def open_debugger(group: Group, session: SessionRun, debugged: Debugged) -
     context = await LaunchContext.create(group.workspace, group.runner_for(launch), session, launch)
     debugger = await _find_debugger(context)
     try:
-        async with _ready_part(context, debugged.test) as (part, test), context.claims_for(part).hold() as reservation:
+        async with (
+            _ready_part(context, debugged.test) as (part, test),
+            context.reserver_for(part).reserve() as reservation,
+        ):
             debugged = _with_own_rank(part.launch, replace(debugged, test=test))
             return await _DebugRun(context, part, debugged, debugger).run_on(reservation)
     except TooFewHealthy as error:
@@ -71,7 +74,7 @@ async def open_debugger(group: Group, session: SessionRun, debugged: Debugged) -
 
 
 def _ready_part(context: LaunchContext, test: str | None) -> AbstractAsyncContextManager[tuple[Part, str | None]]:
-    if context.launch.framework.has_members:
+    if context.launch.framework.has_own_parts:
         return CtestRound(context, context.run.options.seed).one_test(test)
     return nullcontext((Part(context.launch), test))
 
@@ -96,14 +99,14 @@ class _DebugRun:
 
         def on_line(line: bytes) -> None:
             state.feed(line)
-            for echo in state.take_echoes():
+            for echo in state.take_live_events():
                 if echo["event"] == "screen":
                     with suppress(OSError):  # a closed terminal also ends the input, and so the debugger
                         write_all(1, bytes.fromhex(echo["data"]))
                 else:
                     show_output(self._run, self._label, echo)
 
-        async def watch(running: Controls) -> None:
+        async def watch(running: JobControls) -> None:
             with passed_to(running):
                 await self._tell_of_others(state)
 
@@ -118,7 +121,7 @@ class _DebugRun:
     def _job(self, reservation: Reservation) -> Job:
         job = self._context.job_for(self._part, reservation)
         job["wrappers"] = self._context.wrappers_for(self._part, Path(job["log"]))
-        job["debugged"] = self._debugged.rank
+        job["debugged_rank"] = self._debugged.rank
         job["prompt"] = Prompt(debugger=self._debugger, term=os.environ.get("TERM", "dumb"))
         if self._debugged.test:
             select_tests(job, [self._debugged.test])

@@ -9,11 +9,11 @@ import tty
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from gpumatrix.runtime.agent import Controls
+from gpumatrix.runtime.agent import JobControls
 
 
 @contextmanager
-def passed_to(running: Controls) -> Iterator[None]:
+def passed_to(running: JobControls) -> Iterator[None]:
     """Passes the keyboard to the job. Ctrl-C is then the debugger's, and the end of the input makes it quit."""
     loop = asyncio.get_running_loop()
 

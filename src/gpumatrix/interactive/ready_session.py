@@ -8,23 +8,25 @@ from gpumatrix.plan import Options
 from gpumatrix.progress import RunEventHandler
 from gpumatrix.projects import Project
 from gpumatrix.results import Record
-from gpumatrix.runner.group import Group
-from gpumatrix.runner.run import Run
+from gpumatrix.runner.group import BuildGroup
+from gpumatrix.runner.run import MatrixRun
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.store.locks import using
 from gpumatrix.store.paths import cache
 
-Stay = Callable[[Group, SessionRun], Awaitable[int | None]]  # returns its exit status, if it came to one
+Interaction = Callable[[BuildGroup, SessionRun], Awaitable[int | None]]  # returns its exit status, if it came to one
 
 
-def visit(project: Project, session: Session, options: Options, listener: RunEventHandler, stay: Stay) -> int | Record:
+def with_ready_session(
+    project: Project, session: Session, options: Options, listener: RunEventHandler, interaction: Interaction
+) -> int | Record:
     """Returns the status of the stay, or else the record that says why there was none."""
     statuses: list[int | None] = [None]
 
-    async def when_ready(group: Group, run: SessionRun) -> None:
-        statuses.append(await stay(group, run))
+    async def when_ready(group: BuildGroup, run: SessionRun) -> None:
+        statuses.append(await interaction(group, run))
 
     # A folder of its own, so that the results that the user is looking into stay.
     with using(cache() / "scratch" / "shell") as out:
-        (record,) = Run(project, [session], replace(options, out=out), listener, when_ready).execute()
+        (record,) = MatrixRun(project, [session], replace(options, out=out), listener, when_ready).execute()
     return record if statuses[-1] is None else statuses[-1]

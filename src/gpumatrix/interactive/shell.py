@@ -6,13 +6,13 @@ import sys
 
 from gpumatrix.errors import GpumatrixError
 from gpumatrix.progress import ShellOpening
-from gpumatrix.runner.group import Group
+from gpumatrix.runner.group import BuildGroup
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.runtime.agent import in_thread
-from gpumatrix.workspace.jobs import as_typed, launch_job
+from gpumatrix.workspace.jobs import launch_job, shell_line
 
 
-async def open_shell(group: Group, session: SessionRun) -> int:
+async def open_shell(group: BuildGroup, session: SessionRun) -> int:
     """Runs a shell with the variables of the session's first launch, and returns its status."""
     plan, workspace = session.plan, group.workspace
     gpus = [gpu.uuid for gpu in plan.gpus]
@@ -23,7 +23,7 @@ async def open_shell(group: Group, session: SessionRun) -> int:
         group.require_prepared(session, first)
     except GpumatrixError as error:  # a shell is the place to find out why
         problem = str(error)
-    commands = {name: as_typed(job) for name, job in jobs.items()}
+    commands = {name: shell_line(job) for name, job in jobs.items()}
     group.context.emit(ShellOpening(commands, problem))
     job = jobs[first.name]
     env = workspace.launcher.settings(job, "/dev/shm") | job["env"]

@@ -99,8 +99,6 @@ class Scheduler:
             self._withdraw(entry)
             self._dispatch_in(0)
 
-    claim = shares = reserve  # old name
-
     def pool(self, request: ResourceRequest) -> list[str]:
         """Lists the GPUs or slots from which the request is served."""
         return [device for devices in self._pools(request).values() for device in devices]
@@ -236,6 +234,3 @@ def _pick_devices(request: ResourceRequest, free: list[str], count: int) -> list
     by_model = [list(same) for _, same in groupby(usable, key=lambda gpu: gpu.name)]
     chosen = next((gpus for gpus in by_model if len(gpus) >= count), usable)
     return [gpu.label for gpu in chosen[:count]]
-
-
-Demand = ResourceRequest  # old name

@@ -14,7 +14,7 @@ from gpumatrix.manifest.axes import IMAGE_TEXTS, PACKAGE_LISTS, check_axes, own_
 from gpumatrix.manifest.placeholders import FOLDERS
 from gpumatrix.manifest.schema import Invalid, toml_name
 from gpumatrix.manifest.steps import steps_in_order, steps_of_suite
-from gpumatrix.manifest.tables import AXES, Container, Image, LaunchTable, Manifest, Suite
+from gpumatrix.manifest.tables import AXES, ContainerTable, Image, LaunchTable, Manifest, Suite
 
 MAX_SESSIONS = 10_000
 MAX_LAUNCHES = 100_000
@@ -76,7 +76,7 @@ def _check_image(image: Image, where: str) -> None:
         raise Invalid(where, "'target', 'context' and 'build-args' belong to a Dockerfile; add 'dockerfile'")
 
 
-def _check_container(container: Container, own: Collection[str]) -> None:
+def _check_container(container: ContainerTable, own: Collection[str]) -> None:
     if not re.fullmatch(r"\d+ ?([kmg]i?)?b?", container.shm_size.lower()):
         raise Invalid("container.shm-size", f'{container.shm_size!r} is not a size; write one such as "4g"')
     for index, mount in enumerate(container.mounts):
@@ -209,7 +209,7 @@ def _wrong_start_of_members(launch: LaunchTable, framework: str) -> str | None:
 
 def _wrong_start(launch: LaunchTable) -> str | None:
     (framework,) = launch.programs
-    if FRAMEWORKS[framework].has_members:
+    if FRAMEWORKS[framework].has_own_parts:
         return _wrong_start_of_members(launch, framework)
     direct = launch.start == "direct" or not launch.ranks
     if launch.workers and not direct and launch.ranks != (1,):
@@ -225,7 +225,7 @@ def _wrong_nodes(launch: LaunchTable) -> str | None:
     if launch.nodes == 1:
         return None
     (framework,) = launch.programs
-    if FRAMEWORKS[framework].has_members:
+    if FRAMEWORKS[framework].has_own_parts:
         return f"each test of a {framework!r} runs on one node; remove 'nodes', or give that test a launch of its own"
     if launch.start == "direct" or not launch.ranks:
         return "'nodes' needs mpirun; add 'ranks' and leave 'start' out"

@@ -127,7 +127,7 @@ class Mount:
 
 
 @dataclass(frozen=True)
-class Container:
+class ContainerTable:
     mounts: tuple[Mount, ...] = key(many(table(Mount)), "Further folders and files of the host.", ())
     devices: tuple[str, ...] = key(TEXTS, "Host devices, such as /dev/infiniband.", ())
     cap_add: tuple[str, ...] = key(TEXTS, "Capabilities besides SYS_PTRACE.", ())
@@ -140,7 +140,7 @@ class Container:
 
 
 @dataclass(frozen=True)
-class Build:
+class BuildTable:
     run: tuple[str, ...] = key(TEXTS, "Shell commands, run in order in {source}.", ())
     env: dict[str, str] = key(ENV, "Variables for these commands.", dict)
     inputs: tuple[str, ...] = key(TEXTS, "Paths or globs that the build reads; default: the whole repository.", ())
@@ -149,7 +149,7 @@ class Build:
 
 
 @dataclass(frozen=True)
-class Prepare:
+class PrepareTable:
     run: tuple[str, ...] = key(many(FILLED, least=1), "Shell commands, run in order.")
     inputs: tuple[str, ...] = key(TEXTS, "Paths or globs that it reads; default: the whole repository.", ())
     requires: tuple[str, ...] = key(TEXTS, "Paths that must exist before anything is built.", ())
@@ -302,9 +302,9 @@ WAIVERS = many(table(Waiver))
 class Manifest:
     project: ProjectTable = key(table(ProjectTable), "The project as a whole.", ProjectTable)
     image: Image = key(table(Image), "Omit it for the built-in image.", Image)
-    container: Container = key(table(Container), "Settings of the container runtimes.", Container)
-    build: Build = key(table(Build), "Run once for each SM, and for each value that changes it.", Build)
-    prepare: dict[str, Prepare] = key(mapping(NAME, table(Prepare)), "Cached steps that launches need.", dict)
+    container: ContainerTable = key(table(ContainerTable), "Settings of the container runtimes.", ContainerTable)
+    build: BuildTable = key(table(BuildTable), "Run once for each SM, and for each value that changes it.", BuildTable)
+    prepare: dict[str, PrepareTable] = key(mapping(NAME, table(PrepareTable)), "Cached steps that launches need.", dict)
     transports: dict[str, Transport] = key(mapping(LOWER_NAME, table(Transport)), "The transport axis.", dict)
     suites: dict[str, Suite] = key(mapping(NAME, table(Suite)), "Each makes a session per axis value.", dict)
     waivers: tuple[Waiver, ...] = key(WAIVERS, "Known failures.", ())

@@ -98,7 +98,7 @@ def _launch(manifest: Manifest, session: Session, table: LaunchTable, ranks: int
         cwd=fill_some(table.cwd or f"{{{framework.folder}}}", values),
         mpirun_args=filled(table.mpirun_args),
         ranks=ranks,
-        start=table.start or ("mpirun" if table.ranks and not framework.has_members else "direct"),
+        start=table.start or ("mpirun" if table.ranks and not framework.has_own_parts else "direct"),
         workers=table.workers,
         gpus=ranks if table.gpus == "{ranks}" else table.gpus,
         gpu_memory=table.gpu_memory,

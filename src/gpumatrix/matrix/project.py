@@ -42,11 +42,3 @@ class Project:
     models: Path | None = None
     own_waivers: tuple[Waiver, ...] = ()  # the manifest's waivers that the user wrote
     hook: ProjectHook = ProjectHook()
-
-    @property
-    def check(self) -> Callable[[Sequence[Session]], None] | None:
-        return self.hook.check_sessions
-
-    @property
-    def package(self) -> str | None:
-        return self.hook.package()

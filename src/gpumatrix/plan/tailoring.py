@@ -58,7 +58,7 @@ def check_launches(launches: Sequence[Launch], options: Options) -> None:
         _check_mpirun_args(launch)
         _check_placing(launch)
     most = max((launch.ranks if launch.has_launcher else 1 for launch in launches), default=None)
-    are_known = not any(launch.framework.has_members for launch in launches)
+    are_known = not any(launch.framework.has_own_parts for launch in launches)
     if isinstance(options.follow, int) and are_known and most and options.follow >= most:
         raise UsageError(f"--follow {options.follow}: no chosen launch has such a rank; choose one below {most}")
 

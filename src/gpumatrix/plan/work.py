@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from gpumatrix.manifest import steps_in_order
 from gpumatrix.manifest.axes import axis_variable, in_environment
 from gpumatrix.manifest.placeholders import fill_some, texts, used
-from gpumatrix.manifest.tables import Build, Manifest
+from gpumatrix.manifest.tables import BuildTable, Manifest
 from gpumatrix.matrix import Launch, Session
 
 
@@ -31,14 +31,14 @@ def with_targets(commands: Iterable[str], targets: Iterable[str]) -> tuple[str, 
 
 def build_axes(manifest: Manifest, session: Session) -> dict[str, str]:
     """Returns the axes that keep builds apart: the SM, and any other that may change the build or environment."""
-    build = manifest.build if session.table.build else Build()
+    build = manifest.build if session.table.build else BuildTable()
     apart = {"sm", *used(build.run, build.env, build.inputs)}
     if session.other_axes:
         apart |= _own_axes_apart(manifest, build, [axis for axis, _ in session.other_axes])
     return {axis: value for axis, value in session.axes.items() if axis in apart}
 
 
-def _own_axes_apart(manifest: Manifest, build: Build, axes: list[str]) -> set[str]:
+def _own_axes_apart(manifest: Manifest, build: BuildTable, axes: list[str]) -> set[str]:
     """Returns the own axes that keep builds apart.
 
     Nobody can tell which variables a build or a prepare step reads, so any that a value brings may change them.

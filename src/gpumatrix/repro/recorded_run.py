@@ -214,7 +214,7 @@ def departures(project: Project, session: Session, target: Target, options: Opti
         yield "[environment] has changed since the record, so the recorded versions of its packages are not used"
     recorded = {launch.name: launch.ranks for launch in target.launches}
     for launch in session.launches:
-        if launch.ranks != recorded[launch.name] and not launch.framework.has_members:
+        if launch.ranks != recorded[launch.name] and not launch.framework.has_own_parts:
             yield f"{launch.name} had {recorded[launch.name]} ranks, and the manifest now gives it {launch.ranks}"
     for waiver in dict.fromkeys(each for launch in session.launches for each in launch.waivers):
         yield f"waiver: {waiver.action} {waiver.test or waiver.launch!r}: {waiver.reason!r}"

@@ -8,7 +8,7 @@ from pathlib import Path
 from gpumatrix import __version__
 from gpumatrix.errors import Unavailable
 from gpumatrix.interactive.debug import Debugged, open_debugger, to_debug
-from gpumatrix.interactive.ready_session import Stay, visit
+from gpumatrix.interactive.ready_session import Interaction, with_ready_session
 from gpumatrix.interactive.shell import open_shell
 from gpumatrix.machine.host import Host, inspect_host
 from gpumatrix.matrix import Session
@@ -20,8 +20,8 @@ from gpumatrix.reports.terminal import Terminal, short_path
 from gpumatrix.reports.terminal.errors import interactive_exit_code, print_errors
 from gpumatrix.reports.terminal.summary import StyledLine, summarise
 from gpumatrix.results import Record
-from gpumatrix.runner.group import Group
-from gpumatrix.runner.run import Run
+from gpumatrix.runner.group import BuildGroup
+from gpumatrix.runner.run import MatrixRun
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.supervisor import launchers
 from gpumatrix.supervisor.probes.environment_probe import UNKNOWN
@@ -81,11 +81,11 @@ class Repeater:
                 return
 
     def _attempt(self, out: Path, terminal: Terminal, alone: bool) -> Record:
-        async def when_ready(group: Group, session: SessionRun) -> None:
+        async def when_ready(group: BuildGroup, session: SessionRun) -> None:
             self._compare_once(session.record, terminal)
             await group.run_session(session)
 
-        run = Run(self.project, [self.session], replace(self.options, out=out), terminal, when_ready)
+        run = MatrixRun(self.project, [self.session], replace(self.options, out=out), terminal, when_ready)
         (record,) = run.execute()
         self._compare_once(record, terminal)  # a failed build has kept `when_ready` from being called
         first_failure = record.verdict == "failed" and not self._explained
@@ -102,13 +102,13 @@ class Repeater:
         options = replace(self.options, sanitize=None)
         return self._visit(to_debug(self.session, debugged), options, partial(open_debugger, debugged=debugged))
 
-    def _visit(self, session: Session, options: Options, stay: Stay) -> int:
-        async def compare_and_stay(group: Group, run: SessionRun) -> int | None:
+    def _visit(self, session: Session, options: Options, stay: Interaction) -> int:
+        async def compare_and_stay(group: BuildGroup, run: SessionRun) -> int | None:
             self._compare_once(run.record, terminal)
             return await stay(group, run)
 
         with Terminal() as terminal:
-            ending = visit(self.project, session, options, terminal, compare_and_stay)
+            ending = with_ready_session(self.project, session, options, terminal, compare_and_stay)
         return interactive_exit_code(ending)
 
     def _compare_once(self, now: Record, terminal: Terminal) -> None:

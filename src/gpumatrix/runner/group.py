@@ -9,7 +9,7 @@ from functools import partial
 from gpumatrix.errors import GpumatrixError
 from gpumatrix.matrix import Launch
 from gpumatrix.runner.agents import AllocationGate, GroupAgents, open_agents
-from gpumatrix.runner.launch.repeats import LaunchRun
+from gpumatrix.runner.launch.run import LaunchRun
 from gpumatrix.runner.needs import find_unmet_needs
 from gpumatrix.runner.provision import inspect_environment, provide_environment
 from gpumatrix.runner.session import SessionRun
@@ -101,6 +101,3 @@ class BuildGroup:
         except GpumatrixError:
             return False
         return True
-
-
-Group = BuildGroup  # old name

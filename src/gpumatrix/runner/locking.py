@@ -15,7 +15,7 @@ from gpumatrix.plan import Options
 from gpumatrix.progress import Noted, RunEventHandler
 from gpumatrix.projects import Project
 from gpumatrix.results import Record
-from gpumatrix.runner.run import Run
+from gpumatrix.runner.run import MatrixRun
 from gpumatrix.store.locks import using
 from gpumatrix.store.paths import cache
 from gpumatrix.store.pins import Pins, this_platform
@@ -79,7 +79,7 @@ def _pip(project: Project, session: Session, runtime: str | None, listener: RunE
         runtime = "host"
     with using(cache() / "scratch" / "lock") as out:
         options = Options(runtime=runtime, toolchain="pinned", build_only=True, locking=True, out=out)
-        (record,) = Run(project, [bare], options, listener).execute()
+        (record,) = MatrixRun(project, [bare], options, listener).execute()
     if record.exit_code or not record.versions:
         raise LockFailed(record)
     return record.versions

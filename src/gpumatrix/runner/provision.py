@@ -13,6 +13,7 @@ from gpumatrix.runner.needs import has_mpirun, missing_launcher
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.runtime.agent import Agent, JobRunner
 from gpumatrix.runtime.base import Environment, probe_command
+from gpumatrix.runtime.plain_job import plain_job
 from gpumatrix.store.paths import PACKAGE, cache, digest, read_state, write_whole
 from gpumatrix.store.pins import Pins, this_platform
 from gpumatrix.supervisor.launchers import LAUNCHERS
@@ -20,7 +21,6 @@ from gpumatrix.supervisor.probes import environment_probe
 from gpumatrix.supervisor.probes.environment_probe import Facts
 from gpumatrix.workspace.context import RunContext
 from gpumatrix.workspace.folders import Workspace
-from gpumatrix.workspace.jobs import plain_job
 from gpumatrix.workspace.steps import run_step, run_worker
 
 

@@ -16,7 +16,7 @@ from gpumatrix.errors import GpumatrixError, from_os_error
 from gpumatrix.machine.host import inspect_host
 from gpumatrix.machine.locks import GpuLocks
 from gpumatrix.machine.scheduler import Limits, Scheduler
-from gpumatrix.manifest.tables import Container, Image
+from gpumatrix.manifest.tables import ContainerTable, Image
 from gpumatrix.matrix import Session, session_at
 from gpumatrix.plan import Options, build_key, plan_session
 from gpumatrix.plan.tailoring import check_launches
@@ -72,8 +72,7 @@ class MatrixRun:
         self.sessions: list[SessionRun] = []
 
     def execute(self) -> list[Record]:
-        if self._project.check:
-            self._project.check([plan.session for plan in self._plans])
+        self._project.hook.check_sessions([plan.session for plan in self._plans])
         _allow_open_files(len(self._plans))
         handlers = {number: signal.getsignal(number) for number in _ENDING_SIGNALS}
         try:
@@ -177,7 +176,7 @@ class MatrixRun:
         """Names what the manifest asks of a container, if anything."""
         if any(plan.launches and plan.session.image != Image() for plan in self._plans):
             return "an [image]"
-        return "a [container] table" if self._project.manifest.container != Container() else None
+        return "a [container] table" if self._project.manifest.container != ContainerTable() else None
 
     def _announce_runtime(self, runtime: Runtime) -> None:
         for session in self.sessions:
@@ -256,6 +255,3 @@ def _allow_open_files(sessions: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < sessions + 512:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(sessions + 512, hard), hard))
-
-
-Run = MatrixRun  # old name

@@ -196,9 +196,3 @@ class Agent:
                 watchdog.cancel()
             task = asyncio.current_task()
             await asyncio.wait([in_thread(self.channel.dispose)], timeout=2.5 if task and task.cancelling() else 15)
-
-
-Runner = JobRunner  # old name
-Running = RunningJob  # old name
-Controls = JobControls  # old name
-Watcher = JobWatcher  # old name

@@ -166,9 +166,9 @@ def _lacks_googletest(source: Path) -> bool:
 
 def _lacks_mpi_for_ctest(source: Path, sessions: Sequence[Session]) -> bool:
     # The manifest does not show which of CTest's tests have ranks, and a build without MPI may leave those out.
-    has_members = any(launch.framework.has_members for session in sessions for launch in session.launches)
+    has_own_parts = any(launch.framework.has_own_parts for session in sessions for launch in session.launches)
     has_mpi = shutil.which(launchers.DEFAULT.program)
-    return has_members and not has_mpi and _cmake_says(source, rb"(?i:find_package)\s*\(\s*MPI\b")
+    return has_own_parts and not has_mpi and _cmake_says(source, rb"(?i:find_package)\s*\(\s*MPI\b")
 
 
 def _cmake_says(source: Path, pattern: bytes) -> bool:

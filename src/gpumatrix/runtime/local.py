@@ -96,6 +96,3 @@ class LocalChannel(ProcessChannel):
 
     def interact(self, argv: list[str], cwd: str, env: dict[str, str]) -> int:
         return subprocess.call(argv, cwd=cwd, env=self._env | env)
-
-
-Local = LocalChannel  # old name

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from gpumatrix.errors import UsageError
 from gpumatrix.supervisor import launchers
-from gpumatrix.supervisor.protocol import STEP, UNKNOWN_MPI, Code, Job
+from gpumatrix.supervisor.protocol import STEP, UNKNOWN_MPI, Job, UserCode
 
 
 def plain_job(log: Path, argv: Sequence[str] = (), shell: str | None = None, secrets: Sequence[str] = ()) -> Job:
     return Job(
-        kind=STEP,
+        framework=STEP,
         argv=list(argv),
         shell=shell,
         cwd="/",
@@ -29,21 +29,21 @@ def plain_job(log: Path, argv: Sequence[str] = (), shell: str | None = None, sec
         timeout=6 * 3600,
         wait_scale=_wait_scale(),
         log=str(log),
-        watch={},
-        tallies={},
+        markers={},
+        counters={},
         junit=[],
-        part=None,
-        catalogue="",
-        lists=False,
-        debugged=None,
+        part_file=None,
+        catalogue_file="",
+        list_only=False,
+        debugged_rank=None,
         prompt=None,
-        checking=None,
+        sanitizer=None,
         wrappers=[],
-        followed=[],
-        code=Code(folders=[], tree="/", origins={}),
+        followed_ranks=[],
+        user_code=UserCode(folders=[], tree="/", origins={}),
         skip={},
         secrets=list(secrets),
-        holds=[],
+        locks=[],
     )
 
 

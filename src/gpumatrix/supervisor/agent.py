@@ -26,7 +26,9 @@ from .protocol import Job, Lines, write_all
 from .supervise import supervise
 
 HEARTBEAT = 2
-PATIENCE = "GPUMATRIX_AGENT_PATIENCE"  # this variable has the seconds of silence after which it counts as hung up on
+SILENCE_LIMIT = (
+    "GPUMATRIX_AGENT_PATIENCE"  # this variable has the seconds of silence after which it counts as hung up on
+)
 
 
 class ForkedSupervisor(NamedTuple):
@@ -42,7 +44,7 @@ class AgentServer:
         self.children: dict[int, ForkedSupervisor] = {}  # by the descriptor of their events
         self.requests = Lines()
         self.listening = True
-        self.silence_limit = int(os.environ.pop(PATIENCE, 0))
+        self.silence_limit = int(os.environ.pop(SILENCE_LIMIT, 0))
 
     def serve(self) -> None:
         if self.silence_limit:

@@ -7,7 +7,7 @@ ProcessEvent  a rank's process starts or ends
 TestEvent     a rank lists, starts, fails or ends tests
 ReportEvent   the XML reports, after the ranks have ended
 ToolEvent     what sanitizers and debuggers find
-Exhibit       evidence that explains a failure: stacks, traces and logs
+Evidence      evidence that explains a failure: stacks, traces and logs
 Echo          live output, for people alone
 """
 
@@ -21,7 +21,7 @@ StopReason = Literal[
     "deadlock",  # the ranks provably wait for each other
     "stranded",  # a rank has failed, and the others wait for it in vain
     "died",  # a rank or a worker has ended with its work undone
-    "spoiled",  # a GPU fault or a flood of findings leaves the ranks unfit for further tests
+    "tainted",  # a GPU fault or a flood of findings leaves the ranks unfit for further tests
     "mismatch",  # the program is not made for this launcher
     "cancelled",  # the run is ending
 ]
@@ -52,7 +52,7 @@ LogMarker = Literal[
 COMPILED_IN = {"ASan": 1, "LSan": 23, "TSan": 66, "UBSan": 1, "MSan": 77}
 
 # Lines of the output that are counted: a framework's.
-Tally = Literal["runs-begun", "runs-ended", "tests", "skipped-tests"]
+LogCounter = Literal["runs-begun", "runs-ended", "tests", "skipped-tests"]
 
 
 class _Event(TypedDict, total=False):
@@ -87,7 +87,7 @@ class Progress(_Event):
     line: str
 
 
-class Seen(_Event):
+class MarkerSeen(_Event):
     """The first line of a log that matches one of the job's patterns."""
 
     event: Literal["seen"]
@@ -114,7 +114,7 @@ class Stack(_StackOwner):
 class StackSnapshot(_Event):
     """No test has started or ended for a while, and the ranks go on."""
 
-    event: Literal["whereabouts"]
+    event: Literal["stack-snapshot"]
     quiet: float  # seconds
     stacks: list[Stack]
 
@@ -142,7 +142,7 @@ class End(_Event):
     checksum: int  # CRC-32 of all lines before
 
 
-JobEvent = Union[Started, Progress, Seen, StackSnapshot, Deadlocked, LauncherEnded, Stopping, End]
+JobEvent = Union[Started, Progress, MarkerSeen, StackSnapshot, Deadlocked, LauncherEnded, Stopping, End]
 
 
 # A rank's process
@@ -220,7 +220,7 @@ class Skipping(_FromRank):
 class ProblemWithdrawn(_FromRank):
     """What looked like this test's problem, or may have been one, was a skip."""
 
-    event: Literal["acquitted"]
+    event: Literal["problem-withdrawn"]
     test: str | None
 
 
@@ -232,7 +232,7 @@ class Dying(_FromRank):
 
 
 class _EndingDetails(_FromRank, _WithProperties, total=False):
-    doubtful: bool  # the skip may be a failure, until it is acquitted or the report tells
+    doubtful: bool  # the skip may be a failure, until it is withdrawn or the report tells
     passed_over: bool  # the framework calls it skipped, but had only stopped at an earlier failure
 
 
@@ -284,7 +284,7 @@ ReportEvent = Union[CaseReported, ReportRead]
 # Sanitizers and debuggers
 
 
-class Finding(_Event):
+class FindingReported(_Event):
     """What a sanitizer, or CUDA itself, has reported in a log."""
 
     event: Literal["finding"]
@@ -331,7 +331,7 @@ class Kernels(_Event):
     file: str  # with all that the debugger has said
 
 
-ToolEvent = Union[Finding, Flooded, ToolRefused, DebuggerWanted, Kernels]
+ToolEvent = Union[FindingReported, Flooded, ToolRefused, DebuggerWanted, Kernels]
 
 
 # Evidence
@@ -359,7 +359,7 @@ class Excerpt(_Event):
 
 
 class _WithCounts(_Event, total=False):
-    counts: dict[Tally, int]
+    counts: dict[LogCounter, int]
     node: str  # whose part of the launcher has written it, unless that is the first node
 
 
@@ -411,13 +411,13 @@ class ReportWanted(_FromRank):
 
 
 # These events count after a stop too.
-Exhibit = Union[Stack, Trace, Excerpt, LogClosed, Note, Error, Linked, InnerRank, ReportWanted, ToolEvent]
+Evidence = Union[Stack, Trace, Excerpt, LogClosed, Note, Error, Linked, InnerRank, ReportWanted, ToolEvent]
 
 
 # Live output, for people alone
 
 
-class Output(_Event):
+class RankOutput(_Event):
     """Whole lines of a rank that the job follows."""
 
     event: Literal["output"]
@@ -432,7 +432,7 @@ class Screen(_Event):
     data: str  # in hexadecimal
 
 
-Echo = Union[Output, Screen]  # for people alone
+LiveEvent = Union[RankOutput, Screen]  # for people alone
 
 
 # All of them
@@ -441,4 +441,4 @@ Echo = Union[Output, Screen]  # for people alone
 RankEvent = Union[TestEvent, Linked, ReportWanted, Note]  # all that a listener may send
 
 
-Event = Union[JobEvent, Exhibit, ProcessEvent, TestEvent, ReportEvent, Echo]
+Event = Union[JobEvent, Evidence, ProcessEvent, TestEvent, ReportEvent, LiveEvent]

@@ -9,12 +9,12 @@ import zlib
 from contextlib import suppress
 from typing import Any, List, Mapping, Tuple, TypedDict
 
-from .events import End, Event, LogMarker, RankEvent, ReportEvent, Tally
+from .events import End, Event, LogCounter, LogMarker, RankEvent, ReportEvent
 
 # A regular expression for each marker, with words of which a match holds one: looking for those is many times quicker.
-Watch = Mapping[LogMarker, Tuple[str, List[str]]]
+MarkerPatterns = Mapping[LogMarker, Tuple[str, List[str]]]
 # The same for lines that are counted. A match counts as one, or as the number in its group `count`.
-Tallies = Mapping[Tally, Tuple[str, List[str]]]
+CounterPatterns = Mapping[LogCounter, Tuple[str, List[str]]]
 STEP = "step"  # the kind of a job that is no launch
 MAX_MESSAGE = 8000
 
@@ -32,7 +32,7 @@ class Mpi(TypedDict):
 UNKNOWN_MPI = Mpi(mpirun=None, cuda=False, components=[], variables={}, file={})
 
 
-class Part(TypedDict):
+class TestSelection(TypedDict):
     """Which of a launch's tests a job is to run. It comes in a file, because there may be many."""
 
     tests: list[str]
@@ -40,7 +40,7 @@ class Part(TypedDict):
     broken: list[str]  # suites whose set-up has failed, which are left out
 
 
-class Code(TypedDict):
+class UserCode(TypedDict):
     """Where the user's own code lies."""
 
     folders: list[str]
@@ -76,21 +76,21 @@ class NodeShare(TypedDict):
 class Placement(TypedDict):
     """The nodes of a cluster that a job runs on. Each gets the job, and the first starts the launcher."""
 
-    seats: list[NodeShare]
-    here: int  # the index of the node that has got this copy
+    shares: list[NodeShare]
+    node_index: int  # the index of the node that has got this copy
     token: str  # names the job's temporary folders, which have the same path on every node
     has_fabric: bool  # every node has a faster network than TCP's
 
 
 class _OnCluster(TypedDict, total=False):
-    spread: Placement
+    placement: Placement
 
 
 class Job(_OnCluster):
     """All that a supervisor must know to run one launch's ranks, or one step."""
 
     # What to run
-    kind: str  # a launch's framework, or STEP
+    framework: str  # a launch's framework, or STEP
     argv: list[str]  # the program, or
     shell: str | None  # a shell command
     cwd: str
@@ -111,47 +111,47 @@ class Job(_OnCluster):
     timeout: float
     wait_scale: float  # multiplies the waits before a hang is looked at, proved or stopped
     log: str  # a step's log file; a launch's folder
-    watch: Watch  # lines to look for in the logs
-    tallies: Tallies  # lines to count there
+    markers: MarkerPatterns  # lines to look for in the logs
+    counters: CounterPatterns  # lines to count there
     junit: list[str]  # globs of the reports that the command writes
 
     # Which tests to run
-    part: str | None  # a JSON file with a Part
-    catalogue: str  # a file in which a listing may leave what later jobs need in order to select a part
-    lists: bool  # the ranks only list their tests
+    part_file: str | None  # a JSON file with a Part
+    catalogue_file: str  # a file in which a listing may leave what later jobs need in order to select a part
+    list_only: bool  # the ranks only list their tests
     skip: dict[str, str]  # tests to skip: reasons by regular expression. Those with an empty reason are dropped.
 
     # Tools
-    debugged: int | None  # the rank that runs under a debugger
+    debugged_rank: int | None  # the rank that runs under a debugger
     prompt: Prompt | None
-    checking: SanitizerSpec | None
+    sanitizer: SanitizerSpec | None
     wrappers: list[list[str]]  # the words before each rank's program; empty where there are none
 
     # Output and locks
-    followed: list[int | None]  # the ranks whose output is passed on as it comes; None is the launcher
-    code: Code
+    followed_ranks: list[int | None]  # the ranks whose output is passed on as it comes; None is the launcher
+    user_code: UserCode
     secrets: list[str]
-    holds: list[tuple[str, bool]]  # lock files to hold until the last process is gone, and whether alone
+    locks: list[tuple[str, bool]]  # lock files to hold until the last process is gone, and whether alone
 
 
-def seats_of(job: Job) -> list[NodeShare]:
+def shares_of(job: Job) -> list[NodeShare]:
     """The shares of a job's nodes, if there are several; otherwise none."""
-    shares = job["spread"]["seats"] if "spread" in job else []
+    shares = job["placement"]["shares"] if "placement" in job else []
     return shares if len(shares) > 1 else []
 
 
 def nodes_of(job: Job) -> list[str] | None:
     """The node of each rank, or None without a cluster."""
-    if "spread" not in job:
+    if "placement" not in job:
         return None
-    return [share["node"] for share in job["spread"]["seats"] for _ in range(share["ranks"])]
+    return [share["node"] for share in job["placement"]["shares"] for _ in range(share["ranks"])]
 
 
 def own_ranks(job: Job) -> range:
     """The ranks on this node."""
-    if not (shares := seats_of(job)):
+    if not (shares := shares_of(job)):
         return range(job["ranks"] or 1)
-    *before, own = shares[: job["spread"]["here"] + 1]
+    *before, own = shares[: job["placement"]["node_index"] + 1]
     first = sum(share["ranks"] for share in before)
     return range(first, first + own["ranks"])
 

@@ -22,7 +22,7 @@ from .launchers import HELPERS, LAUNCHERS
 from .loop import Loop
 from .nodes.daemons import Daemons
 from .nodes.peers import Message, Peers
-from .protocol import STEP, Emitter, Job, seats_of
+from .protocol import STEP, Emitter, Job, shares_of
 from .ranks import wrapping
 from .ranks.launching import LauncherProcess, job_variables
 from .ranks.logs import RankLogs
@@ -46,14 +46,14 @@ class Supervisor:
     def __init__(self, job: Job, emit: Emitter, cleanup: ExitStack) -> None:
         processes.adopt_orphans()
         self.job, self.emit, self.cleanup = job, emit, cleanup
-        self.is_step = job["kind"] == STEP
+        self.is_step = job["framework"] == STEP
         self.loop = Loop()
         self.scratch = scratch.make(cleanup, job, "", *scratch.PARENTS)
         self.env = job_variables(job, self.scratch, scratch.make(cleanup, job, "-shm", "/dev/shm", self.scratch))
         self.ranks = Ranks(job, self.scratch, self.loop, emit)
         self.logs = RankLogs(self.ranks, self.env)
         self.launcher = LauncherProcess(self.ranks, self.env)
-        self.peers = Peers(job["spread"], emit) if "spread" in job else None
+        self.peers = Peers(job["placement"], emit) if "placement" in job else None
         self.daemons: Daemons | None = None
         self.shared_memory = SharedMemory()
         self.abandoned = AbandonedFiles(LAUNCHERS[job["launcher"]].leftovers if job["launcher"] else ())
@@ -83,7 +83,7 @@ class Supervisor:
 
     def _hold_locks(self) -> None:
         """A killed run loses its own locks at once. These keep the next run out until our processes are gone."""
-        for path, is_exclusive in self.job["holds"]:
+        for path, is_exclusive in self.job["locks"]:
             # Opened for writing where that is allowed, because NFS grants no exclusive lock otherwise.
             mode = os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY
             with suppress(FileNotFoundError):
@@ -101,7 +101,7 @@ class Supervisor:
             self._catch_up()
             peers.answer(question)
 
-        if peers.is_first and seats_of(self.job):
+        if peers.is_first and shares_of(self.job):
             scratch.make_at(self.cleanup, self.ranks.shared_folder)
         peers.on("ping", on_ping)
         peers.get_ready()
@@ -111,7 +111,7 @@ class Supervisor:
     def _may_start(self) -> bool:
         if self.control.stop_reason or self._is_over_elsewhere():
             return False
-        if self.job["debugged"] is not None and not self.job["prompt"] and not gdb.find(self.env):
+        if self.job["debugged_rank"] is not None and not self.job["prompt"] and not gdb.find(self.env):
             self.emit.send(Note(event="note", text=gdb.MISSING))
             return False
         return True
@@ -128,7 +128,7 @@ class Supervisor:
         os.mkfifo(fifo)
         self.loop.read(os.open(fifo, os.O_RDONLY | os.O_NONBLOCK), self.logs.open(None))
         output = os.open(fifo, os.O_WRONLY)
-        if self.peers and seats_of(job):
+        if self.peers and shares_of(job):
             self.daemons = Daemons(self.peers, self.ranks, self.env, fifo, self.logs.of_launcher)
             if not self.peers.is_first:
                 return  # `output` keeps the fifo from ending before the daemon has started
@@ -168,7 +168,7 @@ class Supervisor:
             self._gather_news()
             self._reap()
             prompt.type()
-            pid = self.ranks.pids.get(self.job["debugged"] or 0)
+            pid = self.ranks.pids.get(self.job["debugged_rank"] or 0)
             if not (processes.program(pid) if pid else self._is_running()):
                 self._wait(0.1)  # for its status
                 return
@@ -188,7 +188,9 @@ class Supervisor:
             return
         self._catch_up()
         self.emit.send(Stopping(event="stopping", reason=reason))
-        if reason in WITH_STACKS and not (self.is_step or self.job["lists"] or self.job["debugged"] is not None):
+        if reason in WITH_STACKS and not (
+            self.is_step or self.job["list_only"] or self.job["debugged_rank"] is not None
+        ):
             self._take_stacks_and_kill(reason)
 
     def _take_stacks_and_kill(self, reason: StopReason) -> None:
@@ -210,9 +212,9 @@ class Supervisor:
 
     def _wait_for_debugger(self) -> None:
         """Another rank may have ended the job while the debugger was reading its own."""
-        if self.job["debugged"] is None:
+        if self.job["debugged_rank"] is None:
             return
-        pid = self.ranks.pids.get(self.job["debugged"])
+        pid = self.ranks.pids.get(self.job["debugged_rank"])
         deadline = time.monotonic() + DEBUGGER_SECONDS
         while pid and processes.program(pid) and time.monotonic() < deadline:
             if self.control.stop_reason not in (None, "died"):
@@ -221,7 +223,7 @@ class Supervisor:
 
     def _wait_for_peers(self) -> None:
         """To end a process here could take ranks along on a node that has yet to take their stacks."""
-        if self.peers and seats_of(self.job):
+        if self.peers and shares_of(self.job):
             self.peers.say_done()
             while not self.peers.may_finish and self.control.stop_reason != "cancelled":
                 self._wait(0.25)

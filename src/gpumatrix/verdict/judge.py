@@ -128,7 +128,7 @@ def _failed(launch: Launch, observed: LaunchResult, failures: list[Failure], lef
     if not launch.counts_tests:
         is_only_flaky = all(case.flaky and case.message == first.message for case in cases)
         cases = cases if is_only_flaky else [Case(launch.name, "failed", cases[0].seconds, message=first.message)]
-    elif first.cause == "nothing-ran" and not launch.framework.has_members:
+    elif first.cause == "nothing-ran" and not launch.framework.has_own_parts:
         cases = [case for case in cases if case.outcome != "unfinished"]  # the program was not to run them
     result = replace(observed, cases=cases, failures=kept, more_failures=left_out + more or None)
     if waiver := launch.waiver("xfail"):

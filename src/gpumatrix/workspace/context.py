@@ -12,7 +12,7 @@ from gpumatrix.machine.health import Health, health
 from gpumatrix.machine.host import Host, has_fabric
 from gpumatrix.machine.locks import GpuLocks
 from gpumatrix.machine.scheduler import Scheduler
-from gpumatrix.manifest.tables import Build, Prepare
+from gpumatrix.manifest.tables import BuildTable, PrepareTable
 from gpumatrix.plan import Options
 from gpumatrix.progress import Activity as Activity
 from gpumatrix.progress import Noted, RunEvent, RunEventHandler, activity
@@ -20,7 +20,6 @@ from gpumatrix.projects import Project
 from gpumatrix.results.history import RunHistory
 from gpumatrix.results.scrubbing.secrets import Secrets
 from gpumatrix.runtime.base import Runtime
-from gpumatrix.workspace.durations import Durations  # old name
 from gpumatrix.workspace.variables import passed_variables
 
 
@@ -67,7 +66,7 @@ class RunContext:
         """The caller's variables that launches get."""
         return passed_variables(self.project.manifest, self.options.passed_env)
 
-    def passed_to(self, step: Build | Prepare) -> dict[str, str]:
+    def passed_to(self, step: BuildTable | PrepareTable) -> dict[str, str]:
         """Returns the caller's variables that the build or a prepare step gets."""
         if step.pass_env is None:
             return self.passed_env
@@ -81,35 +80,3 @@ class RunContext:
 
     def activity(self, label: str, announce: bool = True) -> AbstractContextManager[Activity]:
         return activity(self.emit, label, announce)
-
-    # old names, from here to the end of the file
-
-    @property
-    def site(self) -> Host:
-        return self.launch_machine.host
-
-    @property
-    def packer(self) -> Scheduler:
-        return self.launch_machine.scheduler
-
-    @property
-    def scheduler(self) -> Scheduler:
-        return self.local_machine.scheduler
-
-    @property
-    def gpu_locks(self) -> GpuLocks | None:
-        return self.local_machine.gpu_locks
-
-    @property
-    def has_fabric(self) -> bool:
-        return self.launch_machine.has_fabric
-
-    def health(self, gpus: Sequence[Gpu]) -> dict[Gpu, Health]:
-        return self.launch_machine.health(gpus)
-
-    @cached_property
-    def durations(self) -> Durations:
-        return Durations(self.project.manifest.project.name, self.history)
-
-
-Context = RunContext

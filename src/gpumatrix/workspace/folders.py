@@ -24,7 +24,7 @@ from gpumatrix.store.paths import cache, digest, home, write_whole
 from gpumatrix.supervisor import launchers
 from gpumatrix.supervisor.output.own_code import in_source
 from gpumatrix.supervisor.protocol import UNKNOWN_MPI
-from gpumatrix.workspace.context import Context
+from gpumatrix.workspace.context import RunContext
 
 _RDMA_DEVICE = re.compile(r"/dev/(infiniband|cxi|hfi1)")
 
@@ -46,7 +46,7 @@ class Workspace:
     In a container each has the path that it has on the host, unless `source-at` moves the source.
     """
 
-    def __init__(self, context: Context, environment: Environment, session: Session, cleanup: ExitStack) -> None:
+    def __init__(self, context: RunContext, environment: Environment, session: Session, cleanup: ExitStack) -> None:
         self.context, self.environment, self._cleanup = context, environment, cleanup
         self.fetching = asyncio.Lock()  # of a tool, which several launches may want at once
         self.launcher, self.mpi_version, self.mpi = launchers.DEFAULT, "", UNKNOWN_MPI  # until it has been probed
@@ -109,7 +109,9 @@ class Workspace:
         if not context.runtime.isolated:
             return HOST_NETWORK
         devices = " ".join([*table.devices, *(mount.from_ for mount in table.mounts)])
-        has_rdma = _RDMA_DEVICE.search(devices) or (context.runtime.shares_devices and context.has_fabric)
+        has_rdma = _RDMA_DEVICE.search(devices) or (
+            context.runtime.shares_devices and context.launch_machine.has_fabric
+        )
         return table.network or (HOST_NETWORK if nodes > 1 or has_rdma else OWN_NETWORK)
 
     @property
@@ -121,7 +123,7 @@ class Workspace:
     @property
     def cuda(self) -> int:
         """The major version of the CUDA tools to fetch. A newer one than the driver's would not work."""
-        runs = self.context.site.inventory.cuda
+        runs = self.context.launch_machine.host.inventory.cuda
         return toolchain.OLDEST_CUDA if 0 < runs <= toolchain.OLDEST_CUDA else self.wanted.cuda
 
     def take_origins(self, origins: Mapping[str, str]) -> None:
@@ -173,7 +175,7 @@ class Workspace:
         for folder in (self.tree, self.ccache, self.bytecode, self.lasting, *results):
             binds.append(Bind(folder, str(folder), writable=True))
         binds.append(Bind(self.source, self.values["source"], writable=is_writable))
-        if locks := context.gpu_locks:
+        if locks := context.local_machine.gpu_locks:
             binds.append(Bind(locks.folder, str(locks.folder), writable=True, optional=True))
         binds.append(Bind(tools.home(), str(tools.address()), optional=True))
         binds += self._declared_binds()

@@ -12,10 +12,10 @@ from gpumatrix.manifest.axes import axis_variable
 from gpumatrix.manifest.placeholders import fill, fill_shell
 from gpumatrix.matrix import Launch, Session
 from gpumatrix.plan import Plan
-from gpumatrix.runtime.plain_job import plain_job as plain_job
+from gpumatrix.runtime.plain_job import plain_job
 from gpumatrix.supervisor import launchers
 from gpumatrix.supervisor.events import LogMarker
-from gpumatrix.supervisor.protocol import Code, Job, Watch
+from gpumatrix.supervisor.protocol import Job, MarkerPatterns, UserCode
 from gpumatrix.supervisor.ranks.wrapping import bash_command
 from gpumatrix.workspace.folders import Workspace
 from gpumatrix.workspace.variables import TEST_SELECTORS, seed_variables, transport_variables
@@ -37,9 +37,9 @@ def workspace_job(
     job["path"] = workspace.path(workspace.values)
     job["launcher"], job["mpi_version"], job["mpi"] = workspace.launcher.name, workspace.mpi_version, workspace.mpi
     job["on_gpu"] = bool(gpus)
-    job["holds"] = [(str(workspace.tree / "busy"), alone)]
-    if context.gpu_locks:
-        job["holds"] += [(str(context.gpu_locks.busy_file(uuid)), True) for uuid in sorted(gpus)]
+    job["locks"] = [(str(workspace.tree / "busy"), alone)]
+    if context.local_machine.gpu_locks:
+        job["locks"] += [(str(context.local_machine.gpu_locks.busy_file(uuid)), True) for uuid in sorted(gpus)]
     return job
 
 
@@ -53,8 +53,8 @@ def step_like(job: Job, argv: Sequence[str], log: Path) -> Job:
     step["env"], step["unset"], step["path"] = job["env"], job["unset"], job["path"]
     step["launcher"], step["mpi_version"], step["mpi"] = job["launcher"], job["mpi_version"], job["mpi"]
     step["mpirun_args"], step["on_gpu"] = job["mpirun_args"], job["on_gpu"]
-    if "spread" in job:
-        step["spread"] = job["spread"]
+    if "placement" in job:
+        step["placement"] = job["placement"]
     return step
 
 
@@ -71,7 +71,7 @@ def launch_job(
     job = workspace_job(
         workspace, out, alone=False, gpus=gpus, start=launch.framework.start(_invocation(launch, values))
     )
-    job["kind"], job["timeout"], job["path"] = launch.kind, launch.timeout, workspace.path(values)
+    job["framework"], job["timeout"], job["path"] = launch.kind, launch.timeout, workspace.path(values)
     job["cwd"] = os.path.join(values["source"], fill(launch.cwd, values))
     job["env"] = {
         **workspace.base_env(),
@@ -84,18 +84,18 @@ def launch_job(
     }
     job["env"]["CUDA_VISIBLE_DEVICES"] = _among(gpus, job["env"]["CUDA_VISIBLE_DEVICES"])
     folders = [values["source"], values["build"], str(workspace.source if workspace.is_copy else workspace.repository)]
-    job["code"] = Code(folders=folders, tree=str(workspace.tree), origins=workspace.origins)
-    job["tallies"] = dict(launch.framework.tallies)
+    job["user_code"] = UserCode(folders=folders, tree=str(workspace.tree), origins=workspace.origins)
+    job["counters"] = dict(launch.framework.counters)
     job["ranks"] = launch.ranks if launch.has_launcher else 0
-    job["followed"] = _followed(context.options.follow, job["ranks"] or 1)
+    job["followed_ranks"] = _followed(context.options.follow, job["ranks"] or 1)
     job["mpirun_args"] = [fill(each, values) for each in launch.mpirun_args]
     ranks_here = math.ceil(job["ranks"] / launch.nodes)
     job["shares_gpu"] = context.project.manifest.project.share_gpus and 0 < len(gpus) < ranks_here
-    job["watch"] = {**workspace.launcher.watched, **launch.framework.watched, **own_watch(launch)}
+    job["markers"] = {**workspace.launcher.watched, **launch.framework.watched, **manifest_markers(launch)}
     escaped = {name: glob.escape(value) for name, value in values.items()}
     job["junit"] = [os.path.join(glob.escape(job["cwd"]), fill(each, escaped)) for each in launch.junit]
     if not all("{out}" in each for each in launch.junit):
-        job["holds"].append((str(workspace.tree / "junit"), True))  # another launch may write the same file
+        job["locks"].append((str(workspace.tree / "junit"), True))  # another launch may write the same file
     return job
 
 
@@ -125,7 +125,7 @@ def _invocation(launch: Launch, values: Mapping[str, str]) -> Invocation:
     )
 
 
-def own_watch(launch: Launch) -> Watch:
+def manifest_markers(launch: Launch) -> MarkerPatterns:
     patterns: dict[LogMarker, str | None] = {
         "evidence": launch.evidence,
         "forbid": launch.forbid,
@@ -134,7 +134,7 @@ def own_watch(launch: Launch) -> Watch:
     return {marker: (pattern, []) for marker, pattern in patterns.items() if pattern}
 
 
-def as_typed(job: Job) -> str:
+def shell_line(job: Job) -> str:
     """The job as a person would start it in `gpumatrix shell`."""
     program = job["argv"] if job["shell"] is None else bash_command(job["shell"])
     if job["launcher"] and job["ranks"]:

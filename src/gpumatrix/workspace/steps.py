@@ -11,15 +11,16 @@ from typing import Any
 
 from gpumatrix.environment.worker import ERROR
 from gpumatrix.errors import BuildFailed, ExitCode, GpumatrixError, Unavailable, from_os_error
+from gpumatrix.progress import Activity
 from gpumatrix.results import FailedStep
-from gpumatrix.runtime.agent import Agent, Runner
-from gpumatrix.runtime.local import Local
+from gpumatrix.runtime.agent import Agent, JobRunner
+from gpumatrix.runtime.local import LocalChannel
+from gpumatrix.runtime.plain_job import plain_job
 from gpumatrix.store.paths import python_calling
 from gpumatrix.supervisor import events
 from gpumatrix.supervisor.protocol import Job
 from gpumatrix.verdict.attempt.stream import decode
-from gpumatrix.workspace.context import Activity, Context
-from gpumatrix.workspace.jobs import plain_job
+from gpumatrix.workspace.context import RunContext
 
 # In this order: a compiler's own message says more than the build tool's.
 _ERRORS = (
@@ -63,7 +64,7 @@ def supervisor_error(event: events.Error) -> Unavailable:
 
 
 async def run_step(
-    agent: Runner, job: Job, what: str, activity: Activity | None = None, kind: str = "environment"
+    agent: JobRunner, job: Job, what: str, activity: Activity | None = None, kind: str = "environment"
 ) -> None:
     """Runs a job that is no launch, and raises an error if it fails.
 
@@ -116,12 +117,12 @@ def _telling_lines(output: str) -> list[str]:
     return output.splitlines()[-8:]
 
 
-async def run_worker(context: Context, folder: Path, label: str, function: str, arguments: dict[str, Any]) -> None:
+async def run_worker(context: RunContext, folder: Path, label: str, function: str, arguments: dict[str, Any]) -> None:
     """Runs a function of ours in a child process on the host, with the caller's variables."""
     argv = [*python_calling("gpumatrix.environment.worker:main", sys.executable), function, json.dumps(arguments)]
     job = plain_job(folder / f"{label.replace(' ', '-')}.log", argv, secrets=context.secrets.values)
     job["cwd"], job["env"] = os.getcwd(), {"PYTHONUNBUFFERED": "1"}
     with context.activity(label) as activity:
-        async with Agent(Local(dict(os.environ))).connected() as agent:
+        async with Agent(LocalChannel(dict(os.environ))).connected() as agent:
             await run_step(agent, job, f"making the {label}", activity)
         activity.finish("ready")

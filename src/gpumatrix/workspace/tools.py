@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpumatrix.environment.conda import tools
 from gpumatrix.errors import GpumatrixError, Unavailable, find_remedy
-from gpumatrix.runtime.agent import Runner
+from gpumatrix.runtime.agent import JobRunner
 from gpumatrix.supervisor.protocol import STEP, Job, SanitizerSpec
 from gpumatrix.supervisor.sanitizers import SANITIZERS
 from gpumatrix.workspace.folders import Workspace
@@ -32,7 +32,7 @@ _REMEDIES = {
 class Toolbox:
     """Finds the tools for one launch, with the variables and the working folder of its job."""
 
-    def __init__(self, workspace: Workspace, agent: Runner, job: Job, folder: Path) -> None:
+    def __init__(self, workspace: Workspace, agent: JobRunner, job: Job, folder: Path) -> None:
         self._workspace, self._agent, self._job, self._folder = workspace, agent, job, folder
 
     async def find(self, program: str) -> str | None:
@@ -53,7 +53,7 @@ class Toolbox:
                 await self._fetch(program, environment)
         return self._workspace.use_tool(program)
 
-    async def checking(self, name: str, rank: int | None = None) -> SanitizerSpec:
+    async def sanitizer(self, name: str, rank: int | None = None) -> SanitizerSpec:
         """Returns a sanitizer that has shown that it works here."""
         sanitizer = SANITIZERS[name]
         path = await self.require(sanitizer.program)
@@ -70,8 +70,8 @@ class Toolbox:
         """Raises StepFailed where the command fails."""
         log = self._folder / f".tool-{os.urandom(8).hex()}"
         job = self._job.copy()
-        job["kind"], job["argv"], job["shell"], job["log"], job["timeout"] = STEP, list(argv), None, str(log), 120
-        job["launcher"], job["ranks"], job["holds"], job["followed"], job["watch"] = None, 0, [], [], {}
+        job["framework"], job["argv"], job["shell"], job["log"], job["timeout"] = STEP, list(argv), None, str(log), 120
+        job["launcher"], job["ranks"], job["locks"], job["followed_ranks"], job["markers"] = None, 0, [], [], {}
         try:
             await run_step(self._agent, job, os.path.basename(argv[0]))
             return log.read_text(errors="replace")

@@ -204,7 +204,7 @@ RUN --mount=type=bind,source=kept.dat,target=/kept (cat /kept; echo $TARGETOS) >
 @pytest.mark.parametrize(("more", "extra"), [("", ""), (BUILDKIT_ONLY, "kept linux\n")], ids=["classic", "buildkit"])
 @pytest.mark.slow
 def test_the_two_builders_agree(gpumatrix, project, project_images, buildx, more, extra):
-    launch = 'suites.s.launches = { name = "a", command = "ls /data; cat /downloaded /extra 2>/dev/null; true" }'
+    launch = 'suites.s.launches = { name = "a", command = "ls /data; cat /downloaded /extra 2>/dev/null || true" }'
     manifest = f'{OWN_IMAGE}image.build-args.WORD = "word"\n{launch}'
     folder = project(manifest, image_txt=BOTH + more, kept_dat="kept ", ignored_dat="")
     (folder / "image.txt.dockerignore").write_text("ignored.dat\n")

@@ -200,7 +200,7 @@ def test_nodes_that_cannot_work_are_refused(project, keys, words):
 def test_open_mpi_leaves_loopback_and_chooses_for_itself_on_a_fabric(has_fabric):
     seats = [{"node": f"n{n}", "address": "", "interface": f"eth{n}", "ranks": 1, "gpus": ""} for n in (1, 2)]
     job = {"mpi": {"file": {}, "variables": {}}, "env": {}, "mpirun_args": [], "mpi_version": "5.0", "on_gpu": False}
-    job["spread"] = {"seats": seats, "here": 1, "token": "", "has_fabric": has_fabric}
+    job["placement"] = {"shares": seats, "node_index": 1, "token": "", "has_fabric": has_fabric}
     settings = openmpi_settings.settings(job, "/dev/shm")
     assert settings["OMPI_MCA_btl_tcp_if_include"] == "eth2"
     assert ("OMPI_MCA_pml" in settings, "OMPI_MCA_btl" in settings) == (not has_fabric, not has_fabric)

@@ -64,7 +64,7 @@ def test_what_a_test_runner_says_of_itself(tmp_path, output, cause):
         events.append({"event": "seen", "name": name, "rank": 0, "line": line})
 
     command = FRAMEWORKS["command"]
-    log = Log(str(tmp_path / "log"), command.watched, Scrubber(), on_seen, command.tallies)
+    log = Log(str(tmp_path / "log"), command.watched, Scrubber(), on_seen, command.counters)
     for line in output.splitlines(keepends=True):
         log.write(line.encode())
     log.close()

@@ -9,7 +9,7 @@ from made_up_ranks import events_of
 from test_next_attempt import expected_outcomes, programs
 from test_verdict import add_attempt, judge_ledgers, launch_of, seeded
 
-from gpumatrix.machine.scheduler import Demand, Limits, Scheduler
+from gpumatrix.machine.scheduler import Limits, ResourceRequest, Scheduler
 from gpumatrix.manifest import parse_manifest
 from gpumatrix.matrix import expand
 from gpumatrix.plan.attempts import next_attempt
@@ -103,7 +103,7 @@ def test_a_set_leaves_less_for_one_that_will_start_later():
 
 def test_the_room_for_sets():
     def room(limits, **demand):
-        return Scheduler(limits, None, print).most_at_once(Demand("a", 1, **demand))
+        return Scheduler(limits, None, print).most_at_once(ResourceRequest("a", 1, **demand))
 
     assert room(Limits(100, slots=8), gpus=3) == 2
     assert room(Limits(100, slots=2), gpus=4) == 1

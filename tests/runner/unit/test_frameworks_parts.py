@@ -110,7 +110,11 @@ def test_doctests_xml_is_parted_from_its_console():
 
 def test_expected_failures_are_taken_back_when_the_test_ends():
     events, _ = follow(MIXED.format(result='test_case_success="true" expected_failures="1"', failures=0))
-    assert [event.get("outcome", event["event"]) for event in events[2:5]] == ["problem", "acquitted", "xfailed"]
+    assert [event.get("outcome", event["event"]) for event in events[2:5]] == [
+        "problem",
+        "problem-withdrawn",
+        "xfailed",
+    ]
 
 
 def test_a_summary_that_contradicts_the_tests_is_a_failure():

@@ -58,7 +58,7 @@ def test_a_skip_is_no_problem(text, line):
 
 def test_a_skip_that_reads_like_a_failure_is_acquitted_by_its_suite():
     events = events_of(*one_test("a", message("Expected: two GPUs", 99)), passed=True)
-    assert only("problem", events, "test") == only("acquitted", events, "test") == [("S.a",)]
+    assert only("problem", events, "test") == only("problem-withdrawn", events, "test") == [("S.a",)]
 
 
 def test_a_failure_that_reads_like_a_skip_is_blamed_by_its_suite():

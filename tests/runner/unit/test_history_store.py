@@ -8,7 +8,6 @@ import pytest
 from gpumatrix.matrix.sessions import AutoTimeout
 from gpumatrix.results import Case, LaunchResult, Source
 from gpumatrix.results.history import LaunchKey, RunHistory, database, store
-from gpumatrix.workspace.durations import Durations
 
 PLACE = LaunchKey("s", "a", "cpu")
 
@@ -68,13 +67,6 @@ def test_one_that_another_run_holds_is_not_taken_for_damaged(monkeypatch):
         other.execute("BEGIN EXCLUSIVE")
         save([Case("t", "passed", 9)], note=notes.append)
     assert len(notes) == 1 and "locked" in notes[0] and RunHistory("p").times(PLACE).longest == {"t": 2}
-
-
-def test_durations_work_as_in_the_first_release():
-    durations = Durations("p")
-    durations.record("any key", 2.5)
-    durations.save()
-    assert (Durations("p").get("any key"), Durations("q").get("any key")) == (2.5, None)
 
 
 def test_an_automatic_timeout_is_a_minute_and_five_times_the_longest_pass():

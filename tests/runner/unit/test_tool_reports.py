@@ -14,7 +14,7 @@ from gpumatrix.supervisor.sanitizers.findings import Findings
 from gpumatrix.verdict.attempt.gpu_errors import fatal_error_in
 from gpumatrix.verdict.blame.tool_findings import finding_of
 
-JOB = {**plain_job("log"), "code": {"folders": ["/src", "/build"], "tree": "/trees/a"}}
+JOB = {**plain_job("log"), "user_code": {"folders": ["/src", "/build"], "tree": "/trees/a"}}
 TESTS = [
     *("Illegal.Address", "DeviceAssert.Fires", "Quiet.Overrun", "Quiet.Race", "Quiet.Uninitialised", "Quiet.WrongMask"),
     *("Misaligned.Load", "Exits.AtTheError", "Late.LeavesItsFault", "Quiet.UncheckedCall", "Healthy.First"),

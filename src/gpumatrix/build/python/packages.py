@@ -13,7 +13,7 @@ from gpumatrix.build.python.pip import Pip, build_variables, failure, site_packa
 from gpumatrix.environment import lock_file
 from gpumatrix.environment.conda import toolchain
 from gpumatrix.errors import UsageError, listed, plural
-from gpumatrix.machine.scheduler import Demand
+from gpumatrix.machine.scheduler import ResourceRequest
 from gpumatrix.results import Record
 from gpumatrix.runtime.agent import Agent
 from gpumatrix.store import sources
@@ -71,7 +71,7 @@ class PythonPackages:
 
     async def update(self, agent: Agent, log: Path) -> None:
         context = self._workspace.context
-        async with context.scheduler.claim(Demand("Python packages", float("inf"), load=1)):
+        async with context.local_machine.scheduler.reserve(ResourceRequest("Python packages", float("inf"), load=1)):
             with context.activity("Python packages") as activity:
                 await self._install(Pip(self._workspace, agent, log, activity))
                 activity.finish("installed")

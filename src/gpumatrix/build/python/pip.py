@@ -7,12 +7,12 @@ from pathlib import Path
 
 from gpumatrix.build.ccache import Ccache
 from gpumatrix.errors import Unavailable
+from gpumatrix.progress import Activity
 from gpumatrix.results import FailedStep
 from gpumatrix.runtime.agent import Agent, in_thread
 from gpumatrix.store.paths import digest, python_calling, read_state, remove, write_whole
 from gpumatrix.store.pins import python_name
 from gpumatrix.supervisor.protocol import Job
-from gpumatrix.workspace.context import Activity
 from gpumatrix.workspace.folders import Workspace
 from gpumatrix.workspace.jobs import fill_all, workspace_job
 from gpumatrix.workspace.steps import StepFailed, run_step

@@ -16,7 +16,7 @@ from gpumatrix.cli.project_arguments import project_from
 from gpumatrix.cluster import slurm, survey
 from gpumatrix.cluster.nodes import Cluster
 from gpumatrix.cluster.request import with_own
-from gpumatrix.cluster.survey import Survey
+from gpumatrix.cluster.survey import NodeFacts
 from gpumatrix.environment.conda import toolchain
 from gpumatrix.environment.wanted import EnvironmentSpec, wanted_by
 from gpumatrix.errors import ExitCode, GpumatrixError, Unavailable, UsageError, plural
@@ -183,7 +183,7 @@ def _check_cluster(project: Project, slurm_args: Sequence[str], cuda: int) -> tu
     Also returns what the cluster may offer a run, where Slurm answers.
     """
     try:
-        version, offer = slurm.ask("sinfo", "--version").split()[-1], slurm.offer(slurm_args)
+        version, offer = slurm.ask("sinfo", "--version").split()[-1], slurm.available_nodes(slurm_args)
     except Unavailable as error:
         return [CheckResult("problem", "Slurm", str(error))], None
     where = f"job {offer.job}" if offer.job else f"partition {offer.partition}"
@@ -194,7 +194,9 @@ def _check_cluster(project: Project, slurm_args: Sequence[str], cuda: int) -> tu
     return [*results, *asyncio.run(_check_nodes(project, offer, slurm_args, cuda))], offer.as_host()
 
 
-async def _check_nodes(project: Project, offer: slurm.Offer, slurm_args: Sequence[str], cuda: int) -> list[CheckResult]:
+async def _check_nodes(
+    project: Project, offer: slurm.AvailableNodes, slurm_args: Sequence[str], cuda: int
+) -> list[CheckResult]:
     cluster = Cluster(offer, Options(), _print_note)
     fault: asyncio.Future[GpumatrixError] = asyncio.Future()
     nodes = min(2, len(offer.nodes))
@@ -210,24 +212,24 @@ async def _check_nodes(project: Project, offer: slurm.Offer, slurm_args: Sequenc
             text = f"none was free for {WAIT_SECONDS} s, so none was checked; run this inside an allocation"
             return [CheckResult("note", "nodes", text)]
         states = await in_thread(lambda: cluster.health(cluster.host.inventory.gpus))
-    results = [each for name, found in cluster.surveys.items() for each in _check_node(name, found, cluster, cuda)]
+    results = [each for name, found in cluster.node_facts.items() for each in _check_node(name, found, cluster, cuda)]
     results += [each for gpu, state in states.items() for each in _check_gpu(gpu, state)]
     return [*results, CheckResult("ok", "shared", ", ".join(f"{each.title} ({each.folder})" for each in shared))]
 
 
-def _check_node(name: str, found: Survey, cluster: Cluster, cuda: int) -> Iterator[CheckResult]:
+def _check_node(name: str, found: NodeFacts, cluster: Cluster, cuda: int) -> Iterator[CheckResult]:
     subject, inventory = f"node {name}", found.host.inventory
     granted = f"{plural(found.host.cores, 'core')} and {found.host.memory / 1024:.0f} GiB granted"
     fabric = "it has an RDMA device" if found.has_fabric else "no RDMA device, so MPI will use TCP"
     if found.interface:
         yield CheckResult("ok", subject, f"{granted}; {found.address} on {found.interface}; {fabric}")
-    elif len(cluster.surveys) > 1:
+    elif len(cluster.node_facts) > 1:
         yield CheckResult(
             "problem", subject, "no IPv4 route leads to the other nodes; check their NodeAddr in slurm.conf"
         )
     else:
         yield CheckResult("ok", subject, granted)
-    if any(node.gpus for node in cluster.offer.nodes if node.name == name):
+    if any(node.gpus for node in cluster.available.nodes if node.name == name):
         for problem in inventory.problems:
             yield CheckResult("problem", subject, f"{problem}; check `nvidia-smi` there")
     if inventory.gpus:

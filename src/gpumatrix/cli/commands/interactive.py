@@ -6,7 +6,7 @@ from functools import partial
 
 from gpumatrix.cli.commands.choosing import choose_one, options_from
 from gpumatrix.interactive.debug import Debugged, open_debugger, to_debug
-from gpumatrix.interactive.ready_session import visit
+from gpumatrix.interactive.ready_session import with_ready_session
 from gpumatrix.interactive.shell import open_shell
 from gpumatrix.reports.terminal import Terminal
 from gpumatrix.reports.terminal.errors import interactive_exit_code
@@ -16,7 +16,7 @@ def shell(arguments: Namespace) -> int:
     """Opens the environment of a session's launch, with that launch's command to paste."""
     project, session = choose_one(arguments)
     with Terminal() as terminal:
-        ending = visit(project, session, options_from(arguments), terminal, open_shell)
+        ending = with_ready_session(project, session, options_from(arguments), terminal, open_shell)
     return interactive_exit_code(ending)
 
 
@@ -27,5 +27,5 @@ def debug(arguments: Namespace) -> int:
     session = to_debug(session, debugged)
     with Terminal() as terminal:
         options = replace(options_from(arguments), build_only=False)
-        ending = visit(project, session, options, terminal, partial(open_debugger, debugged=debugged))
+        ending = with_ready_session(project, session, options, terminal, partial(open_debugger, debugged=debugged))
     return interactive_exit_code(ending)

@@ -60,7 +60,7 @@ def _host_or_cluster(options: Options) -> Host:
         return inspect_host()
     from gpumatrix.cluster import slurm  # late, so that listing stays quick
 
-    return slurm.offer(options.slurm_args).as_host()
+    return slurm.available_nodes(options.slurm_args).as_host()
 
 
 def _identity(session: Session) -> dict[str, Any]:

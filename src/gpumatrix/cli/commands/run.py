@@ -11,7 +11,7 @@ from gpumatrix.reports.terminal import Terminal, short_path
 from gpumatrix.reports.terminal.errors import print_errors
 from gpumatrix.reports.terminal.summary import summarise
 from gpumatrix.results import Record, overall_exit_code
-from gpumatrix.runner.run import Run
+from gpumatrix.runner.run import MatrixRun
 from gpumatrix.verdict.waivers import idle_test_waivers
 
 
@@ -27,7 +27,7 @@ def main(arguments: Namespace) -> int:
     with github.guard(), Terminal() as terminal:
         if project.manifest.project.notice:
             terminal.say(project.manifest.project.notice)
-        run = Run(project, sessions, options, terminal)
+        run = MatrixRun(project, sessions, options, terminal)
         records = run.execute()
         whole = [each.record.session for each in run.sessions if each.is_whole]
         run.history.save_folders(project.source, {each.record.session: each.folder for each in run.sessions}, whole)

@@ -55,7 +55,7 @@ def describe_source(project: Project, checkout: WorkingTree, secrets: Secrets, w
 def record_of_current_code(project: Project) -> Record:
     """Returns an empty record with the code that a run would test if it started now."""
     source = describe_source(project, WorkingTree(project.source), Secrets())
-    return Record("", "incomplete", source=source, settings=Settings(package=project.package))
+    return Record("", "incomplete", source=source, settings=Settings(package=project.hook.package()))
 
 
 def _diff(top: Path, changed: list[str], secrets: Secrets) -> tuple[str, set[str]]:

@@ -10,16 +10,16 @@ from gpumatrix.environment.conda import tools
 from gpumatrix.matrix import Launch
 from gpumatrix.progress import FailureSeen
 from gpumatrix.results import Failure, attempt_folder
-from gpumatrix.runner.launch.claims import Claims, Reservation
+from gpumatrix.runner.launch.gpus import DeviceReserver, Reservation
 from gpumatrix.runner.launch.past_results import PastResults
 from gpumatrix.runner.launch.wrappers import Wrapping
 from gpumatrix.runner.session import SessionRun
-from gpumatrix.runtime.agent import Runner
+from gpumatrix.runtime.agent import JobRunner
 from gpumatrix.supervisor.protocol import Job, SanitizerSpec
 from gpumatrix.verdict.ledger.part import Part
-from gpumatrix.workspace.context import Context
+from gpumatrix.workspace.context import RunContext
 from gpumatrix.workspace.folders import Workspace
-from gpumatrix.workspace.jobs import launch_job, own_watch
+from gpumatrix.workspace.jobs import launch_job, manifest_markers
 from gpumatrix.workspace.tools import Toolbox
 
 MOST_SHOWN = 10  # failures of one launch, before it ends
@@ -41,11 +41,11 @@ class AttemptCounter:
 @dataclass(frozen=True)
 class LaunchContext:
     workspace: Workspace
-    agent: Runner
+    agent: JobRunner
     session: SessionRun
     launch: Launch
     past: PastResults
-    claims: Claims
+    reserver: DeviceReserver
     toolbox: Toolbox
     wrapping: Wrapping
     sanitizer: SanitizerSpec | None
@@ -53,21 +53,21 @@ class LaunchContext:
     shown: set[str | None] = field(default_factory=set)  # the tests whose failure the user has seen
 
     @classmethod
-    async def create(cls, workspace: Workspace, agent: Runner, session: SessionRun, launch: Launch) -> Self:
+    async def create(cls, workspace: Workspace, agent: JobRunner, session: SessionRun, launch: Launch) -> Self:
         """Finds the launch's tools. That is done before it holds any GPU, since they may have to be fetched."""
         past, folder = PastResults(workspace.context, session, launch), session.folder / launch.name
-        claims = Claims(workspace.context, session.plan, launch, past.seconds)
+        reserver = DeviceReserver(workspace.context, session.plan, launch, past.seconds)
         toolbox = Toolbox(workspace, agent, launch_job(workspace, session.plan, launch, folder, []), session.folder)
         wrapping = Wrapping(launch, workspace.values_for(session.plan))
         if launch.wrapper:
             (program, *_), *_ = wrapping.words(str(folder))
             path = await toolbox.require(program)
             wrapping = replace(wrapping, program=path if program in tools.PINS else None)
-        sanitizer = await toolbox.checking(launch.sanitize) if launch.sanitize else None
-        return cls(workspace, agent, session, past.launch_with_limits(), past, claims, toolbox, wrapping, sanitizer)
+        sanitizer = await toolbox.sanitizer(launch.sanitize) if launch.sanitize else None
+        return cls(workspace, agent, session, past.launch_with_limits(), past, reserver, toolbox, wrapping, sanitizer)
 
     @property
-    def run(self) -> Context:
+    def run(self) -> RunContext:
         return self.workspace.context
 
     @property
@@ -81,9 +81,9 @@ class LaunchContext:
     def label_of(self, part: Part) -> str:
         return f"{self.label}/{part.name}" if part.name else self.label
 
-    def claims_for(self, part: Part) -> Claims:
+    def reserver_for(self, part: Part) -> DeviceReserver:
         """A named part has its own number of ranks, and so asks for its own GPUs."""
-        return Claims(self.run, self.session.plan, part.launch, None) if part.name else self.claims
+        return DeviceReserver(self.run, self.session.plan, part.launch, None) if part.name else self.reserver
 
     def wrappers_for(self, part: Part, out: Path) -> list[list[str]]:
         return replace(self.wrapping, launch=part.launch).words(str(out))
@@ -93,14 +93,17 @@ class LaunchContext:
         job, *of_others = [self._job_on(node, part, reservation, seed) for node in reservation.nodes or [""]]
         if self.run.cluster:
             visible = [each["env"]["CUDA_VISIBLE_DEVICES"] for each in (job, *of_others)]
-            job["spread"] = self.run.cluster.spread(reservation.nodes, part.launch.ranks_by_node, visible)
+            job["placement"] = self.run.cluster.placement(reservation.nodes, part.launch.ranks_by_node, visible)
         return job
 
     def _job_on(self, node: str, part: Part, reservation: Reservation, seed: int | None) -> Job:
         gpus = [gpu.uuid for gpu in reservation.gpus if gpu.node == node]
         job = launch_job(self.workspace, self.session.plan, part.launch, self.folder / part.folder, gpus, seed)
-        job["checking"] = self.sanitizer
-        job["watch"] = {**job["watch"], **own_watch(self.launch)}  # any part may print what the launch has to
+        job["sanitizer"] = self.sanitizer
+        job["markers"] = {
+            **job["markers"],
+            **manifest_markers(self.launch),
+        }  # any part may print what the launch has to
         part.adjust(job)
         return job
 

@@ -10,20 +10,20 @@ from functools import cached_property
 from gpumatrix.ctest import selection
 from gpumatrix.ctest.commands import command_of
 from gpumatrix.ctest.parts import CtestPart, CtestParts
-from gpumatrix.ctest.tests import SEPARATOR, Test, owner, read_tests
+from gpumatrix.ctest.tests import SEPARATOR, CtestTest, owner, read_tests
 from gpumatrix.errors import BuildFailed, GpumatrixError, UsageError, plural
 from gpumatrix.frameworks import FRAMEWORKS, globs
 from gpumatrix.manifest.placeholders import fill
-from gpumatrix.runner.launch.attempts import PartRun
-from gpumatrix.runner.launch.claims import TooFewHealthy
 from gpumatrix.runner.launch.context import LaunchContext
+from gpumatrix.runner.launch.gpus import TooFewHealthy
+from gpumatrix.runner.launch.part import PartRun
 from gpumatrix.runner.launch.rounds import Round
 from gpumatrix.runtime.base import probe_command
 from gpumatrix.store.limits import LARGEST_RESULTS, read_limited
 from gpumatrix.store.locks import Lock
 from gpumatrix.store.paths import remove
 from gpumatrix.supervisor.output.logs import last_lines, plain_text
-from gpumatrix.supervisor.probes.ctest_probe import Question
+from gpumatrix.supervisor.probes.ctest_probe import ListingRequest
 from gpumatrix.supervisor.protocol import STEP, Job
 from gpumatrix.verdict.ledger.ledger import Ledger, NotStarted
 from gpumatrix.verdict.ledger.part import Part
@@ -43,7 +43,7 @@ class CtestRound(Round):
         self._has_several_parts = True
         self._why_no_parts: NotStarted | None = None
         self._chosen: selection.Chosen = {}
-        self._latest: dict[str, Test] = {}  # by name, as CTest last listed them
+        self._latest: dict[str, CtestTest] = {}  # by name, as CTest last listed them
         self._runs_at_listing = 0
         self._by_test: dict[str, PartRun | PartResult] = {}  # a result where the test was not started
         self._broken: dict[str, str] = {}  # by fixture: the test that has failed to set it up
@@ -89,8 +89,8 @@ class CtestRound(Round):
             finally:
                 remove(self._temporary)
 
-    async def _list_tests(self) -> list[Test]:
-        async with self._context.claims.hold() as reservation:
+    async def _list_tests(self) -> list[CtestTest]:
+        async with self._context.reserver.reserve() as reservation:
             if not self._job:
                 self._started = time.time()
             self._job = self._context.job_for(Part(self._launch), reservation, self.seed)
@@ -99,7 +99,7 @@ class CtestRound(Round):
         self._latest = {test.name: test for test in tests}
         return tests
 
-    def _choose(self, tests: Sequence[Test]) -> selection.Chosen:
+    def _choose(self, tests: Sequence[CtestTest]) -> selection.Chosen:
         launch = self._launch
         chosen = selection.choose(tests, launch.filter and fill(launch.filter, self._context.wrapping.values))
         if launch.tests is None:
@@ -122,9 +122,9 @@ class CtestRound(Round):
     async def _run_tests(self, chosen: selection.Chosen) -> None:
         waiting = selection.in_order(chosen)
         self._chosen |= {test: chosen[test] for test in waiting}
-        split, site = self._launch.split, self._context.run.site
+        split, site = self._launch.split, self._context.run.launch_machine.host
         most = split if isinstance(split, int) else site.cores * (len(site.nodes) or 1)
-        running: dict[asyncio.Task[None], Test] = {}
+        running: dict[asyncio.Task[None], CtestTest] = {}
         async with asyncio.TaskGroup() as tasks:
             while waiting:
                 if len(running) < most and (test := selection.next_to_start(waiting, running.values())):
@@ -134,7 +134,7 @@ class CtestRound(Round):
                     ended, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
                     running = {task: test for task, test in running.items() if task not in ended}
 
-    async def _run_test(self, chosen: Test) -> None:
+    async def _run_test(self, chosen: CtestTest) -> None:
         why_not = self._why_passed_over(chosen)
         test = chosen if why_not else await self._as_it_is_now(chosen)
         if test.obstacle and not why_not:
@@ -156,7 +156,7 @@ class CtestRound(Round):
             self._is_red = True
             self._context.show(failure)
 
-    async def _start(self, test: Test, case_filters: Sequence[str]) -> PartResult:
+    async def _start(self, test: CtestTest, case_filters: Sequence[str]) -> PartResult:
         part = self._parts.part(test, case_filters)
         run = await self._run_alone(part)
         outcome = next(iter(run.ledger.outcomes.values()), None)
@@ -172,9 +172,9 @@ class CtestRound(Round):
         ledger.notes += notes
         if part.command.why_as_is:
             ledger.notes.append(f"started as it is, and not followed by rank, because {part.command.why_as_is}")
-        claims = self._context.claims_for(part)
-        async with claims.hold() as reservation:
-            ledger.notes += claims.notes
+        reserver = self._context.reserver_for(part)
+        async with reserver.reserve() as reservation:
+            ledger.notes += reserver.notes
             self._by_test[part.test.name] = run = PartRun(self._context, ledger, reservation, self.seed)
             await self._run_part(run)
         return run
@@ -183,7 +183,7 @@ class CtestRound(Round):
         sound = (each for each in self._by_test.values() if isinstance(each, PartRun) and not each.blame)
         return any(run.has_ended and run.result.failures for run in sound)
 
-    def _why_passed_over(self, test: Test) -> NotStarted | None:
+    def _why_passed_over(self, test: CtestTest) -> NotStarted | None:
         if test.is_disabled:
             return NotStarted("skipped", "it is DISABLED")
         for glob, reason in self._launch.skipped_tests.items():
@@ -199,7 +199,7 @@ class CtestRound(Round):
             return NotStarted("unfinished", "not run, because of --fail-fast")
         return None
 
-    async def _as_it_is_now(self, test: Test) -> Test:
+    async def _as_it_is_now(self, test: CtestTest) -> CtestTest:
         """Lists the tests again if an earlier one may have made this one's program, or a file that it requires."""
         test = self._latest.get(test.name, test)
         if (test.obstacle or not command_of(test).path) and len(self.runs) > self._runs_at_listing:
@@ -242,24 +242,24 @@ def _selects_no_case(run: PartRun) -> bool:
     return bool(failures) and failures[0].cause == "nothing-ran" and not has_cases
 
 
-def _the_only(label: str, tests: list[Test]) -> Test:
+def _the_only(label: str, tests: list[CtestTest]) -> CtestTest:
     if len(tests) == 1:
         return tests[0]
     lines = "".join(f"\n  {test.name}" for test in tests[:20])
     raise UsageError(f"{label} has {plural(len(tests), 'test')}; choose one with --filter '^NAME$'{lines}")
 
 
-async def _ask_ctest(context: LaunchContext, job: Job) -> list[Test]:
+async def _ask_ctest(context: LaunchContext, job: Job) -> list[CtestTest]:
     """Lists the tests with the variables of the launch's job, since CTest may start a program to discover them."""
     answer, log = context.folder / ".tests.json", context.folder / "listing.log"
     _, _, folder, *_ = command = job["argv"]
-    question = Question(
+    question = ListingRequest(
         command=command, folder=folder, launcher=job["mpi"]["mpirun"], signatures=_SIGNATURES, answer=str(answer)
     )
     probe = probe_command("python3", context.run.runtime.library, module="ctest_probe")
     step = job.copy()
-    step["kind"], step["argv"], step["log"] = STEP, [*probe, json.dumps(question)], str(log)
-    step["cwd"], step["followed"], step["watch"] = "/", [], {}
+    step["framework"], step["argv"], step["log"] = STEP, [*probe, json.dumps(question)], str(log)
+    step["cwd"], step["followed_ranks"], step["markers"] = "/", [], {}
     try:
         with context.run.activity(context.label, announce=False) as activity:
             activity.show("listing its tests")

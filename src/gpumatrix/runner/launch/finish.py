@@ -10,12 +10,12 @@ from gpumatrix.plan.command_line import rerun_command
 from gpumatrix.results import AttemptResult, Failure, LaunchResult
 from gpumatrix.runner.launch.context import LaunchContext
 from gpumatrix.runtime.base import NO_NETWORK, OWN_NETWORK
-from gpumatrix.supervisor.protocol import Job, nodes_of, seats_of
+from gpumatrix.supervisor.protocol import Job, nodes_of, shares_of
 from gpumatrix.supervisor.sanitizers import FOR_GPU_FAULTS
 from gpumatrix.verdict.blame.names import name_nodes
 from gpumatrix.verdict.blame.remedies import NETWORK_REMEDY, lacks_network
 from gpumatrix.verdict.blame.tool_findings import is_bare_gpu_fault
-from gpumatrix.workspace.jobs import as_typed
+from gpumatrix.workspace.jobs import shell_line
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,11 @@ def finish_result(context: LaunchContext, verdict: LaunchResult, facts: RoundFac
         partial=facts.is_partial or None,
         nodes=nodes,
         gpus=facts.devices,
-        gpu_pool=run.packer.pool(context.claims.demand()) or None,
-        command=as_typed(facts.job),
+        gpu_pool=run.launch_machine.scheduler.pool(context.reserver.request()) or None,
+        command=shell_line(facts.job),
         env=run.secrets.hide_env(facts.job["env"]),
         rerun=shlex.join(rerun_command(session, verdict.name, options)),
-        notes=list(dict.fromkeys([*context.claims.notes, *facts.notes, *verdict.notes])),
+        notes=list(dict.fromkeys([*context.reserver.notes, *facts.notes, *verdict.notes])),
         cases=[] if is_void else verdict.cases,
         failures=list(map(finished, verdict.failures)),
         retried=list(map(finished, retried)) or None,
@@ -89,7 +89,7 @@ def _remedy(context: LaunchContext, failure: Failure, job: Job, options: Options
         checked = replace(options, sanitize=FOR_GPU_FAULTS)
         command = rerun_command(context.session.plan.session.name, context.launch.name, checked)
         remedies.append(f"Look for it with: {shlex.join(command)}")
-    is_cut_off = context.workspace.network_for(len(seats_of(job))) in (NO_NETWORK, OWN_NETWORK)
+    is_cut_off = context.workspace.network_for(len(shares_of(job))) in (NO_NETWORK, OWN_NETWORK)
     if is_cut_off and lacks_network(f"{failure.message}\n{failure.details}\n{failure.log_tail}"):
         remedies.append(NETWORK_REMEDY)
     return " ".join(filter(None, remedies)) or None

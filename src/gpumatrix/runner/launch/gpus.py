@@ -18,12 +18,12 @@ from gpumatrix.matrix import Launch
 from gpumatrix.plan import Plan
 from gpumatrix.results import LaunchResult
 from gpumatrix.runtime.agent import JobRunner, in_thread
+from gpumatrix.runtime.plain_job import plain_job
 from gpumatrix.store.locks import Lock
 from gpumatrix.store.paths import PACKAGE
 from gpumatrix.supervisor.protocol import Job
 from gpumatrix.verdict.blame.remedies import OUT_OF_MEMORY
 from gpumatrix.workspace.context import RunContext
-from gpumatrix.workspace.jobs import plain_job
 from gpumatrix.workspace.steps import run_step
 
 HEADROOM = 10  # a launch that needs a tenth of its timeout may get
@@ -106,8 +106,6 @@ class DeviceReserver:
                     return
             self.notes += [f"{gpu.label} {complaint}" for gpu, complaint in sick.items() if gpu in self._candidates]
             self._candidates = tuple(gpu for gpu in self._candidates if gpu not in sick)
-
-    demand, most_sets, hold = request, most_parts, reserve  # old name
 
     async def _sick(self, held: list[Gpu]) -> dict[Gpu, str]:
         if not held:
@@ -199,8 +197,8 @@ async def blame_on_environment(result: LaunchResult, agent: JobRunner, failed: J
     log = Path(failed["log"], f".nvml-{os.urandom(8).hex()}")
     job = plain_job(log, ["python3", "-c", (PACKAGE / "supervisor/probes/nvml_check.py").read_text()])
     job["timeout"] = 30
-    if "spread" in failed:
-        job["spread"] = failed["spread"]
+    if "placement" in failed:
+        job["placement"] = failed["placement"]
     with suppress(BuildFailed):  # a check that cannot be made has no answer
         await run_step(agent, job, "asking NVML")
     answer = log.read_text(errors="replace")

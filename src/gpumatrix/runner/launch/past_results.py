@@ -8,22 +8,22 @@ from gpumatrix.matrix import Launch
 from gpumatrix.results import LaunchResult
 from gpumatrix.results.history.store import LaunchKey, PassDurations
 from gpumatrix.runner.session import SessionRun
-from gpumatrix.workspace.context import Context
+from gpumatrix.workspace.context import RunContext
 
 
 class PastResults:
     """The history of this host comes first. --timings stands in where that knows nothing."""
 
-    def __init__(self, context: Context, session: SessionRun, launch: Launch) -> None:
+    def __init__(self, context: RunContext, session: SessionRun, launch: Launch) -> None:
         self._context, self._session, self._launch = context, session, launch
-        self._history = context.durations.history
+        self._history = context.history
         self._place = LaunchKey(session.record.session, launch.name, session.plan.device)
         self._timing = context.options.timings.get(f"{self._place.session}/{launch.name}")
 
     @property
     def seconds(self) -> float | None:
         """The seconds that the whole launch takes one set of ranks."""
-        known = self._context.durations.get("/".join(self._place))
+        known = self._context.past_durations.get("/".join(self._place))
         return self._timing.seconds if known is None and self._timing else known
 
     @cached_property
@@ -47,7 +47,7 @@ class PastResults:
         is_whole = options.filter is None and not result.partial
         self._history.add(self._place, self._session.record.source, self._context.secrets.scrubbed(result), is_whole)
         if is_whole and result.status == "passed":
-            self._context.durations.record("/".join(self._place), result.work)
+            self._context.history.add_duration("/".join(self._place), result.work)
 
     def histories_of(self, tests: Sequence[str]) -> Mapping[str, str]:
         """Returns, in words, what earlier runs tell of these tests."""

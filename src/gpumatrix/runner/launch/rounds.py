@@ -8,10 +8,10 @@ from functools import cached_property
 
 from gpumatrix.errors import GpumatrixError, Unavailable
 from gpumatrix.results import AttemptResult, LaunchResult
-from gpumatrix.runner.launch.attempts import PartRun
-from gpumatrix.runner.launch.claims import TooFewHealthy
 from gpumatrix.runner.launch.context import LaunchContext
 from gpumatrix.runner.launch.finish import RoundFacts, finish_result
+from gpumatrix.runner.launch.gpus import TooFewHealthy
+from gpumatrix.runner.launch.part import PartRun
 from gpumatrix.supervisor.protocol import Job
 from gpumatrix.verdict.judge import judge_launch
 from gpumatrix.verdict.ledger.ledger import Ledger

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from gpumatrix.errors import plural
 from gpumatrix.plan.dealing import WorkQueue
-from gpumatrix.runner.launch.attempts import PartRun
-from gpumatrix.runner.launch.claims import Reservation, TooFewHealthy
 from gpumatrix.runner.launch.context import LaunchContext
+from gpumatrix.runner.launch.gpus import Reservation, TooFewHealthy
+from gpumatrix.runner.launch.part import PartRun
 from gpumatrix.runner.launch.rounds import Round
 from gpumatrix.verdict.ledger.ledger import Ledger
 from gpumatrix.verdict.ledger.part import Part
@@ -24,8 +24,8 @@ class SplitRound(Round):
         self._in_use: set[str] = set()
 
     async def _run_parts(self) -> None:
-        most = self._context.claims.most_sets()
-        async with self._context.claims.hold() as reservation:
+        most = self._context.reserver.most_parts()
+        async with self._context.reserver.reserve() as reservation:
             self._started = time.time()
             tests = await self._choose_tests(reservation) if most > 1 or self._launch.tests else []
             if most == 1 or len(tests) < 2:
@@ -64,12 +64,12 @@ class SplitRound(Round):
                 self._notes.append(f"split over {plural(len(self.runs), 'set')} of ranks")
 
     async def _take_and_run(self, queue: WorkQueue, parts: int) -> None:
-        claims, run = self._context.claims, self._context.run
+        reserver, run = self._context.reserver, self._context.run
         try:
-            async with claims.hold(parts) as reservation:
+            async with reserver.reserve(parts) as reservation:
                 self._waiting.discard(asyncio.current_task())
                 self._in_use.update(reservation.devices)
-                waits = run.packer.waits(claims.demand(), self._in_use)
+                waits = run.launch_machine.scheduler.waits(reserver.request(), self._in_use)
                 tests = queue.take([0] * parts if waits is None else waits)
                 if not queue.left:
                     self._call_off_waiting()

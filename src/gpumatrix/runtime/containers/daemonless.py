@@ -25,7 +25,7 @@ from gpumatrix.environment.images.recipes import Recipe, UnpackedImage
 from gpumatrix.environment.wanted import EnvironmentSpec
 from gpumatrix.errors import GpumatrixError, Unavailable, UsageError
 from gpumatrix.machine.gpus import Gpu
-from gpumatrix.manifest.tables import Container
+from gpumatrix.manifest.tables import ContainerTable
 from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project
 from gpumatrix.runtime.agent import in_thread
@@ -47,7 +47,7 @@ class ContainerSpec:
     image: str  # its name, for people
     root: Path
     env: dict[str, str]
-    table: Container
+    table: ContainerTable
     binds: list[Bind]
     gpus: list[Gpu]
     devices: tuple[Path, ...] = ()  # the GPUs' device nodes, once they are known

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from contextlib import ExitStack, suppress
 
-from ..protocol import Job, seats_of
+from ..protocol import Job, shares_of
 
 PARENTS = ("/tmp", "/var/tmp", "/dev/shm")  # an image's /tmp may be root's alone
 LABEL = "GPUMATRIX_AGENT"  # this variable marks an agent, and all that it starts
@@ -21,7 +21,7 @@ def of_agent(label: str) -> str:
 
 def of_job(job: Job, supervisor_pid: int) -> str:
     """How the names of the job's folders start."""
-    own_part = job["spread"]["token"] if seats_of(job) else f"{supervisor_pid}-"
+    own_part = job["placement"]["token"] if shares_of(job) else f"{supervisor_pid}-"
     return of_agent(os.environ[LABEL]) + own_part
 
 
@@ -29,7 +29,7 @@ def make(cleanup: ExitStack, job: Job, suffix: str, *parents: str) -> str:
     """Makes a folder in the first parent that allows it. Its path is short, as sockets need."""
     name = of_job(job, os.getpid())
     parent = next((each for each in parents if os.access(each, os.W_OK)), None)
-    if seats_of(job):  # it must have the same path on every node
+    if shares_of(job):  # it must have the same path on every node
         return make_at(cleanup, os.path.join(parent or parents[-1], name + suffix))
     folder = tempfile.mkdtemp(prefix=name, dir=parent)
     cleanup.callback(_remove, folder)

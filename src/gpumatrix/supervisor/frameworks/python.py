@@ -36,8 +36,8 @@ def _serve(context: RankContext) -> dict[str, Any]:
         "supervisor": os.getpid(),
         "signal": PYTHON_SIGNAL,
         "skip": context.job["skip"],
-        "part": context.job["part"],
-        "lists": context.job["lists"],
+        "part": context.job["part_file"],
+        "lists": context.job["list_only"],
     }
 
 
@@ -51,7 +51,7 @@ class PytestListener(Listener):
             **_serve(context),
             "report": context.report,
             "ranks": context.job["ranks"],
-            "alone": context.job["debugged"] is not None or context.job["checking"] is not None,
+            "alone": context.job["debugged_rank"] is not None or context.job["sanitizer"] is not None,
             "own_port": "MASTER_PORT" in context.job["env"],
         }
         arguments = [
@@ -65,7 +65,7 @@ class PytestListener(Listener):
             ),
             f"--basetemp={context.scratch}/t{context.rank}",
         ]
-        if context.job["lists"]:
+        if context.job["list_only"]:
             arguments.append("--collect-only")
         path = os.pathsep.join(filter(None, (context.env.get("PYTHONPATH"), PLUGIN_FOLDER)))
         return CommandAdditions(arguments, {"GPUMATRIX_PYTEST": json.dumps(settings), "PYTHONPATH": path})

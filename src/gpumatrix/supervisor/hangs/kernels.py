@@ -30,7 +30,7 @@ def take(
 
     Yields None when its caller should wait.
     """
-    if not job["on_gpu"] or job["checking"]:  # a sanitizer has taken the debugger's place on the GPU
+    if not job["on_gpu"] or job["sanitizer"]:  # a sanitizer has taken the debugger's place on the GPU
         return
     on_gpu = {pid: ranks[pid] for pid in stacks.programs_of(ranks) if "/libcuda.so" in processes.read(pid, "maps")}
     if not on_gpu:

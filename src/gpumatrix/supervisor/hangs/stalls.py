@@ -76,7 +76,7 @@ class StallWatch:
             self._may_show_stacks = False
             answers = yield from self._inspectors.ask("stacks")
             stacks = [stack for answer in answers for stack in answer or ()]
-            self._report(StackSnapshot(event="whereabouts", quiet=self._quiet, stacks=stacks))
+            self._report(StackSnapshot(event="stack-snapshot", quiet=self._quiet, stacks=stacks))
         if _can_prove_deadlock(self._job) and (yield from self._is_deadlocked()):
             self._report(Deadlocked(event="deadlocked"))
 
@@ -93,9 +93,9 @@ def _all_wait(states: list[str | None]) -> bool:
 
 def _stacks_are_worth_showing(job: Job) -> bool:
     """A plain command may be busy with tests that we do not hear of."""
-    return job["kind"] in LISTENERS or bool(job["ranks"])
+    return job["framework"] in LISTENERS or bool(job["ranks"])
 
 
 def _can_prove_deadlock(job: Job) -> bool:
     """The proof needs a debugger of our own on every rank."""
-    return bool(job["launcher"] and job["ranks"]) and job["debugged"] is None and not job["checking"]
+    return bool(job["launcher"] and job["ranks"]) and job["debugged_rank"] is None and not job["sanitizer"]

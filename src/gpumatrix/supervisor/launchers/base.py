@@ -7,14 +7,14 @@ from abc import ABC, abstractmethod
 from types import MappingProxyType
 from typing import Mapping
 
-from ..protocol import Job, Mpi, Watch, seats_of
+from ..protocol import Job, MarkerPatterns, Mpi, shares_of
 
 KILLED = r"died of SIGKILL|std::bad_alloc"  # the key of a general remedy, which a launcher may replace
 
 
 def host_list(job: Job) -> str:
     """The job's nodes with their ranks, such as n1:2,n2:2. Empty where all ranks are on one node."""
-    return ",".join(f"{share['node']}:{share['ranks']}" for share in seats_of(job))
+    return ",".join(f"{share['node']}:{share['ranks']}" for share in shares_of(job))
 
 
 class Launcher(ABC):
@@ -43,7 +43,7 @@ class Launcher(ABC):
     for_sanitizers: Mapping[str, str]  # the variables without which a program with ASan or TSan cannot start it
 
     # Its messages. The patterns for "abort" and "unfinalized" have a group `rank`.
-    watched: Watch
+    watched: MarkerPatterns
     killed: re.Pattern[str]  # finds, in a "signal" line, the `rank` that died of SIGKILL
     blames: tuple[re.Pattern[str], ...]  # each finds the `rank` or `pid` that ended a job, its `signal`, or both
     remedies: Mapping[str, str]  # by regular expression

@@ -10,13 +10,13 @@ import sys
 from typing import Mapping
 
 from .. import processes
-from ..protocol import Job, Mpi, Watch, own_ranks, seats_of
+from ..protocol import Job, MarkerPatterns, Mpi, own_ranks, shares_of
 from . import openmpi_settings
 from .base import KILLED, Launcher, host_list
 
 _SHIM = os.path.join(os.path.dirname(os.path.abspath(__file__)), "mpich_shim.py")
 _ABORT = r"Abort\(-?\d+\) on node (?P<rank>\d+)"
-_WATCHED: Watch = {
+_WATCHED: MarkerPatterns = {
     "signal": (r"BAD TERMINATION OF ONE OF YOUR APPLICATION PROCESSES", ["BAD TERMINATION"]),
     "worker-signal": (r"\] Caught signal \d+ ", ["Caught signal"]),
     "abort": (_ABORT, ["Abort("]),
@@ -124,11 +124,11 @@ class Mpich(Launcher):
         return openmpi_settings.requires_ucx({variable: value})
 
     def command(self, job: Job, program: list[str]) -> list[str]:
-        hosts = ["-hosts", host_list(job)] if seats_of(job) else []
+        hosts = ["-hosts", host_list(job)] if shares_of(job) else []
         return _command(job["ranks"], [*hosts, *job["mpirun_args"]], program)
 
     def remote_options(self, job: Job, remote_shell: str) -> list[str]:
-        return ["-launcher", "ssh", "-launcher-exec", remote_shell, "-localhost", seats_of(job)[0]["address"]]
+        return ["-launcher", "ssh", "-launcher-exec", remote_shell, "-localhost", shares_of(job)[0]["address"]]
 
     def shim(self, scratch: str, log: str) -> list[str]:
         return [sys.executable, "-I", "-S", _SHIM, scratch, log]

@@ -9,11 +9,11 @@ import shutil
 import subprocess
 from typing import Mapping
 
-from ..protocol import Job, Mpi, Watch, seats_of
+from ..protocol import Job, MarkerPatterns, Mpi, shares_of
 from . import openmpi_settings
 from .base import Launcher, host_list
 
-WATCHED: Watch = {
+WATCHED: MarkerPatterns = {
     "signal": (r"exited on\s+signal \d+", ["exited on"]),
     "worker-signal": (r"\*\*\* Process received signal \*\*\*", ["Process received signal"]),
     "abort": (r"MPI_ABORT was invoked on rank (?P<rank>\d+)", ["MPI_ABORT was invoked"]),
@@ -103,7 +103,7 @@ class OpenMpi(Launcher):
 
     def command(self, job: Job, program: list[str]) -> list[str]:
         variables = {**job["mpi"]["variables"], **job["env"]}
-        hosts = ["--host", host_list(job)] if seats_of(job) else []
+        hosts = ["--host", host_list(job)] if shares_of(job) else []
         return openmpi_settings.command(job["ranks"], [*hosts, *job["mpirun_args"]], program, variables)
 
     def remote_options(self, job: Job, remote_shell: str) -> list[str]:

@@ -9,7 +9,7 @@ import os
 import re
 from contextlib import suppress
 
-from ..protocol import Job, Mpi, Placement, seats_of
+from ..protocol import Job, Mpi, Placement, shares_of
 
 _VARIABLE = re.compile(r"(?:OMPI|PRTE)_MCA_(\w+)")
 _OPTION = re.compile(r"--?(?:g?o?mca|prtemca)")
@@ -41,8 +41,8 @@ def settings(job: Job, shared_memory: str) -> dict[str, str]:
         # A program that starts alone may spawn its ranks, and UCX does not reach those over loopback.
         suits_ucx = bool(job["ranks"]) or _has_a_route()
         ours = _for_gpus(ours, installation, chosen, ruled_out if suits_ucx else {"pml": ["ucx"]})
-    if seats_of(job):
-        ours = _for_nodes(ours, job["spread"])
+    if shares_of(job):
+        ours = _for_nodes(ours, job["placement"])
     if _selects(of_environment.get("btl")):
         ours.pop("OMPI_MCA_pml", None)  # `btl = self` relies on Open MPI choosing UCX
     for framework, components in ruled_out.items():
@@ -122,7 +122,7 @@ def _has_a_route() -> bool:
 
 def _for_nodes(settings: dict[str, str], placement: Placement) -> dict[str, str]:
     """Open MPI would also try interfaces such as Docker's bridge, which has the same address on every node."""
-    settings = {**settings, "OMPI_MCA_btl_tcp_if_include": placement["seats"][placement["here"]]["interface"]}
+    settings = {**settings, "OMPI_MCA_btl_tcp_if_include": placement["shares"][placement["node_index"]]["interface"]}
     if placement["has_fabric"]:  # Open MPI knows best how to use that
         settings.pop("OMPI_MCA_btl", None)
         if settings.get("OMPI_MCA_pml") == "ob1":

@@ -26,7 +26,7 @@ EVENT = "peer"
 class Peers:
     def __init__(self, placement: Placement, emit: Emitter) -> None:
         self._emit = emit
-        self.node, self.is_first = placement["seats"][placement["here"]]["node"], placement["here"] == 0
+        self.node, self.is_first = placement["shares"][placement["node_index"]]["node"], placement["node_index"] == 0
         self.port: int | None = None  # once the job may start
         self.is_wound_up = self.may_finish = self.is_done = False
         self._messages: deque[Message] = deque()

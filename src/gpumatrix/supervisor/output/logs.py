@@ -10,8 +10,8 @@ from collections import deque
 from contextlib import suppress
 from typing import BinaryIO, Callable, Sequence
 
-from ..events import LogMarker, Output, Tally
-from ..protocol import Emitter, Tallies, Watch
+from ..events import LogCounter, LogMarker, RankOutput
+from ..protocol import CounterPatterns, Emitter, MarkerPatterns
 from ..scrubber import Scrubber
 
 HEAD = 4 << 20
@@ -44,16 +44,16 @@ class Log:
     def __init__(
         self,
         path: str,
-        watch: Watch,
+        watch: MarkerPatterns,
         scrubber: Scrubber,
         on_seen: Callable[[LogMarker, str], None],
-        tallies: Tallies | None = None,
+        counters: CounterPatterns | None = None,
         readers: Sequence[Callable[[bytes], None]] = (),
     ) -> None:
         """The `readers` get its lines as they come, without secrets and colours."""
         self.path = path
-        self.counts: dict[Tally, int] = {}
-        self._tallies = tallies or {}
+        self.counts: dict[LogCounter, int] = {}
+        self._counters = counters or {}
         self._words = {name: [word.encode() for word in words] for name, (_, words) in watch.items()}
         # A leading .* finds nothing more, and makes the search of a long line quadratic.
         self._watch = {name: re.compile(_ANY_START.sub("", each), re.MULTILINE) for name, (each, _) in watch.items()}
@@ -120,7 +120,7 @@ class Log:
                 self._on_seen(name, self._scrubber.hide(text[line_start : found.end()] + line_end)[:600])
 
     def _count(self, data: bytes) -> None:
-        for name, (pattern, words) in self._tallies.items():
+        for name, (pattern, words) in self._counters.items():
             if any(word.encode() in data for word in words):
                 matches = re.finditer(pattern, _plain(data), re.MULTILINE)
                 found = sum(int(each.groupdict().get("count", 1)) for each in matches)
@@ -164,4 +164,4 @@ class LiveOutput:
         text = data.decode(errors="backslashreplace")
         if self._sent > MOST_EACH_SECOND:
             text += "[gpumatrix: too much to show; the rest of this second's output goes only to the log]\n"
-        self._emit.send(Output(event="output", rank=self._rank, text=text))
+        self._emit.send(RankOutput(event="output", rank=self._rank, text=text))

@@ -14,7 +14,7 @@ def own_path(job: Job, path: str | None) -> str | None:
     """The path in full, if it is the user's."""
     if not path or path.startswith("<"):
         return None
-    code = job["code"]
+    code = job["user_code"]
     path = os.path.normpath(path if os.path.isabs(path) else _locate(job, path))
     path = re.sub(rf"^{re.escape(os.path.dirname(code['tree']))}/[^/]+", lambda _: code["tree"], path)
     path = in_source(path, code.get("origins", {}))
@@ -32,6 +32,6 @@ def in_source(path: str, origins: dict[str, str]) -> str:
 
 def _locate(job: Job, relative: str) -> str:
     """Tools give a path as the compiler got it, in a folder of the build. Their own guess may be in another clone."""
-    code, inner = job["code"], re.sub(r"^(\.\./)+", "", relative)
+    code, inner = job["user_code"], re.sub(r"^(\.\./)+", "", relative)
     places = (os.path.join(folder, inner) for folder in (code["tree"], *code["folders"], job["cwd"], "/"))
     return next(filter(os.path.exists, places), relative)

@@ -23,7 +23,7 @@ class Reporting:
     def __init__(self, job: Job, scratch: str, loop: Loop, emit: Emitter) -> None:
         self._job, self._scratch, self._loop, self._emit = job, scratch, loop, emit
         self.scrubber = Scrubber(job["secrets"])
-        self.listener = LISTENERS.get(job["kind"])
+        self.listener = LISTENERS.get(job["framework"])
         self.last_progress = time.monotonic()  # when a test last started or ended
         self.started: dict[str, int] = {}  # the tests that any rank has started, with their place in that order
         self._contexts: list[RankContext] = []

@@ -85,7 +85,7 @@ class TraceReader:
                 tool, number, frames = "faulthandler", _PYTHON_SIGNALS.get(word, signal.SIGABRT), self._python(text)
             elif start["mpi"] or start["ucx"]:
                 tool, number, frames = "addr2line", int(start["mpi"] or start["ucx"]), self._addresses(text)
-            elif rank == self._job["debugged"]:
+            elif rank == self._job["debugged_rank"]:
                 tool, number = "gdb", getattr(signal, start["gdb"] or "", None)
                 frames = self._gdb(text) + self._python(python_dump)
             else:

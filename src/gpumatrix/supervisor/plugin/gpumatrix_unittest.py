@@ -36,7 +36,7 @@ def main(words: list[str]) -> None:
     try:
         _run_command_line(words)
     except SystemExit:
-        if not settings["lists"]:  # unittest takes a run without tests for an error
+        if not settings["list_only"]:  # unittest takes a run without tests for an error
             raise
     except Exception as error:
         events.end_by(error)

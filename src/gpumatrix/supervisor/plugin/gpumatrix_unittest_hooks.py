@@ -35,11 +35,11 @@ def _around(owner: Any, method: str, hook: Callable[..., Any]) -> None:
 
 class TestSelector:
     def __init__(self, settings: dict[str, Any]) -> None:
-        self.only_lists: bool = settings["lists"]
+        self.only_lists: bool = settings["list_only"]
         self._skip: dict[str, str] = settings["skip"]
         part: dict[str, list[str]] = {"tests": [], "others": [], "broken": []}
-        if settings["part"]:
-            with open(settings["part"], "rb") as file:
+        if settings["part_file"]:
+            with open(settings["part_file"], "rb") as file:
                 part = json.load(file)
         self._wanted, self._others, self._broken = set(part["tests"]), set(part["others"]), set(part["broken"])
         self._uses: Counter[str] = Counter()

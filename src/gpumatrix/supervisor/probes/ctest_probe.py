@@ -17,7 +17,7 @@ LAUNCHER, PYTHON, UNITTEST_SCRIPT, PLAIN = "launcher", "python", "unittest-scrip
 _LIBRARY = re.compile(r"=> (/.*) \(0x")
 
 
-class Question(TypedDict):
+class ListingRequest(TypedDict):
     command: list[str]  # ctest, with the options that choose the tests
     folder: str  # in which it looks for them
     launcher: str | None  # the path of the environment's mpirun
@@ -25,14 +25,14 @@ class Question(TypedDict):
     answer: str  # the file for the Answer
 
 
-class Program(NamedTuple):
+class FoundProgram(NamedTuple):
     path: str
     kind: str  # one of the four above, or the name of a framework
 
 
-class Answer(TypedDict):
+class Listing(TypedDict):
     listing: dict[str, Any]  # CTest's JSON
-    programs: list[dict[str, Program]]  # for each test: the words of its command that name a program
+    programs: list[dict[str, FoundProgram]]  # for each test: the words of its command that name a program
     absent: list[list[str]]  # for each test: those of its REQUIRED_FILES that do not exist
     variables: dict[str, str]  # those that some test modifies, with the values that they have before
 
@@ -42,7 +42,7 @@ def properties_of(test: dict[str, Any]) -> dict[str, Any]:
 
 
 class _ProgramFinder:
-    def __init__(self, question: Question) -> None:
+    def __init__(self, question: ListingRequest) -> None:
         self._signatures = {name: re.compile(each.encode()) for name, each in question["signatures"].items()}
         mpirun = question["launcher"]
         siblings = [mpirun, os.path.join(os.path.dirname(mpirun), "mpiexec")] if mpirun else []
@@ -51,11 +51,11 @@ class _ProgramFinder:
         self._kind = lru_cache(None)(self._kind_of)
         self._framework = lru_cache(None)(self._framework_in)
 
-    def _program(self, word: str, cwd: str) -> Program | None:
+    def _program(self, word: str, cwd: str) -> FoundProgram | None:
         """mpirun also looks in the working folder."""
         on_path = None if "/" in word else shutil.which(word)
         path = on_path or shutil.which(os.path.join(cwd, word), os.R_OK if word.endswith(".py") else os.X_OK)
-        return Program(path, self._kind(path)) if path else None
+        return FoundProgram(path, self._kind(path)) if path else None
 
     def _kind_of(self, path: str) -> str:
         if os.path.realpath(path) in self._launchers:
@@ -83,9 +83,9 @@ class _ProgramFinder:
         return None
 
 
-def _answer(question: Question, listing: dict[str, Any]) -> Answer:
+def _answer(question: ListingRequest, listing: dict[str, Any]) -> Listing:
     finder = _ProgramFinder(question)
-    answer = Answer(listing=listing, programs=[], absent=[], variables={})
+    answer = Listing(listing=listing, programs=[], absent=[], variables={})
     for test in listing["tests"]:
         properties = properties_of(test)
         cwd = properties.get("WORKING_DIRECTORY", os.getcwd())
@@ -99,7 +99,7 @@ def _answer(question: Question, listing: dict[str, Any]) -> Answer:
 
 
 def main() -> None:
-    question: Question = json.loads(sys.argv[1])
+    question: ListingRequest = json.loads(sys.argv[1])
     if not shutil.which(question["command"][0]):
         sys.exit("there is no ctest on PATH; install CMake in the environment")
     if not os.path.isdir(question["folder"]):

@@ -8,9 +8,9 @@ import shutil
 import subprocess
 from fnmatch import fnmatchcase
 
-from ..events import LauncherEnded, Linked, Seen
+from ..events import LauncherEnded, Linked, MarkerSeen
 from ..launchers import LAUNCHERS, libraries
-from ..protocol import UNKNOWN_MPI, Job, seats_of
+from ..protocol import UNKNOWN_MPI, Job, shares_of
 from .tracker import Ranks
 
 FILES_FOR_EACH_RANK, OTHER_FILES = 16, 256  # that we, or the launcher, may keep open
@@ -21,8 +21,8 @@ def job_variables(job: Job, scratch: str, shared_memory: str) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not any(fnmatchcase(name, g) for g in job["unset"])}
     env.update(TMPDIR=scratch)
     env.update(job["env"])
-    if shares := seats_of(job):
-        env["CUDA_VISIBLE_DEVICES"] = shares[job["spread"]["here"]]["gpus"]
+    if shares := shares_of(job):
+        env["CUDA_VISIBLE_DEVICES"] = shares[job["placement"]["node_index"]]["gpus"]
     env["PATH"] = os.pathsep.join([*job["path"], env.get("PATH", os.defpath)])
     if not job["launcher"]:
         return env
@@ -71,7 +71,7 @@ class LauncherProcess:
     def report_lack_of_files(self) -> None:
         """A launcher may not say that this is why some ranks never started."""
         if self._is_short_of_files and self._job["ranks"] and len(self._ranks.own) != len(self._ranks.pids):
-            self._emit.send(Seen(event="seen", name="out-of-files", rank=None, line=""))
+            self._emit.send(MarkerSeen(event="seen", name="out-of-files", rank=None, line=""))
 
 
 def _raise_file_limit(ranks: int) -> bool:

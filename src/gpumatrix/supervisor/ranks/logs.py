@@ -6,11 +6,11 @@ import glob
 import os
 from typing import Iterator
 
-from ..events import Excerpt, LogClosed, LogMarker, Progress, Seen, Trace
+from ..events import Excerpt, LogClosed, LogMarker, MarkerSeen, Progress, Trace
 from ..loop import Reader
 from ..output.logs import LiveOutput, Log, last_lines
 from ..output.traces import TraceReader, without_traces
-from ..protocol import STEP, seats_of
+from ..protocol import STEP, shares_of
 from ..sanitizers import compiled
 from ..sanitizers.findings import Findings
 from . import wrapping
@@ -24,7 +24,7 @@ class RankLogs:
 
     def __init__(self, ranks: Ranks, env: dict[str, str]) -> None:
         self._ranks, self._job, self._emit, self._env = ranks, ranks.job, ranks.emit, env
-        self._is_step = ranks.job["kind"] == STEP
+        self._is_step = ranks.job["framework"] == STEP
         self._logs: dict[int | None, Log] = {}
         self._findings: dict[int | None, Findings] = {}
         self._shown = ""  # the last line of a step that was sent as its progress
@@ -35,15 +35,15 @@ class RankLogs:
 
     def open(self, rank: int | None) -> Reader:
         def on_seen(name: LogMarker, line: str) -> None:
-            self._emit.send(Seen(event="seen", name=name, rank=rank, line=line))
+            self._emit.send(MarkerSeen(event="seen", name=name, rank=rank, line=line))
 
         job, reporting, readers = self._job, self._ranks.reporting, []
         if not self._is_step:
             self._findings[rank] = Findings(job, rank, wrapping.sanitizer_of(job, rank), reporting, self._emit)
             readers.append(self._findings[rank].feed)
-        if rank in job["followed"]:
+        if rank in job["followed_ranks"]:
             readers.append(LiveOutput(rank, self._emit).feed)
-        self._logs[rank] = Log(self._path(rank), job["watch"], reporting.scrubber, on_seen, job["tallies"], readers)
+        self._logs[rank] = Log(self._path(rank), job["markers"], reporting.scrubber, on_seen, job["counters"], readers)
         return self._logs[rank].write
 
     def send_news(self) -> None:
@@ -72,7 +72,7 @@ class RankLogs:
 
     def _later_node(self) -> str | None:
         """This node's name, unless it is the job's first."""
-        return None if 0 in self._ranks.own else seats_of(self._job)[self._job["spread"]["here"]]["node"]
+        return None if 0 in self._ranks.own else shares_of(self._job)[self._job["placement"]["node_index"]]["node"]
 
     def _close(self, rank: int | None, log: Log) -> Iterator[LogClosed | Excerpt | Trace]:
         """Closes a log. It is read again only if the job went wrong."""
@@ -80,7 +80,7 @@ class RankLogs:
         if rank == ranks.own[0]:
             log.write(self._python_dumps("crash-*"))
         log.close()
-        went_wrong = ranks.any_ended_badly or ranks.reporting.had_trouble or self._job["debugged"] is not None
+        went_wrong = ranks.any_ended_badly or ranks.reporting.had_trouble or self._job["debugged_rank"] is not None
         text = log.text() if went_wrong else ""
         tail = self._tail(text) if went_wrong else "\n".join(log.last_lines(TAIL_LINES))
         closed = LogClosed(event="log", rank=rank, file=os.path.basename(log.path), tail=tail, counts=log.counts)
@@ -102,9 +102,9 @@ class RankLogs:
                 yield Excerpt(event="excerpt", rank=rank, test=test, text=self._tail(own))
 
     def _traces(self, rank: int | None, text: str) -> Iterator[Trace]:
-        is_debugged = rank is not None and rank == self._job["debugged"]
+        is_debugged = rank is not None and rank == self._job["debugged_rank"]
         dump = self._python_dumps("python-*").decode(errors="replace") if is_debugged else ""
-        is_wrapped = self._job["wrappers"] or self._job["checking"]
+        is_wrapped = self._job["wrappers"] or self._job["sanitizer"]
         pid = None if rank is None or is_wrapped else self._ranks.pids.get(rank)
         return TraceReader(self._job, self._env).read(text, rank, pid, dump)
 

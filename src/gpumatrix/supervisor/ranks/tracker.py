@@ -16,7 +16,7 @@ from ..launchers import HELPERS, LAUNCHERS
 from ..loop import Loop, Reader, by_line
 from ..output.reporting import Reporting
 from ..plugin import gpumatrix_ports
-from ..protocol import Emitter, Job, own_ranks, seats_of
+from ..protocol import Emitter, Job, own_ranks, shares_of
 from . import wrapping
 from .wrapping import PromptTerminal
 
@@ -30,7 +30,7 @@ class Ranks:
         self.count = job["ranks"] or 1
         self.own = own_ranks(job)  # on a cluster, other nodes may have the rest
         self.reporting = Reporting(job, scratch, loop, emit)
-        self.prompt = PromptTerminal(loop, emit) if job["prompt"] and job["debugged"] in self.own else None
+        self.prompt = PromptTerminal(loop, emit) if job["prompt"] and job["debugged_rank"] in self.own else None
         self.wrappers: dict[int, int] = {}  # rank by pid
         self._starters: set[int] = set()  # the wrappers' parents, and what else only starts ranks
         self.pids: dict[int, int] = {}  # by rank
@@ -50,14 +50,14 @@ class Ranks:
         launcher = LAUNCHERS[self.job["launcher"]] if self.job["launcher"] and self.job["ranks"] else None
         shared = launcher.rank_settings(self.job, env, self.scratch) if launcher else {}
         shared.update(wrapping.shared_variables(self.job, env, self.scratch))
-        if shares := seats_of(self.job):  # the launcher brings the first node's variables to all ranks
-            share = shares[self.job["spread"]["here"]]
+        if shares := shares_of(self.job):  # the launcher brings the first node's variables to all ranks
+            share = shares[self.job["placement"]["node_index"]]
             names = ["CUDA_VISIBLE_DEVICES", *(launcher.interface_variables if launcher else ())]
             shared.update({name: env[name] for name in names if name in env})
             shared.update({name: share["interface"] for name in _INTERFACE_VARIABLES if name not in env})
         port = port or gpumatrix_ports.reserve()
         for rank in self.own:
-            prompt = self.prompt if rank == self.job["debugged"] else None
+            prompt = self.prompt if rank == self.job["debugged_rank"] else None
             log = (lambda _: None) if prompt else output(rank)
             terminal = prompt.path if prompt else self._terminal(rank, log)
             arguments, variables = self.reporting.listen_to(rank, env, log)
@@ -76,7 +76,7 @@ class Ranks:
     @property
     def shared_folder(self) -> str:
         """A folder that all ranks share, on any node."""
-        return f"{self.job['log']}/.{self.job['spread']['token']}" if seats_of(self.job) else self.scratch
+        return f"{self.job['log']}/.{self.job['placement']['token']}" if shares_of(self.job) else self.scratch
 
     def add_starter(self, pid: int) -> None:
         self._starters.add(pid)
@@ -115,13 +115,13 @@ class Ranks:
         return max(self._last_start, self.reporting.last_progress)
 
     def read_reports(self) -> None:
-        if not self.job["lists"]:
+        if not self.job["list_only"]:
             self.reporting.read_reports()
         elif 0 in self.own:
             self.reporting.read_list()
 
     def _distributed(self, rank: int, port: int) -> dict[str, str]:
-        shares = seats_of(self.job)
+        shares = shares_of(self.job)
         settings = {"MASTER_ADDR": shares[0]["address"] if shares else "127.0.0.1", "MASTER_PORT": port}
         if self.job["ranks"]:
             settings.update(RANK=rank, WORLD_SIZE=self.count)

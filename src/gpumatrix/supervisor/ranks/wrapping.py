@@ -36,15 +36,15 @@ WITHOUT_WATCHDOGS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_
 
 
 def sanitizer_of(job: Job, rank: int | None) -> Sanitizer | None:
-    checking = job["checking"]
-    if not checking or rank is None or checking["rank"] not in (None, rank):
+    sanitizer = job["sanitizer"]
+    if not sanitizer or rank is None or sanitizer["rank"] not in (None, rank):
         return None
-    return SANITIZERS[checking["tool"]]
+    return SANITIZERS[sanitizer["tool"]]
 
 
 def program(job: Job, env: dict[str, str]) -> list[str]:
     if (command := job["shell"]) is None:
-        listener = LISTENERS.get(job["kind"])
+        listener = LISTENERS.get(job["framework"])
         name, *arguments = listener.command(job) if listener else job["argv"]
         no_python3 = name == "python3" and not shutil.which(name, path=env["PATH"])
         return [sys.executable if no_python3 else name, *arguments]
@@ -74,7 +74,7 @@ def _wrapped(job: Job, argv: list[str], words: list[str]) -> list[str]:
 
 def shared_variables(job: Job, env: dict[str, str], scratch: str) -> dict[str, str]:
     variables = compiled.variables(env, job["cwd"], scratch)
-    if job["debugged"] is not None:
+    if job["debugged_rank"] is not None:
         variables["LSAN_OPTIONS"] += ":detect_leaks=0"  # it cannot work under a debugger
     if job["launcher"] and _replaces_malloc(job, env):
         variables.update(_unless_set(LAUNCHERS[job["launcher"]].for_sanitizers, env))
@@ -91,7 +91,7 @@ def _replaces_malloc(job: Job, env: dict[str, str]) -> bool:
     """A shell command may start any program of the build, as ctest does."""
     if job["shell"] is not None:
         for name in ("build.ninja", "CMakeCache.txt"):
-            with suppress(OSError), open(f"{job['code']['tree']}/build/{name}", "rb") as file:
+            with suppress(OSError), open(f"{job['user_code']['tree']}/build/{name}", "rb") as file:
                 if re.search(rb"-fsanitize=\S*(address|thread|leak)", file.read()):
                     return True
     return compiled.replaces_malloc(libraries.programs_of(job), env)
@@ -99,14 +99,14 @@ def _replaces_malloc(job: Job, env: dict[str, str]) -> bool:
 
 def start(job: Job, argv: list[str], rank: int, env: dict[str, str], scratch: str, output: str) -> dict[str, Any]:
     """What wrapper.py must know to start a rank: `argv`, `env` and more. `output` is the path of its terminal."""
-    if rank == job["debugged"]:
-        return _debugged(job, argv, env, LISTENERS.get(job["kind"]))
+    if rank == job["debugged_rank"]:
+        return _debugged(job, argv, env, LISTENERS.get(job["framework"]))
     wrapper = job["wrappers"][rank] if job["wrappers"] else []
     sanitizer = sanitizer_of(job, rank)
-    if not sanitizer or not job["checking"]:
+    if not sanitizer or not job["sanitizer"]:
         return {"argv": _wrapped(job, argv, wrapper), "env": {}, "stays": job["prompt"] is not None}
     started: dict[str, Any] = {"env": _unless_set(sanitizer.variables, env)}
-    before = [*wrapper, *sanitizer.command(job["checking"]["program"], job, output)]
+    before = [*wrapper, *sanitizer.command(job["sanitizer"]["program"], job, output)]
     if sanitizer.hides_status:
         started["status_file"] = f"{scratch}/status-{rank}"
         before += ["/bin/sh", "-c", _KEEPING_STATUS, started["status_file"]]

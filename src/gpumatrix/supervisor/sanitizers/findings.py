@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Iterable, Sequence
 
-from ..events import Finding, Flooded, Note, Place, ToolRefused
+from ..events import FindingReported, Flooded, Note, Place, ToolRefused
 from ..output.own_code import own_path
 from ..output.reporting import Reporting
 from ..protocol import Emitter, Job, shorten
@@ -120,7 +120,7 @@ class Findings:
         return by_function or listener.test_at(places, near=test) or test
 
 
-def _finding(report: Report, job: Job, rank: int | None, test: str | None) -> Finding:
+def _finding(report: Report, job: Job, rank: int | None, test: str | None) -> FindingReported:
     on_host, on_device = _own(report.host, job), _own(report.device, job)
     with_line = [(file, line) for _, file, line in (*on_device, *on_host) if file and line]
     kernel: Place | None = None
@@ -128,7 +128,7 @@ def _finding(report: Report, job: Job, rank: int | None, test: str | None) -> Fi
         innermost = report.device[0]
         _, file, line = on_device[0] if on_device else (innermost.function, innermost.file, innermost.line)
         kernel = (report.device[-1].function, file, line)
-    return Finding(
+    return FindingReported(
         event="finding",
         rank=rank,
         test=test,

@@ -62,7 +62,7 @@ class Valgrind(Sanitizer):
             "--trace-children=yes",  # the program may be a script
             "--fair-sched=try",  # a thread that polls must not starve the others
         ]
-        if job["kind"] == "gtest":  # a death test's child is meant to go wrong
+        if job["framework"] == "gtest":  # a death test's child is meant to go wrong
             options += [
                 "--child-silent-after-fork=yes",
                 "--trace-children-skip-by-arg=--gtest_internal_run_death_test*",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpumatrix.matrix import Launch
 from gpumatrix.results import Failure
 from gpumatrix.supervisor import events, launchers
-from gpumatrix.supervisor.events import Event, LogMarker, StopReason, Tally
+from gpumatrix.supervisor.events import Event, LogCounter, LogMarker, StopReason
 from gpumatrix.supervisor.launchers import Launcher
 from gpumatrix.verdict.attempt.gpu_errors import fatal_error_in
 from gpumatrix.verdict.attempt.rank import RankState
@@ -40,10 +40,10 @@ class AttemptState:
         self.ended_before: dict[RankAndTest, int] = {}  # how many tests that rank had ended at its first problem there
         self.gpu_errors: dict[RankAndTest, str] = {}  # the kind of those problems that tell of a ruined CUDA context
         self.seen: dict[LogMarker, list[MarkedLine]] = defaultdict(list)
-        self.counts: Counter[Tally] = Counter()
+        self.counts: Counter[LogCounter] = Counter()
         self.stacks: list[events.Stack] = []
         self.worker_traces: list[events.Trace] = []
-        self.findings: list[events.Finding] = []
+        self.findings: list[events.FindingReported] = []
         self.floods: list[events.Flooded] = []
         self.refusal: events.ToolRefused | None = None
         self.wants_debugger = False
@@ -61,7 +61,7 @@ class AttemptState:
         self.launcher_end: events.LauncherEnded | None = None
         self.seconds = 0.0
         self._stream = Stream()
-        self._echoes: list[events.Echo] = []
+        self._live_events: list[events.LiveEvent] = []
 
     @property
     def whole(self) -> bool:
@@ -114,7 +114,7 @@ class AttemptState:
                 self.ranks[event["rank"]].follow(event)
             case _ if self.stopped:
                 pass  # what follows is our own doing
-            case "launcher-ended" | "seen" | "whereabouts" | "deadlocked":
+            case "launcher-ended" | "seen" | "stack-snapshot" | "deadlocked":
                 return self._follow_job(event)
             case "rank-started" | "rank-taken-down" | "rank-ended":
                 self._follow_process(self.ranks[event["rank"]], event)
@@ -131,12 +131,12 @@ class AttemptState:
         for rank in self.ranks:
             rank.end_if_dying()
 
-    def take_echoes(self) -> list[events.Echo]:
+    def take_live_events(self) -> list[events.LiveEvent]:
         """Returns the output for people that has come since the last call."""
-        echoes, self._echoes = self._echoes, []
-        return echoes
+        live_events, self._live_events = self._live_events, []
+        return live_events
 
-    def _take_from_tool(self, event: events.ToolEvent | events.Echo) -> None:
+    def _take_from_tool(self, event: events.ToolEvent | events.LiveEvent) -> None:
         match event["event"]:
             case "finding":
                 self.findings.append(event)
@@ -149,7 +149,7 @@ class AttemptState:
             case "kernels":
                 self.kernels.append(event)
             case "output" | "screen":
-                self._echoes.append(event)
+                self._live_events.append(event)
 
     def _take_report(self, event: events.ReportEvent) -> None:
         number = event.get("rank")
@@ -161,7 +161,7 @@ class AttemptState:
         else:
             rank.report_error, rank.lacks_report = event["error"], event.get("missing", False)
 
-    def _keep(self, event: events.Exhibit) -> None:
+    def _keep(self, event: events.Evidence) -> None:
         match event["event"]:
             case "stack":
                 self.stacks.append(event)
@@ -189,7 +189,9 @@ class AttemptState:
         if not launcher.library.match(basename(event["library"])):
             self.foreign_library, self.foreign_to = event["library"], launcher
 
-    def _follow_job(self, event: events.LauncherEnded | events.Seen | events.StackSnapshot | events.Deadlocked) -> bool:
+    def _follow_job(
+        self, event: events.LauncherEnded | events.MarkerSeen | events.StackSnapshot | events.Deadlocked
+    ) -> bool:
         match event["event"]:
             case "launcher-ended":
                 self.launcher_end = event
@@ -197,7 +199,7 @@ class AttemptState:
                 marked = MarkedLine(event["line"], event["rank"], event["order"], self.current_test())
                 self.seen[event["name"]].append(marked)
                 return event["name"] in ("signal", "worker-signal")
-            case "whereabouts":
+            case "stack-snapshot":
                 self.snapshots.append(event)
             case "deadlocked":
                 self.deadlocked = True
@@ -223,7 +225,7 @@ class AttemptState:
                 self._take_problem(rank, event)
             case "dying" if not rank.taken_down:
                 rank.dying = event
-            case "acquitted" if (event["rank"], event["test"]) not in self.repeated:
+            case "problem-withdrawn" if (event["rank"], event["test"]) not in self.repeated:
                 test = event["test"]
                 self.problems.pop((event["rank"], test), None)
                 self.gpu_errors.pop((event["rank"], test), None)

@@ -27,7 +27,7 @@ def stop_rule_for(state: AttemptState, wait_scale: float = 1) -> StopRule | None
     if state.deadlocked:
         return StopRule("deadlock", 0)
     if state.refusal or state.floods or _is_past_a_gpu_fault(state):
-        return StopRule("spoiled", 0)
+        return StopRule("tainted", 0)
     stranded_seconds = STRANDED_SECONDS * wait_scale
     waits = [_after_death(state, stranded_seconds)]
     if _are_apart(state) and _any_has_failed(state):

@@ -22,7 +22,7 @@ _NOT_ALONE = "did not happen when it ran alone, so it depends on earlier tests o
 class Diagnosis(NamedTuple):
     finding: Finding | None = None  # of a crash
     note: str | None = None  # why there is none
-    in_kernel: events.Finding | None = None  # of a GPU fault
+    in_kernel: events.FindingReported | None = None  # of a GPU fault
     why_not_found: str | None = None
 
 

@@ -47,7 +47,7 @@ def gpu_error_of(state: AttemptState, failure: Failure) -> str | None:
     return kind or next((each["kind"] for each in _told(state, failure) if each["test"] == failure.test), None)
 
 
-def finding_of(found: events.Finding) -> Finding:
+def finding_of(found: events.FindingReported) -> Finding:
     on_host = call_chain(found["frames"])
     shown = [with_place(*frame) for frame in on_host]
     if found["kernel"]:
@@ -62,7 +62,7 @@ def finding_of(found: events.Finding) -> Finding:
     return Finding(found["tool"], found["kind"], function, file, line, shown)
 
 
-def located(failure: Failure, found: events.Finding, kind: str | None = None) -> Failure:
+def located(failure: Failure, found: events.FindingReported, kind: str | None = None) -> Failure:
     """Gives a failure its finding. It keeps its own place if the finding has none in the user's code."""
     finding = finding_of(found)
     file, line = found["place"] or (failure.file, failure.line)
@@ -92,13 +92,13 @@ def _without_watchdog(state: AttemptState, failure: Failure) -> Failure:
     return failure
 
 
-def _told(state: AttemptState, failure: Failure) -> list[events.Finding]:
+def _told(state: AttemptState, failure: Failure) -> list[events.FindingReported]:
     """Returns what CUDA has said on the failure's rank."""
     number = _number(state, failure)
     return [each for each in state.findings if each["tool"] == cuda_errors.TOOL and each["rank"] == number]
 
 
-def _add(state: AttemptState, found: events.Finding, failures: list[Failure]) -> None:
+def _add(state: AttemptState, found: events.FindingReported, failures: list[Failure]) -> None:
     text = f"{found['tool']}: {found['text']}"
     of_its_test = [index for index, failure in enumerate(failures) if failure.test == found["test"]]
     for index in of_its_test:
@@ -119,7 +119,7 @@ def _add(state: AttemptState, found: events.Finding, failures: list[Failure]) ->
     failures.insert(place, located(Failure("assertion", text, rank, found["test"]), found))
 
 
-def _explains(found: events.Finding, failure: Failure) -> bool:
+def _explains(found: events.FindingReported, failure: Failure) -> bool:
     """Says whether the failure is only the way in which the finding has shown."""
     if is_bare_gpu_fault(failure):
         return found["kernel"] is not None
@@ -127,7 +127,7 @@ def _explains(found: events.Finding, failure: Failure) -> bool:
     return has_ended_it and bool(failure.exit_status) and not failure.finding and found["tool"] in events.COMPILED_IN
 
 
-def _place_by_test(state: AttemptState, found: events.Finding, failures: list[Failure]) -> int:
+def _place_by_test(state: AttemptState, found: events.FindingReported, failures: list[Failure]) -> int:
     """Returns the finding's place in the list: before the failures of later tests, whenever it was reported."""
     rank = state.ranks[found["rank"] or 0]
     if not failures or found["test"] not in rank.endings:

@@ -44,16 +44,16 @@ class Catch2Listener(XmlListener):
     def command(self, job: Job) -> list[str]:
         program, *words = job["argv"]
         replaced = [*_OUTPUT, "--rng-seed"]
-        if job["lists"]:
+        if job["list_only"]:
             replaced.append("--verbosity")
-        if job["part"]:
+        if job["part_file"]:
             replaced += _SELECTION
         return [program, *command_line.without(command_line.parse(words), *replaced)]
 
     def listen(self, context: RankContext) -> CommandAdditions:
         own, is_old = command_line.parse(context.job["argv"][1:]), self._is_old(context)
         arguments = _same_order_on_all_ranks(own, context, is_old)
-        if context.job["lists"]:
+        if context.job["list_only"]:
             listing = _PRINTING_LIST if is_old else ["--list-tests", "--reporter", f"xml::out={context.report}"]
             return CommandAdditions([*arguments, *listing], {})
         catalogue, selection = self.catalogue(context.job), part_selection(context.job)

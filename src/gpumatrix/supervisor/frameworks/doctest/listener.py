@@ -27,9 +27,9 @@ class DoctestListener(XmlListener):
     def command(self, job: Job) -> list[str]:
         program, *words = job["argv"]
         replaced = [*_OUTPUT]
-        if job["lists"]:
+        if job["list_only"]:
             replaced += [*_RANGE, "no-skip"]
-        if job["part"]:
+        if job["part_file"]:
             replaced += [*_RANGE, "test-case-exclude" if self.catalogue(job).entries else "test-case"]
         return [program, *command_line.without(words, *replaced)]
 
@@ -38,7 +38,7 @@ class DoctestListener(XmlListener):
         arguments = ["--dt-quiet=false"]
         if command_line.value(own, "order-by") == "rand" and not command_line.value(own, "rand-seed"):
             arguments.append(f"--dt-rand-seed={context.env['GPUMATRIX_SEED']}")
-        if context.job["lists"]:
+        if context.job["list_only"]:
             listing = ["--dt-list-test-cases", "--dt-no-skip=true", "--dt-reporters=xml", f"--dt-out={context.report}"]
             return CommandAdditions(arguments + listing, {})
         catalogue, selection = self.catalogue(context.job), part_selection(context.job)

@@ -14,7 +14,7 @@ from typing import Mapping
 
 from ...events import Note, ReportWanted
 from ...loop import Reader, by_line
-from ...protocol import Part
+from ...protocol import TestSelection
 from ..base import CommandAdditions, Listener, RankContext
 from ..prefixes import LONGEST_ARGUMENT, distinguishing_lengths, glob_for
 from .stream import GtestStream
@@ -38,13 +38,13 @@ class GtestListener(Listener):
 
     def listen(self, context: RankContext) -> CommandAdditions:
         output = f"--gtest_output=xml:{context.report}"
-        if context.job["lists"]:
+        if context.job["list_only"]:
             return CommandAdditions([output, "--gtest_list_tests"], _ONE_SHARD)
         _pass_on_own_output(context)
         arguments = [output, f"--gtest_stream_result_to=127.0.0.1:{_serve(context)}"]
-        if not context.job["part"]:
+        if not context.job["part_file"]:
             return CommandAdditions(arguments, {})
-        return CommandAdditions([*arguments, _selection_argument(context.job["part"], context)], _ONE_SHARD)
+        return CommandAdditions([*arguments, _selection_argument(context.job["part_file"], context)], _ONE_SHARD)
 
     def listed(self, context: RankContext) -> list[str]:
         """gtest's list has the disabled tests too. Only some versions leave out other shards, so we do that."""
@@ -161,7 +161,7 @@ def _selection_argument(part_file: str, context: RankContext) -> str:
         return flags.read()
 
 
-def filter_for(part: Part, own: str | None) -> str:
+def filter_for(part: TestSelection, own: str | None) -> str:
     """A filter for exactly the part's tests. `own` selects all of them and the others, if there is such a filter.
 
     gtest copies its filter for every test, so a long one is worth shortening.
@@ -174,7 +174,7 @@ def filter_for(part: Part, own: str | None) -> str:
     return min(by_name, by_exclusion, key=len)
 
 
-def _by_name(part: Part) -> str:
+def _by_name(part: TestSelection) -> str:
     """A filter that names each test. `?` stands in for punctuation, and what that lets in besides is ruled out."""
     wanted = [re.sub(r"[-:*\n]", "?", test) for test in part["tests"]]
     loose = [pattern.replace("[", "[[]") for pattern in wanted if "?" in pattern]
@@ -184,7 +184,7 @@ def _by_name(part: Part) -> str:
     return f"{':'.join(wanted)}-{':'.join(unwanted)}"
 
 
-def _globs_for_others(part: Part) -> list[str]:
+def _globs_for_others(part: TestSelection) -> list[str]:
     """Patterns for the others."""
     lengths = distinguishing_lengths(part["tests"], part["others"])
     return sorted({glob_for(test, length) for test, length in lengths.items()})

@@ -156,7 +156,7 @@ class GtestStream:
         if self.step == self._set_up:  # no test has followed it
             yield SettingUp(event="setting-up", suite=None, name=None)
         if passed:
-            yield from (ProblemWithdrawn(event="acquitted", test=test) for test in (*self.blamed, *self.unsure))
+            yield from (ProblemWithdrawn(event="problem-withdrawn", test=test) for test in (*self.blamed, *self.unsure))
         elif not self.blamed:
             yield self._blame(self._suspect())
         self.step, self.unclear, self.problems = _GLOBAL_TEARDOWN, None, 0

@@ -41,17 +41,17 @@ class Catalogue:
     @classmethod
     def load(cls, job: Job) -> Catalogue:
         """Reads what a listing has saved, if the job is to run a part of that. Otherwise the catalogue is empty."""
-        if not job["part"]:
+        if not job["part_file"]:
             return cls()
         try:
-            with open(job["catalogue"], "rb") as file:
+            with open(job["catalogue_file"], "rb") as file:
                 return cls(DeclaredTest(*fields) for fields in json.load(file))
         except FileNotFoundError:
             return cls()
 
     def save(self, job: Job) -> None:
         if self.entries:
-            with open(job["catalogue"], "w", encoding="utf-8") as file:
+            with open(job["catalogue_file"], "w", encoding="utf-8") as file:
                 json.dump(list(self.entries.values()), file)
 
     def name_of(self, entry: DeclaredTest) -> str:
@@ -73,9 +73,9 @@ class PartSelection(NamedTuple):
 
 def part_selection(job: Job) -> PartSelection | None:
     """Divides the job's part into tests to run and waived ones. Without a part, all that its arguments select run."""
-    if not job["part"]:
+    if not job["part_file"]:
         return None
-    with open(job["part"], "rb") as file:
+    with open(job["part_file"], "rb") as file:
         tests = json.load(file)["tests"]
     waived = {test: reason for test in tests if (reason := why_waived(job, test))}
     return PartSelection([test for test in tests if test not in waived], waived)

@@ -90,7 +90,7 @@ class RankEventWriter:
 
     def end_without_failure(self, why_skipped: str | None = None) -> None:
         if self._problems and not self._may_fail:
-            self.send(ProblemWithdrawn(event="acquitted", test=self.test))
+            self.send(ProblemWithdrawn(event="problem-withdrawn", test=self.test))
         if self._problems:
             self._end("xfailed", f"expected to fail: {self._problems[0]['message']}")
         elif why_skipped is None:

@@ -85,4 +85,4 @@ def output_to(path: str | None, context: RankContext) -> Reader:
 
 def is_at_prompt(context: RankContext) -> bool:
     """A person debugs this rank."""
-    return context.job["prompt"] is not None and context.job["debugged"] == context.rank
+    return context.job["prompt"] is not None and context.job["debugged_rank"] == context.rank
