@@ -104,7 +104,8 @@ def cold(scratch: Path) -> Iterator[Row]:
     base = "base_image.fetch(docker_client.connect(), Path(sys.argv[1], 'base.tar'))"
     tools = "toolchain.install('cpp', *[Path(sys.argv[1], 'tools')] * 2)"
     imports = "import sys; from pathlib import Path; "
-    imports += "from gpumatrix.environment import base_image, docker_client, toolchain"
+    imports += "from gpumatrix.environment.images import base_image, docker_client; "
+    imports += "from gpumatrix.environment.conda import toolchain"
     run(sys.executable, "-c", f"{imports}; {base}; {tools}", scratch, env={"GPUMATRIX_CACHE": f"{scratch}/alone"})
     configure = f"cmake -S tests/reference/cpp -B {scratch}/b -G Ninja -DCMAKE_CUDA_ARCHITECTURES=90-real"
     build = f"{configure} && cmake --build {scratch}/b"

@@ -81,5 +81,6 @@ def own_cache(folder: Path) -> dict[str, str]:
 
 def pinned_tools() -> dict[str, str]:
     # Not in this process: a child starts with our peak memory as its own, which would drown the figures of `scaling`.
-    run(sys.executable, "-c", "from gpumatrix.environment import toolchain; toolchain.install_on_host('cpp')")
+    install = "from gpumatrix.environment.conda import toolchain; toolchain.install_on_host('cpp')"
+    run(sys.executable, "-c", install)
     return {"PATH": f"{toolchain.prefix('cpp')}/bin:{os.environ['PATH']}"}

@@ -67,7 +67,7 @@ def _minutes(manifest: Manifest, plans: Sequence[Plan], options: Options) -> int
     """Allows enough time for every timeout to pass."""
     seconds = 0.0
     for plan in plans:
-        seconds += sum(launch.timeout * len(options.seeds(launch.seeds)) for launch in plan.launches)
+        seconds += sum(launch.timeout * len(options.seeds(launch.narrowing.seeds)) for launch in plan.launches)
         steps = [manifest.prepare[name] for name in prepare_steps(manifest, plan.launches)]
         if plan.device == "gpu":
             seconds += sum(step.timeout * len(step.run) * options.timeout_scale for step in steps if step.gpus)

@@ -143,7 +143,7 @@ class CtestParts:
             # The whole launch answers for these.
             filter=None,
             args=(),
-            tests=None,
+            narrowing=replace(parent.narrowing, tests=None),
             waivers=(),
             must_pass=(),
             evidence=None,

@@ -93,7 +93,7 @@ class _DebugRun:
 
     async def run_on(self, reservation: Reservation) -> int:
         launch = self._part.launch
-        job, state = self._job(reservation), AttemptState(launch, self._context.workspace.launcher)
+        job, state = self._job(reservation), AttemptState(launch, self._context.workspace.mpi.launcher)
         rank, test = self._debugged.rank, self._debugged.test
         self._run.emit(PromptOpening(self._label, rank, launch.ranks if job["ranks"] else 1, test))
 

@@ -26,7 +26,7 @@ async def open_shell(group: BuildGroup, session: SessionRun) -> int:
     commands = {name: shell_line(job) for name, job in jobs.items()}
     group.context.emit(ShellOpening(commands, problem))
     job = jobs[first.name]
-    env = workspace.launcher.settings(job, "/dev/shm") | job["env"]
+    env = workspace.mpi.launcher.settings(job, "/dev/shm") | job["env"]
     env |= {"TERM": os.environ.get("TERM", "xterm"), "PS1": f"({plan.session.name}) \\w \\$ "}
     return await in_thread(lambda: group.agent.channel.interact(_shell(job["path"]), workspace.values["source"], env))
 

@@ -137,4 +137,4 @@ def _chosen_launches(session: Session, selection: Selection) -> Iterator[Launch]
             yield launch
         elif "filter" in launch.framework.keys:
             narrowed = launch.framework.narrow(launch.filter, selection.filter)
-            yield replace(launch, filter=narrowed, must_pass=(), is_narrowed=True)
+            yield replace(launch, filter=narrowed, must_pass=()).narrowed(by_filter=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 from gpumatrix.frameworks import FRAMEWORKS, Framework, globs
@@ -32,57 +32,73 @@ class AutoTimeout:
 
 
 @dataclass(frozen=True)
+class Narrowing:
+    """What a run has chosen of a launch, by --filter, --failed or a record. No key of the manifest says this."""
+
+    by_filter: bool = False
+    tests: tuple[str, ...] | None = None  # None: all that the launch selects
+    met_before: tuple[str, ...] = ()  # the `must-pass` patterns that the other tests have met
+    seeds: tuple[int, ...] = ()  # to run it with, one after another, in place of the run's
+
+
+@dataclass(frozen=True)
 class Launch:
-    """One program on one set of ranks, with its defaults, its transport and the axes filled in."""
+    """One program on one set of ranks: the manifest's keys, with their defaults, the transport and the axes."""
 
     name: str
-    kind: str
+    kind: str  # the name of its framework
     program: str
     filter: str | None
     args: tuple[str, ...]
     env: dict[str, str]
     cwd: str
+    wrapper: tuple[str, ...]
+    sanitize: str | None
+    # Its ranks, and what they need
     mpirun_args: tuple[str, ...]
     ranks: int
+    nodes: int
     start: str
     workers: int | None
+    split: int | Auto
     gpus: int
+    gpus_per_rank: bool  # gpus = "{ranks}"
     gpu_memory: int
+    gpu_model: tuple[str, ...]
     host_memory: int
+    exclusive: bool
+    # When to stop, and when to start again
     timeout: float
+    test_timeout: float | None
+    auto_timeout: AutoTimeout | None  # in place of `test_timeout`
+    resume: bool
+    diagnose: bool
+    retries: int
+    # What it must show
     must_pass: tuple[str, ...]
     evidence: str | None
     forbid: str | None
     expect: str | None
     junit: tuple[str, ...]
+    hint: str | None
+    waivers: tuple[Waiver, ...]
+    # Its place in the project
     needs: tuple[str, ...]
     requires: tuple[str, ...]
+    targets: tuple[str, ...]
     tags: tuple[str, ...]
-    waivers: tuple[Waiver, ...]
-    test_timeout: float | None = None
-    resume: bool = True
-    diagnose: bool = True
-    wrapper: tuple[str, ...] = ()
-    sanitize: str | None = None
-    retries: int = 0
-    split: int | Auto = 1
-    # No key of the manifest has these names.
-    auto_timeout: AutoTimeout | None = None  # in place of `test_timeout`
+    family: tuple[str, ...]
+    optional: bool
+    # From the options of a run
     fail_flaky: bool = False
     resumes_if_flaky: bool = False  # although `resume` is off, once every failed test has passed a retry
-    tests: tuple[str, ...] | None = None  # None: all that it selects
-    met_before: tuple[str, ...] = ()  # with `tests`: those of `must_pass` that the other tests have met
-    seeds: tuple[int, ...] = ()  # to run it with, one after another, in place of the run's
-    # More keys of the manifest. They come last, so that the positions of the others hold.
-    gpu_model: tuple[str, ...] = ()
-    optional: bool = False
-    exclusive: bool = False
-    family: tuple[str, ...] = ()
-    hint: str | None = None
-    targets: tuple[str, ...] = ()
-    is_narrowed: bool = False  # by --filter; no key either
-    gpus_per_rank: bool = False  # gpus = "{ranks}"
-    nodes: int = 1
+    narrowing: Narrowing = Narrowing()
+
+    def narrowed(self, **changes: Any) -> Self:
+        return replace(self, narrowing=replace(self.narrowing, **changes))
+
+    def with_all_tests(self) -> Self:
+        return self.narrowed(tests=None, met_before=())
 
     @property
     def framework(self) -> Framework:
@@ -150,6 +166,7 @@ class Launch:
             "name": self.name,
             self.kind: self.program,
             **keys,
+            "tests": self.narrowing.tests,
             "evidence": self.evidence or False,
             "test-timeout": AUTO if self.auto_timeout else self.test_timeout,
             "waivers": [vars(each) for each in self.waivers],
@@ -157,7 +174,7 @@ class Launch:
         }
 
 
-_NOT_SHOWN = ("auto_timeout", "resumes_if_flaky", "met_before", "seeds", "is_narrowed", "gpus_per_rank")
+_NOT_SHOWN = ("auto_timeout", "resumes_if_flaky", "narrowing", "gpus_per_rank")
 _LAUNCH_KEYS = {each.name: toml_name(each.name) for each in fields(Launch) if each.name not in _NOT_SHOWN}
 
 

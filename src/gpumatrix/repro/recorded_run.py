@@ -110,12 +110,12 @@ def session_in(project: Project, target: Target, sm: str | None) -> Session:
 def _as_recorded(launch: Launch, recorded: LaunchResult) -> Launch:
     """Gives a launch the seed of the repeat that failed, and after --failed the tests that it had then."""
     # A failure that passed a retry would look as if it had not come back.
-    launch = replace(launch, seeds=(recorded.seed,) if recorded.seed else (), retries=0)
+    launch = replace(launch, retries=0).narrowed(seeds=(recorded.seed,) if recorded.seed else ())
     tests = tuple(case.name for case in recorded.cases if case.ranks or case.outcome == "unfinished")
     if not (recorded.partial and tests and launch.framework.streams):
         return launch
     met = () if recorded.cause == "nothing-ran" else launch.must_pass
-    return replace(launch, tests=tests, met_before=met)
+    return launch.narrowed(tests=tests, met_before=met)
 
 
 def _require_launches(manifest: Manifest, session: Session, names: list[str]) -> None:

@@ -168,8 +168,14 @@ class Source:
     omitted: list[str] = field(default_factory=list)  # changed and untracked files that the diff leaves out
     hashes: dict[str, str] | None = None  # the hashes of the omitted files
     fingerprint: str | None = None  # a hash of all the code, where that is not just the commit
-    checkout: str | None = None  # a hash of the host and the folder
-    ignored: str | None = None  # a hash of the code that git ignores, to compare runs in the same checkout
+
+
+@dataclass
+class IgnoredCode:
+    """The code that git ignores. It tells runs apart only within one working tree."""
+
+    working_tree: str  # a hash of the host and the folder
+    fingerprint: str
 
 
 @dataclass
@@ -244,6 +250,7 @@ class Record:
     shard: Shard | None = None
     versions: Pins | None = None  # set where the toolchain is not just the pinned one
     whole: bool | None = None  # every launch and test of the session was selected
+    ignored: IgnoredCode | None = None
 
     @property
     def code(self) -> str:
@@ -252,8 +259,10 @@ class Record:
         return digest(source.fingerprint or (source.commit, source.diff, source.omitted), self.settings.package)
 
     def has_code_of(self, other: "Record") -> bool:
-        ours, theirs = self.source, other.source
-        return self.code == other.code and (ours.ignored == theirs.ignored or ours.checkout != theirs.checkout)
+        ours, theirs = self.ignored, other.ignored
+        if ours and theirs and ours.working_tree == theirs.working_tree and ours != theirs:
+            return False
+        return self.code == other.code
 
     @property
     def is_complete(self) -> bool:

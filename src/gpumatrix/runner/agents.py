@@ -19,6 +19,7 @@ from gpumatrix.runner.session import SessionRun
 from gpumatrix.runtime.agent import Agent, JobRunner, in_thread
 from gpumatrix.runtime.base import Bind, Channel, NodeChannel
 from gpumatrix.workspace.folders import Workspace
+from gpumatrix.workspace.mounts import binds_for
 
 
 class AllocationGate:
@@ -189,7 +190,7 @@ async def open_agents(
 ) -> AsyncIterator[GroupAgents]:
     """Yields a group's agents, and ends those that were started. A run on a cluster has a gate."""
     required = list(required_paths(workspace.context.project, [session.plan for session in sessions]))
-    binds = await in_thread(lambda: workspace.binds([session.folder for session in sessions], required))
+    binds = await in_thread(lambda: binds_for(workspace, [session.folder for session in sessions], required))
     async with AsyncExitStack() as cleanup:
         arguments = (workspace, sessions, binds, cleanup)
         agents = ClusterGroupAgents(*arguments, gate) if gate else GroupAgents(*arguments)

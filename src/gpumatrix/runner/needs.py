@@ -83,17 +83,17 @@ async def find_unmet_needs(
 
 def has_mpirun(workspace: Workspace) -> bool:
     """Says whether the environment itself has a launcher, whatever the project brings."""
-    return workspace.mpi_version not in ("", UNKNOWN)
+    return workspace.mpi.version not in ("", UNKNOWN)
 
 
 def missing_launcher(workspace: Workspace) -> Unavailable:
     titles = " or ".join(launcher.title for launcher in LAUNCHERS.values())
     environment, isolated = workspace.environment.description, workspace.context.runtime.isolated
     problem = f"{environment} has no {titles}, which launches with `ranks` need"
-    if workspace.other_mpi:
+    if workspace.mpi.foreign_vendor:
         problem = (
-            f"launches with `ranks` need {titles}, but {workspace.mpi['mpirun']}, "
-            f"in {environment}, belongs to {workspace.other_mpi}"
+            f"launches with `ranks` need {titles}, but {workspace.mpi.build['mpirun']}, "
+            f"in {environment}, belongs to {workspace.mpi.foreign_vendor}"
         )
     return Unavailable(
         f"{problem}; {'install it' if isolated else f'use --toolchain pinned, or put {titles} first on PATH'}"
@@ -110,13 +110,13 @@ def require_launcher(workspace: Workspace, env: Iterable[str], prepared: Path) -
     if has_mpirun(workspace) or "PATH" in env or (folders and workspace.context.runtime.isolated):
         return
     path = os.pathsep.join(str(workspace.source / folder) for folder in folders)
-    if not shutil.which(workspace.launcher.program, path=path):
+    if not shutil.which(workspace.mpi.launcher.program, path=path):
         raise missing_launcher(workspace)
 
 
 def _require_mpi_settings(workspace: Workspace, env: Mapping[str, str]) -> None:
     """Refuses a launch whose variables its MPI cannot work with."""
-    if objection := workspace.launcher.objection(workspace.mpi, {**workspace.context.passed_env, **env}):
+    if objection := workspace.mpi.launcher.objection(workspace.mpi.build, {**workspace.context.passed_env, **env}):
         raise Unavailable(objection)
 
 

@@ -20,7 +20,7 @@ from gpumatrix.supervisor.launchers import LAUNCHERS
 from gpumatrix.supervisor.probes import environment_probe
 from gpumatrix.supervisor.probes.environment_probe import Facts
 from gpumatrix.workspace.context import RunContext
-from gpumatrix.workspace.folders import Workspace
+from gpumatrix.workspace.folders import MpiInstallation, Workspace
 from gpumatrix.workspace.steps import run_step, run_worker
 
 
@@ -66,9 +66,8 @@ async def inspect_environment(workspace: Workspace, agent: Agent, sessions: Sequ
     """Finds out what the environment holds, for the workspace's jobs and for each session's record."""
     environment = workspace.environment
     facts = environment.facts or await _probe(workspace, agent, sessions)
-    workspace.launcher = LAUNCHERS[facts["launcher"]]
-    workspace.mpi_version, workspace.mpi = facts["tools"].get("mpi", ""), facts["mpi"]
-    workspace.other_mpi = facts["other_mpi"]
+    launcher = LAUNCHERS[facts["launcher"]]
+    workspace.mpi = MpiInstallation(launcher, facts["tools"].get("mpi", ""), facts["mpi"], facts["other_mpi"])
     gpu_access = agent.channel.gpu_access
     if gpu_access:
         workspace.context.note_once(f"GPUs: given to the container through {gpu_access}")
@@ -87,7 +86,7 @@ async def inspect_environment_on_nodes(workspace: Workspace, agents: JobRunner, 
         return
     _require_driver(workspace.context, workspace.environment, sessions)
     facts = await _probe(workspace, agents, sessions)
-    workspace.mpi = facts["mpi"]
+    workspace.mpi = workspace.mpi._replace(build=facts["mpi"])
     for session in sessions:
         session.record_machine({"gpus": describe(session.plan.gpus) or "none"})
 
@@ -127,7 +126,7 @@ def _machine_facts(session: SessionRun, workspace: Workspace, facts: Facts, gpu_
     machine["environment"] = environment.description
     machine |= facts["tools"]
     if facts["tools"].get("mpi", environment_probe.UNKNOWN) != environment_probe.UNKNOWN:
-        machine["launcher"] = workspace.launcher.title  # the version does not say whose it is
+        machine["launcher"] = workspace.mpi.launcher.title  # the version does not say whose it is
     # The host's limits may have changed since the probe.
     machine |= facts["limits"] if workspace.context.runtime.isolated else environment_probe.limits()
     if environment.image:

@@ -127,7 +127,7 @@ class MatrixRun:
         source = self._source.describe(self._secrets, self._options.record_untracked)
         settings = recorded_settings(self._project, self._options, self._secrets)
         for session in self.sessions:
-            session.record_inputs(source, settings)
+            session.record_inputs(source, self._source.checkout.ignored, settings)
             session.record_machine(self._host.describe(platform.release()))
             session.record_runtime(self._options.runtime or "host")
             if session.folder.name != session.record.session:

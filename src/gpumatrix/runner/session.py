@@ -13,6 +13,7 @@ from gpumatrix.errors import BuildFailed, GpumatrixError, Unavailable, UsageErro
 from gpumatrix.matrix import Launch
 from gpumatrix.plan import Options, Plan
 from gpumatrix.results import FailedStep, LaunchResult, Record, Settings, Source
+from gpumatrix.results.record import IgnoredCode
 from gpumatrix.results.runs.earlier import RECORD, SET_ASIDE, set_aside
 from gpumatrix.results.runs.shards import describe_shard
 from gpumatrix.results.scrubbing.folders import scrub_folder
@@ -78,10 +79,10 @@ class SessionRun:
         self._machine_faults: dict[str, str] = {}
         self._cluster_fault: str | None = None
 
-    def record_inputs(self, source: Source, settings: Settings) -> None:
+    def record_inputs(self, source: Source, ignored: IgnoredCode | None, settings: Settings) -> None:
         """Records the code and the options of the run, with this session's waivers and shard."""
         waivers = dict.fromkeys(waiver for launch in self.plan.session.launches for waiver in launch.waivers)
-        self.record.source = source
+        self.record.source, self.record.ignored = source, ignored
         self.record.settings = replace(settings, waivers=[vars(waiver) for waiver in waivers])
         if self._options.division:
             self.record.shard = describe_shard(self._options.division, self.record.code)
@@ -151,8 +152,6 @@ class SessionRun:
         judged = judge_session(self.plan, self._options, facts)
         record, self.closed = self.record, True
         record.verdict, record.exit_code, record.launches = judged.verdict, judged.exit_code, judged.launches
-        for launch in record.launches:
-            launch.shard = record.shard.number if record.shard else None
         record.error = str(judged.error) if judged.error else None
         record.failed_step = _failed_step(judged.error)
         record.seconds = round(time.time() - record.started, 3)
@@ -163,11 +162,8 @@ class SessionRun:
         self._lock.close()
 
     def _facts(self) -> SessionFacts:
-        results = dict(self.results)
-        for name, result in self.results.items():
-            if self._cluster_fault and result.status == "cancelled":
-                results[name] = replace(result, reason=self._cluster_fault)
-        return SessionFacts(results, self._machine_faults, self.error)
+        shard = self.record.shard.number if self.record.shard else None
+        return SessionFacts(self.results, self._machine_faults, self.error, self._cluster_fault, shard)
 
 
 def _failed_step(error: GpumatrixError | None) -> FailedStep | None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -26,15 +27,15 @@ class SourceWatch:
 
     def __init__(self, project: Project) -> None:
         self._project, self._mode = project, project.manifest.project.source
-        self._checkout = WorkingTree(project.source)
-        self._launch_writes = _LaunchWrites(self._checkout)
+        self.checkout = WorkingTree(project.source)
+        self._launch_writes = _LaunchWrites(self.checkout)
 
     def describe(self, secrets: Secrets, with_untracked: bool) -> Source:
-        return describe_source(self._project, self._checkout, secrets, with_untracked)
+        return describe_source(self._project, self.checkout, secrets, with_untracked)
 
     def check(self, session: SessionRun, run_started: float) -> None:
         """Tells a session that has ended of edits during the run, and of passes that may rest on left-over files."""
-        if session.results and (edited := self._checkout.edited_since(run_started)):
+        if session.results and (edited := self.checkout.edited_since(run_started)):
             session.record_edits(edited, run_started)
         if self._mode == "read-only":
             self._launch_writes.check(session)
@@ -49,8 +50,8 @@ class SourceWatch:
             if self._mode == "read-only":
                 self._launch_writes.remember(sessions, min(starts))
         if may_write:
-            self._checkout.note_own_writes()
-        NonCodeFiles(self._checkout.top).note_run(span)
+            self.checkout.note_own_writes()
+        NonCodeFiles(self.checkout.top).note_run(span)
 
 
 class _Write(TypedDict):
@@ -73,7 +74,7 @@ class _LaunchWrites:
         """Fails the session if a launch has passed without writing anew what it left in an earlier run."""
         record, writes = session.record, self._untouched()
         for launch in session.results.values():
-            doubtful = (path for path, write in writes.items() if _may_rest_on(write, record, launch))
+            doubtful = (path for path, write in writes.items() if _may_rest_on(path, write, record, launch))
             if paths := sorted(self._checkout.not_among_code(doubtful)):
                 more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
                 message = (
@@ -123,10 +124,24 @@ def _running_at(moment: float, sessions: Sequence[SessionRun]) -> dict[str, bool
     }
 
 
-def _may_rest_on(write: _Write, record: Record, launch: LaunchResult) -> bool:
-    # A launch that passed when it wrote the file is in doubt only once all of it runs on other code.
+def _may_rest_on(path: str, write: _Write, record: Record, launch: LaunchResult) -> bool:
+    """Says whether a launch may have passed because of a file that this run has not written anew."""
     had_passed = write["passed"].get(f"{record.session}/{launch.name}")
-    if had_passed is None or launch.status != "passed":
+    if launch.status != "passed":
         return False
-    is_whole = record.settings.filter is None and not launch.partial
-    return not had_passed or (is_whole and write["code"] != record.code)
+    if had_passed is False:
+        return True
+    # It was left by a launch that passed. That vouches for it until the code changes, and the launch may not make it.
+    if write["code"] == record.code or os.path.isdir(path) or _has_new_sibling(path, record.started):
+        return False
+    if had_passed:
+        return record.settings.filter is None and not launch.partial
+    return bool(record.whole) and any(writer.startswith(f"{record.session}/") for writer in write["passed"])
+
+
+def _has_new_sibling(path: str, since: float) -> bool:
+    """Says whether a file has appeared beside it whose name differs only in its numbers, such as a time or a pid."""
+    folder, name = os.path.split(path)
+    pattern = re.compile(r"[\da-f]+".join(map(re.escape, re.split(r"[\da-f]*\d[\da-f]*", name))))
+    siblings = (os.path.join(folder, each) for each in os.listdir(folder) if each != name and pattern.fullmatch(each))
+    return any(_change_time(each) >= since * 1e9 for each in siblings)

@@ -7,8 +7,8 @@ ProcessEvent  a rank's process starts or ends
 TestEvent     a rank lists, starts, fails or ends tests
 ReportEvent   the XML reports, after the ranks have ended
 ToolEvent     what sanitizers and debuggers find
-Evidence      evidence that explains a failure: stacks, traces and logs
-Echo          live output, for people alone
+Evidence      what explains a failure: stacks, traces and logs
+LiveEvent     live output, for people alone
 """
 
 from __future__ import annotations

@@ -79,7 +79,7 @@ def unmet_patterns(launch: Launch, cases: list[Case]) -> list[Failure]:
     return [
         Failure("nothing-ran", f"must-pass {pattern!r} matches no case that passed: {why}")
         for pattern in launch.must_pass
-        if pattern not in launch.met_before
+        if pattern not in launch.narrowing.met_before
         and not any(globs.matches_case(pattern, name) for name in failed)
         and (why := _why_not_passed(launch, pattern, cases))
     ]
@@ -119,7 +119,7 @@ def _why_no_case(state: AttemptState) -> str:
     if any(rank.listed for rank in state.ranks) or state.ranks[0].reported:
         return "the program ran none of the tests that it selects; check `args`"
     selector = f"filter {launch.filter!r}" if launch.filter else "the program"
-    hint = f"; {launch.hint}" if launch.hint and not launch.is_narrowed else ""
+    hint = f"; {launch.hint}" if launch.hint and not launch.narrowing.by_filter else ""
     return f"{selector} selects no test{hint}"
 
 

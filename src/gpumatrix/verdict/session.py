@@ -16,6 +16,8 @@ class SessionFacts:
     results: Mapping[str, LaunchResult] = field(default_factory=dict)  # of the launches that were started
     machine_faults: Mapping[str, str] = field(default_factory=dict)  # by the launch that they kept from a verdict
     error: GpumatrixError | None = None  # the first that kept some launch from running
+    cluster_fault: str | None = None  # why the running launches were cancelled
+    shard: int | None = None
     signal: int | None = None  # that ended the run
     why_cancelled: str = "the run was interrupted"
     write_error: GpumatrixError | None = None  # its reports could not be written
@@ -40,10 +42,13 @@ def judge_session(plan: Plan, options: Options, facts: SessionFacts) -> SessionV
 def launch_result(plan: Plan, launch: Launch, facts: SessionFacts) -> LaunchResult:
     """Returns what the session's record says of a launch, whether it ran or not."""
     result = facts.results.get(launch.name) or LaunchResult(launch.name, launch.ranks, "cancelled", kind=launch.kind)
+    result = replace(result, shard=facts.shard)
     if reason := plan.why_not_run(launch):
         return replace(result, status="skipped", reason=reason, left_out=plan.misses(launch))
     if fault := facts.machine_faults.get(launch.name):  # whatever the launch showed, it is no verdict on the tests
         return replace(result, status="cancelled", reason=fault, cases=[], cause=None, rank=None, test=None)
+    if result.status == "cancelled" and facts.cluster_fault and launch.name in facts.results:
+        return replace(result, reason=facts.cluster_fault)
     if result.status == "cancelled" and not result.reason:
         return replace(result, reason="an error kept it from running" if facts.error else facts.why_cancelled)
     return result

@@ -3,27 +3,27 @@
 import asyncio
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from gpumatrix.environment import variables
 from gpumatrix.environment.conda import toolchain, tools
-from gpumatrix.errors import Unavailable
 from gpumatrix.manifest.axes import axes_env
 from gpumatrix.manifest.placeholders import fill, used
 from gpumatrix.manifest.steps import steps_of_suite
 from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project
 from gpumatrix.plan import Plan, build_axes
-from gpumatrix.runtime.base import HOST_NETWORK, OWN_NETWORK, Bind, Environment
-from gpumatrix.runtime.links import MOST_ENTRIES, LinkSearch
+from gpumatrix.runtime.base import HOST_NETWORK, OWN_NETWORK, Environment
 from gpumatrix.store.git import repository_of
 from gpumatrix.store.locks import using
 from gpumatrix.store.paths import cache, digest, home, write_whole
 from gpumatrix.supervisor import launchers
 from gpumatrix.supervisor.output.own_code import in_source
-from gpumatrix.supervisor.protocol import UNKNOWN_MPI
+from gpumatrix.supervisor.protocol import UNKNOWN_MPI, Mpi
 from gpumatrix.workspace.context import RunContext
 
 _RDMA_DEVICE = re.compile(r"/dev/(infiniband|cxi|hfi1)")
@@ -40,6 +40,22 @@ def fixed_folders(project: Project) -> dict[str, str]:
     return {name: str(path) for name, path in folders.items()}
 
 
+class DeclaredMount(NamedTuple):
+    origin: Path
+    target: Path  # in the container
+    point: Path  # the target's path on the host, if it lies in the source
+    writable: bool
+
+
+class MpiInstallation(NamedTuple):
+    """What a probe has found of an environment's MPI."""
+
+    launcher: launchers.Launcher = launchers.DEFAULT
+    version: str = ""
+    build: Mpi = UNKNOWN_MPI
+    foreign_vendor: str = ""  # whose mpirun it has, if that is no launcher of ours
+
+
 class Workspace:
     """The folders of one build tree.
 
@@ -49,8 +65,7 @@ class Workspace:
     def __init__(self, context: RunContext, environment: Environment, session: Session, cleanup: ExitStack) -> None:
         self.context, self.environment, self._cleanup = context, environment, cleanup
         self.fetching = asyncio.Lock()  # of a tool, which several launches may want at once
-        self.launcher, self.mpi_version, self.mpi = launchers.DEFAULT, "", UNKNOWN_MPI  # until it has been probed
-        self.other_mpi = ""  # whose mpirun it has, if that is no launcher of ours
+        self.mpi = MpiInstallation()  # until the environment has been probed
         project, manifest = context.project, context.project.manifest
         self.builds = session.table.build and bool(manifest.build.run)
         self.axes = build_axes(manifest, session)
@@ -82,7 +97,6 @@ class Workspace:
         mounts = [(mount.from_, mount.to) for mount in manifest.container.mounts]
         # A mount and a build serve all sessions, so where they name {prepared} there can be only one.
         self.shares_prepared = "prepared" in used(mounts, manifest.build.run, manifest.build.env)
-        self.mount_points: set[Path] = set()  # the folders and files that the container's mounts hang on
         self._create_folders()
 
     def prepared_for(self, axes: Mapping[str, str], device: str | None, suite: str = "") -> Path:
@@ -161,74 +175,22 @@ class Workspace:
         with suppress(FileExistsError):  # for whoever wonders whose tree this is
             (self.tree / "checkout").symlink_to(self.context.project.source)
 
-    def binds(self, results: list[Path], required: Sequence[Path] = ()) -> list[Bind]:
-        """`required` are the paths that the launches declare they need."""
-        context, project = self.context, self.context.project
-        if not context.runtime.isolated:
-            return []
-        is_writable = project.manifest.project.source != "read-only"
-        binds = [Bind(project.root, str(project.root))]
-        if self.values["source"] == str(project.source) and self.repository != project.source:
-            binds.insert(0, Bind(self.repository, str(self.repository)))  # `..` leads where it does on the host
-        if project.models and project.models.exists():
-            binds.append(Bind(project.models, str(project.models)))
-        for folder in (self.tree, self.ccache, self.bytecode, self.lasting, *results):
-            binds.append(Bind(folder, str(folder), writable=True))
-        binds.append(Bind(self.source, self.values["source"], writable=is_writable))
-        if locks := context.local_machine.gpu_locks:
-            binds.append(Bind(locks.folder, str(locks.folder), writable=True, optional=True))
-        binds.append(Bind(tools.home(), str(tools.address()), optional=True))
-        binds += self._declared_binds()
-        binds = [*self._binds_for_pip(binds), *binds]
-        return [*self._linked_binds(binds, required), *binds]
-
-    def _binds_for_pip(self, binds: list[Bind]) -> list[Bind]:
-        """Local indexes and wheels that no other bind shows."""
-        requirements = self.wanted.requirements
-        if not requirements:
-            return []
-        places = [*requirements.folders, *variables.local_indexes(requirements.options), *requirements.archives]
-        added: list[Bind] = []
-        for path in places:
-            if path.exists() and not any(path.is_relative_to(bind.target) for bind in (*binds, *added)):
-                added.append(Bind(path.resolve(), str(path), optional=True))
-        return added
-
-    def _linked_binds(self, binds: list[Bind], required: Sequence[Path]) -> list[Bind]:
-        """Models are often links to a shared disk or to a download cache."""
-        links = LinkSearch(binds)
-        models = self.context.project.models
-        for path in (Path(os.path.normpath(each)) for each in required):
-            if models and path.is_relative_to(models):
-                links.require(path)
-            else:  # where it leads into the system, the image may have that file
-                links.search(path)
-        for bind in binds:
-            if models and bind.source.is_relative_to(models) and not links.search(Path(bind.target)):
-                self.context.note_once(
-                    f"only {MOST_ENTRIES} entries of {models} were searched for links that lead out of it; "
-                    "name a launch's models in its `requires` to have them searched for certain"
-                )
-        return links.binds()
-
-    def _declared_binds(self) -> list[Bind]:
-        binds = []
-        for mount in self.context.project.manifest.container.mounts:
-            origin = self.context.project.root / os.path.expanduser(fill(mount.from_, self.on_host))
-            target = Path(fill(mount.to, self.values))
-            if not origin.exists() and not (mount.writable or origin.is_relative_to(cache())):
-                raise Unavailable(f"container.mounts: {origin} does not exist; create it, or correct 'from'")
-            # Docker would create missing folders as root, or fail to inside a read-only mount.
-            if not origin.exists():
-                origin.mkdir(parents=True)
-            point = target
+    @cached_property
+    def mounts(self) -> list[DeclaredMount]:
+        """The manifest's mounts. On the host there are none."""
+        project, mounts = self.context.project, []
+        for mount in project.manifest.container.mounts if self.context.runtime.isolated else ():
+            origin = project.root / os.path.expanduser(fill(mount.from_, self.on_host))
+            point = target = Path(fill(mount.to, self.values))
             if target.is_relative_to(self.values["source"]):
                 point = self.source / target.relative_to(self.values["source"])
-                if origin.is_dir():
-                    point.mkdir(parents=True, exist_ok=True)
-            self.mount_points |= {origin, point}
-            binds.append(Bind(origin.resolve(), str(target), mount.writable))
-        return binds
+            mounts.append(DeclaredMount(origin, target, point, mount.writable))
+        return mounts
+
+    @cached_property
+    def mount_points(self) -> set[Path]:
+        """The folders and files that the container's mounts hang on."""
+        return {path for mount in self.mounts for path in (mount.origin, mount.point)}
 
     def use_tool(self, program: str) -> str:
         """Returns the path of a tool that has been fetched. `clean` leaves it alone from now on."""

@@ -35,7 +35,8 @@ def workspace_job(
     job["skip"] = dict(start.skip)
     job["unset"] = [*TEST_SELECTORS, *transport_variables(manifest), "PYTHONDONTWRITEBYTECODE"]
     job["path"] = workspace.path(workspace.values)
-    job["launcher"], job["mpi_version"], job["mpi"] = workspace.launcher.name, workspace.mpi_version, workspace.mpi
+    mpi = workspace.mpi
+    job["launcher"], job["mpi_version"], job["mpi"] = mpi.launcher.name, mpi.version, mpi.build
     job["on_gpu"] = bool(gpus)
     job["locks"] = [(str(workspace.tree / "busy"), alone)]
     if context.local_machine.gpu_locks:
@@ -75,7 +76,7 @@ def launch_job(
     job["cwd"] = os.path.join(values["source"], fill(launch.cwd, values))
     job["env"] = {
         **workspace.base_env(),
-        **seed_variables(seed or next(iter(launch.seeds), context.options.seed)),
+        **seed_variables(seed or next(iter(launch.narrowing.seeds), context.options.seed)),
         "OMP_NUM_THREADS": "1",
         **session_env(plan.session, plan.device, gpus),
         **context.passed_env,
@@ -91,7 +92,7 @@ def launch_job(
     job["mpirun_args"] = [fill(each, values) for each in launch.mpirun_args]
     ranks_here = math.ceil(job["ranks"] / launch.nodes)
     job["shares_gpu"] = context.project.manifest.project.share_gpus and 0 < len(gpus) < ranks_here
-    job["markers"] = {**workspace.launcher.watched, **launch.framework.watched, **manifest_markers(launch)}
+    job["markers"] = {**workspace.mpi.launcher.watched, **launch.framework.watched, **manifest_markers(launch)}
     escaped = {name: glob.escape(value) for name, value in values.items()}
     job["junit"] = [os.path.join(glob.escape(job["cwd"]), fill(each, escaped)) for each in launch.junit]
     if not all("{out}" in each for each in launch.junit):

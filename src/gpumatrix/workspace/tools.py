@@ -8,9 +8,10 @@ from pathlib import Path
 from gpumatrix.environment.conda import tools
 from gpumatrix.errors import GpumatrixError, Unavailable, find_remedy
 from gpumatrix.runtime.agent import JobRunner
-from gpumatrix.supervisor.protocol import STEP, Job, SanitizerSpec
+from gpumatrix.supervisor.protocol import Job, SanitizerSpec
 from gpumatrix.supervisor.sanitizers import SANITIZERS
 from gpumatrix.workspace.folders import Workspace
+from gpumatrix.workspace.jobs import step_like
 from gpumatrix.workspace.steps import StepFailed, run_step, run_worker
 
 # CUDA's tools lie beside its compiler, also where only that is on PATH.
@@ -69,9 +70,8 @@ class Toolbox:
     async def _output(self, argv: Sequence[str]) -> str:
         """Raises StepFailed where the command fails."""
         log = self._folder / f".tool-{os.urandom(8).hex()}"
-        job = self._job.copy()
-        job["framework"], job["argv"], job["shell"], job["log"], job["timeout"] = STEP, list(argv), None, str(log), 120
-        job["launcher"], job["ranks"], job["locks"], job["followed_ranks"], job["markers"] = None, 0, [], [], {}
+        job = step_like(self._job, argv, log)
+        job["launcher"], job["timeout"] = None, 120
         try:
             await run_step(self._agent, job, os.path.basename(argv[0]))
             return log.read_text(errors="replace")

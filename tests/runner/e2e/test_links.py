@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from gpumatrix.runtime import links
 from gpumatrix.runtime.base import Bind
+from gpumatrix.workspace import links
 
 
 def write(path, text="text"):

@@ -80,7 +80,7 @@ def _set_up(target: Target, folder: Path, arguments: Namespace, terminal: Termin
         terminal.say_once(project.manifest.project.notice)
     what = "the build" if options.build_only else ", ".join(launch.name for launch in session.launches)
     cases = f" and filter {options.filter!r}" if options.filter else ""
-    seeds = " and ".join(dict.fromkeys(str(options.seeds(launch.seeds)[0]) for launch in session.launches))
+    seeds = " and ".join(dict.fromkeys(str(options.seeds(launch.narrowing.seeds)[0]) for launch in session.launches))
     terminal.say(f"\nrepeating {what} of {record.session}, with seed {seeds}{cases}", "bold")
     terminal.say_all((f"note: {each}", "yellow") for each in recorded_run.departures(project, session, target, options))
     repeater = Repeater(record, project, session, options)

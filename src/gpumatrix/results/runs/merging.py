@@ -227,15 +227,15 @@ def narrow_to_failed(session: Session, records: Sequence[Record], current: Recor
 def _narrowed(launch: Launch, red: list[RecordedLaunch], current: Record, keeps_seeds: bool) -> Launch:
     last = max(red, key=lambda result: result.record.started)
     if keeps_seeds:
-        launch = replace(launch, seeds=tuple(dict.fromkeys(seed for result in red for seed in _failed_seeds(result))))
+        launch = launch.narrowed(seeds=tuple(dict.fromkeys(seed for result in red for seed in _failed_seeds(result))))
     to_rerun = [_tests_to_rerun(result.launch) for result in red]
     if None in to_rerun or not launch.framework.streams:
         return launch
     tests = tuple(dict.fromkeys(test for each in to_rerun for test in each or ()))
     if not last.record.has_code_of(current):
-        return replace(launch, tests=(*tests, *_tests_for_must_pass(launch, tests, red)))
+        return launch.narrowed(tests=(*tests, *_tests_for_must_pass(launch, tests, red)))
     met = tuple(pattern for pattern in launch.must_pass if _is_met_without(pattern, tests, last))
-    return replace(launch, tests=tests, met_before=met)
+    return launch.narrowed(tests=tests, met_before=met)
 
 
 def _tests_for_must_pass(launch: Launch, tests: Sequence[str], red: list[RecordedLaunch]) -> list[str]:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from gpumatrix.results.record import IgnoredCode
 from gpumatrix.results.source.leftovers import MOST_RUNS, PROGRAM_TEXT, NonCodeFiles
 from gpumatrix.store import sources
 from gpumatrix.store.git import git, repository_of, split_paths
@@ -29,7 +30,6 @@ class WorkingTree:
         self.top = repository if repository and head else folder
         commit, _, prefix = os.fsdecode(head or b"").partition("\n")
         self.commit, self.subfolder = commit or None, prefix.removesuffix("\n")
-        self.identity = digest(platform.node(), self.top)
         self._ignored_file = cache() / "state" / f"ignored-{digest(self.top)}.json"
 
     @functools.cached_property
@@ -42,19 +42,28 @@ class WorkingTree:
         return sources.Scan(sources.files_in([self.top]), "project", self.top, unless=NonCodeFiles(self.top).includes)
 
     @functools.cached_property
-    def ignored(self) -> str:
-        """A hash of the code that git ignores. What a run itself writes there does not change it."""
-        now = digest(self._ignored_now)
-        return str(read_state(self._ignored_file, dict[str, str]).get(now, now))
+    def ignored(self) -> IgnoredCode | None:
+        """The code that git ignores. What a run itself writes there does not change it."""
+        if not self.commit:
+            return None
+        now = digest(self._ignored_at_start)
+        return IgnoredCode(
+            digest(platform.node(), self.top), read_state(self._ignored_file, dict[str, str]).get(now, now)
+        )
 
     @functools.cached_property
-    def _ignored_now(self) -> dict[str, tuple[int, int]]:
+    def _ignored_at_start(self) -> dict[str, str]:
         return _ignored_code(self.top)
 
     def note_own_writes(self) -> None:
-        """Notes, at the end of a run that could write into the checkout, that its writes have made no other code."""
-        if self.commit and (now := _ignored_code(self.top)) != self._ignored_now:
-            known = read_state(self._ignored_file, dict[str, str]) | {digest(now): self.ignored}
+        """Notes, at the end of a run that could write into the checkout, that its writes have made no other code.
+
+        A change to a source file that was there before may be the user's edit, and so does make other code.
+        """
+        if not self.ignored or (now := _ignored_code(self.top)) == (before := self._ignored_at_start):
+            return
+        if all(now.get(path) == content for path, content in before.items() if path.endswith(PROGRAM_TEXT)):
+            known = read_state(self._ignored_file, dict[str, str]) | {digest(now): self.ignored.fingerprint}
             with suppress(OSError):
                 write_whole(self._ignored_file, json.dumps(dict(list(known.items())[-MOST_RUNS:])))
 
@@ -110,16 +119,11 @@ def _hash(path: str) -> str:
     return digest(git(Path(path), "rev-parse", "HEAD"), hashes_of(Path(path), [*tracked, *untracked]))
 
 
-def _ignored_code(top: Path) -> dict[str, tuple[int, int]]:
-    """Returns the size and the modification time of each file that git ignores and a test may read."""
+def _ignored_code(top: Path) -> dict[str, str]:
+    """Returns the hash of each file that git ignores and a test may read."""
     listing = git(top, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
     names = [name for name in split_paths(listing) if not _is_tool_state(name)]
-    states = {}
-    for path in _without_logs(top, _files_among(top, names)):
-        with suppress(OSError):
-            status = os.stat(path)
-            states[path] = (status.st_size, status.st_mtime_ns)
-    return states
+    return sources.contents(sources.Scan(_without_logs(top, _files_among(top, names)), ["ignored", top]).index)
 
 
 def _is_tool_state(name: str) -> bool:

@@ -42,7 +42,6 @@ def describe_source(project: Project, checkout: WorkingTree, secrets: Secrets, w
         source.fingerprint = checkout.files.digest
         return source
     source.commit, source.subfolder = checkout.commit, checkout.subfolder
-    source.checkout, source.ignored = checkout.identity, checkout.ignored
     top, (tracked, untracked) = checkout.top, checkout.changes
     if hashes := hashes_of(top, sorted([*tracked, *untracked])):
         source.fingerprint = digest(source.commit, hashes)
@@ -54,8 +53,9 @@ def describe_source(project: Project, checkout: WorkingTree, secrets: Secrets, w
 
 def record_of_current_code(project: Project) -> Record:
     """Returns an empty record with the code that a run would test if it started now."""
-    source = describe_source(project, WorkingTree(project.source), Secrets())
-    return Record("", "incomplete", source=source, settings=Settings(package=project.hook.package()))
+    tree, settings = WorkingTree(project.source), Settings(package=project.hook.package())
+    source = describe_source(project, tree, Secrets())
+    return Record("", "incomplete", source=source, settings=settings, ignored=tree.ignored)
 
 
 def _diff(top: Path, changed: list[str], secrets: Secrets) -> tuple[str, set[str]]:

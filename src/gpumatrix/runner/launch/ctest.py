@@ -24,10 +24,11 @@ from gpumatrix.store.locks import Lock
 from gpumatrix.store.paths import remove
 from gpumatrix.supervisor.output.logs import last_lines, plain_text
 from gpumatrix.supervisor.probes.ctest_probe import ListingRequest
-from gpumatrix.supervisor.protocol import STEP, Job
+from gpumatrix.supervisor.protocol import Job
 from gpumatrix.verdict.ledger.ledger import Ledger, NotStarted
 from gpumatrix.verdict.ledger.part import Part
 from gpumatrix.verdict.part_result import PartResult, judge_part
+from gpumatrix.workspace.jobs import step_like
 from gpumatrix.workspace.steps import StepFailed, run_step
 
 _SIGNATURES = {name: each.signature.decode() for name, each in FRAMEWORKS.items() if each.signature}
@@ -102,9 +103,9 @@ class CtestRound(Round):
     def _choose(self, tests: Sequence[CtestTest]) -> selection.Chosen:
         launch = self._launch
         chosen = selection.choose(tests, launch.filter and fill(launch.filter, self._context.wrapping.values))
-        if launch.tests is None:
+        if launch.narrowing.tests is None:
             return chosen
-        owners = {case: owner(case, self._latest) for case in launch.tests}
+        owners = {case: owner(case, self._latest) for case in launch.narrowing.tests}
         if gone := [case for case, test in owners.items() if test is None]:
             self._run_all_tests(f"{gone[0]} is not among its tests now, so all of them ran")
             return chosen
@@ -257,9 +258,8 @@ async def _ask_ctest(context: LaunchContext, job: Job) -> list[CtestTest]:
         command=command, folder=folder, launcher=job["mpi"]["mpirun"], signatures=_SIGNATURES, answer=str(answer)
     )
     probe = probe_command("python3", context.run.runtime.library, module="ctest_probe")
-    step = job.copy()
-    step["framework"], step["argv"], step["log"] = STEP, [*probe, json.dumps(question)], str(log)
-    step["cwd"], step["followed_ranks"], step["markers"] = "/", [], {}
+    step = step_like(job, [*probe, json.dumps(question)], log)
+    step["cwd"], step["locks"] = "/", job["locks"]
     try:
         with context.run.activity(context.label, announce=False) as activity:
             activity.show("listing its tests")

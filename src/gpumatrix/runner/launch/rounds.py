@@ -71,7 +71,7 @@ class Round(ABC):
     def _run_all_tests(self, note: str) -> None:
         """Gives up the choice of --failed."""
         self._notes.append(note)
-        self._launch = replace(self._launch, tests=None, met_before=())
+        self._launch = self._launch.with_all_tests()
 
     @cached_property
     def result(self) -> LaunchResult:
@@ -88,7 +88,7 @@ class Round(ABC):
             devices=list(dict.fromkeys(device for run in self.runs for device in run.reservation.devices)),
             notes=self._notes,
             attempts=self._attempts(),
-            is_partial=launch.tests is not None,
+            is_partial=launch.narrowing.tests is not None,
             has_machine_fault=any(run.ledger.machine_fault for run in self.runs),
         )
         return finish_result(self._context, verdict, facts)

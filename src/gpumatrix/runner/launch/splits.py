@@ -27,9 +27,9 @@ class SplitRound(Round):
         most = self._context.reserver.most_parts()
         async with self._context.reserver.reserve() as reservation:
             self._started = time.time()
-            tests = await self._choose_tests(reservation) if most > 1 or self._launch.tests else []
+            tests = await self._choose_tests(reservation) if most > 1 or self._launch.narrowing.tests else []
             if most == 1 or len(tests) < 2:
-                await self._run_part(self._new_run(tests if self._launch.tests else [], reservation))
+                await self._run_part(self._new_run(tests if self._launch.narrowing.tests else [], reservation))
                 return
         await self._deal(tests, min(most, len(tests)))
 
@@ -43,9 +43,9 @@ class SplitRound(Round):
         self._listing_seconds = time.time() - self._started
         if not self._listed:
             self._run_all_tests("it gave no list of its tests, so all of them ran, on one set of ranks")
-        if self._launch.tests is None:
+        if self._launch.narrowing.tests is None:
             return self._listed
-        wanted = set(self._launch.tests)
+        wanted = set(self._launch.narrowing.tests)
         chosen = [test for test in self._listed if test in wanted]
         if len(chosen) == len(wanted) or (chosen and self._context.run.options.filter is not None):
             return chosen

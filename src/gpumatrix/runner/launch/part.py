@@ -1,0 +1,265 @@
+"""Runs one part of a launch: starts its ranks as often as `next_attempt` asks, and follows their events."""
+
+import asyncio
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from posixpath import join
+
+from gpumatrix.errors import GpumatrixError, Unavailable, plural
+from gpumatrix.plan.attempts import FOR_RESULTS, Attempt, next_attempt
+from gpumatrix.progress import Activity, Noted, OutputSeen
+from gpumatrix.results import AttemptResult, Failure
+from gpumatrix.runner.launch.context import MOST_SHOWN, LaunchContext
+from gpumatrix.runner.launch.finish import on_its_node
+from gpumatrix.runner.launch.gpus import Reservation, blame_on_environment, blame_on_gpus, gpu_notes
+from gpumatrix.runner.launch.wrappers import tool_notes
+from gpumatrix.runtime.agent import JobControls, in_thread
+from gpumatrix.store.paths import remove
+from gpumatrix.supervisor import events, protocol
+from gpumatrix.supervisor.protocol import Job, SanitizerSpec, nodes_of
+from gpumatrix.supervisor.sanitizers import SANITIZERS
+from gpumatrix.verdict.attempt.state import AttemptState
+from gpumatrix.verdict.attempt.stop_rules import StopRule, stop_rule_for
+from gpumatrix.verdict.blame import stacks
+from gpumatrix.verdict.blame.tool_findings import finding_of, is_from_sanitizer
+from gpumatrix.verdict.judge import judge_launch
+from gpumatrix.verdict.ledger.ledger import Ledger
+from gpumatrix.verdict.part_result import PartResult, judge_part
+from gpumatrix.workspace.context import RunContext
+from gpumatrix.workspace.steps import supervisor_error
+
+TICK = 0.1  # seconds between two looks at an attempt
+_WHICH = {"resume": " that were left", "retry": " that are retried"}
+
+
+class PartRun:
+    """Starts one set of ranks again and again, until each of its tests has a result."""
+
+    def __init__(
+        self,
+        context: LaunchContext,
+        ledger: Ledger,
+        reservation: Reservation,
+        seed: int,
+        listed: Sequence[str] = (),
+        siblings: Sequence["PartRun"] = (),
+    ) -> None:
+        """A split also gets the `listed` tests of the whole launch, and the `siblings` that run the others."""
+        self._context, self._listed, self._siblings = context, listed, siblings
+        self.ledger, self.reservation, self._part = ledger, reservation, ledger.part
+        self._launch, self._label = ledger.launch, context.label_of(ledger.part)
+        self.job = context.job_for(ledger.part, reservation, seed)
+        self._nodes = nodes_of(self.job)
+        self.attempts: dict[int, AttemptResult] = {}  # by number
+        self.error: GpumatrixError | None = None
+        self.blame: str | None = None  # why its failures are the machine's fault
+        self.has_ended = False
+
+    @cached_property
+    def result(self) -> PartResult:
+        """The part's result. Ask for it only once the part has ended, in whatever way."""
+        return judge_part(self.ledger)
+
+    async def list_tests(self) -> list[str]:
+        """Lists the part's tests, in at most half of its timeout. Returns none if anything goes wrong."""
+        with self._context.run.activity(self._label, announce=False) as activity:
+            state = await self._make(Attempt("listing", self._launch.timeout / 2), None, activity)
+        self._require_supervisor(state)
+        return state.reliable_test_list()
+
+    async def run(self, number: int | None = None) -> None:
+        """Makes all attempts. `number` tells the splits of a launch apart on the terminal."""
+        run, launch = self._context.run, self._launch
+        self.ledger.notes += gpu_notes(launch, self.reservation.gpus, self.job)
+        self.ledger.notes += tool_notes(launch, run.options, self.job)
+        try:
+            with run.activity(f"{self._label}, part {number}" if number else self._label, announce=False) as activity:
+                while attempt := self._next_attempt():
+                    await self._announce_and_make(attempt, activity)
+        except GpumatrixError as error:
+            self.error = error
+        if self.ledger.machine_fault:
+            self.error = Unavailable(f"{self._label}: {self.ledger.machine_fault}")
+        self.blame = await self._blame_on_machine()
+        self.has_ended = True
+
+    def _next_attempt(self) -> Attempt | None:
+        others = (each.ledger.progress.made for each in self._siblings if each is not self)
+        diagnoses = sum(attempt.purpose == "diagnosis" for made in others for attempt in made)
+        return next_attempt(self._launch, self.ledger.progress, diagnoses)
+
+    async def _announce_and_make(self, attempt: Attempt, activity: Activity) -> None:
+        if self.ledger.outcomes:
+            for failure in self.ledger.failures_of(max(self.ledger.outcomes)):
+                self._show(failure)
+        if attempt.purpose == "retry":
+            what = plural(len(attempt.tests), "test") if attempt.tests else self._part.name or "it"
+            self._context.run.emit(Noted(f"{self._context.label}: retrying {what}"))
+        try:
+            sanitizer = await self._sanitizer_for(attempt)
+        except Unavailable as error:
+            self.ledger.skip_diagnosis(attempt, str(error).partition("\n")[0])
+            return
+        self._require_supervisor(await self._make(attempt, sanitizer, activity))
+
+    def _require_supervisor(self, state: AttemptState) -> None:
+        if state.errors:
+            raise supervisor_error(state.errors[0])
+        if self.ledger.interruption:
+            raise Unavailable(f"the supervisor of {self._label} was killed from outside; see `dmesg`, and run again")
+
+    async def _blame_on_machine(self) -> str | None:
+        """Says why the part's failures are the machine's fault, if they are. Excused failures count too."""
+        tree, agent, gpus = self._context.workspace.tree, self._context.agent, self.reservation.gpus
+        has_lost_tree = not (tree / "busy").exists()
+        if not has_lost_tree and (not gpus or agent.lost):
+            return None
+        alone = judge_launch(self._launch, [self.result])
+        excused = [failure for outcome in self.ledger.outcomes.values() for failure in outcome.excused]
+        if not (alone.failures or excused or self.result.was_waived):
+            return None
+        if has_lost_tree:
+            return f"the cache was deleted during the run ({tree}); run again"
+        failed = replace(alone, failures=alone.failures + excused)
+        on_gpus = await in_thread(lambda: blame_on_gpus(failed, gpus, self._context.run.launch_machine.health))
+        return on_gpus or await blame_on_environment(failed, agent, self.job)
+
+    async def _sanitizer_for(self, attempt: Attempt) -> SanitizerSpec | None:
+        toolbox = self._context.toolbox
+        if attempt.purpose in FOR_RESULTS:
+            return self._context.sanitizer
+        if not attempt.sanitizer:
+            return None
+        if not self.job["on_gpu"] and not await toolbox.find(SANITIZERS[attempt.sanitizer].program):
+            raise Unavailable("the launch has no GPU")  # so nothing is fetched for it
+        return await toolbox.sanitizer(attempt.sanitizer, attempt.rank)
+
+    async def _make(self, attempt: Attempt, sanitizer: SanitizerSpec | None, activity: Activity) -> AttemptState:
+        is_listing, started = attempt.purpose == "listing", time.time()
+        number, name = (
+            (0, join(self._part.folder, "listing")) if is_listing else self._context.counter.next_attempt(self._part)
+        )
+        folder = self._context.folder / name
+        folder.mkdir(exist_ok=True)
+        state = AttemptState(self._launch, self._context.workspace.mpi.launcher, self._nodes)
+        try:
+            await self._follow(attempt, self._job_for(attempt, sanitizer, folder), state, activity)
+        finally:
+            (folder / ".part.json").unlink(missing_ok=True)
+            self.ledger.add(attempt, state, number, name)
+            if not is_listing:
+                diagnosed = attempt.tests[0] if attempt.tests and attempt.purpose == "diagnosis" else None
+                logs, test = self.ledger.logs[number], self._part.name or diagnosed
+                self.attempts[number] = AttemptResult(
+                    attempt.purpose, started, state.seconds, logs, test, nodes=self._nodes
+                )
+            elif state.ranks[0].listed:  # otherwise its logs say why not
+                remove(folder)
+        return state
+
+    def _job_for(self, attempt: Attempt, sanitizer: SanitizerSpec | None, folder: Path) -> Job:
+        job = self.job.copy()
+        job["log"], job["timeout"] = str(folder), attempt.timeout
+        job["list_only"], job["debugged_rank"] = (
+            attempt.purpose == "listing",
+            None if attempt.sanitizer else attempt.rank,
+        )
+        job["sanitizer"], job["wrappers"] = sanitizer, self._context.wrappers_for(self._part, folder)
+        job["catalogue_file"] = str(Path(self.job["log"], ".tests.json"))
+        if job["list_only"]:
+            job["followed_ranks"] = []
+        if attempt.tests is not None:
+            wanted = set(attempt.tests)
+            others = [test for test in self._listed or self.ledger.tests if test not in wanted]
+            select_tests(job, attempt.tests, others, attempt.broken)
+        return job
+
+    async def _follow(self, attempt: Attempt, job: Job, state: AttemptState, activity: Activity) -> None:
+        progressed = time.monotonic()
+
+        def on_line(line: bytes) -> None:
+            nonlocal progressed
+            if state.feed(line):
+                progressed = time.monotonic()
+            for echo in state.take_live_events():
+                if echo["event"] == "output":
+                    show_output(self._context.run, self._label, echo)
+
+        async def watch(running: JobControls) -> None:
+            while not state.stopped:
+                await asyncio.sleep(TICK)
+                activity.show(self._progress(attempt, state))
+                if attempt.purpose in FOR_RESULTS:
+                    self._show_news(state)
+                rule = _stop_rule(attempt, state, job["wait_scale"])
+                if rule and time.monotonic() - progressed >= rule.seconds:
+                    running.stop(rule.reason)
+                    break
+            activity.show("ending the ranks")
+            while not state.wants_debugger:
+                await asyncio.sleep(TICK)
+            running.offer_debugger(await self._gpu_debugger(state))
+
+        await self._context.agent.run(job, on_line, watch)
+
+    async def _gpu_debugger(self, state: AttemptState) -> str | None:
+        try:
+            return await self._context.toolbox.require("cuda-gdb")
+        except GpumatrixError as error:
+            state.notes.append(f"the ranks' kernels are not known: {str(error).splitlines()[0]}")
+            return None
+
+    def _progress(self, attempt: Attempt, state: AttemptState) -> str:
+        if attempt.purpose == "listing":
+            return "listing its tests"
+        if attempt.purpose == "diagnosis":
+            test = ", ".join(attempt.tests or ())
+            return f"running {test} under {attempt.sanitizer or 'the debugger'}"
+        done = max(len(rank.endings) for rank in state.ranks)
+        of = "" if attempt.tests is None else f" of the {len(attempt.tests)}{_WHICH.get(attempt.purpose, '')}"
+        test = state.current_test() or ""
+        return f"{plural(self._launch.ranks, 'rank')}, {done} done{of}  {test}"
+
+    def _show_news(self, state: AttemptState) -> None:
+        while state.snapshots:
+            where = stacks.describe(state, state.snapshots.pop(0))
+            self._context.run.emit(Noted(f"{self._label}: {where}"))
+        for (rank, test), (problem, *_) in islice(state.problems.items(), MOST_SHOWN * len(state.ranks)):
+            self._show(Failure(problem["cause"], problem["message"], rank if self._launch.has_launcher else None, test))
+        for found in islice((each for each in state.findings if each["is_failure"]), MOST_SHOWN * len(state.ranks)):
+            number = found["rank"] if self._launch.has_launcher else None
+            where = "".join(f" in {frame}" for frame in finding_of(found).frames[:1])
+            self._show(Failure("assertion", f"{found['tool']}: {found['kind']}{where}", number, found["test"]))
+
+    def _show(self, failure: Failure) -> None:
+        is_waivable = failure.cause == "assertion" or is_from_sanitizer(failure)
+        if not self._part.waiver and not (is_waivable and self._launch.expects_to_fail(failure.test)):
+            named = replace(failure, test=self._part.case_name(failure.test, is_alone=True))
+            self._context.show(on_its_node(named, self._nodes))
+
+
+def select_tests(job: Job, tests: Sequence[str], others: Sequence[str] = (), broken: Sequence[str] = ()) -> None:
+    """Has the job run only these tests. They go into a file in its folder, since there may be many."""
+    file = Path(job["log"], ".part.json")
+    selection = protocol.TestSelection(tests=list(tests), others=list(others), broken=list(broken))
+    file.write_text(json.dumps(selection))
+    job["part_file"] = str(file)
+
+
+def show_output(run: RunContext, label: str, output: events.RankOutput) -> None:
+    run.emit(OutputSeen(label, output["rank"], output["text"]))
+
+
+def _stop_rule(attempt: Attempt, state: AttemptState, wait_scale: float) -> StopRule | None:
+    """A listing has only its timeout. A tool slows its rank down, so only its answer or a death ends a diagnosis."""
+    rule = stop_rule_for(state, wait_scale)
+    if attempt.sanitizer and (state.refusal or any(each["kernel"] for each in state.findings)):
+        return StopRule("tainted", 0)
+    if attempt.purpose == "listing" or (attempt.purpose == "diagnosis" and rule and rule.reason != "died"):
+        return None
+    return rule
