@@ -1,4 +1,6 @@
-"""The tests use real mpirun, real containers and real binaries, and the user's own cache of toolchains and images.
+"""The tests use real mpirun, real containers and real binaries.
+
+They have a cache of their own beside the user's, gpumatrix-tests, in which toolchains and builds last between runs.
 
 GPUMATRIX_TEST_RUNTIMES=host leaves Docker out. So does a machine where Docker does not answer, except in CI.
 """
@@ -20,6 +22,11 @@ from gpumatrix.environment.images.recipes import built_in
 from gpumatrix.errors import Unavailable
 from gpumatrix.store import paths
 from gpumatrix.store.locks import entry_lock
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit it
+        os.environ["GPUMATRIX_CACHE"] = f"{paths.cache()}-tests"
 
 
 @cache

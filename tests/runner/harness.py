@@ -14,6 +14,8 @@ FIXTURES = ROOT / "tests/runner/fixtures"
 GPUMATRIX = [sys.executable, "-m", "gpumatrix"]
 # The start of a manifest whose Dockerfile is image.txt. The fixture project_images removes its images.
 OWN_IMAGE = f'project.name = "throw-away-{os.getpid()}"\nimage.dockerfile = "image.txt"\n'
+# For runs that are meant to hang, so that the waits of 10 and 25 s take half as long.
+SHORT_WAITS = {"GPUMATRIX_WAIT_SCALE": "0.5"}
 
 
 def made_up_gpus(count, sm=90, memory=81559, first=0, **state):

@@ -14,8 +14,8 @@ from gpumatrix.machine.gpus import on_each
 from gpumatrix.machine.scheduler import ResourceRequest
 from gpumatrix.manifest import steps_in_order
 from gpumatrix.manifest.axes import axis_variable
+from gpumatrix.manifest.checks import steps_of_suite
 from gpumatrix.manifest.placeholders import fill, fill_shell, used
-from gpumatrix.manifest.steps import steps_of_suite
 from gpumatrix.manifest.tables import PrepareTable
 from gpumatrix.plan import Plan, prepare_steps
 from gpumatrix.results import FailedStep

@@ -1,5 +1,6 @@
 """Reads gpumatrix.toml and checks it once, so that nothing later has to."""
 
+from gpumatrix.manifest.checks import steps_in_order
 from gpumatrix.manifest.reading import (
     FILE_NAME,
     json_schema,
@@ -8,7 +9,6 @@ from gpumatrix.manifest.reading import (
     read_toml,
     read_waivers,
 )
-from gpumatrix.manifest.steps import steps_in_order
 from gpumatrix.manifest.tables import Manifest
 
 __all__ = [

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
-from graphlib import CycleError
+from graphlib import CycleError, TopologicalSorter
 from math import prod
 
 from gpumatrix import frameworks
@@ -13,7 +13,6 @@ from gpumatrix.manifest import placeholders
 from gpumatrix.manifest.axes import IMAGE_TEXTS, PACKAGE_LISTS, check_axes, own_axes, with_image
 from gpumatrix.manifest.placeholders import FOLDERS
 from gpumatrix.manifest.schema import Invalid, toml_name
-from gpumatrix.manifest.steps import steps_in_order, steps_of_suite
 from gpumatrix.manifest.tables import AXES, ContainerTable, Image, LaunchTable, Manifest, Suite
 
 MAX_SESSIONS = 10_000
@@ -253,3 +252,20 @@ def _check_placeholders(table: object, attributes: Iterable[str], known: Collect
 
 def _first_unknown(texts: object, known: Collection[str]) -> str | None:
     return min(placeholders.used(texts).difference(known), default=None)
+
+
+def steps_in_order(manifest: Manifest, names: Iterable[str]) -> list[str]:
+    """Returns the named prepare steps and all that they need, each after its needs."""
+    needs: dict[str, tuple[str, ...]] = {}
+    pending = list(names)
+    while pending:
+        name = pending.pop(0)
+        if name not in needs:
+            needs[name] = manifest.prepare[name].needs
+            pending += needs[name]
+    return list(TopologicalSorter(needs).static_order())
+
+
+def steps_of_suite(manifest: Manifest, suite: Suite) -> list[str]:
+    """Returns the prepare steps that any launch of the suite needs."""
+    return steps_in_order(manifest, [*suite.needs, *(name for launch in suite.launches for name in launch.needs)])

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from gpumatrix.environment import variables
 from gpumatrix.environment.conda import toolchain, tools
 from gpumatrix.manifest.axes import axes_env
+from gpumatrix.manifest.checks import steps_of_suite
 from gpumatrix.manifest.placeholders import fill, used
-from gpumatrix.manifest.steps import steps_of_suite
 from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project
 from gpumatrix.plan import Plan, build_axes

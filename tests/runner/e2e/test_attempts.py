@@ -5,7 +5,7 @@ from collections import Counter
 from xml.etree import ElementTree
 
 import pytest
-from harness import FIXTURES, Gpumatrix, git
+from harness import FIXTURES, SHORT_WAITS, Gpumatrix, git
 
 PROJECT = FIXTURES / "attempts"
 HOST = ("--runtime", "host")
@@ -44,7 +44,7 @@ class Launch:
 @pytest.fixture(scope="module")
 def faults(tmp_path_factory):
     arguments = ("-C", PROJECT, "run", "faults", *HOST, "--toolchain", "pinned", "--jobs", 3, "--slots", 1)
-    result = Gpumatrix(tmp_path_factory.mktemp("attempts"))(*arguments, "--timeout-scale", 2)
+    result = Gpumatrix(tmp_path_factory.mktemp("attempts"))(*arguments, "--timeout-scale", 2, env=SHORT_WAITS)
     assert result.code == 1, result
     return lambda name: Launch(result, "faults", name)
 

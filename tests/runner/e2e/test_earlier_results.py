@@ -117,10 +117,12 @@ def test_reports_logs_and_what_launches_wrote_are_not_other_code(gpumatrix, proj
 
 @pytest.mark.parametrize("ignored", ["local.yaml", ".local.json", "generated/settings.py", "generated/a.json"])
 def test_an_ignored_file_is_code_unless_a_run_or_a_tool_wrote_it(gpumatrix, project, ignored):
-    folder = project(TWO.replace("cat a.txt", "date +%N > made.py; cat a.txt"), a_txt="good", b_txt="good")
-    (folder / ".gitignore").write_text("local.yaml\n.local.json\ngenerated/\nmade.py\n.idea/\n")
+    folder = project(
+        TWO.replace("cat a.txt", "date +%N > made.json; touch new.py; cat a.txt"), a_txt="good", b_txt="good"
+    )
+    (folder / ".gitignore").write_text("local.yaml\n.local.json\ngenerated/\nmade.json\nnew.py\n.idea/\n")
     commit(folder)
-    for name in (ignored, "made.py", ".idea/state.py"):
+    for name in (ignored, "made.json", ".idea/state.py"):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text("first")
     reports = []

@@ -361,6 +361,24 @@ def test_a_launch_may_write_into_the_checkout_while_it_does_so_each_time(gpumatr
     assert codes == [0, 0, 3, 3]
 
 
+@pytest.mark.parametrize(
+    ("first", "then", "code"),
+    [
+        ("mkdir -p scratch", "", 0),
+        ("mkdir -p out; echo x > out/result-$$.json", "", 0),
+        ("echo ok > out.txt", "grep ok out.txt", 3),
+    ],
+)
+def test_after_an_edit_only_a_leftover_that_no_launch_makes_any_more_is_refused(gpumatrix, project, first, then, code):
+    folder = project(launch(first), notes_txt="first")
+    commit(folder)
+    assert gpumatrix("run", "s", *HOST, cwd=folder).code == 0
+    write(
+        folder, {"notes.txt": "edited", "gpumatrix.toml": launch(then).replace('"a"', '"b"') if then else launch(first)}
+    )
+    assert gpumatrix("run", "s", *HOST, cwd=folder).code == code
+
+
 def test_pip_does_not_install_into_the_pinned_toolchain_and_other_writes_are_refused(tmp_path, monkeypatch):
     def install(variant, folder, *_):
         (folder / "lib/python3.12/site-packages/package").mkdir(parents=True)

@@ -9,7 +9,7 @@ import pytest
 from gpumatrix.environment.lock_file import read_lock
 from gpumatrix.errors import UsageError
 from gpumatrix.frameworks import globs
-from gpumatrix.frameworks.gtest_filter import may_select, narrow_gtest_filter
+from gpumatrix.frameworks.gtest import may_select, narrow_gtest_filter
 from gpumatrix.manifest import parse_manifest, read_manifest
 from gpumatrix.results.runs.collect import collect
 from gpumatrix.results.runs.timings import read_timings

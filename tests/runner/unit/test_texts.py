@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpumatrix.frameworks.globs import matches
-from gpumatrix.frameworks.gtest_filter import narrow_gtest_filter
+from gpumatrix.frameworks.gtest import narrow_gtest_filter
 from gpumatrix.manifest.placeholders import fill_shell
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)

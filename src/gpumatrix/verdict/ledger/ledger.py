@@ -11,8 +11,7 @@ from gpumatrix.verdict.attempt.state import AttemptState
 from gpumatrix.verdict.blame import findings
 from gpumatrix.verdict.blame.findings import Diagnosis
 from gpumatrix.verdict.blame.names import name_ranks
-from gpumatrix.verdict.ledger.machine import machine_fault
-from gpumatrix.verdict.ledger.outcome import AttemptOutcome, outcome_of
+from gpumatrix.verdict.ledger.outcome import AttemptOutcome, machine_fault, outcome_of
 from gpumatrix.verdict.ledger.part import Part
 from gpumatrix.verdict.ledger.retries import Retries
 
