@@ -51,7 +51,10 @@ def test_the_verdicts_are_ctests_except_for_its_false_greens(ran):
     said = (ran.out / "theirs/ctest/said.txt").read_text()
     theirs = {}
     for name, word in re.findall(r"Test +#\d+: (.*?) \.{3,}[ *]+(Passed|Skipped|Not Run \(Disabled|.)", said):
-        theirs[name] = {"Passed": "passed", "Skipped": "skipped", "Not Run (Disabled": "skipped"}.get(word, "failed")
+        if theirs.get(name, "failed") == "failed":
+            theirs[name] = {"Passed": "passed", "Skipped": "skipped", "Not Run (Disabled": "skipped"}.get(
+                word, "failed"
+            )
     caught = {name for name in theirs if name.startswith("caught")}
     assert len(theirs) > 50 and all(theirs[name] != "failed" for name in caught)
     assert all(name.startswith(verdict) for name, verdict in theirs.items() if name not in caught)
