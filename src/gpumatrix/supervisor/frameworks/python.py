@@ -36,8 +36,8 @@ def _serve(context: RankContext) -> dict[str, Any]:
         "supervisor": os.getpid(),
         "signal": PYTHON_SIGNAL,
         "skip": context.job["skip"],
-        "part": context.job["part_file"],
-        "lists": context.job["list_only"],
+        "part_file": context.job["part_file"],
+        "list_only": context.job["list_only"],
     }
 
 
