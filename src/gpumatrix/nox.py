@@ -14,8 +14,7 @@ from pathlib import Path
 
 import nox
 
-from gpumatrix.cli import open_closed_streams, report_error
-from gpumatrix.cli.nox_sessions import NoxSession, nox_sessions, nox_sessions_of_checkout, parse_project_arguments
+from gpumatrix.cli import bootstrap, open_closed_streams, report_error
 from gpumatrix.errors import GpumatrixError, from_os_error
 from gpumatrix.manifest import FILE_NAME
 from gpumatrix.store.paths import complete_environment, python_calling
@@ -28,21 +27,21 @@ def register(noxfile: str | os.PathLike[str] | None = None) -> None:
     open_closed_streams()
     folder = Path(noxfile).resolve().parent if noxfile else Path.cwd()
     given = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
-    arguments = parse_project_arguments(given)
+    arguments = bootstrap.parse_project_arguments(given)
     # nox runs in the noxfile's folder, which is then where gpumatrix looks by itself.
     elsewhere = folder != Path.cwd() and (folder / FILE_NAME).exists() and not arguments.folder
     if elsewhere:
         arguments.folder = folder
     try:
         complete_environment()
-        sessions = nox_sessions_of_checkout(given) if arguments.source else nox_sessions(arguments)
+        sessions = bootstrap.nox_sessions_of_checkout(given) if arguments.source else bootstrap.nox_sessions(arguments)
     except (GpumatrixError, OSError) as error:
         sys.exit(report_error(error))
     for session in sessions:
         _add(session, ["-C", str(folder)] if elsewhere else [])
 
 
-def _add(session: NoxSession, project_arguments: list[str]) -> None:
+def _add(session: bootstrap.NoxSession, project_arguments: list[str]) -> None:
     def run(nox_session: nox.Session) -> None:
         _run(nox_session, [*project_arguments, "run", session.name, *nox_session.posargs])
 
@@ -55,12 +54,11 @@ def _run(session: nox.Session, arguments: list[str]) -> None:
 
     `session.run` would kill its child half a second after Ctrl-C, and would not pass SIGTERM on.
     """
-    from gpumatrix.cli.bootstrap import python_with_dependencies
     from gpumatrix.reports.github import inert
     from gpumatrix.reports.wording import printable
 
     try:
-        python = python_with_dependencies(session.log)
+        python = bootstrap.python_with_dependencies(session.log)
     except (GpumatrixError, OSError) as error:
         known = from_os_error(error) if isinstance(error, OSError) else error
         session.error(inert(printable(str(known))))

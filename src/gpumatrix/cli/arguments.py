@@ -4,18 +4,18 @@ import argparse
 import math
 import re
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 from gpumatrix import __version__
 from gpumatrix.argument_types import assignment, checked, path
-from gpumatrix.cli.project_arguments import add_project
 from gpumatrix.errors import UsageError
-from gpumatrix.manifest.schema import count, read_sm
+from gpumatrix.manifest.schema import read_sm
 from gpumatrix.manifest.tables import AXES, MAX_RANKS
-from gpumatrix.plan.options import OPTIONS, HelpSection
+from gpumatrix.plan.options import OPTIONS, HelpSection, whole_number
 from gpumatrix.plan.shards import MOST_SHARDS
+from gpumatrix.projects import add_project
 from gpumatrix.runtime import DEFAULT_ENGINE, ENGINES
 
 _RUNTIMES = [*ENGINES, "host"]
@@ -35,14 +35,15 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}; see `{self.prog} --help`")
 
 
-def _comma_separated(read: Callable[[str], str]) -> Callable[[str], list[str]]:
+def _values_of(axis: str) -> Callable[[str], list[str]]:
+    """Makes the converter of an axis's values, which commas separate."""
+    read = checked(read_sm) if axis == "sm" else str.lower
     return lambda text: [read(each.strip()) for each in text.split(",")]
 
 
-def _axis_values(text: str) -> tuple[str, list[str]]:
+def _axis_and_values(text: str) -> tuple[str, list[str]]:
     name, values = assignment(text)
-    read = checked(read_sm) if name.lower() == "sm" else str.lower
-    return name.lower(), _comma_separated(read)(values)
+    return name.lower(), _values_of(name.lower())(values)
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -64,18 +65,15 @@ def _quantity(units: dict[str, int], example: str) -> Callable[[str], float]:
     return convert
 
 
-def _add_options(
-    parser: argparse.ArgumentParser, section: HelpSection, without: Collection[str] = ()
-) -> argparse._ArgumentGroup:
-    group = parser.add_argument_group(section.value)
-    _add_to_group(group, section, without)
-    return group
+def _add_options(parser: argparse.ArgumentParser, *sections: HelpSection, without: str = "") -> None:
+    for section in sections:
+        _add_to_group(parser.add_argument_group(section.value), section, without)
 
 
-def _add_to_group(group: argparse._ArgumentGroup, section: HelpSection, without: Collection[str]) -> None:
+def _add_to_group(group: argparse._ArgumentGroup, section: HelpSection, without: str = "") -> None:
     one_of = group.add_mutually_exclusive_group() if section is HelpSection.CLUSTER else group
     for name, spec in OPTIONS.items():
-        if spec.section is not section or name in without:
+        if spec.section is not section or name == without:
             continue
         keywords = dict(spec.argparse)
         if name == "runtime":
@@ -83,36 +81,22 @@ def _add_to_group(group: argparse._ArgumentGroup, section: HelpSection, without:
         (one_of if name in _EXCLUSIVE_OPTIONS else group).add_argument(*spec.flags, dest=name, **keywords)
 
 
-def _add_selection(parser: argparse.ArgumentParser, sessions: str | int, without: Collection[str] = ()) -> None:
+def _add_selection(parser: argparse.ArgumentParser, sessions: str | int, without: str = "") -> None:
     parser.add_argument("sessions", nargs=sessions, metavar="SESSION", help="a name or a glob")
     add_project(parser)
     group = parser.add_argument_group(HelpSection.NARROWING.value)
     for name in (*AXES, "tag"):
-        read = checked(read_sm) if name == "sm" else str.lower
-        group.add_argument(
-            f"--{name}", type=_comma_separated(read), action="extend", default=[], help=f"only this {name}"
-        )
-    group.add_argument(
-        "--axis",
-        type=_axis_values,
-        metavar="NAME=VALUE",
-        action="append",
-        default=[],
-        help="only this value of any axis",
-    )
+        group.add_argument(f"--{name}", type=_values_of(name), action="extend", default=[], help=f"only this {name}")
+    summary = "only this value of any axis"
+    group.add_argument("--axis", type=_axis_and_values, metavar="NAME=VALUE", action="append", default=[], help=summary)
     group.add_argument("--only", metavar="LAUNCH", action="append", default=[], help="only this launch")
     _add_to_group(group, HelpSection.NARROWING, without)
 
 
-def _add_running(parser: argparse.ArgumentParser) -> None:
-    _add_options(parser, HelpSection.ENVIRONMENT)
-    _add_options(parser, HelpSection.RUNNING)
-
-
 def _add_all_options(parser: argparse.ArgumentParser) -> None:
-    _add_running(parser)
-    _add_options(parser, HelpSection.CLUSTER)
-    group = _add_options(parser, HelpSection.AGAIN)
+    _add_options(parser, HelpSection.ENVIRONMENT, HelpSection.RUNNING, HelpSection.CLUSTER)
+    group = parser.add_argument_group(HelpSection.AGAIN.value)
+    _add_to_group(group, HelpSection.AGAIN)
     group.add_argument("--shard", type=_shard, metavar="K/N", help="only the Kth of N parts of the launches")
     group.add_argument("--timings", type=path, metavar="FILE", help="from `report`: makes the shards equally long")
     _add_options(parser, HelpSection.TOOLS)
@@ -136,18 +120,16 @@ def build_parser() -> Parser:
     plan = command("plan", "listing:show_plans", "show what would be built and launched")
     _add_listing(plan)
     _add_all_options(plan)  # so that `plan` can stand in for `run` in any command line
-    shell = command("shell", "interactive:shell", "open a shell in a session's environment, built and ready")
+    shell = command("shell", "run:shell", "open a shell in a session's environment, built and ready")
     _add_selection(shell, 1)
-    _add_running(shell)
+    _add_options(shell, HelpSection.ENVIRONMENT, HelpSection.RUNNING)
     shell.set_defaults(one_host=True)
-    debug = command(
-        "debug", "interactive:debug", "run one rank of a launch under gdb or cuda-gdb, while the others run"
-    )
+    debug = command("debug", "run:debug", "run one rank of a launch under gdb or cuda-gdb, while the others run")
     _add_debug(debug)
     _add_history(command("history", "history:main", "show the flakiest and the slowest tests of earlier runs"))
     doctor = command("doctor", "doctor:main", "check this host or a cluster, and say how to mend it")
     add_project(doctor)
-    _add_options(doctor, HelpSection.CLUSTER, without=["one_host"])
+    _add_options(doctor, HelpSection.CLUSTER, without="one_host")
     lock = command("lock", "lock:main", "pin the packages of [environment] in gpumatrix.lock")
     add_project(lock)
     lock.add_argument(
@@ -170,20 +152,19 @@ def _add_listing(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_history(parser: argparse.ArgumentParser) -> None:
-    _add_selection(parser, "*", without=["filter"])
+    _add_selection(parser, "*", without="filter")
     parser.set_defaults(filter=None)
     parser.add_argument(
-        "--limit", type=checked(count(1, 1000).read), metavar="N", default=10, help="tests in each list; default: 10"
+        "--limit", type=whole_number(1, 1000), metavar="N", default=10, help="tests in each list; default: 10"
     )
     parser.add_argument("--json", action="store_true")
 
 
 def _add_debug(parser: argparse.ArgumentParser) -> None:
     _add_selection(parser, 1)
-    parser.add_argument("--rank", type=checked(count(0, MAX_RANKS).read), metavar="N", default=0, help="default: 0")
-    _add_running(parser)
-    _add_options(parser, HelpSection.CLUSTER)
-    _add_options(parser, HelpSection.TOOLS, without=["sanitize"])
+    parser.add_argument("--rank", type=whole_number(0, MAX_RANKS), metavar="N", default=0, help="default: 0")
+    _add_options(parser, HelpSection.ENVIRONMENT, HelpSection.RUNNING, HelpSection.CLUSTER)
+    _add_options(parser, HelpSection.TOOLS, without="sanitize")
 
 
 def _add_repro(parser: argparse.ArgumentParser) -> None:
@@ -191,16 +172,14 @@ def _add_repro(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--session", action="append", default=[], help="only this session of the record")
     parser.add_argument("--only", metavar="LAUNCH", action="append", default=[], help="only this launch")
     parser.add_argument("--here", action="store_true", help="use the working tree; exit 125 if it cannot be tested")
-    parser.add_argument("--repeat", type=checked(count(1, 99999).read), metavar="N", default=1, help="run N times")
+    parser.add_argument("--repeat", type=whole_number(1, 99999), metavar="N", default=1, help="run N times")
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--shell", action="store_true", help="open the environment instead of running")
     instead.add_argument("--debug", action="store_true", help="open the failed test, on its rank, in a debugger")
     parser.add_argument("-y", "--yes", action="store_true", help="accept the record's diff, image and variables")
     parser.add_argument("--sm", type=checked(read_sm), help="another SM than the recorded one")
     add_project(parser)
-    _add_options(parser, HelpSection.ENVIRONMENT)
-    _add_options(parser, HelpSection.CLUSTER, without=["one_host"])
-    _add_options(parser, HelpSection.TOOLS)
+    _add_options(parser, HelpSection.ENVIRONMENT, HelpSection.CLUSTER, HelpSection.TOOLS, without="one_host")
     parser.set_defaults(device=None, timeout_scale=None, out=Path("gpumatrix-results/repro"))
 
 
@@ -211,11 +190,7 @@ def _add_matrix(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--labels", metavar="LIST", help="runner labels, with {sm}, {gpus} and own axes to fill in")
     parser.add_argument("--runner-gpus", metavar="LIST", help="the GPU counts that runners have, such as 1,4,8")
     parser.add_argument(
-        "--shards",
-        type=checked(count(1, MOST_SHARDS).read),
-        metavar="N",
-        default=1,
-        help="up to N jobs for each build",
+        "--shards", type=whole_number(1, MOST_SHARDS), metavar="N", default=1, help="up to N jobs for each build"
     )
 
 

@@ -196,7 +196,7 @@ def _wrong_program(launch: LaunchTable) -> str | None:
     return None
 
 
-def _wrong_start_of_members(launch: LaunchTable, framework: str) -> str | None:
+def _wrong_start_of_own_parts(launch: LaunchTable, framework: str) -> str | None:
     if launch.start or launch.cwd:
         return f"each test of a {framework!r} says how and where it starts; remove 'start' and 'cwd'"
     if launch.gpus == "{ranks}" and len(launch.ranks) != 1:
@@ -209,7 +209,7 @@ def _wrong_start_of_members(launch: LaunchTable, framework: str) -> str | None:
 def _wrong_start(launch: LaunchTable) -> str | None:
     (framework,) = launch.programs
     if FRAMEWORKS[framework].has_own_parts:
-        return _wrong_start_of_members(launch, framework)
+        return _wrong_start_of_own_parts(launch, framework)
     direct = launch.start == "direct" or not launch.ranks
     if launch.workers and not direct and launch.ranks != (1,):
         return "'workers' and several 'ranks' would deadlock; keep one"

@@ -18,7 +18,7 @@ def expand(manifest: Manifest) -> list[Session]:
     sessions: dict[str, Session] = {}
     for suite_name, suite in manifest.suites.items():
         for values in product(*suite.axes.values()):
-            session = _bare_session(manifest, suite_name, dict(zip(suite.axes, values, strict=True)))
+            session = session_at(manifest, suite_name, dict(zip(suite.axes, values, strict=True)))
             if other := sessions.get(session.name):
                 if other.suite == suite_name:
                     raise UsageError(
@@ -29,32 +29,17 @@ def expand(manifest: Manifest) -> list[Session]:
                     f"{manifest.origin}: suites.{suite_name}: session {session.name!r} is also made by "
                     f"suites.{other.suite}; rename one suite"
                 )
-            sessions[session.name] = _with_launches(manifest, session)
+            sessions[session.name] = session
     return list(sessions.values())
 
 
 def session_at(manifest: Manifest, suite_name: str, axes: Mapping[str, str]) -> Session:
     """Returns the suite's session for these values, also for an SM that the suite does not list."""
-    return _with_launches(manifest, _bare_session(manifest, suite_name, axes))
-
-
-def _bare_session(manifest: Manifest, suite_name: str, axes: Mapping[str, str]) -> Session:
     suite = manifest.suites[suite_name]
-    unavailable = suite.unavailable or _transport(manifest, axes).unavailable
-    session = Session.at(suite_name, axes, suite, unavailable)
-    if unavailable:
-        return session
-    environment, image = packages_and_image(manifest, axes)
-    return replace(session, environment=environment, image=image)
-
-
-def _transport(manifest: Manifest, axes: Mapping[str, str]) -> Transport:
-    return manifest.transports[axes["transport"]] if "transport" in axes else Transport()
-
-
-def _with_launches(manifest: Manifest, session: Session) -> Session:
+    session = Session.at(suite_name, axes, suite, suite.unavailable or _transport(manifest, axes).unavailable)
     if session.unavailable:
         return session
+    environment, image = packages_and_image(manifest, axes)
     where = f"{manifest.origin}: suites.{session.suite}.launches"
     launches: dict[str, Launch] = {}
     for launch in _launches(manifest, session):
@@ -63,7 +48,11 @@ def _with_launches(manifest: Manifest, session: Session) -> Session:
         launches[launch.name] = launch
     if not launches:
         raise UsageError(f"{where}: 'when' leaves {session.name!r} without a launch; add one, or shorten the axes")
-    return replace(session, launches=tuple(launches.values()))
+    return replace(session, launches=tuple(launches.values()), environment=environment, image=image)
+
+
+def _transport(manifest: Manifest, axes: Mapping[str, str]) -> Transport:
+    return manifest.transports[axes["transport"]] if "transport" in axes else Transport()
 
 
 def _launches(manifest: Manifest, session: Session) -> Iterator[Launch]:

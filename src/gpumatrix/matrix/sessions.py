@@ -106,12 +106,12 @@ class Launch:
 
     @property
     def has_launcher(self) -> bool:
-        """Whether mpirun starts its ranks. Otherwise its program is started once, and may start ranks by itself."""
+        """Tells whether mpirun starts its ranks. Otherwise its program starts once, and may start ranks by itself."""
         return self.start == "mpirun"
 
     @property
     def counts_tests(self) -> bool:
-        """Whether anything tells of its tests. Otherwise the launch is its own one case."""
+        """Tells whether anything reports its tests. Otherwise the launch is its own one case."""
         return self.framework.streams or bool(self.junit)
 
     @property

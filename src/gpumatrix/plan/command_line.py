@@ -1,31 +1,9 @@
-"""Turns options back into arguments, for the commands that gpumatrix gives people and workflows to run."""
+"""Turns options back into the command that runs a launch again."""
 
 import shlex
-from collections.abc import Iterable
 from typing import Any
 
-from gpumatrix.manifest.tables import AXES
-from gpumatrix.matrix import Selection
 from gpumatrix.plan.options import OPTIONS, Options, Rerun
-from gpumatrix.projects import ProjectChoice
-
-Given = tuple[str, object]  # an option and its value; None leaves it out
-
-
-def project_arguments(choice: ProjectChoice) -> tuple[str, ...]:
-    return (*_apart([("-C", choice.folder)]), *_apart(_long_options(choice)), *choice.options.arguments())
-
-
-def selection_arguments(choice: ProjectChoice, selection: Selection) -> list[str]:
-    """Returns the words that make `gpumatrix run` choose these launches."""
-    narrowing: list[Given] = []
-    for axis, values in selection.narrowed_axes.items():
-        narrowing += [(f"--{axis}", value) if axis in AXES else ("--axis", f"{axis}={value}") for value in values]
-    narrowing += [("--tag", tag) for tag in selection.tags]
-    narrowing += [("--only", pattern) for pattern in selection.only]
-    narrowing.append(("--filter", selection.filter))
-    project = [*_apart([("-C", choice.folder)]), *_joined(_long_options(choice)), *choice.options.arguments()]
-    return [*selection.patterns, *project, *_joined(narrowing)]
 
 
 def rerun_command(session: str, launch: str, options: Options) -> list[str]:
@@ -50,17 +28,3 @@ def _rerun_words(flag: str, style: Rerun, value: Any) -> list[str]:
     if isinstance(value, tuple):
         return [f"{flag}={shlex.join(value)}"]
     return [f"{flag}={value}"] if value else []
-
-
-def _long_options(choice: ProjectChoice) -> list[Given]:
-    waivers = [("--waivers", path) for path in choice.waivers]
-    return [("--source", choice.source), ("--models", choice.models), ("--image", choice.image or None), *waivers]
-
-
-def _apart(options: Iterable[Given]) -> list[str]:
-    return [word for name, value in options if value is not None for word in (name, str(value))]
-
-
-def _joined(options: Iterable[Given]) -> list[str]:
-    """Writes each option as one word, so that its value may start with a dash."""
-    return [f"{name}={value}" for name, value in options if value is not None]

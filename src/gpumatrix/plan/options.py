@@ -94,7 +94,11 @@ def _random_seed() -> int:
     return random.randint(1, LAST_SEED)
 
 
-_POSITIVE = checked(count(1, 99999).read)
+def whole_number(least: int, most: int) -> Callable[[str], Any]:
+    return checked(count(least, most).read)
+
+
+_POSITIVE = whole_number(1, 99999)
 _WORDS = checked(ARGUMENTS.read)
 
 
@@ -185,7 +189,7 @@ class Options:
     failed: bool = option("--failed", HelpSection.AGAIN, "only the tests that failed or did not run last time", False)
     repeat: int = option(
         "--repeat", HelpSection.AGAIN, "run N times, each with another seed", 1,
-        type=checked(count(1, LAST_SEED).read), metavar="N",
+        type=whole_number(1, LAST_SEED), metavar="N",
     )
     record_untracked: bool = option(
         "--record-untracked", HelpSection.AGAIN, "put untracked files into run.json, for `repro` to restore", False

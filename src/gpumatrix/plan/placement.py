@@ -121,19 +121,15 @@ class _Planner:
         return self._leave_out_misfits(Plan(self.session, "cpu", notes=tuple(notes)))
 
     def _leave_out_misfits(self, plan: Plan) -> Plan:
-        misfits = {}
-        for launch in self.session.unwaived:
-            if misfit := self._misfit(plan, launch):
-                misfits[launch.name] = misfit
-        return _leave_out(plan, misfits)
+        found = {launch.name: self._misfit(plan, launch) for launch in self.session.unwaived}
+        return _leave_out(plan, {name: misfit for name, misfit in found.items() if misfit})
 
     def _misfit(self, plan: Plan, launch: Launch) -> _Misfit | None:
         if launch.nodes > (len(self.host.nodes) or 1):
             return self._too_few_nodes(launch)
         if launch.host_memory > self.host.memory:
-            return _Misfit(
-                f"needs {launch.host_memory} MiB of host memory, and {self._smallest_host} has {self.host.memory}"
-            )
+            smallest = "the smallest node" if self.host.nodes else "this host"
+            return _Misfit(f"needs {launch.host_memory} MiB of host memory, and {smallest} has {self.host.memory}")
         if misfit := self._nothing_to_sanitize(plan, launch):
             return misfit
         needed = gpus_needed(self.manifest, launch)
@@ -179,10 +175,6 @@ class _Planner:
             return _Misfit(f"needs {launch.nodes} nodes, and this is one host", remedy)
         obstacle = f"needs {launch.nodes} nodes, and can have {len(self.host.nodes)}"
         return _Misfit(obstacle, "use a larger allocation or partition")
-
-    @property
-    def _smallest_host(self) -> str:
-        return "the smallest node" if self.host.nodes else "this host"
 
     def _why_no_gpu(self) -> str:
         inventory = self.host.inventory

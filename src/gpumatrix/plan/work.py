@@ -4,8 +4,8 @@ import re
 import shlex
 from collections.abc import Iterable
 
-from gpumatrix.manifest import steps_in_order
 from gpumatrix.manifest.axes import axis_variable, in_environment
+from gpumatrix.manifest.checks import steps_in_order
 from gpumatrix.manifest.placeholders import fill_some, texts, used
 from gpumatrix.manifest.tables import BuildTable, Manifest
 from gpumatrix.matrix import Launch, Session

@@ -50,7 +50,7 @@ def restored(repository: Path, source: Source, consent: Consent, terminal: Termi
             lock.wait()
             if patch := save_edits(entry):
                 terminal.say(f"what was changed in the restored copy is undone, and saved as {patch}", "yellow")
-            if ready.exists() and _reset(copy, commit, recorded_tree(entry)):
+            if ready.exists() and _reset(copy, commit, _recorded_tree(entry)):
                 _require_a_branch(repository, copy, commit, consent)
             else:
                 ready.unlink(missing_ok=True)
@@ -239,17 +239,17 @@ def _apply(copy: Path, diff: str) -> None:
         raise UsageError(f"{problem}; fetch the record again, or use --here") from None
 
 
-def recorded_tree(entry: Path) -> str:
+def _recorded_tree(entry: Path) -> str:
     """Returns the id of the restored tree. Where none was noted, the copy's index stands for it."""
     tree = (entry / READY).read_text()
-    return tree or os.fsdecode(run_git(entry / CHECKOUT, "write-tree")).strip()
+    return tree or _text(run_git(entry / CHECKOUT, "write-tree"))
 
 
 def save_edits(entry: Path) -> Path | None:
     """Saves what someone has changed in a restored copy, as a patch that `clean` never removes."""
     if not (entry / READY).exists() or not (entry / CHECKOUT / ".git").exists():
         return None
-    if not (patch := _patch_of_edits(entry / CHECKOUT, recorded_tree(entry), "")):
+    if not (patch := _patch_of_edits(entry / CHECKOUT, _recorded_tree(entry), "")):
         return None
     folder = cache() / "edits"
     folder.mkdir(exist_ok=True)

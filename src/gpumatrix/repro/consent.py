@@ -6,11 +6,12 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from gpumatrix.errors import Unavailable, UsageError
 from gpumatrix.projects import CheckoutOptions
 from gpumatrix.reports.terminal import Terminal
-from gpumatrix.results import Record, Settings
+from gpumatrix.results import Record
 from gpumatrix.runtime import DEFAULT_ENGINE, ENGINES
 from gpumatrix.supervisor.scrubber import HIDDEN
 
@@ -45,19 +46,16 @@ def without_hidden(env: dict[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if HIDDEN not in value}
 
 
-def recorded_models(record: Record) -> str | None:
+def recorded_models(record: Record) -> Path | None:
     models = record.settings.models
-    return models if models and os.path.isabs(models) and os.path.isdir(models) else None
+    return Path(models) if models and os.path.isabs(models) and os.path.isdir(models) else None
 
 
 def needing_consent(record: Record, arguments: Namespace) -> Iterator[str]:
     """Yields what the record brings that needs consent, unless the user has replaced it or set the same value."""
     settings = record.settings
-    if (
-        record.runtime == "host"
-        and not (arguments.runtime or arguments.image or arguments.cluster)
-        and _docker_answers()
-    ):
+    stays_on_host = record.runtime == "host" and not (arguments.runtime or arguments.image or arguments.cluster)
+    if stays_on_host and _docker_answers():
         yield "the host runtime, so it runs outside any container; --runtime docker runs it in one"
     if settings.image and not arguments.image:
         yield f"the image {settings.image}"
@@ -66,7 +64,9 @@ def needing_consent(record: Record, arguments: Namespace) -> Iterator[str]:
     if recorded_models(record) and not arguments.models:
         yield f"the models folder {settings.models!r}"
     yield from CheckoutOptions.from_arguments(arguments).needing_consent(settings.checkout or {})
-    for name, value in _brought_variables(settings, dict(arguments.env)):
+    passed = [(name, text) for name, text in without_hidden(settings.passed_env).items() if os.getenv(name) != text]
+    given = [(name, text) for name, text in without_hidden(settings.env).items() if name not in dict(arguments.env)]
+    for name, value in passed + given:
         yield f"the variable {name}={value}".replace("\n", "\\n")
     if record.source.diff and not arguments.here and record.source.kind != "bundled":
         yield from _diff_lines(record.source.diff)
@@ -77,14 +77,6 @@ def _docker_answers() -> bool:
         ENGINES[DEFAULT_ENGINE]()
         return True
     return False
-
-
-def _brought_variables(settings: Settings, own: dict[str, str]) -> list[tuple[str, str]]:
-    passed = [
-        (name, value) for name, value in without_hidden(settings.passed_env).items() if os.environ.get(name) != value
-    ]
-    from_option = [(name, value) for name, value in without_hidden(settings.env).items() if name not in own]
-    return passed + from_option
 
 
 def _diff_lines(diff: str) -> Iterator[str]:

@@ -13,7 +13,6 @@ from gpumatrix.errors import UsageError, listed, suggest
 from gpumatrix.manifest import FILE_NAME
 from gpumatrix.manifest.tables import Manifest
 from gpumatrix.matrix import Launch, Selection, Session, expand, select, session_at
-from gpumatrix.plan.command_line import project_arguments
 from gpumatrix.plan.options import Options
 from gpumatrix.projects import CheckoutOptions, Project, ProjectChoice, load_project
 from gpumatrix.reports.terminal import Terminal
@@ -79,12 +78,9 @@ def _in_copy(source: Source, commit: str, copy: Path) -> Path:
 
 
 def project_in(folder: Path, target: Target, arguments: Namespace) -> Project:
-    record = target.record
-    models = arguments.models
-    if not models and (recorded := recorded_models(record)):
-        models = Path(recorded)
+    record, settings = target.record, target.record.settings
+    models = arguments.models or recorded_models(record)
     checkout = folder if record.source.kind == "checkout" else None
-    settings = record.settings
     image = arguments.image or settings.image
     options = CheckoutOptions.from_arguments(arguments).for_repro(settings.checkout or {}, settings.package)
     # The record's waivers include those that came from --waivers.
@@ -99,11 +95,11 @@ def session_in(project: Project, target: Target, sm: str | None) -> Session:
         raise UsageError(f"{manifest.origin} has no session {record.session!r}; {suggest(record.session, sessions)}")
     if sm and session.sm:  # any SM will do, also one that the suite does not list
         session = session_at(manifest, session.suite, session.axes | {"sm": sm})
-    names = [launch.name for launch in target.launches]
-    if not session.unavailable:  # which `select` will say
-        _require_launches(manifest, session, names)
-    (chosen,) = select([session], Selection([session.name], only=names, filter=record.settings.filter))
-    recorded = {launch.name: launch for launch in target.launches}
+    recorded, declared = {each.name: each for each in target.launches}, [each.name for each in session.launches]
+    for name in recorded:
+        if name not in declared and not session.unavailable:  # which `select` will say
+            raise UsageError(f"{manifest.origin}: {session.name} has no launch {name!r}; {suggest(name, declared)}")
+    (chosen,) = select([session], Selection([session.name], only=list(recorded), filter=record.settings.filter))
     return replace(chosen, launches=tuple(_as_recorded(each, recorded[each.name]) for each in chosen.launches))
 
 
@@ -116,13 +112,6 @@ def _as_recorded(launch: Launch, recorded: LaunchResult) -> Launch:
         return launch
     met = () if recorded.cause == "nothing-ran" else launch.must_pass
     return launch.narrowed(tests=tests, met_before=met)
-
-
-def _require_launches(manifest: Manifest, session: Session, names: list[str]) -> None:
-    declared = [launch.name for launch in session.launches]
-    for name in names:
-        if name not in declared:
-            raise UsageError(f"{manifest.origin}: {session.name} has no launch {name!r}; {suggest(name, declared)}")
 
 
 def options_for(project: Project, target: Target, arguments: Namespace) -> Options:
@@ -142,12 +131,12 @@ def options_for(project: Project, target: Target, arguments: Namespace) -> Optio
         timeout_scale=arguments.timeout_scale or recorded.timeout_scale,
         build_only=target.build_only and not arguments.shell,
         image=image,
-        project_arguments=project_arguments(_choice(project, record, image)),
+        project_arguments=_choice(project, record, image).arguments(),
         wrapper=_wrapper(recorded, arguments),
         sanitize=arguments.sanitize or recorded.sanitize,
         follow=arguments.follow,
         retries=None,  # a failure that passed a retry would look as if it had not come back
-        any_gpu=_asks_for_models(project.manifest, record),
+        any_gpu=_asks_for_gpu_models(project.manifest, record),
         pins=_recorded_pins(record),
         cluster=cluster,
         slurm_args=tuple(arguments.slurm_args) if cluster else (),
@@ -160,8 +149,8 @@ def _recorded_pins(record: Record) -> Pins | None:
     return record.versions
 
 
-def _asks_for_models(manifest: Manifest, record: Record) -> bool:
-    """Tells whether the suite asks for GPU models. A failure is worth trying on the GPUs that are here."""
+def _asks_for_gpu_models(manifest: Manifest, record: Record) -> bool:
+    """Tells whether --any-gpu has an effect. A failure is worth trying on the GPUs that are here."""
     suite = manifest.suites.get(record.suite)
     return bool(suite and any(launch.gpu_model for launch in suite.launches))
 
@@ -192,10 +181,12 @@ def _choice(project: Project, record: Record, image: str | None) -> ProjectChoic
 
 def unset_variables(record: Record, arguments: Namespace) -> list[str]:
     """Names the variables that the recorded run got by pass-env, whose values are neither recorded nor given."""
-    withheld = record.settings.passed_env.keys() - without_hidden(record.settings.passed_env).keys()
-    return sorted(
-        name for name in withheld - os.environ.keys() - dict(arguments.env).keys() if not has_secret_name(name)
-    )
+    unset = _withheld(record) - os.environ.keys() - dict(arguments.env).keys()
+    return sorted(name for name in unset if not has_secret_name(name))
+
+
+def _withheld(record: Record) -> set[str]:
+    return {name for name, value in record.settings.passed_env.items() if HIDDEN in value}
 
 
 def departures(project: Project, session: Session, target: Target, options: Options) -> Iterator[str]:
@@ -224,7 +215,7 @@ def _variable_departures(project: Project, record: Record, options: Options) -> 
     settings, passed = record.settings, passed_variables(project.manifest, options.passed_env)
     for name in sorted(settings.env.keys() - options.env.keys()):
         yield f"{name} is secret, so its value is not in the record; give yours with --env {name}=VALUE"
-    for name in sorted(settings.passed_env.keys() - without_hidden(settings.passed_env).keys()):
+    for name in sorted(_withheld(record)):
         remedy = "yours is used" if name in passed else "set yours"
         why = "is secret" if has_secret_name(name) else "is not known to be harmless"
         yield f"{name} {why}, so its value is not in the record; {remedy}"

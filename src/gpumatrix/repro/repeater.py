@@ -33,8 +33,6 @@ _TOOLCHAINS = {"pinned": "the pinned toolchain", "path": "the tools on PATH"}
 
 @dataclass
 class Repeater:
-    """Runs a recorded session again, and tells once how this machine differs from the recorded one."""
-
     recorded: Record
     project: Project
     session: Session
@@ -95,20 +93,20 @@ class Repeater:
         return record
 
     def shell(self) -> int:
-        return self._visit(self.session, self.options, open_shell)
+        return self._interact(self.session, self.options, open_shell)
 
     def debug(self, debugged: Debugged) -> int:
         debugged = replace(debugged, is_recorded=True)
         options = replace(self.options, sanitize=None)
-        return self._visit(to_debug(self.session, debugged), options, partial(open_debugger, debugged=debugged))
+        return self._interact(to_debug(self.session, debugged), options, partial(open_debugger, debugged=debugged))
 
-    def _visit(self, session: Session, options: Options, stay: Interaction) -> int:
-        async def compare_and_stay(group: BuildGroup, run: SessionRun) -> int | None:
+    def _interact(self, session: Session, options: Options, interaction: Interaction) -> int:
+        async def compare_first(group: BuildGroup, run: SessionRun) -> int | None:
             self._compare_once(run.record, terminal)
-            return await stay(group, run)
+            return await interaction(group, run)
 
         with Terminal() as terminal:
-            ending = with_ready_session(self.project, session, options, terminal, compare_and_stay)
+            ending = with_ready_session(self.project, session, options, terminal, compare_first)
         return interactive_exit_code(ending)
 
     def _compare_once(self, now: Record, terminal: Terminal) -> None:

@@ -2,7 +2,9 @@
 
 import os
 import re
+import signal
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
@@ -13,14 +15,14 @@ from gpumatrix.manifest.placeholders import used
 from gpumatrix.manifest.schema import SECONDS, VARIABLE, Invalid, count, shown
 from gpumatrix.manifest.tables import WAIVERS, Waiver
 from gpumatrix.plan.options import LAST_SEED, NO_SANITIZER
-from gpumatrix.repro.older import upgraded
-from gpumatrix.results import LaunchResult, Record, Settings, Source
+from gpumatrix.results import FailedStep, Failure, LaunchResult, Record, Settings, Source
 from gpumatrix.results.source.provenance import LARGEST_DIFF
 from gpumatrix.supervisor.sanitizers import SANITIZERS
 
 _NAME = r"(?!.*\.\.)\w[\w.+ -]{0,399}"
 _IMAGE = r"\w[\w.:/@-]{0,399}|(/|\.\.?/|~|\w[\w-]*-archive:|oci:)[\w .,+=:/@~-]{1,4000}"  # a name, or a path
 _COMMIT = r"[0-9a-f]{40}|[0-9a-f]{64}"
+_ENDING = re.compile(r"died of (?:(?P<name>SIG\w+)|signal (?P<number>\d{1,3}))|with status (?P<status>\d{1,9})")
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,8 @@ def choose_targets(records: Sequence[Record], sessions: Sequence[str], only: Seq
             target = _checked_target(record, launches)
             targets[record.session] = _with_other_shards(target, targets.get(record.session))
     if not targets:
-        raise _nothing_failed(records)
+        hint = f" ({records[0].session} ended with: {records[0].error:.200})" if records and records[0].error else ""
+        raise UsageError(f"no launch or build of this record failed{hint}; --only names a launch to run all the same")
     return [targets[name] for name in sorted(targets)]
 
 
@@ -95,16 +98,10 @@ def _checked_target(record: Record, launches: tuple[LaunchResult, ...]) -> Targe
         _check_settings(record.settings)
         for launch in launches:
             count(0, LAST_SEED).read(launch.seed or 0, "seed")
-        return Target(record, launches, _waivers(record))
+        waivers = [{key: value for key, value in each.items() if value is not None} for each in record.settings.waivers]
+        return Target(record, launches, WAIVERS.read(waivers, "waivers"))
     except Invalid as error:
         raise UsageError(f"the record is damaged: {error}; fetch it again") from None
-
-
-def _nothing_failed(records: Sequence[Record]) -> UsageError:
-    hint = ""
-    if records and records[0].error:
-        hint = f" ({records[0].session} ended with: {records[0].error:.200})"
-    return UsageError(f"no launch or build of this record failed{hint}; --only names a launch to run all the same")
 
 
 def _check_patterns(option: str, patterns: Sequence[str], names: list[str]) -> None:
@@ -164,14 +161,53 @@ def _check_settings(settings: Settings) -> None:
 
 
 def _check_text(text: str) -> None:
-    try:
+    with suppress(UnicodeError):
         if b"\0" not in os.fsencode(text):
             return
-    except UnicodeError:
-        pass
     raise Invalid("", f"{shown(text)} is no text that a program can be given")
 
 
-def _waivers(record: Record) -> tuple[Waiver, ...]:
-    tables = [{key: value for key, value in each.items() if value is not None} for each in record.settings.waivers]
-    return tuple(WAIVERS.read(tables, "waivers"))
+def upgraded(record: Record) -> Record:
+    """Gives a record of the first release the fields that later ones have. That release said these only in words."""
+    if record.axes is not None:
+        return record
+    axes = {"sm": record.sm, "transport": record.transport, "family": record.family}
+    return replace(
+        record,
+        axes={axis: value for axis, value in axes.items() if value},
+        toolchain=_toolchain(record),
+        failed_step=_failed_step(record),
+        launches=[_with_exit_statuses(launch) for launch in record.launches],
+    )
+
+
+def _with_exit_statuses(launch: LaunchResult) -> LaunchResult:
+    return replace(launch, failures=[replace(each, exit_status=_exit_status(each)) for each in launch.failures])
+
+
+def _toolchain(record: Record) -> str | None:
+    description = record.machine.get("environment", "")
+    if description.startswith("the pinned toolchain"):
+        return "pinned"
+    return "path" if description.startswith("the tools on PATH") else None
+
+
+def _failed_step(record: Record) -> FailedStep | None:
+    if record.exit_code != ExitCode.BUILD:
+        return None
+    summary, *excerpt = (record.error or "").partition("\nThe whole log")[0].split("\n")
+    if summary.startswith("prepare step"):
+        kind = "prepare"
+    else:
+        kind = "build" if summary.startswith("the build") else "environment"
+    return FailedStep(kind, summary.removesuffix(":"), excerpt[0].removeprefix("  ") if excerpt else "")
+
+
+def _exit_status(failure: Failure) -> int | None:
+    ending = _ENDING.search(failure.message)
+    if not ending or failure.cause not in ("crash", "exit"):
+        return None
+    if ending["status"]:
+        return int(ending["status"])
+    number = ending["number"] or signal.Signals.__members__.get(ending["name"])
+    return -int(number) if number else None

@@ -131,19 +131,22 @@ def _compiles(entry: ListEntry) -> bool:
     return entry.id.startswith("cpp/")
 
 
+def _process_of(entry: ListEntry) -> str:
+    """Names the process that runs an entry. Only those of a cpp/ file share one, since each process compiles anew."""
+    return entry.id.partition("::")[0] if _compiles(entry) and not entry.is_isolated else entry.id
+
+
 def _groups(entries: Sequence[ListEntry]) -> list[list[ListEntry]]:
-    """Groups entries by process. Only those of a cpp/ file share one, since each process compiles anew."""
     groups = defaultdict(list)
     for entry in {entry.id: entry for entry in entries}.values():
-        shares = _compiles(entry) and not entry.is_isolated
-        groups[entry.id.partition("::")[0] if shares else entry.id].append(entry)
+        groups[_process_of(entry)].append(entry)
     return list(groups.values())
 
 
 def _name(group: list[ListEntry], block: Block) -> str:
     """Makes a launch's name, which stays the same while the list changes around the entry."""
     first = group[0]
-    whole = first.id.partition("::")[0] if _compiles(first) and not first.is_isolated else first.id
+    whole = _process_of(first)
     if first.is_unit:
         telling = " ".join([*first.words[0].rstrip("/").split("/")[-1:], *first.words[1:]])
     else:
@@ -212,11 +215,8 @@ def _pytest_arguments(made: LaunchAndWaivers) -> list[str]:
     arguments = [f"{{source}}/{launch['pytest']}", *launch["args"]]
     if "filter" in launch:
         arguments += ["-k", launch["filter"]]
-    if skipped := _skipped_tests(made.waivers):
+    # gpumatrix cannot skip a test within a command, so pytest must be told.
+    skipped = {each["test"]: each["reason"] for each in made.waivers if "test" in each and each["action"] == "skip"}
+    if skipped:
         arguments.append(f"--waived={literal(json.dumps(skip_patterns(skipped)))}")
     return arguments
-
-
-def _skipped_tests(waivers: Sequence[Table]) -> dict[str, str]:
-    """Returns the skipped tests, of which pytest must be told: gpumatrix cannot skip one within a command."""
-    return {each["test"]: each["reason"] for each in waivers if "test" in each and each["action"] == "skip"}

@@ -10,11 +10,10 @@ from typing import NamedTuple
 from gpumatrix.errors import UsageError, suggest
 from gpumatrix.tensorrt_llm.checkout import text_of
 from gpumatrix.tensorrt_llm.ci import lists, stages
-from gpumatrix.tensorrt_llm.ci.entries import ListEntry, TimeoutMarks, is_within
+from gpumatrix.tensorrt_llm.ci.entries import ListEntry, TimeoutMarks, advice_on, is_within, read_pasted
 from gpumatrix.tensorrt_llm.ci.lists import Block, TestList
-from gpumatrix.tensorrt_llm.ci.pasted import advice_on, read_pasted
 from gpumatrix.tensorrt_llm.ci.stages import JenkinsStage, shard_of
-from gpumatrix.tensorrt_llm.ci.waives import WaivesFile, read_waives
+from gpumatrix.tensorrt_llm.ci.waives import WAIVES_FILE, WaivesFile
 from gpumatrix.tensorrt_llm.launches import DEFS, LAUNCHER, LaunchAndWaivers, LaunchMaker, Table, on_nodes
 
 ANY_SM = "90"  # to build for, where a list asks for no GPU
@@ -41,7 +40,7 @@ class ListSuites:
         self._root, self._with_waives = root, with_waives
         self.lists = lists.read_lists(root)
         self._stages = stages.read_stages(root)
-        self._waives = read_waives(root) if with_waives else WaivesFile()
+        self._waives = WaivesFile(text_of(root / WAIVES_FILE) if with_waives else "")
         self.ray = stages.ray_requirement(root)
         conftest = text_of(root / DEFS / "conftest.py")
         self._maker = LaunchMaker(conftest, has_models, bool(self.ray), TimeoutMarks(root / DEFS))

@@ -10,7 +10,7 @@ from gpumatrix.manifest import read_manifest
 from gpumatrix.manifest.tables import Suite
 from gpumatrix.matrix import Selection, Session, expand
 from gpumatrix.reports import html, junit
-from gpumatrix.repro.older import upgraded
+from gpumatrix.repro.targets import upgraded
 from gpumatrix.results import FailedStep, dump_record, load_record
 
 RELEASE = FIXTURES / "first_release"

@@ -9,17 +9,15 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpumatrix.cli.project_arguments import project_choice, project_from
 from gpumatrix.errors import UsageError, suggest
 from gpumatrix.frameworks import globs
 from gpumatrix.machine.host import inspect_host
 from gpumatrix.manifest.tables import AXES
 from gpumatrix.matrix import Selection, Session, expand, passed_over, select
 from gpumatrix.plan import Options, place
-from gpumatrix.plan.command_line import project_arguments
 from gpumatrix.plan.options import DEFAULT_OUT
 from gpumatrix.plan.shards import Division, divide
-from gpumatrix.projects import Project
+from gpumatrix.projects import Project, ProjectChoice, project_from
 from gpumatrix.store.paths import digest
 
 if TYPE_CHECKING:
@@ -73,15 +71,6 @@ def narrowed_axes(arguments: Namespace) -> dict[str, list[str]]:
     return axes
 
 
-def choose_one(arguments: Namespace) -> tuple[Project, Session]:
-    project, (session, *others) = choose(arguments)
-    if others:
-        raise UsageError(
-            f"{arguments.sessions[0]!r} matches {len(others) + 1} sessions; name one, such as {session.name!r}"
-        )
-    return project, session
-
-
 def slurm_arguments(arguments: Namespace) -> tuple[str, ...]:
     if arguments.slurm_args and not arguments.cluster:
         raise UsageError("--slurm-args is for a cluster; add --cluster slurm")
@@ -94,7 +83,7 @@ def options_from(arguments: Namespace) -> Options:
     return replace(
         Options.from_values(vars(arguments)),
         image=arguments.image,
-        project_arguments=project_arguments(project_choice(arguments)),
+        project_arguments=ProjectChoice.from_arguments(arguments).arguments(),
         by_nox="GPUMATRIX_BY_NOX" in os.environ,
     )
 
@@ -111,17 +100,13 @@ def choose_work(project: Project, sessions: list[Session], arguments: Namespace)
         options = replace(options, timings=read_timings(arguments.timings))
     if arguments.shard:
         number, count = arguments.shard
-        division = Division(number, count, divide(sessions, options.timings, count), _digest_of_work(sessions, options))
+        work = {session.name: [launch.as_json() for launch in session.launches] for session in sessions}
+        division = Division(number, count, divide(sessions, options.timings, count), digest(work, options.build_only))
         # With --failed its results are a later run of some launches, and not the whole shard.
         sessions, options = division.own(sessions), replace(options, division=None if options.failed else division)
     if options.failed and sessions:
         sessions = _failed_last_time(project, sessions, options, arguments)
     return sessions, options
-
-
-def _digest_of_work(sessions: list[Session], options: Options) -> str:
-    launches = {session.name: [launch.as_json() for launch in session.launches] for session in sessions}
-    return digest(launches, options.build_only)
 
 
 def _failed_last_time(

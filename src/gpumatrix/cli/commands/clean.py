@@ -53,20 +53,16 @@ def _show_and_prune(entries: list[Stored], arguments: Namespace) -> None:
     left = total = sum(entry.size for entry in entries)
     print(f"cache: {cache()}")
     for entry in sorted(entries, key=lambda entry: entry.used):
+        too_old = arguments.older_than is not None and time.time() - entry.used >= arguments.older_than
+        too_large = arguments.max_size is not None and left > arguments.max_size
         state = ""
-        if _is_unwanted(entry, left, arguments):
+        if arguments.all or too_old or too_large:
             state = "removed" if entry.remove() else "in use"
         if state == "removed":
             left -= entry.size
         print(f"  {_size(entry.size):>9}  {_age(entry.used):>12}  {entry.name}  {state}".rstrip())
     hint = f"{_size(total - left)} freed" if left < total else "prune with --older-than, --max-size or --all"
     print(f"  {_size(left):>9}  in all; {hint}")
-
-
-def _is_unwanted(entry: Stored, size_of_all: int, arguments: Namespace) -> bool:
-    too_old = arguments.older_than is not None and time.time() - entry.used >= arguments.older_than
-    too_large = arguments.max_size is not None and size_of_all > arguments.max_size
-    return bool(arguments.all or too_old or too_large)
 
 
 def _folders() -> Iterator[Stored]:

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from gpumatrix.cli.commands.choosing import slurm_arguments
-from gpumatrix.cli.project_arguments import project_from
 from gpumatrix.cluster import slurm, survey
 from gpumatrix.cluster.nodes import Cluster
 from gpumatrix.cluster.request import with_own
@@ -28,6 +27,7 @@ from gpumatrix.matrix import Session, expand
 from gpumatrix.matrix.project import Project
 from gpumatrix.plan import Options, place
 from gpumatrix.progress import Noted, RunEvent
+from gpumatrix.projects import project_from
 from gpumatrix.runtime import DEFAULT_ENGINE, ENGINES
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.host import on_path
@@ -50,15 +50,16 @@ class CheckResult(NamedTuple):
 def main(arguments: Namespace) -> int:
     project, host = project_from(arguments), inspect_host()
     sessions = [session for session in expand(project.manifest) if session.launches]
-    hardware, target_host = list(_check_gpus(host, _newest_cuda(sessions))), host
+    cuda = max((session.environment.cuda or PINNED_CUDA for session in sessions), default=PINNED_CUDA)
+    hardware, target_host = list(_check_gpus(host, cuda)), host
     engines = [name for name in ENGINES if name == DEFAULT_ENGINE or shutil.which(name)]
     cluster, slurm_args = arguments.cluster, slurm_arguments(arguments)
     if cluster:
-        hardware, offered = _check_cluster(project, slurm_args, _newest_cuda(sessions))
-        target_host, engines = offered or host, [name for name in ENGINES if name != DEFAULT_ENGINE]
+        hardware, cluster_host = _check_cluster(project, slurm_args, cuda)
+        target_host, engines = cluster_host or host, [name for name in ENGINES if name != DEFAULT_ENGINE]
     results = [
         CheckResult("ok", "host", f"{plural(host.cores, 'core')}, {host.memory / 1024:.0f} GiB"),
-        *_check_platform(),
+        *([CheckResult("note", "platform", note)] if (note := toolchain.unpinned_platform()) else []),
         *hardware,
         *(result for name in engines for result in _check_engine(name, () if cluster else host.inventory.gpus)),
         _check_host_tools(project, sessions),
@@ -70,15 +71,6 @@ def main(arguments: Namespace) -> int:
     for result in results:
         print(f"{result.level:8} {result.subject:13} {result.text}")
     return ExitCode.ENVIRONMENT if any(each.level == "problem" for each in results) else ExitCode.PASSED
-
-
-def _check_platform() -> Iterator[CheckResult]:
-    if note := toolchain.unpinned_platform():
-        yield CheckResult("note", "platform", note)
-
-
-def _newest_cuda(sessions: list[Session]) -> int:
-    return max((session.environment.cuda or PINNED_CUDA for session in sessions), default=PINNED_CUDA)
 
 
 def _check_gpus(host: Host, cuda: int) -> Iterator[CheckResult]:
@@ -115,9 +107,8 @@ def _check_engine(name: str, gpus: Sequence[Gpu]) -> Iterator[CheckResult]:
         try:
             yield CheckResult("ok", subject, engine.describe_gpu_access(gpus))
         except Unavailable as error:
-            yield CheckResult(
-                "problem" if name == DEFAULT_ENGINE else "note", subject, f"cannot pass GPUs into containers: {error}"
-            )
+            problem = f"cannot pass GPUs into containers: {error}"
+            yield CheckResult("problem" if name == DEFAULT_ENGINE else "note", subject, problem)
 
 
 def _check_host_tools(project: Project, sessions: list[Session]) -> CheckResult:
@@ -183,24 +174,24 @@ def _check_cluster(project: Project, slurm_args: Sequence[str], cuda: int) -> tu
     Also returns what the cluster may offer a run, where Slurm answers.
     """
     try:
-        version, offer = slurm.ask("sinfo", "--version").split()[-1], slurm.available_nodes(slurm_args)
+        version, available = slurm.ask("sinfo", "--version").split()[-1], slurm.available_nodes(slurm_args)
     except Unavailable as error:
         return [CheckResult("problem", "Slurm", str(error))], None
-    where = f"job {offer.job}" if offer.job else f"partition {offer.partition}"
-    has = f"{plural(len(offer.nodes), 'node')} and {plural(sum(node.gpus for node in offer.nodes), 'GPU')}"
+    where = f"job {available.job}" if available.job else f"partition {available.partition}"
+    has = f"{plural(len(available.nodes), 'node')} and {plural(sum(node.gpus for node in available.nodes), 'GPU')}"
     results = [CheckResult("ok", "Slurm", f"{version}; {where} has {has}")]
     if tuple(map(int, version.split(".")[:2])) < OLDEST_SLURM:
         results.append(CheckResult("note", "Slurm", "before 22.05, the steps of a job may be unable to share its GPUs"))
-    return [*results, *asyncio.run(_check_nodes(project, offer, slurm_args, cuda))], offer.as_host()
+    return [*results, *asyncio.run(_check_nodes(project, available, slurm_args, cuda))], available.as_host()
 
 
 async def _check_nodes(
-    project: Project, offer: slurm.AvailableNodes, slurm_args: Sequence[str], cuda: int
+    project: Project, available: slurm.AvailableNodes, slurm_args: Sequence[str], cuda: int
 ) -> list[CheckResult]:
-    cluster = Cluster(offer, Options(), _print_note)
+    cluster = Cluster(available, Options(), _print_note)
     fault: asyncio.Future[GpumatrixError] = asyncio.Future()
-    nodes = min(2, len(offer.nodes))
-    has_gpus = sum(bool(node.gpus) for node in offer.nodes) >= nodes
+    nodes = min(2, len(available.nodes))
+    has_gpus = sum(bool(node.gpus) for node in available.nodes) >= nodes
     cluster.ask_for(with_own({"--nodes": nodes, "--gres": has_gpus and "gpu:1", "--time": 2}, slurm_args))
     shared = survey.shared_folders(project, None)
     async with cluster.opened(shared, lambda error: None if fault.done() else fault.set_result(error)):

@@ -64,15 +64,13 @@ def _host_or_cluster(options: Options) -> Host:
 
 
 def _identity(session: Session) -> dict[str, Any]:
-    axes = session.axes
-    built_in = {axis: axes.get(axis) for axis in AXES}
     return {
         "name": session.name,
         "suite": session.suite,
-        **built_in,
+        **{axis: session.axes.get(axis) for axis in AXES},
         "gpus": session.gpus,
         "tags": session.tags,
-        "axes": axes,
+        "axes": session.axes,
     }
 
 

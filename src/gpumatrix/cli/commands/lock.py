@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from gpumatrix.cli.project_arguments import project_from
 from gpumatrix.environment import lock_file
 from gpumatrix.errors import plural
+from gpumatrix.projects import project_from
 from gpumatrix.reports.terminal import Terminal, short_path
 from gpumatrix.reports.terminal.errors import print_errors
 from gpumatrix.runner.locking import LockFailed, lock_entries, still_fitting

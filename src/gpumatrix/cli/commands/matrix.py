@@ -11,16 +11,15 @@ from dataclasses import replace
 from typing import Any
 
 from gpumatrix.cli.commands.choosing import choose, narrowed_axes, slurm_arguments
-from gpumatrix.cli.project_arguments import project_choice
 from gpumatrix.errors import UsageError, listed
 from gpumatrix.frameworks import globs
 from gpumatrix.manifest.axes import own_axes
 from gpumatrix.manifest.placeholders import fill, used
 from gpumatrix.manifest.tables import Manifest
-from gpumatrix.matrix import Launch, Selection, Session
+from gpumatrix.matrix import Launch, Session
 from gpumatrix.matrix.selection import values_of
 from gpumatrix.plan import build_axes, build_key, gpus_needed
-from gpumatrix.plan.command_line import selection_arguments
+from gpumatrix.projects import ProjectChoice
 from gpumatrix.reports import github
 
 MOST_JOBS = 256
@@ -73,11 +72,11 @@ def _for_single_hosts(sessions: list[Session], patterns: list[str], allow_skips:
     has_work = any(session.unwaived for session in kept)
     for session in sessions:
         missed = [launch.name for launch in session.unwaived if launch.nodes > 1 and not launch.optional]
-        if _needs_cluster(session) and (session.name in patterns or not has_work):
-            raise UsageError(f"{session.name} needs several nodes; {remedy}")
-        if _needs_cluster(session) and not allow_skips:
-            raise UsageError(f"{session.name} needs several nodes; {remedy}, or --allow-skips to leave it out")
         if _needs_cluster(session):
+            if session.name in patterns or not has_work:
+                raise UsageError(f"{session.name} needs several nodes; {remedy}")
+            if not allow_skips:
+                raise UsageError(f"{session.name} needs several nodes; {remedy}, or --allow-skips to leave it out")
             print(f"gpumatrix: {session.name} gets no job: it needs several nodes; {remedy}", file=sys.stderr)
         elif missed:
             print(f"gpumatrix: {session.name} will leave out {listed(missed)}: {remedy}", file=sys.stderr)
@@ -139,7 +138,7 @@ def _job(
         "name": name,
         "labels": filled,
         "sessions": [session.name for session in sessions],
-        "arguments": " ".join(map(_quote, [*_run_arguments(sessions, arguments), *_node_arguments(arguments)])),
+        "arguments": " ".join(map(_quote, _run_arguments(sessions, arguments))),
     }
 
 
@@ -170,20 +169,20 @@ def _runner_size(manifest: Manifest, launches: list[Launch], sizes: list[int], j
 
 
 def _run_arguments(sessions: list[Session], arguments: Namespace) -> list[str]:
-    """Returns the words that make `run` choose the same launches. It refuses an --only that matches none of them."""
+    """Returns the words that make `run` choose the same launches, and put their ranks in the same place."""
+    # `run` refuses an --only that matches none of its launches.
     launches = [launch.name for session in sessions for launch in session.launches]
     only = [pattern for pattern in arguments.only if any(globs.matches(pattern, name) for name in launches)]
-    names = [session.name for session in sessions]
     has_axis = all(session.family for session in sessions)  # then the names say it
     known = {family for session in sessions for family in values_of(session, "family")}
     families = [] if has_axis else [family for family in narrowed_axes(arguments)["family"] if family in known]
-    selection = Selection(names, family=families, tags=arguments.tag, only=only, filter=arguments.filter)
-    return selection_arguments(project_choice(arguments), selection)
-
-
-def _node_arguments(arguments: Namespace) -> list[str]:
-    """Returns the words that say where the job's ranks go."""
-    words = ["--one-host"] if arguments.one_host else []
+    words = [*(session.name for session in sessions), *ProjectChoice.from_arguments(arguments).arguments(joined=True)]
+    for option, values in (("--family", families), ("--tag", arguments.tag), ("--only", only)):
+        words += [f"{option}={value}" for value in values]
+    if arguments.filter is not None:
+        words.append(f"--filter={arguments.filter}")
+    if arguments.one_host:
+        words.append("--one-host")
     if cluster := arguments.cluster:
         words.append(f"--cluster={cluster}")
     if slurm_args := slurm_arguments(arguments):

@@ -21,13 +21,6 @@ from gpumatrix.repro.repeater import Repeater
 from gpumatrix.repro.targets import Target, choose_targets, first_failure
 
 
-class Interrupted(Exception):
-    """A signal has ended a repetition."""
-
-    def __init__(self, exit_code: int) -> None:
-        self.exit_code = exit_code
-
-
 def main(arguments: Namespace) -> int:
     try:
         return _repro(arguments)
@@ -60,11 +53,11 @@ def _repro(arguments: Namespace) -> int:
             return _set_up(target, sources[0].folder, arguments, terminal).debug(debugged)
         out = _beside_records(arguments.out.expanduser().resolve(), found, targets)
         comparisons: list[Comparison] = []
-        try:
-            for target, source in zip(targets, sources, strict=True):
-                comparisons += _repeat(target, source, out, arguments, terminal)
-        except Interrupted as interruption:
-            return interruption.exit_code
+        for target, source in zip(targets, sources, strict=True):
+            for comparison in _repeat(target, source, out, arguments, terminal):
+                if comparison.exit_code > 128:  # a signal has ended it
+                    return comparison.exit_code
+                comparisons.append(comparison)
         lines, exit_code = conclude(comparisons, arguments.here)
         terminal.say_all(lines)
     return exit_code
@@ -96,7 +89,8 @@ def _repeat(
         doubt = _doubt(target, source, arguments)
         for record in _set_up(target, source.folder, arguments, terminal).repeat(arguments.repeat, out):
             if record.exit_code > 128:
-                raise Interrupted(record.exit_code)
+                yield Comparison(record.session, UNTESTED, "it was interrupted", record.exit_code)
+                return
             for comparison in compare(target, record, arguments.here):
                 yield in_doubt(comparison, doubt) if doubt else comparison
     except (GpumatrixError, OSError) as caught:
@@ -108,9 +102,8 @@ def _repeat(
 def _doubt(target: Target, source: RestoredSource, arguments: Namespace) -> str | None:
     """Says what a repetition lacks of the recorded run."""
     if source.missing:
-        return (
-            f"without the recorded {recorded_run.some_of(source.missing)}; put that in your working tree, or use --here"
-        )
+        files = recorded_run.some_of(source.missing)
+        return f"without the recorded {files}; put that in your working tree, or use --here"
     if unset := recorded_run.unset_variables(target.record, arguments):
         return f"without the recorded {recorded_run.some_of(unset)}; set that, or give it with --env"
     return None

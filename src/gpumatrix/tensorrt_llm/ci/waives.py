@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
-from gpumatrix.tensorrt_llm.checkout import text_of
 from gpumatrix.tensorrt_llm.ci.entries import ListEntry, Waive, is_within, read_entry
 
-FILE = "tests/integration/test_lists/waives.txt"
+WAIVES_FILE = "tests/integration/test_lists/waives.txt"
 _PLATFORM = re.compile(r"(?:full:([^/\s]+)/)?(.*)")
 
 
@@ -54,20 +52,18 @@ def _globs_within(test: str) -> list[str]:
 
 
 class WaivesFile:
-    def __init__(self, text: str = "") -> None:
+    def __init__(self, text: str) -> None:
         self.problems: list[str] = []
         self._lines: list[tuple[str, ListEntry]] = []  # each with its platform, or ""
         self._by_platforms: dict[frozenset[str], Waives] = {}
         for number, line in enumerate(text.split("\n"), 1):
-            if content := line.partition("#")[0].strip():
-                self._add(content, number)
-
-    def _add(self, content: str, number: int) -> None:
-        platform, rest = _PLATFORM.findall(content)[0]
-        try:
-            self._lines.append((platform, read_entry(rest, f"waives.txt:{number}")))
-        except ValueError as error:
-            self.problems.append(f"{FILE}:{number} cannot be read, and waives nothing: {error}")
+            if not (content := line.partition("#")[0].strip()):
+                continue
+            platform, rest = _PLATFORM.findall(content)[0]
+            try:
+                self._lines.append((platform, read_entry(rest, f"waives.txt:{number}")))
+            except ValueError as error:
+                self.problems.append(f"{WAIVES_FILE}:{number} cannot be read, and waives nothing: {error}")
 
     def on(self, platforms: frozenset[str]) -> Waives:
         """Returns the waives of these platforms. Each is a stage's name up to its first hyphen, or smNN."""
@@ -75,7 +71,3 @@ class WaivesFile:
             holding = (line for platform, line in self._lines if not platform or platform in platforms)
             self._by_platforms[platforms] = Waives(holding)
         return self._by_platforms[platforms]
-
-
-def read_waives(root: Path) -> WaivesFile:
-    return WaivesFile(text_of(root / FILE))

@@ -22,7 +22,7 @@ def test_files(folder: Path) -> list[Path]:
 
 
 def parse_python(path: Path) -> ast.Module:
-    """A file that this Python cannot read counts as empty."""
+    """Parses a file. One that this Python cannot read counts as empty."""
     with warnings.catch_warnings(action="ignore"):
         try:
             return ast.parse(read_limited(path))

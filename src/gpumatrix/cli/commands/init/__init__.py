@@ -1,4 +1,4 @@
-"""`init`: a short manifest to start from, fitted to what the folder holds."""
+"""`init`: a short manifest to start from, fitted to what the folder holds. It runs none of the project's files."""
 
 import json
 import os
@@ -10,13 +10,12 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, Template
 
-from gpumatrix.cli.init.cmake_project import read_cmake_project
-from gpumatrix.cli.init.python_project import read_python_project
-from gpumatrix.cli.init.python_tests import test_files
+from gpumatrix.cli.commands.init.cmake_project import read_cmake_project
+from gpumatrix.cli.commands.init.python_project import read_python_project
+from gpumatrix.cli.commands.init.python_tests import test_files
 from gpumatrix.errors import UsageError
 from gpumatrix.manifest import FILE_NAME
 from gpumatrix.manifest.placeholders import literal
-from gpumatrix.store.paths import PACKAGE
 
 NEXT_STEPS = """\
 Read it, then see its sessions with `gpumatrix list`. To have them as nox sessions too, put this in noxfile.py:
@@ -44,7 +43,7 @@ def main(arguments: Namespace) -> int:
 
 
 def _template(kind: str) -> Template:
-    templates = Environment(loader=FileSystemLoader(PACKAGE / "cli/init"), trim_blocks=True)
+    templates = Environment(loader=FileSystemLoader(Path(__file__).parent), trim_blocks=True)
     # JSON's texts and lists are TOML too.
     templates.filters |= {"toml": partial(json.dumps, ensure_ascii=False), "literal": literal, "quoted": shlex.quote}
     return templates.get_template(f"{kind}.toml.jinja")

@@ -62,7 +62,7 @@ class CmakeCommand(NamedTuple):
 
     @property
     def is_reached(self) -> bool:
-        """Whether all conditions around the command start with a switch for tests or MPI."""
+        """Tells whether all conditions around the command start with a switch for tests or MPI."""
         return all(words and _SWITCH.fullmatch(words[0]) for words in self.blocks)
 
 
@@ -162,7 +162,7 @@ def _option(command: CmakeCommand) -> str | None:
 
 
 def _is_too_old(version: str) -> bool:
-    """Whether CMake 4 refuses the project, because it knows nothing of 3.5."""
+    """Tells whether CMake 4 refuses the project, because it knows nothing of 3.5."""
     return [int(number) for number in re.findall(r"\d+", version.rpartition("...")[2])] < [3, 5]
 
 
@@ -181,7 +181,7 @@ def _enables_testing(command: CmakeCommand) -> bool:
 
 
 def _writes_source(command: CmakeCommand) -> bool:
-    """Whether the command writes a file into the source, or has a test run there."""
+    """Tells whether the command writes a file into the source, or has a test run there."""
     if command.name == "configure_file":
         return any(word.startswith(_SOURCE) for word in command.words[1:2])
     return any(key == "WORKING_DIRECTORY" and value.startswith(_SOURCE) for key, value in pairwise(command.words))
@@ -210,7 +210,7 @@ def _executables(root: Path, commands: Sequence[CmakeCommand]) -> Iterator[tuple
 
 
 def _output_path(folder: Path, output: str, name: str, properties: dict[str, str]) -> str | None:
-    """An executable's path under the build folder; None if it lies elsewhere or has a variable in it."""
+    """Returns an executable's path under the build folder, or None if it lies elsewhere or has a variable in it."""
     output = properties.get("RUNTIME_OUTPUT_DIRECTORY", output)
     start = "" if output.startswith((_BUILD, _SOURCE)) else f"{_BUILD}/{folder}"
     path = os.path.normpath(os.path.join(start, output, properties.get("OUTPUT_NAME", name)))
