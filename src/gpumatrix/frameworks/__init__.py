@@ -1,4 +1,7 @@
-"""The test frameworks: one module each, and this table. No other part of the core tells them apart by name."""
+"""The test frameworks: one module each, and this table. No other part of the core tells them apart by name.
+
+`nox -l` loads them all, so each imports its listener's code only in the functions that need it.
+"""
 
 from gpumatrix.frameworks.base import Framework
 from gpumatrix.frameworks.catch2 import Catch2

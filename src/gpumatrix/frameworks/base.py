@@ -101,7 +101,7 @@ class Framework(ABC):
 
     def may_have(self, own_filter: str | None, glob: str) -> bool:
         """Whether a waiver could skip a test of such a name."""
-        return False
+        return "filter" in self.keys
 
     def suite_of(self, test: str) -> str | None:
         """The key of the set-up that a test needs. None leaves it to the listener to pass over such tests."""

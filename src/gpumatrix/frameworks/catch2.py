@@ -4,8 +4,6 @@ import re
 
 from gpumatrix.frameworks.base import Framework, Invocation, RankCommand
 from gpumatrix.frameworks.globs import skip_patterns
-from gpumatrix.supervisor.frameworks.catch2 import command_line, test_spec
-from gpumatrix.supervisor.frameworks.catch2.command_line import SPEC
 
 _PUNCTUATION = re.compile(r'[,"\\\[]|^~|^exclude:')
 _ONLY_TAGS = re.compile(r"([\s,~]*\[[^\]]*\])+")
@@ -32,18 +30,17 @@ class Catch2(Framework):
     )
 
     def start(self, invocation: Invocation) -> RankCommand:
+        from gpumatrix.supervisor.frameworks import catch2_arguments
+
         words = list(invocation.arguments)
         if invocation.filter:
-            arguments = command_line.parse(words)
-            own = test_spec.joined(command_line.values(arguments, SPEC))
-            words = [test_spec.intersection(own, invocation.filter), *command_line.without(arguments, SPEC)]
+            words = catch2_arguments.with_spec(words, invocation.filter)
         return RankCommand([invocation.program, *words], skip=skip_patterns(invocation.skipped))
 
     def narrow(self, own: str | None, wanted: str) -> str:
         """A name that is copied from a report selects its test, whatever its punctuation would mean in a spec."""
-        if _PUNCTUATION.search(wanted) and not _ONLY_TAGS.fullmatch(wanted):
-            wanted = f"{test_spec.joined([wanted])},{test_spec.exactly(wanted)}"
-        return test_spec.intersection(own, wanted)
+        from gpumatrix.supervisor.frameworks import catch2_arguments
 
-    def may_have(self, own_filter: str | None, glob: str) -> bool:
-        return True
+        if _PUNCTUATION.search(wanted) and not _ONLY_TAGS.fullmatch(wanted):
+            wanted = f"{catch2_arguments.joined([wanted])},{catch2_arguments.exactly(wanted)}"
+        return catch2_arguments.intersection(own, wanted)

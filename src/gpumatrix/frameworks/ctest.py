@@ -19,8 +19,5 @@ class Ctest(Framework):
         """A test must meet every line of the filter."""
         return f"{own}\n{wanted}" if own else wanted
 
-    def may_have(self, own_filter: str | None, glob: str) -> bool:
-        return True
-
     def needs(self, program: Path, workers: int | None) -> Needs:
         return Needs(frozenset({"ctest", "python3"}))

@@ -4,7 +4,6 @@ from itertools import product
 
 from gpumatrix.frameworks.base import Framework, Invocation, RankCommand
 from gpumatrix.frameworks.globs import intersection, skip_patterns
-from gpumatrix.supervisor.frameworks.doctest import command_line
 
 _NO_TEST = "(no test matches both filters)"  # an empty filter would select all
 
@@ -25,28 +24,31 @@ class Doctest(Framework):
     )
 
     def start(self, invocation: Invocation) -> RankCommand:
+        from gpumatrix.supervisor.frameworks import doctest_options
+
         words = list(invocation.arguments)
         if invocation.filter:
-            own = command_line.join(command_line.items(words, "test-case"))
+            own = doctest_options.join(doctest_options.items(words, "test-case"))
             selection = f"--dt-test-case={self.narrow(own, invocation.filter)}"
-            words = [*command_line.without(words, "test-case"), selection]
+            words = [*doctest_options.without(words, "test-case"), selection]
         return RankCommand([invocation.program, *words], skip=skip_patterns(invocation.skipped))
 
     def narrow(self, own: str | None, wanted: str) -> str:
+        from gpumatrix.supervisor.frameworks import doctest_options
+
         if not own:
-            return command_line.join(_globs(wanted))
+            return doctest_options.join(_globs(wanted))
         both: set[str] = set()
         for first, second in product(_globs(own), _globs(wanted)):
             both |= intersection(first, second) | intersection(first.lower(), second.lower())  # doctest ignores case
-        return command_line.join(sorted(both)) or _NO_TEST
-
-    def may_have(self, own_filter: str | None, glob: str) -> bool:
-        return True
+        return doctest_options.join(sorted(both)) or _NO_TEST
 
 
 def _globs(text: str) -> list[str]:
     """The globs of a filter. Reports put a test's suite before its name, and such a name must select its test."""
-    globs = command_line.split(text)
+    from gpumatrix.supervisor.frameworks import doctest_options
+
+    globs = doctest_options.split(text)
     if ", " in text:  # more likely a name than a list
         globs.append(text)
     globs += [f"  {glob}" for glob in globs if glob.startswith("Scenario: ")]  # as doctest itself has it

@@ -3,16 +3,19 @@
 import re
 import signal
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from gpumatrix.frameworks.base import Exit
-from gpumatrix.supervisor.launchers import Launcher
+
+if TYPE_CHECKING:
+    from gpumatrix.supervisor.launchers.base import Launcher
 
 TORCHRUN = re.compile(r"Root Cause.*?rank\s*: (?P<rank>\d+).*?exitcode\s*: (?P<status>-?\d+)", re.DOTALL)
 _TORCH_SPAWN = re.compile(r"[Pp]rocess (?P<rank>\d+) terminated with (signal (?P<name>SIG\w+)|exit code|the following)")
 _DUMPED_CORE = 0x80  # a wait status has this bit beside its signal
 
 
-def blamed_in(output: str, launcher: Launcher, by_pid: Mapping[int, int] | None = None) -> Exit | None:
+def blamed_in(output: str, launcher: "Launcher", by_pid: Mapping[int, int] | None = None) -> Exit | None:
     """The rank that the output blames, with its status if that is told. `by_pid` has the ranks of known processes."""
     if found := TORCHRUN.search(output):
         return Exit(int(found["rank"]), int(found["status"]))

@@ -35,9 +35,6 @@ class Pytest(Framework):
         words = wanted.replace("*", "")
         return " and ".join(f"({each})" for each in (own, words) if each) or None
 
-    def may_have(self, own_filter: str | None, glob: str) -> bool:
-        return True
-
     def comparisons(self, text: str) -> tuple[list[Comparison], str]:
         found = [(_operand(left, rest), _operand(right, rest)) for left, right, rest in _EQUALITY.findall(text)]
         return found, _EXPECTATION.sub(" ", _EQUALITY.sub(" ", text))

@@ -29,9 +29,6 @@ class Unittest(Framework):
             f"{first} and {second}" for first, second in product(own.split(" or "), wanted.split(" or "))
         )
 
-    def may_have(self, own_filter: str | None, glob: str) -> bool:
-        return True
-
     def needs(self, program: Path, workers: int | None) -> Needs:
         return python_needs(program, set())
 

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import fcntl
+import json
 import math
 import os
 import signal
 import time
 from contextlib import ExitStack, suppress
 from itertools import chain
+from typing import get_args
 
 from . import gdb, processes
 from .cleanup import scratch
 from .cleanup.leftovers import AbandonedFiles, SharedMemory
-from .control import Control
 from .events import WITH_KERNELS, WITH_STACKS, Error, Note, Started, Stopping, StopReason
 from .hangs import kernels, stacks
 from .hangs.inspector import RankInspector
 from .hangs.stalls import StallWatch
 from .launchers import HELPERS, LAUNCHERS
-from .loop import Loop
+from .loop import Loop, by_line
 from .nodes.daemons import Daemons
 from .nodes.peers import Message, Peers
 from .protocol import STEP, Emitter, Job, shares_of
@@ -30,6 +31,7 @@ from .ranks.scanner import INTERVAL, ProcessScanner
 from .ranks.tracker import Ranks
 
 DEBUGGER_SECONDS = 20  # that a rank's debugger may outlast the launcher
+_STOP_REASONS: dict[bytes, StopReason] = {reason.encode(): reason for reason in get_args(StopReason)}
 
 
 def supervise(job: Job) -> None:
@@ -278,3 +280,39 @@ class Supervisor:
         with suppress(OSError):
             self.ranks.announce_endings()
         return any_left
+
+
+class Control:
+    """Hears what is asked of a supervisor: the requests that agent.py lists, and the signals that cancel a job."""
+
+    def __init__(self, loop: Loop, peers: Peers | None, prompt: wrapping.PromptTerminal | None) -> None:
+        self._peers, self._prompt = peers, prompt
+        self.stop_reason: StopReason | None = None
+        self.debuggers: list[str | None] = []  # the answer to a `debugger-wanted` event, once it has come
+        wake_up, alarm = os.pipe()
+        os.set_blocking(alarm, False)
+        signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)  # only to wake the loop
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, self._cancel)
+        loop.read(wake_up, lambda _: None)
+        loop.read(0, by_line(self._take_request, self._cancel))
+
+    def time_out(self) -> None:
+        self.stop_reason = self.stop_reason or "timeout"
+
+    def _cancel(self, *_: object) -> None:
+        self.stop_reason = "cancelled"
+
+    def _take_request(self, line: bytes) -> None:
+        verb, _, rest = line.partition(b" ")
+        if verb == b"stop":
+            self.stop_reason = _STOP_REASONS.get(rest, "cancelled")
+        elif verb == b"peer" and self._peers:
+            self._peers.receive(rest)
+        elif verb == b"debugger":
+            self.debuggers.append(json.loads(rest))
+        elif verb == b"type" and self._prompt:
+            self._prompt.type(bytes.fromhex(rest.decode()))
+        elif verb == b"size" and self._prompt:
+            self._prompt.resize(*map(int, rest.split()))

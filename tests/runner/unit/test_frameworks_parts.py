@@ -6,12 +6,11 @@ import pytest
 
 from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.frameworks.base import Invocation
-from gpumatrix.supervisor.frameworks.catch2 import test_spec
-from gpumatrix.supervisor.frameworks.catch2.test_spec import specs_for
-from gpumatrix.supervisor.frameworks.doctest import filters
-from gpumatrix.supervisor.frameworks.doctest.stream import DoctestOutput, DoctestStream
-from gpumatrix.supervisor.frameworks.xml.catalogue import Catalogue, DeclaredTest
-from gpumatrix.supervisor.frameworks.xml.event_writer import RankEventWriter
+from gpumatrix.supervisor.frameworks import catch2_arguments, doctest_options
+from gpumatrix.supervisor.frameworks.catch2_arguments import specs_for
+from gpumatrix.supervisor.frameworks.doctest_stream import DoctestOutput, DoctestStream
+from gpumatrix.supervisor.frameworks.xml_listener import Catalogue, DeclaredTest
+from gpumatrix.supervisor.frameworks.xml_stream import RankEventWriter
 
 NAMES = ["io.Read.test_small", "io.Read.test_large", "halo.Ring.test_small"]
 
@@ -49,7 +48,7 @@ def test_catch2s_filters(own, wanted, spec):
 
 def test_a_part_of_catch2_lets_in_no_hidden_test_and_is_never_empty():
     catalogue = Catalogue([DeclaredTest("a", "f", 1)])
-    assert specs_for(["a"], catalogue, test_spec.explicit("")) == ['"a"~[.]']
+    assert specs_for(["a"], catalogue, catch2_arguments.explicit("")) == ['"a"~[.]']
     assert specs_for([], catalogue, "") == ['"*"~*']
 
 
@@ -60,8 +59,8 @@ def test_doctests_filter_narrows_the_one_in_the_arguments():
 
 def test_doctests_range_counts_only_the_tests_that_run():
     catalogue = Catalogue(DeclaredTest(name, "f", line, is_skipped=name == "b") for line, name in enumerate("abcda"))
-    assert filters.within_range(catalogue, ["--first=2", "-l=3"]) == ["c", "d"]
-    narrowing = filters.narrowing(["d", "a (2)"], catalogue, [], barred=())
+    assert doctest_options.within_range(catalogue, ["--first=2", "-l=3"]) == ["c", "d"]
+    narrowing = doctest_options.narrowing(["d", "a (2)"], catalogue, [], barred=())
     assert narrowing.options == ["--dt-test-case-exclude=c", "--dt-first=2", "--dt-last=3"]
 
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpumatrix.frameworks.globs import matches
-from gpumatrix.supervisor.frameworks.gtest.listener import filter_for
+from gpumatrix.supervisor.frameworks.gtest_listener import filter_for
 
 
 def selects(gtest_filter, name):

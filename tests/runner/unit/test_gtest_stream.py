@@ -4,7 +4,7 @@ from urllib.parse import quote
 
 import pytest
 
-from gpumatrix.supervisor.frameworks.gtest.stream import MOST_PROBLEMS, GtestStream
+from gpumatrix.supervisor.frameworks.gtest_stream import MOST_PROBLEMS, GtestStream
 
 SOURCE = {1: "EXPECT_EQ(a, b);", 2: 'GTEST_SKIP() << "Expected: two GPUs";', 3: "ASSERT_PRED_FORMAT2(Near, a, b);"}
 EQUALITY = "Expected equality of these values:\n  a\n  b"

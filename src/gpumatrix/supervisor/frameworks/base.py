@@ -1,15 +1,19 @@
-"""What the supervisor must know of a test framework."""
+"""What the supervisor must know of a test framework, and how a listener shortens the filter that it writes."""
 
 from __future__ import annotations
 
+import os
 import re
 from abc import ABC, abstractmethod
+from bisect import bisect
 from types import MappingProxyType
-from typing import Callable, Mapping, NamedTuple, Sequence
+from typing import Callable, Iterable, Mapping, NamedTuple, Sequence
 
 from ..events import Place, RankEvent
 from ..loop import Loop, Reader
 from ..protocol import Job
+
+LONGEST_ARGUMENT = 100_000  # bytes; Linux allows 128 KiB
 
 
 class RankContext(NamedTuple):
@@ -46,11 +50,11 @@ class Listener(ABC):
     def listen(self, context: RankContext) -> CommandAdditions:
         """Has a rank report its tests.
 
-        Also narrows it to the job's `part`, or has it only list where the job `lists`.
+        Also narrows it to the job's `part_file`, or has it only list where the job is `list_only`.
         """
 
     def listed(self, context: RankContext) -> list[str]:
-        """The tests that a rank would have run, after a job that `lists`. Only for ranks that do not send them."""
+        """The tests that a rank would have run, after a job that is `list_only`. Only for ranks that do not send them."""
         return []
 
     def own_output(self, log: str, test: str) -> str | None:
@@ -68,3 +72,19 @@ class Listener(ABC):
     def test_at(self, frames: Sequence[Place], near: str | None) -> str | None:
         """The test whose code is at these files and lines, for functions that are not named after their tests."""
         return None
+
+
+def distinguishing_lengths(wanted: Iterable[str], others: Iterable[str]) -> dict[str, int]:
+    """The length of each other name's shortest start with which no wanted name starts, for a filter to exclude."""
+    in_order = sorted(wanted)
+    lengths = {}
+    for name in others:
+        place = bisect(in_order, name)
+        neighbours = in_order[max(0, place - 1) : place + 1]
+        shared = max((len(os.path.commonprefix([name, each])) for each in neighbours), default=0)  # noqa: RUF071
+        lengths[name] = shared + 1
+    return lengths
+
+
+def glob_for(name: str, length: int) -> str:
+    return name if length >= len(name) else f"{name[:length]}*"

@@ -54,17 +54,8 @@ class PytestListener(Listener):
             "alone": context.job["debugged_rank"] is not None or context.job["sanitizer"] is not None,
             "own_port": "MASTER_PORT" in context.job["env"],
         }
-        arguments = [
-            *(
-                "-p",
-                "gpumatrix_pytest",
-                "-o",
-                f"cache_dir={context.scratch}/cache-{context.rank}",
-                "-o",
-                "junit_family=legacy",
-            ),
-            f"--basetemp={context.scratch}/t{context.rank}",
-        ]
+        arguments = ["-p", "gpumatrix_pytest", "-o", f"cache_dir={context.scratch}/cache-{context.rank}"]
+        arguments += ["-o", "junit_family=legacy", f"--basetemp={context.scratch}/t{context.rank}"]
         if context.job["list_only"]:
             arguments.append("--collect-only")
         path = os.pathsep.join(filter(None, (context.env.get("PYTHONPATH"), PLUGIN_FOLDER)))

@@ -14,12 +14,13 @@ from typing import Any, Mapping
 
 from .. import gdb
 from ..events import Screen
-from ..frameworks import LISTENERS, Listener
+from ..frameworks import LISTENERS
 from ..frameworks.python import PYTHON_SIGNAL
 from ..launchers import LAUNCHERS, libraries
 from ..loop import Loop
 from ..protocol import Emitter, Job
-from ..sanitizers import SANITIZERS, Sanitizer, compiled
+from ..sanitizers import SANITIZERS, compiled
+from ..sanitizers.base import Sanitizer
 
 _BASH_OPTIONS = ("-e", "-o", "pipefail", "-c")
 _KEEPING_STATUS = '"$@"; echo $? > "$0"'
@@ -100,7 +101,7 @@ def _replaces_malloc(job: Job, env: dict[str, str]) -> bool:
 def start(job: Job, argv: list[str], rank: int, env: dict[str, str], scratch: str, output: str) -> dict[str, Any]:
     """What wrapper.py must know to start a rank: `argv`, `env` and more. `output` is the path of its terminal."""
     if rank == job["debugged_rank"]:
-        return _debugged(job, argv, env, LISTENERS.get(job["framework"]))
+        return _debugged(job, argv, env)
     wrapper = job["wrappers"][rank] if job["wrappers"] else []
     sanitizer = sanitizer_of(job, rank)
     if not sanitizer or not job["sanitizer"]:
@@ -113,8 +114,9 @@ def start(job: Job, argv: list[str], rank: int, env: dict[str, str], scratch: st
     return {**started, "argv": [*before, *argv]}  # around a shell, and so around its redirections
 
 
-def _debugged(job: Job, argv: list[str], env: dict[str, str], listener: Listener | None) -> dict[str, Any]:
+def _debugged(job: Job, argv: list[str], env: dict[str, str]) -> dict[str, Any]:
     """The start of a rank under a debugger. It goes without the job's wrapper, which would wrap the debugger."""
+    listener = LISTENERS.get(job["framework"])
     variables = {"SHELL": "/bin/sh"}
     if prompt := job["prompt"]:
         variables.update(listener.stopping_at_failures if listener else {}, TERM=prompt["term"])

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from .base import Report, ReportReader, Sanitizer
+from .base import ReportReader, Sanitizer
 from .compiled import CompiledIn
 from .compute_sanitizer import ComputeSanitizer
 from .cuda_errors import DeviceAsserts, UncaughtErrors
 from .valgrind import Valgrind
-
-__all__ = ["ALWAYS_READ", "FOR_GPU_FAULTS", "SANITIZERS", "Report", "ReportReader", "Sanitizer"]
 
 _ALL = (
     ComputeSanitizer("memcheck", slowdown=10),

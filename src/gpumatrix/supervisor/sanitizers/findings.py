@@ -10,8 +10,8 @@ from ..events import FindingReported, Flooded, Note, Place, ToolRefused
 from ..output.own_code import own_path
 from ..output.reporting import Reporting
 from ..protocol import Emitter, Job, shorten
-from . import ALWAYS_READ, Report, ReportReader, Sanitizer
-from .base import LEAK, ReportFrame
+from . import ALWAYS_READ
+from .base import LEAK, Report, ReportFrame, ReportReader, Sanitizer
 
 MOST_LINES = 5000  # of one report; LSan lists all leaks in one
 MOST_FINDINGS = 200  # of one rank

@@ -12,12 +12,11 @@ from fnmatch import fnmatchcase
 from types import MappingProxyType
 from typing import Mapping
 
-from ...events import Note, ReportWanted
-from ...loop import Reader, by_line
-from ...protocol import TestSelection
-from ..base import CommandAdditions, Listener, RankContext
-from ..prefixes import LONGEST_ARGUMENT, distinguishing_lengths, glob_for
-from .stream import GtestStream
+from ..events import Note, ReportWanted
+from ..loop import Reader, by_line
+from ..protocol import TestSelection
+from .base import LONGEST_ARGUMENT, CommandAdditions, Listener, RankContext, distinguishing_lengths, glob_for
+from .gtest_stream import GtestStream
 
 _DISABLED = re.compile(r"(^|[/.])DISABLED_")
 _RUN = "[ RUN      ] "

@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 from typing import Callable, Iterator
 
-from ...events import (
+from ..events import (
     Problem,
     ProblemWithdrawn,
     SettingUp,
@@ -22,7 +22,7 @@ from ...events import (
     TestsStarted,
     TestStarted,
 )
-from ...protocol import shorten
+from ..protocol import shorten
 
 MOST_PROBLEMS = 5  # of one test
 _FAILURE = re.compile(

@@ -6,15 +6,22 @@ import re
 from contextlib import suppress
 from typing import Sequence
 
-from ...loop import Reader
-from ...protocol import Job
-from ..base import CommandAdditions, RankContext
-from ..xml.catalogue import Catalogue, DeclaredTest, part_selection, why_waived
-from ..xml.event_writer import RankEventWriter
-from ..xml.listener import XmlListener, is_at_prompt, output_to, pipe_to
-from ..xml.stream import elements_of
-from . import command_line, filters
-from .stream import DoctestOutput, DoctestStream
+from ..loop import Reader
+from ..protocol import Job
+from . import doctest_options
+from .base import CommandAdditions, RankContext
+from .doctest_stream import DoctestOutput, DoctestStream
+from .xml_listener import (
+    Catalogue,
+    DeclaredTest,
+    XmlListener,
+    is_at_prompt,
+    output_to,
+    part_selection,
+    pipe_to,
+    why_waived,
+)
+from .xml_stream import RankEventWriter, elements_of
 
 _OUTPUT = ("reporters", "out", "quiet", "no-breaks")
 _RANGE = ("first", "last")
@@ -31,12 +38,12 @@ class DoctestListener(XmlListener):
             replaced += [*_RANGE, "no-skip"]
         if job["part_file"]:
             replaced += [*_RANGE, "test-case-exclude" if self.catalogue(job).entries else "test-case"]
-        return [program, *command_line.without(words, *replaced)]
+        return [program, *doctest_options.without(words, *replaced)]
 
     def listen(self, context: RankContext) -> CommandAdditions:
         own = context.job["argv"][1:]
         arguments = ["--dt-quiet=false"]
-        if command_line.value(own, "order-by") == "rand" and not command_line.value(own, "rand-seed"):
+        if doctest_options.value(own, "order-by") == "rand" and not doctest_options.value(own, "rand-seed"):
             arguments.append(f"--dt-rand-seed={context.env['GPUMATRIX_SEED']}")
         if context.job["list_only"]:
             listing = ["--dt-list-test-cases", "--dt-no-skip=true", "--dt-reporters=xml", f"--dt-out={context.report}"]
@@ -44,13 +51,13 @@ class DoctestListener(XmlListener):
         catalogue, selection = self.catalogue(context.job), part_selection(context.job)
         if selection and catalogue.entries:
             barred = {test for test in catalogue.entries if why_waived(context.job, test)}
-            options, tests = filters.narrowing(selection.to_run, catalogue, own, barred)
+            options, tests = doctest_options.narrowing(selection.to_run, catalogue, own, barred)
             arguments, selection = arguments + options, selection._replace(to_run=tests)
         elif selection:
-            arguments.append(filters.by_name(selection.to_run))
+            arguments.append(doctest_options.by_name(selection.to_run))
         if is_at_prompt(context):  # where it stops at a failed assertion by itself
             return CommandAdditions(arguments, {})
-        stream = DoctestStream(RankEventWriter(context.send, catalogue, selection), filters.selection_of(own))
+        stream = DoctestStream(RankEventWriter(context.send, catalogue, selection), doctest_options.selection_of(own))
         return CommandAdditions([*arguments, "--dt-no-breaks=true", *_reporting(own, stream.feed, context)], {})
 
     def heading(self, name: str) -> str:
@@ -63,7 +70,7 @@ class DoctestListener(XmlListener):
             DoctestOutput(xml.append, lambda _: None).feed(file.read())
         if b"</doctest>\n" not in xml:  # it was cut short
             return []
-        may_skip = not command_line.is_on(own, "no-skip")
+        may_skip = not doctest_options.is_on(own, "no-skip")
         catalogue = Catalogue(
             DeclaredTest(
                 case.get("name"),
@@ -75,14 +82,14 @@ class DoctestListener(XmlListener):
             for case in elements_of(b"".join(xml), "TestCase")
         )
         catalogue.save(context.job)
-        return filters.within_range(catalogue, own)
+        return doctest_options.within_range(catalogue, own)
 
 
 def _reporting(own: Sequence[str], on_xml: Reader, context: RankContext) -> list[str]:
     """The options that add our reporter to the user's, and to those that `main` sets."""
-    reporters = command_line.items(own, "reporters") or ["console"]
-    is_quiet = command_line.is_on(own, "quiet")
-    show = (lambda _: None) if is_quiet else output_to(command_line.value(own, "out"), context)
+    reporters = doctest_options.items(own, "reporters") or ["console"]
+    is_quiet = doctest_options.is_on(own, "quiet")
+    show = (lambda _: None) if is_quiet else output_to(doctest_options.value(own, "out"), context)
 
     def read_xml(data: bytes) -> None:
         if "xml" in reporters:
@@ -90,4 +97,4 @@ def _reporting(own: Sequence[str], on_xml: Reader, context: RankContext) -> list
         on_xml(data)
 
     pipe = pipe_to(DoctestOutput(read_xml, show).feed, context)
-    return [f"--dt-reporters={command_line.join([*reporters, 'xml'])}", f"--dt-out={pipe}"]
+    return [f"--dt-reporters={doctest_options.join([*reporters, 'xml'])}", f"--dt-out={pipe}"]

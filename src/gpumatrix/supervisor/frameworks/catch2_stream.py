@@ -9,10 +9,9 @@ import re
 import textwrap
 from typing import Callable
 
-from ...events import Skipping
-from ..xml.catalogue import DeclaredTest
-from ..xml.event_writer import RankEventWriter
-from ..xml.stream import Element, XmlStream
+from ..events import Skipping
+from .xml_listener import DeclaredTest
+from .xml_stream import Element, RankEventWriter, XmlStream
 
 _ROOTS = ("Catch", "Catch2TestRun")
 _MAY_FAIL = re.compile(r"\[!(mayfail|shouldfail)\]", re.IGNORECASE)

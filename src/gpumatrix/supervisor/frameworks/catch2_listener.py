@@ -6,19 +6,25 @@ import os
 import re
 from contextlib import suppress
 
-from ...events import Note, ReportWanted
-from ...launchers import libraries
-from ...loop import Reader
-from ...protocol import Job
-from ..base import CommandAdditions, RankContext
-from ..xml.catalogue import Catalogue, DeclaredTest, PartSelection, part_selection
-from ..xml.event_writer import RankEventWriter
-from ..xml.listener import XmlListener, is_at_prompt, output_to, pipe_to
-from ..xml.stream import elements_of
-from . import command_line, test_spec
-from .command_line import SPEC, Argument
-from .stream import Catch2Stream
-from .test_spec import specs_for
+from ..events import Note, ReportWanted
+from ..launchers import libraries
+from ..loop import Reader
+from ..protocol import Job
+from . import catch2_arguments
+from .base import CommandAdditions, RankContext
+from .catch2_arguments import SPEC, Argument, specs_for
+from .catch2_stream import Catch2Stream
+from .xml_listener import (
+    Catalogue,
+    DeclaredTest,
+    PartSelection,
+    XmlListener,
+    is_at_prompt,
+    output_to,
+    part_selection,
+    pipe_to,
+)
+from .xml_stream import RankEventWriter, elements_of
 
 _OF_VERSION_2 = b"--list-test-names-only"  # an option that version 3 has dropped
 _OUTPUT = ("--reporter", "--out")
@@ -48,10 +54,10 @@ class Catch2Listener(XmlListener):
             replaced.append("--verbosity")
         if job["part_file"]:
             replaced += _SELECTION
-        return [program, *command_line.without(command_line.parse(words), *replaced)]
+        return [program, *catch2_arguments.without(catch2_arguments.parse(words), *replaced)]
 
     def listen(self, context: RankContext) -> CommandAdditions:
-        own, is_old = command_line.parse(context.job["argv"][1:]), self._is_old(context)
+        own, is_old = catch2_arguments.parse(context.job["argv"][1:]), self._is_old(context)
         arguments = _same_order_on_all_ranks(own, context, is_old)
         if context.job["list_only"]:
             listing = _PRINTING_LIST if is_old else ["--list-tests", "--reporter", f"xml::out={context.report}"]
@@ -84,21 +90,21 @@ class Catch2Listener(XmlListener):
 
 def _same_order_on_all_ranks(own: list[Argument], context: RankContext, is_old: bool) -> list[str]:
     """Version 3 draws a seed in each process, and since 3.9 shuffles the tests by it."""
-    seed = command_line.last(own, "--rng-seed")
+    seed = catch2_arguments.last(own, "--rng-seed")
     if seed in ("time", "random-device") or (seed is None and not is_old):
         seed = context.env["GPUMATRIX_SEED"]
     arguments = ["--rng-seed", seed] if seed else []
-    if not is_old and command_line.last(own, "--order") is None:
+    if not is_old and catch2_arguments.last(own, "--order") is None:
         arguments += ["--order", "decl"]
     return arguments
 
 
 def _own_spec(own: list[Argument], is_old: bool) -> str:
     """The user's spec, in a form for use beside a name, which would also select a hidden test."""
-    if command_line.values(own, "--input-file"):
+    if catch2_arguments.values(own, "--input-file"):
         return ""
-    spec = test_spec.joined(command_line.values(own, SPEC))
-    return spec if spec and is_old else test_spec.explicit(spec)  # version 2 hides no test from any spec
+    spec = catch2_arguments.joined(catch2_arguments.values(own, SPEC))
+    return spec if spec and is_old else catch2_arguments.explicit(spec)  # version 2 hides no test from any spec
 
 
 def _write_specs(selection: PartSelection, catalogue: Catalogue, own_spec: str, context: RankContext) -> str:
@@ -113,9 +119,9 @@ def _several_reporters(own: list[Argument], writer: RankEventWriter, context: Ra
     """The reporters for version 3. Each names its output: `main` may add one without, and only one may have none."""
     stream = Catch2Stream(writer, lambda text: context.log(text.encode()), is_only_reporter=False)
     reporters = []
-    for reporter in command_line.values(own, "--reporter") or ["console"]:
+    for reporter in catch2_arguments.values(own, "--reporter") or ["console"]:
         found = _OWN_FILE.search(reporter)
-        path = found[1] if found else command_line.last(own, "--out") or "-"
+        path = found[1] if found else catch2_arguments.last(own, "--out") or "-"
         reporter = _OWN_FILE.sub("", reporter)
         if not _is_left_to_us(reporter, path, context):
             reporters.append(f"{reporter}::out={'-' if context.rank else path}")
@@ -124,8 +130,8 @@ def _several_reporters(own: list[Argument], writer: RankEventWriter, context: Ra
 
 
 def _one_reporter(own: list[Argument], writer: RankEventWriter, context: RankContext) -> list[str]:
-    reporter = command_line.last(own, "--reporter") or "console"
-    path = command_line.last(own, "--out") or "-"
+    reporter = catch2_arguments.last(own, "--reporter") or "console"
+    path = catch2_arguments.last(own, "--out") or "-"
     show: Reader = context.log
     if reporter in ("console", "compact", "xml"):
         show = output_to(path, context)

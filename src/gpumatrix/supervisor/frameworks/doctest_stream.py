@@ -5,11 +5,10 @@ from __future__ import annotations
 import re
 from typing import Callable
 
-from ...loop import Reader
-from ...protocol import Lines
-from ..xml.catalogue import DeclaredTest
-from ..xml.event_writer import RankEventWriter
-from ..xml.stream import TAG, Element, XmlStream
+from ..loop import Reader
+from ..protocol import Lines
+from .xml_listener import DeclaredTest
+from .xml_stream import TAG, Element, RankEventWriter, XmlStream
 
 _TOO_FEW_RANKS = "its MPI_TEST_CASE needs more ranks than the launch has"
 _COLOURS = re.compile(rb"(?:\x1b\[[0-9;]*m)*")  # with which another reporter may end its last line

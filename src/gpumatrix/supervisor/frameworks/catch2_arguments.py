@@ -1,20 +1,72 @@
-"""Reads and writes Catch2's test specs: commas separate alternatives, and a test must match every pattern of one."""
+"""Takes a Catch2 command line apart, and reads and writes its test specs.
+
+In a spec, commas separate alternatives, and a test must match every pattern of one.
+"""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
 from itertools import product
-from typing import Iterable, Iterator
+from typing import Iterable, Iterator, NamedTuple
 
-from ..xml.catalogue import Catalogue, DeclaredTest
+from .xml_listener import Catalogue, DeclaredTest
 
+SPEC = ""  # in place of an option's name
+_LONG = {"-r": "--reporter", "-o": "--out", "-f": "--input-file", "-v": "--verbosity"}
+# Any other option is taken to have a value, as those that a `main` adds mostly do.
+_FLAG = re.compile(
+    r"-[?hltsbeia#]+|--(help|list-[a-z-]+|success|break|nothrow|invisibles|abort|filenames-as-tags|libidentify"
+    r"|skip-benchmarks|benchmark-no-analysis|allow-running-no-tests)"
+)
+_WITH_VALUE = re.compile(r"(--?[\w-]+)[=: ](.*)", re.DOTALL)
 NOTHING = "~*"
 _NOT_HIDDEN = "~[.]"
 _TOKEN = re.compile(
     r'\s*(?:,|(?P<negation>~|exclude:)?\s*(?:(?P<tag>\[[^\]]*\])|"(?P<quoted>(?:\\.|[^"\\])*)"|(?P<bare>(?:\\.|[^\[,])+)))',
     re.DOTALL,
 )
+
+
+class Argument(NamedTuple):
+    option: str
+    value: str
+    words: list[str]  # as they were written
+
+
+def parse(words: Iterable[str]) -> list[Argument]:
+    arguments = []
+    left = list(words)
+    while left:
+        word = left.pop(0)
+        if not word.startswith("-"):
+            arguments.append(Argument(SPEC, word, [word]))
+        elif found := _WITH_VALUE.fullmatch(word):
+            arguments.append(Argument(_LONG.get(found[1], found[1]), found[2], [word]))
+        elif left and not _FLAG.fullmatch(word) and not left[0].startswith("-"):
+            value = left.pop(0)
+            arguments.append(Argument(_LONG.get(word, word), value, [word, value]))
+        else:
+            arguments.append(Argument(word, "", [word]))
+    return arguments
+
+
+def values(arguments: Iterable[Argument], option: str) -> list[str]:
+    return [each.value for each in arguments if each.option == option]
+
+
+def last(arguments: Iterable[Argument], option: str) -> str | None:
+    return next(reversed(values(arguments, option)), None)
+
+
+def without(arguments: Iterable[Argument], *options: str) -> list[str]:
+    return [word for each in arguments if each.option not in options for word in each.words]
+
+
+def with_spec(words: Iterable[str], spec: str) -> list[str]:
+    """The same command line, narrowed to the tests that this spec selects too."""
+    arguments = parse(words)
+    return [intersection(joined(values(arguments, SPEC)), spec), *without(arguments, SPEC)]
 
 
 def intersection(own: str | None, wanted: str) -> str:

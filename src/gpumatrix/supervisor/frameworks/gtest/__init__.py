@@ -1,1 +1,0 @@
-"""Follows the tests of GoogleTest."""
