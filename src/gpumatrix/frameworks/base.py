@@ -127,6 +127,6 @@ def python_needs(path: Path, modules: set[str]) -> Needs:
 
 
 def _head(path: Path) -> bytes:
-    """The first MiB, which has a file's imports."""
+    """A file's first MiB, which has its imports."""
     with path.open("rb") as file:
         return file.read(1 << 20)

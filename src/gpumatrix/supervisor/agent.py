@@ -26,9 +26,7 @@ from .protocol import Job, Lines, write_all
 from .supervise import supervise
 
 HEARTBEAT = 2
-SILENCE_LIMIT = (
-    "GPUMATRIX_AGENT_PATIENCE"  # this variable has the seconds of silence after which it counts as hung up on
-)
+SILENCE_LIMIT = "GPUMATRIX_AGENT_SILENCE"  # this variable has the seconds of silence that count as a hang-up
 
 
 class ForkedSupervisor(NamedTuple):

@@ -432,7 +432,7 @@ class Screen(_Event):
     data: str  # in hexadecimal
 
 
-LiveEvent = Union[RankOutput, Screen]  # for people alone
+LiveEvent = Union[RankOutput, Screen]
 
 
 # All of them

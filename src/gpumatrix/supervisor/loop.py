@@ -43,13 +43,9 @@ class Loop:
         self._add(fd, handle)
 
     def listen(self, server: socket.socket, on_connection: Callable[[], Reader]) -> None:
-        self._accept(server, lambda connection: self.read(connection.detach(), on_connection()))
+        self.accept(server, lambda connection: self.read(connection.detach(), on_connection()))
 
-    def converse_at(self, path: str, on_connection: Callable[[socket.socket], Reader]) -> None:
-        """Listens at a path as `listen_at` does, and gives the callback a socket to answer on."""
-        self._accept(_bound_to(path), lambda each: self.read(os.dup(each.fileno()), on_connection(each)))
-
-    def _accept(self, server: socket.socket, take: Callable[[socket.socket], None]) -> None:
+    def accept(self, server: socket.socket, take: Callable[[socket.socket], None]) -> None:
         def handle() -> bool:
             try:
                 connection, _ = server.accept()
@@ -60,9 +56,6 @@ class Loop:
 
         server.listen(4096)
         self._add(server.fileno(), handle)
-
-    def listen_at(self, path: str, on_connection: Callable[[], Reader]) -> None:
-        self.listen(_bound_to(path), on_connection)
 
     def run_once(self, seconds: float) -> bool:
         """Waits for input and handles it; says whether there was any."""
@@ -79,7 +72,7 @@ class Loop:
         self._poll.register(fd, select.POLLIN)
 
 
-def _bound_to(path: str) -> socket.socket:
+def server_at(path: str) -> socket.socket:
     server = socket.socket(socket.AF_UNIX)
     server.bind(path)
     return server

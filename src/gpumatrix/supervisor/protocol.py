@@ -9,13 +9,13 @@ import zlib
 from contextlib import suppress
 from typing import Any, List, Mapping, Tuple, TypedDict
 
-from .events import End, Event, LogCounter, LogMarker, RankEvent, ReportEvent
+from .events import End, Event, LogCounter, LogMarker
 
 # A regular expression for each marker, with words of which a match holds one: looking for those is many times quicker.
 MarkerPatterns = Mapping[LogMarker, Tuple[str, List[str]]]
 # The same for lines that are counted. A match counts as one, or as the number in its group `count`.
 CounterPatterns = Mapping[LogCounter, Tuple[str, List[str]]]
-STEP = "step"  # the kind of a job that is no launch
+STEP = "step"  # the `framework` of a job that is no launch
 MAX_MESSAGE = 8000
 
 
@@ -116,7 +116,7 @@ class Job(_OnCluster):
     junit: list[str]  # globs of the reports that the command writes
 
     # Which tests to run
-    part_file: str | None  # a JSON file with a Part
+    part_file: str | None  # a JSON file with a TestSelection
     catalogue_file: str  # a file in which a listing may leave what later jobs need in order to select a part
     list_only: bool  # the ranks only list their tests
     skip: dict[str, str]  # tests to skip: reasons by regular expression. Those with an empty reason are dropped.
@@ -138,6 +138,10 @@ def shares_of(job: Job) -> list[NodeShare]:
     """The shares of a job's nodes, if there are several; otherwise none."""
     shares = job["placement"]["shares"] if "placement" in job else []
     return shares if len(shares) > 1 else []
+
+
+def own_share(placement: Placement) -> NodeShare:
+    return placement["shares"][placement["node_index"]]
 
 
 def nodes_of(job: Job) -> list[str] | None:
@@ -179,12 +183,8 @@ class Emitter:
     def send(self, event: Event) -> None:
         self(**event)
 
-    def relay(self, event: RankEvent | ReportEvent, rank: int | None) -> None:
-        details: dict[str, Any] = {**event, "rank": rank}
-        self(**details)
-
     def __call__(self, event: str, **details: Any) -> None:
-        """Sends any event, unchecked. `send` and `relay` take only what events.py defines."""
+        """Sends any event, unchecked. `send` takes only what events.py defines."""
         line = json.dumps({"event": event, "t": round(time.monotonic() - self.start, 3), **details}).encode() + b"\n"
         self._checksum = zlib.crc32(line, self._checksum)
         self._pending.append(line)

@@ -148,8 +148,7 @@ class Supervisor:
         stalls = StallWatch(self.job, inspector, self.emit.send)
         if self.peers:  # the controller has the StallWatch for all nodes
             inspector.serve(self.peers)
-        with ExitStack() as looking:
-            looking.callback(inspector.end_look)
+        try:
             while self._is_running() and not self.control.stop_reason:
                 is_looking = not self.is_step and (inspector.is_looking or scanner.is_looking)
                 self._wait(min(INTERVAL if is_looking else 0.25, deadline - time.monotonic()))
@@ -162,6 +161,8 @@ class Supervisor:
                 self._reap()
                 if time.monotonic() > deadline:
                     self.control.time_out()
+        finally:
+            inspector.end_look()
 
     def _follow_prompt(self, prompt: wrapping.PromptTerminal) -> None:
         """Waits for as long as the person's debugger lives, whatever becomes of the other ranks."""
@@ -190,9 +191,8 @@ class Supervisor:
             return
         self._catch_up()
         self.emit.send(Stopping(event="stopping", reason=reason))
-        if reason in WITH_STACKS and not (
-            self.is_step or self.job["list_only"] or self.job["debugged_rank"] is not None
-        ):
+        runs_tests = not self.is_step and not self.job["list_only"]
+        if reason in WITH_STACKS and runs_tests and self.job["debugged_rank"] is None:
             self._take_stacks_and_kill(reason)
 
     def _take_stacks_and_kill(self, reason: StopReason) -> None:
@@ -246,7 +246,10 @@ class Supervisor:
     def _read_results(self) -> None:
         self._catch_up(rounds=1000)
         self.launcher.report_lack_of_files()
-        self.ranks.read_reports()
+        if not self.job["list_only"]:
+            self.ranks.reporting.read_reports()
+        elif 0 in self.ranks.own:
+            self.ranks.reporting.read_list()
         self.logs.close()
 
     # Throughout

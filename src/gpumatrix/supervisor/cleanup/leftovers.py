@@ -18,7 +18,10 @@ LOOKS = 4  # at a new file, before it counts as someone else's
 
 
 class SharedMemory:
-    """The kernel does not say who made a file. It is ours if it is new, we may write it, and nobody else uses it."""
+    """A job's files in /dev/shm.
+
+    The kernel does not say who made a file. It is ours if it is new, we may write it, and nobody else uses it.
+    """
 
     def __init__(self) -> None:
         self._known = _listing()
@@ -53,7 +56,7 @@ def _listing() -> dict[int, str]:
 
 
 def _used_by(pids: Iterable[int], writing: bool = False) -> set[int]:
-    """The inodes of the files there that they have mapped or opened."""
+    """The inodes of the files in /dev/shm that these processes have mapped or opened."""
     inodes: set[int] = set()
     mapping = re.compile(rf" {'rw.s' if writing else '....'} \S+ \S+ (\d+) +{FOLDER}/")
     for pid in pids:
@@ -68,7 +71,7 @@ def _used_by(pids: Iterable[int], writing: bool = False) -> set[int]:
 
 
 class AbandonedFiles:
-    """A file of these kinds is open for as long as it is of use. Its processes may have come and gone unseen."""
+    """MPI's files, which are open for as long as they are of use. Their processes may have come and gone unseen."""
 
     def __init__(self, globs: Sequence[str]) -> None:
         self._globs = globs

@@ -15,7 +15,7 @@ LABEL = "GPUMATRIX_AGENT"  # this variable marks an agent, and all that it start
 
 
 def of_agent(label: str) -> str:
-    """How the names of its supervisors' folders start."""
+    """How the names of an agent's supervisors' folders start."""
     return f"gm-{label}-"
 
 

@@ -54,7 +54,7 @@ class Listener(ABC):
         """
 
     def listed(self, context: RankContext) -> list[str]:
-        """The tests that a rank would have run, after a job that is `list_only`. Only for ranks that do not send them."""
+        """The tests that a rank would have run, after a listing. Only for ranks that do not send them."""
         return []
 
     def own_output(self, log: str, test: str) -> str | None:
@@ -75,7 +75,7 @@ class Listener(ABC):
 
 
 def distinguishing_lengths(wanted: Iterable[str], others: Iterable[str]) -> dict[str, int]:
-    """The length of each other name's shortest start with which no wanted name starts, for a filter to exclude."""
+    """The length of each other name's shortest start with which no wanted name starts."""
     in_order = sorted(wanted)
     lengths = {}
     for name in others:

@@ -35,7 +35,7 @@ _FIELDS = {"test-case": "name", "test-suite": "suite", "source-file": "file"}
 
 
 def value(words: Sequence[str], option: str) -> str | None:
-    """The last that is given. It is empty for a bare flag."""
+    """The option's last value, which is empty for a bare flag."""
     return next(reversed(_by_spelling(words, option).values()), None)
 
 
@@ -99,8 +99,9 @@ class Narrowing(NamedTuple):
 
 
 def narrowing(tests: list[str], catalogue: Catalogue, words: Sequence[str], barred: Collection[str]) -> Narrowing:
-    """The others are excluded by name, since `main` may add to the wanted names, and by a range of places.
+    """The options that run only these tests.
 
+    The others are excluded by name, since `main` may add to the wanted names, and by a range of places.
     One that has a wanted test's name, and lies between two wanted tests, runs as well; unless it is `barred`.
     """
     running = {test: entry.name for test, entry in catalogue.entries.items() if not entry.is_skipped}

@@ -169,7 +169,9 @@ def filter_for(part: TestSelection, own: str | None) -> str:
     if own is None or len(by_name) < SHORT or any(map(_PUNCTUATION.search, part["others"])):
         return by_name
     wanted, _, unwanted = own.partition("-")
-    by_exclusion = f"{wanted or '*'}-{':'.join(filter(None, [unwanted, *_globs_for_others(part)]))}"
+    lengths = distinguishing_lengths(part["tests"], part["others"])
+    others = sorted({glob_for(test, length) for test, length in lengths.items()})
+    by_exclusion = f"{wanted or '*'}-{':'.join(filter(None, [unwanted, *others]))}"
     return min(by_name, by_exclusion, key=len)
 
 
@@ -181,9 +183,3 @@ def _by_name(part: TestSelection) -> str:
     suspects = [test for test in part["others"] if len(test) in lengths and not _PUNCTUATION.search(test)]
     unwanted = [test for test in suspects if any(fnmatchcase(test, pattern) for pattern in loose)]
     return f"{':'.join(wanted)}-{':'.join(unwanted)}"
-
-
-def _globs_for_others(part: TestSelection) -> list[str]:
-    """Patterns for the others."""
-    lengths = distinguishing_lengths(part["tests"], part["others"])
-    return sorted({glob_for(test, length) for test, length in lengths.items()})

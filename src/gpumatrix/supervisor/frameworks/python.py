@@ -9,7 +9,7 @@ import signal
 from contextlib import suppress
 from typing import Any, Mapping
 
-from ..loop import by_line
+from ..loop import by_line, server_at
 from ..protocol import Job
 from .base import CommandAdditions, Listener, RankContext
 
@@ -29,7 +29,7 @@ def _serve(context: RankContext) -> dict[str, Any]:
             context.send(json.loads(line))
 
     address = f"{context.scratch}/events-{context.rank}"
-    context.loop.listen_at(address, lambda: by_line(on_line))
+    context.loop.listen(server_at(address), lambda: by_line(on_line))
     return {
         "socket": address,
         "scratch": context.scratch,

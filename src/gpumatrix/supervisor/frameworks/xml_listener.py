@@ -76,14 +76,14 @@ class Catalogue:
 
 
 class PartSelection(NamedTuple):
-    """What becomes of a job's part."""
+    """The tests of a job's part, divided into those to run and the waived ones."""
 
     to_run: list[str]
     waived: dict[str, str]  # reasons by test
 
 
 def part_selection(job: Job) -> PartSelection | None:
-    """Divides the job's part into tests to run and waived ones. Without a part, all that its arguments select run."""
+    """Reads the job's part. Without one, all tests that its arguments select run."""
     if not job["part_file"]:
         return None
     with open(job["part_file"], "rb") as file:
@@ -121,7 +121,7 @@ class XmlListener(Listener):
         return log[: rule.start()] if rule else log
 
     def test_at(self, frames: Sequence[Place], near: str | None) -> str | None:
-        """The last that is declared above the line of a test's body."""
+        """The last test that is declared above the line of a test's body."""
         bodies = ((file, line) for function, file, line in frames if self.test_function.search(function))
         body_file, body_line = next(bodies, (None, None))
         if not (self._catalogue and body_file and body_line):
@@ -163,5 +163,5 @@ def output_to(path: str | None, context: RankContext) -> Reader:
 
 
 def is_at_prompt(context: RankContext) -> bool:
-    """A person debugs this rank."""
+    """Whether a person debugs this rank."""
     return context.job["prompt"] is not None and context.job["debugged_rank"] == context.rank

@@ -103,9 +103,5 @@ class RankInspector:
         devices = [line.replace(":", " ").split() for line in processes.read("self", "net/dev").splitlines()[2:]]
         tcp_bytes = sum(int(fields[1]) + int(fields[9]) for fields in devices if fields[0] != "lo")
         rdma_counters = glob.glob("/sys/class/infiniband/*/ports/*/counters/port_*_data")  # in words of four bytes
-        return tcp_bytes + 4 * sum(map(_read_counter, rdma_counters))
-
-
-def _read_counter(path: str) -> int:
-    text = stacks.read_output(path).strip()
-    return int(text) if text.isdigit() else 0
+        counts = (stacks.read_output(path).strip() for path in rdma_counters)
+        return tcp_bytes + 4 * sum(int(count) for count in counts if count.isdigit())

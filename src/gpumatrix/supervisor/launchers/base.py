@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
+import shutil
+import subprocess
 from abc import ABC, abstractmethod
 from types import MappingProxyType
 from typing import Mapping
@@ -15,6 +18,15 @@ KILLED = r"died of SIGKILL|std::bad_alloc"  # the key of a general remedy, which
 def host_list(job: Job) -> str:
     """The job's nodes with their ranks, such as n1:2,n2:2. Empty where all ranks are on one node."""
     return ",".join(f"{share['node']}:{share['ranks']}" for share in shares_of(job))
+
+
+def output_beside(mpirun: str | None, argv: list[str], env: Mapping[str, str]) -> str:
+    """The output of a program in mpirun's folder. Empty where either is missing."""
+    program = shutil.which(argv[0], path=os.path.dirname(mpirun)) if mpirun else None
+    if not program:
+        return ""
+    command = [program, *argv[1:]]
+    return subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace").stdout
 
 
 class Launcher(ABC):

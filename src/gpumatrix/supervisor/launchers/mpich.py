@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import subprocess
 import sys
 from typing import Mapping
 
 from .. import processes
 from ..protocol import Job, MarkerPatterns, Mpi, own_ranks, shares_of
 from . import openmpi_settings
-from .base import KILLED, Launcher, host_list
+from .base import KILLED, Launcher, host_list, output_beside
 
 _SHIM = os.path.join(os.path.dirname(os.path.abspath(__file__)), "mpich_shim.py")
 _ABORT = r"Abort\(-?\d+\) on node (?P<rank>\d+)"
@@ -97,13 +96,22 @@ class Mpich(Launcher):
 
     def inspect(self) -> Mpi:
         mpirun = shutil.which(self.program)
-        device = re.search(r"Device:\s*(\w+):(.*)", _mpichversion(mpirun) if mpirun else "")
+        device = re.search(r"Device:\s*(\w+):(.*)", output_beside(mpirun, ["mpichversion"], os.environ))
         components = [f"{device[1]}/{network}" for network in re.findall(r"\w+", device[2])] if device else []
-        variables = _own_variables(os.environ)
+        own = (*_PREFIXES, "UCX_HANDLE_ERRORS")
+        variables = {name: value for name, value in os.environ.items() if name.startswith(own)}
         return Mpi(mpirun=mpirun, cuda=False, components=components, variables=variables, file={})
 
     def settings(self, job: Job, shared_memory: str) -> dict[str, str]:
-        return _settings(job)
+        ours = {"UCX_HANDLE_ERRORS": "bt"}  # the only trace of a crash, which conda-forge ships turned off
+        if _release(job) >= (5, 0):
+            ours.update(_YIELDING)
+        elif _release(job) >= (4, 1) and (not job["ranks"] or _lacks_cores(job)):  # a program may start any number
+            ours.update(_SLEEPING)
+        if openmpi_settings.requires_ucx(job["env"]):
+            ours.update(_OVER_UCX)
+        chosen = set(map(_setting_name, {**job["mpi"]["variables"], **job["env"]}))
+        return {name: value for name, value in ours.items() if _setting_name(name) not in chosen}
 
     def objection(self, installation: Mpi, env: Mapping[str, str]) -> str | None:
         wanted = _wanted_network({**installation["variables"], **env})
@@ -124,8 +132,16 @@ class Mpich(Launcher):
         return openmpi_settings.requires_ucx({variable: value})
 
     def command(self, job: Job, program: list[str]) -> list[str]:
-        hosts = ["-hosts", host_list(job)] if shares_of(job) else []
-        return _command(job["ranks"], [*hosts, *job["mpirun_args"]], program)
+        words = ["-hosts", host_list(job)] if shares_of(job) else []
+        rest = list(job["mpirun_args"])
+        while rest:
+            word = rest.pop(0)
+            if word == "-x" and rest:
+                name, has_value, value = rest.pop(0).partition("=")
+                words += ["-genv", name, value] if has_value else []  # Hydra passes every variable on
+            elif not word.startswith("-") or word.lstrip("-") not in _ALWAYS_SO:
+                words.append(word)
+        return ["mpirun", "-n", str(job["ranks"]), *words, *program]
 
     def remote_options(self, job: Job, remote_shell: str) -> list[str]:
         return ["-launcher", "ssh", "-launcher-exec", remote_shell, "-localhost", shares_of(job)[0]["address"]]
@@ -148,44 +164,8 @@ class Mpich(Launcher):
         return line.isdigit() and first_argument == [hex(int(line))]
 
 
-def _mpichversion(mpirun: str) -> str:
-    program = shutil.which("mpichversion", path=os.path.dirname(mpirun))
-    if not program:
-        return ""
-    return subprocess.run([program], stdin=subprocess.DEVNULL, capture_output=True, errors="replace").stdout
-
-
-def _settings(job: Job) -> dict[str, str]:
-    """The variables to put under the job's own."""
-    ours = {"UCX_HANDLE_ERRORS": "bt"}  # the only trace of a crash, which conda-forge ships turned off
-    if _release(job) >= (5, 0):
-        ours.update(_YIELDING)
-    elif _release(job) >= (4, 1) and (not job["ranks"] or _lacks_cores(job)):  # a program may start any number
-        ours.update(_SLEEPING)
-    if openmpi_settings.requires_ucx(job["env"]):
-        ours.update(_OVER_UCX)
-    chosen = set(map(_setting_name, {**job["mpi"]["variables"], **job["env"]}))
-    return {name: value for name, value in ours.items() if _setting_name(name) not in chosen}
-
-
-def _command(ranks: int, arguments: list[str], program: list[str]) -> list[str]:
-    words, rest = [], list(arguments)
-    while rest:
-        word = rest.pop(0)
-        if word == "-x" and rest:
-            name, has_value, value = rest.pop(0).partition("=")
-            words += ["-genv", name, value] if has_value else []  # Hydra passes every variable on
-        elif not word.startswith("-") or word.lstrip("-") not in _ALWAYS_SO:
-            words.append(word)
-    return ["mpirun", "-n", str(ranks), *words, *program]
-
-
-def _own_variables(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in env.items() if name.startswith((*_PREFIXES, "UCX_HANDLE_ERRORS"))}
-
-
 def _wanted_network(variables: dict[str, str]) -> str | None:
-    """MPICH takes the one that it was built with if it has only one, whatever it is asked for."""
+    """The network that the variables ask for. An MPICH that was built for only one takes that, whatever they say."""
     named = (value.lower() for name, value in variables.items() if _setting_name(name) == "CH4_NETMOD")
     return next(named, "ucx" if openmpi_settings.requires_ucx(variables) else None)
 

@@ -113,7 +113,7 @@ class PmiRelay:
             self._end_for(self._rank)
 
     def end_job(self, status: int) -> None:
-        """Unlike any other way, this one makes Hydra blame none of the processes that it kills."""
+        """Ends the job in the only way in which Hydra blames none of the processes that it kills."""
         with suppress(OSError):
             self._hydra.sendall(f"cmd=abort exitcode={status}\n".encode())
             time.sleep(10)  # Hydra kills this process too

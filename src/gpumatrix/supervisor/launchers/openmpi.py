@@ -6,12 +6,11 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 from typing import Mapping
 
 from ..protocol import Job, MarkerPatterns, Mpi, shares_of
 from . import openmpi_settings
-from .base import Launcher, host_list
+from .base import Launcher, host_list, output_beside
 
 WATCHED: MarkerPatterns = {
     "signal": (r"exited on\s+signal \d+", ["exited on"]),
@@ -86,7 +85,9 @@ class OpenMpi(Launcher):
     def inspect(self) -> Mpi:
         mpirun = shutil.which(self.program)
         variables = {name: value for name, value in os.environ.items() if name.startswith(("OMPI_MCA_", "PRTE_MCA_"))}
-        info = _ompi_info(mpirun, variables) if mpirun else ""
+        # Without the variables and the user's file, so that the installation's own file shows.
+        env = {name: value for name, value in os.environ.items() if name not in variables}
+        info = output_beside(mpirun, ["ompi_info", "--parsable", "--all"], {**env, "HOME": "/nonexistent"})
         values = dict(re.findall(r'^mca:\w+:\w+:param:(\w+):value:"?(.*?)"?$', info, re.MULTILINE))
         from_file = re.findall(r"^mca:\w+:\w+:param:(\w+):source:file", info, re.MULTILINE)
         components = re.findall(r"^mca:(pml|btl):(\w+):version:", info, re.MULTILINE)
@@ -127,14 +128,3 @@ class OpenMpi(Launcher):
 
     def call_of(self, function: str) -> str | None:
         return _TAIL_CALLED.get(function) or super().call_of(function)
-
-
-def _ompi_info(mpirun: str, variables: dict[str, str]) -> str:
-    """The output of ompi_info, without the variables and the user's file, so that the installation's own file shows."""
-    program = shutil.which("ompi_info", path=os.path.dirname(mpirun))
-    if not program:
-        return ""
-    env = {name: value for name, value in os.environ.items() if name not in variables}
-    env["HOME"] = "/nonexistent"
-    argv = [program, "--parsable", "--all"]
-    return subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace").stdout

@@ -9,7 +9,7 @@ import os
 import re
 from contextlib import suppress
 
-from ..protocol import Job, Mpi, Placement, shares_of
+from ..protocol import Job, Mpi, Placement, own_share, shares_of
 
 _VARIABLE = re.compile(r"(?:OMPI|PRTE)_MCA_(\w+)")
 _OPTION = re.compile(r"--?(?:g?o?mca|prtemca)")
@@ -122,7 +122,7 @@ def _has_a_route() -> bool:
 
 def _for_nodes(settings: dict[str, str], placement: Placement) -> dict[str, str]:
     """Open MPI would also try interfaces such as Docker's bridge, which has the same address on every node."""
-    settings = {**settings, "OMPI_MCA_btl_tcp_if_include": placement["shares"][placement["node_index"]]["interface"]}
+    settings = {**settings, "OMPI_MCA_btl_tcp_if_include": own_share(placement)["interface"]}
     if placement["has_fabric"]:  # Open MPI knows best how to use that
         settings.pop("OMPI_MCA_btl", None)
         if settings.get("OMPI_MCA_pml") == "ob1":

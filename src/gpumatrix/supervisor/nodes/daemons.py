@@ -11,10 +11,12 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from ..loop import Reader, by_line
+from ..loop import by_line, server_at
 from ..output.logs import Log
 from ..ranks.tracker import Ranks
 from .peers import Message, Peers
+
+_REMOTE_SHELL = os.path.join(os.path.dirname(__file__), "remote_shell.py")
 
 
 class Daemons:
@@ -31,10 +33,8 @@ class Daemons:
     def remote_shell(self) -> str:
         """The path of a program for the launcher to use in place of ssh."""
         address, path = f"{self._ranks.scratch}/shells", f"{self._ranks.scratch}/remote-shell"
-        self._ranks.loop.converse_at(address, self._serve_shell)
-        command = shlex.join(
-            [sys.executable, "-I", "-S", os.path.join(os.path.dirname(__file__), "remote_shell.py"), address]
-        )
+        self._ranks.loop.accept(server_at(address), self._serve_shell)
+        command = shlex.join([sys.executable, "-I", "-S", _REMOTE_SHELL, address])
         with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o700), "wb") as file:
             file.write(os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'))
         return path
@@ -50,7 +50,7 @@ class Daemons:
             complaint = "".join(f"{self._peers.node}: {line}\n" for line in self._log.last_lines(5))
         self._peers.tell("daemon-ended", number=number, status=status % 256, complaint=complaint)
 
-    def _serve_shell(self, connection: socket.socket) -> Reader:
+    def _serve_shell(self, connection: socket.socket) -> None:
         number = len(self._shells)
         self._shells.append(connection)
 
@@ -59,7 +59,7 @@ class Daemons:
             self._ranks.add_starter(request["pid"])
             self._peers.tell("daemon", number=number, host=request["host"], command=request["command"])
 
-        return by_line(on_line)
+        self._ranks.loop.read(os.dup(connection.fileno()), by_line(on_line))  # the socket stays, for the answer
 
     def _answer_shell(self, ending: Message) -> None:
         with suppress(OSError), self._shells[ending["number"]] as shell:

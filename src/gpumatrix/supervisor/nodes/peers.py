@@ -17,7 +17,7 @@ from collections import deque
 from typing import Any, Callable, Dict
 
 from ..plugin import gpumatrix_ports
-from ..protocol import Emitter, Placement
+from ..protocol import Emitter, Placement, own_share
 
 Message = Dict[str, Any]
 EVENT = "peer"
@@ -26,7 +26,7 @@ EVENT = "peer"
 class Peers:
     def __init__(self, placement: Placement, emit: Emitter) -> None:
         self._emit = emit
-        self.node, self.is_first = placement["shares"][placement["node_index"]]["node"], placement["node_index"] == 0
+        self.node, self.is_first = own_share(placement)["node"], placement["node_index"] == 0
         self.port: int | None = None  # once the job may start
         self.is_wound_up = self.may_finish = self.is_done = False
         self._messages: deque[Message] = deque()

@@ -44,19 +44,21 @@ class Log:
     def __init__(
         self,
         path: str,
-        watch: MarkerPatterns,
+        markers: MarkerPatterns,
         scrubber: Scrubber,
         on_seen: Callable[[LogMarker, str], None],
         counters: CounterPatterns | None = None,
         readers: Sequence[Callable[[bytes], None]] = (),
     ) -> None:
-        """The `readers` get its lines as they come, without secrets and colours."""
+        """Opens the log. The `readers` get its lines as they come, without secrets and colours."""
         self.path = path
         self.counts: dict[LogCounter, int] = {}
         self._counters = counters or {}
-        self._words = {name: [word.encode() for word in words] for name, (_, words) in watch.items()}
+        self._words = {name: [word.encode() for word in words] for name, (_, words) in markers.items()}
         # A leading .* finds nothing more, and makes the search of a long line quadratic.
-        self._watch = {name: re.compile(_ANY_START.sub("", each), re.MULTILINE) for name, (each, _) in watch.items()}
+        self._markers = {
+            name: re.compile(_ANY_START.sub("", each), re.MULTILINE) for name, (each, _) in markers.items()
+        }
         self._scrubber = scrubber
         self._on_seen, self._readers = on_seen, readers
         self._head = open(path, "ab", buffering=0)  # noqa: SIM115
@@ -108,13 +110,13 @@ class Log:
 
     def _search(self, data: bytes) -> None:
         data = _without_colour(data)
-        likely = [name for name in self._watch if any(word in data for word in self._words[name] or [b""])]
+        likely = [name for name in self._markers if any(word in data for word in self._words[name] or [b""])]
         if not likely:
             return
         text = data.decode(errors="replace").replace("\r", "\n")
         for name in likely:
-            if found := self._watch[name].search(text):
-                del self._watch[name]
+            if found := self._markers[name].search(text):
+                del self._markers[name]
                 line_start = max(text.rfind("\n", 0, found.start()) + 1, found.start() - 200)
                 line_end = text[found.end() : found.end() + 200].partition("\n")[0]
                 self._on_seen(name, self._scrubber.hide(text[line_start : found.end()] + line_end)[:600])

@@ -99,11 +99,11 @@ class Reporting:
 
     def _relay(self, event: RankEvent | ReportEvent, rank: int | None) -> None:
         """Secrets go first: reports cut these texts short, after which a part of one would not be found."""
-        texts: Any = event
+        fields: dict[str, Any] = {**event, "rank": rank}
         for key in ("message", "details", "output"):
-            if texts.get(key):
-                texts[key] = self.scrubber.hide(texts[key])
-        self._emit.relay(event, rank)
+            if fields.get(key):
+                fields[key] = self.scrubber.hide(fields[key])
+        self._emit(**fields)
 
 
 def read_report(path: str) -> Iterator[ReportEvent]:

@@ -12,18 +12,21 @@ import os
 import re
 import runpy
 import sys
-from typing import TYPE_CHECKING
+import unittest
+from collections import Counter
+from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 if TYPE_CHECKING:
-    from gpumatrix.supervisor.plugin import gpumatrix_connection, gpumatrix_unittest_events, gpumatrix_unittest_hooks
+    from gpumatrix.supervisor.plugin import gpumatrix_connection, gpumatrix_unittest_events
 else:
     sys.path.insert(0, os.path.dirname(__file__))  # also under python -I
     import gpumatrix_connection
     import gpumatrix_unittest_events
-    import gpumatrix_unittest_hooks
 
     sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
 
+_NAME = "_gpumatrix_name"  # an attribute of each chosen test
+_STAND_IN = re.compile(r"^unittest\.loader\.(_FailedTest|ModuleSkipped)\.")  # for a module that was not loaded
 _RUNS_ITSELF = re.compile(rb"^[^#\n]*(\bunittest\.main\(|TestRunner\()|^from unittest import .*\bmain\b", re.MULTILINE)
 
 
@@ -32,7 +35,7 @@ def main(words: list[str]) -> None:
     gpumatrix_connection.allow_stacks(settings)
     faulthandler.enable()
     events = gpumatrix_unittest_events.UnittestEvents(gpumatrix_connection.connect(settings))
-    gpumatrix_unittest_hooks.install(events, settings)
+    _install_hooks(events, settings)
     try:
         _run_command_line(words)
     except SystemExit:
@@ -125,6 +128,166 @@ def _run_script(path: str, arguments: list[str]) -> None:
 def _run_module(module: str, arguments: list[str]) -> None:
     sys.argv[1:] = arguments
     runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
+def _install_hooks(events: gpumatrix_unittest_events.UnittestEvents, settings: dict[str, Any]) -> None:
+    """Hooks into TestSuite, through which every runner goes, to choose the tests and hear of their results."""
+    hooks = Hooks(events, TestSelector(settings))
+    _around(unittest.TestSuite, "run", hooks.run)
+    _around(unittest.TestSuite, "_handleModuleFixture", hooks.change_module)
+    _around(unittest.TestSuite, "_handleModuleTearDown", hooks.tear_down_module)
+    _around(unittest.TestSuite, "_handleClassSetUp", hooks.set_up_class)
+
+
+def _around(owner: Any, method: str, hook: Callable[..., Any]) -> None:
+    """The hook gets the method itself, before its arguments."""
+    original = getattr(owner, method)
+    setattr(owner, method, lambda *arguments, **options: hook(original, *arguments, **options))
+
+
+class TestSelector:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.only_lists: bool = settings["list_only"]
+        self._skip: dict[str, str] = settings["skip"]
+        part: dict[str, list[str]] = {"tests": [], "others": [], "broken": []}
+        if settings["part_file"]:
+            with open(settings["part_file"], "rb") as file:
+                part = json.load(file)
+        self._wanted, self._others, self._broken = set(part["tests"]), set(part["others"]), set(part["broken"])
+        self._uses: Counter[str] = Counter()
+
+    def name(self, test: Any) -> str:
+        """A test may be there several times, as with another communicator in each."""
+        name = _in_own_module(_STAND_IN.sub("", test.id()))
+        self._uses[name] += 1
+        return name if self._uses[name] == 1 else f"{name} ({self._uses[name]})"
+
+    def is_left_out(self, test: Any, name: str) -> bool:
+        """A part is known by the others: a script may start a second runner, whose tests nobody has heard of."""
+        if _STAND_IN.match(test.id()):  # no filter can tell what it would have had, and other ranks may have loaded it
+            return name in self._others and not any(each.startswith(f"{name}.") for each in self._wanted)
+        if self._wanted and not self._others and name not in self._wanted:  # nobody has heard of any other
+            return True
+        return name in self._others or self.why_skipped(name) == "" or bool(self._broken & {*suites_of(test)})
+
+    def why_skipped(self, name: str) -> str | None:
+        """The reason of a test's waiver, or an empty text where the filter does not select the test."""
+        return next((reason for pattern, reason in self._skip.items() if re.fullmatch(pattern, name, re.DOTALL)), None)
+
+
+class Hooks:
+    def __init__(self, events: gpumatrix_unittest_events.UnittestEvents, selector: TestSelector) -> None:
+        self._events, self._selector = events, selector
+        self._result: Any = None  # of the run that we follow. A test may run a suite of its own, with another.
+        self._next: Any = None  # the test for which the module is changing
+
+    def run(self, original: Any, suite: Any, result: Any, *rest: Any, **options: Any) -> Any:
+        if self._result is not None:
+            return original(suite, result, *rest, **options)
+        self._choose(suite)
+        self._result = result
+        self._listen_to(result)
+        try:
+            returned = original(suite, result, *rest, **options)
+        finally:
+            self._result = None
+        self._events.end_run()
+        return returned
+
+    def _choose(self, suite: Any) -> None:
+        listed, waived, kept = [], {}, set()
+        for test in _tests_in(suite):
+            name = self._selector.name(test)
+            if self._selector.is_left_out(test, name):
+                continue
+            listed.append(name)
+            if reason := self._selector.why_skipped(name):
+                waived[name] = reason
+            elif not self._selector.only_lists:
+                setattr(test, _NAME, name)
+                kept.add(id(test))
+        _keep(suite, kept)
+        self._events.start_run(listed, waived)
+
+    def _listen_to(self, result: Any) -> None:
+        """The runner's own result goes on working, and prints what it always does."""
+        if getattr(result, _NAME, None):
+            return
+        setattr(result, _NAME, True)
+        listeners = {"startTest": self._start_test, **self._events.listeners}
+        for method, listener in listeners.items():
+            if hasattr(result, method):
+                _around(result, method, _first(listener))
+
+    def _start_test(self, test: Any) -> None:
+        self._begin(test)
+        self._events.enter()
+
+    def _begin(self, test: Any) -> None:
+        if not hasattr(test, _NAME):  # a suite has made it as it ran
+            setattr(test, _NAME, self._selector.name(test))
+        self._events.begin(getattr(test, _NAME), test)
+
+    def change_module(self, original: Any, suite: Any, test: Any, result: Any) -> None:
+        """Wraps the step that tears the last module down, which is part of the last test, and then sets up the next."""
+        if result is self._result:
+            self._next = test
+        original(suite, test, result)
+
+    def tear_down_module(self, original: Any, suite: Any, result: Any) -> None:
+        original(suite, result)
+        if result is self._result and self._next is not None:
+            self._begin(self._next)
+            self._events.set_up(suites_of(self._next)[0])
+
+    def set_up_class(self, original: Any, suite: Any, test: Any, result: Any) -> None:
+        if result is not self._result:
+            original(suite, test, result)
+            return
+        self._next = None
+        self._begin(test)
+        if getattr(result, "_previousTestClass", None) is not type(test):
+            self._events.set_up(suites_of(test)[1])
+        original(suite, test, result)
+        self._events.end_set_up(suites_of(test))
+
+
+def suites_of(test: Any) -> tuple[str, str]:
+    """The keys of the set-ups that it needs: its module's and its class's."""
+    return type(test).__module__, f"{type(test).__module__}.{type(test).__qualname__}"
+
+
+def _first(listener: Callable[..., None]) -> Callable[..., Any]:
+    def hook(original: Any, *arguments: Any, **named: Any) -> Any:
+        listener(*arguments, *named.values())
+        return original(*arguments, **named)
+
+    return hook
+
+
+def _in_own_module(name: str) -> str:
+    """A test has one name, whether its file is run as a script or is imported."""
+    if not name.startswith("__main__."):
+        return name
+    script = sys.modules["__main__"]
+    module = script.__spec__.name if script.__spec__ else os.path.splitext(os.path.basename(script.__file__ or ""))[0]
+    return name.replace("__main__", module, 1)
+
+
+def _tests_in(suite: Any) -> Iterator[Any]:
+    for member in suite:
+        if isinstance(member, unittest.BaseTestSuite):
+            yield from _tests_in(member)
+        elif member is not None:  # as one that has run becomes
+            yield member
+
+
+def _keep(suite: Any, kept: set[int]) -> None:
+    """The suites stay, as one of the user's own may do something around its tests."""
+    suite._tests[:] = [each for each in suite if isinstance(each, unittest.BaseTestSuite) or id(each) in kept]
+    for member in suite:
+        if isinstance(member, unittest.BaseTestSuite):
+            _keep(member, kept)
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ class UnittestEvents:
         self._send({"event": "tests-ended"})
 
     def end_by(self, error: Exception) -> None:
-        """No runner has caught it, as when the file does not compile."""
+        """Ends the run by an error that no runner has caught, as when the file does not compile."""
         self._send({"event": "tests-started"})
         if isinstance(error, unittest.SkipTest):
             name = os.path.basename(_problem(None, (type(error), error, error.__traceback__)).get("file") or "")
@@ -165,7 +165,7 @@ class UnittestEvents:
 
 
 def _mark(words: str) -> None:
-    """So that what the log holds can be given to the right test."""
+    """Marks the log, so that what it holds can be given to the right test."""
     with suppress(OSError):
         os.write(2, f"\n[gpumatrix] {words}\n".encode(errors="backslashreplace"))
 

@@ -22,7 +22,7 @@ class ListingRequest(TypedDict):
     folder: str  # in which it looks for them
     launcher: str | None  # the path of the environment's mpirun
     signatures: dict[str, str]  # regular expressions that a framework's binaries match, by its name
-    answer: str  # the file for the Answer
+    answer: str  # the file for the Listing
 
 
 class FoundProgram(NamedTuple):
@@ -42,9 +42,9 @@ def properties_of(test: dict[str, Any]) -> dict[str, Any]:
 
 
 class _ProgramFinder:
-    def __init__(self, question: ListingRequest) -> None:
-        self._signatures = {name: re.compile(each.encode()) for name, each in question["signatures"].items()}
-        mpirun = question["launcher"]
+    def __init__(self, request: ListingRequest) -> None:
+        self._signatures = {name: re.compile(each.encode()) for name, each in request["signatures"].items()}
+        mpirun = request["launcher"]
         siblings = [mpirun, os.path.join(os.path.dirname(mpirun), "mpiexec")] if mpirun else []
         self._launchers = set(map(os.path.realpath, siblings))
         self.program = lru_cache(None)(self._program)
@@ -83,8 +83,8 @@ class _ProgramFinder:
         return None
 
 
-def _answer(question: ListingRequest, listing: dict[str, Any]) -> Listing:
-    finder = _ProgramFinder(question)
+def _answer(request: ListingRequest, listing: dict[str, Any]) -> Listing:
+    finder = _ProgramFinder(request)
     answer = Listing(listing=listing, programs=[], absent=[], variables={})
     for test in listing["tests"]:
         properties = properties_of(test)
@@ -99,15 +99,15 @@ def _answer(question: ListingRequest, listing: dict[str, Any]) -> Listing:
 
 
 def main() -> None:
-    question: ListingRequest = json.loads(sys.argv[1])
-    if not shutil.which(question["command"][0]):
+    request: ListingRequest = json.loads(sys.argv[1])
+    if not shutil.which(request["command"][0]):
         sys.exit("there is no ctest on PATH; install CMake in the environment")
-    if not os.path.isdir(question["folder"]):
-        sys.exit(f"the build has made no folder {question['folder']}")
-    listed = subprocess.run([*question["command"], "--show-only=json-v1"], stdout=subprocess.PIPE)
+    if not os.path.isdir(request["folder"]):
+        sys.exit(f"the build has made no folder {request['folder']}")
+    listed = subprocess.run([*request["command"], "--show-only=json-v1"], stdout=subprocess.PIPE)
     # A script that discovers tests may print before the JSON.
     said, brace, rest = os.fsdecode(b"\n" + listed.stdout).partition("\n{\n")
     if listed.returncode or not brace:
         sys.exit(said.strip() or f"ctest gave no list, and ended with status {listed.returncode}")
-    with open(question["answer"], "w") as file:
-        json.dump(_answer(question, json.loads(brace + rest)), file)
+    with open(request["answer"], "w") as file:
+        json.dump(_answer(request, json.loads(brace + rest)), file)

@@ -12,7 +12,7 @@ import sys
 from importlib.util import find_spec
 from typing import TypedDict
 
-from ..launchers import DEFAULT, LAUNCHERS, Launcher
+from ..launchers import DEFAULT, LAUNCHERS
 from ..protocol import Mpi
 
 # The command that prints a tool's version, and the pattern that finds it.
@@ -56,10 +56,6 @@ def _versions(answers: dict[str, str]) -> dict[str, str]:
     return versions
 
 
-def _launcher(answer: str) -> Launcher:
-    return next((each for each in LAUNCHERS.values() if re.search(each.version_pattern, answer)), DEFAULT)
-
-
 def _other_mpi(answer: str | None) -> str:
     if answer is None or re.search(VERSIONS["mpi"][1], answer):
         return ""
@@ -69,7 +65,7 @@ def _other_mpi(answer: str | None) -> str:
 
 
 def packages() -> dict[str, str]:
-    """Read from folder names, which is ten times quicker than importlib.metadata."""
+    """The installed packages' versions. Reading folder names is ten times quicker than importlib.metadata."""
     entries = [name for folder in reversed(sys.path) if os.path.isdir(folder) for name in sorted(os.listdir(folder))]
     named = (re.match(r"([^-]+)-([^-]+).*\.(?:dist|egg)-info$", entry) for entry in entries)
     return {each[1].lower().replace("_", "-"): each[2] for each in named if each}
@@ -102,7 +98,8 @@ def main() -> None:
     """Prints the Facts. The arguments are the names of Python modules to look for."""
     del sys.path[0]  # where gpumatrix lies, which is not the environment's
     answers = _ask_tools()
-    launcher = _launcher(answers.get("mpi", ""))
+    of_mpirun = answers.get("mpi", "")
+    launcher = next((each for each in LAUNCHERS.values() if re.search(each.version_pattern, of_mpirun)), DEFAULT)
     facts = Facts(
         tools=_versions(answers),
         launcher=launcher.name,

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 
 from ..events import LauncherEnded, Linked, MarkerSeen
 from ..launchers import LAUNCHERS, libraries
-from ..protocol import UNKNOWN_MPI, Job, shares_of
+from ..protocol import UNKNOWN_MPI, Job, own_share, shares_of
 from .tracker import Ranks
 
 FILES_FOR_EACH_RANK, OTHER_FILES = 16, 256  # that we, or the launcher, may keep open
@@ -21,8 +21,8 @@ def job_variables(job: Job, scratch: str, shared_memory: str) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not any(fnmatchcase(name, g) for g in job["unset"])}
     env.update(TMPDIR=scratch)
     env.update(job["env"])
-    if shares := shares_of(job):
-        env["CUDA_VISIBLE_DEVICES"] = shares[job["placement"]["node_index"]]["gpus"]
+    if shares_of(job):
+        env["CUDA_VISIBLE_DEVICES"] = own_share(job["placement"])["gpus"]
     env["PATH"] = os.pathsep.join([*job["path"], env.get("PATH", os.defpath)])
     if not job["launcher"]:
         return env
@@ -43,7 +43,7 @@ class LauncherProcess:
         return self._process is not None and self._process.returncode is None
 
     def start(self, argv: list[str], output: int) -> None:
-        """Closes the descriptor `output`."""
+        """Starts the process, and closes the descriptor `output`."""
         try:
             self._process = subprocess.Popen(
                 argv,

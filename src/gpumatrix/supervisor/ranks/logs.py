@@ -10,7 +10,7 @@ from ..events import Excerpt, LogClosed, LogMarker, MarkerSeen, Progress, Trace
 from ..loop import Reader
 from ..output.logs import LiveOutput, Log, last_lines
 from ..output.traces import TraceReader, without_traces
-from ..protocol import STEP, shares_of
+from ..protocol import STEP, own_share
 from ..sanitizers import compiled
 from ..sanitizers.findings import Findings
 from . import wrapping
@@ -72,7 +72,7 @@ class RankLogs:
 
     def _later_node(self) -> str | None:
         """This node's name, unless it is the job's first."""
-        return None if 0 in self._ranks.own else shares_of(self._job)[self._job["placement"]["node_index"]]["node"]
+        return None if 0 in self._ranks.own else own_share(self._job["placement"])["node"]
 
     def _close(self, rank: int | None, log: Log) -> Iterator[LogClosed | Excerpt | Trace]:
         """Closes a log. It is read again only if the job went wrong."""

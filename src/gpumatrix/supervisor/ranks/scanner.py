@@ -70,20 +70,20 @@ class ProcessScanner:
                 self._inner[pid] = launcher, rank
                 self._ranks.emit.send(InnerRank(event="inner-rank", pid=pid, rank=rank))
 
-    def _report_libraries(self, rank: int, launcher: Launcher) -> None:
+    def _report_libraries(self, rank_pid: int, launcher: Launcher) -> None:
         """Reports the MPI libraries of a rank and its children, except those of a job that it starts by itself."""
-        family = [rank, *processes.descendants(rank, known=self._parents)]
+        family = [rank_pid, *processes.descendants(rank_pid, known=self._parents)]
         helpers = [pid for pid in family if processes.program(pid) in HELPERS]
-        if rank in helpers:
+        if rank_pid in helpers:
             return
-        for pid in filter(self._has_new_code, [rank, *processes.descendants(rank, helpers, self._parents)]):
+        for pid in filter(self._has_new_code, [rank_pid, *processes.descendants(rank_pid, helpers, self._parents)]):
             for library in libraries.mpi_in(pid, launcher):
                 if (library, launcher.name) not in self._reported:
                     self._reported.add((library, launcher.name))
                     self._ranks.emit.send(Linked(event="linked", rank=0, library=library, launcher=launcher.name))
 
     def _has_new_code(self, pid: int) -> bool:
-        """Many times quicker to learn than what it has loaded."""
+        """Whether a process has loaded more, which is many times quicker to learn than what it has loaded."""
         before = self._code_sizes.get(pid)
         self._code_sizes[pid] = re.findall(r"VmLib:.*", processes.read(pid, "status"))
         return before != self._code_sizes[pid]

@@ -13,14 +13,14 @@ from typing import Callable
 from .. import processes
 from ..events import LauncherEnded, RankEnded, RankStarted, RankTakenDown
 from ..launchers import HELPERS, LAUNCHERS
-from ..loop import Loop, Reader, by_line
+from ..loop import Loop, Reader, by_line, server_at
 from ..output.reporting import Reporting
 from ..plugin import gpumatrix_ports
-from ..protocol import Emitter, Job, own_ranks, shares_of
+from ..protocol import Emitter, Job, own_ranks, own_share, shares_of
 from . import wrapping
 from .wrapping import PromptTerminal
 
-HERE = os.path.dirname(os.path.abspath(__file__))
+_WRAPPER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "wrapper.py")
 _INTERFACE_VARIABLES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
 
 
@@ -46,12 +46,12 @@ class Ranks:
         `port` is for MASTER_PORT, where another node has chosen it.
         """
         self.reporting.begin()
-        self.loop.listen_at(f"{self.scratch}/control", self._control)
+        self.loop.listen(server_at(f"{self.scratch}/control"), self._control)
         launcher = LAUNCHERS[self.job["launcher"]] if self.job["launcher"] and self.job["ranks"] else None
         shared = launcher.rank_settings(self.job, env, self.scratch) if launcher else {}
         shared.update(wrapping.shared_variables(self.job, env, self.scratch))
-        if shares := shares_of(self.job):  # the launcher brings the first node's variables to all ranks
-            share = shares[self.job["placement"]["node_index"]]
+        if shares_of(self.job):  # the launcher brings the first node's variables to all ranks
+            share = own_share(self.job["placement"])
             names = ["CUDA_VISIBLE_DEVICES", *(launcher.interface_variables if launcher else ())]
             shared.update({name: env[name] for name in names if name in env})
             shared.update({name: share["interface"] for name in _INTERFACE_VARIABLES if name not in env})
@@ -68,7 +68,7 @@ class Ranks:
             start.update(output=terminal, supervisor=os.getpid())
             with open(f"{self.scratch}/start-{rank}", "wb") as file:
                 marshal.dump(start, file)
-        wrapper = [sys.executable, "-I", "-S", f"{HERE}/wrapper.py", self.scratch]
+        wrapper = [sys.executable, "-I", "-S", _WRAPPER, self.scratch]
         if not launcher:
             return [*wrapper, ""]
         return [*launcher.shim(self.shared_folder, fifo), *wrapper, launcher.rank_variable]
@@ -113,12 +113,6 @@ class Ranks:
     def last_progress(self) -> float:
         """When a rank last started, or started or ended a test."""
         return max(self._last_start, self.reporting.last_progress)
-
-    def read_reports(self) -> None:
-        if not self.job["list_only"]:
-            self.reporting.read_reports()
-        elif 0 in self.own:
-            self.reporting.read_list()
 
     def _distributed(self, rank: int, port: int) -> dict[str, str]:
         shares = shares_of(self.job)

@@ -41,7 +41,7 @@ def become_rank(
 
 
 def status_in(path: str, of_tool: int) -> int:
-    """A shell inside a sanitizer has written that of the program there. Without it, the program did not get to end."""
+    """The program's status, as a shell inside a sanitizer has written it. Without one, it did not get to end."""
     try:
         with open(path) as file:
             status = int(file.read())

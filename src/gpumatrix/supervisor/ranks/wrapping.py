@@ -128,7 +128,7 @@ def _debugged(job: Job, argv: list[str], env: dict[str, str]) -> dict[str, Any]:
 
 
 def _is_binary(job: Job, argv: list[str], env: dict[str, str]) -> bool:
-    """The program that the words before it would get."""
+    """Whether the program that a debugger would get is a binary, and no script."""
     if job["shell"] is not None:
         names = libraries.programs_of(job)[:1] if before_its_program(job["shell"]) is not None else []
     else:

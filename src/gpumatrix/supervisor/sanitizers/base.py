@@ -64,5 +64,10 @@ class Sanitizer(ReportReader):
         """The words before a trivial program, which does not run where the tool cannot work."""
 
 
+def frame_of(found: re.Match[str], library: str | None = None) -> ReportFrame:
+    """The frame in a match with the groups `function`, `file` and `line`."""
+    return ReportFrame(found["function"], found["file"], int(found["line"]) if found["line"] else None, library or "")
+
+
 def uncapitalised(text: str) -> str:
     return text[:1].lower() + text[1:]

@@ -12,7 +12,7 @@ from typing import Iterable, Iterator, Mapping
 
 from ..output.own_code import own_path
 from ..protocol import Job
-from .base import LEAK, Report, ReportFrame, ReportReader
+from .base import LEAK, Report, ReportFrame, ReportReader, frame_of
 
 # Its last part tells a report from a test that only prints the text of one.
 _FORMAT = "    #%n %p %F %L [module %m]"
@@ -83,7 +83,7 @@ def _undefined(heading: re.Match[str], lines: list[str]) -> Report:
 
 
 def _leaks(lines: list[str]) -> list[Report]:
-    """An indirect one lies in a block that has leaked, so it counts only in a cycle, where there is no other."""
+    """An indirect leak lies in a block that has leaked, so it counts only in a cycle, where there is no other."""
     blocks = [block.splitlines() for block in re.split(r"\n(?=(?:Direct|Indirect) leak of )", "\n".join(lines))[1:]]
     direct = [block for block in blocks if block[0].startswith("Direct")]
     return [
@@ -98,13 +98,12 @@ def _stacks(lines: list[str]) -> list[list[ReportFrame]]:
     for found in filter(None, map(_FRAME.match, lines)):
         if found["number"] == "0" or not stacks:
             stacks.append([])
-        line = int(found["line"]) if found["line"] else None
-        stacks[-1].append(ReportFrame(found["function"], found["file"], line, found["library"] or found["bare"] or ""))
+        stacks[-1].append(frame_of(found, found["library"] or found["bare"]))
     return stacks
 
 
 def _text(heading: str, lines: list[str], job: Job) -> str:
-    """What it says of each access and block, with the user's innermost line there."""
+    """What a report says of each access and block, with the user's innermost line there."""
     shown, wants_place = [heading.partition(" at pc ")[0]], False
     for line in lines[1:]:
         frame = _FRAME.match(line)
@@ -152,13 +151,13 @@ def diverted(env: Mapping[str, str], cwd: str, pid: int) -> Iterator[bytes]:
 
 
 def _option(name: str, options: str) -> str:
-    """The last counts."""
+    """The value of a sanitizer's option. The last counts."""
     values = re.findall(rf"\b{name}=(?:(['\"])(.*?)\1|([^\s:,]*))", options)
     return str(values[-1][1] or values[-1][2]) if values else ""
 
 
 def _suppression_file(name: str, options: str, cwd: str, scratch: str) -> str:
-    """A sanitizer reads only one, so it gets the user's together with ours."""
+    """A sanitizer reads only one file of suppressions, so it gets the user's together with ours."""
     content = b""
     if theirs := _option("suppressions", options):
         if not os.path.isfile(os.path.join(cwd, theirs)):  # the sanitizer looks further, or says that it is missing

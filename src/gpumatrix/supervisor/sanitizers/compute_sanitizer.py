@@ -7,7 +7,7 @@ import re
 from ..output.own_code import own_path
 from ..protocol import Job
 from . import cuda_errors
-from .base import Report, ReportFrame, Sanitizer, uncapitalised
+from .base import Report, ReportFrame, Sanitizer, frame_of, uncapitalised
 
 _PREFIX = "========= "
 # Its lines that report no fault.
@@ -76,7 +76,7 @@ class ComputeSanitizer(Sanitizer):
         if error := _CALL_ERROR.match(heading):
             is_users = _is_a_mistake(int(error["number"])) and _has_own_caller(host, job)
             return [Report(self.name, error["name"], text, host)] if is_users else []
-        device = [_frame(found) for found in map(_DEVICE_FRAME.search, said) if found]
+        device = [frame_of(found) for found in map(_DEVICE_FRAME.search, said) if found]
         kind = next((kind for pattern, kind in _KINDS.items() if re.match(pattern, heading)), None)
         if kind == "race":  # the others are the places that it races with
             device = device[:1]
@@ -87,15 +87,11 @@ def _plain_kind(heading: str) -> str:
     return uncapitalised(re.split(r" of size | at | on |\. |\.$", re.sub(r"^Error: ", "", heading))[0])
 
 
-def _frame(found: re.Match[str]) -> ReportFrame:
-    return ReportFrame(found["function"], found["file"], int(found["line"]) if found["line"] else None)
-
-
 def _host_frames(lines: list[str]) -> list[ReportFrame]:
     frames: list[ReportFrame] = []
     for line in lines:
         if found := _HOST_FRAME.search(line):
-            frames.append(_frame(found))
+            frames.append(frame_of(found))
         elif frames and (library := _LIBRARY.fullmatch(line)):
             frames[-1] = frames[-1]._replace(library=library[1])
     return [frame for frame in frames if not _CUDA_RUNTIME.match(frame.function) or not _is_runtimes(frame)]

@@ -9,7 +9,7 @@ from types import MappingProxyType
 
 from ..output.own_code import own_path
 from ..protocol import Job
-from .base import LEAK, Report, ReportFrame, Sanitizer, uncapitalised
+from .base import LEAK, Report, ReportFrame, Sanitizer, frame_of, uncapitalised
 
 _BEGIN, _END = "error-begin", "error-end"
 _OWN_LINE = re.compile(r"==\d+== (.*)")
@@ -94,8 +94,7 @@ def _stacks(lines: list[str]) -> list[list[ReportFrame]]:
         if found := _FRAME.match(line):
             if line.lstrip().startswith("at ") or not stacks:
                 stacks.append([])
-            number = int(found["line"]) if found["line"] else None
-            stacks[-1].append(ReportFrame(found["function"], found["file"], number, found["library"] or ""))
+            stacks[-1].append(frame_of(found, found["library"]))
     return stacks
 
 
