@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,6 @@ from gpumatrix.build.source_copy import SourceCopy
 from gpumatrix.build.staleness import cmake_trees
 from gpumatrix.build.staleness.refresh import StaleFileRemover
 from gpumatrix.machine.scheduler import ResourceRequest
-from gpumatrix.manifest.axes import axis_variable
 from gpumatrix.manifest.placeholders import fill_shell, used
 from gpumatrix.plan.work import with_targets
 from gpumatrix.progress import Activity
@@ -27,7 +25,7 @@ from gpumatrix.store import sources
 from gpumatrix.store.git import git, split_paths
 from gpumatrix.store.paths import digest, read_state, write_whole
 from gpumatrix.workspace.folders import Workspace
-from gpumatrix.workspace.jobs import fill_all, workspace_job
+from gpumatrix.workspace.jobs import axis_variables, fill_all, workspace_job
 from gpumatrix.workspace.steps import StepFailed, run_step
 
 # A binary whose target was removed would otherwise stay, and run.
@@ -51,21 +49,16 @@ class _BuildState:
 
 
 class Builder:
-    """Runs the manifest's build commands in one tree."""
+    """Runs the manifest's build commands in one tree, for the inputs as they are when it is made."""
 
-    def __init__(self, workspace: Workspace, targets: Sequence[str]) -> None:
+    def __init__(self, workspace: Workspace, targets: Sequence[str], inputs: Inputs, source_copy: SourceCopy) -> None:
         self._workspace, self._project, self._targets = workspace, workspace.context.project, targets
-        self._table = self._project.manifest.build
+        self._table, self._source_copy = self._project.manifest.build, source_copy
         self._state_file, self._files_file = workspace.tree / "build.json", workspace.tree / "build-files.json"
-        self._forced = workspace.context.options.rebuild
         self._ccache = Ccache(workspace)
         self._recipe = self.key = ""
-
-    def scan(self, inputs: Inputs, source_copy: SourceCopy) -> None:
-        workspace, settings = self._workspace, self._project.manifest.project
-        self._source_copy = source_copy
         if workspace.builds:
-            env = self._table.env | workspace.axes_env
+            settings, env = self._project.manifest.project, self._table.env | workspace.axes_env
             self._recipe = digest(self._table.run, env, settings.env, settings.path, inputs.variables(self._table))
             self._scan = self._scan_with(inputs)
             self.key = digest(self._recipe, self._scan.digest)
@@ -81,8 +74,8 @@ class Builder:
         return self._state.generation
 
     def is_current(self) -> bool:
-        if self._forced or not self._workspace.builds:
-            return not self._forced
+        if not self._workspace.builds:
+            return True
         state = self._state
         return state.finished == self.key and set(state.targets).issuperset(self._targets)
 
@@ -92,7 +85,7 @@ class Builder:
             lost = [*self._state.lost, *(str(path.relative_to(self._workspace.tree)) for path in made)]
             self._save(finished=None, lost=lost)
 
-    async def run(self, agent: Agent, log: Path) -> None:
+    async def run(self, agent: Agent, log: Path, is_forced: bool) -> None:
         workspace, context = self._workspace, self._workspace.context
         if not workspace.builds:  # --rebuild: what prepare steps have put into its tree is made anew
             await in_thread(self._empty_tree)
@@ -100,7 +93,7 @@ class Builder:
         if self._state.recipe == self._recipe:
             self._refuse_writes_to_checkout()
         targets = sorted({*self._targets, *(self._state.targets if self._state.finished == self.key else ())})
-        remover = await in_thread(self._remove_what_would_be_stale)
+        remover = await in_thread(self._remove_what_would_be_stale, is_forced)
         self._ccache.set_up()
         axes = (f"sm_{value}" if axis == "sm" else value for axis, value in workspace.axes.items())
         label = " ".join(["build", *axes])
@@ -108,14 +101,10 @@ class Builder:
             with context.activity(label) as activity:
                 await self._build(agent, log, activity, remover)
                 self._refuse_writes_to_checkout()
-                is_sound = workspace.is_copy or await in_thread(self._notice_edits)
-                self._save(finished=self.key if is_sound else self._unsound_key(), targets=targets, lost=[])
+                if not (workspace.is_copy or await in_thread(self._notice_edits)):
+                    self.key = os.urandom(8).hex()  # it serves this run, and fits no other
+                self._save(finished=self.key, targets=targets, lost=[])
                 activity.finish(f"built{self._ccache.summary()}")
-
-    def _unsound_key(self) -> str:
-        """Makes a key that serves this run, and fits no other."""
-        self.key = os.urandom(8).hex()
-        return self.key
 
     async def _build(self, agent: Agent, log: Path, activity: Activity, remover: StaleFileRemover) -> None:
         """Builds, and does so a second time where the first did not give what a fresh clone would."""
@@ -125,7 +114,8 @@ class Builder:
 
         def needs_new_tree() -> bool:
             """Whether the commands run CMake, make a file or apply a patch only in an empty tree."""
-            return bool(remover.left_unconfigured()) or self._still_lost() or cmake_trees.has_other_patch(fetched)
+            is_still_lost = not all(os.path.lexists(self._workspace.tree / name) for name in self._state.lost)
+            return bool(remover.left_unconfigured()) or is_still_lost or cmake_trees.has_other_patch(fetched)
 
         try:
             await self._run_commands(agent, log, activity)
@@ -140,16 +130,13 @@ class Builder:
             remover.unconfigure(drifted)
             await self._build(agent, log, activity, remover)
 
-    def _still_lost(self) -> bool:
-        return not all(os.path.lexists(self._workspace.tree / name) for name in self._state.lost)
-
     async def _run_commands(self, agent: Agent, log: Path, activity: Activity) -> None:
         workspace = self._workspace
         job = workspace_job(workspace, log, alone=True)
         job["cwd"], job["env"] = workspace.values["source"], self._env()
         job["path"].append(str(self._ccache.programs))
         job["timeout"] = self._table.timeout * workspace.context.options.timeout_scale
-        await in_thread(partial(self._source_copy.copy_again, self._state.patched))
+        await in_thread(self._source_copy.copy_again, self._state.patched)
         self._save(recipe=self._recipe, finished=None, patched=[])
         started = self._state_file.stat().st_mtime_ns
         try:
@@ -196,15 +183,15 @@ class Builder:
         workspace = self._workspace
         return {
             **workspace.step_env(),
-            **{axis_variable(axis): value for axis, value in workspace.axes.items()},
+            **axis_variables(workspace.axes),
             **self._ccache.env(),
             **workspace.context.passed_to(self._table),
             **fill_all(self._project.manifest.project.env | self._table.env | workspace.axes_env, workspace.values),
         }
 
-    def _remove_what_would_be_stale(self) -> StaleFileRemover:
+    def _remove_what_would_be_stale(self, is_forced: bool) -> StaleFileRemover:
         state, tree, files = self._state, self._workspace.tree, self._scan.index
-        before = sources.as_index(read_state(self._files_file, sources.StoredIndex))
+        before = sources.read_index(self._files_file)
         changes = sources.Changes.between(before, files)
         scripts = {
             file.content: state.scripts.get(file.content) or cmake_trees.meaning_of(path)
@@ -218,7 +205,7 @@ class Builder:
         ]
         self._save(finished=None)
         remover = StaleFileRemover(self._workspace, self._source_copy, [tree / name for name in state.unconfigured])
-        if self._forced or state.recipe != self._recipe or remover.needs_empty_tree(changes, state.at):
+        if is_forced or state.recipe != self._recipe or remover.needs_empty_tree(changes, state.at):
             self._empty_tree()
             remover = StaleFileRemover(self._workspace, self._source_copy, [])
         else:
@@ -236,7 +223,6 @@ class Builder:
         if self._project.manifest.project.source == "writable":
             checkout_writes.backdate(state.in_checkout, self._workspace.repository)
         self._save(in_checkout=[] if state.recipe != self._recipe else state.in_checkout)
-        self._forced = False
 
     @property
     def _state(self) -> _BuildState:

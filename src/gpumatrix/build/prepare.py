@@ -9,11 +9,9 @@ from gpumatrix.build.builder import Builder
 from gpumatrix.build.inputs import Inputs
 from gpumatrix.build.snapshot import Listing, Snapshot
 from gpumatrix.build.step_outputs import LARGEST_COPIED, StepOutput, StepOutputs
-from gpumatrix.errors import BuildFailed
 from gpumatrix.machine.gpus import on_each
 from gpumatrix.machine.scheduler import ResourceRequest
 from gpumatrix.manifest import steps_in_order
-from gpumatrix.manifest.axes import axis_variable
 from gpumatrix.manifest.checks import steps_of_suite
 from gpumatrix.manifest.placeholders import fill, fill_shell, used
 from gpumatrix.manifest.tables import PrepareTable
@@ -25,7 +23,7 @@ from gpumatrix.store.git import git
 from gpumatrix.store.paths import digest
 from gpumatrix.supervisor.protocol import Job
 from gpumatrix.workspace.folders import Workspace
-from gpumatrix.workspace.jobs import fill_all, workspace_job
+from gpumatrix.workspace.jobs import axis_variables, fill_all, workspace_job
 from gpumatrix.workspace.steps import StepFailed, run_step
 
 
@@ -54,20 +52,29 @@ class PrepareStep:
         return bool(self.table.gpus) and self.plan.device == "gpu"
 
 
-class PrepareSteps:
-    """The prepare steps of one build tree."""
+class StepConflict(StepFailed):
+    """A step has written a file that its run for another session, the rival, had made with other content."""
 
-    def __init__(self, workspace: Workspace, snapshot: Snapshot) -> None:
+    def __init__(self, step: PrepareStep, rival: PrepareStep, path: Path) -> None:
+        summary = f"prepare steps {rival.label!r} and {step.label!r} write different content to {path}"
+        remedy = "write it under {prepared}, or set `axes = []` if one run serves all sessions"
+        super().__init__(f"{summary}; {remedy}", FailedStep("prepare", summary))
+        self.rival = rival
+
+
+class PrepareSteps:
+    """The prepare steps that some sessions need of one build tree.
+
+    `packages` is the key of the Python packages, which any step may import.
+    """
+
+    def __init__(
+        self, workspace: Workspace, snapshot: Snapshot, plans: list[Plan], inputs: Inputs, build: Builder, packages: str
+    ) -> None:
         self._workspace, self._project, self._snapshot = workspace, workspace.context.project, snapshot
         self._steps: dict[str, PrepareStep] = {}  # by id, in the order in which they run
         self._ids: dict[tuple[str, str], str] = {}  # by session and name
-        self._conflicts: dict[str, BuildFailed] = {}  # by id
         self._wanted: set[tuple[str, Path]] = set()  # each step's id, with each session's {prepared} that needs it
-
-    def scan(self, plans: Iterable[Plan], inputs: Inputs, build: Builder, packages: str) -> None:
-        """Finds the steps and their keys. `packages` is the key of the Python packages, which any step may import."""
-        self._steps.clear()
-        self._wanted.clear()
         for plan in plans:
             for name in self.names(plan):
                 step = self._step(name, plan, inputs, build, packages)
@@ -191,15 +198,9 @@ class PrepareSteps:
                 self._note_output(step, outputs, before, self._snapshot.listing())
                 self._snapshot.suspend()
         for rival in conflicts.keys() & self._steps.keys():
-            self._conflicts[rival] = _conflict(step, self._steps[rival], self._workspace.tree / conflicts[rival])
-            raise self._conflicts[rival]
+            raise StepConflict(step, self._steps[rival], self._workspace.tree / conflicts[rival])
         outputs.by_id[step.id]["key"] = step.key
         outputs.save()
-
-    def why_undone(self, step: PrepareStep) -> BuildFailed:
-        """The error of a step that had finished, and has lost its files to its run for another session."""
-        unknown = BuildFailed(f"prepare step {step.label!r} lost its files to its failed run for another session")
-        return self._conflicts.get(step.id, unknown)
 
     def _note_output(self, step: PrepareStep, outputs: StepOutputs, before: Listing, after: Listing) -> None:
         touched = {name for name, status in before.items() if after.get(name) != status and not name.endswith("/")}
@@ -236,12 +237,11 @@ class PrepareSteps:
         values |= {"prepared": str(step.folder), "out": str(out / f"{name}@out"), "ranks": str(step.table.ranks or 1)}
         gpus = step.plan.gpus if step.table.gpus else ()
         count = min(step.table.gpus, on_each(gpus))
-        demand = ResourceRequest(f"prepare {step.label}", float("inf"), count, gpus, load=0 if gpus else 1)
-        async with (context.launch_machine.scheduler if gpus else context.local_machine.scheduler).reserve(demand) as (
-            (node, held),
-        ):
+        request = ResourceRequest(f"prepare {step.label}", float("inf"), count, gpus, load=0 if gpus else 1)
+        machine = context.launch_machine if gpus else context.local_machine
+        async with machine.scheduler.reserve(request) as [(node, held)]:
             devices = [gpu.uuid for label in held for gpu in gpus if gpu.label == label]
-            with context.activity(demand.label) as activity:
+            with context.activity(request.label) as activity:
                 job = self._job(step, out / f"{name}.log", values, devices)
                 if context.cluster and node:
                     job["placement"] = context.cluster.placement([node], [job["ranks"]], [",".join(devices)])
@@ -258,16 +258,10 @@ class PrepareSteps:
         job["ranks"], job["timeout"] = step.table.ranks or 0, step.table.timeout * context.options.timeout_scale
         job["env"] = {
             **workspace.step_env(),
-            **{axis_variable(axis): value for axis, value in step.axes.items()},
+            **axis_variables(step.axes),
             **({"GPUMATRIX_DEVICE": step.device} if step.device else {}),
             "CUDA_VISIBLE_DEVICES": ",".join(devices),
             **context.passed_to(step.table),
             **fill_all(workspace.shared_env | step.table.env, values),
         }
         return job
-
-
-def _conflict(step: PrepareStep, rival: PrepareStep, path: Path) -> StepFailed:
-    summary = f"prepare steps {rival.label!r} and {step.label!r} write different content to {path}"
-    remedy = "write it under {prepared}, or set `axes = []` if one run serves all sessions"
-    return StepFailed(f"{summary}; {remedy}", FailedStep("prepare", summary))

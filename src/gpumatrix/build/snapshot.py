@@ -30,8 +30,11 @@ class Snapshot:
             return False
         if self._is_restored:
             return True
-        stored = self._stored()
-        if stored is None or (now := self._listing_or_none()) is None:
+        if (stored := self._stored()) is None:
+            return False
+        try:
+            now = _list(self._tree, self._roots(), may_open=False)
+        except OSError:  # another run's launches are at work in it, or have closed a folder
             return False
         return now == stored or not self._differences(stored, now)
 
@@ -68,11 +71,6 @@ class Snapshot:
     def listing(self) -> Listing:
         """Lists the tree, which nobody else may be using: folders that a test has closed are opened meanwhile."""
         return _list(self._tree, self._roots(), may_open=True)
-
-    def _listing_or_none(self) -> Listing | None:
-        with suppress(OSError):  # another run's launches are at work in it, or have closed a folder
-            return _list(self._tree, self._roots(), may_open=False)
-        return None
 
     def _stored(self) -> Listing | None:
         return read_state(self._file, dict[str, Listing]).get("files")

@@ -87,7 +87,7 @@ class SourceCopy:
                 os.utime(path, follow_symlinks=False)
 
     def _copied(self) -> sources.Index:
-        files = sources.as_index(read_state(self._index, sources.StoredIndex))
+        files = sources.read_index(self._index)
         inside = os.path.join(self._source, "")
         return {path: file for path, file in files.items() if path.startswith(inside) and "/../" not in path}
 

@@ -6,7 +6,6 @@ import re
 import shlex
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 from gpumatrix.cluster import slurm
@@ -35,14 +34,14 @@ async def allocated(options: Sequence[str], listener: RunEventHandler) -> AsyncI
         try:
             with activity(listener, "allocation", announce=False) as waiting:
                 job = await salloc.granted(running, waiting, listener)
-                available = await in_thread(lambda: slurm.allocation(job))
+                available = await in_thread(slurm.allocation, job)
                 waiting.finish(f"job {job}, on {', '.join(node.name for node in available.nodes)}")
             yield available
         finally:
             running.cancel()
             await asyncio.gather(running, return_exceptions=True)
             if ours := salloc.job:  # a salloc that had to be killed has given nothing back
-                await in_thread(lambda: slurm.cancel(ours))
+                await in_thread(slurm.cancel, ours)
 
 
 class _Salloc:
@@ -78,7 +77,7 @@ class _Salloc:
             self._has_news.clear()
             if (pending := self.job) and "Granted job" not in self._output:
                 with suppress(Unavailable):  # a busy Slurm may answer the next time
-                    why = await in_thread(partial(slurm.why_waiting, pending))
+                    why = await in_thread(slurm.why_waiting, pending)
                     listener(Noted(f"allocation: job {pending} waits in the queue", once=True))
                     waiting.show(f"job {pending} waits in the queue: {why}")
             with suppress(TimeoutError):

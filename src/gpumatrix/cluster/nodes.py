@@ -133,7 +133,7 @@ class Cluster:
 
     async def _inspect_nodes(self, shared: Sequence[SharedFolder]) -> None:
         nodes, names = self.available.nodes, [node.name for node in self.available.nodes]
-        neighbours = survey.neighbours(await in_thread(lambda: slurm.addresses(names)), names)
+        neighbours = survey.neighbours(await in_thread(slurm.addresses, names), names)
         witnesses = {each: each.witness() for each in shared}
         paths = list(witnesses.values())
         asking = [
@@ -184,7 +184,7 @@ class Cluster:
             await asyncio.wait_for(asyncio.gather(*(agent.wait_until_lost() for agent in channels)), 1)
         words = "\n".join(channel.last_words for channel in channels.values())
         job, names = str(self.available.job), [node.name for node in self.available.nodes]
-        reason = await in_thread(lambda: explain_lost_agents(job, names, loss, words))
+        reason = await in_thread(explain_lost_agents, job, names, loss, words)
         self._on_fault(Unavailable(reason))
         return reason
 

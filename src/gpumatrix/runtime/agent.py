@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from itertools import count
-from typing import Protocol, TypeVar
+from typing import ParamSpec, Protocol, TypeVar
 
 from gpumatrix.errors import Unavailable
 from gpumatrix.runtime.base import SILENCE_SECONDS, Channel
@@ -16,19 +16,20 @@ from gpumatrix.supervisor.events import StopReason
 from gpumatrix.supervisor.processes import GRACE_SECONDS
 from gpumatrix.supervisor.protocol import Job, Lines
 
+P = ParamSpec("P")
 T = TypeVar("T")
 TURN_SECONDS = 1
 CANCEL_SECONDS = GRACE_SECONDS + 1
 
 
-def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
+def in_thread(function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> asyncio.Future[T]:
     """Calls a function in a thread that, unlike those of asyncio.to_thread, never keeps a run from exiting."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
     def call() -> None:
         try:
-            future.set_result(function())
+            future.set_result(function(*arguments, **keywords))
         except BaseException as error:
             future.set_exception(error)
 

@@ -57,7 +57,7 @@ class HostRuntime:
             return await _pinned(variant, work, wanted, "as --toolchain asks")
         if self._choice == "auto" and wanted.needs_toolchain:
             return await _pinned(variant, work, wanted, "as [environment] asks")
-        environment, missing = await in_thread(lambda: on_path(project, sessions))
+        environment, missing = await in_thread(on_path, project, sessions)
         if variant == "torch-gpu" and _has_torch_for_cpu(environment):
             missing.append("a torch that is built for CUDA")
         if self._choice == "path":

@@ -41,7 +41,7 @@ async def image_chain(
             f"built-in image; start a Dockerfile FROM ${{{recipes.PARENT_ARGUMENT}}}, or leave one of the two out"
         )
     conda = await conda_pins(wanted, variant, work) if has_toolchain else ()
-    chain = await in_thread(lambda: recipes.chain(project, variant, chosen, conda))
+    chain = await in_thread(recipes.chain, project, variant, chosen, conda)
     return ImageChain(chain, conda, has_toolchain)
 
 

@@ -6,12 +6,12 @@ import json
 import marshal
 import os
 import stat
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from gpumatrix.errors import UsageError
 from gpumatrix.store.git import checked_out_submodules, git, split_paths
@@ -31,7 +31,6 @@ class FileState(NamedTuple):
 
 
 Index = dict[str, FileState]  # by path
-StoredIndex = dict[str, tuple[int, int, int, str]]  # its shape in JSON
 UNKNOWN = FileState(0, 0, 0, "")
 
 
@@ -126,7 +125,7 @@ class Scan:
 
     @cached_property
     def index(self) -> Index:
-        before = as_index(read_state(self._memo, StoredIndex))
+        before = read_index(self._memo)
         files: Index = {}
         for path, (size, mtime, ctime, mode) in self._stats.items():
             if (old := before.get(path)) and old[:3] == (size, mtime, ctime):
@@ -171,10 +170,9 @@ def _stats(files: Iterable[str]) -> dict[str, tuple[int, int, int, int]]:
     return stats
 
 
-def as_index(stored: Mapping[str, Sequence[Any]]) -> Index:
-    """Converts an index from JSON, which holds each state as a list. A damaged one counts as unknown."""
-    size = len(UNKNOWN)
-    return {path: FileState(*state) if len(state) == size else UNKNOWN for path, state in stored.items()}
+def read_index(file: Path) -> Index:
+    """Reads a stored index. It is empty if the file is missing or damaged."""
+    return {path: FileState(*state) for path, state in read_state(file, dict[str, tuple[int, int, int, str]]).items()}
 
 
 def _content(path: str, size: int, mtime: int, mode: int) -> str:

@@ -14,8 +14,7 @@ from gpumatrix.machine.locks import GpuLocks
 from gpumatrix.machine.scheduler import Scheduler
 from gpumatrix.manifest.tables import BuildTable, PrepareTable
 from gpumatrix.plan import Options
-from gpumatrix.progress import Activity as Activity
-from gpumatrix.progress import Noted, RunEvent, RunEventHandler, activity
+from gpumatrix.progress import Activity, Noted, RunEventHandler, activity
 from gpumatrix.projects import Project
 from gpumatrix.results.history import RunHistory
 from gpumatrix.results.scrubbing.secrets import Secrets
@@ -46,7 +45,7 @@ class RunContext:
     options: Options
     secrets: Secrets
     history: RunHistory
-    listener: RunEventHandler
+    emit: RunEventHandler
     runtime: Runtime
     local_machine: LocalMachine  # the build always runs here
     cluster: Cluster | None = None
@@ -71,9 +70,6 @@ class RunContext:
         if step.pass_env is None:
             return self.passed_env
         return passed_variables(self.project.manifest, os.environ | self.passed_env, step.pass_env)
-
-    def emit(self, event: RunEvent) -> None:
-        self.listener(event)
 
     def note_once(self, text: str) -> None:
         self.emit(Noted(text, once=True))

@@ -10,7 +10,7 @@ from pathlib import Path
 from gpumatrix.frameworks.base import Invocation, RankCommand
 from gpumatrix.manifest.axes import axis_variable
 from gpumatrix.manifest.placeholders import fill, fill_shell
-from gpumatrix.matrix import Launch, Session
+from gpumatrix.matrix import Launch
 from gpumatrix.plan import Plan
 from gpumatrix.runtime.plain_job import plain_job
 from gpumatrix.supervisor import launchers
@@ -59,9 +59,8 @@ def step_like(job: Job, argv: Sequence[str], log: Path) -> Job:
     return step
 
 
-def session_env(session: Session, device: str, gpus: Sequence[str]) -> dict[str, str]:
-    axes = {axis_variable(axis): value for axis, value in session.axes.items()}
-    return axes | {"GPUMATRIX_DEVICE": device, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+def axis_variables(axes: Mapping[str, str]) -> dict[str, str]:
+    return {axis_variable(axis): value for axis, value in axes.items()}
 
 
 def launch_job(
@@ -78,7 +77,9 @@ def launch_job(
         **workspace.base_env(),
         **seed_variables(seed or next(iter(launch.narrowing.seeds), context.options.seed)),
         "OMP_NUM_THREADS": "1",
-        **session_env(plan.session, plan.device, gpus),
+        **axis_variables(plan.session.axes),
+        "GPUMATRIX_DEVICE": plan.device,
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
         **context.passed_env,
         **fill_all(launch.env, values),
         **plan.env,

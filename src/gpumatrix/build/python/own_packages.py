@@ -43,19 +43,15 @@ class Wheel:
 
 
 class OwnPackages:
+    """The packages of environment.install, with their source as it is when this is made."""
+
     def __init__(self, workspace: Workspace) -> None:
-        self._workspace, self._wanted = workspace, workspace.wanted
+        self._wanted, self._project = workspace.wanted, workspace.context.project
         self._packages = workspace.wanted.requirements.own
         self._folder = workspace.tree / "own"
-        self._source = workspace.context.project.source  # what is copied
+        self._source = self._project.source  # what is copied
         self._files: sources.Index = {}
         self.key = ""  # changes with the source
-
-    @property
-    def has_repository(self) -> bool:
-        return bool(self._packages) and (self._source / ".git").exists()
-
-    def scan(self) -> None:
         if not self._packages:
             return
         folders = [each.folder for each in self._packages]
@@ -66,9 +62,13 @@ class OwnPackages:
         self._files = sources.Scan(files, ["own packages", self._source]).index
         version = git(self._source, "describe", "--tags", "--long", "--always")
         # They are edited often, and what they mean for a build counts elsewhere.
-        ours = {str(self._workspace.context.project.root / name) for name in (manifest.FILE_NAME, lock_file.FILE_NAME)}
+        ours = {str(self._project.root / name) for name in (manifest.FILE_NAME, lock_file.FILE_NAME)}
         contents = {path: content for path, content in sources.contents(self._files).items() if path not in ours}
         self.key = digest(contents, version)
+
+    @property
+    def has_repository(self) -> bool:
+        return bool(self._packages) and (self._source / ".git").exists()
 
     async def build(self, pip: Pip, tools_key: str) -> list[Wheel]:
         """Builds each package's wheel. What the builds require is kept for as long as `tools_key` stays."""
@@ -80,15 +80,15 @@ class OwnPackages:
         for package in self._packages:
             (self._layer(package) / "finished.json").unlink(missing_ok=True)
 
-    def tool_pins(self) -> list[str]:
+    def tool_pins(self) -> tuple[str, ...]:
         """The pins of the build tools. A tool of which the packages need different versions is left out."""
         found = {each for package in self._packages for each in versions_in(self._layer(package)).items()}
         names = [name for name, _ in found]
-        return sorted(f"{name}=={version}" for name, version in found if names.count(name) == 1)
+        return tuple(sorted(f"{name}=={version}" for name, version in found if names.count(name) == 1))
 
     def origins(self) -> dict[str, str]:
         """The folders of the copy, each with the one in the source."""
-        return {str(self._copied(self._workspace.context.project.source)): str(self._workspace.context.project.source)}
+        return {str(self._copied(self._project.source)): str(self._project.source)}
 
     def _copy(self) -> None:
         for name in ("source", "wheels"):
@@ -103,7 +103,7 @@ class OwnPackages:
         return self._folder / "source" / path.relative_to(self._source)
 
     def _name(self, package: OwnPackage) -> str:
-        return os.path.relpath(package.folder, self._workspace.context.project.root)
+        return os.path.relpath(package.folder, self._project.root)
 
     def _layer(self, package: OwnPackage) -> Path:
         return self._folder / f"tools-{digest(self._name(package))}"

@@ -4,9 +4,8 @@ import json
 import re
 import shutil
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import TypedDict, cast
+from typing import NamedTuple, TypedDict, cast
 
 from gpumatrix.build.python.own_packages import OwnPackages, Wheel
 from gpumatrix.build.python.pip import Pip, build_variables, failure, site_packages, versions_below, versions_in
@@ -14,11 +13,10 @@ from gpumatrix.environment import lock_file
 from gpumatrix.environment.conda import toolchain
 from gpumatrix.errors import UsageError, listed, plural
 from gpumatrix.machine.scheduler import ResourceRequest
-from gpumatrix.results import Record
 from gpumatrix.runtime.agent import Agent
 from gpumatrix.store import sources
 from gpumatrix.store.paths import PACKAGE, digest, read_state, write_whole
-from gpumatrix.store.pins import name_in, python_name, python_names
+from gpumatrix.store.pins import name_in, python_names
 from gpumatrix.workspace.folders import Workspace
 
 _FINDER = PACKAGE / "supervisor/probes/built_modules.py"
@@ -33,34 +31,31 @@ class _InstallState(TypedDict):
     broken: list[str]  # the requirements of the environment's packages that pip has left unmet
 
 
+class InstalledPackages(NamedTuple):
+    versions: dict[str, str]  # by name, the project's own among them
+    pins: tuple[str, ...]  # name==version of those that were fetched
+    build_pins: tuple[str, ...]  # name==version of the tools that built the project's own
+    dependencies: str
+    origins: dict[str, str]
+    notes: list[str]
+
+
 class PythonPackages:
+    """The virtual environment of one tree, for the archives and the source as they are when this is made."""
+
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._wanted, self._layer = workspace, workspace.wanted, workspace.python
         self._state = workspace.tree / "python.json"
         self._own = OwnPackages(workspace)
-        self._forced = workspace.context.options.rebuild or workspace.context.options.locking
-        self._key = ""
-
-    @property
-    def key(self) -> str:
-        """A hash of what is installed, which is empty where nothing is."""
-        return self._key and digest(self._key, self._own.key)
-
-    def scan(self) -> None:
-        workspace, requirements = self._workspace, self._wanted.requirements
-        if not requirements:
-            return
-        self._own.scan()
-        archives = sources.scan(requirements.archives).digest
-        below = workspace.environment.facts and workspace.environment.facts["packages"]  # those on PATH may change
-        self._key = digest(archives, below, build_variables(workspace), workspace.path_below, _FINDER.read_text())
+        self._key = _key_without_source(workspace) if self._wanted.requirements else ""
+        self.key = self._key and digest(self._key, self._own.key)  # empty where nothing is installed
 
     def is_current(self) -> bool:
         if not self._wanted.requirements:
             return True
         state = read_state(self._state, _InstallState)
         is_finished = (state.get("key"), state.get("source")) == (self._key, self._own.key)
-        return is_finished and not self._forced and self._layer.exists()
+        return is_finished and self._layer.exists()
 
     def forget(self, lost: Collection[Path]) -> set[Path]:
         """Has everything installed anew if any of these is an installed file. Returns those."""
@@ -69,26 +64,25 @@ class PythonPackages:
             self._state.unlink(missing_ok=True)
         return installed
 
-    async def update(self, agent: Agent, log: Path) -> None:
+    async def update(self, agent: Agent, log: Path, is_forced: bool) -> None:
         context = self._workspace.context
         async with context.local_machine.scheduler.reserve(ResourceRequest("Python packages", float("inf"), load=1)):
             with context.activity("Python packages") as activity:
-                await self._install(Pip(self._workspace, agent, log, activity))
+                await self._install(Pip(self._workspace, agent, log, activity), is_forced)
                 activity.finish("installed")
-        self._forced = False
 
-    async def _install(self, pip: Pip) -> None:
+    async def _install(self, pip: Pip, is_forced: bool) -> None:
         """Installs into a new folder unless only the source was edited: a package no longer asked for must go."""
         if self._own.has_repository or any("git+" in line for line in self._wanted.requirements.lines):
             await pip.provide_git()
-        if self._forced:
+        if is_forced:
             self._own.forget_tools()
         wheels = await self._own.build(pip, self._key)
         dependencies = self._dependencies(wheels)
         before = read_state(self._state, _InstallState)
         self._state.unlink(missing_ok=True)
         is_same = (before.get("key"), before.get("dependencies")) == (self._key, dependencies)
-        if is_same and self._layer.exists() and not self._forced:
+        if is_same and self._layer.exists() and not is_forced:
             broken = before["broken"]
         else:
             await self._install_anew(pip, wheels, use_pins=dependencies == self._wanted.pins.dependencies)
@@ -149,24 +143,13 @@ class PythonPackages:
         keys = [key for key in ("pip", "requirements", "install", "conda") if getattr(self._wanted.packages, key)]
         return " or ".join(f"environment.{key}" for key in keys)
 
-    def record(self, records: Sequence[Record]) -> None:
-        """Writes the installed versions into the records, and tells the workspace where the files came from."""
-        if not self._wanted.requirements:
-            return
+    def installed(self) -> InstalledPackages:
+        """Describes the packages, which must be current."""
         state, versions = cast(_InstallState, read_state(self._state, _InstallState)), versions_in(self._layer)
-        self._workspace.take_origins(state["origins"])
         fetched = {name: version for name, version in versions.items() if name not in state["own"]}
         pins = tuple(f"{name}=={version}" for name, version in sorted(fetched.items()))
         notes = list(self._notes(state, fetched, pins))
-        for note in notes:
-            self._workspace.context.note_once(note)
-        for record in records:
-            below = {name: each for name, each in record.packages.items() if python_name(name) not in versions}
-            record.packages = below | versions
-            record.notes += [note for note in notes if note not in record.notes]
-            if record.versions:
-                build = tuple(self._own.tool_pins())
-                record.versions = replace(record.versions, pip=pins, build=build, dependencies=state["dependencies"])
+        return InstalledPackages(versions, pins, self._own.tool_pins(), state["dependencies"], state["origins"], notes)
 
     def _notes(self, state: _InstallState, fetched: dict[str, str], pins: Sequence[str]) -> Iterator[str]:
         below = versions_below(self._layer)
@@ -177,3 +160,9 @@ class PythonPackages:
         loose = [name_in(pin) for pin in pins if pin not in self._wanted.pins.pip]
         if loose and self._wanted.is_locked:
             yield f"{lock_file.FILE_NAME} lacks {plural(len(loose), 'package')} needed here: {listed(loose)}"
+
+
+def _key_without_source(workspace: Workspace) -> str:
+    archives = sources.scan(workspace.wanted.requirements.archives).digest
+    below = workspace.environment.facts and workspace.environment.facts["packages"]  # those on PATH may change
+    return digest(archives, below, build_variables(workspace), workspace.path_below, _FINDER.read_text())

@@ -77,7 +77,7 @@ class Pip:
     async def create(self, layer: Path) -> None:
         """Makes an empty layer."""
         if layer.exists():
-            await in_thread(lambda: remove(layer))
+            await in_thread(remove, layer)
         await self.call(None, "create", [str(layer)], "making a virtual environment")
         self._created_at = self.log.stat().st_size
 

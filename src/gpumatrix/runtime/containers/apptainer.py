@@ -87,7 +87,7 @@ class ApptainerRuntime(DaemonlessEngine):
         # An image counts with its present content, whether it is in a registry or on this host.
         transport, _, rest = image.partition(":")
         if transport == "docker-daemon":
-            return f"{image}:{await in_thread(lambda: _id_in_docker(rest))}"
+            return f"{image}:{await in_thread(_id_in_docker, rest)}"
         if transport not in ("docker-archive", "oci-archive", "oci"):
             return await self._key_in_registry(image)
         path = Path(rest.partition(":")[0]).resolve()
@@ -99,7 +99,7 @@ class ApptainerRuntime(DaemonlessEngine):
         name = image.removeprefix("docker://").removeprefix("oras://")
         if "@" in name or "://" in name:
             return image
-        found, is_fresh = await in_thread(lambda: registry.current_digest(name))
+        found, is_fresh = await in_thread(registry.current_digest, name)
         if not is_fresh:
             self._unconfirmed.add(image)
         return f"{image}@{found}" if found else image

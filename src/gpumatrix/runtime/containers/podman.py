@@ -91,9 +91,9 @@ class PodmanRuntime(DaemonlessEngine):
     container = PodmanContainer
 
     async def _key_of(self, image: str, work: Worker) -> str:
-        if not await in_thread(lambda: podman.inspect(image)):
+        if not await in_thread(podman.inspect, image):
             await work("download", "gpumatrix.environment.images.podman:pull_if_missing", {"image": image})
-        found = await in_thread(lambda: podman.inspect(image))
+        found = await in_thread(podman.inspect, image)
         return f"{image}:{found.get('Id')}"
 
     def describe(self) -> str:
