@@ -8,13 +8,12 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from gpumatrix.build import checkout_writes
+from gpumatrix.build import checkout_writes, cmake_trees
 from gpumatrix.build.ccache import USE_CCACHE, Ccache
 from gpumatrix.build.inputs import Inputs
 from gpumatrix.build.snapshot import clear
 from gpumatrix.build.source_copy import SourceCopy
-from gpumatrix.build.staleness import cmake_trees
-from gpumatrix.build.staleness.refresh import StaleFileRemover
+from gpumatrix.build.stale_files import StaleFileRemover
 from gpumatrix.machine.scheduler import ResourceRequest
 from gpumatrix.manifest.placeholders import fill_shell, used
 from gpumatrix.plan.work import with_targets

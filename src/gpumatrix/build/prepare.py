@@ -129,7 +129,7 @@ class PrepareSteps:
         return settings, files.digest, table.requires and required.digest, commit, models, inputs.variables(table)
 
     def outdated(self) -> list[PrepareStep]:
-        """The steps to run, in order."""
+        """Lists the steps to run, in order."""
         outputs = StepOutputs(self._workspace).by_id
         stale = {
             step.id for step in self._steps.values() if step.id not in outputs or outputs[step.id]["key"] != step.key

@@ -125,7 +125,7 @@ class StepOutputs:
             self.save()
 
     def _shared_tops(self, made: list[str]) -> list[str]:
-        """The outermost of these paths, less those in a session's own {prepared}."""
+        """Returns the outermost of these paths, less those in a session's own {prepared}."""
         own = set(made)
         shared = [name for name in made if self._workspace.shares_prepared or not name.startswith("prepared/")]
         return [name.removesuffix("/") for name in shared if f"{Path(name).parent}/" not in own]

@@ -6,15 +6,13 @@ import re
 import shlex
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 
 from gpumatrix.cluster import slurm
 from gpumatrix.errors import GpumatrixError, Unavailable, UsageError
 from gpumatrix.progress import Activity, Noted, RunEventHandler, activity
 from gpumatrix.runtime.agent import Agent, in_thread
 from gpumatrix.runtime.local import LocalChannel
-from gpumatrix.runtime.plain_job import plain_job
-from gpumatrix.verdict.attempt.stream import decode
+from gpumatrix.runtime.plain_job import run_for_output
 
 QUEUE_LOOK_SECONDS = 15
 _HOLDING = 'echo "gpumatrix holds $SLURM_JOB_ID"; exec sleep infinity'
@@ -56,16 +54,14 @@ class _Salloc:
         return found[1] if found else None
 
     async def hold(self, agent: Agent) -> None:
-        def on_line(line: bytes) -> None:
-            event = decode(line)
-            if event and event["event"] == "output":
-                self._output += event["text"]
-                self._has_news.set()
+        def on_output(text: str) -> None:
+            self._output += text
+            self._has_news.set()
 
-        job = plain_job(Path(os.devnull), ["salloc", *self._options, "/bin/sh", "-c", _HOLDING])
-        job["launcher"], job["followed_ranks"], job["timeout"], job["cwd"] = None, [None], 1e9, os.getcwd()
         try:
-            await agent.run(job, on_line)
+            await run_for_output(
+                agent, ["salloc", *self._options, "/bin/sh", "-c", _HOLDING], 1e9, on_output, os.getcwd()
+            )
         finally:
             self._has_news.set()
 

@@ -1,7 +1,6 @@
 """Learns what each node has, and whether it sees the run's folders."""
 
 import json
-import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -20,9 +19,8 @@ from gpumatrix.machine.host import Host
 from gpumatrix.projects import Project
 from gpumatrix.runtime.agent import Agent
 from gpumatrix.runtime.base import Runtime
-from gpumatrix.runtime.plain_job import plain_job
+from gpumatrix.runtime.plain_job import run_for_output
 from gpumatrix.store.paths import cache, python_calling
-from gpumatrix.verdict.attempt.stream import decode
 
 ANSWER_SECONDS = 45
 
@@ -125,18 +123,10 @@ def neighbours(addresses: Mapping[str, str], names: Iterable[str]) -> dict[str, 
 
 
 async def _ask(agent: Agent, node: str, function: str, arguments: Mapping[str, Any]) -> Any:
-    """Calls a function of `on_node`. Its answer comes over the channel, since no folder is known to be shared."""
+    """Calls a function of `on_node` on that node."""
     said: list[str] = []
-
-    def on_line(line: bytes) -> None:
-        event = decode(line)
-        if event and event["event"] == "output":
-            said.append(event["text"])
-
-    command = python_calling("gpumatrix.cluster.on_node:main", sys.executable)
-    job = plain_job(Path(os.devnull), [*command, function, json.dumps(arguments)])
-    job["launcher"], job["followed_ranks"], job["timeout"] = None, [None], ANSWER_SECONDS
-    await agent.run(job, on_line)
+    command = [*python_calling("gpumatrix.cluster.on_node:main", sys.executable), function, json.dumps(arguments)]
+    await run_for_output(agent, command, ANSWER_SECONDS, said.append)
     output, _, answer = "".join(said).partition(on_node.ANSWER)
     if not answer:
         why = output.strip().rpartition("\n")[2] or f"it gave no answer in {ANSWER_SECONDS} s"

@@ -2,11 +2,16 @@
 
 import json
 import sys
+from collections.abc import Awaitable, Callable
 from importlib import import_module
+from typing import Any
 
 from gpumatrix.errors import GpumatrixError, from_os_error
 
 ERROR = "gpumatrix error: "
+
+# Runs `module:function` of gpumatrix with a JSON argument on the host, as a step that can be cancelled.
+Worker = Callable[[str, str, dict[str, Any]], Awaitable[None]]
 
 
 def main() -> None:

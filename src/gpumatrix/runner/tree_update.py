@@ -11,7 +11,7 @@ from gpumatrix.build.prepare import PrepareStep, PrepareSteps, StepConflict
 from gpumatrix.build.python.packages import PythonPackages
 from gpumatrix.build.snapshot import Snapshot
 from gpumatrix.build.source_copy import SourceCopy
-from gpumatrix.build.staleness.refresh import remove_stale_bytecode
+from gpumatrix.build.stale_files import remove_stale_bytecode
 from gpumatrix.build.step_outputs import StepOutputs
 from gpumatrix.errors import BuildFailed, GpumatrixError, Unavailable
 from gpumatrix.manifest.placeholders import fill

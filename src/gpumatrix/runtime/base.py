@@ -1,11 +1,12 @@
 """What every runtime offers, and what a container engine offers besides."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 from gpumatrix.environment.wanted import EMPTY_SPEC, EnvironmentSpec
+from gpumatrix.environment.worker import Worker
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project
@@ -18,9 +19,6 @@ SILENCE_SECONDS = 30  # after which an agent counts as lost; it speaks every 2 s
 HOST_NETWORK = "host"
 NO_NETWORK = "none"  # only a loopback interface
 OWN_NETWORK = "of its own"  # whatever keeps a container apart under its engine; no network can have this name
-
-# Runs `module:function` of gpumatrix with a JSON argument on the host, as a step that can be cancelled.
-Worker = Callable[[str, str, dict[str, Any]], Awaitable[None]]
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,17 @@ from pathlib import Path
 
 from gpumatrix.environment import variables
 from gpumatrix.environment.conda import toolchain
+from gpumatrix.environment.conda.choices import conda_pins
 from gpumatrix.environment.wanted import EnvironmentSpec, unmet_choices
+from gpumatrix.environment.worker import Worker
 from gpumatrix.errors import Unavailable
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project
 from gpumatrix.plan import build_commands
 from gpumatrix.runtime.agent import in_thread
-from gpumatrix.runtime.base import Bind, Environment, Worker, probe_command
+from gpumatrix.runtime.base import Bind, Environment, probe_command
 from gpumatrix.runtime.local import LocalChannel
-from gpumatrix.runtime.toolchains import conda_pins
 from gpumatrix.store.limits import read_limited
 from gpumatrix.store.paths import PACKAGE, digest
 from gpumatrix.supervisor import launchers

@@ -2,12 +2,14 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gpumatrix.errors import UsageError
+from gpumatrix.runtime.agent import Agent
 from gpumatrix.supervisor import launchers
 from gpumatrix.supervisor.protocol import STEP, UNKNOWN_MPI, Job, UserCode
+from gpumatrix.verdict.attempt.stream import decode
 
 
 def plain_job(log: Path, argv: Sequence[str] = (), shell: str | None = None, secrets: Sequence[str] = ()) -> Job:
@@ -45,6 +47,21 @@ def plain_job(log: Path, argv: Sequence[str] = (), shell: str | None = None, sec
         secrets=list(secrets),
         locks=[],
     )
+
+
+async def run_for_output(
+    agent: Agent, argv: Sequence[str], timeout: float, on_output: Callable[[str], None], cwd: str = "/"
+) -> None:
+    """Runs a command without a log. Its output comes over the channel, so no folder needs to be shared."""
+
+    def on_line(line: bytes) -> None:
+        event = decode(line)
+        if event and event["event"] == "output":
+            on_output(event["text"])
+
+    job = plain_job(Path(os.devnull), argv)
+    job["launcher"], job["followed_ranks"], job["timeout"], job["cwd"] = None, [None], timeout, cwd
+    await agent.run(job, on_line)
 
 
 def _wait_scale() -> float:

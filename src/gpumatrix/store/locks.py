@@ -91,3 +91,10 @@ def using(entry: Path) -> Iterator[Path]:
         lock.sign(whoami("a run"))
         entry.mkdir(exist_ok=True)
         yield entry
+
+
+@contextmanager
+def installing(entry: Path) -> Iterator[Lock]:
+    """Uses a folder of the cache, and yields the lock that whoever fills it must take."""
+    with entry_lock(entry.with_name(f"{entry.name}.install")) as lock, using(entry):
+        yield lock

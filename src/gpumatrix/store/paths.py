@@ -53,6 +53,12 @@ def write_whole(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def read_or_empty(path: Path) -> bytes:
+    with suppress(OSError):
+        return path.read_bytes()
+    return b""
+
+
 def walk(top: Path) -> Iterator[tuple[str, list[str], list[str]]]:
     """Walks like os.walk, at any depth. That recurses before Python 3.12."""
     pending = [str(top)]

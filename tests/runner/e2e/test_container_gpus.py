@@ -18,7 +18,7 @@ from sandboxes import small_sandbox
 from gpumatrix.environment.images.docker_client import connect
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.projects import load_project
-from gpumatrix.runtime.containers import docker_gpus, nvidia
+from gpumatrix.runtime.containers import docker_container, nvidia
 from gpumatrix.runtime.containers.docker_container import DockerContainer
 
 DOCKER = ("--runtime", "docker", "--device", "gpu")
@@ -85,8 +85,8 @@ def test_without_the_toolkit_a_container_gets_the_nodes_of_its_gpus_and_no_other
     result = started.finish()
     assert result.code == 0 and not containers_of(started), result
     assert sorted((result.out / "s/a/rank-0.log").read_text().split()) == sorted(["nvidiactl", "nvidia-uvm", *own])
-    assert result.record("s")["machine"]["gpu access"] == docker_gpus.DIRECT
-    assert f"GPUs: given to the container through {docker_gpus.DIRECT}" in result.stdout
+    assert result.record("s")["machine"]["gpu access"] == nvidia.DIRECT
+    assert f"GPUs: given to the container through {nvidia.DIRECT}" in result.stdout
 
 
 @NEEDS_ROOT
@@ -126,7 +126,7 @@ def test_the_running_drivers_libraries_come_read_only_and_hide_nothing(host, pro
 @pytest.mark.parametrize(("lacks", "remedy"), [("nvidia-uvm", "nvidia-modprobe"), ("libcuda.so.1", "run `ldconfig`")])
 def test_a_driver_that_is_not_whole_is_named_by_run_and_by_doctor(host, project, lacks, remedy):
     folder = project(manifest("true"))
-    assert f"containers get GPUs through {docker_gpus.DIRECT}" in host.start("doctor", cwd=folder).finish().stdout
+    assert f"containers get GPUs through {nvidia.DIRECT}" in host.start("doctor", cwd=folder).finish().stdout
     if lacks == "nvidia-uvm":
         (host.devices / lacks).unlink()
     else:
@@ -176,7 +176,7 @@ def test_the_toolkit_is_the_first_choice(gpumatrix, project, toolkit):
     toolkit.says.write_text("")
     folder = project(HOLLOW_MOUNTS + manifest("echo $NVIDIA_VISIBLE_DEVICES $LD_LIBRARY_PATH"))
     result = gpumatrix("run", "s", *DOCKER, "--image", "hollow", cwd=folder, gpus=made_up_gpus(2), env=toolkit.env)
-    assert result.code == 0 and result.record("s")["machine"]["gpu access"] == docker_gpus.TOOLKIT, result
+    assert result.code == 0 and result.record("s")["machine"]["gpu access"] == docker_container.TOOLKIT, result
     assert (result.out / "s/a/rank-0.log").read_text() == "GPU-0000,GPU-0001\n"
 
 
@@ -223,7 +223,7 @@ class NewerDaemon:
         return self.api.create_container(image, host_config=host_config, **settings)
 
 
-@pytest.mark.parametrize(("name", "way"), [("GPU-1", docker_gpus.CDI), ("0", docker_gpus.DIRECT)])
+@pytest.mark.parametrize(("name", "way"), [("GPU-1", docker_container.CDI), ("0", nvidia.DIRECT)])
 def test_cdi_comes_second_and_selinux_does_not_confine(project, builtin_image, monkeypatch, name, way):
     monkeypatch.setattr(nvidia, "device_nodes", lambda gpus: [])
     monkeypatch.setattr(nvidia, "direct_access", lambda gpus: nvidia.DirectAccess([Path("/dev/null")], []))

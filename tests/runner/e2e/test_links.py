@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from gpumatrix.runtime.base import Bind
-from gpumatrix.workspace import links
+from gpumatrix.workspace import mounts
 
 
 def write(path, text="text"):
@@ -59,7 +59,7 @@ def test_a_required_link_into_the_hosts_system_is_refused_before_the_build(gpuma
 
 
 def test_many_files_of_one_folder_share_a_mount(models, tmp_path):
-    search = links.LinkSearch([Bind(models, str(models))])
+    search = mounts.LinkSearch([Bind(models, str(models))])
     assert search.search(models)
     assert {
         (each.source.relative_to(tmp_path), Path(each.target).relative_to(tmp_path)) for each in search.binds()
@@ -71,8 +71,8 @@ def test_many_files_of_one_folder_share_a_mount(models, tmp_path):
 
 
 def test_a_required_path_is_found_where_the_search_gives_up(models, tmp_path, monkeypatch):
-    monkeypatch.setattr(links, "MOST_ENTRIES", 1)
-    search = links.LinkSearch([Bind(models, str(models))])
+    monkeypatch.setattr(mounts, "MOST_ENTRIES", 1)
+    search = mounts.LinkSearch([Bind(models, str(models))])
     search.require(models / "family/llama/shard-5")
     assert not search.search(models)
     assert Bind(tmp_path / "hub/blobs/5", str(tmp_path / "disk/one/blobs/5")) in search.binds()
@@ -84,7 +84,7 @@ def test_neither_a_home_folder_nor_a_program_is_mounted(tmp_path):
     for name in [*(f"{number}.bin" for number in range(20)), "conda/bin/python"]:
         write(tmp_path / "home" / name)
         (models / Path(name).name).symlink_to(tmp_path / "home" / name)
-    search = links.LinkSearch([Bind(models, str(models))])
+    search = mounts.LinkSearch([Bind(models, str(models))])
     search.search(models)
     assert {each.source for each in search.binds()} == set((tmp_path / "home").glob("*.bin"))
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from gpumatrix.build import cmake_trees
 from gpumatrix.build.snapshot import Snapshot, clear
-from gpumatrix.build.staleness import cmake_trees
 
 
 @pytest.fixture

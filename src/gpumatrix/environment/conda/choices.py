@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gpumatrix.environment.conda import toolchain
 from gpumatrix.environment.wanted import EnvironmentSpec
+from gpumatrix.environment.worker import Worker
 from gpumatrix.store.locks import using
 from gpumatrix.store.paths import cache, digest, read_state, write_whole
 from gpumatrix.store.pins import Pins, this_platform
@@ -27,7 +28,28 @@ def request_for(wanted: EnvironmentSpec, variant: str) -> CondaRequest:
     return CondaRequest(variant, wanted.mpi, wanted.cuda, sorted(wanted.packages.conda), wanted.pins.conda)
 
 
-def recall(request: CondaRequest) -> tuple[str, ...]:
+async def conda_pins(wanted: EnvironmentSpec, variant: str, work: Worker) -> tuple[str, ...]:
+    """Chooses the toolchain's conda packages. Returns none where those of constraints/ will do."""
+    pinned = set(toolchain.pins(variant, "conda"))
+    if wanted.is_locked and wanted.pins.conda:
+        pins = wanted.pins.conda
+    elif wanted.fits_pinned_toolchain and pinned.issuperset(wanted.pins.conda):
+        return ()
+    else:
+        pins = await _chosen(request_for(wanted, variant), work)
+    return () if set(pins) == pinned else pins
+
+
+async def _chosen(request: CondaRequest, work: Worker) -> tuple[str, ...]:
+    usual = _recall(request._replace(recorded=()))
+    if usual and usual == request.recorded:
+        return usual
+    if not _recall(request):
+        await work("package list", "gpumatrix.environment.conda.solving:choose", {"request": request})
+    return _recall(request)
+
+
+def _recall(request: CondaRequest) -> tuple[str, ...]:
     """Returns the pins that were chosen earlier, if any."""
     with _folder(request) as folder:
         pins = tuple(read_state(folder / "pins.json", dict[str, list[str]]).get("conda", ()))

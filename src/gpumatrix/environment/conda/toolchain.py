@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gpumatrix.environment import variables
 from gpumatrix.errors import BuildFailed, Unavailable
-from gpumatrix.store.locks import entry_lock, using
+from gpumatrix.store.locks import installing, using
 from gpumatrix.store.paths import bundled, cache, digest, private_folder
 from gpumatrix.store.pins import PINNED_PLATFORM, name_in, python_name, python_names, this_platform
 
@@ -94,7 +94,7 @@ def mark_installed(folder: Path) -> None:
 
 def install_on_host(variant: str, conda: Sequence[str] = ()) -> None:
     folder = prefix(variant, conda)
-    with entry_lock(folder.with_name(f"{folder.name}.install")) as lock, using(folder):
+    with installing(folder) as lock:
         lock.wait()
         if not is_installed(folder):
             install(variant, folder, address(folder), conda)

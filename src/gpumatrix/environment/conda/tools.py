@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from gpumatrix.environment.conda import toolchain
-from gpumatrix.store.locks import entry_lock, using
+from gpumatrix.store.locks import installing
 from gpumatrix.store.paths import cache, digest
 from gpumatrix.store.pins import PINNED_CUDA, PINNED_PLATFORM, name_in, this_platform
 
@@ -33,7 +33,7 @@ def is_installed(program: str, cuda: int) -> bool:
 
 def install(program: str, cuda: int = PINNED_CUDA) -> None:
     folder = prefix(program, cuda)
-    with entry_lock(folder.with_name(f"{folder.name}.install")) as lock, using(folder):
+    with installing(folder) as lock:
         lock.wait()
         if not is_installed(program, cuda):
             shutil.rmtree(folder, ignore_errors=True)

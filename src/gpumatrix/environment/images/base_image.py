@@ -4,14 +4,15 @@ import re
 import shutil
 import subprocess
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from io import BytesIO
 from pathlib import Path
 
 import docker
 from gpumatrix.environment.images import archives, recipes
 from gpumatrix.environment.images.archives import TarEntry
-from gpumatrix.environment.images.docker_client import LABEL
+from gpumatrix.environment.images.docker_client import export
 from gpumatrix.environment.images.registry import NoRegistry, pull_if_missing
 from gpumatrix.errors import BuildFailed
 
@@ -28,23 +29,26 @@ _LINKS = {**{name: f"usr/{name}" for name in _MERGED}, "usr/bin/awk": "mawk"}
 
 def fetch(api: docker.APIClient, archive: Path) -> bool:
     """Writes the base system as a tar file. Returns False if it came from apt, not from the image."""
+    tag = try_pulling(partial(pull_if_missing, api))
+    with archive.open("wb") as file:
+        if tag:
+            export(api, tag, file.writelines)
+        else:
+            file.writelines(from_apt(archive.parent / "apt"))
+    return bool(tag)
+
+
+def try_pulling(pull: Callable[[str], object]) -> str | None:
+    """Pulls the base image, and returns its tag. Returns None where apt must stand in."""
     tag, chosen = recipes.base()
     try:
-        pull_if_missing(api, tag)
+        pull(tag)
     except NoRegistry as error:
         if chosen:
             raise
         print(f"{error}\nmaking a base system from this host's apt sources instead", flush=True)
-        with archive.open("wb") as file:
-            file.writelines(from_apt(archive.parent / "apt"))
-        return False
-    container = api.create_container(tag, ["true"], labels={LABEL: ""})
-    try:
-        with archive.open("wb") as file:
-            file.writelines(api.export(container))
-    finally:
-        api.remove_container(container, v=True)
-    return True
+        return None
+    return tag
 
 
 def from_apt(scratch: Path) -> Iterator[bytes]:
@@ -70,8 +74,8 @@ def _download(folder: Path) -> list[Path]:
         "Dir::State::Lists": folder / "lists",
         "Dir::State::status": folder / "status",
         "Dir::Cache": folder / "cache",
+        "Dir::State::extended_states": folder / "extended_states",
     }
-    settings |= {"Dir::State::extended_states": folder / "extended_states"}
     options = [f"-o{name}={value}" for name, value in settings.items()]
     apt = ["apt-get", "-qq", f"-c{folder / 'no-hooks'}", *options, "-oDebug::NoLocking=1", "-oAcquire::Languages=none"]
     apt += ["-oAPT::Sandbox::User=root", "-oAcquire::Retries=0"]

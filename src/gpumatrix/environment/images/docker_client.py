@@ -1,7 +1,7 @@
 """Reaches the Docker daemon, and turns its errors into messages with a remedy."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from docker.context import ContextAPI
@@ -33,6 +33,15 @@ def _address() -> str:
         if context := ContextAPI.get_context(os.environ.get("DOCKER_CONTEXT")):
             return f"{context.Host} (context {context.Name})"
     return "the address of its current context"
+
+
+def export(api: docker.APIClient, image: str, take: Callable[[Iterator[bytes]], None]) -> None:
+    """Hands an image's files to `take`, as a tar stream."""
+    container = api.create_container(image, ["true"], labels={LABEL: ""})
+    try:
+        take(api.export(container))
+    finally:
+        api.remove_container(container, v=True)
 
 
 @contextmanager

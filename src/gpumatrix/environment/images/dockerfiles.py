@@ -1,5 +1,6 @@
 """Reads a Dockerfile: which builder it needs, and the context that either builder gets."""
 
+import os
 import re
 import shlex
 from collections.abc import Collection, Iterator
@@ -9,7 +10,7 @@ from docker.utils.build import exclude_paths
 
 from gpumatrix.environment import variables
 from gpumatrix.environment.images import archives
-from gpumatrix.environment.images.recipes import ignore_file
+from gpumatrix.environment.images.recipes import Recipe, ignore_file
 from gpumatrix.errors import BuildFailed
 from gpumatrix.store.limits import read_text
 
@@ -51,6 +52,13 @@ def _unset_platform(instructions: str, arguments: Collection[str]) -> str | None
         if name not in arguments and not has_default:
             return f"${name}"
     return None
+
+
+def options(recipe: Recipe) -> list[str]:
+    """The options that `docker build` and `podman build` both get."""
+    words = ["--network=host", f"--tag={recipe.tag}", *([f"--target={recipe.target}"] if recipe.target else [])]
+    words += [f"--build-arg={name}" for name in variables.matching(os.environ, variables.PROXIES)]
+    return words + [f"--build-arg={name}={value}" for name, value in recipe.arguments.items()]
 
 
 def context(folder: Path, dockerfile: Path, text: str) -> Iterator[bytes]:

@@ -165,11 +165,7 @@ def _build_with_buildkit(recipe: Recipe, context: Iterator[bytes], feature: str)
         raise BuildFailed(
             f"{recipe.dockerfile} uses `{feature}`, which needs BuildKit; install the docker command with buildx"
         )
-    command = ["docker", "build", "--network=host", "--progress=plain"]
-    command += [f"--tag={recipe.tag}", f"--file={dockerfiles.IN_CONTEXT}"]
-    command += [f"--target={recipe.target}"] if recipe.target else []
-    command += [f"--build-arg={name}" for name in variables.matching(os.environ, variables.PROXIES)]
-    command += [f"--build-arg={name}={value}" for name, value in recipe.arguments.items()]
+    command = ["docker", "build", "--progress=plain", f"--file={dockerfiles.IN_CONTEXT}", *dockerfiles.options(recipe)]
     # Only the daemon's own builder sees our local images, and leaves its result where containers start.
     env = variables.matching(os.environ, ["*"], without=["BUILDX_BUILDER"]) | {"DOCKER_BUILDKIT": "1"}
     with tempfile.TemporaryFile(dir=cache() / "scratch") as archive:  # whole first: half a context must not be built

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from gpumatrix.environment import variables
 from gpumatrix.environment.images import dockerfiles, registry
 from gpumatrix.environment.images.recipes import Recipe
 from gpumatrix.errors import BuildFailed
@@ -60,11 +59,8 @@ def import_folder(root: Path, tag: str, env: Iterable[str]) -> None:
 
 def build(recipe: Recipe, context: Path) -> None:
     """Builds from what Docker would be sent. No layer is kept, since one may hold the host's network settings."""
-    argv = [*command(), "build", "--network=host", "--layers=false", "--force-rm", "--format=docker"]
-    argv += [f"--tag={recipe.tag}", f"--file={context / dockerfiles.IN_CONTEXT}", f"--ignorefile={os.devnull}"]
-    argv += [f"--target={recipe.target}"] if recipe.target else []
-    argv += [f"--build-arg={name}" for name in variables.matching(os.environ, variables.PROXIES)]
-    argv += [f"--build-arg={name}={value}" for name, value in recipe.arguments.items()]
+    argv = [*command(), "build", "--layers=false", "--force-rm", "--format=docker", *dockerfiles.options(recipe)]
+    argv += [f"--file={context / dockerfiles.IN_CONTEXT}", f"--ignorefile={os.devnull}"]
     if subprocess.call([*argv, str(context)]):
         raise BuildFailed(f"`podman build` of {recipe.dockerfile} failed")
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from gpumatrix.environment.conda import toolchain
 from gpumatrix.environment.images import base_image, dockerfiles, image_build, podman, recipes, registry
-from gpumatrix.environment.images.docker_client import LABEL, connect, docker_errors
+from gpumatrix.environment.images.docker_client import connect, docker_errors, export
 from gpumatrix.environment.images.recipes import Recipe, UnpackedImage
 from gpumatrix.errors import BuildFailed, Unavailable
 from gpumatrix.store.limits import read_text
-from gpumatrix.store.locks import entry_lock, using
+from gpumatrix.store.locks import installing
 from gpumatrix.store.paths import remove
 
 _HAS_A_TRANSPORT = re.compile(r"\w+://|(docker|oci)-(daemon|archive):|oci:")
@@ -38,7 +38,7 @@ def make(engine: str, recipes: list[dict[str, Any]], key: str) -> None:
 @contextmanager
 def _making(unpacked: UnpackedImage) -> Iterator[UnpackedImage | None]:
     """Gives an image's folder to one maker at a time, or None if the image is there already."""
-    with entry_lock(unpacked.folder.with_name(f"{unpacked.folder.name}.install")) as lock, using(unpacked.folder):
+    with installing(unpacked.folder) as lock:
         if not lock.take():
             print("waiting for another run's build of this image", flush=True)
             lock.wait()
@@ -73,16 +73,10 @@ def _install_toolchain(engine: str, recipe: Recipe, unpacked: UnpackedImage) -> 
 
 def _fetch_base(engine: str, unpacked: UnpackedImage) -> bool:
     """Unpacks the base system. Returns False if it came from apt, not from the image."""
-    tag, chosen = recipes.base()
-    try:
-        _pull(engine, tag, unpacked)
-    except registry.NoRegistry as error:
-        if chosen:
-            raise
-        print(f"{error}\nmaking a base system from this host's apt sources instead", flush=True)
-        _extract(base_image.from_apt(unpacked.scratch / "apt"), unpacked.root)
-        return False
-    return True
+    if base_image.try_pulling(lambda tag: _pull(engine, tag, unpacked)):
+        return True
+    _extract(base_image.from_apt(unpacked.scratch / "apt"), unpacked.root)
+    return False
 
 
 def _pull(engine: str, image: str, unpacked: UnpackedImage) -> list[str]:
@@ -153,11 +147,7 @@ def _export_from_podman(image: str, unpacked: UnpackedImage) -> list[str]:
 def _export_from_docker(image: str, unpacked: UnpackedImage) -> list[str]:
     api = connect(timeout=3600)
     with docker_errors("export the image"):
-        container = api.create_container(image, ["true"], labels={LABEL: ""})
-        try:
-            _extract(api.export(container), unpacked.root)
-        finally:
-            api.remove_container(container, v=True)
+        export(api, image, lambda archive: _extract(archive, unpacked.root))
         return list(api.inspect_image(image)["Config"].get("Env") or [])
 
 

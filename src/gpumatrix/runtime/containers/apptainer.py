@@ -7,10 +7,11 @@ from pathlib import Path
 from gpumatrix.environment.images import registry
 from gpumatrix.environment.images.docker_client import connect, docker_errors
 from gpumatrix.environment.variables import matching
+from gpumatrix.environment.worker import Worker
 from gpumatrix.errors import UsageError
 from gpumatrix.matrix.project import Project
 from gpumatrix.runtime.agent import in_thread
-from gpumatrix.runtime.base import HOST_NETWORK, NO_NETWORK, OWN_NETWORK, Bind, Environment, Worker
+from gpumatrix.runtime.base import HOST_NETWORK, NO_NETWORK, OWN_NETWORK, Bind, Environment
 from gpumatrix.runtime.containers import nvidia
 from gpumatrix.runtime.containers.daemonless import (
     ContainerSpec,

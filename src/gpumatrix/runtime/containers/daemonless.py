@@ -23,17 +23,17 @@ import msgspec
 
 from gpumatrix.environment.images.recipes import Recipe, UnpackedImage
 from gpumatrix.environment.wanted import EnvironmentSpec
+from gpumatrix.environment.worker import Worker
 from gpumatrix.errors import GpumatrixError, Unavailable, UsageError
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.manifest.tables import ContainerTable
 from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project
 from gpumatrix.runtime.agent import in_thread
-from gpumatrix.runtime.base import OWN_NETWORK, Bind, Environment, Stored, Worker
+from gpumatrix.runtime.base import OWN_NETWORK, Bind, Environment, Stored
 from gpumatrix.runtime.containers import nvidia
-from gpumatrix.runtime.inside import LIBRARY, agent_in_container, supervisor_bind
+from gpumatrix.runtime.containers.common import LIBRARY, agent_in_container, image_chain, supervisor_bind
 from gpumatrix.runtime.local import ProcessChannel
-from gpumatrix.runtime.toolchains import image_chain
 from gpumatrix.store.paths import digest, python_calling, remove
 from gpumatrix.supervisor.cleanup import scratch
 
@@ -42,7 +42,7 @@ ENDING_SECONDS = 10
 
 @dataclass(frozen=True)
 class ContainerSpec:
-    """All that says what a container is like."""
+    """A container's image, variables, mounts and GPUs, in a form that can be sent to a node."""
 
     image: str  # its name, for people
     root: Path

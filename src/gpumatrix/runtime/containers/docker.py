@@ -12,15 +12,14 @@ from docker.errors import APIError, NotFound
 from gpumatrix.environment.images import recipes
 from gpumatrix.environment.images.docker_client import JOB_LABEL, LABEL, connect, docker_errors
 from gpumatrix.environment.wanted import EnvironmentSpec
+from gpumatrix.environment.worker import Worker
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project
 from gpumatrix.runtime.agent import in_thread
-from gpumatrix.runtime.base import Bind, Environment, Stored, Worker
-from gpumatrix.runtime.containers import docker_gpus
-from gpumatrix.runtime.containers.docker_container import DockerContainer
-from gpumatrix.runtime.inside import LIBRARY
-from gpumatrix.runtime.toolchains import image_chain
+from gpumatrix.runtime.base import Bind, Environment, Stored
+from gpumatrix.runtime.containers.common import LIBRARY, image_chain
+from gpumatrix.runtime.containers.docker_container import DockerContainer, expected_gpu_access
 from gpumatrix.store.paths import cache, digest
 
 
@@ -71,7 +70,7 @@ class DockerRuntime:
         return f"{daemon['ServerVersion']}, storage driver {daemon['Driver']}"
 
     def describe_gpu_access(self, gpus: Sequence[Gpu]) -> str:
-        return docker_gpus.expected_method(gpus, self._info())
+        return expected_gpu_access(gpus, self._info())
 
     def _info(self) -> dict[str, Any]:
         with docker_errors("describe itself"):

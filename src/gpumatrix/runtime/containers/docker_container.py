@@ -8,11 +8,12 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from docker.errors import APIError, DockerException
-from docker.types import Mount, Ulimit
+from docker.types import DeviceRequest, Mount, Ulimit
 from docker.utils.socket import SocketError, frames_iter
 
 import docker
@@ -21,17 +22,29 @@ from gpumatrix.errors import Unavailable
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.matrix.project import Project
 from gpumatrix.runtime.base import HOST_NETWORK, NO_NETWORK, OWN_NETWORK, SILENCE_SECONDS, Bind
-from gpumatrix.runtime.containers import docker_gpus
-from gpumatrix.runtime.containers.docker_gpus import GpuAccessMethod
-from gpumatrix.runtime.inside import agent_in_container, supervisor_bind
+from gpumatrix.runtime.containers import nvidia
+from gpumatrix.runtime.containers.common import agent_in_container, supervisor_bind
 
 NETWORK_NAME = "gpumatrix"
 _HOST_HAS_NO_ADDRESS = {"com.docker.network.bridge.inhibit_ipv4": "true"}
 _CONTAINERS_ARE_APART = {"com.docker.network.bridge.enable_icc": "false"}  # it needs the daemon's firewall
+TOOLKIT = "the NVIDIA Container Toolkit"
+CDI = "CDI"
+
+# What a daemon says, at the container's start, when it has no such method. Any other error is a method that is broken.
+_NOT_OFFERED = re.compile(
+    r"could not select device driver|unresolvable CDI devices|failed to discover GPU vendor|CDI spec not found"
+    r"|Runtime Hook directly"
+)
 
 
-def _has_security(daemon: Mapping[str, Any], feature: str) -> bool:
-    return any(f"name={feature}" in option.split(",") for option in daemon.get("SecurityOptions") or [])
+@dataclass(frozen=True)
+class GpuAccessMethod:
+    name: str | None  # None: the container gets no GPU
+    env: Mapping[str, str]
+    requests: list[DeviceRequest] | None = None
+    devices: list[Path] = field(default_factory=list)
+    binds: list[Bind] = field(default_factory=list)
 
 
 class DockerContainer:
@@ -53,12 +66,12 @@ class DockerContainer:
             daemon = self._api.info()
             if self._network == OWN_NETWORK:
                 self._network = _own_network(self._api)
-            for method in docker_gpus.methods(self._gpus, daemon, self._library_path()):
+            for method in _gpu_access_methods(self._gpus, daemon, self._library_path()):
                 mounts = _binds_for_daemon(self._api, [*method.binds, *binds])
                 try:
                     self._start_within_limits(method, mounts, daemon)
                 except APIError as error:
-                    if not docker_gpus.is_not_offered(method, str(error)):
+                    if not (method.requests and _NOT_OFFERED.search(str(error))):
                         raise
                     self.dispose()
                 else:
@@ -172,6 +185,10 @@ class DockerContainer:
         return subprocess.call(command, env=os.environ | {name: env[name] for name in env.keys() - client})
 
 
+def _has_security(daemon: Mapping[str, Any], feature: str) -> bool:
+    return any(f"name={feature}" in option.split(",") for option in daemon.get("SecurityOptions") or [])
+
+
 def _binds_for_daemon(api: docker.APIClient, binds: list[Bind]) -> list[Bind]:
     """Keeps one bind for each target, the last given, with its source as the daemon knows it.
 
@@ -221,3 +238,35 @@ def _own_network(api: docker.APIClient) -> str:
 def _find_network(api: docker.APIClient) -> str | None:
     ours = api.networks(filters={"label": LABEL})
     return next((each["Id"] for each in ours if each["Name"] == NETWORK_NAME and each["Internal"]), None)
+
+
+def _gpu_access_methods(gpus: Sequence[Gpu], daemon: Mapping[str, Any], library_path: str) -> Iterator[GpuAccessMethod]:
+    """Yields the methods to try, best first, for an image with that library path.
+
+    Only trying tells whether a daemon has the Toolkit.
+    """
+    if not gpus:
+        yield GpuAccessMethod(None, nvidia.NO_OTHERS)
+        return
+    uuids = [gpu.uuid for gpu in gpus]
+    by_toolkit = DeviceRequest(device_ids=uuids, capabilities=[["gpu"]])
+    # Docker must know of the nodes too, or the next `systemctl daemon-reload` takes them from the container.
+    yield GpuAccessMethod(
+        TOOLKIT, {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}, [by_toolkit], nvidia.device_nodes(gpus)
+    )
+    if daemon.get("CDISpecDirs"):
+        by_cdi = DeviceRequest(driver="cdi", device_ids=[f"nvidia.com/gpu={uuid}" for uuid in uuids])
+        yield GpuAccessMethod(CDI, nvidia.NO_OTHERS, [by_cdi])
+    access = nvidia.direct_access(gpus)
+    env = nvidia.NO_OTHERS | {"LD_LIBRARY_PATH": nvidia.library_path(library_path)}
+    yield GpuAccessMethod(nvidia.DIRECT, env, None, access.devices, access.binds)
+
+
+def expected_gpu_access(gpus: Sequence[Gpu], daemon: Mapping[str, Any]) -> str:
+    """Says how containers will get their GPUs, as far as that shows without starting a container."""
+    if "nvidia" in daemon.get("Runtimes", {}) or shutil.which("nvidia-container-runtime-hook"):
+        return f"containers get GPUs through {TOOLKIT}"
+    if any(each["ID"].startswith("nvidia.com/gpu=GPU-") for each in daemon.get("DiscoveredDevices") or []):
+        return f"containers get GPUs through {CDI}"
+    nvidia.direct_access(gpus)
+    return f"has no NVIDIA Container Toolkit; containers get GPUs through {nvidia.DIRECT}"

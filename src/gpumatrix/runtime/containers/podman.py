@@ -11,9 +11,10 @@ from pathlib import Path
 
 from gpumatrix.environment.images import podman
 from gpumatrix.environment.images.docker_client import JOB_LABEL, LABEL
+from gpumatrix.environment.worker import Worker
 from gpumatrix.errors import Unavailable
 from gpumatrix.runtime.agent import in_thread
-from gpumatrix.runtime.base import HOST_NETWORK, NO_NETWORK, OWN_NETWORK, Worker
+from gpumatrix.runtime.base import HOST_NETWORK, NO_NETWORK, OWN_NETWORK
 from gpumatrix.runtime.containers import nvidia
 from gpumatrix.runtime.containers.daemonless import (
     ContainerSpec,

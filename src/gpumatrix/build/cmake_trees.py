@@ -13,7 +13,7 @@ from pathlib import Path
 from gpumatrix.build.snapshot import clear
 from gpumatrix.store.limits import TooLarge, read_limited
 from gpumatrix.store.outputs import CODE
-from gpumatrix.store.paths import digest, walk
+from gpumatrix.store.paths import digest, read_or_empty, walk
 from gpumatrix.store.sources import Changes
 
 CACHE = "CMakeCache.txt"
@@ -55,7 +55,7 @@ def find(folders: Iterable[Path], sources: Sequence[str]) -> list[Path]:
 
 
 def source_of(tree: Path) -> Path:
-    found = _SOURCE.search(_read(tree / CACHE))
+    found = _SOURCE.search(read_or_empty(tree / CACHE))
     return Path(os.fsdecode(found[1]) if found else "")
 
 
@@ -77,7 +77,9 @@ def is_outdated(tree: Path, changes: Changes) -> bool:
     if not changes.paths:
         return False
     # CMake lists what else it read, such as an included file of another name.
-    listed = b" ".join([*_REGENERATION.findall(_read(tree / "build.ninja")), _read(tree / "CMakeFiles/Makefile.cmake")])
+    listed = b" ".join(
+        [*_REGENERATION.findall(read_or_empty(tree / "build.ninja")), read_or_empty(tree / "CMakeFiles/Makefile.cmake")]
+    )
     names = set(re.findall(rb'/([^/\s"]+)(?![^\s"])', listed))
     return any(os.fsencode(os.path.basename(path)) in names for path in changes.paths)
 
@@ -85,7 +87,7 @@ def is_outdated(tree: Path, changes: Changes) -> bool:
 def is_checked(paths: Collection[str], scripts: Iterable[str]) -> bool:
     """Whether a check in one of the scripts names one of these files. CMake never asks such a question again."""
     names = {os.fsencode(os.path.basename(path)) for path in paths}
-    checks = (check for script in scripts for check in _CHECK.findall(_read(Path(script))))
+    checks = (check for script in scripts for check in _CHECK.findall(read_or_empty(Path(script))))
     return bool(names) and any(names.intersection(_WORD.findall(check)) for check in checks)
 
 
@@ -93,7 +95,7 @@ def fetch_notes(trees: Iterable[Path]) -> dict[Path, bytes]:
     """The files in which CMake has noted the archive and the patch command of each fetched dependency."""
     folders = (each for tree in trees for each in walk(tree))
     notes = [Path(folder, name) for folder, _, names in folders for name in names if name.endswith(_FETCH_NOTES)]
-    return {note: _read(note) for note in notes}
+    return {note: read_or_empty(note) for note in notes}
 
 
 def is_fetched(paths: Collection[str], trees: Iterable[Path]) -> bool:
@@ -106,16 +108,18 @@ def is_fetched(paths: Collection[str], trees: Iterable[Path]) -> bool:
 
 def has_other_patch(notes: dict[Path, bytes]) -> bool:
     """Whether a patch command differs from these notes. CMake applies a new one to files that are patched already."""
-    return any(_read(note) != text for note, text in notes.items() if note.name.endswith(_PATCH_NOTE))
+    return any(read_or_empty(note) != text for note, text in notes.items() if note.name.endswith(_PATCH_NOTE))
 
 
 def remove_generated(tree: Path, kept: Collection[Path]) -> None:
     """Has CMake and the custom commands run again, since they may read a file that they do not declare."""
     outputs = [
-        name for names in _CUSTOM_OUTPUTS.findall(_read(tree / "build.ninja")) for name in re.split(rb"(?<!\$) ", names)
+        name
+        for names in _CUSTOM_OUTPUTS.findall(read_or_empty(tree / "build.ninja"))
+        for name in re.split(rb"(?<!\$) ", names)
     ]
     outputs = [name.replace(b"$ ", b" ") for name in outputs]
-    outputs += [line.partition(b" ")[2] for line in _read(tree / "CMakeFiles/CMakeRuleHashes.txt").splitlines()]
+    outputs += [line.partition(b" ")[2] for line in read_or_empty(tree / "CMakeFiles/CMakeRuleHashes.txt").splitlines()]
     for name in map(os.fsdecode, outputs):
         path = Path(os.path.normpath(tree / name))
         if (
@@ -138,14 +142,8 @@ def generated_rules(tree: Path) -> str:
     files = sorted(Path(folder, name) for folder, _, names in walk(tree) for name in _GENERATED if name in names)
     checksum = sha256()
     for file in files:
-        text = _read(file)
+        text = read_or_empty(file)
         checksum.update(
             b"".join(_NINJA_RULE.findall(text)) if file.suffix == ".ninja" else _LINE_NUMBERS.sub(b"", text)
         )
     return checksum.hexdigest()
-
-
-def _read(path: Path) -> bytes:
-    with suppress(OSError):
-        return path.read_bytes()
-    return b""

@@ -1,1 +1,0 @@
-"""Finds what a build tool would wrongly keep from an earlier build, and removes it."""

@@ -1,0 +1,65 @@
+"""What all container engines share: the recipes of an image, and how the agent gets into a container."""
+
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from gpumatrix.environment.conda.choices import conda_pins
+from gpumatrix.environment.images import recipes
+from gpumatrix.environment.wanted import EnvironmentSpec
+from gpumatrix.environment.worker import Worker
+from gpumatrix.errors import UsageError
+from gpumatrix.manifest.tables import Image
+from gpumatrix.matrix.project import Project
+from gpumatrix.runtime.agent import in_thread
+from gpumatrix.runtime.base import Bind
+from gpumatrix.store.paths import PACKAGE, cache, digest, python_calling
+
+# Through bash where there is one: NVIDIA's images set up their environment in BASH_ENV.
+_FIND_PYTHON = (
+    'for p in python3 python; do command -v $p >/dev/null && exec $p "$@"; done; echo no python >&2; exit 127'
+)
+_START = 'command -v bash >/dev/null && exec bash -c "$0" agent "$@"; eval "$0"'
+LIBRARY = Path("/opt/gpumatrix-supervisor")
+
+
+class ImageChain(NamedTuple):
+    recipes: list[recipes.Recipe]
+    conda: tuple[str, ...]
+    has_toolchain: bool
+
+
+async def image_chain(
+    project: Project, chosen: Image, variant: str, work: Worker, wanted: EnvironmentSpec
+) -> ImageChain:
+    """Finds the recipes of an image and of its parents, for any container engine."""
+    has_toolchain = recipes.has_toolchain(project, chosen)
+    if wanted.packages.conda and not has_toolchain:
+        raise UsageError(
+            f"environment.conda cannot add to {chosen.name or chosen.dockerfile}, which does not build on the "
+            f"built-in image; start a Dockerfile FROM ${{{recipes.PARENT_ARGUMENT}}}, or leave one of the two out"
+        )
+    conda = await conda_pins(wanted, variant, work) if has_toolchain else ()
+    chain = await in_thread(recipes.chain, project, variant, chosen, conda)
+    return ImageChain(chain, conda, has_toolchain)
+
+
+def supervisor_bind() -> Bind:
+    """Mounts the supervisor from a copy in the cache, so that a runner in a container shares one folder less."""
+    original = PACKAGE / "supervisor"
+    files = sorted([*original.rglob("*.py"), *original.rglob("*.supp")])
+    copy = cache() / "supervisor" / digest([path.read_text() for path in files])
+    if not copy.exists():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=copy.parent) as scratch:
+            shutil.copytree(original, f"{scratch}/copy", ignore=shutil.ignore_patterns("__pycache__"))
+            with suppress(OSError):  # another run was quicker
+                Path(scratch, "copy").rename(copy)
+    return Bind(copy, f"{LIBRARY}/gpumatrix/supervisor")
+
+
+def agent_in_container() -> list[str]:
+    _, *arguments = python_calling("gpumatrix.supervisor.agent:main", "python3", LIBRARY)
+    return ["sh", "-c", _START, _FIND_PYTHON, "-B", *arguments]
