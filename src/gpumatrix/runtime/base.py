@@ -25,7 +25,7 @@ OWN_NETWORK = "of its own"  # whatever keeps a container apart under its engine;
 class Environment:
     id: str  # changes whenever the tools do
     description: str
-    pinned: bool  # it is our own toolchain
+    pinned: bool = False  # it is our own toolchain
     image: str | None = None
     env: dict[str, str] = field(default_factory=dict)  # what finds the tools
     entry: Path | None = None  # its folder in the cache

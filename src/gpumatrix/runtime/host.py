@@ -93,7 +93,7 @@ async def _pinned(variant: str, work: Worker, wanted: EnvironmentSpec, why: str)
         env["CMAKE_PREFIX_PATH"] = str(toolchain.address(prefix))
     description = f"the pinned toolchain, {why}"
     return Environment(
-        digest(prefix), description, True, env=env, entry=prefix, wanted=wanted, conda=conda, has_toolchain=True
+        digest(prefix), description, pinned=True, env=env, entry=prefix, wanted=wanted, conda=conda, has_toolchain=True
     )
 
 
@@ -116,7 +116,7 @@ def on_path(project: Project, sessions: Sequence[Session]) -> tuple[Environment,
     if any(session.environment.conda for session in sessions):
         missing.append("the packages of environment.conda")
     if missing:
-        return Environment("", "", False), missing
+        return Environment("", ""), missing
     facts = _probe(shutil.which("python3") or sys.executable, sorted(modules), env)
     missing = [f"Python's {module}" for module in facts["missing"]]
     missing += dict.fromkeys(each for session in sessions for each in unmet_choices(session.environment, facts))
@@ -126,7 +126,7 @@ def on_path(project: Project, sessions: Sequence[Session]) -> tuple[Environment,
         missing.append(_SOUGHT_MPI)
     tools = {name: shutil.which(name) for name in (*_PINNED_PROGRAMS, "python3")}
     identity = digest(tools, facts["tools"], variables.matching(env, (*_FINDERS, "LD_LIBRARY_PATH"), ["PYENV_*"]))
-    return Environment(identity, "the tools on PATH", False, env=env, facts=facts), missing
+    return Environment(identity, "the tools on PATH", env=env, facts=facts), missing
 
 
 def _needed_tools(project: Project, sessions: Sequence[Session]) -> tuple[set[str], set[str]]:

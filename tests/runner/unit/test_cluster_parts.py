@@ -7,7 +7,7 @@ import zlib
 import pytest
 
 from gpumatrix.cluster import slurm
-from gpumatrix.cluster.merging import Merger
+from gpumatrix.cluster.joint import Merger
 from gpumatrix.cluster.request import salloc_options, with_own
 from gpumatrix.errors import UsageError
 from gpumatrix.machine.gpus import Gpu

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gpumatrix.environment.images import registry
 from gpumatrix.environment.images.docker_client import connect, docker_errors
+from gpumatrix.environment.images.recipes import Recipe
 from gpumatrix.environment.variables import matching
 from gpumatrix.environment.worker import Worker
 from gpumatrix.errors import UsageError
@@ -72,17 +73,17 @@ class ApptainerRuntime(DaemonlessEngine):
     shares_devices = True
     container = ApptainerContainer
 
-    def _without_unpacking(self, project: Project, image: str) -> Environment | None:
-        """Accepts a .sif file or a sandbox."""
-        if not image.endswith(".sif") and not image.startswith(("/", "./", "../", "~")):
-            return None
-        if "://" in image or "-archive:" in image:
-            return None
+    async def _provide_image(self, project: Project, chain: list[Recipe], work: Worker) -> Environment:
+        """Runs a .sif file or a sandbox as it is, and unpacks any other image."""
+        image = chain[-1].tag
+        is_path = image.endswith(".sif") or image.startswith(("/", "./", "../", "~"))
+        if chain[-1].dockerfile or not is_path or "://" in image or "-archive:" in image:
+            return await super()._provide_image(project, chain, work)
         places = [(folder / Path(image).expanduser()).resolve() for folder in (Path.cwd(), project.root)]
         if not (path := next((each for each in places if each.exists()), None)):
             raise _no_image_at(places[0])
         identity = digest(self.name, path, _change_times(path))
-        return Environment(identity, f"image {image}", False, image, root=path)
+        return Environment(identity, f"image {image}", image=image, root=path)
 
     async def _key_of(self, image: str, work: Worker) -> str:
         # An image counts with its present content, whether it is in a registry or on this host.

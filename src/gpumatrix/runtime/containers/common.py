@@ -2,19 +2,21 @@
 
 import shutil
 import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from gpumatrix.environment.conda.choices import conda_pins
 from gpumatrix.environment.images import recipes
 from gpumatrix.environment.wanted import EnvironmentSpec
 from gpumatrix.environment.worker import Worker
 from gpumatrix.errors import UsageError
-from gpumatrix.manifest.tables import Image
+from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project
 from gpumatrix.runtime.agent import in_thread
-from gpumatrix.runtime.base import Bind
+from gpumatrix.runtime.base import Bind, Environment
 from gpumatrix.store.paths import PACKAGE, cache, digest, python_calling
 
 # Through bash where there is one: NVIDIA's images set up their environment in BASH_ENV.
@@ -25,25 +27,32 @@ _START = 'command -v bash >/dev/null && exec bash -c "$0" agent "$@"; eval "$0"'
 LIBRARY = Path("/opt/gpumatrix-supervisor")
 
 
-class ImageChain(NamedTuple):
-    recipes: list[recipes.Recipe]
-    conda: tuple[str, ...]
-    has_toolchain: bool
+class ContainerEngine(ABC):
+    """The base of every engine. It finds the recipes of an image, and leaves making that to the engine."""
 
+    isolated = True
+    shares_devices = False
+    library = LIBRARY
 
-async def image_chain(
-    project: Project, chosen: Image, variant: str, work: Worker, wanted: EnvironmentSpec
-) -> ImageChain:
-    """Finds the recipes of an image and of its parents, for any container engine."""
-    has_toolchain = recipes.has_toolchain(project, chosen)
-    if wanted.packages.conda and not has_toolchain:
-        raise UsageError(
-            f"environment.conda cannot add to {chosen.name or chosen.dockerfile}, which does not build on the "
-            f"built-in image; start a Dockerfile FROM ${{{recipes.PARENT_ARGUMENT}}}, or leave one of the two out"
-        )
-    conda = await conda_pins(wanted, variant, work) if has_toolchain else ()
-    chain = await in_thread(recipes.chain, project, variant, chosen, conda)
-    return ImageChain(chain, conda, has_toolchain)
+    async def provide(
+        self, project: Project, sessions: Sequence[Session], variant: str, work: Worker, wanted: EnvironmentSpec
+    ) -> Environment:
+        image = sessions[0].image
+        has_toolchain = recipes.has_toolchain(project, image)
+        if wanted.packages.conda and not has_toolchain:
+            raise UsageError(
+                f"environment.conda cannot add to {image.name or image.dockerfile}, which does not build on the "
+                f"built-in image; start a Dockerfile FROM ${{{recipes.PARENT_ARGUMENT}}}, or leave one of the two out"
+            )
+        conda = await conda_pins(wanted, variant, work) if has_toolchain else ()
+        chain = await in_thread(recipes.chain, project, variant, image, conda)
+        environment = await self._provide_image(project, chain, work)
+        pinned = chain[-1].variant is not None
+        return replace(environment, pinned=pinned, wanted=wanted, conda=conda, has_toolchain=has_toolchain)
+
+    @abstractmethod
+    async def _provide_image(self, project: Project, chain: list[recipes.Recipe], work: Worker) -> Environment:
+        """Finds or makes the image of the last recipe."""
 
 
 def supervisor_bind() -> Bind:

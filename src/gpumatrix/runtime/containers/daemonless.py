@@ -22,17 +22,15 @@ from typing import ClassVar
 import msgspec
 
 from gpumatrix.environment.images.recipes import Recipe, UnpackedImage
-from gpumatrix.environment.wanted import EnvironmentSpec
 from gpumatrix.environment.worker import Worker
 from gpumatrix.errors import GpumatrixError, Unavailable, UsageError
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.manifest.tables import ContainerTable
-from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.base import OWN_NETWORK, Bind, Environment, Stored
 from gpumatrix.runtime.containers import nvidia
-from gpumatrix.runtime.containers.common import LIBRARY, agent_in_container, image_chain, supervisor_bind
+from gpumatrix.runtime.containers.common import ContainerEngine, agent_in_container, supervisor_bind
 from gpumatrix.runtime.local import ProcessChannel
 from gpumatrix.store.paths import digest, python_calling, remove
 from gpumatrix.supervisor.cleanup import scratch
@@ -186,11 +184,8 @@ def serve_on_node() -> None:
         sys.exit(str(error))
 
 
-class DaemonlessEngine(ABC):
+class DaemonlessEngine(ContainerEngine):
     name: str  # also that of its program
-    isolated = True
-    shares_devices = False
-    library = LIBRARY
     container: ClassVar[type[DaemonlessContainer]]
 
     def __init__(self) -> None:
@@ -198,17 +193,7 @@ class DaemonlessEngine(ABC):
             raise Unavailable(f"{self.name} is not on PATH; install {self.name.title()}, or choose another --runtime")
         self._unconfirmed: set[str] = set()  # the tags about which their registry could not be asked
 
-    async def provide(
-        self, project: Project, sessions: Sequence[Session], variant: str, work: Worker, wanted: EnvironmentSpec
-    ) -> Environment:
-        chain, conda, has_toolchain = await image_chain(project, sessions[0].image, variant, work, wanted)
-        final = chain[-1]
-        environment = self._without_unpacking(project, final.tag) if not final.dockerfile else None
-        environment = environment or await self._unpacked(chain, work)
-        pinned = final.variant is not None
-        return replace(environment, pinned=pinned, wanted=wanted, conda=conda, has_toolchain=has_toolchain)
-
-    async def _unpacked(self, chain: list[Recipe], work: Worker) -> Environment:
+    async def _provide_image(self, project: Project, chain: list[Recipe], work: Worker) -> Environment:
         final = chain[-1]
         key = final.tag if final.dockerfile else await self._key_of(final.tag, work)
         unpacked = UnpackedImage(key)
@@ -223,11 +208,7 @@ class DaemonlessEngine(ABC):
             description += ", on a base system from the host's apt sources"
         env = {name: value for name, _, value in (each.partition("=") for each in unpacked.settings())}
         identity = digest(self.name, key, unpacked.is_from_apt())
-        return Environment(identity, description, False, final.tag, env, unpacked.folder, root=unpacked.root)
-
-    def _without_unpacking(self, project: Project, image: str) -> Environment | None:
-        """Returns the environment of a ready image, if the engine can run that without unpacking."""
-        return None
+        return Environment(identity, description, image=final.tag, env=env, entry=unpacked.folder, root=unpacked.root)
 
     @abstractmethod
     async def _key_of(self, image: str, work: Worker) -> str:

@@ -11,38 +11,28 @@ from docker.errors import APIError, NotFound
 
 from gpumatrix.environment.images import recipes
 from gpumatrix.environment.images.docker_client import JOB_LABEL, LABEL, connect, docker_errors
-from gpumatrix.environment.wanted import EnvironmentSpec
 from gpumatrix.environment.worker import Worker
 from gpumatrix.machine.gpus import Gpu
-from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.base import Bind, Environment, Stored
-from gpumatrix.runtime.containers.common import LIBRARY, image_chain
+from gpumatrix.runtime.containers.common import ContainerEngine
 from gpumatrix.runtime.containers.docker_container import DockerContainer, expected_gpu_access
 from gpumatrix.store.paths import cache, digest
 
 
-class DockerRuntime:
+class DockerRuntime(ContainerEngine):
     name = "docker"
-    isolated = True
-    shares_devices = False
-    library = LIBRARY
 
     def __init__(self) -> None:
         self.api = connect()
 
-    async def provide(
-        self, project: Project, sessions: Sequence[Session], variant: str, work: Worker, wanted: EnvironmentSpec
-    ) -> Environment:
-        chain, conda, has_toolchain = await image_chain(project, sessions[0].image, variant, work, wanted)
+    async def _provide_image(self, project: Project, chain: list[recipes.Recipe], work: Worker) -> Environment:
         final = chain[-1]
-        find = partial(self._inspect, final.tag)
-        if not (image := await in_thread(find)):
-            await work(
-                "image", "gpumatrix.environment.images.image_build:build", {"recipes": [vars(each) for each in chain]}
-            )
-            image = await in_thread(find)
+        if not (image := await in_thread(self._inspect, final.tag)):
+            arguments = {"recipes": [vars(each) for each in chain]}
+            await work("image", "gpumatrix.environment.images.image_build:build", arguments)
+            image = await in_thread(self._inspect, final.tag)
         for recipe in chain:
             recipes.mark_used(recipe.tag)
         identity = digest(final.tag if final.dockerfile else image.get("Id"))
@@ -50,10 +40,7 @@ class DockerRuntime:
         if recipes.APT_BASE_LABEL in (image.get("Config", {}).get("Labels") or {}):
             identity = digest(identity, recipes.APT_BASE_LABEL)
             description += ", on a base system from the host's apt sources"
-        pinned = final.variant is not None
-        return Environment(
-            identity, description, pinned, final.tag, wanted=wanted, conda=conda, has_toolchain=has_toolchain
-        )
+        return Environment(identity, description, image=final.tag)
 
     def _inspect(self, tag: str) -> dict[str, Any]:
         with docker_errors(f"look for image {tag!r}"), suppress(NotFound):
