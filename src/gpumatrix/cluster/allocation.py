@@ -58,10 +58,9 @@ class _Salloc:
             self._output += text
             self._has_news.set()
 
+        argv = ["salloc", *self._options, "/bin/sh", "-c", _HOLDING]
         try:
-            await run_for_output(
-                agent, ["salloc", *self._options, "/bin/sh", "-c", _HOLDING], 1e9, on_output, os.getcwd()
-            )
+            await run_for_output(agent, argv, 1e9, on_output, os.getcwd())
         finally:
             self._has_news.set()
 

@@ -30,7 +30,7 @@ from gpumatrix.workspace.steps import StepFailed
 
 
 class TreeUpdate:
-    """Makes what is outdated in one build tree. Each scan of the source gives it new makers, with new keys."""
+    """Makes what is outdated in one build tree. Each scan finds the keys of the packages, build and steps anew."""
 
     def __init__(self, workspace: Workspace, sessions: Sequence[SessionRun], agents: GroupAgents) -> None:
         self._workspace, self._context, self._sessions, self._agents = workspace, workspace.context, sessions, agents
