@@ -11,11 +11,11 @@ from gpumatrix.build.snapshot import Listing, Snapshot
 from gpumatrix.build.step_outputs import LARGEST_COPIED, StepOutput, StepOutputs
 from gpumatrix.machine.gpus import on_each
 from gpumatrix.machine.scheduler import ResourceRequest
-from gpumatrix.manifest import steps_in_order
-from gpumatrix.manifest.checks import steps_of_suite
+from gpumatrix.manifest.checks import steps_in_order, steps_of_suite
 from gpumatrix.manifest.placeholders import fill, fill_shell, used
 from gpumatrix.manifest.tables import PrepareTable
-from gpumatrix.plan import Plan, prepare_steps
+from gpumatrix.plan.placement import Plan
+from gpumatrix.plan.work import prepare_steps
 from gpumatrix.results import FailedStep
 from gpumatrix.runtime.agent import JobRunner, in_thread
 from gpumatrix.store import sources

@@ -14,13 +14,13 @@ from gpumatrix.errors import GpumatrixError, Unavailable, from_os_error, listed
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.machine.health import Health
 from gpumatrix.machine.scheduler import Limits, Scheduler
-from gpumatrix.plan import Options
+from gpumatrix.plan.options import Options
 from gpumatrix.progress import Noted, RunEventHandler
 from gpumatrix.runtime.agent import Agent, in_thread
 from gpumatrix.runtime.base import SILENCE_SECONDS, NodeChannel
 from gpumatrix.runtime.local import agent_command
+from gpumatrix.supervisor import scratch
 from gpumatrix.supervisor.agent import SILENCE_LIMIT
-from gpumatrix.supervisor.cleanup import scratch
 from gpumatrix.supervisor.protocol import NodeShare, Placement
 
 

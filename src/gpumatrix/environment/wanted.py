@@ -8,7 +8,7 @@ from gpumatrix.errors import UsageError
 from gpumatrix.manifest.tables import Packages
 from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project
-from gpumatrix.plan import Options
+from gpumatrix.plan.options import Options
 from gpumatrix.store.paths import digest
 from gpumatrix.store.pins import PINNED_CUDA, PINNED_MPI, PINNED_PLATFORM, Pins, this_platform
 from gpumatrix.supervisor.probes.environment_probe import UNKNOWN, Facts

@@ -12,8 +12,6 @@ from gpumatrix.frameworks.gtest import Gtest
 from gpumatrix.frameworks.pytest import Pytest
 from gpumatrix.frameworks.unittest import Unittest
 
-__all__ = ["FRAMEWORKS", "Framework", "taking"]
-
 FRAMEWORKS: dict[str, Framework] = {
     each.name: each for each in (Gtest(), Pytest(), ShellCommand(), Unittest(), Catch2(), Doctest(), Ctest())
 }

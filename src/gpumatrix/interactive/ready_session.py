@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from gpumatrix.matrix import Session
-from gpumatrix.plan import Options
+from gpumatrix.plan.options import Options
 from gpumatrix.progress import RunEventHandler
 from gpumatrix.projects import Project
 from gpumatrix.results import Record

@@ -7,21 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from gpumatrix.errors import UsageError
-from gpumatrix.manifest.checks import check_manifest, steps_in_order
+from gpumatrix.manifest.checks import check_manifest
 from gpumatrix.manifest.schema import Invalid
 from gpumatrix.manifest.tables import MANIFEST, WAIVERS, Manifest, Waiver
 from gpumatrix.store.limits import LARGEST_MANIFEST, parse_toml, read_limited
 
-__all__ = [
-    "FILE_NAME",
-    "Manifest",
-    "json_schema",
-    "parse_manifest",
-    "read_manifest",
-    "read_toml",
-    "read_waivers",
-    "steps_in_order",
-]
+__all__ = ["FILE_NAME", "Manifest", "json_schema", "parse_manifest", "read_manifest", "read_toml", "read_waivers"]
 
 FILE_NAME = "gpumatrix.toml"
 

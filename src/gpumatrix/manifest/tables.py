@@ -30,7 +30,7 @@ from gpumatrix.manifest.schema import (
     or_exactly,
     table,
 )
-from gpumatrix.supervisor.sanitizers import SANITIZERS
+from gpumatrix.supervisor.protocol import SANITIZER_SLOWDOWNS
 
 MAX_RANKS = 1024
 MAX_RETRIES = 100
@@ -66,7 +66,7 @@ TEXTS = many(FILLED)
 NAMES = many(NAME)
 RANKS = count(1, MAX_RANKS)
 GPUS = count(0, MAX_RANKS)
-SANITIZER = or_exactly(False, choice(*SANITIZERS))
+SANITIZER = or_exactly(False, choice(*SANITIZER_SLOWDOWNS))
 MEBIBYTES = count(0, 1 << 30)
 RETRIES = count(0, MAX_RETRIES)
 SPLIT = or_auto(count(1, MAX_RANKS))

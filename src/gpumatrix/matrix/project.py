@@ -1,7 +1,7 @@
 """A project: a manifest, and the folders that it speaks of."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpumatrix.manifest.tables import Manifest, Waiver
@@ -10,18 +10,6 @@ from gpumatrix.matrix.sessions import Session
 
 class ProjectHook:
     """Lets a built-in project take part in a run. This base class adds nothing, which suits a plain manifest."""
-
-    def recorded_options(self) -> dict[str, str]:
-        """Returns the project's own options by name, for the record's `settings.checkout`."""
-        return {}
-
-    def package(self) -> str | None:
-        """Describes what is under test, where that is not built from the source."""
-        return None
-
-    def warnings(self) -> Sequence[str]:
-        """Returns what the user is told whenever sessions are chosen."""
-        return ()
 
     def narrow(self, sessions: list[Session], fits_host: Callable[[Session], bool]) -> list[Session]:
         """Has the last word on which of the selected sessions and launches run."""
@@ -41,4 +29,8 @@ class Project:
     source: Path  # {source}: the code under test
     models: Path | None = None
     own_waivers: tuple[Waiver, ...] = ()  # the manifest's waivers that the user wrote
+    # A built-in project sets the rest.
+    recorded_options: dict[str, str] = field(default_factory=dict)  # its own, for the record's `settings.checkout`
+    package: str | None = None  # describes what is under test, where that is not built from the source
+    warnings: tuple[str, ...] = ()  # told whenever sessions are chosen
     hook: ProjectHook = ProjectHook()

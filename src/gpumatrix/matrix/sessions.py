@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
-from gpumatrix.frameworks import FRAMEWORKS, Framework, globs
+from gpumatrix.frameworks import FRAMEWORKS, globs
+from gpumatrix.frameworks.base import Framework
 from gpumatrix.manifest.schema import AUTO, Auto, toml_name
 from gpumatrix.manifest.tables import AXES, Image, Packages, Suite, Waiver
-from gpumatrix.supervisor.sanitizers import SANITIZERS
+from gpumatrix.supervisor.protocol import SANITIZER_SLOWDOWNS
 
 WHOLE_LAUNCH = ""  # where a test's name is asked for
 AUTO_SECONDS, AUTO_FACTOR = 60, 5
@@ -135,7 +136,7 @@ class Launch:
     @property
     def slowdown(self) -> float:
         """The factor by which its sanitizer makes every wait longer."""
-        return SANITIZERS[self.sanitize].slowdown if self.sanitize else 1
+        return SANITIZER_SLOWDOWNS[self.sanitize] if self.sanitize else 1
 
     def waiver(self, action: str) -> Waiver | None:
         """Returns the waiver with that action which covers the whole launch."""

@@ -11,6 +11,7 @@ from gpumatrix.matrix import Launch, Session
 from gpumatrix.matrix.sessions import AutoTimeout
 from gpumatrix.plan.options import NO_SANITIZER, Options
 from gpumatrix.supervisor.launchers import LAUNCHERS
+from gpumatrix.supervisor.protocol import SANITIZER_SLOWDOWNS
 from gpumatrix.supervisor.sanitizers import SANITIZERS
 
 
@@ -26,7 +27,7 @@ def with_options(session: Session, options: Options) -> Session:
 
 def _tailored(launch: Launch, options: Options, session_has_gpus: bool) -> Launch:
     sanitize = _sanitizer(launch, options.sanitize, session_has_gpus)
-    scale = options.timeout_scale * (SANITIZERS[sanitize].slowdown if sanitize else 1)
+    scale = options.timeout_scale * (SANITIZER_SLOWDOWNS[sanitize] if sanitize else 1)
     test_timeout = options.test_timeout or (AUTO if launch.auto_timeout else launch.test_timeout)
     return replace(
         launch,

@@ -174,7 +174,7 @@ def _runtime(record: Record, arguments: Namespace) -> str | None:
 
 def _choice(project: Project, record: Record, image: str | None) -> ProjectChoice:
     if record.source.kind == "checkout":
-        options = CheckoutOptions.from_json(project.hook.recorded_options())
+        options = CheckoutOptions.from_json(project.recorded_options)
         return ProjectChoice(source=project.source, models=project.models, image=image, options=options)
     return ProjectChoice(folder=project.source, models=project.models, image=image)
 
@@ -198,8 +198,8 @@ def departures(project: Project, session: Session, target: Target, options: Opti
             yield f"{each.name} ran on {listed(dict.fromkeys(each.nodes))} of a cluster, and is repeated on one host"
     if record.settings.models and not project.models:
         yield f"the recorded models folder {record.settings.models!r} is not here; --models names yours"
-    if record.settings.package != project.hook.package():
-        then, now = (each or "a build of the source" for each in (record.settings.package, project.hook.package()))
+    if record.settings.package != project.package:
+        then, now = (each or "a build of the source" for each in (record.settings.package, project.package))
         yield f"the recorded run tested {then!r}, and this one tests {now!r}"
     if record.versions and record.versions.asked != asked_by(project, session).asked:
         yield "[environment] has changed since the record, so the recorded versions of its packages are not used"

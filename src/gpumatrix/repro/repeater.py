@@ -13,8 +13,8 @@ from gpumatrix.interactive.shell import open_shell
 from gpumatrix.machine.host import Host, inspect_host
 from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project
-from gpumatrix.plan import Plan, describe, place
 from gpumatrix.plan.options import Options
+from gpumatrix.plan.placement import Plan, describe, place
 from gpumatrix.plan.tailoring import with_options
 from gpumatrix.reports.terminal import Terminal, short_path
 from gpumatrix.reports.terminal.errors import interactive_exit_code, print_errors

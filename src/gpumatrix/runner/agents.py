@@ -6,13 +6,14 @@ from dataclasses import replace
 from functools import cached_property
 
 from gpumatrix.cluster.agents import NodeAgents
+from gpumatrix.cluster.allocation import salloc_options
 from gpumatrix.cluster.nodes import Cluster
-from gpumatrix.cluster.request import salloc_options
 from gpumatrix.machine.gpus import Gpu, Inventory
 from gpumatrix.machine.host import Host
 from gpumatrix.manifest.tables import Manifest
 from gpumatrix.matrix import Launch
-from gpumatrix.plan import Options, Plan, place
+from gpumatrix.plan.options import Options
+from gpumatrix.plan.placement import Plan, place
 from gpumatrix.runner.needs import required_paths
 from gpumatrix.runner.provision import inspect_environment_on_nodes
 from gpumatrix.runner.session import SessionRun

@@ -11,7 +11,7 @@ from gpumatrix.environment.wanted import EnvironmentSpec, asked_by
 from gpumatrix.errors import UsageError
 from gpumatrix.manifest.tables import Image
 from gpumatrix.matrix import Session, expand
-from gpumatrix.plan import Options
+from gpumatrix.plan.options import Options
 from gpumatrix.progress import Noted, RunEventHandler
 from gpumatrix.projects import Project
 from gpumatrix.results import Record

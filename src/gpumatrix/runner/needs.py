@@ -11,7 +11,8 @@ from gpumatrix.environment.variables import matching
 from gpumatrix.errors import GpumatrixError, Unavailable, listed
 from gpumatrix.manifest.placeholders import fill
 from gpumatrix.matrix import Launch, Session
-from gpumatrix.plan import Plan, prepare_steps
+from gpumatrix.plan.placement import Plan
+from gpumatrix.plan.work import prepare_steps
 from gpumatrix.projects import Project
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.runtime.agent import Agent, in_thread

@@ -8,7 +8,7 @@ from typing import cast
 from gpumatrix.environment.conda import toolchain
 from gpumatrix.environment.wanted import unmet_choices, wanted_by
 from gpumatrix.errors import Unavailable, listed
-from gpumatrix.plan import describe
+from gpumatrix.plan.placement import describe
 from gpumatrix.runner.needs import has_mpirun, missing_launcher
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.runtime.agent import Agent, JobRunner

@@ -18,8 +18,10 @@ from gpumatrix.machine.locks import GpuLocks
 from gpumatrix.machine.scheduler import Limits, Scheduler
 from gpumatrix.manifest.tables import ContainerTable, Image
 from gpumatrix.matrix import Session, session_at
-from gpumatrix.plan import Options, build_key, plan_session
+from gpumatrix.plan.options import Options
+from gpumatrix.plan.placement import plan_session
 from gpumatrix.plan.tailoring import check_launches
+from gpumatrix.plan.work import build_key
 from gpumatrix.progress import ActivityStarted, LaunchEnded, Noted, RunEvent, RunEventHandler
 from gpumatrix.projects import Project
 from gpumatrix.reports import warm_up, write_reports

@@ -11,7 +11,8 @@ from pathlib import Path
 from gpumatrix import __version__
 from gpumatrix.errors import BuildFailed, GpumatrixError, Unavailable, UsageError
 from gpumatrix.matrix import Launch
-from gpumatrix.plan import Options, Plan
+from gpumatrix.plan.options import Options
+from gpumatrix.plan.placement import Plan
 from gpumatrix.results import FailedStep, LaunchResult, Record, Settings, Source
 from gpumatrix.results.record import IgnoredCode
 from gpumatrix.results.runs.earlier import RECORD, SET_ASIDE, set_aside

@@ -22,8 +22,8 @@ def recorded_settings(project: Project, options: Options, secrets: Secrets) -> S
         passed_env=secrets.hide_env(passed_variables(project.manifest, options.passed_env)),
         image=options.image,
         models=str(project.models) if project.models else None,
-        checkout=project.hook.recorded_options() or None,
-        package=project.hook.package(),
+        checkout=project.recorded_options or None,
+        package=project.package,
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gpumatrix.errors import Unavailable, UsageError
-from gpumatrix.plan import Options
+from gpumatrix.plan.options import Options
 from gpumatrix.runtime.base import Engine, Runtime
 
 

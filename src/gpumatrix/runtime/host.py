@@ -19,7 +19,7 @@ from gpumatrix.errors import Unavailable
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project
-from gpumatrix.plan import build_commands
+from gpumatrix.plan.work import build_commands
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.base import Bind, Environment, probe_command
 from gpumatrix.runtime.local import LocalChannel

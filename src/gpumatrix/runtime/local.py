@@ -10,8 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from gpumatrix.store.paths import python_calling
-from gpumatrix.supervisor import processes
-from gpumatrix.supervisor.cleanup import scratch
+from gpumatrix.supervisor import processes, scratch
 
 
 class ProcessChannel:

@@ -20,8 +20,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import NamedTuple
 
-from . import processes
-from .cleanup import scratch
+from . import processes, scratch
 from .protocol import Job, Lines, write_all
 from .supervise import supervise
 

@@ -34,6 +34,14 @@ _THREAD_ID = re.compile(r"Thread ([\d.]+) \(.*?(?:LWP|process) (\d+)")
 # Where the kernel has a thread wait in a call that may fail with EINTR after a stop.
 _EASILY_WOKEN = re.compile(r"epoll|ep_poll|sigtimedwait|semtimedop|sk_wait|skb_|unix_stream|accept|wait_woken|aio")
 _STACK_WORDS = 64  # which hold the address of the system call's caller
+YAMA_SCOPE = "/proc/sys/kernel/yama/ptrace_scope"  # the kernel's limit on debuggers, which Ubuntu turns on
+_LIFT_YAMA = "`sudo sysctl kernel.yama.ptrace_scope=0` on the host lifts that"
+_YAMA_LIMITS = {
+    "1": "Yama lets gdb attach to ranks, and to xdist workers and forks of pytest, but to no other program that a "
+    f"rank starts; {_LIFT_YAMA}",
+    "2": f"Yama lets only root use gdb; {_LIFT_YAMA}",
+    "3": "Yama lets nobody use gdb; set kernel.yama.ptrace_scope=0 in /etc/sysctl.d and reboot the host",
+}
 
 
 class NativeFrame(NamedTuple):
@@ -153,3 +161,13 @@ def _top_of_stack(pid: int, thread: int) -> tuple[int, ...]:
         *_, stack_pointer, _ = processes.read(pid, f"task/{thread}/syscall").split()
         return struct.unpack(f"{_STACK_WORDS}Q", os.pread(memory.fileno(), 8 * _STACK_WORDS, int(stack_pointer, 16)))
     return ()
+
+
+def yama_limit() -> str | None:
+    """Which native stacks cannot be had, and the remedy. SYS_PTRACE in a container helps root alone."""
+    try:
+        with open(YAMA_SCOPE) as file:
+            scope = file.read().strip()
+    except OSError:
+        return None
+    return None if os.geteuid() == 0 and scope != "3" else _YAMA_LIMITS.get(scope)

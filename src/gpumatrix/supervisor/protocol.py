@@ -18,6 +18,9 @@ CounterPatterns = Mapping[LogCounter, Tuple[str, List[str]]]
 STEP = "step"  # the `framework` of a job that is no launch
 MAX_MESSAGE = 8000
 
+# The values of `sanitize`, and the factors by which timeouts grow. `nox -l` needs these without the tools' code.
+SANITIZER_SLOWDOWNS = {"memcheck": 10, "racecheck": 20, "initcheck": 10, "synccheck": 10, "valgrind": 20}
+
 
 class Mpi(TypedDict):
     """What the probe found of an environment's MPI."""

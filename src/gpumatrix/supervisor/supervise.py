@@ -12,9 +12,7 @@ from contextlib import ExitStack, suppress
 from itertools import chain
 from typing import get_args
 
-from . import gdb, processes
-from .cleanup import scratch
-from .cleanup.leftovers import AbandonedFiles, SharedMemory
+from . import gdb, processes, scratch
 from .events import WITH_KERNELS, WITH_STACKS, Error, Note, Started, Stopping, StopReason
 from .hangs import kernels, stacks
 from .hangs.inspector import RankInspector
@@ -57,8 +55,8 @@ class Supervisor:
         self.launcher = LauncherProcess(self.ranks, self.env)
         self.peers = Peers(job["placement"], emit) if "placement" in job else None
         self.daemons: Daemons | None = None
-        self.shared_memory = SharedMemory()
-        self.abandoned = AbandonedFiles(LAUNCHERS[job["launcher"]].leftovers if job["launcher"] else ())
+        self.shared_memory = scratch.SharedMemory()
+        self.abandoned = scratch.AbandonedFiles(LAUNCHERS[job["launcher"]].leftovers if job["launcher"] else ())
         self.control = Control(self.loop, self.peers, self.ranks.prompt)
         self._next_news = 0.0
 

@@ -41,18 +41,7 @@ class _TensorRtLlmHook(ProjectHook):
     source: Path
     models: Path | None
     options: CheckoutOptions
-    prebuilt_package: str | None
-    file_problems: tuple[str, ...]
     unreadable_lists: tuple[str, ...]  # by the names of the sessions that they would have given
-
-    def recorded_options(self) -> dict[str, str]:
-        return self.options.as_json()
-
-    def package(self) -> str | None:
-        return self.prebuilt_package
-
-    def warnings(self) -> Sequence[str]:
-        return self.file_problems
 
     def narrow(self, sessions: list[Session], fits_host: Callable[[Session], bool]) -> list[Session]:
         """Keeps the first launch of --test that fits, as they are alternatives. If none does, the first says why."""
@@ -104,8 +93,9 @@ def load_checkout(source: Path, models: Path | None, options: CheckoutOptions, w
     data["image"]["build-args"] = {"BASE": _base_image(checkout, options)}
     manifest = parse_manifest(data, origin=f"the tensorrt-llm project, layout {checkout.layout}")
     unreadable = tuple(name for name, tests in listed.lists.items() if tests.problem and name in manifest.suites)
-    hook = _TensorRtLlmHook(source, models, options, tested, tuple(listed.warnings), unreadable)
-    return Project(manifest, bundled(), source, models, hook=hook)
+    hook = _TensorRtLlmHook(source, models, options, unreadable)
+    project = Project(manifest, bundled(), source, models, hook=hook)
+    return replace(project, recorded_options=options.as_json(), package=tested, warnings=tuple(listed.warnings))
 
 
 def _add_lists(data: Table, listed: ListSuites, checkout: UpstreamCheckout, options: CheckoutOptions) -> None:

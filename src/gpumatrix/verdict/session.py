@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from gpumatrix.errors import ExitCode, GpumatrixError
 from gpumatrix.matrix import Launch
-from gpumatrix.plan import Options, Plan
+from gpumatrix.plan.options import Options
+from gpumatrix.plan.placement import Plan
 from gpumatrix.results import LaunchResult, Verdict
 
 

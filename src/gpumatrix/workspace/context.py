@@ -13,7 +13,7 @@ from gpumatrix.machine.host import Host, has_fabric
 from gpumatrix.machine.locks import GpuLocks
 from gpumatrix.machine.scheduler import Scheduler
 from gpumatrix.manifest.tables import BuildTable, PrepareTable
-from gpumatrix.plan import Options
+from gpumatrix.plan.options import Options
 from gpumatrix.progress import Activity, Noted, RunEventHandler, activity
 from gpumatrix.projects import Project
 from gpumatrix.results.history import RunHistory

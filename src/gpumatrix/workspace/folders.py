@@ -16,12 +16,14 @@ from gpumatrix.manifest.checks import steps_of_suite
 from gpumatrix.manifest.placeholders import fill, used
 from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project
-from gpumatrix.plan import Plan, build_axes
+from gpumatrix.plan.placement import Plan
+from gpumatrix.plan.work import build_axes
 from gpumatrix.runtime.base import HOST_NETWORK, OWN_NETWORK, Environment
 from gpumatrix.store.git import repository_of
 from gpumatrix.store.locks import using
 from gpumatrix.store.paths import cache, digest, home, write_whole
 from gpumatrix.supervisor import launchers
+from gpumatrix.supervisor.launchers.base import Launcher
 from gpumatrix.supervisor.output.own_code import in_source
 from gpumatrix.supervisor.protocol import UNKNOWN_MPI, Mpi
 from gpumatrix.workspace.context import RunContext
@@ -50,7 +52,7 @@ class DeclaredMount(NamedTuple):
 class MpiInstallation(NamedTuple):
     """What a probe has found of an environment's MPI."""
 
-    launcher: launchers.Launcher = launchers.DEFAULT
+    launcher: Launcher = launchers.DEFAULT
     version: str = ""
     build: Mpi = UNKNOWN_MPI
     foreign_vendor: str = ""  # whose mpirun it has, if that is no launcher of ours

@@ -11,7 +11,7 @@ from gpumatrix.frameworks.base import Invocation, RankCommand
 from gpumatrix.manifest.axes import axis_variable
 from gpumatrix.manifest.placeholders import fill, fill_shell
 from gpumatrix.matrix import Launch
-from gpumatrix.plan import Plan
+from gpumatrix.plan.placement import Plan
 from gpumatrix.runtime.plain_job import plain_job
 from gpumatrix.supervisor import launchers
 from gpumatrix.supervisor.events import LogMarker

@@ -8,7 +8,7 @@ from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.manifest.tables import Manifest
 from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project
-from gpumatrix.plan import Options
+from gpumatrix.plan.options import Options
 from gpumatrix.results.scrubbing.secrets import Secrets
 from gpumatrix.supervisor.launchers import LAUNCHERS
 

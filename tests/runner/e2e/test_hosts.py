@@ -15,7 +15,7 @@ from harness import GPUMATRIX, OWN_IMAGE, ROOT, compile_library, made_up_gpus
 
 from gpumatrix import cli
 from gpumatrix.environment.images.docker_client import connect
-from gpumatrix.supervisor.hangs import yama
+from gpumatrix.supervisor import gdb
 
 NEEDS_ROOT = pytest.mark.skipif(os.getuid() != 0, reason="only root can become another user")
 # flock as Linux's NFS client has it.
@@ -87,7 +87,7 @@ def test_xdist_workers_and_their_forks_let_the_supervisor_trace_them(gpumatrix, 
 )
 def test_doctor_says_what_yama_keeps_from_gdb(tmp_path, monkeypatch, capsys, scope, uid, says):
     (tmp_path / "scope").write_text(f"{scope}\n")
-    monkeypatch.setattr(yama, "SCOPE", tmp_path / "scope")
+    monkeypatch.setattr(gdb, "YAMA_SCOPE", tmp_path / "scope")
     monkeypatch.setattr(os, "geteuid", lambda: uid)
     cli.execute(["doctor"])
     lines = [line for line in capsys.readouterr().out.splitlines() if "Yama" in line]

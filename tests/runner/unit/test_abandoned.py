@@ -1,6 +1,6 @@
 import os
 
-from gpumatrix.supervisor.cleanup.leftovers import AbandonedFiles
+from gpumatrix.supervisor.scratch import AbandonedFiles
 
 
 def test_only_a_new_file_that_nothing_has_open_is_removed(tmp_path):

@@ -7,13 +7,14 @@ import zlib
 import pytest
 
 from gpumatrix.cluster import slurm
+from gpumatrix.cluster.allocation import salloc_options, with_own
 from gpumatrix.cluster.joint import Merger
-from gpumatrix.cluster.request import salloc_options, with_own
 from gpumatrix.errors import UsageError
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.machine.scheduler import Limits, ResourceRequest, Scheduler
 from gpumatrix.matrix import expand
-from gpumatrix.plan import Options, plan_session
+from gpumatrix.plan.options import Options
+from gpumatrix.plan.placement import plan_session
 from gpumatrix.plan.tailoring import check_launches
 from gpumatrix.projects import load_project
 from gpumatrix.supervisor.launchers import LAUNCHERS, openmpi_settings

@@ -13,8 +13,7 @@ from gpumatrix.machine.scheduler import Limits, ResourceRequest, Scheduler
 from gpumatrix.manifest import parse_manifest
 from gpumatrix.matrix import expand
 from gpumatrix.plan.attempts import next_attempt
-from gpumatrix.plan.dealing import WorkQueue, deal
-from gpumatrix.plan.shards import Division, Timing, divide
+from gpumatrix.plan.shards import Division, Timing, WorkQueue, deal, divide
 from gpumatrix.verdict.ledger.ledger import Ledger
 from gpumatrix.verdict.ledger.part import Part
 

@@ -28,3 +28,5 @@ def test_listing_needs_only_the_standard_library_and_the_lowest_packages():
         *("argument_types", "frameworks", "store", "supervisor", "errors"),
     }
     assert "gpumatrix.cli.arguments" not in modules
+    of_supervisor = {name.split(".")[2] for name in modules if name.startswith("gpumatrix.supervisor.")}
+    assert of_supervisor <= {"events", "protocol"}

@@ -7,8 +7,7 @@ import pytest
 
 from gpumatrix.cli.arguments import build_parser
 from gpumatrix.cli.commands.choosing import options_from
-from gpumatrix.plan.command_line import rerun_command
-from gpumatrix.plan.options import OPTIONS
+from gpumatrix.plan.options import OPTIONS, rerun_command
 from gpumatrix.projects import load_project
 from gpumatrix.results.scrubbing.secrets import Secrets
 from gpumatrix.runner.settings import recorded_options, recorded_settings

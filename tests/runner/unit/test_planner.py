@@ -10,7 +10,9 @@ from gpumatrix.machine.gpus import Gpu, Inventory
 from gpumatrix.machine.host import Host
 from gpumatrix.manifest import parse_manifest
 from gpumatrix.matrix import expand
-from gpumatrix.plan import Options, build_key, plan_session
+from gpumatrix.plan.options import Options
+from gpumatrix.plan.placement import plan_session
+from gpumatrix.plan.work import build_key
 
 MANIFEST = """
     build.run = ["make"]

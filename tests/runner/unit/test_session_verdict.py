@@ -8,7 +8,8 @@ import pytest
 from gpumatrix.errors import BuildFailed, Unavailable
 from gpumatrix.manifest import parse_manifest
 from gpumatrix.matrix import expand
-from gpumatrix.plan import Options, Plan
+from gpumatrix.plan.options import Options
+from gpumatrix.plan.placement import Plan
 from gpumatrix.results import Case, Failure, LaunchResult
 from gpumatrix.verdict.session import SessionFacts, judge_session
 

@@ -7,6 +7,7 @@ from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.runtime.plain_job import plain_job
 from gpumatrix.supervisor.frameworks import LISTENERS
 from gpumatrix.supervisor.hangs import kernels
+from gpumatrix.supervisor.protocol import SANITIZER_SLOWDOWNS
 from gpumatrix.supervisor.ranks.wrapping import before_its_program
 from gpumatrix.supervisor.sanitizers import SANITIZERS
 from gpumatrix.supervisor.sanitizers.cuda_errors import BY_NUMBER
@@ -189,3 +190,7 @@ def test_an_errors_bare_text_is_recognised_unless_it_could_be_about_the_host(err
 )
 def test_a_command_that_is_one_program(command, assignments):
     assert before_its_program(command) == assignments
+
+
+def test_the_manifest_offers_exactly_the_sanitizers_that_exist():
+    assert list(SANITIZER_SLOWDOWNS) == list(SANITIZERS)

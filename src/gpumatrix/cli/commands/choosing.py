@@ -14,8 +14,8 @@ from gpumatrix.frameworks import globs
 from gpumatrix.machine.host import inspect_host
 from gpumatrix.manifest.tables import AXES
 from gpumatrix.matrix import Selection, Session, expand, passed_over, select
-from gpumatrix.plan import Options, place
-from gpumatrix.plan.options import DEFAULT_OUT
+from gpumatrix.plan.options import DEFAULT_OUT, Options
+from gpumatrix.plan.placement import place
 from gpumatrix.plan.shards import Division, divide
 from gpumatrix.projects import Project, ProjectChoice, project_from
 from gpumatrix.store.paths import digest
@@ -41,7 +41,7 @@ def choose(arguments: Namespace) -> tuple[Project, list[Session]]:
         return not place(project.manifest, session, host(), "auto", any_gpu).left_out
 
     chosen = project.hook.narrow(select(sessions, selection), fits_host)
-    warnings = [*project.hook.warnings(), *passed_over(sessions, selection.patterns), *_idle_waivers(project, sessions)]
+    warnings = [*project.warnings, *passed_over(sessions, selection.patterns), *_idle_waivers(project, sessions)]
     for warning in warnings:
         from gpumatrix.reports.github import inert  # late, so that listing stays quick
         from gpumatrix.reports.wording import printable

@@ -13,8 +13,8 @@ from typing import Any, Literal, NamedTuple
 
 from gpumatrix.cli.commands.choosing import slurm_arguments
 from gpumatrix.cluster import slurm, survey
+from gpumatrix.cluster.allocation import with_own
 from gpumatrix.cluster.nodes import Cluster
-from gpumatrix.cluster.request import with_own
 from gpumatrix.cluster.survey import NodeFacts
 from gpumatrix.environment.conda import toolchain
 from gpumatrix.environment.wanted import EnvironmentSpec, wanted_by
@@ -25,7 +25,8 @@ from gpumatrix.machine.host import Host, inspect_host
 from gpumatrix.machine.locks import GpuLocks
 from gpumatrix.matrix import Session, expand
 from gpumatrix.matrix.project import Project
-from gpumatrix.plan import Options, place
+from gpumatrix.plan.options import Options
+from gpumatrix.plan.placement import place
 from gpumatrix.progress import Noted, RunEvent
 from gpumatrix.projects import project_from
 from gpumatrix.runtime import DEFAULT_ENGINE, ENGINES
@@ -33,7 +34,7 @@ from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.host import on_path
 from gpumatrix.store import paths
 from gpumatrix.store.pins import PINNED_CUDA
-from gpumatrix.supervisor.hangs import yama
+from gpumatrix.supervisor import gdb
 
 LEAST_DISK = 10 << 30
 _PLACES = {"gpu": "run on a GPU", "cpu": "run on the CPU", "left out": "do not fit in full"}
@@ -143,7 +144,7 @@ def _check_limits() -> Iterator[CheckResult]:
         yield CheckResult("note", "locked memory", f"{locked >> 10} KiB; {remedy}")
     if os.path.isdir("/dev/shm") and (size := shutil.disk_usage("/dev/shm").total) < 1 << 30:
         yield CheckResult("note", "/dev/shm", f"{size >> 20} MiB; MPI and NCCL on the host runtime need 1 GiB or more")
-    if limit := yama.limit():
+    if limit := gdb.yama_limit():
         yield CheckResult("note", "stacks", limit)
 
 

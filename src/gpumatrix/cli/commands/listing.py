@@ -12,7 +12,9 @@ from gpumatrix.manifest import json_schema
 from gpumatrix.manifest.placeholders import fill_some
 from gpumatrix.manifest.tables import AXES, Manifest
 from gpumatrix.matrix import Launch, Session
-from gpumatrix.plan import Options, Plan, build_commands, plan_session, prepare_steps
+from gpumatrix.plan.options import Options
+from gpumatrix.plan.placement import Plan, plan_session
+from gpumatrix.plan.work import build_commands, prepare_steps
 
 _SHOWN_KEYS = (
     "skip",

@@ -18,7 +18,7 @@ from gpumatrix.manifest.placeholders import fill, used
 from gpumatrix.manifest.tables import Manifest
 from gpumatrix.matrix import Launch, Session
 from gpumatrix.matrix.selection import values_of
-from gpumatrix.plan import build_axes, build_key, gpus_needed
+from gpumatrix.plan.work import build_axes, build_key, gpus_needed
 from gpumatrix.projects import ProjectChoice
 from gpumatrix.reports import github
 

@@ -10,7 +10,7 @@ from gpumatrix.interactive.debug import Debugged, open_debugger, to_debug
 from gpumatrix.interactive.ready_session import with_ready_session
 from gpumatrix.interactive.shell import open_shell
 from gpumatrix.matrix import Session
-from gpumatrix.plan import Options
+from gpumatrix.plan.options import Options
 from gpumatrix.projects import Project, ProjectChoice
 from gpumatrix.reports import github
 from gpumatrix.reports.terminal import Terminal, short_path

@@ -53,7 +53,7 @@ def describe_source(project: Project, checkout: WorkingTree, secrets: Secrets, w
 
 def record_of_current_code(project: Project) -> Record:
     """Returns an empty record with the code that a run would test if it started now."""
-    tree, settings = WorkingTree(project.source), Settings(package=project.hook.package())
+    tree, settings = WorkingTree(project.source), Settings(package=project.package)
     source = describe_source(project, tree, Secrets())
     return Record("", "incomplete", source=source, settings=settings, ignored=tree.ignored)
 

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpumatrix.matrix.sessions import WHOLE_LAUNCH
-from gpumatrix.plan import Options
-from gpumatrix.plan.command_line import rerun_command
+from gpumatrix.plan.options import Options, rerun_command
 from gpumatrix.results import AttemptResult, Failure, LaunchResult
 from gpumatrix.runner.launch.context import LaunchContext
 from gpumatrix.runtime.base import NO_NETWORK, OWN_NETWORK

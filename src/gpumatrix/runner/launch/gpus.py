@@ -15,7 +15,7 @@ from gpumatrix.machine.gpus import Gpu, on_each
 from gpumatrix.machine.health import EXCLUSIVE, EXCLUSIVE_REMEDY, Health, driver_remedy
 from gpumatrix.machine.scheduler import ResourceRequest
 from gpumatrix.matrix import Launch
-from gpumatrix.plan import Plan
+from gpumatrix.plan.placement import Plan
 from gpumatrix.results import LaunchResult
 from gpumatrix.runtime.agent import JobRunner, in_thread
 from gpumatrix.runtime.plain_job import plain_job

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from gpumatrix.errors import plural
-from gpumatrix.plan.dealing import WorkQueue
+from gpumatrix.plan.shards import WorkQueue
 from gpumatrix.runner.launch.context import LaunchContext
 from gpumatrix.runner.launch.gpus import Reservation, TooFewHealthy
 from gpumatrix.runner.launch.part import PartRun

@@ -33,7 +33,7 @@ from gpumatrix.runtime.containers import nvidia
 from gpumatrix.runtime.containers.common import ContainerEngine, agent_in_container, supervisor_bind
 from gpumatrix.runtime.local import ProcessChannel
 from gpumatrix.store.paths import digest, python_calling, remove
-from gpumatrix.supervisor.cleanup import scratch
+from gpumatrix.supervisor import scratch
 
 ENDING_SECONDS = 10
 

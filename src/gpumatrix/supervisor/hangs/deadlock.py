@@ -14,7 +14,7 @@ from typing import Generator, Iterable, NamedTuple
 
 from .. import gdb, processes
 from ..gdb import LoadedLibraries, is_safe_to_pause
-from ..launchers import Launcher
+from ..launchers.base import Launcher
 
 WATCH_SECONDS = 10
 ANSWER_SECONDS = 60  # for gdb to read a large program

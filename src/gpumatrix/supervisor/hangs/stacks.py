@@ -19,7 +19,6 @@ from ..gdb import is_safe_to_pause
 from ..launchers import HELPERS, LAUNCHERS
 from ..output.traces import faulthandler_frames
 from ..sanitizers import SANITIZERS
-from . import yama
 
 MOST_PROCESSES = 64
 SECONDS = 40
@@ -55,7 +54,7 @@ def take(ranks: dict[int, int | None], scratch: str, folder: str, env: dict[str,
     if not gdb.find(env):
         yield Note(event="note", text=f"{gdb.MISSING}, so there are no native stacks")
     elif not all(stack["native"] for stack in stacks):
-        why = yama.limit() or "it needs permission to ptrace"
+        why = gdb.yama_limit() or "it needs permission to ptrace"
         yield Note(event="note", text=f"gdb gave no stack for some process; {why}")
 
 

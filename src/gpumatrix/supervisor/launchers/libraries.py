@@ -12,7 +12,8 @@ from contextlib import suppress
 
 from .. import processes
 from ..protocol import Job
-from . import DEFAULT, LAUNCHERS, Launcher
+from . import DEFAULT, LAUNCHERS
+from .base import Launcher
 
 _LIBRARY = re.compile(r"(?: => |\t)(/.*) \(0x")  # one without a soname has no arrow
 _MPI = re.compile(r"libmpi(ch\w*|_cray|_abi)?\.so")

@@ -9,7 +9,8 @@ import time
 
 from .. import processes
 from ..events import InnerRank, Linked
-from ..launchers import HELPERS, LAUNCHERS, Launcher, libraries
+from ..launchers import HELPERS, LAUNCHERS, libraries
+from ..launchers.base import Launcher
 from .tracker import Ranks
 
 INTERVAL = 0.02  # seconds; MPI_Init takes longer

@@ -8,13 +8,7 @@ from .compute_sanitizer import ComputeSanitizer
 from .cuda_errors import DeviceAsserts, UncaughtErrors
 from .valgrind import Valgrind
 
-_ALL = (
-    ComputeSanitizer("memcheck", slowdown=10),
-    ComputeSanitizer("racecheck", slowdown=20),
-    ComputeSanitizer("initcheck", slowdown=10),
-    ComputeSanitizer("synccheck", slowdown=10),
-    Valgrind(),
-)
-SANITIZERS: dict[str, Sanitizer] = {each.name: each for each in _ALL}  # the values of `sanitize`
+_ALL = (*map(ComputeSanitizer, ("memcheck", "racecheck", "initcheck", "synccheck")), Valgrind())
+SANITIZERS: dict[str, Sanitizer] = {each.name: each for each in _ALL}  # each is also in protocol.SANITIZER_SLOWDOWNS
 FOR_GPU_FAULTS = "memcheck"  # the one that diagnoses them
 ALWAYS_READ: tuple[ReportReader, ...] = (CompiledIn(), DeviceAsserts(), UncaughtErrors())

@@ -47,7 +47,6 @@ class Sanitizer(ReportReader):
 
     name: str  # as a value of `sanitize`
     program: str
-    slowdown: float  # by which timeouts grow
     needs_gpu = False
     hides_status = False  # its exit status may not be that of the rank
     helpers: frozenset[str] = frozenset()  # its own programs, whose stacks say nothing

@@ -48,8 +48,8 @@ class ComputeSanitizer(Sanitizer):
     refusal = re.compile(rf"{_PREFIX}(?P<why>({_REFUSALS}).*)")
     idle_message = re.compile(rf"{_PREFIX}Target application terminated before first instrumented API call")
 
-    def __init__(self, name: str, slowdown: float) -> None:
-        self.name, self.slowdown = name, slowdown
+    def __init__(self, name: str) -> None:
+        self.name = name
 
     def command(self, path: str, job: Job, output: str) -> list[str]:
         """The tool needs no `output`: it prints from its own process, whose stdout that is."""

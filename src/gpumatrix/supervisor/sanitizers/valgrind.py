@@ -40,7 +40,6 @@ _LOADER = re.compile(r"(_dl_|is_dst).*|.* \S*/ld(-linux[\w-]*|-[\d.]+)\.so\S*")
 
 class Valgrind(Sanitizer):
     name = program = "valgrind"
-    slowdown = 20
     helpers = frozenset({"memcheck-amd64-linux", "memcheck-arm64-linux"})  # gdb would show valgrind's own stack
     # Python's own allocator would hide its blocks, and hwloc's x86 part warns that it cannot work here.
     variables = MappingProxyType({"PYTHONMALLOC": "malloc", "HWLOC_COMPONENTS": "-x86"})

@@ -3,8 +3,7 @@
 import re
 from functools import cache
 
-from gpumatrix.frameworks import Framework
-from gpumatrix.frameworks.base import Operand
+from gpumatrix.frameworks.base import Framework, Operand
 from gpumatrix.supervisor.sanitizers.cuda_errors import BY_NUMBER, FatalError
 
 _SUCCESS = re.compile(r"\b(cudaSuccess|CUDA_SUCCESS)\b")

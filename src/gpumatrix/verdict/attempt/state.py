@@ -8,7 +8,7 @@ from gpumatrix.matrix import Launch
 from gpumatrix.results import Failure
 from gpumatrix.supervisor import events, launchers
 from gpumatrix.supervisor.events import Event, LogCounter, LogMarker, StopReason
-from gpumatrix.supervisor.launchers import Launcher
+from gpumatrix.supervisor.launchers.base import Launcher
 from gpumatrix.verdict.attempt.gpu_errors import fatal_error_in
 from gpumatrix.verdict.attempt.rank import RankState
 from gpumatrix.verdict.attempt.stream import Stream

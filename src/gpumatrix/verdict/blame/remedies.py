@@ -5,8 +5,7 @@ import re
 from gpumatrix.errors import find_remedy
 from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.supervisor import launchers
-from gpumatrix.supervisor.launchers import Launcher
-from gpumatrix.supervisor.launchers.base import KILLED
+from gpumatrix.supervisor.launchers.base import KILLED, Launcher
 
 OUT_OF_MEMORY = (
     r"CUDA (error: )?out of memory|cudaErrorMemoryAllocation|OutOfMemoryError|CUDA_ERROR_OUT_OF_MEMORY|out of memory"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.results import StackGroup
 from gpumatrix.supervisor.events import WITH_STACKS, Stack, StackSnapshot
-from gpumatrix.supervisor.launchers import Launcher
+from gpumatrix.supervisor.launchers.base import Launcher
 from gpumatrix.verdict.attempt.state import AttemptState
 from gpumatrix.verdict.blame import kernels
 from gpumatrix.verdict.blame.names import is_system_function, name_nodes, name_ranks, plain_name, with_nodes
