@@ -42,14 +42,14 @@ class CtestPart(Part):
 
     def review(self, outcome: AttemptOutcome, folder: str) -> AttemptOutcome:
         reviewed = properties.review(self._observed(outcome, folder), outcome)
-        return replace(reviewed, may_be_retried=False) if self.has_ignored_its_framework(reviewed, folder) else reviewed
+        return replace(reviewed, ignored_framework=self._has_ignored_its_framework(reviewed, folder))
 
     def case_name(self, case: str | None, is_alone: bool) -> str:
         if case is None or (is_alone and is_named_after(self.test, case)):
             return self.test.name
         return f"{self.test.name}{SEPARATOR}{case}"
 
-    def has_ignored_its_framework(self, outcome: AttemptOutcome, folder: str) -> bool:
+    def _has_ignored_its_framework(self, outcome: AttemptOutcome, folder: str) -> bool:
         """Says whether a failed program's `main` has kept our options from its framework, or never started that."""
         framework = self.launch.framework
         if not framework.signature or not outcome.failures or outcome.failures[0].cause == "hang":

@@ -49,9 +49,8 @@ class PartProgress:
     broken: Sequence[str] = ()
     unlocated: Sequence[UnlocatedFault] = ()
     is_over: bool = False  # the last attempt was cancelled, or the machine has failed it
-    to_retry: Sequence[str] | None = ()  # None: the program, as a whole
+    to_retry: Sequence[str] = ()
     only_flaky: bool = False  # tests have failed, and each has passed a retry
-    renews_timeout: bool = False  # each retry has the whole timeout
 
 
 def next_attempt(launch: Launch, progress: PartProgress, diagnoses_elsewhere: int = 0) -> Attempt | None:
@@ -67,11 +66,9 @@ def next_attempt(launch: Launch, progress: PartProgress, diagnoses_elsewhere: in
         return Attempt("listing", LISTING_SECONDS)
     if progress.left and not why_not_resumed(launch, progress):
         return Attempt("resume", time_left, progress.left, progress.broken)
-    if progress.to_retry is None and progress.renews_timeout:
-        return Attempt("retry", launch.timeout)
     if time_left < LEAST_SECONDS:
         return None
-    if progress.to_retry is None or progress.to_retry:
+    if progress.to_retry:
         return Attempt("retry", time_left, progress.to_retry)
     return _next_diagnosis(progress, time_left, diagnoses_elsewhere) if launch.diagnose else None
 

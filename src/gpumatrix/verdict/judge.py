@@ -24,7 +24,7 @@ def judge_launch(launch: Launch, parts: Sequence[PartResult], order: Sequence[st
     observed = _observed(launch, parts, order)
     failures = [failure for part in parts for failure in part.failures]
     retried = [failure for part in parts for failure in part.retried]
-    if cut_short := [part.ledger for part in parts if part.ledger.is_cut_short]:
+    if cut_short := [ledger for part in parts for ledger in part.tries if ledger.is_cut_short]:
         if not failures:
             reasons = [*(each.machine_fault for each in cut_short), *(each.interruption for each in cut_short)]
             return _with_retried(replace(observed, reason=next(filter(None, reasons), None)), retried)
@@ -45,7 +45,7 @@ def judge_launch(launch: Launch, parts: Sequence[PartResult], order: Sequence[st
 
 def _observed(launch: Launch, parts: Sequence[PartResult], order: Sequence[str]) -> LaunchResult:
     """Returns what the parts have shown, without a verdict."""
-    ledgers = [part.ledger for part in parts]
+    ledgers = [ledger for part in parts for ledger in part.tries]
     ran = [ledger for ledger in ledgers if ledger.outcomes]
     logs = dict(sorted(each for ledger in ledgers for each in ledger.logs.items()))
     is_checked = launch.sanitize and ran and not any(ledger.machine_fault for ledger in ran)
@@ -91,25 +91,18 @@ def _notes(parts: Sequence[PartResult]) -> list[str]:
 def _unproved(launch: Launch, parts: Sequence[PartResult], cases: list[Case], has_failed: bool) -> list[Failure]:
     """Returns what the launch as a whole has failed to show. After a failure, only what that failure cannot explain."""
     ledgers = [part.ledger for part in parts]
-    # Also after a failure, since a run of only the failed tests might not print it again.
-    forbidden = [part.forbidden for part in parts if part.forbidden][:1]
     if has_failed:
-        return [*forbidden, *_explained(parts, proof.unmet_despite_failures(launch, ledgers, cases))]
-    if lacking := proof.lacking_tests(launch, ledgers, cases):
-        return _explained(parts, lacking)
-    return forbidden or _explained(parts, proof.lacking_evidence(launch, ledgers))
-
-
-def _explained(parts: Sequence[PartResult], failures: list[Failure]) -> list[Failure]:
-    """Gives failures of the whole launch the log of its first part, unless each part is a program of its own."""
-    first = parts[0].ledger
+        failures = proof.unmet_despite_failures(launch, ledgers, cases)
+    else:
+        failures = proof.lacking_tests(launch, ledgers, cases) or proof.lacking_evidence(launch, ledgers)
+    first = ledgers[0]  # its log explains them, unless each part is a program of its own
     return explain_all(first, failures) if first.outcomes and not first.part.name else failures
 
 
 def _first_flaky_failures(part: PartResult) -> list[Failure]:
     """Returns, for each flaky test, the failures of the first attempt in which it failed."""
     flaky: set[str | None] = {case.name for case in part.cases if case.flaky}
-    if part.ledger.has_passed_a_retry:
+    if part.has_passed_a_later_try:
         flaky = {failure.test for failure in part.retried}
     first = {failure.test: failure.attempt for failure in reversed(part.retried)}
     return [failure for failure in part.retried if failure.test in flaky and failure.attempt == first[failure.test]]

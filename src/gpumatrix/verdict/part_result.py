@@ -1,80 +1,130 @@
-"""Makes the result of one part of a launch from its ledger: its cases, and the failures that nothing excuses."""
+"""Makes the result of one part of a launch from its ledgers: its cases, and the failures that nothing excuses.
+
+A part has one ledger for each *try*. It gets a second try only if it is retried as a whole, as a command is.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from posixpath import join
 
-from gpumatrix.plan.attempts import why_not_diagnosed
+from gpumatrix.plan.attempts import LEAST_SECONDS, why_not_diagnosed
 from gpumatrix.results import Case, Failure, StackGroup
 from gpumatrix.verdict import proof
 from gpumatrix.verdict.blame import explanation, stacks
 from gpumatrix.verdict.blame.failures import contradiction, retried_by_framework
 from gpumatrix.verdict.blame.tool_findings import is_bare_gpu_fault, is_from_sanitizer
-from gpumatrix.verdict.ledger.ledger import Ledger
+from gpumatrix.verdict.ledger.ledger import Ledger, NotStarted
 from gpumatrix.verdict.ledger.outcome import AttemptOutcome
+from gpumatrix.verdict.ledger.part import Part
 from gpumatrix.verdict.waivers import as_expected, waive_tests
 
 
 @dataclass(frozen=True)
 class PartResult:
-    """What one part adds to its launch's result. Names and paths are those that the launch's record has."""
+    """What one part, or one try of it, adds to its launch's result. Paths start at the launch's folder."""
 
-    ledger: Ledger
+    ledger: Ledger  # of the try that counts
+    tries: Sequence[Ledger]
     cases: list[Case]
     failures: list[Failure] = field(default_factory=list)
     more_failures: int = 0  # how many `failures` leaves out
     retried: list[Failure] = field(default_factory=list)  # the failures of flaky tests, and those of retries
     stacks: list[StackGroup] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    forbidden: Failure | None = None  # a line that the transport forbids
     was_waived: bool = False  # it has failed, as the waiver for the whole part expects
 
+    @property
+    def has_passed_a_later_try(self) -> bool:
+        return self.ledger is not self.tries[0]
 
-def judge_part(ledger: Ledger) -> PartResult:
-    result = _from_attempts(ledger) if ledger.outcomes else _without_attempts(ledger)
+
+def judge_part(*tries: PartResult) -> PartResult:
+    """Makes one result of a part's tries. As in Maven Surefire, the first failures stand until a try passes."""
+    result = _after_retries(*tries)
+    part = result.ledger.part
+    if part.name:
+        result = _named(result, part.name)
+    elif not part.launch.counts_tests and (result.failures or not result.ledger.is_cut_short):
+        result = replace(result, cases=[_own_case(result, part.launch.name, result.failures)])
     return _with_part_waiver(result)
 
 
-def _without_attempts(ledger: Ledger) -> PartResult:
-    name = ledger.part.name
-    if not (why := ledger.not_started):
-        own = [Case(name, "unfinished", message="not run: the launch was interrupted")] if name else []
-        return PartResult(ledger, own or ledger.cases(), notes=ledger.notes)
-    ranks: dict[str, list[int]] = {} if why.outcome == "unfinished" else {why.outcome: []}
-    cases = [Case(name, why.outcome, ranks=ranks, message=why.reason)] if name else []
-    failure = Failure("nothing-ran", why.reason, test=name, file=why.file, line=why.line, log=why.log)
-    return PartResult(ledger, cases, [failure] if why.outcome == "failed" else [], notes=ledger.notes)
+def judge_try(ledger: Ledger) -> PartResult:
+    """Returns the result of one try, whose cases still have the names that its framework gives them."""
+    if not ledger.outcomes:
+        why = ledger.not_started
+        failures = [Failure("nothing-ran", why.reason, file=why.file, line=why.line, log=why.log)] if why else []
+        has_failed = why and why.outcome == "failed"
+        return PartResult(ledger, [ledger], ledger.cases(), failures if has_failed else [], notes=ledger.notes)
 
-
-def _from_attempts(ledger: Ledger) -> PartResult:
     observed = ledger.cases() if ledger.launch.counts_tests else []
-    retried = _retried(ledger, observed)
+    retried, _ = explanation.within_bounds(_retried(ledger, observed))
     waived = waive_tests(ledger, observed)
     cases, failures = waived.cases, _unexcused_failures(ledger, waived.expected)
-    if not ledger.is_cut_short:
-        failures = _with_hidden_failure(ledger, failures, cases)
+    if not ledger.is_cut_short and not ledger.first.is_overruled:
+        hidden = proof.hidden_failure(ledger.first.state, failures, cases)
+        failures = [hidden] if hidden else failures
     if failures and failures[0].cause == "nothing-ran":  # the program was not to run them, as when it only lists them
         cases = [case for case in cases if case.outcome != "unfinished"]
+    failures += filter(None, [proof.forbidden_transport(ledger)])
 
     kept, left_out = explanation.within_bounds(failures)
-    kept_retried, _ = explanation.within_bounds(retried)
-    forbidden = proof.forbidden_transport(ledger)
     diagnoses = [each.note for each in ledger.diagnoses.values() if each.note]
-    result = PartResult(
+    return PartResult(
         ledger,
+        [ledger],
         cases,
         failures=explain_all(ledger, kept),
         more_failures=left_out,
-        retried=explain_all(ledger, kept_retried),
+        retried=explain_all(ledger, retried),
         stacks=_stacks(ledger) if failures or retried else [],
         notes=[*ledger.notes, *diagnoses, *waived.notes],
-        forbidden=forbidden and _explain(ledger, forbidden),
     )
-    if ledger.part.name:
-        return _named(result, ledger.part.name)
-    if ledger.launch.counts_tests or (ledger.is_cut_short and not failures):
-        return result
-    return replace(result, cases=[_own_case(result, ledger.launch.name, kept, retried)])
+
+
+def judge_unstarted(part: Part, why: NotStarted | None = None) -> PartResult:
+    """Returns the result of a part that gets no attempt. Without a reason, the launch was interrupted."""
+    return judge_part(judge_try(Ledger(part, not_started=why)))
+
+
+def next_try(tries: Sequence[PartResult]) -> Ledger | None:
+    """Returns the ledger for another try, if the part is retried as a whole and one could mend its failures."""
+    last = tries[-1].ledger
+    part, causes = last.part, {failure.cause for failure in tries[-1].failures}
+    if not part.is_retried_whole or len(tries) > part.launch.retries or part.launch.waiver("xfail"):
+        return None
+    if not causes or causes & {"nothing-ran", "transport"} or last.is_cut_short or last.first.ignored_framework:
+        return None
+    seconds_gone = 0 if part.name else last.progress.seconds
+    return Ledger(part, seconds_gone) if part.name or part.launch.timeout - seconds_gone >= LEAST_SECONDS else None
+
+
+def _after_retries(first: PartResult, *later: PartResult) -> PartResult:
+    if not later:
+        return first
+    *earlier, last = tries = (first, *later)
+    ledgers, all_stacks = [each.ledger for each in tries], [group for each in tries for group in each.stacks]
+    failed = {case.name: case for each in reversed(earlier) for case in each.cases if case.outcome == "failed"}
+    if not _is_clean(last, list(failed.values())):
+        retried = [*first.retried, *(failure for each in later for failure in each.failures)]
+        return replace(first, tries=ledgers, retried=retried, stacks=all_stacks)
+    cases = [
+        replace(case, flaky=True, message=failed[case.name].message) if case.name in failed else case
+        for case in last.cases
+    ]
+    retried = [*(failure for each in earlier for failure in each.failures), *last.retried]
+    return replace(last, tries=ledgers, cases=cases, retried=retried, stacks=all_stacks)
+
+
+def _is_clean(retry: PartResult, failed: list[Case]) -> bool:
+    """Says whether a try has had no failure, has run all its tests, and has passed those that had failed."""
+    if retry.failures or retry.ledger.is_cut_short or retry.ledger.first.skip_reason is not None:
+        return False
+    if retry.ledger.first.is_overruled:  # it has ended as its driver wants it to, so its cases do not count
+        return True
+    passed = {case.name for case in retry.cases if case.outcome == "passed"}
+    tests = {case.name for case in failed if case.ranks}  # a set-up has a case only when it fails
+    return tests <= passed and all(case.outcome != "unfinished" for case in retry.cases)
 
 
 def _retried(ledger: Ledger, cases: list[Case]) -> list[Failure]:
@@ -91,8 +141,7 @@ def _retried(ledger: Ledger, cases: list[Case]) -> list[Failure]:
 def _unexcused_failures(ledger: Ledger, expected: set[str]) -> list[Failure]:
     """Returns the failures that no waiver and no retry excuses. An attempt without one must not contradict itself."""
     found = []
-    for number in ledger.counting:
-        outcome = ledger.outcomes[number]
+    for number, outcome in ledger.outcomes.items():
         if outcome.state.stop_reason == "cancelled" or outcome.state.foreign_library:
             continue
         own = [failure for failure in ledger.failures_of(number) if failure.test not in expected]
@@ -112,19 +161,12 @@ def _has_explained_ending(outcome: AttemptOutcome, retried: list[Failure]) -> bo
     return was_fatal or outcome.is_overruled or (outcome.is_tainted and bool(outcome.failures))
 
 
-def _with_hidden_failure(ledger: Ledger, found: list[Failure], cases: list[Case]) -> list[Failure]:
-    number = ledger.counting[0]
-    outcome = ledger.outcomes[number]
-    hidden = None if outcome.is_overruled else proof.hidden_failure(outcome.state, found, cases)
-    return [replace(hidden, attempt=number)] if hidden else found
-
-
 def explain_all(ledger: Ledger, failures: list[Failure]) -> list[Failure]:
     return explanation.without_repeats([_explain(ledger, failure) for failure in failures])
 
 
 def _explain(ledger: Ledger, failure: Failure) -> Failure:
-    number = failure.attempt or ledger.counting[0]
+    number = failure.attempt or min(ledger.outcomes)
     diagnosis = ledger.diagnoses.get(failure.test or "")
     failure = explanation.explain(ledger.outcomes[number].state, failure, diagnosis)
     if is_bare_gpu_fault(failure):
@@ -156,35 +198,37 @@ def _named(result: PartResult, part_name: str) -> PartResult:
     cases = {name(case.name): replace(case, name=name(case.name)) for case in result.cases}
     failures, retried = renamed(result.failures), renamed(result.retried)
     own_failures = [failure for failure in failures if failure.test == part_name]
-    own_retried = [failure for failure in retried if failure.test == part_name]
-    namesake = cases.get(part_name)
-    is_told = namesake is not None and (namesake.outcome == "failed" or namesake.flaky)
-    has_own_result = own_failures or (own_retried and result.ledger.has_passed_a_retry)
-    if not cases or (has_own_result and not is_told):
-        own = _own_case(result, part_name, own_failures, own_retried)
+    was_flaky = result.has_passed_a_later_try and any(failure.test == part_name for failure in retried)
+    only_case = cases.get(part_name)  # after which the part is named
+    has_told_it = only_case and (only_case.outcome == "failed" if own_failures else only_case.flaky)
+    if not cases or ((own_failures or was_flaky) and not has_told_it):
+        own = _own_case(result, part_name, own_failures)
         cases[part_name] = replace(own, ranks=_ranks_by_outcome(result.ledger, own, own_failures))
-    forbidden = result.forbidden and replace(result.forbidden, test=part_name)
-    return replace(result, cases=list(cases.values()), failures=failures, retried=retried, forbidden=forbidden)
+    return replace(result, cases=list(cases.values()), failures=failures, retried=retried)
 
 
-def _own_case(result: PartResult, name: str, failures: list[Failure], retried: list[Failure]) -> Case:
+def _own_case(result: PartResult, name: str, failures: list[Failure]) -> Case:
     """Returns the case that stands for the part itself."""
     ledger = result.ledger
-    outcome = ledger.outcomes[ledger.counting[0]]
-    seconds = round(outcome.state.seconds, 3)
+    if not ledger.outcomes:
+        why = ledger.not_started or NotStarted("unfinished", "not run: the launch was interrupted")
+        return Case(name, why.outcome, message=why.reason)
+    seconds = round(ledger.first.state.seconds, 3)
     if failures:
         return Case(name, "failed", seconds, message=failures[0].message)
     if ledger.is_cut_short:
         return Case(name, "unfinished", seconds)
-    if outcome.skip_reason is not None:
-        return Case(name, "skipped", seconds, message=outcome.skip_reason)
-    if ledger.has_passed_a_retry:
-        return Case(name, "passed", seconds, message=retried[0].message, flaky=True)
+    if ledger.first.skip_reason is not None:
+        return Case(name, "skipped", seconds, message=ledger.first.skip_reason)
+    if result.has_passed_a_later_try:
+        return Case(name, "passed", seconds, message=result.retried[0].message, flaky=True)
     return Case(name, "passed", seconds)
 
 
 def _ranks_by_outcome(ledger: Ledger, case: Case, failures: list[Failure]) -> dict[str, list[int]]:
-    statuses = ledger.outcomes[ledger.counting[0]].state.exit_statuses if ledger.launch.has_launcher else {}
+    if not ledger.outcomes:
+        return {} if case.outcome == "unfinished" else {case.outcome: []}
+    statuses = ledger.first.state.exit_statuses if ledger.launch.has_launcher else {}
     if not failures:
         return {case.outcome: list(statuses)}
     failed = sorted({failure.rank for failure in failures if failure.rank is not None})
@@ -197,7 +241,7 @@ def _with_part_waiver(result: PartResult) -> PartResult:
     if waiver and result.failures:
         note = f"failed ({result.failures[0].cause}), as a waiver expects: {waiver.reason}"
         cases = [as_expected(case, waiver) for case in result.cases]
-        return PartResult(result.ledger, cases, notes=[note], forbidden=result.forbidden, was_waived=True)
+        return PartResult(result.ledger, result.tries, cases, notes=[note], was_waived=True)
     if waiver and proof.any_ran(result.cases):
         return replace(result, notes=[*result.notes, f"passed, but a waiver expects it to fail: {waiver.reason}"])
     return result

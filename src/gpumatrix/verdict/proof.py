@@ -37,7 +37,7 @@ def no_case_ran(state: AttemptState, cases: list[Case]) -> Failure | None:
 
 def lacking_tests(launch: Launch, ledgers: Sequence[Ledger], cases: list[Case]) -> list[Failure]:
     """Returns the reasons to doubt that the tests of a launch without failures have run."""
-    states = _counting_states(ledgers)
+    states = _states(ledgers)
     if states and (empty := no_case_ran(states[0], cases)):
         return [empty]
     if not any_ran(cases):
@@ -61,16 +61,16 @@ def unmet_despite_failures(launch: Launch, ledgers: Sequence[Ledger], cases: lis
 def _are_all_known(ledgers: Sequence[Ledger], cases: list[Case]) -> bool:
     """Says whether the launch's tests were listed, and each has a result."""
     is_named = any(ledger.part.name for ledger in ledgers)
-    is_listed = any(rank.listed for state in _counting_states(ledgers)[:1] for rank in state.ranks)
+    is_listed = any(rank.listed for state in _states(ledgers)[:1] for rank in state.ranks)
     return (is_named or is_listed) and all(case.outcome != "unfinished" for case in cases)
 
 
-def _counting_states(ledgers: Sequence[Ledger]) -> list[AttemptState]:
-    return [ledger.outcomes[number].state for ledger in ledgers for number in ledger.counting]
+def _states(ledgers: Sequence[Ledger]) -> list[AttemptState]:
+    return [outcome.state for ledger in ledgers for outcome in ledger.outcomes.values()]
 
 
 def _has_printed(ledgers: Sequence[Ledger], marker: LogMarker) -> bool:
-    return any(state.seen[marker] for state in _counting_states(ledgers))
+    return any(state.seen[marker] for state in _states(ledgers))
 
 
 def unmet_patterns(launch: Launch, cases: list[Case]) -> list[Failure]:
@@ -94,7 +94,7 @@ def is_waived_whole(launch: Launch, cases: list[Case]) -> bool:
 
 
 def forbidden_transport(ledger: Ledger) -> Failure | None:
-    """Returns a failure for a forbidden line in any attempt, also in one that a retry has superseded."""
+    """Returns a failure for a forbidden line in any attempt, also in a retry."""
     for number, outcome in ledger.outcomes.items():
         for marked in outcome.state.seen["forbid"]:
             message = f"printed what the transport forbids: {marked.line.strip()}"

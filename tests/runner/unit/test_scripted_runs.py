@@ -165,3 +165,33 @@ def test_a_waiver_for_a_case_excuses_only_an_assertion(run, waived, does, code):
 def test_a_ctest_launch_in_which_nothing_passes_is_red(run, tests, options):
     result = run(CTEST, *options, ctest=tests, good=Plain(0))
     assert (result.code, result.launches("s")["a"]["cause"]) == (1, "nothing-ran"), result
+
+
+def test_a_retry_is_resumed_like_a_first_try_and_must_run_every_test(run):
+    suite = Suite({"S.a": "fails passes", "S.known": "strands", "S.c": "passes"})
+    waiver = '{ test = "S.known", action = "xfail", reason = "r" }'
+    result = run(f"{CTEST}, retries = 1", ctest=[ctest_test("t", f"{ON_TWO} suite")], waivers=waiver, suite=suite)
+    assert (result.code, outcomes(result)) == (0, {"t::S.a": "flaky", "t::S.known": "xfailed", "t::S.c": "passed"})
+    assert purposes(result) == ["first", "resume", "retry", "resume"]
+
+
+def test_a_pass_expression_may_excuse_the_end_of_a_retry(run):
+    tests = [ctest_test("t", "suite", PASS_REGULAR_EXPRESSION=["error: bad input"])]
+    suite = Suite({"S.a": "crashes fails"}, "error: bad input")
+    result = run(f"{CTEST}, retries = 1", ctest=tests, suite=suite)
+    assert (result.code, outcomes(result)) == (0, {"t": "flaky"}), result
+
+
+def test_a_forbidden_line_fails_each_test_that_prints_it_and_is_not_retried(run):
+    tests = [ctest_test(name, program) for name, program in (("t", "bad"), ("u", "bad"), ("v", "good"))]
+    bad = Plain((0, "BAD"))
+    result = run(f'{CTEST}, forbid = "BAD", retries = 1, must-pass = "w"', ctest=tests, bad=bad, good=Plain(0))
+    assert (outcomes(result), bad.started) == ({"t": "failed", "u": "failed", "v": "passed"}, 2), result
+    causes = [failure["cause"] for failure in result.launches("s")["a"]["failures"]]
+    assert causes == ["transport", "transport", "nothing-ran"]
+
+
+@pytest.mark.parametrize(("starts", "code", "outcome"), [((1, 0), 0, "flaky"), ((1, 2), 1, "failed")])
+def test_a_command_is_retried_as_a_whole(run, starts, code, outcome):
+    result = run('command = "program", retries = 1', program=Plain(*starts))
+    assert (result.code, outcomes(result), purposes(result)) == (code, {"a": outcome}, ["first", "retry"])

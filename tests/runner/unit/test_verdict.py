@@ -17,7 +17,7 @@ from gpumatrix.verdict.attempt.stop_rules import stop_rule_for
 from gpumatrix.verdict.judge import judge_launch
 from gpumatrix.verdict.ledger.ledger import Ledger
 from gpumatrix.verdict.ledger.part import Part
-from gpumatrix.verdict.part_result import judge_part
+from gpumatrix.verdict.part_result import judge_part, judge_try
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 KINDS = st.sampled_from(["gtest", "pytest"])
@@ -65,7 +65,7 @@ def state_of(kind, ranks, stream):
 
 
 def judge_ledgers(*ledgers):
-    return judge_launch(ledgers[0].launch, list(map(judge_part, ledgers)))
+    return judge_launch(ledgers[0].launch, [judge_part(judge_try(ledger)) for ledger in ledgers])
 
 
 def judge(state):

@@ -16,6 +16,7 @@ from gpumatrix.frameworks import FRAMEWORKS, globs
 from gpumatrix.manifest.placeholders import fill
 from gpumatrix.runner.launch.context import LaunchContext
 from gpumatrix.runner.launch.gpus import TooFewHealthy
+from gpumatrix.runner.launch.junit_files import write_junit_files
 from gpumatrix.runner.launch.part import PartRun
 from gpumatrix.runner.launch.rounds import Round
 from gpumatrix.runtime.base import probe_command
@@ -25,9 +26,10 @@ from gpumatrix.store.paths import remove
 from gpumatrix.supervisor.output.logs import last_lines, plain_text
 from gpumatrix.supervisor.probes.ctest_probe import ListingRequest
 from gpumatrix.supervisor.protocol import Job
+from gpumatrix.verdict.judge import judge_launch
 from gpumatrix.verdict.ledger.ledger import Ledger, NotStarted
 from gpumatrix.verdict.ledger.part import Part
-from gpumatrix.verdict.part_result import PartResult, judge_part
+from gpumatrix.verdict.part_result import PartResult, judge_unstarted
 from gpumatrix.workspace.jobs import step_like
 from gpumatrix.workspace.steps import StepFailed, run_step
 
@@ -42,7 +44,7 @@ class CtestRound(Round):
     def __init__(self, context: LaunchContext, seed: int, notes: Sequence[str] = ()) -> None:
         super().__init__(context, seed, [*notes, *selection.notes_on_arguments(context.launch.args)])
         self._has_several_parts = True
-        self._why_no_parts: NotStarted | None = None
+        self._why_no_parts: NotStarted | None = None  # it counts only if there are none
         self._chosen: selection.Chosen = {}
         self._latest: dict[str, CtestTest] = {}  # by name, as CTest last listed them
         self._runs_at_listing = 0
@@ -64,12 +66,12 @@ class CtestRound(Round):
     def _part_results(self) -> list[PartResult]:
         results = []
         for test, case_filters in self._chosen.items():
-            found = self._by_test.get(test.name) or judge_part(Ledger(self._parts.plain_part(test)))
+            found = self._by_test.get(test.name) or judge_unstarted(self._parts.plain_part(test))
             if isinstance(found, PartResult):
                 results.append(found)
             elif not (case_filters and _selects_no_case(found)):
                 results.append(self._result_of(found))
-        return results or [judge_part(Ledger(Part(self._launch), not_started=self._why_no_parts))]
+        return results or [judge_unstarted(Part(self._launch), self._why_no_parts)]
 
     def _why_no_test(self) -> str:
         launch = self._launch
@@ -141,15 +143,16 @@ class CtestRound(Round):
         if test.obstacle and not why_not:
             why_not = NotStarted("failed", test.obstacle, test.file, test.line)
         if why_not:
-            ledger = Ledger(self._parts.plain_part(test), not_started=why_not)
-            ledger.notes += [why_not.reason] if why_not.reason.startswith("waived") else []
-            self._by_test[test.name] = result = judge_part(ledger)
+            self._by_test[test.name] = result = judge_unstarted(self._parts.plain_part(test), why_not)
         else:
             self._used_fixtures |= test.sets_up | test.requires
             try:
                 result = await self._start(test, self._chosen[chosen])
             except TooFewHealthy as error:
                 self.blame = self.blame or str(error)
+                return
+            except GpumatrixError as error:
+                self.error = self.error or error
                 return
         if result.failures or result.was_waived:
             self._broken |= dict.fromkeys(test.sets_up, test.name)
@@ -160,12 +163,11 @@ class CtestRound(Round):
     async def _start(self, test: CtestTest, case_filters: Sequence[str]) -> PartResult:
         part = self._parts.part(test, case_filters)
         run = await self._run_alone(part)
-        outcome = next(iter(run.ledger.outcomes.values()), None)
-        if outcome and not outcome.may_be_retried and not (run.blame or run.error):
+        if not (run.blame or run.error) and len(run.tries) == 1 and run.ledger.first.ignored_framework:
             note = f"its program holds {part.launch.kind}, but told of no test, so it ran again as a plain program"
             run = await self._run_alone(self._parts.plain_part(test), note)
         elif case_filters and _selects_no_case(run):
-            return PartResult(run.ledger, [])
+            return PartResult(run.ledger, [run.ledger], [])
         return run.result
 
     async def _run_alone(self, part: CtestPart, *notes: str) -> PartRun:
@@ -178,6 +180,8 @@ class CtestRound(Round):
             ledger.notes += reserver.notes
             self._by_test[part.test.name] = run = PartRun(self._context, ledger, reservation, self.seed)
             await self._run_part(run)
+        if paths := run.wanted_reports:  # at once, since a later test may read them
+            write_junit_files(self._context, paths, judge_launch(part.launch, run.tries[-1:]))
         return run
 
     def _has_a_failed_test(self) -> bool:
@@ -189,7 +193,7 @@ class CtestRound(Round):
             return NotStarted("skipped", "it is DISABLED")
         for glob, reason in self._launch.skipped_tests.items():
             if globs.matches_case(glob, test.name):
-                return NotStarted("skipped", f"waived: {reason}")
+                return NotStarted("skipped", f"waived: {reason}", is_noted=True)
         if culprit := next((self._broken[each] for each in sorted(test.requires) if each in self._broken), None):
             self._broken |= dict.fromkeys(test.sets_up, culprit)
             return NotStarted("unfinished", f"not run, because its set-up {culprit} failed")

@@ -29,7 +29,7 @@ from gpumatrix.verdict.blame import stacks
 from gpumatrix.verdict.blame.tool_findings import finding_of, is_from_sanitizer
 from gpumatrix.verdict.judge import judge_launch
 from gpumatrix.verdict.ledger.ledger import Ledger
-from gpumatrix.verdict.part_result import PartResult, judge_part
+from gpumatrix.verdict.part_result import PartResult, judge_part, judge_try, next_try
 from gpumatrix.workspace.context import RunContext
 from gpumatrix.workspace.steps import supervisor_error
 
@@ -51,7 +51,8 @@ class PartRun:
     ) -> None:
         """A split also gets the `listed` tests of the whole launch, and the `siblings` that run the others."""
         self._context, self._listed, self._siblings = context, listed, siblings
-        self.ledger, self.reservation, self._part = ledger, reservation, ledger.part
+        self.ledger, self.reservation, self._part = ledger, reservation, ledger.part  # the ledger of the current try
+        self.tries: list[PartResult] = []  # those that have ended
         self._launch, self._label = ledger.launch, context.label_of(ledger.part)
         self.job = context.job_for(ledger.part, reservation, seed)
         self._nodes = nodes_of(self.job)
@@ -63,7 +64,18 @@ class PartRun:
     @cached_property
     def result(self) -> PartResult:
         """The part's result. Ask for it only once the part has ended, in whatever way."""
-        return judge_part(self.ledger)
+        is_judged = self.tries and self.tries[-1].ledger is self.ledger
+        return judge_part(*self.tries, *([] if is_judged else [judge_try(self.ledger)]))
+
+    @property
+    def wanted_reports(self) -> set[str]:
+        """The paths in the environment at which the user's own options ask for a JUnit file."""
+        return {
+            path
+            for each in self.tries
+            for outcome in each.ledger.outcomes.values()
+            for path in outcome.state.wanted_reports
+        }
 
     async def list_tests(self) -> list[str]:
         """Lists the part's tests, in at most half of its timeout. Returns none if anything goes wrong."""
@@ -75,18 +87,32 @@ class PartRun:
     async def run(self, number: int | None = None) -> None:
         """Makes all attempts. `number` tells the splits of a launch apart on the terminal."""
         run, launch = self._context.run, self._launch
-        self.ledger.notes += gpu_notes(launch, self.reservation.gpus, self.job)
-        self.ledger.notes += tool_notes(launch, run.options, self.job)
+        self.ledger.notes += [
+            *gpu_notes(launch, self.reservation.gpus, self.job),
+            *tool_notes(launch, run.options, self.job),
+        ]
+        notes = list(self.ledger.notes)
+        with run.activity(f"{self._label}, part {number}" if number else self._label, announce=False) as activity:
+            await self._try(activity)
+            while not (self.error or self.blame) and (ledger := next_try(self.tries)):
+                for failure in self.tries[-1].failures:
+                    self._show(failure)
+                run.emit(Noted(f"{self._context.label}: retrying {self._part.name or 'it'}"))
+                ledger.notes += notes
+                self.ledger = ledger
+                await self._try(activity)
+        self.has_ended = True
+
+    async def _try(self, activity: Activity) -> None:
         try:
-            with run.activity(f"{self._label}, part {number}" if number else self._label, announce=False) as activity:
-                while attempt := self._next_attempt():
-                    await self._announce_and_make(attempt, activity)
+            while attempt := self._next_attempt():
+                await self._announce_and_make(attempt, activity)
         except GpumatrixError as error:
             self.error = error
         if self.ledger.machine_fault:
             self.error = Unavailable(f"{self._label}: {self.ledger.machine_fault}")
+        self.tries.append(judge_try(self.ledger))
         self.blame = await self._blame_on_machine()
-        self.has_ended = True
 
     def _next_attempt(self) -> Attempt | None:
         others = (each.ledger.progress.made for each in self._siblings if each is not self)
@@ -98,8 +124,7 @@ class PartRun:
             for failure in self.ledger.failures_of(max(self.ledger.outcomes)):
                 self._show(failure)
         if attempt.purpose == "retry":
-            what = plural(len(attempt.tests), "test") if attempt.tests else self._part.name or "it"
-            self._context.run.emit(Noted(f"{self._context.label}: retrying {what}"))
+            self._context.run.emit(Noted(f"{self._label}: retrying {plural(len(attempt.tests or ()), 'test')}"))
         try:
             sanitizer = await self._sanitizer_for(attempt)
         except Unavailable as error:
@@ -114,18 +139,18 @@ class PartRun:
             raise Unavailable(f"the supervisor of {self._label} was killed from outside; see `dmesg`, and run again")
 
     async def _blame_on_machine(self) -> str | None:
-        """Says why the part's failures are the machine's fault, if they are. Excused failures count too."""
+        """Says why the last try's failures are the machine's fault, if they are. Excused failures count too."""
         tree, agent, gpus = self._context.workspace.tree, self._context.agent, self.reservation.gpus
         has_lost_tree = not (tree / "busy").exists()
         if not has_lost_tree and (not gpus or agent.lost):
             return None
-        alone = judge_launch(self._launch, [self.result])
+        alone = judge_launch(self._launch, [judge_part(self.tries[-1])])
         excused = [failure for outcome in self.ledger.outcomes.values() for failure in outcome.excused]
-        if not (alone.failures or excused or self.result.was_waived):
+        if not (alone.failures or excused or self.tries[-1].failures):
             return None
         if has_lost_tree:
             return f"the cache was deleted during the run ({tree}); run again"
-        failed = replace(alone, failures=alone.failures + excused)
+        failed = replace(alone, failures=(alone.failures or self.tries[-1].failures) + excused)
         on_gpus = await in_thread(lambda: blame_on_gpus(failed, gpus, self._context.run.launch_machine.health))
         return on_gpus or await blame_on_environment(failed, agent, self.job)
 
@@ -155,9 +180,8 @@ class PartRun:
             if not is_listing:
                 diagnosed = attempt.tests[0] if attempt.tests and attempt.purpose == "diagnosis" else None
                 logs, test = self.ledger.logs[number], self._part.name or diagnosed
-                self.attempts[number] = AttemptResult(
-                    attempt.purpose, started, state.seconds, logs, test, nodes=self._nodes
-                )
+                purpose = "retry" if self.tries and attempt.purpose == "first" else attempt.purpose
+                self.attempts[number] = AttemptResult(purpose, started, state.seconds, logs, test, nodes=self._nodes)
             elif state.ranks[0].listed:  # otherwise its logs say why not
                 remove(folder)
         return state

@@ -14,8 +14,8 @@ from gpumatrix.runner.launch.gpus import TooFewHealthy
 from gpumatrix.runner.launch.part import PartRun
 from gpumatrix.supervisor.protocol import Job
 from gpumatrix.verdict.judge import judge_launch
-from gpumatrix.verdict.ledger.ledger import Ledger
-from gpumatrix.verdict.part_result import PartResult, judge_part
+from gpumatrix.verdict.ledger.ledger import NotStarted
+from gpumatrix.verdict.part_result import PartResult, judge_unstarted
 
 
 class Round(ABC):
@@ -65,8 +65,13 @@ class Round(ABC):
         return not self._launch.waiver("xfail") and any(each.test for run in sound for each in run.result.failures)
 
     def _result_of(self, run: PartRun) -> PartResult:
-        """A part that the machine has failed counts as not run, unless its failures explain the launch's blame."""
-        return judge_part(Ledger(run.ledger.part)) if run.blame and not self.blame else run.result
+        """Returns a part's result. One that the machine has failed counts as not run, if others have a verdict."""
+        if self.blame or not run.blame:
+            return run.result
+        void = judge_unstarted(
+            run.ledger.part, NotStarted("unfinished", f"no verdict: {run.blame}", is_interruption=True)
+        )
+        return replace(void, tries=[void.ledger, *run.result.tries])  # for their logs
 
     def _run_all_tests(self, note: str) -> None:
         """Gives up the choice of --failed."""

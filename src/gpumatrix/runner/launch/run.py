@@ -1,23 +1,17 @@
 """Runs one launch, once or with --repeat several times, and gives its session the result."""
 
-import os
-from collections import defaultdict
 from dataclasses import replace
-from pathlib import Path
 
 from gpumatrix.matrix import Launch
 from gpumatrix.progress import Noted
-from gpumatrix.reports import junit
-from gpumatrix.results import LaunchResult
 from gpumatrix.runner.launch.context import AttemptCounter, LaunchContext
 from gpumatrix.runner.launch.ctest import CtestRound
-from gpumatrix.runner.launch.part import PartRun
+from gpumatrix.runner.launch.junit_files import write_junit_files
 from gpumatrix.runner.launch.rounds import Round
 from gpumatrix.runner.launch.splits import SplitRound
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.runtime.agent import JobRunner
-from gpumatrix.store.paths import remove, write_whole
-from gpumatrix.verdict.judge import judge_launch
+from gpumatrix.store.paths import remove
 from gpumatrix.verdict.repeats import Repeats
 from gpumatrix.workspace.folders import Workspace
 
@@ -50,7 +44,7 @@ class LaunchRun:
         finally:
             if self._repeats:
                 self._session.results[self._launch.name] = self._repeats.result()
-        self._conclude(last)
+        self._conclude(context, last)
 
     def _why_all_tests_are_needed(self, last: Round) -> str | None:
         """The tests of --failed need not be those that print the evidence, or meet `expect` or `must-pass`."""
@@ -84,7 +78,7 @@ class LaunchRun:
         ran_nothing = last.result.cause == "nothing-ran" and not last.result.cases
         return not (self._run.options.fail_fast or ran_nothing)
 
-    def _conclude(self, last: Round) -> None:
+    def _conclude(self, context: LaunchContext, last: Round) -> None:
         if last.blame:
             self._session.lose_to_gpu(self._launch, last.blame)
             return
@@ -92,44 +86,9 @@ class LaunchRun:
             self._session.fail(last.error)
         result = self._session.results.get(self._launch.name)
         if result and not (last.error and result.status == "cancelled"):  # failures before the error still count
-            self._write_wanted_reports(last, result)
+            paths = {path for run in last.runs if not run.ledger.part.name for path in run.wanted_reports}
+            write_junit_files(context, paths, result)
             self._session.finish_launch(result)
-
-    def _write_wanted_reports(self, last: Round, result: LaunchResult) -> None:
-        """Writes the merged JUnit report wherever the user's own options, such as --junitxml, ask for one."""
-        askers: dict[str, list[PartRun]] = defaultdict(list)
-        for run in last.runs:
-            for path in {path for outcome in run.ledger.outcomes.values() for path in outcome.state.wanted_reports}:
-                askers[path].append(run)
-        for path, runs in askers.items():
-            first = runs[0].ledger
-            own = judge_launch(first.launch, [run.result for run in runs]) if first.part.name else result
-            if problem := self._write_report(Path(os.path.normpath(path)), own):
-                self._session.note(f"{result.name}: {path} was not written: {problem}")
-
-    def _write_report(self, path: Path, result: LaunchResult) -> str | None:
-        """Returns why the report could not be written to that path of the environment, if it could not."""
-        if not (target := self._on_host(path)):
-            return "it lies inside the container; put it under {out}"
-        record = self._run.secrets.scrubbed(replace(self._session.record, launches=[result]))
-        try:
-            write_whole(target, junit.render([record]))
-        except OSError as error:
-            return error.strerror
-        return None
-
-    def _on_host(self, path: Path) -> Path | None:
-        """Translates a path of the environment. A container may only name a place that it shares with the host."""
-        workspace, results = self._workspace, self._session.folder
-        if not self._run.runtime.isolated:
-            return path
-        names = ("source", "build", "prepared", "cache")
-        shared = {workspace.values[name]: Path(workspace.on_host[name]) for name in names} | {str(results): results}
-        for inside, outside in shared.items():
-            if path.is_relative_to(inside):
-                target = outside / path.relative_to(inside)
-                return target if target.parent.resolve().is_relative_to(outside.resolve()) else None
-        return None
 
 
 def _starting_over(context: LaunchContext) -> LaunchContext:

@@ -12,7 +12,7 @@ from gpumatrix.runner.launch.part import PartRun
 from gpumatrix.runner.launch.rounds import Round
 from gpumatrix.verdict.ledger.ledger import Ledger
 from gpumatrix.verdict.ledger.part import Part
-from gpumatrix.verdict.part_result import PartResult, judge_part
+from gpumatrix.verdict.part_result import PartResult, judge_unstarted
 
 
 class SplitRound(Round):
@@ -87,5 +87,5 @@ class SplitRound(Round):
     def _part_results(self) -> list[PartResult]:
         results = [self._result_of(run) for run in self.runs] if self._queue else [self.runs[0].result]
         if self._queue and self._queue.left:
-            results.append(judge_part(Ledger(Part(self._launch, list(self._queue.left)))))
+            results.append(judge_unstarted(Part(self._launch, list(self._queue.left))))
         return results

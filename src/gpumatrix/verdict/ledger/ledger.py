@@ -27,21 +27,22 @@ class NotStarted(NamedTuple):
     file: str | None = None
     line: int | None = None
     log: str | None = None
+    is_noted: bool = False  # the reason is also a note of the launch
     is_interruption: bool = False  # so the launch can have no verdict but a failure
 
 
 class Ledger:
-    """The attempts of one part. Their numbers count over the whole launch, from 1."""
+    """The attempts of one try of a part. Their numbers count over the whole launch, from 1."""
 
     def __init__(self, part: Part, seconds: float = 0, not_started: NotStarted | None = None) -> None:
         """Starts with so many `seconds` of the part's timeout gone."""
         self.part, self.launch, self.not_started = part, part.launch, not_started
-        self.progress = PartProgress(left=list(part.tests), seconds=seconds, renews_timeout=part.name is not None)
+        self.progress = PartProgress(left=list(part.tests), seconds=seconds)
         self.outcomes: dict[int, AttemptOutcome] = {}  # by attempt, of those that ran tests
         self.folders: dict[int, str] = {}  # by attempt, within the launch's folder
         self.logs: dict[int, list[str]] = {}  # likewise
         self.diagnoses: dict[str, Diagnosis] = {}  # by test
-        self.notes: list[str] = []
+        self.notes = [not_started.reason] if not_started and not_started.is_noted else []
         self.interruption: str | None = None
         self.machine_fault: str | None = None
         self.tests = dict.fromkeys(part.tests)  # all that it is to run, as far as they are known
@@ -53,14 +54,8 @@ class Ledger:
         self._set_ups: dict[str, str] = {}  # by suite: the case that stands for its failed set-up
 
     @property
-    def counting(self) -> list[int]:
-        """The attempts by which the part is judged. A retry of the whole part supersedes the others if it passes."""
-        return [number for number in self.outcomes if number not in self._retries.superseded]
-
-    @property
-    def has_passed_a_retry(self) -> bool:
-        """Whether the part has failed, and then passed a retry as a whole."""
-        return bool(self.outcomes) and min(self.outcomes) not in self.counting
+    def first(self) -> AttemptOutcome:
+        return next(iter(self.outcomes.values()))
 
     @property
     def is_cut_short(self) -> bool:
@@ -135,10 +130,8 @@ class Ledger:
         retries_before = self._retries.count
         if attempt.purpose != "retry":
             self._take_results(attempt, outcome, number)
-        elif attempt.tests is None:
-            self._take_retry_of_program(outcome, number)
         else:
-            self._take_retry(attempt.tests, outcome, number)
+            self._take_retry(attempt.tests or (), outcome, number)
         if attempt.purpose == "retry" and self._retries.count == retries_before:  # nor would the next give a result
             self.progress = replace(self.progress, to_retry=())
         else:
@@ -212,25 +205,6 @@ class Ledger:
             if self._has_failed(name) and (suite in outcome.broken or suite in working):
                 self._take_second_result(Case(name, "failed" if suite in outcome.broken else "passed"), number)
 
-    def _take_retry_of_program(self, outcome: AttemptOutcome, number: int) -> None:
-        """Takes a retry of the whole part.
-
-        It supersedes the earlier attempts if it passes, and is only kept otherwise.
-        """
-        earlier = [self.outcomes[each] for each in self.counting if each != number]
-        self._retries.use([self.launch.name])
-        if self.progress.is_over or not self._retries.is_clean_retry(earlier, outcome):
-            self._retries.superseded.add(number)
-            return
-        self._retries.superseded = set(self.outcomes) - {number}
-        failed = {case.name: case for each in self.outcomes.values() for case in each.cases if case.outcome == "failed"}
-        self._cases = {}
-        for case in outcome.cases:
-            is_flaky = case.name in failed and case.outcome == "passed"
-            self._cases[case.name] = (number, self._retries.passed(failed[case.name], case) if is_flaky else case)
-        self.tests = {}
-        self._update_left([])
-
     def _has_failed(self, test: str) -> bool:
         return test in self._cases and self._cases[test][1].outcome == "failed"
 
@@ -243,12 +217,7 @@ class Ledger:
         self.progress = replace(self.progress, left=left, gained=len(left) < len(wanted))
 
     def _update_retries(self) -> None:
-        if not self.launch.retries:
-            return
-        if self.part.name or not self.launch.framework.streams:
-            failures = [failure for number in self.counting for failure in self.failures_of(number)]
-            is_due = failures and self._retries.are_left_for_program(failures, self.outcomes[max(self.outcomes)])
-            self.progress = replace(self.progress, to_retry=None if is_due else ())
+        if not self.launch.retries or self.part.is_retried_whole:
             return
         red = [test for test in self.tests if self._has_failed(test) or test in self._without_set_up]
         to_retry = [test for test in red if self._retries.are_left_for(test)]
@@ -267,8 +236,6 @@ class Ledger:
     def _judged_failures(self, number: int) -> list[Failure]:
         """Returns an attempt's failures, less those of ranks out of step in a test that another attempt has judged."""
         outcome = self.outcomes[number]
-        if number in self._retries.superseded:
-            return outcome.failures
         overruled = {test for test in outcome.unsettled if self._cases[test][0] != number}
         return [failure for failure in outcome.failures if failure.test not in overruled]
 

@@ -30,7 +30,7 @@ class AttemptOutcome:
     excused: Sequence[Failure] = ()
     is_overruled: bool = False  # the way in which its ranks ended is no failure
     skip_reason: str | None = None  # of the whole part
-    may_be_retried: bool = True
+    ignored_framework: bool = False  # the program holds the framework, but did not let it run
     notes: Sequence[str] = ()
 
     @property

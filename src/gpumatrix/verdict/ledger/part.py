@@ -15,10 +15,15 @@ class Part:
 
     launch: Launch  # what its ranks run
     tests: Sequence[str] = ()  # empty: all that the launch selects
-    # The driver's name for it. A named part is a case in its own right, and is retried as a whole.
+    # The driver's name for it. A named part is a case in its own right, with its own timeout.
     name: str | None = None
     folder: str = ""  # for its logs, within the launch's folder
     waiver: Waiver | None = None  # that expects it to fail, in any way
+
+    @property
+    def is_retried_whole(self) -> bool:
+        """Whether a retry is a new *try* of all of it. Otherwise a retry runs only the tests that have failed."""
+        return self.name is not None or not self.launch.framework.streams
 
     def adjust(self, job: Job) -> None:
         """Changes the job in ways for which a launch has no key."""
