@@ -5,6 +5,7 @@ They have a cache of their own beside the user's, gpumatrix-tests, in which tool
 GPUMATRIX_TEST_RUNTIMES=host leaves Docker out. So does a machine where Docker does not answer, except in CI.
 """
 
+import compileall
 import os
 import shutil
 import textwrap
@@ -27,6 +28,8 @@ from gpumatrix.store.locks import entry_lock
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):  # xdist's workers inherit it
         os.environ["GPUMATRIX_CACHE"] = f"{paths.cache()}-tests"
+        # As pip does on installing. Where Python may write no bytecode, each run would otherwise compile it all.
+        compileall.compile_dir(paths.PACKAGE, quiet=1)
 
 
 @cache
