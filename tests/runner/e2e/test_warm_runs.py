@@ -37,6 +37,7 @@ def launch(command, more=""):
 
 # Each launch prints what it sees, and then runs the project's own mischief.
 SEES = """
+set +e
 {build}/sum; cat {build}/*.dat {prepared}/table; ls {build}/*.dat {build}/junk {prepared} junk sub/junk
 python3 -c 'import module; print(module.VALUE)'; test SOURCE = read-only || cat notes.txt
 sh mischief.sh {build} {prepared} 2>/dev/null; true
