@@ -51,7 +51,7 @@ class Suite:
             Behaviour(name, at_turn(does.split(), self.turns[name]), ranks - 1, lead=0)
             for name, does in self.tests.items()
         ]
-        chosen = job["part_file"] and json.loads(Path(job["part_file"]).read_text())["tests"]
+        chosen = job["selection_file"] and json.loads(Path(job["selection_file"]).read_text())["tests"]
         runs_for = "first" if job["debugged_rank"] is None else "diagnosis"
         purpose = "listing" if job["list_only"] else runs_for
         program = Program(job["framework"], ranks, tests, set())

@@ -1,4 +1,4 @@
-"""CTest. Each of its tests runs as a launch of another framework: see gpumatrix.ctest."""
+"""CTest. Each of its tests runs as a part of the launch, in its own framework: see gpumatrix.ctest."""
 
 from pathlib import Path
 

@@ -75,7 +75,7 @@ async def open_debugger(group: BuildGroup, session: SessionRun, debugged: Debugg
 
 def _ready_part(context: LaunchContext, test: str | None) -> AbstractAsyncContextManager[tuple[Part, str | None]]:
     if context.launch.framework.has_own_parts:
-        return CtestRound(context, context.run.options.seed).one_test(test)
+        return CtestRound(context, context.run_context.options.seed).one_test(test)
     return nullcontext((Part(context.launch), test))
 
 
@@ -89,7 +89,7 @@ async def _find_debugger(context: LaunchContext) -> str:
 class _DebugRun:
     def __init__(self, context: LaunchContext, part: Part, debugged: Debugged, debugger: str) -> None:
         self._context, self._part, self._debugged, self._debugger = context, part, debugged, debugger
-        self._run, self._label = context.run, context.label_of(part)
+        self._run, self._label = context.run_context, context.label_of(part)
 
     async def run_on(self, reservation: Reservation) -> int:
         launch = self._part.launch

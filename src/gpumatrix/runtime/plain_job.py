@@ -34,7 +34,7 @@ def plain_job(log: Path, argv: Sequence[str] = (), shell: str | None = None, sec
         markers={},
         counters={},
         junit=[],
-        part_file=None,
+        selection_file=None,
         catalogue_file="",
         list_only=False,
         debugged_rank=None,

@@ -119,7 +119,7 @@ class Job(_OnCluster):
     junit: list[str]  # globs of the reports that the command writes
 
     # Which tests to run
-    part_file: str | None  # a JSON file with a TestSelection
+    selection_file: str | None  # a JSON file with a TestSelection
     catalogue_file: str  # a file in which a listing may leave what later jobs need in order to select a part
     list_only: bool  # the ranks only list their tests
     skip: dict[str, str]  # tests to skip: reasons by regular expression. Those with an empty reason are dropped.

@@ -39,8 +39,8 @@ class PartResult:
 
 
 def judge_part(*tries: PartResult) -> PartResult:
-    """Makes one result of a part's tries. As in Maven Surefire, the first failures stand until a try passes."""
-    result = _after_retries(*tries)
+    """Makes one result of a part's tries, with the names that its cases have in the launch."""
+    result = join_tries(*tries)
     part = result.ledger.part
     if part.name:
         result = _named(result, part.name)
@@ -99,15 +99,18 @@ def next_try(tries: Sequence[PartResult]) -> Ledger | None:
     return Ledger(part, seconds_gone) if part.name or part.launch.timeout - seconds_gone >= LEAST_SECONDS else None
 
 
-def _after_retries(first: PartResult, *later: PartResult) -> PartResult:
+def join_tries(first: PartResult, *later: PartResult) -> PartResult:
+    """Joins the results of a part's tries. As in Maven Surefire, the first failures stand until a try passes."""
     if not later:
         return first
     *earlier, last = tries = (first, *later)
     ledgers, all_stacks = [each.ledger for each in tries], [group for each in tries for group in each.stacks]
     failed = {case.name: case for each in reversed(earlier) for case in each.cases if case.outcome == "failed"}
     if not _is_clean(last, list(failed.values())):
-        retried = [*first.retried, *(failure for each in later for failure in each.failures)]
-        return replace(first, tries=ledgers, retried=retried, stacks=all_stacks)
+        again = [failure for each in later for failure in each.failures]
+        failures = [*first.failures, *(failure for failure in again if failure.cause == "transport")]
+        retried = [*first.retried, *(failure for failure in again if failure.cause != "transport")]
+        return replace(first, tries=ledgers, failures=failures, retried=retried, stacks=all_stacks)
     cases = [
         replace(case, flaky=True, message=failed[case.name].message) if case.name in failed else case
         for case in last.cases
@@ -238,6 +241,8 @@ def _ranks_by_outcome(ledger: Ledger, case: Case, failures: list[Failure]) -> di
 
 def _with_part_waiver(result: PartResult) -> PartResult:
     waiver = result.ledger.part.waiver
+    if any(failure.cause == "transport" for failure in result.failures):  # which concerns the whole launch
+        return result
     if waiver and result.failures:
         note = f"failed ({result.failures[0].cause}), as a waiver expects: {waiver.reason}"
         cases = [as_expected(case, waiver) for case in result.cases]

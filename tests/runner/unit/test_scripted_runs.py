@@ -195,3 +195,23 @@ def test_a_forbidden_line_fails_each_test_that_prints_it_and_is_not_retried(run)
 def test_a_command_is_retried_as_a_whole(run, starts, code, outcome):
     result = run('command = "program", retries = 1', program=Plain(*starts))
     assert (result.code, outcomes(result), purposes(result)) == (code, {"a": outcome}, ["first", "retry"])
+
+
+def test_a_retry_that_runs_nothing_does_not_take_its_test_out_of_a_filtered_launch(run):
+    class Vanishing(Suite):
+        def answer(self, job):
+            return Plain(0).answer(job) if self.turns else super().answer(job)
+
+    tests = [ctest_test("t", "first"), ctest_test("u", "second")]
+    programs = {"first": Vanishing({"S.a": "fails"}), "second": Suite({"S.a": "passes"})}
+    result = run(f"{CTEST}, retries = 1", "--filter", "*::S.a", ctest=tests, **programs)
+    assert (result.code, outcomes(result)) == (1, {"t::S.a": "failed", "u::S.a": "passed"}), result
+
+
+@pytest.mark.parametrize("waivers", ["", '{ test = "t", action = "xfail", reason = "r" }'])
+def test_neither_a_retry_nor_a_waiver_hides_a_forbidden_line(run, waivers):
+    program = Plain((1, "BAD")) if waivers else Plain(1, (0, "BAD"))
+    result = run(
+        f'{CTEST}, forbid = "BAD", retries = 1', ctest=[ctest_test("t", "program")], waivers=waivers, program=program
+    )
+    assert [failure["cause"] for failure in result.launches("s")["a"]["failures"]] == ["exit", "transport"], result

@@ -32,7 +32,7 @@ class AttemptCounter:
         self._by_folder: Counter[str] = Counter()
         self._total = 0
 
-    def next_attempt(self, part: Part) -> tuple[int, str]:
+    def number_and_folder(self, part: Part) -> tuple[int, str]:
         self._total += 1
         self._by_folder[part.folder] += 1
         return self._total, join(part.folder, attempt_folder(self._by_folder[part.folder])).rstrip("/")
@@ -67,7 +67,7 @@ class LaunchContext:
         return cls(workspace, agent, session, past.launch_with_limits(), past, reserver, toolbox, wrapping, sanitizer)
 
     @property
-    def run(self) -> RunContext:
+    def run_context(self) -> RunContext:
         return self.workspace.context
 
     @property
@@ -83,7 +83,7 @@ class LaunchContext:
 
     def reserver_for(self, part: Part) -> DeviceReserver:
         """A named part has its own number of ranks, and so asks for its own GPUs."""
-        return DeviceReserver(self.run, self.session.plan, part.launch, None) if part.name else self.reserver
+        return DeviceReserver(self.run_context, self.session.plan, part.launch, None) if part.name else self.reserver
 
     def wrappers_for(self, part: Part, out: Path) -> list[list[str]]:
         return replace(self.wrapping, launch=part.launch).words(str(out))
@@ -91,9 +91,9 @@ class LaunchContext:
     def job_for(self, part: Part, reservation: Reservation, seed: int | None = None) -> Job:
         (self.folder / part.folder).mkdir(parents=True, exist_ok=True)
         job, *of_others = [self._job_on(node, part, reservation, seed) for node in reservation.nodes or [""]]
-        if self.run.cluster:
+        if self.run_context.cluster:
             visible = [each["env"]["CUDA_VISIBLE_DEVICES"] for each in (job, *of_others)]
-            job["placement"] = self.run.cluster.placement(reservation.nodes, part.launch.ranks_by_node, visible)
+            job["placement"] = self.run_context.cluster.placement(reservation.nodes, part.launch.ranks_by_node, visible)
         return job
 
     def _job_on(self, node: str, part: Part, reservation: Reservation, seed: int | None) -> Job:
@@ -113,4 +113,4 @@ class LaunchContext:
             return
         self.shown.add(failure.test)
         brief = Failure(failure.cause, failure.message, failure.rank, failure.test, node=failure.node)
-        self.run.emit(FailureSeen(self.label, brief))
+        self.run_context.emit(FailureSeen(self.label, brief))

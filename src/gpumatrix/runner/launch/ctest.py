@@ -29,7 +29,7 @@ from gpumatrix.supervisor.protocol import Job
 from gpumatrix.verdict.judge import judge_launch
 from gpumatrix.verdict.ledger.ledger import Ledger, NotStarted
 from gpumatrix.verdict.ledger.part import Part
-from gpumatrix.verdict.part_result import PartResult, judge_unstarted
+from gpumatrix.verdict.part_result import PartResult, join_tries, judge_unstarted
 from gpumatrix.workspace.jobs import step_like
 from gpumatrix.workspace.steps import StepFailed, run_step
 
@@ -119,13 +119,13 @@ class CtestRound(Round):
         def read_log(name: str) -> str:
             return plain_text(self._context.folder / name)
 
-        scale = self._context.run.options.timeout_scale
+        scale = self._context.run_context.options.timeout_scale
         return CtestParts(self._launch, list(self._latest.values()), scale, str(self._temporary), read_log)
 
     async def _run_tests(self, chosen: selection.Chosen) -> None:
         waiting = selection.in_order(chosen)
         self._chosen |= {test: chosen[test] for test in waiting}
-        split, site = self._launch.split, self._context.run.launch_machine.host
+        split, site = self._launch.split, self._context.run_context.launch_machine.host
         most = split if isinstance(split, int) else site.cores * (len(site.nodes) or 1)
         running: dict[asyncio.Task[None], CtestTest] = {}
         async with asyncio.TaskGroup() as tasks:
@@ -149,7 +149,7 @@ class CtestRound(Round):
             try:
                 result = await self._start(test, self._chosen[chosen])
             except TooFewHealthy as error:
-                self.blame = self.blame or str(error)
+                self.machine_blame = self.machine_blame or str(error)
                 return
             except GpumatrixError as error:
                 self.error = self.error or error
@@ -163,7 +163,7 @@ class CtestRound(Round):
     async def _start(self, test: CtestTest, case_filters: Sequence[str]) -> PartResult:
         part = self._parts.part(test, case_filters)
         run = await self._run_alone(part)
-        if not (run.blame or run.error) and len(run.tries) == 1 and run.ledger.first.ignored_framework:
+        if not (run.machine_blame or run.error) and len(run.tries) == 1 and run.ledger.first.ignored_framework:
             note = f"its program holds {part.launch.kind}, but told of no test, so it ran again as a plain program"
             run = await self._run_alone(self._parts.plain_part(test), note)
         elif case_filters and _selects_no_case(run):
@@ -181,11 +181,11 @@ class CtestRound(Round):
             self._by_test[part.test.name] = run = PartRun(self._context, ledger, reservation, self.seed)
             await self._run_part(run)
         if paths := run.wanted_reports:  # at once, since a later test may read them
-            write_junit_files(self._context, paths, judge_launch(part.launch, run.tries[-1:]))
+            write_junit_files(self._context, paths, judge_launch(part.launch, [join_tries(*run.tries)]))
         return run
 
     def _has_a_failed_test(self) -> bool:
-        sound = (each for each in self._by_test.values() if isinstance(each, PartRun) and not each.blame)
+        sound = (each for each in self._by_test.values() if isinstance(each, PartRun) and not each.machine_blame)
         return any(run.has_ended and run.result.failures for run in sound)
 
     def _why_passed_over(self, test: CtestTest) -> NotStarted | None:
@@ -198,9 +198,9 @@ class CtestRound(Round):
             self._broken |= dict.fromkeys(test.sets_up, culprit)
             return NotStarted("unfinished", f"not run, because its set-up {culprit} failed")
         cleans_up = bool(test.cleans_up & self._used_fixtures)
-        if self._context.agent.lost or ((self.blame or self.error) and not cleans_up):
+        if self._context.agent.lost or ((self.machine_blame or self.error) and not cleans_up):
             return NotStarted("unfinished", "not run, because of a fault of the machine", is_interruption=True)
-        if self._is_red and self._context.run.options.fail_fast and not cleans_up:
+        if self._is_red and self._context.run_context.options.fail_fast and not cleans_up:
             return NotStarted("unfinished", "not run, because of --fail-fast")
         return None
 
@@ -242,9 +242,9 @@ class CtestRound(Round):
 
 def _selects_no_case(run: PartRun) -> bool:
     """Says whether a filter for cases has matched none in this test, which is then no part of the launch."""
-    failures = [failure for outcome in run.ledger.outcomes.values() for failure in outcome.failures]
-    has_cases = any(outcome.cases for outcome in run.ledger.outcomes.values())
-    return bool(failures) and failures[0].cause == "nothing-ran" and not has_cases
+    outcomes = run.result.tries[0].outcomes.values()
+    failures = [failure for outcome in outcomes for failure in outcome.failures]
+    return bool(failures) and failures[0].cause == "nothing-ran" and not any(outcome.cases for outcome in outcomes)
 
 
 def _the_only(label: str, tests: list[CtestTest]) -> CtestTest:
@@ -261,11 +261,11 @@ async def _ask_ctest(context: LaunchContext, job: Job) -> list[CtestTest]:
     question = ListingRequest(
         command=command, folder=folder, launcher=job["mpi"]["mpirun"], signatures=_SIGNATURES, answer=str(answer)
     )
-    probe = probe_command("python3", context.run.runtime.library, module="ctest_probe")
+    probe = probe_command("python3", context.run_context.runtime.library, module="ctest_probe")
     step = step_like(job, [*probe, json.dumps(question)], log)
     step["cwd"], step["locks"] = "/", job["locks"]
     try:
-        with context.run.activity(context.label, announce=False) as activity:
+        with context.run_context.activity(context.label, announce=False) as activity:
             activity.show("listing its tests")
             await run_step(context.agent, step, "ctest")
     except StepFailed as error:

@@ -33,7 +33,7 @@ class RoundFacts:
 
 
 def finish_result(context: LaunchContext, verdict: LaunchResult, facts: RoundFacts) -> LaunchResult:
-    run, session = context.run, context.session.plan.session.name
+    run, session = context.run_context, context.session.plan.session.name
     options = replace(run.options, env=run.secrets.hide_env(run.options.env), seed=facts.seed)
     first_attempt = next(iter(facts.attempts.values()), None)
     nodes = (first_attempt and first_attempt.nodes) or nodes_of(facts.job)

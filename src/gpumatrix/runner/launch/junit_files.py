@@ -14,7 +14,7 @@ from gpumatrix.store.paths import write_whole
 def write_junit_files(context: LaunchContext, paths: Iterable[str], result: LaunchResult) -> None:
     """Writes to these paths of the environment. The session gets a note on each that cannot be written."""
     for path in paths:
-        record = context.run.secrets.scrubbed(replace(context.session.record, launches=[result]))
+        record = context.run_context.secrets.scrubbed(replace(context.session.record, launches=[result]))
         problem: str | None = "it lies inside the container; put it under {out}"
         try:
             if target := _on_host(context, Path(os.path.normpath(path))):
@@ -28,7 +28,7 @@ def write_junit_files(context: LaunchContext, paths: Iterable[str], result: Laun
 def _on_host(context: LaunchContext, path: Path) -> Path | None:
     """Translates a path of the environment. A container may only name a place that it shares with the host."""
     workspace, results = context.workspace, context.session.folder
-    if not context.run.runtime.isolated:
+    if not context.run_context.runtime.isolated:
         return path
     names = ("source", "build", "prepared", "cache")
     shared = {workspace.values[name]: Path(workspace.on_host[name]) for name in names} | {str(results): results}

@@ -58,7 +58,7 @@ class PartRun:
         self._nodes = nodes_of(self.job)
         self.attempts: dict[int, AttemptResult] = {}  # by number
         self.error: GpumatrixError | None = None
-        self.blame: str | None = None  # why its failures are the machine's fault
+        self.machine_blame: str | None = None  # why its failures are the machine's fault
         self.has_ended = False
 
     @cached_property
@@ -79,14 +79,14 @@ class PartRun:
 
     async def list_tests(self) -> list[str]:
         """Lists the part's tests, in at most half of its timeout. Returns none if anything goes wrong."""
-        with self._context.run.activity(self._label, announce=False) as activity:
+        with self._context.run_context.activity(self._label, announce=False) as activity:
             state = await self._make(Attempt("listing", self._launch.timeout / 2), None, activity)
         self._require_supervisor(state)
         return state.reliable_test_list()
 
     async def run(self, number: int | None = None) -> None:
         """Makes all attempts. `number` tells the splits of a launch apart on the terminal."""
-        run, launch = self._context.run, self._launch
+        run, launch = self._context.run_context, self._launch
         self.ledger.notes += [
             *gpu_notes(launch, self.reservation.gpus, self.job),
             *tool_notes(launch, run.options, self.job),
@@ -94,13 +94,17 @@ class PartRun:
         notes = list(self.ledger.notes)
         with run.activity(f"{self._label}, part {number}" if number else self._label, announce=False) as activity:
             await self._try(activity)
-            while not (self.error or self.blame) and (ledger := next_try(self.tries)):
+            while not (self.error or self.machine_blame) and (ledger := next_try(self.tries)):
                 for failure in self.tries[-1].failures:
                     self._show(failure)
                 run.emit(Noted(f"{self._context.label}: retrying {self._part.name or 'it'}"))
                 ledger.notes += notes
                 self.ledger = ledger
                 await self._try(activity)
+        if (
+            self.machine_blame and len(self.tries) > 1
+        ):  # the GPUs were sound after the earlier tries, whose failures stand
+            self.error, self.machine_blame = Unavailable(self.machine_blame), None
         self.has_ended = True
 
     async def _try(self, activity: Activity) -> None:
@@ -112,11 +116,11 @@ class PartRun:
         if self.ledger.machine_fault:
             self.error = Unavailable(f"{self._label}: {self.ledger.machine_fault}")
         self.tries.append(judge_try(self.ledger))
-        self.blame = await self._blame_on_machine()
+        self.machine_blame = await self._blame_on_machine()
 
     def _next_attempt(self) -> Attempt | None:
-        others = (each.ledger.progress.made for each in self._siblings if each is not self)
-        diagnoses = sum(attempt.purpose == "diagnosis" for made in others for attempt in made)
+        others = [each.ledger for each in self._siblings if each is not self] + [each.ledger for each in self.tries]
+        diagnoses = sum(attempt.purpose == "diagnosis" for ledger in others for attempt in ledger.progress.made)
         return next_attempt(self._launch, self.ledger.progress, diagnoses)
 
     async def _announce_and_make(self, attempt: Attempt, activity: Activity) -> None:
@@ -124,7 +128,7 @@ class PartRun:
             for failure in self.ledger.failures_of(max(self.ledger.outcomes)):
                 self._show(failure)
         if attempt.purpose == "retry":
-            self._context.run.emit(Noted(f"{self._label}: retrying {plural(len(attempt.tests or ()), 'test')}"))
+            self._context.run_context.emit(Noted(f"{self._label}: retrying {plural(len(attempt.tests or ()), 'test')}"))
         try:
             sanitizer = await self._sanitizer_for(attempt)
         except Unavailable as error:
@@ -151,7 +155,7 @@ class PartRun:
         if has_lost_tree:
             return f"the cache was deleted during the run ({tree}); run again"
         failed = replace(alone, failures=(alone.failures or self.tries[-1].failures) + excused)
-        on_gpus = await in_thread(lambda: blame_on_gpus(failed, gpus, self._context.run.launch_machine.health))
+        on_gpus = await in_thread(lambda: blame_on_gpus(failed, gpus, self._context.run_context.launch_machine.health))
         return on_gpus or await blame_on_environment(failed, agent, self.job)
 
     async def _sanitizer_for(self, attempt: Attempt) -> SanitizerSpec | None:
@@ -167,7 +171,9 @@ class PartRun:
     async def _make(self, attempt: Attempt, sanitizer: SanitizerSpec | None, activity: Activity) -> AttemptState:
         is_listing, started = attempt.purpose == "listing", time.time()
         number, name = (
-            (0, join(self._part.folder, "listing")) if is_listing else self._context.counter.next_attempt(self._part)
+            (0, join(self._part.folder, "listing"))
+            if is_listing
+            else self._context.counter.number_and_folder(self._part)
         )
         folder = self._context.folder / name
         folder.mkdir(exist_ok=True)
@@ -175,7 +181,7 @@ class PartRun:
         try:
             await self._follow(attempt, self._job_for(attempt, sanitizer, folder), state, activity)
         finally:
-            (folder / ".part.json").unlink(missing_ok=True)
+            (folder / ".selection.json").unlink(missing_ok=True)
             self.ledger.add(attempt, state, number, name)
             if not is_listing:
                 diagnosed = attempt.tests[0] if attempt.tests and attempt.purpose == "diagnosis" else None
@@ -212,7 +218,7 @@ class PartRun:
                 progressed = time.monotonic()
             for echo in state.take_live_events():
                 if echo["event"] == "output":
-                    show_output(self._context.run, self._label, echo)
+                    show_output(self._context.run_context, self._label, echo)
 
         async def watch(running: JobControls) -> None:
             while not state.stopped:
@@ -252,7 +258,7 @@ class PartRun:
     def _show_news(self, state: AttemptState) -> None:
         while state.snapshots:
             where = stacks.describe(state, state.snapshots.pop(0))
-            self._context.run.emit(Noted(f"{self._label}: {where}"))
+            self._context.run_context.emit(Noted(f"{self._label}: {where}"))
         for (rank, test), (problem, *_) in islice(state.problems.items(), MOST_SHOWN * len(state.ranks)):
             self._show(Failure(problem["cause"], problem["message"], rank if self._launch.has_launcher else None, test))
         for found in islice((each for each in state.findings if each["is_failure"]), MOST_SHOWN * len(state.ranks)):
@@ -269,10 +275,10 @@ class PartRun:
 
 def select_tests(job: Job, tests: Sequence[str], others: Sequence[str] = (), broken: Sequence[str] = ()) -> None:
     """Has the job run only these tests. They go into a file in its folder, since there may be many."""
-    file = Path(job["log"], ".part.json")
+    file = Path(job["log"], ".selection.json")
     selection = protocol.TestSelection(tests=list(tests), others=list(others), broken=list(broken))
     file.write_text(json.dumps(selection))
-    job["part_file"] = str(file)
+    job["selection_file"] = str(file)
 
 
 def show_output(run: RunContext, label: str, output: events.RankOutput) -> None:

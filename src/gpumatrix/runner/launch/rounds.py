@@ -22,7 +22,7 @@ class Round(ABC):
     def __init__(self, context: LaunchContext, seed: int, notes: Sequence[str] = ()) -> None:
         self._context, self._launch, self.seed = context, context.launch, seed
         self.runs: list[PartRun] = []  # in the order of their starts
-        self.blame: str | None = None  # why it is the machine's fault that there is no verdict
+        self.machine_blame: str | None = None  # why it is the machine's fault that there is no verdict
         self.error: GpumatrixError | None = None
         self._job: Job | None = None  # the first, whose command and variables the record shows
         self._started = time.time()  # when it first held GPUs
@@ -45,31 +45,31 @@ class Round(ABC):
         try:
             await self._run_parts()
         except TooFewHealthy as error:
-            self.blame = str(error)
+            self.machine_blame = str(error)
         except GpumatrixError as error:
             self.error = error
-        if self.blame and self._has_a_failed_test():  # a fault of one GPU hides no failure on the others
+        if self.machine_blame and self._has_a_failed_test():  # a fault of one GPU hides no failure on the others
             self.blame_becomes_error()
 
     def blame_becomes_error(self) -> None:
-        self.error, self.blame = Unavailable(self.blame), None
+        self.error, self.machine_blame = Unavailable(self.machine_blame), None
 
     async def _run_part(self, run: PartRun, number: int | None = None) -> None:
         self.runs.append(run)
         self._job = self._job or run.job
         await run.run(number)
-        self.error, self.blame = self.error or run.error, self.blame or run.blame
+        self.error, self.machine_blame = self.error or run.error, self.machine_blame or run.machine_blame
 
     def _has_a_failed_test(self) -> bool:
-        sound = [run for run in self.runs if run.has_ended and not run.blame]
+        sound = [run for run in self.runs if run.has_ended and not run.machine_blame]
         return not self._launch.waiver("xfail") and any(each.test for run in sound for each in run.result.failures)
 
     def _result_of(self, run: PartRun) -> PartResult:
         """Returns a part's result. One that the machine has failed counts as not run, if others have a verdict."""
-        if self.blame or not run.blame:
+        if self.machine_blame or not run.machine_blame:
             return run.result
         void = judge_unstarted(
-            run.ledger.part, NotStarted("unfinished", f"no verdict: {run.blame}", is_interruption=True)
+            run.ledger.part, NotStarted("unfinished", f"no verdict: {run.machine_blame}", is_interruption=True)
         )
         return replace(void, tries=[void.ledger, *run.result.tries])  # for their logs
 

@@ -48,7 +48,7 @@ class LaunchRun:
 
     def _why_all_tests_are_needed(self, last: Round) -> str | None:
         """The tests of --failed need not be those that print the evidence, or meet `expect` or `must-pass`."""
-        if self._repeats or last.blame or last.error or not self._run.options.failed:
+        if self._repeats or last.machine_blame or last.error or not self._run.options.failed:
             return None
         if not last.result.partial or last.result.cause not in ("transport", "nothing-ran"):
             return None
@@ -58,19 +58,19 @@ class LaunchRun:
         if not last.has_started and not self._repeats:
             return
         result = last.result
-        if not last.blame:
+        if not last.machine_blame:
             context.past.keep(result)
         if len(self._seeds) == 1:
             self._session.results[result.name] = result
         elif self._repeats is None:
             self._repeats = Repeats(last.seed, result)
-        elif last.blame and self._repeats.has_failed:  # a fault of the machine hides no earlier failure
+        elif last.machine_blame and self._repeats.has_failed:  # a fault of the machine hides no earlier failure
             last.blame_becomes_error()
         else:
             self._repeats.add(last.seed, result)
 
     def _goes_on(self, context: LaunchContext, last: Round) -> bool:
-        if last.blame or last.error or last.result.status == "cancelled":
+        if last.machine_blame or last.error or last.result.status == "cancelled":
             return False
         if last.result.status != "failed" or len(self._seeds) == 1:
             return True
@@ -79,8 +79,8 @@ class LaunchRun:
         return not (self._run.options.fail_fast or ran_nothing)
 
     def _conclude(self, context: LaunchContext, last: Round) -> None:
-        if last.blame:
-            self._session.lose_to_gpu(self._launch, last.blame)
+        if last.machine_blame:
+            self._session.lose_to_gpu(self._launch, last.machine_blame)
             return
         if last.error:
             self._session.fail(last.error)

@@ -47,7 +47,7 @@ class SplitRound(Round):
             return self._listed
         wanted = set(self._launch.narrowing.tests)
         chosen = [test for test in self._listed if test in wanted]
-        if len(chosen) == len(wanted) or (chosen and self._context.run.options.filter is not None):
+        if len(chosen) == len(wanted) or (chosen and self._context.run_context.options.filter is not None):
             return chosen
         self._run_all_tests(f"{min(wanted.difference(chosen))} is not among its tests now, so all of them ran")
         return self._listed
@@ -64,7 +64,7 @@ class SplitRound(Round):
                 self._notes.append(f"split over {plural(len(self.runs), 'set')} of ranks")
 
     async def _take_and_run(self, queue: WorkQueue, parts: int) -> None:
-        reserver, run = self._context.reserver, self._context.run
+        reserver, run = self._context.reserver, self._context.run_context
         try:
             async with reserver.reserve(parts) as reservation:
                 self._waiting.discard(asyncio.current_task())
@@ -76,8 +76,8 @@ class SplitRound(Round):
                 await self._run_part(self._new_run(tests, reservation), number=len(self.runs) + 1)
                 self._in_use.difference_update(reservation.devices)
         except TooFewHealthy as error:
-            self.blame = self.blame or str(error)
-        if self.blame or self.error or (run.options.fail_fast and self._has_a_failed_test()):
+            self.machine_blame = self.machine_blame or str(error)
+        if self.machine_blame or self.error or (run.options.fail_fast and self._has_a_failed_test()):
             self._call_off_waiting()
 
     def _call_off_waiting(self) -> None:

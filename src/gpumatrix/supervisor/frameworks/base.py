@@ -50,7 +50,7 @@ class Listener(ABC):
     def listen(self, context: RankContext) -> CommandAdditions:
         """Has a rank report its tests.
 
-        Also narrows it to the job's `part_file`, or has it only list where the job is `list_only`.
+        Also narrows it to the job's `selection_file`, or has it only list where the job is `list_only`.
         """
 
     def listed(self, context: RankContext) -> list[str]:

@@ -52,7 +52,7 @@ class Catch2Listener(XmlListener):
         replaced = [*_OUTPUT, "--rng-seed"]
         if job["list_only"]:
             replaced.append("--verbosity")
-        if job["part_file"]:
+        if job["selection_file"]:
             replaced += _SELECTION
         return [program, *catch2_arguments.without(catch2_arguments.parse(words), *replaced)]
 

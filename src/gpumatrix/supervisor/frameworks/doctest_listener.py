@@ -36,7 +36,7 @@ class DoctestListener(XmlListener):
         replaced = [*_OUTPUT]
         if job["list_only"]:
             replaced += [*_RANGE, "no-skip"]
-        if job["part_file"]:
+        if job["selection_file"]:
             replaced += [*_RANGE, "test-case-exclude" if self.catalogue(job).entries else "test-case"]
         return [program, *doctest_options.without(words, *replaced)]
 

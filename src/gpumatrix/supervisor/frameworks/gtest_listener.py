@@ -41,9 +41,9 @@ class GtestListener(Listener):
             return CommandAdditions([output, "--gtest_list_tests"], _ONE_SHARD)
         _pass_on_own_output(context)
         arguments = [output, f"--gtest_stream_result_to=127.0.0.1:{_serve(context)}"]
-        if not context.job["part_file"]:
+        if not context.job["selection_file"]:
             return CommandAdditions(arguments, {})
-        return CommandAdditions([*arguments, _selection_argument(context.job["part_file"], context)], _ONE_SHARD)
+        return CommandAdditions([*arguments, _selection_argument(context.job["selection_file"], context)], _ONE_SHARD)
 
     def listed(self, context: RankContext) -> list[str]:
         """gtest's list has the disabled tests too. Only some versions leave out other shards, so we do that."""
@@ -147,12 +147,12 @@ def _pass_on_own_output(context: RankContext) -> None:
         context.send(Note(event="note", text=f"--gtest_output={kind} was not written; ask for xml, or read run.json"))
 
 
-def _selection_argument(part_file: str, context: RankContext) -> str:
+def _selection_argument(selection_file: str, context: RankContext) -> str:
     """The argument that selects the part's tests. It comes last, so it replaces the user's filter."""
     flag_file = f"{context.scratch}/gtest-flags"
     if not os.path.exists(flag_file):
         own = None if context.env.get("GTEST_TOTAL_SHARDS", "1") != "1" else _gtest_flag(context, "filter") or "*"
-        with open(part_file, "rb") as part, open(flag_file, "w", encoding="utf-8") as flags:
+        with open(selection_file, "rb") as part, open(flag_file, "w", encoding="utf-8") as flags:
             flags.write(f"--gtest_filter={filter_for(json.load(part), own)}")
     if os.path.getsize(flag_file) > LONGEST_ARGUMENT:
         return f"--gtest_flagfile={flag_file}"

@@ -36,7 +36,7 @@ def _serve(context: RankContext) -> dict[str, Any]:
         "supervisor": os.getpid(),
         "signal": PYTHON_SIGNAL,
         "skip": context.job["skip"],
-        "part_file": context.job["part_file"],
+        "selection_file": context.job["selection_file"],
         "list_only": context.job["list_only"],
     }
 

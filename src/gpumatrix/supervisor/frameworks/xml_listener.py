@@ -52,7 +52,7 @@ class Catalogue:
     @classmethod
     def load(cls, job: Job) -> Catalogue:
         """Reads what a listing has saved, if the job is to run a part of that. Otherwise the catalogue is empty."""
-        if not job["part_file"]:
+        if not job["selection_file"]:
             return cls()
         try:
             with open(job["catalogue_file"], "rb") as file:
@@ -84,9 +84,9 @@ class PartSelection(NamedTuple):
 
 def part_selection(job: Job) -> PartSelection | None:
     """Reads the job's part. Without one, all tests that its arguments select run."""
-    if not job["part_file"]:
+    if not job["selection_file"]:
         return None
-    with open(job["part_file"], "rb") as file:
+    with open(job["selection_file"], "rb") as file:
         tests = json.load(file)["tests"]
     waived = {test: reason for test in tests if (reason := why_waived(job, test))}
     return PartSelection([test for test in tests if test not in waived], waived)

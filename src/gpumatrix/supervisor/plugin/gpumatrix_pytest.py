@@ -119,14 +119,14 @@ def pytest_collection_modifyitems(config: Any, items: list[Any]) -> Generator[No
             if re.fullmatch(pattern, item.nodeid, re.DOTALL):
                 item.add_marker(pytest.mark.skip(reason=reason))
     yield
-    if SETTINGS["part_file"]:  # last, so that the order is that of the first attempt
+    if SETTINGS["selection_file"]:  # last, so that the order is that of the first attempt
         _keep_part(config, items)
     if SETTINGS["list_only"] and getattr(config.option, "dist", None) == "loadgroup":
         items.clear()  # such tests depend on each other, and get their names only in the workers
 
 
 def _keep_part(config: Any, items: list[Any]) -> None:
-    with open(SETTINGS["part_file"], "rb") as file:
+    with open(SETTINGS["selection_file"], "rb") as file:
         part = json.load(file)
     tests, broken = set(part["tests"]), set(part["broken"])
     kept = {item: None for item in items if item.nodeid in tests and not (broken and broken & _suites(item))}

@@ -150,8 +150,8 @@ class TestSelector:
         self.only_lists: bool = settings["list_only"]
         self._skip: dict[str, str] = settings["skip"]
         part: dict[str, list[str]] = {"tests": [], "others": [], "broken": []}
-        if settings["part_file"]:
-            with open(settings["part_file"], "rb") as file:
+        if settings["selection_file"]:
+            with open(settings["selection_file"], "rb") as file:
                 part = json.load(file)
         self._wanted, self._others, self._broken = set(part["tests"]), set(part["others"]), set(part["broken"])
         self._uses: Counter[str] = Counter()

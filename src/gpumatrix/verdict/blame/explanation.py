@@ -6,7 +6,7 @@ from gpumatrix.results import Case, Failure
 from gpumatrix.supervisor.protocol import shorten
 from gpumatrix.verdict.attempt.state import AttemptState
 from gpumatrix.verdict.blame.deaths import LAUNCHER, with_log
-from gpumatrix.verdict.blame.findings import Diagnosis, with_finding
+from gpumatrix.verdict.blame.diagnoses import Diagnosis, with_finding
 from gpumatrix.verdict.blame.remedies import remedy_for
 from gpumatrix.verdict.blame.tool_findings import is_from_sanitizer
 

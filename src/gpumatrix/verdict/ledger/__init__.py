@@ -1,1 +1,1 @@
-"""Adds up the attempts of one part of a launch, so that each of its tests has one result."""
+"""Adds up the attempts of one try of a part, so that each of its tests has one result."""

@@ -1,4 +1,4 @@
-"""Adds up the attempts of one part of a launch, so that each of its tests has one result."""
+"""Adds up the attempts of one try of a part, so that each of its tests has one result."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,8 +8,8 @@ from typing import NamedTuple
 from gpumatrix.plan.attempts import Attempt, PartProgress, UnlocatedFault, why_not_resumed
 from gpumatrix.results import Case, Failure, Outcome
 from gpumatrix.verdict.attempt.state import AttemptState
-from gpumatrix.verdict.blame import findings
-from gpumatrix.verdict.blame.findings import Diagnosis
+from gpumatrix.verdict.blame import diagnoses
+from gpumatrix.verdict.blame.diagnoses import Diagnosis
 from gpumatrix.verdict.blame.names import name_ranks
 from gpumatrix.verdict.ledger.outcome import AttemptOutcome, machine_fault, outcome_of
 from gpumatrix.verdict.ledger.part import Part
@@ -77,7 +77,7 @@ class Ledger:
         if attempt.purpose == "listing":
             self._take_list(state)
         elif attempt.purpose == "diagnosis":
-            self.diagnoses.update(findings.diagnose(attempt, state))
+            self.diagnoses.update(diagnoses.diagnose(attempt, state))
         else:
             outcome = self._reviewed(state, number) if attempt.purpose != "resume" else outcome_of(state)
             self._take_outcome(attempt, outcome, number)
@@ -284,5 +284,5 @@ def _notes_on_silence(state: AttemptState) -> list[str]:
 
 
 def _unlocated_faults(outcome: AttemptOutcome) -> list[UnlocatedFault]:
-    unlocated = (findings.suspect(outcome.state, failure) for failure in outcome.failures)
+    unlocated = (diagnoses.suspect(outcome.state, failure) for failure in outcome.failures)
     return [suspect for suspect in unlocated if suspect]

@@ -1,4 +1,4 @@
-"""Keeps count of a launch's retries, and knows which failures they have put aside."""
+"""Counts the retries of single tests in one try, and knows which failures they have put aside."""
 
 from collections import Counter
 from collections.abc import Iterable
