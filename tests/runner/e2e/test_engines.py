@@ -56,8 +56,8 @@ class User:
             _AS_USER,
             str(home),
             "env",
-            "-u",
-            "GPUMATRIX_LOCKS",
+            "--unset=GPUMATRIX_LOCKS",
+            "--unset=GPUMATRIX_CACHE",
             *variables,
         ]
         self.program = [*self.become, str(home / "python/bin/python"), "-m", "gpumatrix"]
