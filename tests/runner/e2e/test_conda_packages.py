@@ -115,6 +115,7 @@ def test_the_tools_are_solved_for_on_aarch64(monkeypatch, arm_mirror):
 def test_cmake_and_pkg_config_find_the_packages_and_a_second_run_needs_no_network(gpumatrix, project, runtime):
     manifest = """
         environment = { mpi = "mpich", conda = ["fmt"] }
+        build.inputs = ["."]  # or it would depend on the mirror that it is given
         build.run = ["cmake -S {source} -B {build} -G Ninja", "cmake --build {build}"]
         [suites.s]
         launches = [
