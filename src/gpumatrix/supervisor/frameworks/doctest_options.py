@@ -93,12 +93,14 @@ def within_range(catalogue: Catalogue, words: Sequence[str]) -> list[str]:
     return running[max(0, first - 1) : last if last >= first else None]
 
 
-class Narrowing(NamedTuple):
+class SelectionFilters(NamedTuple):
     options: list[str]
     tests: list[str]  # those of the wanted ones that the options reach. A later attempt is for the others.
 
 
-def narrowing(tests: list[str], catalogue: Catalogue, words: Sequence[str], barred: Collection[str]) -> Narrowing:
+def narrowing(
+    tests: list[str], catalogue: Catalogue, words: Sequence[str], barred: Collection[str]
+) -> SelectionFilters:
     """The options that run only these tests.
 
     The others are excluded by name, since `main` may add to the wanted names, and by a range of places.
@@ -113,11 +115,11 @@ def narrowing(tests: list[str], catalogue: Catalogue, words: Sequence[str], barr
     left = [test for test, name in running.items() if not (globs and regex.fullmatch(name))]
     places = [place for place, test in enumerate(left) if test in wanted]
     if len(places) in (0, len(left)):
-        return Narrowing(options, tests)
+        return SelectionFilters(options, tests)
     end = next((place for place in range(places[0], places[-1]) if left[place] in barred), places[-1] + 1)
     beyond = set(left[end:])
     options += [f"--dt-first={places[0] + 1}", f"--dt-last={end}"]
-    return Narrowing(options, [test for test in tests if test not in beyond])
+    return SelectionFilters(options, [test for test in tests if test not in beyond])
 
 
 def by_name(tests: list[str]) -> str:
