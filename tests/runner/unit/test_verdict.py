@@ -247,3 +247,14 @@ def test_ranks_that_vanish_without_a_word_from_the_launcher_were_ended_with_it(s
     events += [{"event": "rank-ended", "rank": rank, "status": None} for rank in range(2)]
     events.append({"event": "launcher-ended", "status": status})
     assert judge(state_of("gtest", 2, stream_of(events))).status == expected
+
+
+def test_a_workers_crash_that_is_read_before_the_start_of_its_test_still_names_it():
+    events = [
+        {"event": "seen", "name": "signal", "rank": None, "line": "exited on signal 11"},
+        {"event": "tests-started", "rank": 0},
+        {"event": "test-started", "rank": 0, "test": "S.spawns"},
+        {"event": "stopping", "reason": "died"},
+    ]
+    result = judge(state_of("gtest", 1, stream_of(events)))
+    assert (result.cause, result.test) == ("crash", "S.spawns")

@@ -83,7 +83,12 @@ def _is_deliberate(state: AttemptState, abort: MarkedLine) -> bool:
 
 def _blame_aborting_worker(state: AttemptState, abort: MarkedLine) -> OrderedFailure:
     message = f"a spawned worker {state.launcher.abort_in_words(abort.line)}"
-    return OrderedFailure(abort.order, with_launcher_log(state, Failure("exit", message, None, abort.test)))
+    return OrderedFailure(abort.order, with_launcher_log(state, Failure("exit", message, None, _test_of(state, abort))))
+
+
+def _test_of(state: AttemptState, marked: MarkedLine) -> str | None:
+    """Returns the test that a worker's end has stopped. On a busy host, its line may come before the test's start."""
+    return marked.test or state.current_test()
 
 
 def _worker_behind(state: AttemptState, abort: MarkedLine) -> OrderedFailure | None:
@@ -118,7 +123,9 @@ def _worker_crash(state: AttemptState, deaths: list[_Death]) -> OrderedFailure |
 
 def _blame_worker(state: AttemptState, crash: MarkedLine) -> OrderedFailure:
     message = f"a spawned worker crashed: {' '.join(crash.line.lstrip('=').split())}"
-    return OrderedFailure(crash.order, with_launcher_log(state, Failure("crash", message, None, crash.test)))
+    return OrderedFailure(
+        crash.order, with_launcher_log(state, Failure("crash", message, None, _test_of(state, crash)))
+    )
 
 
 def _is_about_a_rank(state: AttemptState, crash: MarkedLine, deaths: list[_Death]) -> bool:
