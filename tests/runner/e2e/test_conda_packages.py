@@ -174,7 +174,7 @@ def test_a_lock_and_a_record_hold_conda_packages_to_their_versions(gpumatrix, pr
     (folder / ".git/info/exclude").write_text("gpumatrix.lock")
     locked = gpumatrix("run", "s", "-C", folder, "--runtime", "host")
     lock.unlink()
-    repeated = gpumatrix("repro", locked.out, "-C", folder)
+    repeated = gpumatrix("repro", locked.out, "-C", folder, "--runtime", "host")
     for result in (locked, repeated):
         assert (result.out / "s/a/rank-0.log").read_text().startswith("11."), result
 
