@@ -108,7 +108,8 @@ def end_descendants(
     everyone = descendants(os.getpid())
     stopped = [pid for pid in everyone if program(pid) in launchers]
     send(stopped, signal.SIGSTOP)
-    send(set(everyone) - set(stopped), signal.SIGTERM, signal.SIGCONT)
+    # Parents first, or a rank's wrapper could see its rank die of our signal before it has that signal itself.
+    send([pid for pid in everyone if pid not in stopped], signal.SIGTERM, signal.SIGCONT)
     while any_left():
         waited = time.monotonic() - start
         if waited > grace + 30:

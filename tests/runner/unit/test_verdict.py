@@ -11,6 +11,7 @@ from made_up_ranks import stream_of
 from gpumatrix.manifest import parse_manifest
 from gpumatrix.matrix import expand
 from gpumatrix.plan.attempts import Attempt
+from gpumatrix.supervisor import processes
 from gpumatrix.supervisor.launchers import LAUNCHERS
 from gpumatrix.verdict.attempt.state import AttemptState
 from gpumatrix.verdict.attempt.stop_rules import stop_rule_for
@@ -258,3 +259,12 @@ def test_a_workers_crash_that_is_read_before_the_start_of_its_test_still_names_i
     ]
     result = judge(state_of("gtest", 1, stream_of(events)))
     assert (result.cause, result.test) == ("crash", "S.spawns")
+
+
+def test_a_wrapper_is_told_to_end_before_its_rank(monkeypatch):
+    sent, left = [], iter([True, False])
+    monkeypatch.setattr(processes, "descendants", lambda _: [7, 9, 8])
+    monkeypatch.setattr(processes, "program", lambda _: "rank")
+    monkeypatch.setattr(processes, "send", lambda pids, *_: sent.extend(pids))
+    assert processes.end_descendants(lambda: next(left), lambda _: None)
+    assert sent == [7, 9, 8]
