@@ -52,6 +52,7 @@ class Failure:
     seed: int | None = None  # with --repeat
     history: str | None = None  # what earlier runs tell of it, in words
     node: str | None = None  # the cluster's node on which its rank ran
+    shared: str | None = None  # "set-up" or "tear-down", if it lies in one that several tests may share
 
     @property
     def likeness(self) -> object:
@@ -72,6 +73,16 @@ class Case:
     flaky: bool | None = None  # it failed, and passed when it was run again
     runs: int | None = None  # with --repeat: how many of the repeats ran it
     failed_seeds: list[int] | None = None  # with --repeat: the seeds with which it failed
+
+    @property
+    def failed_ranks(self) -> set[int]:
+        """The ranks that failed it. A hang may be no one rank's, and then counts for all that were in it."""
+        return set(self.ranks.get("failed") or self.ranks.get("unfinished", ()))
+
+    def makes_good(self, failed_ranks: set[int]) -> bool:
+        """Tells whether this result makes good an earlier failure. Only a pass does, on each rank that had failed."""
+        did_not_pass = {rank for outcome, ranks in self.ranks.items() if outcome != "passed" for rank in ranks}
+        return self.outcome == "passed" and failed_ranks.isdisjoint(did_not_pass)
 
 
 @dataclass
@@ -138,6 +149,8 @@ class LaunchResult:
     gpu_pool: list[str] | None = None  # the GPUs or slots that it could have got
     shard: int | None = None
     nodes: list[str] | None = None  # on a cluster: the node of each rank, as its first ranks were placed
+    unlisted: bool | None = None  # it may have tests that `cases` lacks, since the program did not list them
+    unconfirmed: bool | None = None  # a failure may have hidden a check that follows the tests which passed
 
     @property
     def ran(self) -> bool:

@@ -31,6 +31,9 @@ WITH_KERNELS: tuple[StopReason, ...] = ("timeout", "test-timeout")
 TestOutcome = Literal["passed", "failed", "skipped", "xfailed"]  # the last: it has failed, as the test itself expects
 Place = Tuple[str, Optional[str], Optional[int]]  # a function, its file and a line
 
+# What several tests may share.
+SET_UP, TEAR_DOWN = "set-up", "tear-down"
+
 # Lines of the output that are the only witness of something.
 LogMarker = Literal[
     # The launcher's
