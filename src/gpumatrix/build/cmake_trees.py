@@ -11,6 +11,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from gpumatrix.build.snapshot import clear
+from gpumatrix.store.file_uses import own_read
 from gpumatrix.store.limits import TooLarge, read_limited
 from gpumatrix.store.outputs import CODE
 from gpumatrix.store.paths import digest, read_or_empty, walk
@@ -65,7 +66,7 @@ def is_script(path: str) -> bool:
 
 def meaning_of(script: str) -> str:
     """A hash of a script's words, which no comment and no white space changes."""
-    with suppress(OSError, TooLarge):
+    with suppress(OSError, TooLarge), own_read(script):
         return digest([found[2].hex() for found in _TOKEN.finditer(read_limited(Path(script))) if found[2]])
     return os.urandom(8).hex()
 

@@ -23,14 +23,16 @@ class Snapshot:
         self._workspace, self._tree = workspace, workspace.tree
         self._file = workspace.tree / "snapshot.json"
         self._suspended = workspace.tree / "snapshot.suspended"  # no launch has run since the tree was restored
+        self._written = workspace.tree / "snapshot.written"  # launches are known to write into this tree
         self._is_restored = False  # by this run
 
     def is_intact(self) -> bool:
+        """Says whether this run may join those that are using the tree, without restoring it first."""
         if self.is_suspended:
             return False
         if self._is_restored:
             return True
-        if (stored := self._stored()) is None:
+        if self._written.exists() or (stored := self._stored()) is None:  # another run's may do so at any moment
             return False
         try:
             now = _list(self._tree, self._roots(), may_open=False)
@@ -45,6 +47,8 @@ class Snapshot:
             return set()
         stored, now = self._stored(), self.listing()
         changed = self._differences(stored or {}, now)
+        if stored is not None and changed:
+            self._written.touch()
         for name in sorted(changed & now.keys(), reverse=True):  # the inner ones first
             if stored and name in stored and name.endswith("/"):
                 os.chmod(self._tree / name, stored[name])

@@ -1,5 +1,6 @@
 """Removes from a build tree whatever would make the next build differ from that of a fresh clone."""
 
+import glob
 import os
 import re
 import struct
@@ -10,7 +11,7 @@ from pathlib import Path
 from gpumatrix.build import cmake_trees
 from gpumatrix.build.source_copy import SourceCopy
 from gpumatrix.store.outputs import CODE, COMPILED
-from gpumatrix.store.paths import read_or_empty, walk
+from gpumatrix.store.paths import cache, read_or_empty, walk
 from gpumatrix.store.sources import Changes
 from gpumatrix.workspace.folders import Workspace
 
@@ -107,6 +108,16 @@ def remove_stale_bytecode(workspace: Workspace) -> None:
                     original = os.stat(originals / f"{name.partition('.')[0]}.py")
                     if original.st_ctime_ns >= os.stat(Path(parent, name)).st_mtime_ns:
                         os.unlink(Path(parent, name))
+
+
+def remove_bytecode_of(paths: Iterable[str]) -> None:
+    """Removes the bytecode of these files of a checkout, in every environment."""
+    environments = list(cache().glob("compiled/python-*/"))
+    for module in (path.removesuffix(".py") for path in paths if path.endswith(".py")):
+        for environment in environments:
+            for bytecode in glob.glob(glob.escape(f"{environment}{module}.") + "*.pyc"):
+                with suppress(OSError):
+                    os.unlink(bytecode)
 
 
 def _may_include_otherwise(changes: Changes, trees: Sequence[Path]) -> bool:

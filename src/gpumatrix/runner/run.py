@@ -147,7 +147,7 @@ class MatrixRun:
         self._announce_runtime(runtime)
         context = self._make_context(runtime, cleanup)
         providing = asyncio.Lock()
-        cleanup.callback(self._source.remember_writes, self.sessions, runtime.isolated)
+        self._source.follow(self.sessions, runtime.isolated, cleanup)
         warming_up = in_thread(warm_up)  # while the environment starts, and this process only waits
         async with self._open_cluster(context, groups) as gate, asyncio.TaskGroup() as tasks:
             for sessions in groups:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gpumatrix.errors import Unavailable
+from gpumatrix.store.file_uses import own_read
 from gpumatrix.store.limits import LARGEST_RESULTS, TooLarge, read_limited
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -54,7 +55,7 @@ def write_whole(path: Path, text: str) -> None:
 
 
 def read_or_empty(path: Path) -> bytes:
-    with suppress(OSError):
+    with suppress(OSError), own_read(path):
         return path.read_bytes()
     return b""
 

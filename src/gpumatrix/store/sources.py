@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from gpumatrix.errors import UsageError
+from gpumatrix.store.file_uses import own_read
 from gpumatrix.store.git import checked_out_submodules, git, split_paths
 from gpumatrix.store.outputs import is_output, is_results, sources_among_output, without_report
 from gpumatrix.store.paths import cache, digest, read_state, write_whole
 
 _NOT_SOURCE = {".git", "__pycache__"}
-_OF_EDITORS = (".swp", ".swo", ".swx", "~")
+OF_EDITORS = (".swp", ".swo", ".swx", "~")
 _HASHED_UP_TO = 32 << 20
 
 
@@ -78,7 +79,7 @@ def files_in(paths: Iterable[Path]) -> Iterator[str]:
                 visited.add(identity)
                 folders[:] = sorted(set(folders) - _NOT_SOURCE)
                 start = os.path.join(folder, "")
-                yield from [start + name for name in sorted(without_report(files)) if not name.endswith(_OF_EDITORS)]
+                yield from [start + name for name in sorted(without_report(files)) if not name.endswith(OF_EDITORS)]
 
 
 def checkout_files(source: Path) -> list[str]:
@@ -180,7 +181,7 @@ def _content(path: str, size: int, mtime: int, mode: int) -> str:
         return f"link-{digest(os.readlink(path))}"
     if size > _HASHED_UP_TO:
         return f"{size}-{mtime}"
-    with open(path, "rb") as file:
+    with own_read(path), open(path, "rb") as file:
         checksum = hashlib.sha256(file.read(size + 1)).hexdigest()[:20]
     return f"{checksum}x" if mode & stat.S_IXUSR else checksum
 

@@ -6,7 +6,7 @@ import json
 import os
 import platform
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,6 +35,11 @@ class WorkingTree:
     @functools.cached_property
     def changes(self) -> tuple[list[str], list[str]]:
         return changes_in(self.top)
+
+    @functools.cached_property
+    def hashes(self) -> dict[str, str]:
+        """The hash of each changed or untracked file, by its name."""
+        return hashes_of(self.top, sorted([*self.changes[0], *self.changes[1]]))
 
     @functools.cached_property
     def files(self) -> sources.Scan:
@@ -67,14 +72,27 @@ class WorkingTree:
             with suppress(OSError):
                 write_whole(self._ignored_file, json.dumps(dict(list(known.items())[-MOST_RUNS:])))
 
+    def code_without(self, paths: Container[str]) -> str:
+        """Returns a hash of the code that the run started with, as if these files were not there."""
+        hashes = self.hashes if self.commit else sources.contents(self.files.index)
+        kept = {name: each for name, each in hashes.items() if os.path.join(self.top, name) not in paths}
+        return digest(self.commit, kept)
+
+    def untracked_among(self, paths: Iterable[str]) -> set[str]:
+        """Returns the files among these that git neither tracks nor has staged."""
+        if not (wanted := set(paths)) or not self.commit:
+            return wanted
+        tracked = split_paths(git(self.top, "ls-files", "-z", "--recurse-submodules"))
+        return wanted - {os.path.join(self.top, name) for name in tracked}
+
     def not_among_code(self, paths: Iterable[str]) -> set[str]:
         """Returns the files among these that were no part of the code when the run started."""
-        if not (wanted := set(paths)):
+        if not (untracked := self.untracked_among(paths)):
             return set()
         if not self.commit:
-            return wanted - self.files.index.keys()
-        names = [*split_paths(git(self.top, "ls-files", "-z", "--recurse-submodules")), *self.changes[1]]
-        return wanted - {os.path.join(self.top, name) for name in names}
+            return untracked - self.files.index.keys()
+        ignored = {path for path in self._ignored_at_start if path.endswith(PROGRAM_TEXT)}
+        return untracked - ignored - {os.path.join(self.top, name) for name in self.changes[1]}
 
     def edited_since(self, moment: float) -> list[str]:
         """Returns the tracked files that have been edited since that Unix time."""
@@ -133,12 +151,15 @@ def _is_tool_state(name: str) -> bool:
 
 
 def _files_among(top: Path, names: list[str]) -> Iterator[str]:
-    """Yields the named files, and the code and settings in the named folders, which may also hold much data."""
+    """Yields the named files, and the code and settings in the named folders, which may also hold much data.
+
+    A link to a folder counts as that folder.
+    """
     for name in _outside_outputs(top, [name.removesuffix("/") for name in names]):
         path = os.path.join(top, name)
         if not os.path.isdir(path):
             yield path
-        elif not os.path.islink(path) and os.access(path, os.R_OK) and not is_made_by_tool(path, os.listdir(path)):
+        elif os.access(path, os.R_OK) and not is_made_by_tool(path, os.listdir(path)):
             yield from (file for file in sources.files_in([Path(path)]) if file.endswith(_LOADED))
 
 

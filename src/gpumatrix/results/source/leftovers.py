@@ -32,8 +32,12 @@ class NonCodeFiles:
         self._first = min((started for started, _ in self._times), default=float("inf"))
         self._outputs = [*known.get("outputs", ()), *_redirections(top)]
 
+    def is_output(self, path: str) -> bool:
+        """Says whether the output of this run, or of an earlier one, went to the file."""
+        return path in self._outputs
+
     def is_log(self, path: str) -> bool:
-        return path in self._outputs or bool(_LOG.search(path, path.rfind("/")))
+        return self.is_output(path) or bool(_LOG.search(path, path.rfind("/")))
 
     def includes(self, path: str, changed: int) -> bool:
         """Decides whether a file is no code, given its change time in nanoseconds."""

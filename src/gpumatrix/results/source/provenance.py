@@ -11,7 +11,7 @@ from gpumatrix import __version__
 from gpumatrix.matrix.project import Project
 from gpumatrix.results.record import Record, Settings, Source
 from gpumatrix.results.scrubbing.secrets import Secrets
-from gpumatrix.results.source.fingerprint import WorkingTree, hashes_of
+from gpumatrix.results.source.fingerprint import WorkingTree
 from gpumatrix.store.git import git
 from gpumatrix.store.paths import bundled, digest
 
@@ -42,8 +42,8 @@ def describe_source(project: Project, checkout: WorkingTree, secrets: Secrets, w
         source.fingerprint = checkout.files.digest
         return source
     source.commit, source.subfolder = checkout.commit, checkout.subfolder
-    top, (tracked, untracked) = checkout.top, checkout.changes
-    if hashes := hashes_of(top, sorted([*tracked, *untracked])):
+    top, (tracked, _) = checkout.top, checkout.changes
+    if hashes := checkout.hashes:
         source.fingerprint = digest(source.commit, hashes)
         source.diff, recorded = _diff(top, list(hashes) if with_untracked else tracked, secrets)
         source.omitted = [name for name in hashes if name not in recorded][:MOST_FILES]
