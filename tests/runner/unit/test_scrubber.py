@@ -17,7 +17,7 @@ import zlib
 import pytest
 
 from gpumatrix.results import Case, Failure, LaunchResult, Record
-from gpumatrix.results.scrubbing import files, folders
+from gpumatrix.results.scrubbing import folders, limits
 from gpumatrix.results.scrubbing.secrets import Secrets
 
 zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
@@ -72,7 +72,7 @@ def test_every_text_of_a_record_is_covered_but_the_words_that_programs_go_by():
 @pytest.mark.parametrize("filler", [b"x", b"x\n", b"\0"])
 def test_a_secret_across_two_chunks_of_a_file_is_hidden_and_a_hard_link_keeps_its_content(tmp_path, filler):
     (tmp_path / "out").mkdir()
-    content = (filler * files.CHUNK)[: files.CHUNK - 10] + SECRET.encode() + filler * 100
+    content = (filler * limits.CHUNK)[: limits.CHUNK - 10] + SECRET.encode() + filler * 100
     (tmp_path / "original").write_bytes(content)
     (tmp_path / "out/file").hardlink_to(tmp_path / "original")
     folders.scrub_folder(tmp_path / "out", SECRETS)
@@ -168,7 +168,7 @@ def test_an_archive_within_an_archive_loses_its_secrets_whatever_its_name(tmp_pa
 )
 def test_an_archive_that_cannot_be_searched_is_kept_out_of_the_results(tmp_path, monkeypatch, content, reason):
     monkeypatch.setenv("GPUMATRIX_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(files, "MOST_UNPACKED", 1 << 20)
+    monkeypatch.setattr(limits, "MOST_UNPACKED", 1 << 20)
     (out := tmp_path / "out").mkdir()
     (out / "file").write_bytes(content)
     folders.scrub_folder(out, Secrets())

@@ -6,7 +6,6 @@ import lzma
 import os
 import re
 import shutil
-import sys
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -18,23 +17,18 @@ from tempfile import TemporaryDirectory
 from typing import IO, Any, Literal, Self
 from zipfile import BadZipFile, ZipFile, ZipInfo
 
+from gpumatrix.results.scrubbing.embedded import search_embedded, zstd_module
+from gpumatrix.results.scrubbing.formats import CannotSearch
+from gpumatrix.results.scrubbing.limits import CHUNK, DEEPEST, OVERLAP, UnpackingBudget
 from gpumatrix.supervisor.scrubber import Scrubber
 
-CHUNK = 4 << 20
-OVERLAP = 1 << 16  # no secret is longer
-DEEPEST = 8  # how many archives may lie within each other
-MOST_UNPACKED = 16 << 30  # bytes, from one file
 _CONTROL = bytes([*range(8), *range(14, 27), *range(28, 32)])  # a tenth of random data, and rare in a log
 _ZIP_START = re.compile(rb"(#!.*\n)?PK\x03\x04")  # `is_zipfile` would also take a core dump that ends in a zip file
 _Scrub = Callable[[bytes], bytes]
 
 
 def _open_zstd(path: Path, mode: Literal["rb", "wb"] = "rb") -> Any:
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
-    return zstd.open(path, mode)
+    return zstd_module().open(path, mode)
 
 
 class _ZlibFile:
@@ -74,11 +68,6 @@ _COMPRESSORS: dict[bytes, Callable[..., Any]] = {
     rb"\x5d\0\0[\0-\xff]{2}\xff{8}": partial(lzma.open, format=lzma.FORMAT_ALONE),
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _open_zstd,
 }
-_OTHER_ARCHIVES = {b"7z\xbc\xaf\x27\x1c": "7z", b"Rar!\x1a\x07": "RAR", b"\x04\x22\x4d\x18": "LZ4", b"LZIP\x01": "lzip"}
-
-
-class CannotSearch(Exception):
-    """A file holds an archive that cannot be unpacked. The message says why."""
 
 
 def scrub_file(path: Path, scrubber: Scrubber) -> None:
@@ -90,7 +79,7 @@ class _FileScrubber:
 
     def __init__(self, scrubber: Scrubber) -> None:
         self._scrubber = scrubber
-        self._unpacked = 0  # bytes
+        self._budget = UnpackingBudget()
 
     def scrub(self, path: Path, depth: int) -> bool:
         """Scrubs one file, and returns whether it has changed."""
@@ -98,6 +87,9 @@ class _FileScrubber:
             head = file.read(OVERLAP)
         scrub_archive = self._archive_scrubber(head)
         if not scrub_archive:
+            if self._scrubber.values:
+                with path.open("rb") as file:
+                    search_embedded(file, self._scrubber, self._budget)
             return _scrub_bytes(path, *_methods_for(head, self._scrubber))
         if depth == DEEPEST:
             raise CannotSearch(f"it has more than {DEEPEST} archives within each other")
@@ -114,9 +106,6 @@ class _FileScrubber:
         return _scrub_bytes(path, mask, mask) or repacked  # for the names and comments in it
 
     def _archive_scrubber(self, head: bytes) -> Callable[[Path, Path, int], bool] | None:
-        for magic, name in _OTHER_ARCHIVES.items():
-            if head.startswith(magic):
-                raise CannotSearch(f"gpumatrix cannot unpack {name}")
         for magic, opener in _COMPRESSORS.items():
             if re.match(magic, head):
                 return partial(self._scrub_compressed, opener)
@@ -130,9 +119,7 @@ class _FileScrubber:
         """Copies as much as can be read, and scrubs the copy."""
         with packed, unpacked.open("wb") as file:
             while piece := _next_piece(packed):
-                self._unpacked += file.write(piece)
-                if self._unpacked > MOST_UNPACKED:
-                    raise CannotSearch(f"it unpacks to more than {MOST_UNPACKED >> 30} GiB")
+                self._budget.spend(file.write(piece))
         return self.scrub(unpacked, depth)
 
     def _scrub_compressed(self, opener: Callable[..., Any], path: Path, scratch: Path, depth: int) -> bool:

@@ -6,7 +6,8 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from gpumatrix.results.scrubbing.files import CannotSearch, scrub_file
+from gpumatrix.results.scrubbing.files import scrub_file
+from gpumatrix.results.scrubbing.formats import CannotSearch
 from gpumatrix.store.locks import using
 from gpumatrix.store.paths import cache, digest, opened
 from gpumatrix.supervisor.scrubber import Scrubber
@@ -59,7 +60,7 @@ def _withhold(path: Path, reason: str, scrubber: Scrubber) -> None:
     with using(cache() / "withheld" / digest(path, path.stat().st_ctime_ns)) as folder:
         folder.chmod(0o700)
         kept = shutil.move(path, folder / path.name)
-    note = f"This file could not be searched for secrets: {reason}. It was moved to {kept}\n"
+    note = f"This file could not be cleared of secrets: {reason}. It was moved to {kept}\n"
     name = os.fsencode(path.name)[:240] + b".withheld.txt"  # a name has at most 255 bytes
     path.with_name(os.fsdecode(name)).write_bytes(scrubber.scrub(os.fsencode(note)))
 
