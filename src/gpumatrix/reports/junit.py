@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from itertools import groupby
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from gpumatrix.reports.failures import stacks_under
 from gpumatrix.reports.wording import context_lines, finding_lines, full_message, headline, printable
 from gpumatrix.results import Case, Failure, LaunchResult, Record
 
@@ -131,7 +132,7 @@ def _summary(failure: Failure) -> str:
 def _text(failures: list[Failure], launch: LaunchResult) -> str:
     first = failures[0]
     parts = ["\n".join([headline(each), *finding_lines(each), each.details or each.message]) for each in failures]
-    parts += [group.summary for group in launch.stacks if group.attempt == first.attempt]
+    parts += [group.summary for groups in stacks_under(launch, failures) for group in groups]
     log = f"{first.log} ends:\n{first.log_tail}" if first.log_tail else first.log and f"log: {first.log}"
     parts += filter(None, (*context_lines(launch, first), first.remedy, log, f"rerun: {launch.rerun}"))
     return "\n\n".join(parts)

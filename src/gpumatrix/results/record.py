@@ -73,11 +73,12 @@ class Case:
     flaky: bool | None = None  # it failed, and passed when it was run again
     runs: int | None = None  # with --repeat: how many of the repeats ran it
     failed_seeds: list[int] | None = None  # with --repeat: the seeds with which it failed
+    passed_last_time: int | None = None  # for a skipped test 1; for a skipped file, how many of its tests did
 
     @property
     def failed_ranks(self) -> set[int]:
         """The ranks that failed it. A hang may be no one rank's, and then counts for all that were in it."""
-        return set(self.ranks.get("failed") or self.ranks.get("unfinished", ()))
+        return set(self.ranks.get("failed") or self.ranks.get("unfinished", []))
 
     def makes_good(self, failed_ranks: set[int]) -> bool:
         """Tells whether this result makes good an earlier failure. Only a pass does, on each rank that had failed."""

@@ -30,6 +30,7 @@ from gpumatrix.results.history import RunHistory
 from gpumatrix.results.runs.earlier import note_own_files, remove_replaced
 from gpumatrix.runner.agents import AllocationGate
 from gpumatrix.runner.group import BuildGroup, ready_group
+from gpumatrix.runner.launch.past_results import mark_new_skips
 from gpumatrix.runner.needs import check_required_paths
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.runner.settings import recorded_settings
@@ -237,6 +238,7 @@ class MatrixRun:
             return
         try:
             session.scrub_remaining_files()
+            mark_new_skips(self.history, session)
             self._source.check(session, self.sessions[0].record.started)
             write_reports(session.close(self._signal, self._why_cancelled), session.folder)
             note_own_files(session.folder, session.record)

@@ -5,7 +5,8 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpumatrix.reports.failures import failed_launches, flaky_launches, leading_failures, without_retried_stacks
+from gpumatrix.reports.failures import failed_launches, flaky_launches, leading_failures, stacks_under
+from gpumatrix.reports.skips import skip_sections
 from gpumatrix.reports.wording import (
     MOST_FAILURES,
     MOST_FIGURES,
@@ -30,13 +31,15 @@ MARKS = {"passed": "✅", "failed": "❌", "skipped": "⏭️", "cancelled": "�
 
 
 def blocks(records: list[Record], url: str | None) -> Iterator[str]:
-    """Yields the failures, the flaky tests, and then every launch. The text may be cut after any block."""
+    """Yields the failures, the flaky tests, the skips, and then every launch. The text may be cut after any block."""
     ordered = red_first(records)
     for record in filter(is_red, ordered):
         yield from _failures(record, url)
     for record, flaky in flaky_launches(ordered):
         yield f"## ⚠️ {_span(record.session)} is flaky\n\n"
         yield from _failed_launch(replace(flaky, cases=[]))
+    for heading, lines in skip_sections(ordered):
+        yield f"## {MARKS['skipped']} {heading}\n\n" + _block("\n".join(lines), width=2000)
     yield f"## {conclusion(records) if len(records) > 1 else 'Launches'}\n\n"
     yield "| session | launch | ranks | GPUs | time | result |\n| --- | --- | --: | --: | --: | --- |\n"
     yield from (_row(record, launch) for record in ordered for launch in record.launches)
@@ -53,24 +56,25 @@ def _failures(record: Record, url: str | None) -> Iterator[str]:
     if record.error or not failed_launches(record):
         yield _block(record.error or why_red(record), lines=60)
     for launch in failed_launches(record):
-        yield from _failed_launch(without_retried_stacks(launch))
+        yield from _failed_launch(launch)
 
 
 def _failed_launch(launch: LaunchResult) -> Iterator[str]:
     failures, more = leading_failures(launch, MOST_FAILURES)
-    for failure, ranks in failures:
+    stacks = stacks_under(launch, [failure for failure, _ in failures])
+    for (failure, ranks), groups in zip(failures, stacks, strict=True):
         remedy = failure.remedy and f"remedy: {failure.remedy}"
         text = "\n".join(filter(None, (full_message(failure, ranks), *context_lines(launch, failure), remedy)))
         where = f" at {_span(location(failure))}" if failure.file else ""
         yield f"{_span(launch.name)}: {_span(headline(failure, ranks))}{where}\n\n{_block(text)}"
+        if groups:
+            yield _block("\n".join(group.summary for group in groups))
+        if failure is failures[0][0] and (tail := failure.log_tail):
+            yield f"<details><summary>The end of its log</summary>\n\n{_block(tail, lines=60)}</details>\n\n"
     if more:
         yield f"{more} more failures of {_span(launch.name)} are in report.html.\n\n"
-    if launch.stacks:
-        yield _block("\n".join(group.summary for group in launch.stacks))
     if left := list(not_run(launch)):
         yield _block("\n".join(left))
-    if launch.failures and (tail := launch.failures[0].log_tail):
-        yield f"<details><summary>The end of its log</summary>\n\n{_block(tail, lines=60)}</details>\n\n"
 
 
 def _row(record: Record, launch: LaunchResult) -> str:
@@ -93,8 +97,8 @@ def _span(text: str) -> str:
     return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
 
 
-def _block(text: str, language: str = "text", lines: int = 20) -> str:
-    shown = "\n".join(line[:500] for line in text.split("\n")[:lines])
+def _block(text: str, language: str = "text", lines: int = 20, width: int = 500) -> str:
+    shown = "\n".join(line[:width] for line in text.split("\n")[:lines])
     shown = printable(shown) + ("\n[shortened]" if shown != text else "")
     ticks = _ticks(shown, least=3)
     return f"{ticks}{language}\n{shown}\n{ticks}\n\n"

@@ -141,7 +141,9 @@ class _CaseGrid:
 def _case_grid(launch: LaunchResult) -> _CaseGrid:
     """Lays out a launch's cases, failures first. Where room is short, cases with figures and failed ranks stay."""
     order = ("failed", "unfinished", "xfailed", "skipped", "passed")
-    cases = sorted(launch.cases, key=lambda case: (order.index(case.outcome), not case.properties))
+    cases = sorted(
+        launch.cases, key=lambda case: (order.index(case.outcome), not (case.properties or case.passed_last_time))
+    )
     idle = [case for case in cases if case.outcome in ("unfinished", "skipped")]
     ran = [case for case in cases if case.outcome not in ("unfinished", "skipped")]
     shown = ran[: sum(case.outcome != "passed" for case in ran) + MOST_PASSED]

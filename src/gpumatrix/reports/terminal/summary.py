@@ -1,9 +1,10 @@
-"""The end of a run as lines of text: why each failure failed, then a table of all launches."""
+"""The end of a run as lines of text: why each failure failed, what was skipped, then a table of all launches."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from gpumatrix.reports.failures import failed_launches, flaky_launches, leading_failures, without_retried_stacks
+from gpumatrix.reports.failures import failed_launches, flaky_launches, leading_failures, stacks_under
+from gpumatrix.reports.skips import skip_sections
 from gpumatrix.reports.wording import (
     MOST_FAILURES,
     MOST_FIGURES,
@@ -29,6 +30,9 @@ def summarise(records: list[Record], folders: Mapping[str, Path]) -> Iterator[St
     for record in records:
         for launch in failed_launches(record):
             yield from _failed_launch(record, launch, folders[record.session])
+    for heading, lines in skip_sections(records):
+        yield f"\n{heading}:", "bold yellow"
+        yield from ((f"  {line}", "") for line in lines)
     for record in records:
         yield from _table(record, folders[record.session])
     if len(records) > 1:
@@ -36,7 +40,7 @@ def summarise(records: list[Record], folders: Mapping[str, Path]) -> Iterator[St
 
 
 def _failed_launch(record: Record, launch: LaunchResult, folder: Path) -> Iterator[StyledLine]:
-    yield from _failures(f"FAILED {record.session}/{launch.name}:", without_retried_stacks(launch), folder, "red")
+    yield from _failures(f"FAILED {record.session}/{launch.name}:", launch, folder, "red")
     yield from ((f"  {line}", "yellow") for line in not_run(launch))
     yield from ((f"  note: {note}", "yellow") for note in launch.notes)
     yield f"  rerun: {launch.rerun}", "cyan"
@@ -44,16 +48,13 @@ def _failed_launch(record: Record, launch: LaunchResult, folder: Path) -> Iterat
 
 def _failures(title: str, launch: LaunchResult, folder: Path, colour: str) -> Iterator[StyledLine]:
     failures, more = leading_failures(launch, MOST_FAILURES)
-    stacks = list(launch.stacks)
+    stacks = stacks_under(launch, [failure for failure, _ in failures])
     for number, (failure, ranks) in enumerate(failures):
-        earlier = [group for group in stacks if (group.attempt or 1) < (failure.attempt or 1)]
-        stacks = stacks[len(earlier) :]
-        yield from _stacks(earlier, folder)
         start = "then" if number else f"\n{title}"
         yield f"{start} {headline(failure, ranks)}", f"bold {colour}"
         yield from _details(failure, ranks, folder, with_log=not number or failure.cause in ("crash", "exit"))
         yield from ((f"  {line}", "yellow") for line in context_lines(launch, failure))
-    yield from _stacks(stacks, folder)
+        yield from _stacks(stacks[number], folder)
     if more:
         yield f"and {more} more, in {folder / 'report.html'}", ""
 

@@ -26,9 +26,11 @@ CREATE TABLE IF NOT EXISTS tests (
     id INTEGER PRIMARY KEY, place INTEGER, name TEXT, letters TEXT, last_run INTEGER, code TEXT,
     seconds REAL, longest REAL, passed_at TEXT, passed_on REAL, UNIQUE (place, name)
 );
+-- The tests that have been skipped, or were gone, since their result in `last_run`.
+CREATE TABLE IF NOT EXISTS lapsed (test INTEGER PRIMARY KEY, last_run INTEGER);
 CREATE TABLE IF NOT EXISTS durations (key TEXT UNIQUE, seconds REAL);
 CREATE TABLE IF NOT EXISTS folders (source BLOB, session TEXT, folder BLOB, UNIQUE (source, session, folder));
-PRAGMA user_version = 1;
+PRAGMA user_version = 2;
 COMMIT;
 """
 # These errors say nothing against the file's content.
@@ -61,7 +63,7 @@ class Database:
     def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with closing(sqlite3.connect(self.path, WAIT_SECONDS)) as connection, connection:
-            if connection.execute("PRAGMA user_version").fetchone() == (0,):
+            if connection.execute("PRAGMA user_version").fetchone() < (2,):
                 connection.executescript(_SCHEMA)
             return work(connection)
 

@@ -2,9 +2,10 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from sqlite3 import Connection
@@ -15,7 +16,7 @@ from gpumatrix.manifest.tables import ProjectTable
 from gpumatrix.matrix.sessions import WHOLE_LAUNCH
 from gpumatrix.projects import Project
 from gpumatrix.results.history.database import Database
-from gpumatrix.results.record import LaunchResult, Source
+from gpumatrix.results.record import Case, LaunchResult, Source
 from gpumatrix.store.paths import cache, digest, read_state
 
 PASSED, FAILED, FLAKY = "P", "F", "R"  # the letters for results
@@ -43,7 +44,14 @@ _PRUNE = (
        AND NOT EXISTS (SELECT 1 FROM runs WHERE place = places.id AND id > ?1)""",
     "DELETE FROM results WHERE run <= ?1",
     "DELETE FROM runs WHERE id <= ?1",
+    "DELETE FROM lapsed WHERE last_run <= ?1",
 )
+_PASSED_LAST_TIME = f"""
+SELECT name FROM tests WHERE place = {_PLACE_ID} AND letters GLOB '*[PpRr]'
+AND NOT EXISTS (SELECT 1 FROM lapsed WHERE test = tests.id AND lapsed.last_run = tests.last_run)
+"""
+_LAPSE = f"INSERT OR REPLACE INTO lapsed SELECT id, last_run FROM tests WHERE place = {_PLACE_ID}"
+_NAME_PART_END = re.compile(r"::|[./]")
 
 
 class LaunchKey(NamedTuple):
@@ -119,6 +127,8 @@ class _LaunchRun(NamedTuple):
     code: str
     started: float
     results: list[_TestResult]
+    cases: list[Case]
+    has_all_tests: bool  # any test without a result has been skipped, or is gone
 
 
 class RunHistory:
@@ -169,6 +179,35 @@ class RunHistory:
 
         return self.database.use(read, {})
 
+    def with_new_skips(self, place: LaunchKey, result: LaunchResult) -> LaunchResult:
+        """Returns the result with a mark on each skipped test, or file, that passed last time."""
+        skips: dict[str, str] = {}
+        if any(case.outcome == "skipped" for case in result.cases):
+            skips = self.database.use(lambda connection: self._new_skips(connection, place, result.cases), {})
+        if not (counts := Counter(skips.values())):
+            return result
+        cases = [
+            replace(case, passed_last_time=counts[case.name]) if case.name in counts else case for case in result.cases
+        ]
+        return replace(result, cases=cases)
+
+    def _new_skips(self, connection: Connection, place: LaunchKey, cases: list[Case]) -> dict[str, str]:
+        """Returns, for each test that passed last time and is skipped now, the case that says so.
+
+        That is the test itself or, where it has no case, the file, folder or program that it is in.
+        """
+        skipped = {_storable(case.name): case.name for case in cases if case.outcome == "skipped"}
+        if not skipped:
+            return {}
+        others = {_storable(case.name) for case in cases if case.outcome != "skipped"}
+        found = {}
+        for (stored,) in connection.execute(_PASSED_LAST_TIME, (self.scope, *place)):
+            if (test := str(stored)) not in others:
+                names = (test, *(test[: end.start()] for end in _NAME_PART_END.finditer(test)))
+                if case := next((skipped[name] for name in names if name in skipped), None):
+                    found[test] = case
+        return found
+
     def last_folders(self, source: Path) -> dict[str, list[Path]]:
         """Returns each session's folders of results: of its last whole run from this source, and of later runs."""
 
@@ -198,8 +237,9 @@ class RunHistory:
     def add(self, place: LaunchKey, source: Source, result: LaunchResult, is_whole: bool) -> None:
         """Adds the results of a launch's tests, and that of the launch itself unless tests were filtered out."""
         code = (source.commit or "") + (f"+{source.fingerprint}" if source.fingerprint else "")
-        if results := list(_results_of(result, is_whole)):
-            self._runs.append(_LaunchRun(place, code, result.started or 0, results))
+        results, has_all_tests = list(_results_of(result, is_whole)), is_whole and result.status == "passed"
+        if results or result.cases:
+            self._runs.append(_LaunchRun(place, code, result.started or 0, results, result.cases, has_all_tests))
 
     def save(self) -> None:
         """Stores what was added. The durations file of earlier releases is taken over, and then removed."""
@@ -214,7 +254,9 @@ class RunHistory:
             (stored,) = connection.execute("SELECT coalesce(max(id), 0) FROM runs").fetchone()
             for run in self._runs:
                 stored += len(run.results)
-                self._insert(connection, stored, run)
+                if run.results:
+                    self._insert(connection, stored, run)
+                self._note_lapsed(connection, stored, run)
             for statement in _PRUNE:
                 connection.execute(statement, [stored - MOST_RESULTS])
             return True
@@ -223,6 +265,14 @@ class RunHistory:
             self._runs, self._durations = [], {}
             with suppress(OSError):
                 self._durations_file.unlink()
+
+    def _note_lapsed(self, connection: Connection, number: int, run: _LaunchRun) -> None:
+        names = (self.scope, *run.place)
+        if run.has_all_tests:
+            connection.execute(f"{_LAPSE} AND last_run < ?", (*names, number))
+        else:
+            skips = self._new_skips(connection, run.place, run.cases)
+            connection.executemany(f"{_LAPSE} AND name = ?", [(*names, test) for test in skips])
 
     def _insert(self, connection: Connection, number: int, run: _LaunchRun) -> None:
         names = (self.scope, *run.place)

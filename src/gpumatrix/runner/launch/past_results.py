@@ -6,9 +6,19 @@ from functools import cached_property
 
 from gpumatrix.matrix import Launch
 from gpumatrix.results import LaunchResult
-from gpumatrix.results.history.store import LaunchKey, PassDurations
+from gpumatrix.results.history.store import LaunchKey, PassDurations, RunHistory
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.workspace.context import RunContext
+
+
+def mark_new_skips(history: RunHistory, session: SessionRun) -> None:
+    """Marks the skipped tests that passed last time, once a session's launches have ended."""
+    for name, result in session.results.items():
+        session.results[name] = history.with_new_skips(_place(session, name), result)
+
+
+def _place(session: SessionRun, launch: str) -> LaunchKey:
+    return LaunchKey(session.record.session, launch, session.plan.device)
 
 
 class PastResults:
@@ -17,7 +27,7 @@ class PastResults:
     def __init__(self, context: RunContext, session: SessionRun, launch: Launch) -> None:
         self._context, self._session, self._launch = context, session, launch
         self._history = context.history
-        self._place = LaunchKey(session.record.session, launch.name, session.plan.device)
+        self._place = _place(session, launch.name)
         self._timing = context.options.timings.get(f"{self._place.session}/{launch.name}")
 
     @property
