@@ -91,9 +91,11 @@ class LaunchLeftovers:
                     )
         for path in files.keys() & self._known.keys():
             files[path]["is_built_in"] = self._is_built_in(path)
-        if files or self._file.exists():
-            with suppress(OSError):
+        with suppress(OSError):
+            if files:
                 write_whole(self._file, json.dumps(_State(files=files, passes=self._passes_so_far())))
+            else:
+                self._file.unlink()
 
     def _stored(self) -> _State:
         """Reads the state, less the files that the user has changed or removed since."""
