@@ -2,8 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, asynccontextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 
 from gpumatrix.errors import GpumatrixError
@@ -53,6 +53,7 @@ class BuildGroup:
     _agents: GroupAgents
     _tree: TreeUpdate
     _unmet_needs: Mapping[tuple[SessionRun, str], GpumatrixError]  # by session and launch name
+    _turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # granted in the order of asking
 
     @property
     def context(self) -> RunContext:
@@ -72,7 +73,9 @@ class BuildGroup:
     async def _run_launch(self, session: SessionRun, launch: Launch) -> None:
         try:
             self.require_ready(session, launch)
-            await LaunchRun(self.workspace, self.runner_for(launch), session, launch).run()
+            # The scheduler cannot keep the order: a launch may ask it late, or once for each of its parts.
+            async with self._turn if self.context.options.jobs == 1 else nullcontext():
+                await LaunchRun(self.workspace, self.runner_for(launch), session, launch).run()
             await in_thread(partial(session.scrub_files, launch.name))
         except GpumatrixError as error:
             session.fail(error)
