@@ -32,6 +32,7 @@ class ResourceRequest:
     seconds: float = 0  # the expected duration; 0 where that is not known
     exclusive: bool = False  # nothing else of this run may go on beside it
     nodes: int = 1
+    only_on: str | None = None  # the one node that will do
 
 
 class NodeGrant(NamedTuple):
@@ -163,7 +164,8 @@ class Scheduler:
     def _nodes_with_room(self, request: ResourceRequest) -> list[str]:
         if not self._limits.run_has_room(request, self._running):
             return []
-        return [node for node, running in self._running_on.items() if self._limits.node_has_room(request, running)]
+        nodes = [node for node in self._running_on if request.only_on in (None, node)]
+        return [node for node in nodes if self._limits.node_has_room(request, self._running_on[node])]
 
     def _place(self, entry: _QueueEntry, nodes: Sequence[str]) -> list[NodeGrant]:
         """Chooses the nodes with the fewest free devices, so that large launches find room; among those the idlest."""

@@ -5,6 +5,7 @@ In:  `ID JOB` starts a job, `ID stop REASON` ends it early. Closing stdin ends t
      `ID debugger PATH` answers a job that wants one; PATH is JSON, and null where there is none.
      `ID peer MESSAGE` is for a job on a cluster: see peers.py. `0 alive` only keeps a node's agent waiting.
 Out: `ID EVENT`, `ID closed` after a job's last event, and `0 alive` when there is nothing else to say.
+     A supervisor that stays with its job's servers says `closed` itself, so that word comes twice.
 """
 
 from __future__ import annotations

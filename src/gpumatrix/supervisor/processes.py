@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import signal
 import time
-from contextlib import suppress
-from typing import Callable, Container, Iterable
+from contextlib import contextmanager, suppress
+from typing import Callable, Container, Iterable, Iterator
 
 PR_SET_CHILD_SUBREAPER = 36
 GRACE_SECONDS = 3  # for a process to clean up
@@ -17,6 +17,20 @@ def adopt_orphans() -> None:
     import ctypes
 
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+@contextmanager
+def bound_to(count: int | None) -> Iterator[None]:
+    """Binds the processes that the block starts to so many processors. Jobs that run side by side seldom share them."""
+    if count is None:
+        yield
+        return
+    allowed = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {allowed[(os.getpid() + step) % len(allowed)] for step in range(count)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
 def parents(earlier: dict[int, int] | None = None) -> dict[int, int]:

@@ -85,11 +85,31 @@ class Placement(TypedDict):
     has_fabric: bool  # every node has a faster network than TCP's
 
 
-class _OnCluster(TypedDict, total=False):
-    placement: Placement
+class TimeoutAfterMatch(TypedDict):
+    """Once the output matches one of the regular expressions, the job has so many seconds left."""
+
+    patterns: list[str]
+    seconds: float
 
 
-class Job(_OnCluster):
+class TimeoutSignal(TypedDict):
+    """At the timeout the ranks get this signal, and so many seconds to end by themselves."""
+
+    name: str
+    seconds: float
+
+
+class _Rare(TypedDict, total=False):
+    placement: Placement  # on a cluster
+    keeps_transcript: bool  # see output/transcript.py
+    timeout_after_match: TimeoutAfterMatch
+    timeout_signal: TimeoutSignal
+    processors: int  # its processes are bound to so many
+    # What it leaves running lives for as long as another process holds this file's lock, and holds the shared `locks`.
+    server_lease: str
+
+
+class Job(_Rare):
     """All that a supervisor must know to run one launch's ranks, or one step."""
 
     # What to run

@@ -8,7 +8,7 @@ import math
 import os
 import signal
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from itertools import chain
 from typing import get_args
 
@@ -21,7 +21,7 @@ from .launchers import HELPERS, LAUNCHERS
 from .loop import Loop, by_line
 from .nodes.daemons import Daemons
 from .nodes.peers import Message, Peers
-from .protocol import STEP, Emitter, Job, shares_of
+from .protocol import STEP, Emitter, Job, TimeoutSignal, shares_of, write_all
 from .ranks import wrapping
 from .ranks.launching import LauncherProcess, job_variables
 from .ranks.logs import RankLogs
@@ -36,7 +36,11 @@ def supervise(job: Job) -> None:
     emit = Emitter(1)
     try:
         with ExitStack() as cleanup:
-            Supervisor(job, emit, cleanup).run()
+            supervisor = Supervisor(job, emit, cleanup)
+            supervisor.run()
+            if supervisor.keeps_servers:
+                supervisor.stay_with_servers()
+                return
     except OSError as error:
         emit.send(Error(event="error", errno=error.errno, text=error.strerror or str(error), path=error.filename))
     emit.finish()
@@ -58,6 +62,8 @@ class Supervisor:
         self.shared_memory = scratch.SharedMemory()
         self.abandoned = scratch.AbandonedFiles(LAUNCHERS[job["launcher"]].leftovers if job["launcher"] else ())
         self.control = Control(self.loop, self.peers, self.ranks.prompt)
+        self.keeps_servers = False
+        self._exclusive_locks: list[int] = []
         self._next_news = 0.0
 
     def run(self) -> None:
@@ -75,9 +81,24 @@ class Supervisor:
                     self._stop_if_asked()
                     self._wait_for_debugger()
             self._wait_for_peers()
+            self.keeps_servers = self._has_left_servers()
         finally:
-            self._end_processes()
+            if not self.keeps_servers:
+                self._end_processes()
         self._read_results()
+
+    def stay_with_servers(self) -> None:
+        """Closes the job, and ends what it has left running only when its lease does, or the run."""
+        for fd in self._exclusive_locks:
+            os.close(fd)
+        with closing(self.logs.open_for_servers()), open(self.job["server_lease"], "rb") as lease:
+            self.emit.finish()
+            try:
+                write_all(1, b"closed\n")
+                while self._reap() and not self.control.has_hung_up and not _take_lock(lease.fileno(), False):
+                    self._wait(0.05)
+            finally:
+                self._end_processes()
 
     # Before the start
 
@@ -88,10 +109,9 @@ class Supervisor:
             mode = os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY
             with suppress(FileNotFoundError):
                 fd = os.open(path, mode | os.O_NOFOLLOW)
-                while not self.control.stop_reason:
-                    with suppress(BlockingIOError):
-                        fcntl.flock(fd, (fcntl.LOCK_EX if is_exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-                        break
+                if is_exclusive:
+                    self._exclusive_locks.append(fd)
+                while not self.control.stop_reason and not _take_lock(fd, is_exclusive):
                     self._wait(0.05)
 
     def _join(self, peers: Peers) -> None:
@@ -133,7 +153,8 @@ class Supervisor:
             if not self.peers.is_first:
                 return  # `output` keeps the fifo from ending before the daemon has started
             argv[1:1] = LAUNCHERS[str(job["launcher"])].remote_options(job, self.daemons.remote_shell())
-        self.launcher.start(argv, output)
+        with processes.bound_to(job.get("processors")):
+            self.launcher.start(argv, output)
         if job["ranks"] > 1 and not self.is_step:
             self.launcher.report_libraries()
 
@@ -157,6 +178,8 @@ class Supervisor:
                         stalls.step(self.ranks.last_progress)
                 self._gather_news()
                 self._reap()
+                if keeps_time and self.logs.later_deadline:
+                    deadline = self.logs.later_deadline
                 if time.monotonic() > deadline:
                     self.control.time_out()
         finally:
@@ -207,8 +230,21 @@ class Supervisor:
                 self._wait(0)
         self.shared_memory.notice()
         self._wait_for_peers()
+        if reason == "timeout" and "timeout_signal" in self.job:
+            self._ask_ranks_to_end(self.job["timeout_signal"])
         # They have told us all they can. Stopped ranks would only keep the launcher waiting.
         processes.send(processes.descendants(os.getpid()), signal.SIGKILL)
+
+    def _ask_ranks_to_end(self, how: TimeoutSignal) -> None:
+        processes.send(self.ranks.living_pids(), signal.Signals[how["name"]])
+        processes.send(processes.descendants(os.getpid()), signal.SIGCONT)
+        deadline = time.monotonic() + how["seconds"]
+        while self.ranks.living_pids() and time.monotonic() < deadline and self.control.stop_reason != "cancelled":
+            self._wait(0.05)
+
+    def _has_left_servers(self) -> bool:
+        is_for_results = not self.job["list_only"] and self.job["debugged_rank"] is None
+        return "server_lease" in self.job and is_for_results and not self.control.stop_reason and self._reap()
 
     def _wait_for_debugger(self) -> None:
         """Another rank may have ended the job while the debugger was reading its own."""
@@ -283,12 +319,21 @@ class Supervisor:
         return any_left
 
 
+def _take_lock(fd: int, is_exclusive: bool) -> bool:
+    try:
+        fcntl.flock(fd, (fcntl.LOCK_EX if is_exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 class Control:
     """Hears what is asked of a supervisor: the requests that agent.py lists, and the signals that cancel a job."""
 
     def __init__(self, loop: Loop, peers: Peers | None, prompt: wrapping.PromptTerminal | None) -> None:
         self._peers, self._prompt = peers, prompt
         self.stop_reason: StopReason | None = None
+        self.has_hung_up = False  # by a signal or the end of the input, where a request only stops the job
         self.debuggers: list[str | None] = []  # the answer to a `debugger-wanted` event, once it has come
         wake_up, alarm = os.pipe()
         os.set_blocking(alarm, False)
@@ -303,7 +348,7 @@ class Control:
         self.stop_reason = self.stop_reason or "timeout"
 
     def _cancel(self, *_: object) -> None:
-        self.stop_reason = "cancelled"
+        self.stop_reason, self.has_hung_up = "cancelled", True
 
     def _take_request(self, line: bytes) -> None:
         verb, _, rest = line.partition(b" ")

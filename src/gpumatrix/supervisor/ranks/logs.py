@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import glob
 import os
+import time
+from functools import partial
 from typing import Iterator
 
 from ..events import Excerpt, LogClosed, LogMarker, MarkerSeen, Progress, Trace
 from ..loop import Reader
+from ..output import transcript
 from ..output.logs import LiveOutput, Log, last_lines
 from ..output.traces import TraceReader, without_traces
 from ..protocol import STEP, own_share
@@ -17,6 +20,7 @@ from . import wrapping
 from .tracker import Ranks
 
 TAIL_LINES = 15
+SERVER_LOG = "servers.log"
 
 
 class RankLogs:
@@ -28,6 +32,13 @@ class RankLogs:
         self._logs: dict[int | None, Log] = {}
         self._findings: dict[int | None, Findings] = {}
         self._shown = ""  # the last line of a step that was sent as its progress
+        self._of_servers: Log | None = None  # takes all output once the other logs are closed
+        self._transcript: transcript.TranscriptWriter | None = None
+        if self._job.get("keeps_transcript") and not self._job["list_only"] and not self._job["prompt"]:
+            self._transcript = transcript.TranscriptWriter(f"{self._job['log']}/{transcript.FILE}")
+        self.later_deadline: float | None = None  # once the output has met `timeout_after_match`
+        after_match = self._job.get("timeout_after_match")
+        self._watch = transcript.MatchWatch(after_match["patterns"] if after_match else (), self._move_deadline)
 
     @property
     def of_launcher(self) -> Log:
@@ -41,10 +52,21 @@ class RankLogs:
         if not self._is_step:
             self._findings[rank] = Findings(job, rank, wrapping.sanitizer_of(job, rank), reporting, self._emit)
             readers.append(self._findings[rank].feed)
+            readers.append(self._watch.feed)
+        if self._transcript:
+            readers.append(partial(self._transcript.feed, rank))
         if rank in job["followed_ranks"]:
             readers.append(LiveOutput(rank, self._emit).feed)
         self._logs[rank] = Log(self._path(rank), job["markers"], reporting.scrubber, on_seen, job["counters"], readers)
-        return self._logs[rank].write
+        return lambda data: (self._of_servers or self._logs[rank]).write(data)
+
+    def open_for_servers(self) -> Log:
+        """Opens the log for what is printed after the job's end."""
+        self._of_servers = Log(f"{self._job['log']}/{SERVER_LOG}", {}, self._ranks.reporting.scrubber, lambda *_: None)
+        return self._of_servers
+
+    def _move_deadline(self) -> None:
+        self.later_deadline = time.monotonic() + self._job["timeout_after_match"]["seconds"]
 
     def send_news(self) -> None:
         """Sends a launch's findings, or a step's last line."""
@@ -58,6 +80,8 @@ class RankLogs:
         for rank, log in self._logs.items():
             for event in self._close(rank, log):
                 self._emit.send(event)
+        if self._transcript:
+            self._transcript.close()
         for rank, findings in self._findings.items():
             pid = None if rank is None else self._ranks.pids.get(rank)
             findings.close(compiled.diverted(self._env, self._job["cwd"], pid) if pid else ())
