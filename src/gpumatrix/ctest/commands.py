@@ -43,7 +43,7 @@ class _NotFollowed(Exception):
 
 
 def command_of(test: CtestTest) -> TestCommand:
-    whole = TestCommand(tuple(test.command), test.cwd, test.env)
+    whole = TestCommand(tuple(test.command), test.cwd, test.env, hides_signals=test.is_behind_script)
     if AS_IS in test.labels or not whole.words:
         return replace(whole, path=next(iter(whole.words), None))
     try:

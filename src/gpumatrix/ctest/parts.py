@@ -1,22 +1,28 @@
 """Makes a part of a `ctest` launch from each of CTest's tests."""
 
+import math
 import re
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from posixpath import basename, join
+from posixpath import basename
+from typing import NamedTuple
 
-from gpumatrix.ctest import properties
+from gpumatrix.ctest import expressions, properties, unheard
 from gpumatrix.ctest.commands import TestCommand, command_of
+from gpumatrix.ctest.observed import ObservedRun
+from gpumatrix.ctest.resources import GPUS
 from gpumatrix.ctest.tests import SEPARATOR, CtestTest, is_named_after, within
 from gpumatrix.frameworks import FRAMEWORKS, globs
 from gpumatrix.manifest.placeholders import literal
 from gpumatrix.manifest.tables import Waiver
 from gpumatrix.matrix import Launch
 from gpumatrix.matrix.sessions import WHOLE_LAUNCH, AutoTimeout
+from gpumatrix.supervisor.output.transcript import Passage
 from gpumatrix.supervisor.probes.ctest_probe import PYTHON, UNITTEST_SCRIPT
 from gpumatrix.supervisor.protocol import Job
+from gpumatrix.verdict.attempt.state import AttemptState
 from gpumatrix.verdict.ledger.outcome import AttemptOutcome
 from gpumatrix.verdict.ledger.part import Part
 
@@ -26,47 +32,64 @@ _GTEST_FILTER = "--gtest_filter="
 _RUNS_NO_TEST = re.compile(r"-[h?l]|--(help|version|co|collect-only)|--?(gtest_|dt-)?list[-_].*")
 
 
+class SharedPaths(NamedTuple):
+    """What the tests of one launch have in common."""
+
+    temporary: str  # TMPDIR for tests that belong together
+    lease: str  # servers live while the launch holds this file's lock,
+    servers: str  # and hold this one's
+
+
+# Returns the output of an attempt, given its folder within the launch's, and says whether that is all of it.
+OutputReader = Callable[[str, AttemptState], tuple[list[Passage], bool]]
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CtestPart(Part):
     test: CtestTest
     command: TestCommand
-    read_log: Callable[[str], str]  # by its path within the launch's folder
+    read_output: OutputReader
+    timeout_scale: float
+    keeps_servers_by: SharedPaths | None  # None: what it leaves running is ended with it
     start: tuple[str, ...] = ()  # the test's own words for starting Python's framework, in place of ours
 
     def adjust(self, job: Job) -> None:
+        test = self.test
         unset = [name for name, value in self.command.env.items() if value is None]
         job["unset"] += unset
         job["env"] = {name: value for name, value in job["env"].items() if name not in unset}
         if self.start:  # its `program` is only a mark, after which the test's own arguments come
             job["argv"] = [*self.start, *job["argv"][job["argv"].index(job["cwd"]) + 1 :]]
+        job["keeps_transcript"] = test.has_expressions
+        if test.timeout_after_match:
+            seconds, wanted = test.timeout_after_match
+            patterns = [pattern.pattern for pattern in map(expressions.compiled, wanted) if pattern]
+            job["timeout_after_match"] = {"patterns": patterns, "seconds": seconds * self.timeout_scale or math.inf}
+        if test.timeout_signal:
+            job["timeout_signal"] = test.timeout_signal
+        if test.processors:
+            job["processors"] = test.processors
+        if self.keeps_servers_by:
+            job["server_lease"] = self.keeps_servers_by.lease
+            job["locks"].append((self.keeps_servers_by.servers, False))
 
     def review(self, outcome: AttemptOutcome, folder: str) -> AttemptOutcome:
-        reviewed = properties.review(self._observed(outcome, folder), outcome)
-        return replace(reviewed, ignored_framework=self._has_ignored_its_framework(reviewed, folder))
+        is_unheard = unheard.is_unheard(outcome)
+        seen = self._observed(outcome, folder, needs_output=is_unheard)
+        help_mark = self.launch.framework.help_mark
+        if is_unheard and not (help_mark and help_mark in seen.output):
+            return unheard.review(seen, outcome)
+        return properties.review(seen, outcome)
 
     def case_name(self, case: str | None, is_alone: bool) -> str:
         if case is None or (is_alone and is_named_after(self.test, case)):
             return self.test.name
         return f"{self.test.name}{SEPARATOR}{case}"
 
-    def _has_ignored_its_framework(self, outcome: AttemptOutcome, folder: str) -> bool:
-        """Says whether a failed program's `main` has kept our options from its framework, or never started that."""
-        framework = self.launch.framework
-        if not framework.signature or not outcome.failures or outcome.failures[0].cause == "hang":
-            return False
-        if any(rank.tests_started for rank in outcome.state.ranks):
-            return False
-        return not (framework.help_mark and framework.help_mark in "".join(self._outputs(outcome, folder).values()))
-
-    def _observed(self, outcome: AttemptOutcome, folder: str) -> properties.ObservedRun:
-        outputs = self._outputs(outcome, folder) if self.test.has_expressions else {}
-        return properties.ObservedRun(self.test, self.command, outcome.state, outputs)
-
-    def _outputs(self, outcome: AttemptOutcome, folder: str) -> dict[int | None, str]:
-        """Returns the output of each rank in their order, and then the launcher's."""
-        files = {log["rank"]: log["file"] for log in outcome.state.logs.values()}
-        ranks = sorted(files, key=lambda rank: (rank is None, rank))
-        return {rank: self.read_log(join(folder, files[rank])) for rank in ranks}
+    def _observed(self, outcome: AttemptOutcome, folder: str, needs_output: bool = False) -> ObservedRun:
+        needs_output = needs_output or self.test.has_expressions or bool(self.test.timeout_after_match)
+        passages, is_whole = self.read_output(folder, outcome.state) if needs_output else ([], True)
+        return ObservedRun(self.test, self.command, outcome.state, passages, is_whole)
 
 
 @dataclass(frozen=True)
@@ -76,11 +99,11 @@ class CtestParts:
     parent: Launch
     tests: Sequence[CtestTest]  # all that CTest lists
     timeout_scale: float
-    shared_folder: str  # TMPDIR for tests that belong together
-    read_log: Callable[[str], str]
+    shared: SharedPaths
+    read_output: OutputReader
 
     @cached_property
-    def _folders(self) -> dict[str, str]:
+    def folders(self) -> dict[str, str]:
         """The folder for each test's logs, by the test's name."""
         folders: dict[str, str] = {}
         taken = {"listing.log"}
@@ -91,9 +114,13 @@ class CtestParts:
         return folders
 
     @cached_property
-    def _linked(self) -> set[str]:
-        """The tests that follow another, or that another follows."""
-        return {name for test in self.tests if test.after for name in (test.name, *test.after)}
+    def _followed(self) -> set[str]:
+        """The tests that another follows, and that may have started a server for it."""
+        return {name for test in self.tests for name in test.after} | {test.name for test in self.tests if test.sets_up}
+
+    def is_linked(self, test: CtestTest) -> bool:
+        """Says whether the test follows another, or another follows it."""
+        return bool(test.after) or test.name in self._followed
 
     @cached_property
     def _for_whole_tests(self) -> set[Waiver]:
@@ -109,7 +136,7 @@ class CtestParts:
             return plain
         arguments = list(command.words[len(start) or 1 :])
         selected = _take_gtest_filter(arguments) if kind == "gtest" else None
-        for wanted in case_filters:
+        for wanted in () if test.will_fail else case_filters:  # it may be another case that is to fail
             selected = FRAMEWORKS[kind].narrow(selected, wanted)
         launch = replace(
             plain.launch,
@@ -126,8 +153,10 @@ class CtestParts:
         """Returns a part that is judged only by how its ranks end."""
         parent, command = self.parent, command_of(test)
         ranks, waiver = command.ranks or 1, parent.expects_to_fail(test.name)
-        env = {"TMPDIR": self.shared_folder} if test.name in self._linked else {}
+        env = {"TMPDIR": self.shared.temporary} if self.is_linked(test) else {}
         env |= {name: value for name, value in command.env.items() if value is not None}
+        scale = self.timeout_scale * parent.slowdown
+        wanted_gpus = max(ranks, sum(each.type == GPUS for each in test.resources))
         launch = replace(
             parent,
             kind=PLAIN_KIND,
@@ -137,8 +166,8 @@ class CtestParts:
             ranks=ranks,
             start="mpirun" if command.ranks else "direct",
             mpirun_args=(*map(literal, command.mpirun_args), *parent.mpirun_args) if command.ranks else (),
-            gpus=min(ranks, parent.gpus) if parent.gpus_per_rank else parent.gpus,
-            timeout=test.timeout * self.timeout_scale * parent.slowdown if test.timeout else parent.timeout,
+            gpus=min(wanted_gpus, parent.gpus) if parent.gpus_per_rank else parent.gpus,
+            timeout=test.timeout * scale if test.timeout else min(parent.timeout, (test.longest or math.inf) * scale),
             retries=0 if waiver or parent.waiver("xfail") else parent.retries,
             # The whole launch answers for these.
             filter=None,
@@ -151,8 +180,17 @@ class CtestParts:
             hint=None,
             split=1,
         )
-        folder = self._folders[test.name]
-        return CtestPart(launch, (), test.name, folder, waiver, test=test, command=command, read_log=self.read_log)
+        return CtestPart(
+            launch,
+            name=test.name,
+            folder=self.folders[test.name],
+            waiver=waiver,
+            test=test,
+            command=command,
+            read_output=self.read_output,
+            timeout_scale=scale,
+            keeps_servers_by=self.shared if test.name in self._followed else None,
+        )
 
     def _waivers(self, test: CtestTest) -> tuple[Waiver, ...]:
         """Returns the waivers for a test's cases. One that names a whole test of CTest's is not meant for cases."""
@@ -170,7 +208,7 @@ class CtestParts:
 def _framework(test: CtestTest, command: TestCommand) -> tuple[str, tuple[str, ...]]:
     """Returns the name of the test's framework, and for one of Python's the words that start it."""
     words = command.words
-    if test.will_fail or any(_RUNS_NO_TEST.fullmatch(word) for word in words[1:]):
+    if any(_RUNS_NO_TEST.fullmatch(word) for word in words[1:]):
         return PLAIN_KIND, ()
     if command.kind in FRAMEWORKS:
         return command.kind, ()

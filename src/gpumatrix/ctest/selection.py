@@ -1,6 +1,5 @@
 """Chooses among CTest's tests, adds the fixtures that those need, and says in which order they may start."""
 
-import re
 from collections.abc import Collection, Iterable, Sequence
 
 from gpumatrix.ctest import expressions
@@ -8,22 +7,13 @@ from gpumatrix.ctest.tests import CtestTest, within
 from gpumatrix.frameworks import globs
 
 _LABEL = "label:"
-# Options of ctest that run tests, each with what gpumatrix has in its place.
-_OWN_KEYS = {
-    r"-j.*|--parallel.*": "`split`",
-    r"--timeout.*": "`timeout`",
-    r"--repeat.*": "`retries` or --repeat",
-    r"--stop-on-failure": "--fail-fast",
-    r"--output-junit.*": "the junit.xml among the results",
-    r"--resource-spec-file.*": "`gpus`",
-}
 
 Chosen = dict[CtestTest, tuple[str, ...]]  # with the filters for its cases
 
 
 def choose(tests: Sequence[CtestTest], filters: str | None) -> Chosen:
     """Returns the tests that meet every line of `filters`."""
-    chosen: Chosen = dict.fromkeys(tests, ())
+    chosen: Chosen = {test: () for test in tests if not test.belongs_to_launch}
     for line in (filters or "").splitlines():
         selected = _selected(tests, line)
         chosen = {test: (*cases, *selected[test]) for test, cases in chosen.items() if test in selected}
@@ -49,8 +39,8 @@ def _selects(text: str, name: str) -> bool:
 
 
 def with_fixtures(tests: Sequence[CtestTest], chosen: Chosen) -> Chosen:
-    """Adds the fixtures that the chosen tests need, and keeps the order of `tests`."""
-    chosen = dict(chosen)
+    """Adds the fixtures that the chosen tests need and what belongs to the launch, and keeps the order of `tests`."""
+    chosen = chosen | {test: () for test in tests if test.belongs_to_launch}
     fixtures: set[str] = set()
     while new := {fixture for test in chosen for fixture in test.requires} - fixtures:
         fixtures |= new
@@ -87,13 +77,3 @@ def next_to_start(waiting: Iterable[CtestTest], running: Collection[CtestTest]) 
             return test
         ahead.add(test.name)
     return None
-
-
-def notes_on_arguments(arguments: Sequence[str]) -> list[str]:
-    """Returns a note on each argument that does nothing, since it reaches a ctest that only lists."""
-    return [
-        f"{argument} in `args` does nothing, as gpumatrix runs the tests itself; use {instead}"
-        for argument in arguments
-        for pattern, instead in _OWN_KEYS.items()
-        if re.fullmatch(pattern, argument)
-    ]

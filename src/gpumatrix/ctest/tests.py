@@ -3,14 +3,30 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from gpumatrix.ctest.resources import Requirement
 from gpumatrix.frameworks import globs
 from gpumatrix.supervisor.probes.ctest_probe import FoundProgram, Listing, properties_of
+from gpumatrix.supervisor.protocol import TimeoutSignal
 
 Variables = dict[str, str | None]  # None: it is unset
 SEPARATOR = "::"
 _LIST_SEPARATORS = {"string": "", "path_list": ":", "cmake_list": ";"}
+
+_KNOWN_PROPERTIES = {
+    *("WORKING_DIRECTORY", "ENVIRONMENT", "ENVIRONMENT_MODIFICATION", "LABELS", "DISABLED", "REQUIRED_FILES"),
+    *("COST", "DEPENDS", "RESOURCE_LOCK", "RUN_SERIAL", "FIXTURES_SETUP", "FIXTURES_REQUIRED", "FIXTURES_CLEANUP"),
+    *("TIMEOUT", "TIMEOUT_AFTER_MATCH", "TIMEOUT_SIGNAL_NAME", "TIMEOUT_SIGNAL_GRACE_PERIOD"),
+    *("WILL_FAIL", "SKIP_RETURN_CODE", *(f"{kind}_REGULAR_EXPRESSION" for kind in ("PASS", "FAIL", "SKIP"))),
+    *("RESOURCE_GROUPS", "GENERATED_RESOURCE_SPEC_FILE", "PROCESSORS", "PROCESSOR_AFFINITY"),
+    *("ATTACHED_FILES", "ATTACHED_FILES_ON_FAIL", "MEASUREMENT", "DEF_SOURCE_LINE"),  # for dashboards and editors
+}
+
+
+class AfterMatch(NamedTuple):
+    seconds: float
+    expressions: Sequence[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +36,11 @@ class CtestTest:
     programs: Mapping[str, FoundProgram] = field(default_factory=dict)  # by the word of the command
     cwd: str = "/"
     env: Variables = field(default_factory=dict)
-    timeout: float | None = None
+    timeout: float | None = None  # in place of the launch's; 0 leaves that as it is
+    longest: float | None = None  # limits the launch's timeout, if it has none of its own
+    timeout_after_match: AfterMatch | None = None
+    timeout_signal: TimeoutSignal | None = None
+    processors: int | None = None  # to which it is bound
     labels: Sequence[str] = ()
     cost: float = 0
     after: Sequence[str] = ()  # the tests that it follows, by DEPENDS or through a fixture
@@ -35,7 +55,14 @@ class CtestTest:
     pass_expressions: Sequence[str] = ()
     fail_expressions: Sequence[str] = ()
     skip_expressions: Sequence[str] = ()
-    obstacle: str | None = None  # why CTest would not start it
+    resources: Sequence[Requirement] = ()
+    generated_spec: str | None = None  # the resource spec file that it writes,
+    spec_fault: str | None = None  # and what was wrong with that when it was listed
+    other_properties: Sequence[str] = ()  # the names of those that are not known
+    belongs_to_launch: bool = False  # it stands for a setting of CTest, and no filter leaves it out
+    is_behind_script: bool = False  # the command is the one that its script would start
+    why_as_is: str | None = None  # although it has such a script
+    obstacle: str | None = None  # why it cannot be started
     file: str | None = None  # where it was added
     line: int | None = None
 
@@ -83,6 +110,7 @@ def _test(answer: Listing, index: int, name: str, unique: Mapping[str, list[str]
     entry = answer["listing"]["tests"][index]
     properties = properties_of(entry)
     file, line = _origin(answer["listing"], entry)
+    after_match = properties.get("TIMEOUT_AFTER_MATCH")
     obstacle = _obstacle(entry, answer["absent"][index])
     try:
         env = _variables(properties, answer["variables"])
@@ -94,7 +122,10 @@ def _test(answer: Listing, index: int, name: str, unique: Mapping[str, list[str]
         programs={word: FoundProgram(*program) for word, program in answer["programs"][index].items()},
         cwd=properties.get("WORKING_DIRECTORY", "{build}"),
         env=env,
-        timeout=_timeout(properties),
+        timeout=properties["TIMEOUT"] if properties.get("TIMEOUT", -1) >= 0 else None,
+        timeout_after_match=after_match and AfterMatch(after_match["timeout"], after_match["regex"]),
+        timeout_signal=_timeout_signal(properties),
+        processors=properties.get("PROCESSORS", 1) if properties.get("PROCESSOR_AFFINITY") else None,
         labels=properties.get("LABELS", ()),
         cost=properties.get("COST", 0),
         after=[each for other in properties.get("DEPENDS", ()) for each in unique.get(other, ())],
@@ -109,6 +140,13 @@ def _test(answer: Listing, index: int, name: str, unique: Mapping[str, list[str]
         pass_expressions=properties.get("PASS_REGULAR_EXPRESSION", ()),
         fail_expressions=properties.get("FAIL_REGULAR_EXPRESSION", ()),
         skip_expressions=properties.get("SKIP_REGULAR_EXPRESSION", ()),
+        resources=[
+            Requirement(number, each[".type"], each["slots"])
+            for number, group in enumerate(properties.get("RESOURCE_GROUPS", ()))
+            for each in group["requirements"]
+        ],
+        generated_spec=properties.get("GENERATED_RESOURCE_SPEC_FILE"),
+        other_properties=[name for name in properties if name not in _KNOWN_PROPERTIES],
         obstacle=obstacle,
         file=file,
         line=line,
@@ -124,12 +162,10 @@ def _obstacle(entry: dict[str, Any], absent: Sequence[str]) -> str | None:
     return f"it lacks {absent[0]}, which is among its REQUIRED_FILES" if absent else None
 
 
-def _timeout(properties: dict[str, Any]) -> float | None:
-    """Returns the test's timeout. TIMEOUT_AFTER_MATCH starts a second clock, at the latest when the first runs out."""
-    seconds = properties.get("TIMEOUT", 0)
-    if seconds <= 0:
-        return None
-    return float(seconds + properties.get("TIMEOUT_AFTER_MATCH", {}).get("timeout", 0))
+def _timeout_signal(properties: dict[str, Any]) -> TimeoutSignal | None:
+    if name := properties.get("TIMEOUT_SIGNAL_NAME"):
+        return TimeoutSignal(name=name, seconds=properties.get("TIMEOUT_SIGNAL_GRACE_PERIOD", 1))
+    return None
 
 
 def _origin(listing: dict[str, Any], entry: dict[str, Any]) -> tuple[str | None, int | None]:

@@ -59,10 +59,11 @@ def test_the_verdicts_are_ctests_except_for_its_false_greens(ran):
     assert len(theirs) > 50 and all(theirs[name] != "failed" for name in caught)
     assert all(name.startswith(verdict) for name, verdict in theirs.items() if name not in caught)
     expected = theirs | dict.fromkeys(caught, "failed") | {"failed-without-its-fixture": "unfinished"}
+    expected |= {name: "skipped" for name in theirs if name.startswith("passed-but-skips")}
     assert our_verdicts(ran) == expected
     notes = [note for launch in ran.launches("ours").values() for note in launch["notes"] if "CTest would not" in note]
     named = {name for note in notes for name in re.split(r" and \d+ more|:", note)[0].split(", ")}
-    assert named <= caught and len(notes) == 2
+    assert named <= caught and len(notes) == 3
 
 
 @pytest.mark.parametrize(
@@ -74,6 +75,8 @@ def test_the_verdicts_are_ctests_except_for_its_false_greens(ran):
         ("verdicts", "failed-no-program", "nothing-ran", None, "verdicts/CMakeLists.txt"),
         ("verdicts", "failed-forbidden", "assertion", 1, "verdicts/CMakeLists.txt"),
         ("verdicts", "caught-expression", "exit", 1, None),
+        ("verdicts", "failed-after-match", "hang", None, None),
+        ("scripts", "failed-script-crash::Crash.OnRankOne", "crash", 1, "cases.cpp"),
         ("frameworks", "caught-rank-one::Bad.OnRankOne", "assertion", 1, "cases.cpp"),
         ("frameworks", "failed-gtest-crash::Crash.OnRankOne", "crash", 1, "cases.cpp"),
         ("frameworks", "failed-pytest::test_ranks.py::test_not_on_rank_one", "assertion", 1, "test_ranks.py"),

@@ -176,8 +176,8 @@ def test_a_retry_is_resumed_like_a_first_try_and_must_run_every_test(run):
 
 
 def test_a_pass_expression_may_excuse_the_end_of_a_retry(run):
-    tests = [ctest_test("t", "suite", PASS_REGULAR_EXPRESSION=["error: bad input"])]
-    suite = Suite({"S.a": "crashes fails"}, "error: bad input")
+    tests = [ctest_test("t", "suite", PASS_REGULAR_EXPRESSION=["1 FAILED TEST"])]
+    suite = Suite({"S.a": "crashes fails"}, " 1 FAILED TEST")
     result = run(f"{CTEST}, retries = 1", ctest=tests, suite=suite)
     assert (result.code, outcomes(result)) == (0, {"t": "flaky"}), result
 

@@ -1,48 +1,39 @@
 """Runs a `ctest` launch: lists CTest's tests, and starts each as a part, when its order and its fixtures allow."""
 
 import asyncio
-import json
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from functools import cached_property
+from dataclasses import replace
 
-from gpumatrix.ctest import selection
+from gpumatrix.ctest import selection, unheard
 from gpumatrix.ctest.commands import command_of
 from gpumatrix.ctest.parts import CtestPart, CtestParts
-from gpumatrix.ctest.tests import SEPARATOR, CtestTest, owner, read_tests
+from gpumatrix.ctest.tests import SEPARATOR, CtestTest, owner
 from gpumatrix.errors import BuildFailed, GpumatrixError, UsageError, plural
-from gpumatrix.frameworks import FRAMEWORKS, globs
+from gpumatrix.frameworks import globs
 from gpumatrix.manifest.placeholders import fill
 from gpumatrix.runner.launch.context import LaunchContext
+from gpumatrix.runner.launch.ctest_probes import NotListed, behind_its_script, list_tests
+from gpumatrix.runner.launch.ctest_tree import NodeReserver, alone_in, shared_paths
 from gpumatrix.runner.launch.gpus import TooFewHealthy
 from gpumatrix.runner.launch.junit_files import write_junit_files
 from gpumatrix.runner.launch.part import PartRun
 from gpumatrix.runner.launch.rounds import Round
-from gpumatrix.runtime.base import probe_command
-from gpumatrix.store.limits import LARGEST_RESULTS, read_limited
-from gpumatrix.store.locks import Lock
-from gpumatrix.store.paths import remove
-from gpumatrix.supervisor.output.logs import last_lines, plain_text
-from gpumatrix.supervisor.probes.ctest_probe import ListingRequest
-from gpumatrix.supervisor.protocol import Job
+from gpumatrix.supervisor.output import transcript
+from gpumatrix.supervisor.output.logs import plain_text
+from gpumatrix.supervisor.output.transcript import Passage
+from gpumatrix.verdict import proof
+from gpumatrix.verdict.attempt.state import AttemptState
 from gpumatrix.verdict.judge import judge_launch
 from gpumatrix.verdict.ledger.ledger import Ledger, NotStarted
 from gpumatrix.verdict.ledger.part import Part
-from gpumatrix.verdict.part_result import PartResult, join_tries, judge_unstarted
-from gpumatrix.workspace.jobs import step_like
-from gpumatrix.workspace.steps import StepFailed, run_step
-
-_SIGNATURES = {name: each.signature.decode() for name, each in FRAMEWORKS.items() if each.signature}
-
-
-class NotListed(Exception):
-    """CTest could not list its tests."""
+from gpumatrix.verdict.part_result import PartResult, join_tries, judge_part, judge_unstarted
 
 
 class CtestRound(Round):
     def __init__(self, context: LaunchContext, seed: int, notes: Sequence[str] = ()) -> None:
-        super().__init__(context, seed, [*notes, *selection.notes_on_arguments(context.launch.args)])
+        super().__init__(context, seed, notes)
         self._has_several_parts = True
         self._why_no_parts: NotStarted | None = None  # it counts only if there are none
         self._chosen: selection.Chosen = {}
@@ -52,26 +43,32 @@ class CtestRound(Round):
         self._broken: dict[str, str] = {}  # by fixture: the test that has failed to set it up
         self._used_fixtures: set[str] = set()
         self._is_red = False
-        self._temporary = context.workspace.tree / "ctest-tmp"
+        self._node: str | None = None  # of a cluster, on which the tests run that belong together
+        self._parts = self._parts_of([])
 
     async def _run_parts(self) -> None:
         try:
-            async with self._alone_in_the_tree():
-                tests = await self._list_tests()
+            async with alone_in(self._context.workspace.tree):
+                tests = await self._prepared_tests()
                 await self._run_tests(selection.with_fixtures(tests, self._choose(tests)))
             self._why_no_parts = NotStarted("failed", f"no case passed: {self._why_no_test()}")
         except NotListed as error:
-            self._why_no_parts = NotStarted("failed", str(error), log="listing.log")
+            self._why_no_parts = NotStarted("failed", str(error), log=error.log)
 
     def _part_results(self) -> list[PartResult]:
-        results = []
+        results = {}
         for test, case_filters in self._chosen.items():
             found = self._by_test.get(test.name) or judge_unstarted(self._parts.plain_part(test))
             if isinstance(found, PartResult):
-                results.append(found)
+                results[test] = found
             elif not (case_filters and _selects_no_case(found)):
-                results.append(self._result_of(found))
-        return results or [judge_unstarted(Part(self._launch), self._why_no_parts)]
+                results[test] = self._result_of(found)
+        own = [result for test, result in results.items() if not test.belongs_to_launch]
+        if any(proof.any_ran(result.cases) for result in own):
+            return list(results.values())
+        # A command before or after the tests is no proof that any ran.
+        kept = [result for test, result in results.items() if not test.belongs_to_launch or result.failures]
+        return kept if own else [*kept, judge_unstarted(Part(self._launch), self._why_no_parts)]
 
     def _why_no_test(self) -> str:
         launch = self._launch
@@ -80,27 +77,25 @@ class CtestRound(Round):
         remedy = "the project must call enable_testing(), and [build] turn its tests on"
         return f"CTest lists no test in that folder; {launch.hint or ('check `args`' if launch.args else remedy)}"
 
-    @asynccontextmanager
-    async def _alone_in_the_tree(self) -> AsyncIterator[None]:
-        """Keeps other `ctest` launches out: tests are written for one CTest at a time, and write where they like."""
-        with Lock(self._context.workspace.tree / "ctest.lock") as lock:
-            while not lock.take():
-                await asyncio.sleep(0.05)
-            self._temporary.mkdir(exist_ok=True)
-            try:
-                yield
-            finally:
-                remove(self._temporary)
-
     async def _list_tests(self) -> list[CtestTest]:
         async with self._context.reserver.reserve() as reservation:
             if not self._job:
-                self._started = time.time()
+                self._started, self._node = time.time(), next(iter(reservation.nodes), None)
             self._job = self._context.job_for(Part(self._launch), reservation, self.seed)
             self._runs_at_listing = len(self.runs)
-            tests = await _ask_ctest(self._context, self._job)
-        self._latest = {test.name: test for test in tests}
+            tests, notes = await list_tests(self._context, self._job)
+        self._notes += notes
+        self._latest |= {test.name: test for test in tests}
+        self._parts = self._parts_of(list(self._latest.values()))
         return tests
+
+    async def _prepared_tests(self) -> list[CtestTest]:
+        """Lists the tests. As under CTest, the commands of CTEST_CUSTOM_PRE_TEST come first, and may add some."""
+        tests = await self._list_tests()
+        if not (first := [test for test in tests if test.belongs_to_launch and test.sets_up]):
+            return tests
+        await self._run_tests(dict.fromkeys(first, ()))
+        return [test for test in await self._list_tests() if test.name not in self._by_test]
 
     def _choose(self, tests: Sequence[CtestTest]) -> selection.Chosen:
         launch = self._launch
@@ -111,16 +106,22 @@ class CtestRound(Round):
         if gone := [case for case, test in owners.items() if test is None]:
             self._run_all_tests(f"{gone[0]} is not among its tests now, so all of them ran")
             return chosen
+        if whole := [test.name for test in owners.values() if test and test.belongs_to_launch]:
+            self._run_all_tests(f"{whole[0]} concerns all its tests, so all of them ran")
+            return chosen
         wanted = set(owners.values())
         return {test: cases for test, cases in chosen.items() if test in wanted}
 
-    @cached_property
-    def _parts(self) -> CtestParts:
-        def read_log(name: str) -> str:
-            return plain_text(self._context.folder / name)
-
+    def _parts_of(self, tests: Sequence[CtestTest]) -> CtestParts:
         scale = self._context.run_context.options.timeout_scale
-        return CtestParts(self._launch, list(self._latest.values()), scale, str(self._temporary), read_log)
+        return CtestParts(self._launch, tests, scale, shared_paths(self._context.workspace.tree), self._read_output)
+
+    def _read_output(self, folder: str, state: AttemptState) -> tuple[list[Passage], bool]:
+        """Only a test with regular expressions has a transcript. For any other, the order of the ranks is of no use."""
+        own = self._context.folder / folder
+        if (own / transcript.FILE).exists():
+            return transcript.read_transcript(str(own / transcript.FILE))
+        return [Passage(log["rank"], plain_text(own / log["file"])) for log in state.logs.values()], True
 
     async def _run_tests(self, chosen: selection.Chosen) -> None:
         waiting = selection.in_order(chosen)
@@ -161,32 +162,81 @@ class CtestRound(Round):
             self._context.show(failure)
 
     async def _start(self, test: CtestTest, case_filters: Sequence[str]) -> PartResult:
-        part = self._parts.part(test, case_filters)
+        part = self._parts.part(await self._behind_its_script(test), case_filters)
         run = await self._run_alone(part)
-        if not (run.machine_blame or run.error) and len(run.tries) == 1 and run.ledger.first.ignored_framework:
-            note = f"its program holds {part.launch.kind}, but told of no test, so it ran again as a plain program"
-            run = await self._run_alone(self._parts.plain_part(test), note)
-        elif case_filters and _selects_no_case(run):
+        if _is_unheard(run):
+            return await self._start_again(part, run)
+        if case_filters and _selects_no_case(run):
             return PartResult(run.ledger, [run.ledger], [])
+        if test.generated_spec and not run.result.failures and (fault := await self._fault_of_spec(test)):
+            failed = judge_unstarted(part, NotStarted("failed", fault, test.file, test.line))
+            self._by_test[test.name] = result = replace(failed, tries=[failed.ledger, *run.result.tries])
+            return result
         return run.result
+
+    async def _behind_its_script(self, test: CtestTest) -> CtestTest:
+        assert self._job  # the listing's
+        folder = self._context.folder / self._parts.folders[test.name]
+        return await behind_its_script(self._context, self._job, test, folder)
+
+    async def _start_again(self, part: CtestPart, first: PartRun) -> PartResult:
+        """Judges a program that has told of no test by a start without our options, and by the first if that failed."""
+        name, outcome = part.test.name, first.ledger.first
+        del self._by_test[name]  # should the run be interrupted now
+        note = f"its program holds {part.launch.kind}, but told of no test, so it ran again as a plain program"
+        second = await self._run_alone(self._parts.plain_part(part.test), note)
+        if second.machine_blame or second.error:
+            return second.result
+        result, runs = second.result, [first, second]
+        if unheard.has_failed(outcome):
+            is_in_doubt = not second.result.failures
+            while is_in_doubt and len(runs) < 2 + unheard.REPEATS:
+                runs.append(again := await self._run_alone(part))
+                is_in_doubt = _is_unheard(again) and unheard.have_failed_alike(outcome, again.ledger.first)
+            if is_in_doubt or second.result.failures:
+                shown = f"with gpumatrix's options it had failed: {outcome.failures[0].message}"
+                result = replace(result, notes=[*result.notes, shown])
+            else:
+                result = judge_part(*first.tries, *(second.tries if part.launch.retries else ()))
+        others = [ledger for run in runs for ledger in run.result.tries if ledger not in result.tries]
+        self._by_test[name] = result = replace(result, tries=[*result.tries, *others])  # for their logs
+        return result
+
+    async def _fault_of_spec(self, generator: CtestTest) -> str | None:
+        """Lists the tests again, which gives them their resources. Says what is wrong with the spec file."""
+        try:
+            await self._list_tests()
+        except NotListed as error:
+            return str(error)
+        return self._latest[generator.name].spec_fault
 
     async def _run_alone(self, part: CtestPart, *notes: str) -> PartRun:
         ledger = Ledger(part)
         ledger.notes += notes
-        if part.command.why_as_is:
-            ledger.notes.append(f"started as it is, and not followed by rank, because {part.command.why_as_is}")
+        if why := part.command.why_as_is or part.test.why_as_is:
+            ledger.notes.append(f"started as it is, and not followed by rank, because {why}")
         reserver = self._context.reserver_for(part)
+        if self._node and self._parts.is_linked(part.test):
+            reserver = NodeReserver(self._context, part.launch, self._node)
         async with reserver.reserve() as reservation:
             ledger.notes += reserver.notes
             self._by_test[part.test.name] = run = PartRun(self._context, ledger, reservation, self.seed)
-            await self._run_part(run)
+            try:
+                await self._run_part(run)
+            finally:
+                for file in (self._context.folder / part.folder).rglob(transcript.FILE):
+                    file.unlink()
         if paths := run.wanted_reports:  # at once, since a later test may read them
             write_junit_files(self._context, paths, judge_launch(part.launch, [join_tries(*run.tries)]))
         return run
 
     def _has_a_failed_test(self) -> bool:
-        sound = (each for each in self._by_test.values() if isinstance(each, PartRun) and not each.machine_blame)
-        return any(run.has_ended and run.result.failures for run in sound)
+        return any(
+            each.has_ended and not each.machine_blame and each.result.failures
+            if isinstance(each, PartRun)
+            else each.failures
+            for each in self._by_test.values()
+        )
 
     def _why_passed_over(self, test: CtestTest) -> NotStarted | None:
         if test.is_disabled:
@@ -220,9 +270,9 @@ class CtestRound(Round):
         the name that the case has in it.
         """
         label = self._context.label
-        async with self._alone_in_the_tree():
+        async with alone_in(self._context.workspace.tree):
             try:
-                tests = await self._list_tests()
+                tests = await self._prepared_tests()
             except NotListed as error:
                 raise BuildFailed(f"{label}: {error}") from None
             chosen = self._choose(tests)
@@ -235,9 +285,16 @@ class CtestRound(Round):
                 if now.obstacle:
                     raise BuildFailed(f"{label}: {test.name} cannot start: {now.obstacle}")
                 inner = (case or "").removeprefix(test.name).removeprefix(SEPARATOR)
-                yield self._parts.part(now, chosen.get(test, ())), inner or None
+                yield self._parts.part(await self._behind_its_script(now), chosen.get(test, ())), inner or None
             finally:
                 await self._run_tests(dict.fromkeys(ordered[position + 1 :], ()))
+
+
+def _is_unheard(run: PartRun) -> bool:
+    """Says whether the program holds a framework, but has told of no test on its first start."""
+    if run.machine_blame or run.error or len(run.tries) != 1 or not run.ledger.outcomes:
+        return False
+    return run.ledger.first.ignored_framework
 
 
 def _selects_no_case(run: PartRun) -> bool:
@@ -252,26 +309,3 @@ def _the_only(label: str, tests: list[CtestTest]) -> CtestTest:
         return tests[0]
     lines = "".join(f"\n  {test.name}" for test in tests[:20])
     raise UsageError(f"{label} has {plural(len(tests), 'test')}; choose one with --filter '^NAME$'{lines}")
-
-
-async def _ask_ctest(context: LaunchContext, job: Job) -> list[CtestTest]:
-    """Lists the tests with the variables of the launch's job, since CTest may start a program to discover them."""
-    answer, log = context.folder / ".tests.json", context.folder / "listing.log"
-    _, _, folder, *_ = command = job["argv"]
-    question = ListingRequest(
-        command=command, folder=folder, launcher=job["mpi"]["mpirun"], signatures=_SIGNATURES, answer=str(answer)
-    )
-    probe = probe_command("python3", context.run_context.runtime.library, module="ctest_probe")
-    step = step_like(job, [*probe, json.dumps(question)], log)
-    step["cwd"], step["locks"] = "/", job["locks"]
-    try:
-        with context.run_context.activity(context.label, announce=False) as activity:
-            activity.show("listing its tests")
-            await run_step(context.agent, step, "ctest")
-    except StepFailed as error:
-        said = "\n".join(last_lines(error.output, 8)) or error.step.summary
-        raise NotListed(f"CTest could not list its tests; check `ctest`, `args` and [build]:\n{said}") from None
-    log.unlink()
-    tests = read_tests(json.loads(read_limited(answer, LARGEST_RESULTS, "divide the tests among several launches")))
-    answer.unlink()
-    return tests

@@ -6,7 +6,7 @@ A log leaves out the middle of a flood, and knows nothing of the other ranks' li
 from __future__ import annotations
 
 import re
-from typing import Callable, NamedTuple, Optional, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 FILE = ".transcript"  # in the attempt's folder
 LARGEST = 256 << 20  # bytes
@@ -15,7 +15,7 @@ _WINDOW = 1 << 16  # characters of earlier output in which a match may start
 
 
 class Passage(NamedTuple):
-    rank: Optional[int]  # noqa: UP045  (None: the launcher)
+    rank: int | None  # None: the launcher
     text: str
 
 

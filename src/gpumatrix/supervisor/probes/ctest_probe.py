@@ -11,7 +11,9 @@ import subprocess
 import sys
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, Sequence, TypedDict
+
+from .ctest_settings import Settings, settings_of, test_files
 
 LAUNCHER, PYTHON, UNITTEST_SCRIPT, PLAIN = "launcher", "python", "unittest-script", "plain"
 _LIBRARY = re.compile(r"=> (/.*) \(0x")
@@ -22,6 +24,7 @@ class ListingRequest(TypedDict):
     folder: str  # in which it looks for them
     launcher: str | None  # the path of the environment's mpirun
     signatures: dict[str, str]  # regular expressions that a framework's binaries match, by its name
+    spec_file: str | None  # that --resource-spec-file names
     answer: str  # the file for the Listing
 
 
@@ -30,7 +33,12 @@ class FoundProgram(NamedTuple):
     kind: str  # one of the four above, or the name of a framework
 
 
-class Listing(TypedDict):
+class _BesideTheTests(TypedDict, total=False):
+    settings: Settings
+    resources: dict[str, str | None]  # the text of each resource spec file, by its path as given; None: it is missing
+
+
+class Listing(_BesideTheTests):
     listing: dict[str, Any]  # CTest's JSON
     programs: list[dict[str, FoundProgram]]  # for each test: the words of its command that name a program
     absent: list[list[str]]  # for each test: those of its REQUIRED_FILES that do not exist
@@ -41,15 +49,18 @@ def properties_of(test: dict[str, Any]) -> dict[str, Any]:
     return {each["name"]: each["value"] for each in test.get("properties", ())}
 
 
-class _ProgramFinder:
-    def __init__(self, request: ListingRequest) -> None:
-        self._signatures = {name: re.compile(each.encode()) for name, each in request["signatures"].items()}
-        mpirun = request["launcher"]
+class ProgramFinder:
+    def __init__(self, mpirun: str | None, signatures: dict[str, str]) -> None:
+        self._signatures = {name: re.compile(each.encode()) for name, each in signatures.items()}
         siblings = [mpirun, os.path.join(os.path.dirname(mpirun), "mpiexec")] if mpirun else []
         self._launchers = set(map(os.path.realpath, siblings))
         self.program = lru_cache(None)(self._program)
         self._kind = lru_cache(None)(self._kind_of)
         self._framework = lru_cache(None)(self._framework_in)
+
+    def programs_in(self, command: Sequence[str], cwd: str) -> dict[str, FoundProgram]:
+        found = {word: self.program(word, cwd) for word in command if not word.startswith("-")}
+        return {word: program for word, program in found.items() if program}
 
     def _program(self, word: str, cwd: str) -> FoundProgram | None:
         """mpirun also looks in the working folder."""
@@ -84,18 +95,37 @@ class _ProgramFinder:
 
 
 def _answer(request: ListingRequest, listing: dict[str, Any]) -> Listing:
-    finder = _ProgramFinder(request)
+    finder = ProgramFinder(request["launcher"], request["signatures"])
     answer = Listing(listing=listing, programs=[], absent=[], variables={})
     for test in listing["tests"]:
         properties = properties_of(test)
         cwd = properties.get("WORKING_DIRECTORY", os.getcwd())
-        found = {word: finder.program(word, cwd) for word in test.get("command", ()) if not word.startswith("-")}
-        answer["programs"].append({word: program for word, program in found.items() if program})
+        answer["programs"].append(finder.programs_in(test.get("command", ()), cwd))
         files = properties.get("REQUIRED_FILES", ())
         answer["absent"].append([file for file in files if not os.path.exists(os.path.join(cwd, file))])
         modified = [change.partition("=")[0] for change in properties.get("ENVIRONMENT_MODIFICATION", ())]
         answer["variables"].update({name: os.environ[name] for name in modified if name in os.environ})
+    answer["settings"] = settings = settings_of(request["folder"], request["command"][0])
+    if any("NOT_AVAILABLE" in text for text in test_files(request["folder"])):
+        settings["unavailable"] = _left_out(request, listing)
+    generated = [properties_of(test).get("GENERATED_RESOURCE_SPEC_FILE") for test in listing["tests"]]
+    paths = filter(None, [request["spec_file"], settings.get("spec_file"), *generated])
+    answer["resources"] = {path: _text_of(os.path.join(request["folder"], path)) for path in paths}
     return answer
+
+
+def _left_out(request: ListingRequest, listing: dict[str, Any]) -> list[str]:
+    """The tests that CTest would try to run, although its JSON lacks them."""
+    shown = subprocess.run([*request["command"], "-N"], stdin=subprocess.DEVNULL, capture_output=True).stdout
+    in_json = {test["name"] for test in listing["tests"]}
+    names = re.findall(r"^ +Test +#\d+: (.*)", shown.decode(errors="replace"), re.MULTILINE)
+    return [name for name in names if name not in in_json and not name.endswith(" (Disabled)")]
+
+
+def _text_of(path: str) -> str | None:
+    with suppress(OSError), open(path, errors="replace") as file:
+        return file.read()
+    return None
 
 
 def main() -> None:

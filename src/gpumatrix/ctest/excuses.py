@@ -1,0 +1,81 @@
+"""Says what WILL_FAIL, a pass expression and a skip can excuse: the one failure that each is shown to be about."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from gpumatrix.ctest import expressions
+from gpumatrix.ctest.consoles import CONSOLES
+from gpumatrix.ctest.observed import ObservedRun
+from gpumatrix.results import Failure
+from gpumatrix.verdict.excuses import is_excusable
+
+_NOT_STARTED = {126, 127}  # the statuses of a program that cannot be found or loaded
+
+
+@dataclass(frozen=True)
+class Excuse:
+    statuses: Collection[int] = ()  # with which ranks may end
+    cases: Collection[str | None] = ()  # that may fail
+    needs_no_case: bool = False  # the program may end without having run one
+
+    def uncovered(self, seen: ObservedRun, failures: Sequence[Failure]) -> list[Failure]:
+        """Returns the failures that stand. Where none does, those that were covered may have hidden another."""
+        kept = [failure for failure in failures if not self._covers(seen, failure)]
+        return kept or [ending for ending in seen.bad_endings() if not self._covers(seen, ending)][:1]
+
+    def _covers(self, seen: ObservedRun, failure: Failure) -> bool:
+        if failure.cause == "nothing-ran":
+            return self.needs_no_case
+        if not is_excusable(failure):
+            return False
+        if failure.cause == "assertion" or (self.cases and failure.test):
+            return failure.test in self.cases
+        if seen.state.seen["unfinalized"] and not any(seen.statuses.values()):  # the launcher objects to an exit(0)
+            return 0 in self.statuses
+        return failure.exit_status in self.statuses  # an abort has none
+
+
+def by_will_fail(seen: ObservedRun, failures: Sequence[Failure]) -> Excuse:
+    """Covers the cases that have failed, or else the first exit status."""
+    failed = _failed_cases(failures)
+    first = [failure.exit_status or 0 for failure in failures if failure.cause == "exit"][:1]
+    statuses = _statuses_of(seen, failed) if failed else {*first} if any(seen.statuses.values()) else {0}
+    return Excuse(statuses - _NOT_STARTED, {failure.test for failure in failed})
+
+
+def by_pass_expression(seen: ObservedRun, failures: Sequence[Failure]) -> Excuse:
+    """Covers the statuses of the ranks that have printed the match, and one failed case that the match is about."""
+    patterns = seen.test.pass_expressions
+    if not seen.search(patterns):
+        return Excuse()
+    cases = [failure.test for failure in _failed_cases(failures) if _is_about(seen, failure)][:1]
+    statuses = _statuses_of(seen, [failure for failure in _failed_cases(failures) if failure.test in cases])
+    statuses |= {seen.statuses[rank] for rank in seen.ranks_matching(patterns) if rank in seen.statuses}
+    return Excuse(statuses - _NOT_STARTED, cases)
+
+
+def by_skip(seen: ObservedRun) -> Excuse:
+    """Covers the skip code, and the statuses of the ranks that have printed what a skip expression matches."""
+    ranks = seen.ranks_matching(seen.test.skip_expressions)
+    statuses = {seen.statuses[rank] for rank in ranks if rank in seen.statuses} - _NOT_STARTED
+    return Excuse(statuses | ({seen.test.skip_code} if seen.test.skip_code is not None else set()), needs_no_case=True)
+
+
+def _failed_cases(failures: Sequence[Failure]) -> list[Failure]:
+    return [failure for failure in failures if failure.cause == "assertion" and is_excusable(failure)]
+
+
+def _statuses_of(seen: ObservedRun, failures: Sequence[Failure]) -> set[int]:
+    """Returns the statuses of the ranks with these failures, and the one with which their framework tells of such."""
+    own = {seen.statuses.get(failure.rank or 0, 0) for failure in failures}
+    return own | set(seen.state.framework.failure_statuses[:1]) if failures else own
+
+
+def _is_about(seen: ObservedRun, failure: Failure) -> bool:
+    """Says whether a pass expression matches the report of a case's failure, and would not match that of its pass."""
+    console, patterns = CONSOLES.get(seen.state.launch.kind), seen.test.pass_expressions
+    if console is None:
+        return False
+    of_failure = f"{failure.message}\n{console.of_failure.format(case=failure.test)}"
+    of_pass = console.of_pass.format(case=failure.test)
+    return any(expressions.search([each], of_failure) and not expressions.search([each], of_pass) for each in patterns)
