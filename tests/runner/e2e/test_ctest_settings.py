@@ -88,3 +88,18 @@ def test_a_server_does_not_outlive_a_run_that_is_ended(gpumatrix, tree, runtime,
     getattr(started.process, ending)()
     started.finish()
     wait_until(lambda: not processes_with(SERVER))
+
+
+@pytest.mark.slow
+def test_on_a_cluster_the_tests_of_a_fixture_find_its_server(gpumatrix, project, slurm):
+    tests = WITH_A_SERVER + "".join(
+        f'add_test(u{n} sh -c "sleep 0.5 && kill -0 $(cat $TMPDIR/pid)")\n'
+        f"set_tests_properties(u{n} PROPERTIES FIXTURES_REQUIRED server)\n"
+        for n in range(4)
+    )
+    manifest = 'build.run = "cp * {build}"\nsuites.s.launches = [{ name = "a", ctest = ".", split = 4 }]'
+    folder = project(manifest, CTestTestfile_cmake=tests)
+    options = ["--cluster", "slurm", "--slurm-args=--nodes=2", "--runtime", "host", "--env", "PAUSE=0"]
+    result = gpumatrix("-C", folder, "run", "s", *options, program=slurm.gpumatrix())
+    assert result.code == 0 and "on n1, n2" in result.stdout + result.stderr, result
+    assert not processes_with(SERVER)
