@@ -25,7 +25,7 @@ from gpumatrix.runtime.base import HOST_NETWORK, NO_NETWORK, OWN_NETWORK, SILENC
 from gpumatrix.runtime.containers import nvidia
 from gpumatrix.runtime.containers.common import agent_in_container, supervisor_bind
 
-NETWORK_NAME = "gpumatrix"
+NETWORK_PREFIX = "gpumatrix-"
 _HOST_HAS_NO_ADDRESS = {"com.docker.network.bridge.inhibit_ipv4": "true"}
 _CONTAINERS_ARE_APART = {"com.docker.network.bridge.enable_icc": "false"}  # it needs the daemon's firewall
 TOOLKIT = "the NVIDIA Container Toolkit"
@@ -230,14 +230,16 @@ def _own_network(api: docker.APIClient) -> str:
     for options in (_HOST_HAS_NO_ADDRESS | _CONTAINERS_ARE_APART, _HOST_HAS_NO_ADDRESS):
         if found := _find_network(api):
             return found
-        with suppress(APIError):  # another run may have been quicker
-            api.create_network(NETWORK_NAME, "bridge", options, check_duplicate=True, internal=True, labels={LABEL: ""})
+        # Docker before 25 lets two runs create networks of one name at once, and can then use neither.
+        name = NETWORK_PREFIX + os.urandom(4).hex()
+        with suppress(APIError):
+            api.create_network(name, "bridge", options, internal=True, labels={LABEL: ""})
     return _find_network(api) or NO_NETWORK
 
 
 def _find_network(api: docker.APIClient) -> str | None:
     ours = api.networks(filters={"label": LABEL})
-    return next((each["Id"] for each in ours if each["Name"] == NETWORK_NAME and each["Internal"]), None)
+    return next((each["Id"] for each in ours if each["Name"].startswith(NETWORK_PREFIX) and each["Internal"]), None)
 
 
 def _gpu_access_methods(gpus: Sequence[Gpu], daemon: Mapping[str, Any], library_path: str) -> Iterator[GpuAccessMethod]:
