@@ -87,6 +87,7 @@ class Framework(ABC):
     skip_statuses: Sequence[int] = ()  # with which it ends where it has skipped every test, or was left with none
     listing_statuses: Sequence[int] = (0,)  # with which it ends after a listing
     can_be_silenced = False  # a program may keep some of its ranks from telling of their tests
+    if_unselected: str | None = None  # why it runs tests that were left out
     if_unheard: str | None = None  # what to do when a rank ends without a word of its tests
     own_functions: str | None = None  # regular expressions for its frames in a stack, which are not the user's
     own_files: str | None = None
@@ -102,6 +103,10 @@ class Framework(ABC):
     def may_have(self, own_filter: str | None, glob: str) -> bool:
         """Whether a waiver could skip a test of such a name."""
         return "filter" in self.keys
+
+    def why_not_split(self, arguments: Sequence[str], env: Mapping[str, str]) -> str | None:
+        """Why the parts of a split would not run the same tests as the whole."""
+        return None
 
     def suite_of(self, test: str) -> str | None:
         """The key of the set-up that a test needs. None leaves it to the listener to pass over such tests."""

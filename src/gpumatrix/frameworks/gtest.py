@@ -1,7 +1,9 @@
 """GoogleTest."""
 
 import re
+from collections.abc import Mapping, Sequence
 from itertools import product
+from types import MappingProxyType
 
 from gpumatrix.errors import UsageError
 from gpumatrix.frameworks.base import Comparison, Framework, Invocation, Operand, RankCommand
@@ -21,6 +23,8 @@ class Gtest(Framework):
     keys = frozenset({"filter"})
     selectors = ("GTEST_*", "TEST_TOTAL_SHARDS", "TEST_SHARD_*", "TESTBRIDGE_TEST_ONLY", "XML_OUTPUT_FILE")
     seed_variables = ("GTEST_RANDOM_SEED",)
+    watched = MappingProxyType({"stock-main": (r"^Running main\(\) from \S*g(test|mock)_main\.cc$", ["Running main"])})
+    if_unselected = "`main` sets gtest's filter itself; to mend that, set it before InitGoogleTest"
     one_report_suffices = True
     tells_its_tests = False
     reports_waived_tests = False  # its filter leaves them out
@@ -35,6 +39,10 @@ class Gtest(Framework):
 
     def narrow(self, own: str | None, wanted: str) -> str:
         return narrow_gtest_filter(own or "*", wanted)
+
+    def why_not_split(self, arguments: Sequence[str], env: Mapping[str, str]) -> str | None:
+        has_shards = "GTEST_TOTAL_SHARDS" in env or any(each.startswith("--gtest_total_shards") for each in arguments)
+        return "it is one of gtest's own shards" if has_shards else None
 
     def suite_of(self, test: str) -> str:
         return test.partition(".")[0]

@@ -39,6 +39,8 @@ class Narrowing:
     by_filter: bool = False
     tests: tuple[str, ...] | None = None  # None: all that the launch selects
     met_before: tuple[str, ...] = ()  # the `must-pass` patterns that the other tests have met
+    failed_before: Mapping[str, set[int]] = field(default_factory=dict)  # ranks by test, on which only a pass will do
+    confirms_others: bool = False  # the other tests have passed, but their attempt is unconfirmed
     seeds: tuple[int, ...] = ()  # to run it with, one after another, in place of the run's
 
 
@@ -99,7 +101,7 @@ class Launch:
         return replace(self, narrowing=replace(self.narrowing, **changes))
 
     def with_all_tests(self) -> Self:
-        return self.narrowed(tests=None, met_before=())
+        return self.narrowed(tests=None, met_before=(), confirms_others=False)
 
     @property
     def framework(self) -> Framework:
@@ -143,10 +145,20 @@ class Launch:
         return next((each for each in self.waivers if each.action == action and each.test is None), None)
 
     def expects_to_fail(self, test: str | None) -> Waiver | None:
+        """Returns the `xfail` waiver that names the test."""
         if not test:
             return None
         for waiver in self.waivers:
             if waiver.action == "xfail" and waiver.test and globs.matches_case(waiver.test, test):
+                return waiver
+        return None
+
+    def waiver_for(self, test: str | None) -> Waiver | None:
+        """Returns the waiver that covers a failure of the test: also one that was to skip it, but was overridden."""
+        if expecting := self.expects_to_fail(test):
+            return expecting
+        for waiver in self.waivers if test else ():
+            if waiver.test and globs.matches_case(waiver.test, test or "") and waiver.test in self.skipped_tests:
                 return waiver
         return None
 

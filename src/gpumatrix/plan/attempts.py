@@ -13,8 +13,8 @@ LISTING_SECONDS = 30
 LEAST_SECONDS = 1  # that an attempt is worth starting for
 
 # A listing is no attempt of the record's: it runs no test.
-Purpose = Literal["first", "listing", "resume", "retry", "diagnosis"]
-FOR_RESULTS = ("first", "resume", "retry")
+Purpose = Literal["first", "listing", "resume", "retry", "confirmation", "diagnosis"]
+FOR_RESULTS = ("first", "resume", "retry", "confirmation")
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class PartProgress:
     unlocated: Sequence[UnlocatedFault] = ()
     is_over: bool = False  # the last attempt was cancelled, or the machine has failed it
     to_retry: Sequence[str] = ()
+    to_confirm: Sequence[str] = ()  # empty while a failure has no excuse
     only_flaky: bool = False  # tests have failed, and each has passed a retry
 
 
@@ -66,6 +67,8 @@ def next_attempt(launch: Launch, progress: PartProgress, diagnoses_elsewhere: in
         return Attempt("listing", LISTING_SECONDS)
     if progress.left and not why_not_resumed(launch, progress):
         return Attempt("resume", time_left, progress.left, progress.broken)
+    if progress.to_confirm and not progress.left:  # its tests have fitted the timeout once, and need not do so twice
+        return Attempt("confirmation", launch.timeout, progress.to_confirm)
     if time_left < LEAST_SECONDS:
         return None
     if progress.to_retry:

@@ -101,7 +101,7 @@ class StackGroup:
 class AttemptResult:
     """One start of a launch's ranks."""
 
-    purpose: str  # first, resume, retry or diagnosis
+    purpose: str  # first, resume, retry, confirmation or diagnosis
     started: float  # Unix time
     seconds: float
     logs: list[str] = field(default_factory=list)  # relative to the session's folder

@@ -45,6 +45,7 @@ LogMarker = Literal[
     # A framework's
     "no-tests",
     "some-tests",
+    "stock-main",  # the program has the framework's own `main`
     # The manifest's
     "evidence",
     "forbid",
@@ -191,6 +192,13 @@ class SettingUp(_FromRank):
     name: str | None  # for reports, where it is not part of a test
 
 
+class TearingDown(_FromRank):
+    """What several tests have needed. The last of them may still count as running."""
+
+    event: Literal["tearing-down"]
+    name: str | None  # None: it is over
+
+
 class TestStarted(_FromRank):
     event: Literal["test-started"]
     test: str
@@ -202,6 +210,8 @@ class _ProblemDetails(_FromRank, total=False):
     details: str  # a traceback
     status: int | None  # of a worker process that died
     suite: str  # whose set-up it lies in
+    shared: str  # SET_UP or TEAR_DOWN
+    unexpected_pass: bool  # the test declares that it fails, so this is a failure only if it fails on no rank
     retried: bool  # the framework will run the test again
 
 
@@ -251,8 +261,25 @@ class TestsEnded(_FromRank):
     event: Literal["tests-ended"]
 
 
+class StatusExplained(_FromRank):
+    """The rank is about to exit, and nothing but the results of its tests has had a say in its status."""
+
+    event: Literal["status-explained"]
+
+
 TestEvent = Union[
-    TestsListed, TestsStarted, SettingUp, TestStarted, Problem, Skipping, ProblemWithdrawn, Dying, TestEnded, TestsEnded
+    TestsListed,
+    TestsStarted,
+    SettingUp,
+    TearingDown,
+    TestStarted,
+    Problem,
+    Skipping,
+    ProblemWithdrawn,
+    Dying,
+    TestEnded,
+    TestsEnded,
+    StatusExplained,
 ]
 
 

@@ -9,6 +9,7 @@ from gpumatrix.matrix import Launch
 from gpumatrix.results import Case, Failure, LaunchResult
 from gpumatrix.verdict import proof
 from gpumatrix.verdict.blame import explanation
+from gpumatrix.verdict.excuses import is_waived_with_launch
 from gpumatrix.verdict.ledger.cases import worse
 from gpumatrix.verdict.part_result import PartResult, explain_all
 from gpumatrix.verdict.waivers import as_expected
@@ -34,13 +35,38 @@ def judge_launch(launch: Launch, parts: Sequence[PartResult], order: Sequence[st
     else:
         failures += _unproved(launch, parts, observed.cases, has_failed=bool(failures))
 
+    if skipped := proof.not_made_good(launch, observed.cases):
+        failures += skipped
+        observed = replace(observed, cases=_failed_again(launch, observed.cases, skipped))
     if launch.fail_flaky and (flaky := [failure for part in parts for failure in _first_flaky_failures(part)]):
         counted = set(map(id, flaky))
         failures, retried = failures + flaky, [failure for failure in retried if id(failure) not in counted]
         observed = replace(observed, notes=[*observed.notes, "--fail-flaky counts a flaky test as a failure"])
     left_out = sum(part.more_failures for part in parts)
-    judged = _failed(launch, observed, failures, left_out) if failures else _passed(launch, observed)
-    return _with_retried(judged, retried)
+    if not failures:
+        return _with_retried(_passed(launch, observed), retried)
+    if all(is_waived_with_launch(launch, failure) for failure in failures):
+        failures += proof.lacking_results(observed.cases) if launch.counts_tests else []
+    return _with_retried(_with_debts(_failed(launch, observed, failures, left_out), parts), retried)
+
+
+def _failed_again(launch: Launch, cases: list[Case], failures: list[Failure]) -> list[Case]:
+    """Keeps the tests failed that --failed has not seen pass, on the ranks that had failed them."""
+    messages, ranks = {failure.test: failure.message for failure in failures}, launch.narrowing.failed_before
+    return [
+        replace(case, outcome="failed", message=messages[case.name], ranks={"failed": sorted(ranks[case.name])})
+        if case.name in messages
+        else case
+        for case in cases
+    ]
+
+
+def _with_debts(result: LaunchResult, parts: Sequence[PartResult]) -> LaunchResult:
+    """Notes what a later run of only the failed tests would still owe. A named part always runs again as a whole."""
+    ledgers = [part.ledger for part in parts if not part.ledger.part.is_retried_whole]
+    is_unlisted = any(not ledger.knows_its_tests for ledger in ledgers)
+    is_unconfirmed = any(each.confirmations.unconfirmed and each.confirmations.may_hide_a_check for each in ledgers)
+    return replace(result, unlisted=is_unlisted or None, unconfirmed=is_unconfirmed or None)
 
 
 def _observed(launch: Launch, parts: Sequence[PartResult], order: Sequence[str]) -> LaunchResult:
@@ -53,7 +79,7 @@ def _observed(launch: Launch, parts: Sequence[PartResult], order: Sequence[str])
         launch.name,
         max((ledger.launch.ranks for ledger in ran), default=launch.ranks),
         "cancelled",
-        round(max(ledger.progress.seconds for ledger in ledgers), 3),
+        round(max(ledger.seconds for ledger in ledgers), 3),
         kind=launch.kind,
         cases=explanation.with_brief_messages(_cases(parts, order)),
         stacks=sorted((group for part in parts for group in part.stacks), key=lambda group: group.attempt or 0),
@@ -116,15 +142,16 @@ def _passed(launch: Launch, observed: LaunchResult) -> LaunchResult:
 
 
 def _failed(launch: Launch, observed: LaunchResult, failures: list[Failure], left_out: int) -> LaunchResult:
-    kept, more = explanation.within_bounds(failures)
+    kept, more = explanation.within_bounds(sorted(failures, key=lambda each: is_waived_with_launch(launch, each)))
     first, cases = kept[0], observed.cases
     if not launch.counts_tests:
         is_only_flaky = all(case.flaky and case.message == first.message for case in cases)
         cases = cases if is_only_flaky else [Case(launch.name, "failed", cases[0].seconds, message=first.message)]
-    elif first.cause == "nothing-ran" and not launch.framework.has_own_parts:
+    elif first.cause == "nothing-ran" and not first.test and not launch.framework.has_own_parts:
         cases = [case for case in cases if case.outcome != "unfinished"]  # the program was not to run them
     result = replace(observed, cases=cases, failures=kept, more_failures=left_out + more or None)
-    if waiver := launch.waiver("xfail"):
+    waiver = launch.waiver("xfail")
+    if waiver and all(is_waived_with_launch(launch, failure) for failure in failures):
         reason = f"failed ({first.cause}), as a waiver expects: {waiver.reason}"
         return replace(result, status="skipped", reason=reason, cases=[as_expected(case, waiver) for case in cases])
     return replace(result, status="failed", cause=first.cause, rank=first.rank, test=first.test)

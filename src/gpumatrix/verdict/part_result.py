@@ -3,6 +3,7 @@
 A part has one ledger for each *try*. It gets a second try only if it is retried as a whole, as a command is.
 """
 
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from posixpath import join
@@ -13,10 +14,13 @@ from gpumatrix.verdict import proof
 from gpumatrix.verdict.blame import explanation, stacks
 from gpumatrix.verdict.blame.failures import contradiction, retried_by_framework
 from gpumatrix.verdict.blame.tool_findings import is_bare_gpu_fault, is_from_sanitizer
+from gpumatrix.verdict.excuses import is_own_failure, is_waived_with_launch
 from gpumatrix.verdict.ledger.ledger import Ledger, NotStarted
 from gpumatrix.verdict.ledger.outcome import AttemptOutcome
 from gpumatrix.verdict.ledger.part import Part
 from gpumatrix.verdict.waivers import as_expected, waive_tests
+
+_OWN_FAULTS = (-signal.SIGSEGV, -signal.SIGFPE, -signal.SIGILL)
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,8 @@ def judge_try(ledger: Ledger) -> PartResult:
         failures = [hidden] if hidden else failures
     if failures and failures[0].cause == "nothing-ran":  # the program was not to run them, as when it only lists them
         cases = [case for case in cases if case.outcome != "unfinished"]
+    if _is_all_excused(ledger, failures) and not ledger.is_cut_short:
+        failures += filter(None, [ledger.confirmations.lack_of_proof()])
     failures += filter(None, [proof.forbidden_transport(ledger)])
 
     kept, left_out = explanation.within_bounds(failures)
@@ -106,7 +112,7 @@ def join_tries(first: PartResult, *later: PartResult) -> PartResult:
     *earlier, last = tries = (first, *later)
     ledgers, all_stacks = [each.ledger for each in tries], [group for each in tries for group in each.stacks]
     failed = {case.name: case for each in reversed(earlier) for case in each.cases if case.outcome == "failed"}
-    if not _is_clean(last, list(failed.values())):
+    if not _makes_good(last, earlier):
         again = [failure for each in later for failure in each.failures]
         failures = [*first.failures, *(failure for failure in again if failure.cause == "transport")]
         retried = [*first.retried, *(failure for failure in again if failure.cause != "transport")]
@@ -119,15 +125,17 @@ def join_tries(first: PartResult, *later: PartResult) -> PartResult:
     return replace(last, tries=ledgers, cases=cases, retried=retried, stacks=all_stacks)
 
 
-def _is_clean(retry: PartResult, failed: list[Case]) -> bool:
+def _makes_good(retry: PartResult, earlier: Sequence[PartResult]) -> bool:
     """Says whether a try has had no failure, has run all its tests, and has passed those that had failed."""
     if retry.failures or retry.ledger.is_cut_short or retry.ledger.first.skip_reason is not None:
         return False
     if retry.ledger.first.is_overruled:  # it has ended as its driver wants it to, so its cases do not count
         return True
-    passed = {case.name for case in retry.cases if case.outcome == "passed"}
-    tests = {case.name for case in failed if case.ranks}  # a set-up has a case only when it fails
-    return tests <= passed and all(case.outcome != "unfinished" for case in retry.cases)
+    again = {case.name: case for case in retry.cases}
+    # A set-up or a tear-down has a case only when it fails, and this try has repeated them all.
+    failed = (case for each in earlier for case in each.cases if case.outcome == "failed" and case.ranks)
+    are_made_good = all(case.name in again and again[case.name].makes_good(case.failed_ranks) for case in failed)
+    return are_made_good and all(case.outcome != "unfinished" for case in retry.cases)
 
 
 def _retried(ledger: Ledger, cases: list[Case]) -> list[Failure]:
@@ -143,24 +151,34 @@ def _retried(ledger: Ledger, cases: list[Case]) -> list[Failure]:
 
 def _unexcused_failures(ledger: Ledger, expected: set[str]) -> list[Failure]:
     """Returns the failures that no waiver and no retry excuses. An attempt without one must not contradict itself."""
-    found = []
+    found: list[Failure] = []
     for number, outcome in ledger.outcomes.items():
-        if outcome.state.stop_reason == "cancelled" or outcome.state.foreign_library:
+        if outcome.state.foreign_library:
             continue
         own = [failure for failure in ledger.failures_of(number) if failure.test not in expected]
-        if ledger.machine_fault and number == max(ledger.outcomes):  # its ranks were ended for that
-            own = [failure for failure in own if failure.cause == "assertion"]
-        elif not own and not _has_explained_ending(outcome, ledger.retried_of(number)):
-            odd = contradiction(outcome.state, excused=bool(outcome.failures))
-            own = [odd] if odd else []
-        found += [replace(failure, attempt=number) for failure in own]
+        if outcome.state.stop_reason == "cancelled" or (ledger.machine_fault and number == max(ledger.outcomes)):
+            own = [failure for failure in own if _is_not_from_outside(failure)]
+        elif _is_all_excused(ledger, own) and not _has_explained_ending(outcome, [*own, *ledger.retried_of(number)]):
+            own += filter(None, [contradiction(outcome.state, excused=bool(outcome.failures))])
+        told = {(failure.likeness, failure.rank) for failure in found}  # an import fails in every attempt
+        found += [replace(failure, attempt=number) for failure in own if (failure.likeness, failure.rank) not in told]
     return found
 
 
-def _has_explained_ending(outcome: AttemptOutcome, retried: list[Failure]) -> bool:
+def _is_all_excused(ledger: Ledger, failures: list[Failure]) -> bool:
+    """Says whether there are no failures but those that a waiver for the whole launch will cover."""
+    return all(is_waived_with_launch(ledger.launch, failure) for failure in failures)
+
+
+def _is_not_from_outside(failure: Failure) -> bool:
+    """Says whether a failure is the test's own, although the ranks were then ended from outside."""
+    return failure.cause == "assertion" or failure.exit_status in _OWN_FAULTS
+
+
+def _has_explained_ending(outcome: AttemptOutcome, excused: list[Failure]) -> bool:
     """Says whether an excused failure has ended the attempt, so that its exit statuses and reports tell nothing."""
     was_fatal = any(failure.cause != "assertion" and is_from_sanitizer(failure) for failure in outcome.failures)
-    was_fatal |= any(failure.cause != "assertion" or outcome.gave_up for failure in retried)
+    was_fatal |= any(failure.cause != "assertion" or outcome.gave_up for failure in excused)
     return was_fatal or outcome.is_overruled or (outcome.is_tainted and bool(outcome.failures))
 
 
@@ -241,7 +259,7 @@ def _ranks_by_outcome(ledger: Ledger, case: Case, failures: list[Failure]) -> di
 
 def _with_part_waiver(result: PartResult) -> PartResult:
     waiver = result.ledger.part.waiver
-    if any(failure.cause == "transport" for failure in result.failures):  # which concerns the whole launch
+    if not all(map(is_own_failure, result.failures)):
         return result
     if waiver and result.failures:
         note = f"failed ({result.failures[0].cause}), as a waiver expects: {waiver.reason}"

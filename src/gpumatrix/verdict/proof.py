@@ -43,26 +43,39 @@ def lacking_tests(launch: Launch, ledgers: Sequence[Ledger], cases: list[Case]) 
     if not any_ran(cases):
         return [Failure("nothing-ran", f"no case passed: {_skips(cases) or 'none has a result'}")]
     if unmet := unmet_patterns(launch, cases):
-        return unmet if _are_all_known(ledgers, cases) else unmet[:1]
+        return unmet
     if launch.expect and not _has_printed(ledgers, "expect"):
         return [Failure("nothing-ran", f"nothing that it printed matches expect = {launch.expect!r}")]
+    return lacking_results(cases)
+
+
+def lacking_results(cases: list[Case]) -> list[Failure]:
     if unfinished := [case for case in cases if case.outcome == "unfinished"]:
         return [Failure("exit", f"{plural(len(unfinished), 'test')} got no result, such as {unfinished[0].name}")]
     return []
 
 
 def unmet_despite_failures(launch: Launch, ledgers: Sequence[Ledger], cases: list[Case]) -> list[Failure]:
-    """Returns the unmet `must-pass` patterns if every test has a result, since no failure is then their reason."""
-    if not _are_all_known(ledgers, cases) or all(case.outcome == "skipped" for case in cases):
+    """Returns the unmet `must-pass` patterns for which no failure is the reason."""
+    are_all_known = all(ledger.part.name or ledger.knows_its_tests for ledger in ledgers)
+    if not are_all_known or all(case.outcome == "skipped" for case in cases):
         return []
     return unmet_patterns(launch, cases)
 
 
-def _are_all_known(ledgers: Sequence[Ledger], cases: list[Case]) -> bool:
-    """Says whether the launch's tests were listed, and each has a result."""
-    is_named = any(ledger.part.name for ledger in ledgers)
-    is_listed = any(rank.listed for state in _states(ledgers)[:1] for rank in state.ranks)
-    return (is_named or is_listed) and all(case.outcome != "unfinished" for case in cases)
+def not_made_good(launch: Launch, cases: list[Case]) -> list[Failure]:
+    """Returns a failure for each test that --failed has run again, and that has neither passed nor failed."""
+    failures = []
+    for case in cases:
+        ranks = launch.narrowing.failed_before.get(case.name)
+        if ranks is None or case.outcome in ("failed", "unfinished") or launch.waiver_for(case.name):
+            continue
+        if case.outcome != "xfailed" and not case.makes_good(ranks):
+            rank = min(ranks.intersection(case.ranks.get("skipped", ())), default=None)
+            message = f"had failed, and has only been skipped since: {case.message or 'no reason given'}"
+            remedy = "If it is meant to skip, run the launch without --failed."
+            failures.append(Failure("nothing-ran", message, rank, case.name, remedy=remedy))
+    return failures
 
 
 def _states(ledgers: Sequence[Ledger]) -> list[AttemptState]:
@@ -74,8 +87,8 @@ def _has_printed(ledgers: Sequence[Ledger], marker: LogMarker) -> bool:
 
 
 def unmet_patterns(launch: Launch, cases: list[Case]) -> list[Failure]:
-    """Returns a failure for each unmet `must-pass` pattern. One that matches a failed case has its failure already."""
-    failed = [case.name for case in cases if case.outcome == "failed"]
+    """Returns a failure for each unmet `must-pass` pattern. A test that has failed, or is owed, may still meet it."""
+    failed = [case.name for case in cases if case.outcome in ("failed", "unfinished")]
     return [
         Failure("nothing-ran", f"must-pass {pattern!r} matches no case that passed: {why}")
         for pattern in launch.must_pass
@@ -124,10 +137,12 @@ def _why_no_case(state: AttemptState) -> str:
 
 
 def _why_not_passed(launch: Launch, pattern: str, cases: list[Case]) -> str | None:
-    """Says why a pattern is unmet. It is met if a case of that name passed, or waivers skip them all."""
+    """Says why a pattern is unmet. A case that passed meets it, and so do waivers for its cases."""
     concerned = [case for case in cases if globs.matches_case(pattern, case.name)]
     names = [case.name for case in concerned] or [pattern]
-    if any_ran(concerned) or all(_is_waived(launch, name) for name in names):
+    if any(case.outcome == "passed" for case in concerned) or all(_is_waived(launch, name) for name in names):
+        return None
+    if any(case.outcome == "xfailed" and launch.waiver_for(case.name) for case in concerned):
         return None
     return _skips(concerned) or "no case has such a name"
 
@@ -141,4 +156,5 @@ def _skips(cases: list[Case]) -> str:
     if not cases:
         return ""
     reasons = list(dict.fromkeys(case.message or "no reason given" for case in cases))
-    return f"{len(cases)} skipped ({'; '.join(reasons[:3])})"
+    outcomes = " or ".join(sorted({case.outcome for case in cases}))
+    return f"{len(cases)} {outcomes} ({'; '.join(reasons[:3])})"

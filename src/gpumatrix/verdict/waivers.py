@@ -10,7 +10,7 @@ from gpumatrix.manifest.tables import Waiver
 from gpumatrix.matrix import Launch, expand
 from gpumatrix.projects import Project
 from gpumatrix.results import Case, Record
-from gpumatrix.verdict.blame.tool_findings import is_from_sanitizer
+from gpumatrix.verdict.excuses import is_waivable
 from gpumatrix.verdict.ledger.ledger import Ledger
 
 
@@ -28,8 +28,8 @@ def waive_tests(ledger: Ledger, cases: list[Case]) -> Waived:
     judged = []
     expected: set[str] = set()
     for case in cases:
-        waiver = launch.expects_to_fail(case.name)
-        if waiver and case.outcome == "passed":
+        waiver = launch.waiver_for(case.name) if case.outcome in ("passed", "failed") else None
+        if waiver and waiver.action == "xfail" and case.outcome == "passed":
             notes.append(f"{case.name} passed, but a waiver expects it to fail: {waiver.reason}")
         elif waiver and case.outcome == "failed" and case.name not in inexcusable:
             notes.append(f"{case.name} failed, as a waiver expects: {waiver.reason}")
@@ -40,13 +40,9 @@ def waive_tests(ledger: Ledger, cases: list[Case]) -> Waived:
 
 
 def _inexcusable(ledger: Ledger, cases: list[Case]) -> set[str | None]:
-    """Returns the tests that no waiver can excuse.
-
-    Only an assertion or a sanitizer's finding can be expected, and only if it has cost no test its result.
-    """
+    """Returns the tests that no waiver can excuse: for the kind of their failure, or as it has cost others a result."""
     outcomes = ledger.outcomes.values()
-    faults = (failure for each in outcomes for failure in each.failures if failure.cause != "assertion")
-    tests = {failure.test for failure in faults if not is_from_sanitizer(failure)}
+    tests = {failure.test for each in outcomes for failure in each.failures if not is_waivable(failure)}
     if ledger.lacks_list:
         tests.update(failure.test for each in outcomes for failure in each.failures)
     elif any(case.outcome == "unfinished" for case in cases):

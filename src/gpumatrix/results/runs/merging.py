@@ -14,6 +14,7 @@ from gpumatrix.frameworks import globs
 from gpumatrix.matrix import Launch, Session
 from gpumatrix.plan.options import LAST_SEED
 from gpumatrix.results.record import LaunchResult, Record, Verdict, overall_exit_code
+from gpumatrix.supervisor.events import TEAR_DOWN
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,8 +61,10 @@ class RecordedLaunch:
             return False
         if self.launch.partial:
             return self.record.has_code_of(current) and self._has_tests_to_rerun(red.launch)
-        if self.record.settings.filter in (None, red.record.settings.filter):
+        if self.record.settings.filter is None:
             return True
+        if self.record.settings.filter == red.record.settings.filter:
+            return not self._has_only_skipped(red.launch)
         if red.record.settings.filter is not None and red.launch.cause == "nothing-ran" and not red.launch.cases:
             return True  # that filter selected nothing, so no test has to run again
         is_same_code = self.record.has_code_of(current) and red.record.has_code_of(current)
@@ -71,20 +74,39 @@ class RecordedLaunch:
         to_rerun = _tests_to_rerun(red)
         return to_rerun is not None and set(to_rerun) <= {case.name for case in self.launch.cases}
 
+    def _has_only_skipped(self, red: LaunchResult) -> bool:
+        """Says whether some failed test has now been skipped, on a rank that had failed it."""
+        failed = _failed_ranks(red)
+        again = (case for case in self.launch.cases if case.name in failed and case.outcome in ("passed", "skipped"))
+        return not all(case.makes_good(failed[case.name]) for case in again)
+
     def _repeats_what_failed(self, red: LaunchResult) -> bool:
         """Checks that all failed tests ran again. Any failure but an assertion may have kept others from running."""
         repeated = {case.name for case in self.launch.cases if case.outcome in ("passed", "failed", "xfailed")}
         only_assertions = bool(red.failures) and all(failure.cause == "assertion" for failure in red.failures)
         to_rerun = {failure.test for failure in red.failures}
         to_rerun |= {case.name for case in red.cases if case.outcome in ("failed", "unfinished")}
-        return only_assertions and to_rerun <= repeated
+        if red.unconfirmed:
+            to_rerun |= {case.name for case in red.cases if case.outcome == "passed"}
+        is_enough = only_assertions and _tests_to_rerun(red) is not None and to_rerun <= repeated
+        return is_enough and not self._has_only_skipped(red)
+
+
+def _failed_ranks(red: LaunchResult) -> dict[str, set[int]]:
+    """Returns, for each failed test, the ranks that failed it in any of its turns."""
+    ranks = {case.name: case.failed_ranks for case in red.cases if case.outcome == "failed"}
+    for failure in red.retried or ():
+        if failure.test in ranks and failure.rank is not None:
+            ranks[failure.test].add(failure.rank)
+    return ranks
 
 
 def _tests_to_rerun(red: LaunchResult) -> list[str] | None:
     """Returns the tests that failed or did not run, or None if only the whole launch can show that it is mended."""
     tests = {case.name: case for case in red.cases if case.ranks or case.outcome == "unfinished"}
     failed = {failure.test for failure in red.failures} | {case.name for case in red.cases if case.outcome == "failed"}
-    if red.status != "failed" or not failed <= tests.keys():
+    has_failed_tear_down = any(failure.shared == TEAR_DOWN for failure in red.failures)
+    if red.status != "failed" or red.unlisted or has_failed_tear_down or not failed <= tests.keys():
         return None
     return [name for name, case in tests.items() if name in failed or case.outcome == "unfinished"]
 
@@ -228,6 +250,9 @@ def _narrowed(launch: Launch, red: list[RecordedLaunch], current: Record, keeps_
     last = max(red, key=lambda result: result.record.started)
     if keeps_seeds:
         launch = launch.narrowed(seeds=tuple(dict.fromkeys(seed for result in red for seed in _failed_seeds(result))))
+    launch = launch.narrowed(
+        failed_before=dict(each for result in red for each in _failed_ranks(result.launch).items())
+    )
     to_rerun = [_tests_to_rerun(result.launch) for result in red]
     if None in to_rerun or not launch.framework.streams:
         return launch
@@ -235,7 +260,7 @@ def _narrowed(launch: Launch, red: list[RecordedLaunch], current: Record, keeps_
     if not last.record.has_code_of(current):
         return launch.narrowed(tests=(*tests, *_tests_for_must_pass(launch, tests, red)))
     met = tuple(pattern for pattern in launch.must_pass if _is_met_without(pattern, tests, last))
-    return launch.narrowed(tests=tests, met_before=met)
+    return launch.narrowed(tests=tests, met_before=met, confirms_others=any(each.launch.unconfirmed for each in red))
 
 
 def _tests_for_must_pass(launch: Launch, tests: Sequence[str], red: list[RecordedLaunch]) -> list[str]:

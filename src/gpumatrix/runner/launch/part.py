@@ -26,15 +26,17 @@ from gpumatrix.supervisor.sanitizers import SANITIZERS
 from gpumatrix.verdict.attempt.state import AttemptState
 from gpumatrix.verdict.attempt.stop_rules import StopRule, stop_rule_for
 from gpumatrix.verdict.blame import stacks
-from gpumatrix.verdict.blame.tool_findings import finding_of, is_from_sanitizer
+from gpumatrix.verdict.blame.tool_findings import finding_of
+from gpumatrix.verdict.excuses import is_waivable
 from gpumatrix.verdict.judge import judge_launch
 from gpumatrix.verdict.ledger.ledger import Ledger
+from gpumatrix.verdict.machine_faults import before_gpu_trouble
 from gpumatrix.verdict.part_result import PartResult, judge_part, judge_try, next_try
 from gpumatrix.workspace.context import RunContext
 from gpumatrix.workspace.steps import supervisor_error
 
 TICK = 0.1  # seconds between two looks at an attempt
-_WHICH = {"resume": " that were left", "retry": " that are retried"}
+_WHICH = {"resume": " that were left", "retry": " that are retried", "confirmation": " that are confirmed"}
 
 
 class PartRun:
@@ -101,11 +103,17 @@ class PartRun:
                 ledger.notes += notes
                 self.ledger = ledger
                 await self._try(activity)
-        if (
-            self.machine_blame and len(self.tries) > 1
-        ):  # the GPUs were sound after the earlier tries, whose failures stand
-            self.error, self.machine_blame = Unavailable(self.machine_blame), None
+        if self.machine_blame:
+            self._keep_earlier_failures(self.machine_blame)
         self.has_ended = True
+
+    def _keep_earlier_failures(self, blame: str) -> None:
+        """Lets the failures stand that came while the machine was sound: in an earlier try, or an earlier test."""
+        if len(self.tries) == 1:
+            if not (earlier := before_gpu_trouble(self.tries[0], blame)):
+                return
+            self.tries = [earlier]
+        self.error, self.machine_blame = Unavailable(blame), None
 
     async def _try(self, activity: Activity) -> None:
         try:
@@ -129,6 +137,9 @@ class PartRun:
                 self._show(failure)
         if attempt.purpose == "retry":
             self._context.run_context.emit(Noted(f"{self._label}: retrying {plural(len(attempt.tests or ()), 'test')}"))
+        if attempt.purpose == "confirmation":
+            tests = plural(len(attempt.tests or ()), "test")
+            self._context.run_context.emit(Noted(f"{self._label}: running {tests} again without the excused failures"))
         try:
             sanitizer = await self._sanitizer_for(attempt)
         except Unavailable as error:
@@ -260,15 +271,15 @@ class PartRun:
             where = stacks.describe(state, state.snapshots.pop(0))
             self._context.run_context.emit(Noted(f"{self._label}: {where}"))
         for (rank, test), (problem, *_) in islice(state.problems.items(), MOST_SHOWN * len(state.ranks)):
-            self._show(Failure(problem["cause"], problem["message"], rank if self._launch.has_launcher else None, test))
+            number = rank if self._launch.has_launcher else None
+            self._show(Failure(problem["cause"], problem["message"], number, test, shared=problem.get("shared")))
         for found in islice((each for each in state.findings if each["is_failure"]), MOST_SHOWN * len(state.ranks)):
             number = found["rank"] if self._launch.has_launcher else None
             where = "".join(f" in {frame}" for frame in finding_of(found).frames[:1])
             self._show(Failure("assertion", f"{found['tool']}: {found['kind']}{where}", number, found["test"]))
 
     def _show(self, failure: Failure) -> None:
-        is_waivable = failure.cause == "assertion" or is_from_sanitizer(failure)
-        if not self._part.waiver and not (is_waivable and self._launch.expects_to_fail(failure.test)):
+        if not self._part.waiver and not (is_waivable(failure) and self._launch.waiver_for(failure.test)):
             named = replace(failure, test=self._part.case_name(failure.test, is_alone=True))
             self._context.show(on_its_node(named, self._nodes))
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gpumatrix.errors import plural
 from gpumatrix.plan.shards import WorkQueue
@@ -19,6 +20,7 @@ class SplitRound(Round):
     def __init__(self, context: LaunchContext, seed: int, notes: Sequence[str] = ()) -> None:
         super().__init__(context, seed, notes)
         self._listing_seconds = 0.0
+        self._has_run_unsplit = False  # after its parts
         self._queue: WorkQueue | None = None
         self._waiting: set[asyncio.Task[None]] = set()  # for GPUs
         self._in_use: set[str] = set()
@@ -27,15 +29,46 @@ class SplitRound(Round):
         most = self._context.reserver.most_parts()
         async with self._context.reserver.reserve() as reservation:
             self._started = time.time()
+            if most > 1 and (why := self._why_not_split(reservation)):
+                self._notes.append(f"it was not split, because {why}")
+                most = 1
             tests = await self._choose_tests(reservation) if most > 1 or self._launch.narrowing.tests else []
             if most == 1 or len(tests) < 2:
                 await self._run_part(self._new_run(tests if self._launch.narrowing.tests else [], reservation))
                 return
         await self._deal(tests, min(most, len(tests)))
+        if self._has_lost_tests():
+            await self._run_unsplit()
+
+    def _why_not_split(self, reservation: Reservation) -> str | None:
+        job = self._context.job_for(Part(self._launch), reservation, self.seed)
+        return self._launch.framework.why_not_split(job["argv"], job["env"])
+
+    def _has_lost_tests(self) -> bool:
+        """Says whether parts that ended well have not run all their tests, as when a name differs at each start."""
+        if self._launch.narrowing.tests or not all(run.has_ended and not run.ledger.is_cut_short for run in self.runs):
+            return False
+        results = [run.result for run in self.runs]
+        is_sound = not (self.error or self.machine_blame or any(result.failures for result in results))
+        return is_sound and any(case.outcome == "unfinished" for result in results for case in result.cases)
+
+    async def _run_unsplit(self) -> None:
+        self._notes.append("the program runs other tests than it lists, so it ran once more, unsplit")
+        self._listed, self._has_run_unsplit = [], True
+        async with self._context.reserver.reserve() as reservation:
+            await self._run_part(self._new_run([], reservation))
 
     def _new_run(self, tests: Sequence[str], reservation: Reservation) -> PartRun:
-        ledger = Ledger(Part(self._launch, tests), self._listing_seconds)
+        ledger = Ledger(Part(self._launch, tests, unconfirmed=self._unconfirmed()), self._listing_seconds)
         return PartRun(self._context, ledger, reservation, self.seed, self._listed, self.runs)
+
+    def _unconfirmed(self) -> list[str]:
+        """Returns the tests that the run before --failed has left unconfirmed. The first part takes them all."""
+        launch = self._launch
+        if self.runs or not launch.narrowing.confirms_others:
+            return []
+        chosen = set(launch.narrowing.tests or ())
+        return [test for test in self._listed if test not in chosen and not launch.waiver_for(test)]
 
     async def _choose_tests(self, reservation: Reservation) -> list[str]:
         """Returns the tests to run. Without a list it returns none: only a whole run shows why there is no list."""
@@ -86,6 +119,9 @@ class SplitRound(Round):
 
     def _part_results(self) -> list[PartResult]:
         results = [self._result_of(run) for run in self.runs] if self._queue else [self.runs[0].result]
+        if self._has_run_unsplit:  # which alone knows the tests. The parts may still have seen some be flaky.
+            flaky = [replace(each, cases=[case for case in each.cases if case.flaky]) for each in results[:-1]]
+            return [*flaky, results[-1]]
         if self._queue and self._queue.left:
             results.append(judge_unstarted(Part(self._launch, list(self._queue.left))))
         return results

@@ -92,7 +92,7 @@ class Catch2Stream:
         if result.get("success") == "true":
             self._writer.end_without_failure(self._why_skipped if result.number("skips") else None)
         elif self._case and "[!shouldfail]" in self._case.get("tags").lower():
-            self._writer.end_failed("passed, although it is tagged [!shouldfail]")
+            self._writer.end_unexpected_pass("passed, although it is tagged [!shouldfail]")
         else:
             self._writer.end_failed("failed without a failed assertion, as with --warn NoAssertions")
 

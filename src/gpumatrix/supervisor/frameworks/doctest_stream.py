@@ -119,16 +119,28 @@ class DoctestStream:
         self._writer.fail("\n".join(lines), place.get("filename"), place.number("line"))
 
     def _end_test(self, result: Element) -> None:
-        if result.get("test_case_success") == "true":
+        if self._has_succeeded(result):
             self._writer.end_without_failure()
         elif self._case.get("should_fail") == "true":
-            self._writer.end_failed("passed, although it is marked should_fail")
+            self._writer.end_unexpected_pass("passed, although it is marked should_fail")
         elif expected := result.get("expected_failures"):
-            self._writer.end_failed(f"no assertion failed, although it is marked expected_failures({expected})")
+            self._writer.end_unexpected_pass(
+                f"no assertion failed, although it is marked expected_failures({expected})"
+            )
         elif limit := self._case.get("timeout"):
             self._writer.end_failed(f"took longer than its timeout of {limit} s")
         else:
             self._writer.end_failed("failed without a failed assertion")
+
+    def _has_succeeded(self, result: Element) -> bool:
+        if "test_case_success" in result.attributes:
+            return result.get("test_case_success") == "true"
+        # Before 2.4.7, doctest does not say. Its summary then shows what this misses, such as a timeout.
+        if expected := result.number("expected_failures"):
+            return result.number("failures") == expected
+        if self._case.get("should_fail") == "true":
+            return self._writer.has_problems
+        return self._case.get("may_fail") == "true" or not self._writer.has_problems
 
 
 def _failure_lines(element: Element) -> list[str]:

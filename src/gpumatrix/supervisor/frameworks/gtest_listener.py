@@ -14,7 +14,7 @@ from typing import Mapping
 
 from ..events import Note, ReportWanted
 from ..loop import Reader, by_line
-from ..protocol import TestSelection
+from ..protocol import Job, TestSelection
 from .base import LONGEST_ARGUMENT, CommandAdditions, Listener, RankContext, distinguishing_lengths, glob_for
 from .gtest_stream import GtestStream
 
@@ -35,6 +35,11 @@ class GtestListener(Listener):
     marks = (_RUN, "[       OK ] ", "[  FAILED  ] ", "[  SKIPPED ] ", "[----------] ", "[==========] ")
     stopping_at_failures = MappingProxyType({"GTEST_BREAK_ON_FAILURE": "1"})
 
+    def command(self, job: Job) -> list[str]:
+        if not job["list_only"] and not job["selection_file"]:
+            return job["argv"]
+        return [word for word in job["argv"] if not word.startswith(("--gtest_total_shards=", "--gtest_shard_index="))]
+
     def listen(self, context: RankContext) -> CommandAdditions:
         output = f"--gtest_output=xml:{context.report}"
         if context.job["list_only"]:
@@ -46,7 +51,10 @@ class GtestListener(Listener):
         return CommandAdditions([*arguments, _selection_argument(context.job["selection_file"], context)], _ONE_SHARD)
 
     def listed(self, context: RankContext) -> list[str]:
-        """gtest's list has the disabled tests too. Only some versions leave out other shards, so we do that."""
+        """The list keeps the disabled tests, which `main` may turn on. Otherwise the report calls them skipped.
+
+        Only some versions leave out other shards, so we do that.
+        """
         from xml.etree.ElementTree import ParseError, parse
 
         try:
@@ -54,11 +62,11 @@ class GtestListener(Listener):
         except (OSError, ParseError):
             return []
         tests = [f"{suite.get('name')}.{case.get('name')}" for suite in suites for case in suite.iter("testcase")]
-        if not _is_on(context, "also_run_disabled_tests"):
+        index, count = _shard(context)
+        if count != "1" and not _is_on(context, "also_run_disabled_tests"):
             tests = [test for test in tests if not _DISABLED.search(test)]
-        shards = {**_ONE_SHARD, **context.env}
         try:
-            return tests[int(shards["GTEST_SHARD_INDEX"]) :: int(shards["GTEST_TOTAL_SHARDS"])]
+            return tests[int(index) :: int(count)]
         except ValueError:  # gtest will say what is wrong with them
             return []
 
@@ -129,6 +137,11 @@ def _gtest_flag(context: RankContext, name: str) -> str | None:
     return context.env.get(f"GTEST_{name.upper()}")
 
 
+def _shard(context: RankContext) -> tuple[str, str]:
+    """The index of the shard that the user has chosen, and the number of shards."""
+    return _gtest_flag(context, "shard_index") or "0", _gtest_flag(context, "total_shards") or "1"
+
+
 def _is_on(context: RankContext, name: str) -> bool:
     value = _gtest_flag(context, name)
     return value is not None and not value.startswith(("0", "f", "F"))
@@ -151,7 +164,7 @@ def _selection_argument(selection_file: str, context: RankContext) -> str:
     """The argument that selects the part's tests. It comes last, so it replaces the user's filter."""
     flag_file = f"{context.scratch}/gtest-flags"
     if not os.path.exists(flag_file):
-        own = None if context.env.get("GTEST_TOTAL_SHARDS", "1") != "1" else _gtest_flag(context, "filter") or "*"
+        own = None if _shard(context)[1] != "1" else _gtest_flag(context, "filter") or "*"
         with open(selection_file, "rb") as part, open(flag_file, "w", encoding="utf-8") as flags:
             flags.write(f"--gtest_filter={filter_for(json.load(part), own)}")
     if os.path.getsize(flag_file) > LONGEST_ARGUMENT:

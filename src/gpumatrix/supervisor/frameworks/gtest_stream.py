@@ -11,6 +11,8 @@ import re
 from typing import Callable, Iterator
 
 from ..events import (
+    SET_UP,
+    TEAR_DOWN,
     Problem,
     ProblemWithdrawn,
     SettingUp,
@@ -32,10 +34,13 @@ _FAILURE = re.compile(
 )
 _ASSERTION = re.compile(r"\b((ASSERT|EXPECT)_PRED_FORMAT\d|GTEST_(NON)?FATAL_FAILURE_)\(")
 _GLOBAL_SET_UP, _GLOBAL_TEARDOWN = "Environment.SetUp", "Environment.TearDown"
+_START = re.compile(rb"event=(Test(?:Case)?Start)&name=(.*)", re.DOTALL)
 _ESCAPE = re.compile(rb"%([0-9A-Fa-f]{2})")
 
 
 def _fields(line: bytes) -> dict[str, str]:
+    if found := _START.fullmatch(line):  # gtest does not escape these names
+        return {"event": found[1].decode(), "name": found[2].decode(errors="backslashreplace")}
     fields = {}
     for field in line.split(b"&"):
         name, _, escaped = field.partition(b"=")
@@ -104,6 +109,8 @@ class GtestStream:
         if message.startswith("Succeeded"):
             return
         problem = _problem(self.test or self.step, shorten(message.strip()))
+        if self.test is None:
+            problem["shared"] = SET_UP if self.step in (self._set_up, _GLOBAL_SET_UP) else TEAR_DOWN
         if problem["test"] == self._set_up:
             problem["suite"] = self.suite
         problem["file"] = file or None
@@ -167,7 +174,8 @@ class GtestStream:
             return self.unclear
         if self.doubts:
             return self.doubts[-1]
-        return _problem(f"{self.suite} (set-up or teardown)", f"the set-up or teardown of {self.suite} failed")
+        problem = _problem(f"{self.suite} (set-up or teardown)", f"the set-up or teardown of {self.suite} failed")
+        return {**problem, "shared": TEAR_DOWN}
 
     def _program_ended(self, passed: bool) -> Iterator[Problem | TestsEnded]:
         if not passed and not self.any_failed:

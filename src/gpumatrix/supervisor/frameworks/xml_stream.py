@@ -182,6 +182,22 @@ class RankEventWriter:
         self._any_failed = True
         self._end("failed")
 
+    def end_unexpected_pass(self, message: str) -> None:
+        """Ends a test that declares that it fails, and has not. It may have failed on another rank."""
+        if self._problems:
+            self.end_failed(message)
+            return
+        problem = Problem(event="problem", cause="assertion", test=self.test, message=message, unexpected_pass=True)
+        problem["file"], problem["line"] = self._entry.file or None, self._entry.line or None
+        self.send(problem)
+        self._any_failed = True
+        self._end("passed")
+        self._last_failed = True
+
+    @property
+    def has_problems(self) -> bool:
+        return bool(self._problems)
+
     def end_without_failure(self, why_skipped: str | None = None) -> None:
         if self._problems and not self._may_fail:
             self.send(ProblemWithdrawn(event="problem-withdrawn", test=self.test))

@@ -43,6 +43,16 @@ def connect(settings: dict[str, Any]) -> Callable[[RankEvent], None]:
     return send
 
 
+def explain_status_at_exit(send: Callable[[RankEvent], None], is_explained: Callable[[], bool]) -> None:
+    """Call this before the user's code runs, so that none of its own handlers comes later."""
+
+    def explain() -> None:
+        if is_explained():
+            send({"event": "status-explained"})
+
+    atexit.register(explain)
+
+
 def send_list(send: Callable[[RankEvent], None], tests: Iterable[str]) -> None:
     some: list[str] = []
     size = 0

@@ -9,24 +9,42 @@ import faulthandler
 import json
 import os
 import re
+from collections import defaultdict
 from typing import TYPE_CHECKING, Any, Callable, Generator
 
 import pytest
 
 if TYPE_CHECKING:
     from gpumatrix.supervisor.events import RankEvent
-    from gpumatrix.supervisor.plugin import gpumatrix_connection, gpumatrix_ports, gpumatrix_reporter
+    from gpumatrix.supervisor.plugin import (
+        gpumatrix_connection,
+        gpumatrix_exit_status,
+        gpumatrix_fixtures,
+        gpumatrix_patches,
+        gpumatrix_ports,
+        gpumatrix_problems,
+        gpumatrix_reporter,
+    )
 else:
     import gpumatrix_connection
+    import gpumatrix_exit_status
+    import gpumatrix_fixtures
+    import gpumatrix_patches
     import gpumatrix_ports
+    import gpumatrix_problems
     import gpumatrix_reporter
 
 SETTINGS = json.loads(os.environ["GPUMATRIX_PYTEST"])
 WORKER = os.environ.get("PYTEST_XDIST_WORKER")
+# pytest only warns of a test with `yield` behind a decorator.
+_BODY_NEVER_RAN = r"(Test functions should return|Expected) None, but .* returned <(class ')?(async_)?generator"
 
 gpumatrix_connection.allow_stacks(SETTINGS)
 # xdist's workers say nothing: their parent hears it all.
 send: Callable[[RankEvent], None] = (lambda _: None) if WORKER else gpumatrix_connection.connect(SETTINGS)
+exit_status = gpumatrix_exit_status.ExitStatus()
+gpumatrix_connection.explain_status_at_exit(send, exit_status.is_explained)
+gpumatrix_patches.fail_bodies_that_never_run()
 if WORKER:
     os.dup2(2, 1)  # xdist throws its workers' stdout away
 if WORKER and os.environ.get("CUDA_VISIBLE_DEVICES"):
@@ -41,12 +59,15 @@ if WORKER and not SETTINGS["own_port"]:
 def pytest_cmdline_main(config: Any) -> Generator[None, Any, None]:
     """Changes options before other plugins read them."""
     options = config.option
+    options.continue_on_collection_errors = True
     if not WORKER:
         _take_over_report(options)
         _share_seed(options)
         if SETTINGS["ranks"] > 1 or SETTINGS["alone"]:
             _turn_workers_off(options)
-    yield
+    outcome = yield
+    if not outcome.excinfo:
+        exit_status.note_return()
 
 
 def _take_over_report(options: Any) -> None:
@@ -74,6 +95,9 @@ def _turn_workers_off(options: Any) -> None:
 
 def pytest_configure(config: Any) -> None:
     config.pluginmanager.register(gpumatrix_reporter.PytestEvents(send), "gpumatrix-reporter")
+    config.pluginmanager.register(gpumatrix_fixtures.SharedFixtures(send, bool(WORKER)), "gpumatrix-fixtures")
+    config.pluginmanager.register(exit_status, "gpumatrix-exit-status")
+    config.addinivalue_line("filterwarnings", f"error:{_BODY_NEVER_RAN}")
     if WORKER:
         config.pluginmanager.register(CrashFile(), "gpumatrix-crash-file")
 
@@ -98,7 +122,7 @@ def pytest_load_initial_conftests() -> Generator[None, Any, None]:
     outcome = yield
     if outcome.excinfo and hasattr(outcome.excinfo[1], "path"):
         error = outcome.excinfo[1]
-        problem = gpumatrix_reporter.problem_of(None, str(error)[:8000])
+        problem = gpumatrix_problems.of_message(None, str(error))
         problem["file"] = str(error.path)
         send(problem)
 
@@ -128,15 +152,33 @@ def pytest_collection_modifyitems(config: Any, items: list[Any]) -> Generator[No
 def _keep_part(config: Any, items: list[Any]) -> None:
     with open(SETTINGS["selection_file"], "rb") as file:
         part = json.load(file)
-    tests, broken = set(part["tests"]), set(part["broken"])
-    kept = {item: None for item in items if item.nodeid in tests and not (broken and broken & _suites(item))}
+    tests, others, broken = set(part["tests"]), set(part["others"]), set(part["broken"])
+    _restore_names(items, tests, others)
+    # A test that nobody has heard of runs in every part, since no other is sure to have it.
+    chosen = (item for item in items if item.nodeid in tests or (others and item.nodeid not in others))
+    kept = {item: None for item in chosen if not (broken and broken & _suites(item))}
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = kept
 
 
+def _restore_names(items: list[Any], tests: set[str], others: set[str]) -> None:
+    """Gives a test the name that it had at an earlier start, if its parameter's id is new each time."""
+    known, names = tests | others, {item.nodeid for item in items}
+    lost: dict[str, list[str]] = defaultdict(list)
+    new: dict[str, list[Any]] = defaultdict(list)
+    for name in known - names:
+        lost[name.partition("[")[0]].append(name)
+    for item in items:
+        if item.nodeid not in known:
+            new[item.nodeid.partition("[")[0]].append(item)
+    for function, (item, *more) in new.items():
+        if not more and len(lost[function]) == 1:  # among several, nothing tells which is which
+            item._nodeid = lost[function][0]
+
+
 def _suites(item: Any) -> set[str | None]:
     fixtures = item._fixtureinfo.name2fixturedefs if hasattr(item, "_fixtureinfo") else {}
-    return {gpumatrix_reporter.suite_of(item, fixture) for definitions in fixtures.values() for fixture in definitions}
+    return {gpumatrix_fixtures.suite_of(item, fixture) for definitions in fixtures.values() for fixture in definitions}
 
 
 def pytest_runtest_logreport(report: Any) -> None:

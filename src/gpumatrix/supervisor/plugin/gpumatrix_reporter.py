@@ -6,29 +6,16 @@ import os
 import re
 import signal
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Callable, Generator, Iterable
+from typing import TYPE_CHECKING, Any, Callable, Iterable
 
 import pytest
 
 if TYPE_CHECKING:
-    from gpumatrix.supervisor.events import Problem, RankEvent, TestEnded
-    from gpumatrix.supervisor.plugin import gpumatrix_connection
+    from gpumatrix.supervisor.events import Problem, RankEvent, TestEnded, TestOutcome
+    from gpumatrix.supervisor.plugin import gpumatrix_connection, gpumatrix_problems
 else:
     import gpumatrix_connection
-
-
-def problem_of(test: str | None, message: str) -> Problem:
-    return {"event": "problem", "cause": "assertion", "test": test, "message": message}
-
-
-def suite_of(item: Any, fixture: Any) -> str | None:
-    """A key that the tests share which get this fixture from one set-up. None for a fixture of each test."""
-    kinds = {"class": pytest.Class, "module": pytest.Module, "package": pytest.Package, "session": pytest.Session}
-    if fixture.scope not in kinds:
-        return None
-    holder = item.getparent(kinds[fixture.scope]) or item.session
-    parameter = item.callspec.indices.get(fixture.argname) if hasattr(item, "callspec") else None
-    return f"{holder.nodeid} {fixture.baseid} {fixture.argname} {parameter}"
+    import gpumatrix_problems
 
 
 class PytestEvents:
@@ -37,9 +24,6 @@ class PytestEvents:
         self.results: dict[str, TestEnded] = {}  # of the tests that are running
         self.subtests: dict[str, list[Any]] = {}  # their subtests' reports
         self.to_be_retried: set[str] = set()
-        self.item: Any = None
-        self.suites: list[str | None] = []  # that are being set up: one fixture may ask for another
-        self.broken_suite: str | None = None
         self.listed = False
         self.worker_status: int | None = None
 
@@ -48,7 +32,7 @@ class PytestEvents:
 
     def pytest_collectreport(self, report: Any) -> None:
         if report.failed:
-            self.send(_problem(report))
+            self.send({**_problem(report), "shared": "set-up"})
         elif report.skipped:
             self.send(_skipped(report.nodeid, _skip_reason(report)))
 
@@ -72,24 +56,6 @@ class PytestEvents:
             with suppress(Exception):  # xdist has no public way to say how a worker ended
                 self.worker_status = node.gateway._io.popen.wait(2)
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_setup(self, item: Any) -> None:
-        self.item, self.broken_suite = item, None
-
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, None]:
-        suite = self.item and suite_of(self.item, fixturedef)
-        if not suite:
-            yield
-            return
-        self.suites.append(suite)
-        self.send({"event": "setting-up", "suite": suite, "name": None})
-        outcome = yield
-        if outcome.excinfo:
-            self.broken_suite = self.broken_suite or suite
-        self.suites.pop()
-        self.send({"event": "setting-up", "suite": self.suites[-1] if self.suites else None, "name": None})
-
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self.results[nodeid] = _skipped(nodeid, "")  # until one of its phases says otherwise
         self.subtests[nodeid] = []
@@ -106,36 +72,57 @@ class PytestEvents:
         else:
             result["seconds"] += report.duration
         result["properties"].update({str(name): str(value)[:200] for name, value in report.user_properties})
+        for problem in getattr(report, "gpumatrix_problems", ()):
+            self.send(problem)
+        self._judge(report)
+
+    def _judge(self, report: Any) -> None:
+        is_of_tear_down = hasattr(report, "gpumatrix_is_of_tear_down")
         if report.when == "???":  # xdist's word for a worker that died
             self._send_death(report)
         elif report.outcome == "rerun":  # pytest-rerunfailures' word for a failure that gets another try
             self.to_be_retried.add(report.nodeid)
             self.send({**_problem(report), "retried": True})
-        elif report.failed:
+        elif is_of_tear_down and report.when == "teardown":
+            pass  # it has been reported under a name of its own
+        elif report.failed and str(report.longrepr).startswith("[XPASS(strict)]"):
+            self._take_outcome(report, "passed")
+            self.send({**_problem(report), "unexpected_pass": True})
+        elif report.failed or is_of_tear_down or hasattr(report, "gpumatrix_broken_suite"):  # whatever its marks say
             self._send_failure(report)
-        elif result["outcome"] != "failed" and not is_subtest and (report.skipped or report.when == "call"):
+        elif report.skipped and hasattr(report, "wasxfail") and not report.wasxfail.startswith("[NOTRUN]"):
+            self._take_outcome(report, "xfailed")
+        elif not hasattr(report, "context") and (report.skipped or report.when == "call"):
             self._pass_or_skip(report)
 
     def _send_failure(self, report: Any) -> None:
         self.results[report.nodeid]["outcome"] = "failed"
         problem = _problem(report)
-        if self.broken_suite:
-            problem["suite"] = self.broken_suite
+        if hasattr(report, "gpumatrix_broken_suite"):
+            problem["suite"], problem["shared"] = report.gpumatrix_broken_suite, "set-up"
         self.send(problem)
 
     def _pass_or_skip(self, report: Any) -> None:
         """pytest passes a test whose subtests all skip, although nothing of it ran."""
-        result, subtests = self.results[report.nodeid], self.subtests[report.nodeid]
+        subtests = self.subtests[report.nodeid]
         if report.passed and subtests and all(each.skipped for each in subtests):
             report = subtests[0]
-        result["outcome"] = report.outcome
-        if report.skipped:
+        self._take_outcome(report, report.outcome)
+
+    def _take_outcome(self, report: Any, outcome: TestOutcome) -> None:
+        result = self.results[report.nodeid]
+        if result["outcome"] in ("failed", "xfailed"):  # in an earlier phase, or a subtest
+            return
+        result["outcome"] = outcome
+        if outcome != "passed":
             result["message"] = _skip_reason(report)
             self.send({"event": "skipping", "test": report.nodeid, "message": result["message"]})
 
     def _send_death(self, report: Any) -> None:
         status = self.worker_status
-        problem = problem_of(report.nodeid, f"the xdist worker {_how_it_ended(status)} in the middle of the test")
+        problem = gpumatrix_problems.of_message(
+            report.nodeid, f"the xdist worker {_how_it_ended(status)} in the middle of the test"
+        )
         problem["cause"] = "crash" if status is None or status < 0 else "exit"
         problem["status"] = status
         if report.outcome == "rerun":
@@ -163,7 +150,7 @@ def _problem(report: Any) -> Problem:
     text = report.longreprtext[-8000:]
     errors = "\n".join(line[1:].strip() for line in text.splitlines() if line.startswith("E "))
     message = (crash.message if crash else errors or text)[:8000]
-    problem = problem_of(report.nodeid or None, message)
+    problem = gpumatrix_problems.of_message(report.nodeid or None, message)
     problem["details"] = text
     if place:
         problem["file"], problem["line"] = os.path.abspath(place.path), getattr(place, "lineno", None)
@@ -191,6 +178,6 @@ def _how_it_ended(status: int | None) -> str:
 
 def _skip_reason(report: Any) -> str:
     if hasattr(report, "wasxfail"):
-        return f"expected to fail: {report.wasxfail}"
+        return f"expected to fail: {report.wasxfail}".rstrip(": ")
     reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
     return re.sub("^Skipped: ", "", str(reason))[:2000]

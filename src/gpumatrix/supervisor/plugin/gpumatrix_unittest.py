@@ -12,15 +12,18 @@ import os
 import re
 import runpy
 import sys
+import traceback
 import unittest
 from collections import Counter
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 if TYPE_CHECKING:
-    from gpumatrix.supervisor.plugin import gpumatrix_connection, gpumatrix_unittest_events
+    from gpumatrix.supervisor.plugin import gpumatrix_connection, gpumatrix_patches, gpumatrix_unittest_events
 else:
     sys.path.insert(0, os.path.dirname(__file__))  # also under python -I
     import gpumatrix_connection
+    import gpumatrix_patches
     import gpumatrix_unittest_events
 
     sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
@@ -34,11 +37,15 @@ def main(words: list[str]) -> None:
     settings = json.loads(os.environ.pop("GPUMATRIX_UNITTEST"))
     gpumatrix_connection.allow_stacks(settings)
     faulthandler.enable()
-    events = gpumatrix_unittest_events.UnittestEvents(gpumatrix_connection.connect(settings))
+    send, exits_by_unittest = gpumatrix_connection.connect(settings), False
+    gpumatrix_connection.explain_status_at_exit(send, lambda: exits_by_unittest)
+    events = gpumatrix_unittest_events.UnittestEvents(send)
     _install_hooks(events, settings)
     try:
         _run_command_line(words)
-    except SystemExit:
+    except SystemExit as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        exits_by_unittest = frame.f_globals["__name__"] == "unittest.main" and error.__context__ is None
         if not settings["list_only"]:  # unittest takes a run without tests for an error
             raise
     except Exception as error:
@@ -133,16 +140,13 @@ def _run_module(module: str, arguments: list[str]) -> None:
 def _install_hooks(events: gpumatrix_unittest_events.UnittestEvents, settings: dict[str, Any]) -> None:
     """Hooks into TestSuite, through which every runner goes, to choose the tests and hear of their results."""
     hooks = Hooks(events, TestSelector(settings))
-    _around(unittest.TestSuite, "run", hooks.run)
-    _around(unittest.TestSuite, "_handleModuleFixture", hooks.change_module)
-    _around(unittest.TestSuite, "_handleModuleTearDown", hooks.tear_down_module)
-    _around(unittest.TestSuite, "_handleClassSetUp", hooks.set_up_class)
-
-
-def _around(owner: Any, method: str, hook: Callable[..., Any]) -> None:
-    """The hook gets the method itself, before its arguments."""
-    original = getattr(owner, method)
-    setattr(owner, method, lambda *arguments, **options: hook(original, *arguments, **options))
+    gpumatrix_patches.around(unittest.TestSuite, "run", hooks.run)
+    gpumatrix_patches.around(unittest.TestSuite, "_handleModuleFixture", hooks.change_module)
+    gpumatrix_patches.around(unittest.TestSuite, "_handleModuleTearDown", hooks.tear_down_module)
+    gpumatrix_patches.around(unittest.TestSuite, "_handleClassSetUp", hooks.set_up_class)
+    gpumatrix_patches.around(unittest.TestSuite, "_tearDownPreviousClass", hooks.tear_down_class)
+    gpumatrix_patches.discover_in_all_folders()
+    gpumatrix_patches.fail_bodies_that_never_run()
 
 
 class TestSelector:
@@ -217,7 +221,7 @@ class Hooks:
         listeners = {"startTest": self._start_test, **self._events.listeners}
         for method, listener in listeners.items():
             if hasattr(result, method):
-                _around(result, method, _first(listener))
+                gpumatrix_patches.around(result, method, _first(listener))
 
     def _start_test(self, test: Any) -> None:
         self._begin(test)
@@ -229,16 +233,32 @@ class Hooks:
         self._events.begin(getattr(test, _NAME), test)
 
     def change_module(self, original: Any, suite: Any, test: Any, result: Any) -> None:
-        """Wraps the step that tears the last module down, which is part of the last test, and then sets up the next."""
+        """Wraps the step that tears the last module down, and then sets up the next."""
         if result is self._result:
             self._next = test
         original(suite, test, result)
 
     def tear_down_module(self, original: Any, suite: Any, result: Any) -> None:
-        original(suite, result)
+        with self._tearing_down(result, "tearDownModule", 0):
+            original(suite, result)
         if result is self._result and self._next is not None:
             self._begin(self._next)
             self._events.set_up(suites_of(self._next)[0])
+
+    def tear_down_class(self, original: Any, suite: Any, test: Any, result: Any) -> None:
+        if getattr(result, "_previousTestClass", None) is type(test):
+            return
+        with self._tearing_down(result, "tearDownClass", 1):
+            original(suite, test, result)
+
+    @contextmanager
+    def _tearing_down(self, result: Any, method: str, level: int) -> Iterator[None]:
+        last_class = getattr(result, "_previousTestClass", None) if result is self._result else None
+        if last_class:
+            self._events.tear_down(f"{method} ({_suites_of_class(last_class)[level]})")
+        yield
+        if last_class:
+            self._events.tear_down(None)
 
     def set_up_class(self, original: Any, suite: Any, test: Any, result: Any) -> None:
         if result is not self._result:
@@ -254,7 +274,11 @@ class Hooks:
 
 def suites_of(test: Any) -> tuple[str, str]:
     """The keys of the set-ups that it needs: its module's and its class's."""
-    return type(test).__module__, f"{type(test).__module__}.{type(test).__qualname__}"
+    return _suites_of_class(type(test))
+
+
+def _suites_of_class(kind: type) -> tuple[str, str]:
+    return kind.__module__, f"{kind.__module__}.{kind.__qualname__}"
 
 
 def _first(listener: Callable[..., None]) -> Callable[..., Any]:

@@ -1,31 +1,28 @@
 """Turns what unittest tells its result into the supervisor's events.
 
-A test begins before the set-up that it is the first to need, and ends after the teardown that follows it.
+A test begins before the set-up that it is the first to need, and ends after the tear-down that follows it. A
+failure in that tear-down is not the test's.
 """
 
 from __future__ import annotations
 
 import inspect
 import os
-import re
 import sys
 import time
-import traceback
 import unittest
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 if TYPE_CHECKING:
     from gpumatrix.supervisor.events import Problem, RankEvent, TestOutcome
-    from gpumatrix.supervisor.plugin import gpumatrix_connection
+    from gpumatrix.supervisor.plugin import gpumatrix_connection, gpumatrix_problems
 else:
     import gpumatrix_connection
+    import gpumatrix_problems
 
-LONGEST_TEXT = 8000
+LONGEST_TEXT, problem_of = gpumatrix_problems.LONGEST_TEXT, gpumatrix_problems.of_error
 MOST_PROBLEMS = 20  # of one test; each of a million subtests may fail
-_FRAME = re.compile(r'^ *File "(.*)", line (\d+)(?:, in (.*))?$', re.MULTILINE)
-_NOT_OWN = ("<", f"{os.path.dirname(os.__file__)}/", f"{os.path.dirname(__file__)}/")
-_IMPORT_FAILED = "Failed to import test module"
 
 
 class UnittestEvents:
@@ -66,11 +63,11 @@ class UnittestEvents:
         """Ends the run by an error that no runner has caught, as when the file does not compile."""
         self._send({"event": "tests-started"})
         if isinstance(error, unittest.SkipTest):
-            name = os.path.basename(_problem(None, (type(error), error, error.__traceback__)).get("file") or "")
+            name = os.path.basename(problem_of(None, (type(error), error, error.__traceback__)).get("file") or "")
             self.start_run([], {os.path.splitext(name)[0]: str(error)})
             self.end_run()
             sys.exit(0)
-        self._report(_problem(self._name, (type(error), error, error.__traceback__)))
+        self._report(problem_of(self._name, (type(error), error, error.__traceback__)))
         self.end_run()
 
     def begin(self, name: str, test: Any) -> None:
@@ -91,6 +88,9 @@ class UnittestEvents:
         self._skipped.pop(suite, None)
         self._send({"event": "setting-up", "suite": suite, "name": None})
 
+    def tear_down(self, name: str | None) -> None:
+        self._send({"event": "tearing-down", "name": name})
+
     def end_set_up(self, suites: Sequence[str]) -> None:
         """unittest passes over a test without a word where one of these has failed or skipped."""
         if self._suite is not None:
@@ -98,7 +98,7 @@ class UnittestEvents:
         self._suite = None
         for suite in suites:
             if suite in self._broken:
-                self._report({**self._broken[suite], "test": self._name, "suite": suite})
+                self._report({**self._broken[suite], "test": self._name, "suite": suite, "shared": "set-up"})
             elif suite in self._skipped:
                 self._skip(None, self._skipped[suite])
             else:
@@ -122,19 +122,23 @@ class UnittestEvents:
         self._outcomes["passed"] = ""
 
     def _fail(self, test: Any, error: Any) -> None:
-        problem = _problem(self._name, error, getattr(self._test, "_testMethodName", None))
-        if not isinstance(test, unittest.TestCase):  # it stands for a set-up or a teardown
+        problem = problem_of(self._name, error, getattr(self._test, "_testMethodName", None))
+        is_shared = not isinstance(test, unittest.TestCase)  # it stands for a set-up or a tear-down
+        if self._suite is not None:
             problem["message"] += f"\nin {test.id()}"
-        if self._suite is None:
-            self._report(problem)
-        else:
             self._broken.setdefault(self._suite, problem)
+        elif is_shared:
+            self._send({**problem, "test": test.id(), "shared": "tear-down"})
+        elif type(test).__name__ == "_FailedTest":  # a module that could not be imported
+            self._report({**problem, "shared": "set-up"})
+        else:
+            self._report(problem)
 
     def _end_subtest(self, test: Any, subtest: Any, error: Any) -> None:
         if error is None:
             self._pass(test)
             return
-        problem = _problem(self._name, error, getattr(test, "_testMethodName", None))
+        problem = problem_of(self._name, error, getattr(test, "_testMethodName", None))
         problem["message"] += f"\nin subTest{subtest.id()[len(test.id()) :][:LONGEST_TEXT]}"
         self._report(problem)
 
@@ -147,7 +151,7 @@ class UnittestEvents:
             self._send({"event": "skipping", "test": self._name, "message": message})
 
     def _fail_as_expected(self, _: Any, error: Any) -> None:
-        self._outcomes["xfailed"] = f"expected to fail: {_problem(self._name, error)['message']}"
+        self._outcomes["xfailed"] = f"expected to fail: {problem_of(self._name, error)['message']}"
 
     def _pass_unexpectedly(self, test: Any) -> None:
         message = "passed, although it is marked expectedFailure"
@@ -155,7 +159,8 @@ class UnittestEvents:
         with suppress(AttributeError):
             code = inspect.unwrap(getattr(test, test._testMethodName)).__code__
             problem["file"], problem["line"] = code.co_filename, code.co_firstlineno
-        self._report(problem)
+        self._pass(test)
+        self._send({**problem, "unexpected_pass": True})
 
     def _report(self, problem: Problem) -> None:
         self._outcomes["failed"] = ""
@@ -168,30 +173,3 @@ def _mark(words: str) -> None:
     """Marks the log, so that what it holds can be given to the right test."""
     with suppress(OSError):
         os.write(2, f"\n[gpumatrix] {words}\n".encode(errors="backslashreplace"))
-
-
-def _problem(test: str | None, error: Any, method: str | None = None) -> Problem:
-    """The event for an error, which is as sys.exc_info gives it."""
-    kind, value, trace = error
-    while trace and trace.tb_frame.f_code.co_filename.startswith(_NOT_OWN):
-        trace = trace.tb_next
-    message = "".join(traceback.format_exception_only(kind, value)).strip()
-    details = "".join(traceback.format_exception(kind, value, trace))
-    frames = [(each.filename, str(each.lineno), each.name) for each in traceback.extract_tb(error[2])]
-    if _IMPORT_FAILED in message or isinstance(value, SyntaxError):  # its own text has the place
-        frames += _FRAME.findall(message)
-        message = message.splitlines()[-1]
-    problem: Problem = {"event": "problem", "cause": "assertion", "test": test, "message": message[:LONGEST_TEXT]}
-    problem["details"] = details[-LONGEST_TEXT:]
-    if place := _place(frames, method):
-        problem["file"], problem["line"] = place
-    return problem
-
-
-def _place(frames: list[tuple[str, str, str]], method: str | None) -> tuple[str, int] | None:
-    """The line of the test itself, not that of a helper; or else the innermost of the user's own."""
-    own = [frame for frame in frames if not frame[0].startswith(_NOT_OWN)]
-    in_test = [frame for frame in frames if frame[2] == method]
-    for file, line, _ in [*in_test, *reversed(own), *reversed(frames)]:
-        return os.path.abspath(file), int(line)
-    return None

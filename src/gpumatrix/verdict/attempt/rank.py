@@ -35,9 +35,12 @@ class RankState:
     taken_down: bool = False  # by us or by the launcher
     listed: dict[str, None] | None = None  # the tests that it means to run, where it tells them
     setting_up: events.SettingUp | None = None
+    tearing_down: str | None = None  # the name of that tear-down
+    has_explained_status: bool = False  # nothing but its tests' results has had a say in it
     skipping: events.Skipping | None = None  # its last
     dying: events.Dying | None = None
     doubts: set[str | None] = field(default_factory=set)  # its skips that may be failures
+    unexpected_passes: dict[str | None, events.Problem] = field(default_factory=dict)  # by test
     lacks_report: bool = False  # as opposed to a broken one
     outside: dict[str, str] = field(default_factory=dict)  # its report's failures outside any test, by name
     outputs: dict[str, str] = field(default_factory=dict)  # of the tests that did not end well
@@ -93,6 +96,8 @@ class RankState:
     @property
     def has_just_failed(self) -> bool:
         """Whether the last test that the rank ended has failed."""
+        if self.last_test in self.unexpected_passes:
+            return True
         return self.last_test is not None and self.endings[self.last_test].outcome in ("failed", "xfailed")
 
     def owes(self, test: str) -> bool:
@@ -112,21 +117,28 @@ class RankState:
                 self.tests_started, self.tests_ended = True, False
             case "setting-up":
                 self.setting_up = None if event["suite"] is None else event
+            case "tearing-down":
+                self.tearing_down = event["name"]
+            case "status-explained":
+                self.has_explained_status = True
             case "test-started":
                 self.running[event["test"]], self.setting_up = event["t"], None
             case "skipping":
                 self.skipping = event
-            case "test-ended" if event.get("passed_over"):
-                self.running.pop(event["test"], None)
-                self.passed_over[event["test"]] = None
             case "test-ended":
-                self.running.pop(event["test"], None)
-                self.last_test, self.setting_up = event["test"], None
-                _record(self.endings, event)
-                if event.get("doubtful"):
-                    self.doubts.add(event["test"])
+                self._end_test(event)
             case "tests-ended":
                 self.tests_ended, self.setting_up = True, None
+
+    def _end_test(self, event: events.TestEnded) -> None:
+        self.running.pop(event["test"], None)
+        if event.get("passed_over"):
+            self.passed_over[event["test"]] = None
+            return
+        self.last_test, self.setting_up = event["test"], None
+        _record(self.endings, event)
+        if event.get("doubtful"):
+            self.doubts.add(event["test"])
 
     def end_if_dying(self) -> None:
         """Takes a fatal signal for the rank's end, also if its handler got stuck or ended it in another way."""

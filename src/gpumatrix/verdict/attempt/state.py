@@ -88,6 +88,10 @@ class AttemptState:
         ran_some = self.seen["some-tests"] or self.counts["tests"] > self.counts["skipped-tests"]
         return bool(self.seen["no-tests"]) and not ran_some and not self.files.reported
 
+    @property
+    def has_unexpected_pass(self) -> bool:
+        return any(rank.unexpected_passes for rank in self.ranks)
+
     def feed(self, line: bytes) -> bool:
         """Takes the next line of the stream; says whether it shows progress."""
         event = self._stream.read(line)
@@ -236,6 +240,9 @@ class AttemptState:
 
     def _take_problem(self, rank: RankState, problem: events.Problem) -> None:
         where = (problem["rank"], problem["test"])
+        if problem.get("unexpected_pass"):
+            rank.unexpected_passes[problem["test"]] = problem
+            return
         if problem.get("retried"):
             self.retried.setdefault(where, []).append(problem)
             return
@@ -257,10 +264,6 @@ class AttemptState:
     def is_silenced(self, rank: RankState) -> bool:
         """Says whether the rank has told nothing of its tests, while others have got through some of theirs."""
         return self.framework.can_be_silenced and not rank.tests_started and any(each.endings for each in self.ranks)
-
-    def has_passed_silently(self, rank: RankState) -> bool:
-        """Says whether a silenced rank has exited with 0, which is all that there is to judge it by."""
-        return self.is_silenced(rank) and rank.ended_by_itself and rank.status == 0
 
     def rank_of(self, failure: Failure) -> RankState | None:
         """Returns the rank that we started and that has the failure.
@@ -309,7 +312,7 @@ class AttemptState:
 
     def may_strand(self, test: str | None) -> bool:
         """Says whether a test's failure may be why ranks wait. An expected one counts only while a rank is in it."""
-        return not self.launch.expects_to_fail(test) or any(test == rank.test for rank in self.ranks)
+        return not self.launch.waiver_for(test) or any(test == rank.test for rank in self.ranks)
 
     def reliable_test_list(self) -> list[str]:
         """Returns the tests that a listing has found, or none if a rank had trouble or the ranks differ."""

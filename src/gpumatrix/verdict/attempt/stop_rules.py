@@ -76,9 +76,11 @@ def _any_has_failed(state: AttemptState) -> bool:
 
 
 def _has_ended_badly(state: AttemptState, rank: RankState) -> bool:
-    if rank.ended is None or state.has_passed_silently(rank):
+    if rank.ended is None or (state.is_silenced(rank) and rank.status == 0):
         return False
     if state.framework.streams and not rank.tests_started:
         return True
-    is_for_failed_tests = rank.status in state.framework.failure_statuses and bool(state.problems)
+    is_for_failed_tests = rank.status in state.framework.failure_statuses and bool(
+        state.problems or state.has_unexpected_pass
+    )
     return rank.status != 0 and not is_for_failed_tests and not state.has_only_skipped(rank)

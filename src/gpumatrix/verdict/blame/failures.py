@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gpumatrix.frameworks.inner_ranks import blamed_in
 from gpumatrix.results import Failure
-from gpumatrix.supervisor.events import COMPILED_IN, Problem
+from gpumatrix.supervisor.events import COMPILED_IN, SET_UP, TEAR_DOWN, Problem
 from gpumatrix.supervisor.protocol import shorten
 from gpumatrix.verdict.attempt.rank import RankState
 from gpumatrix.verdict.attempt.state import AttemptState, RankAndTest
@@ -21,7 +21,8 @@ _TERMINATED = re.compile(r"SIGTERM|[Ss]ignal 15\b|\bTerminated\b")
 def failures(state: AttemptState) -> list[Failure]:
     death = first_death(state)
     undone = _undone_by_retries(state)
-    found = [*_streamed_problems(state, undone | state.problems), *_reported_problems(state)]
+    streamed = _unexpected_passes(state) | _not_made_good(state) | undone | state.problems
+    found = [*_streamed_problems(state, streamed), *_reported_problems(state)]
     if not state.launch.has_launcher:
         found = [OrderedFailure(each.order, _with_inner_rank(state, each.failure)) for each in found]
     found = _without_effects(state, found, death)
@@ -34,7 +35,38 @@ def failures(state: AttemptState) -> list[Failure]:
     is_explained = bool(undone) or any(hang and each.failure.test == hang.test for each in found)
     if hang and not (is_explained and state.stop_reason == "deadlock"):
         found.append(OrderedFailure(LAST, hang))
-    return [each.failure for each in sorted(found, key=lambda each: each.order)]
+    return [_in_shared_step(state, each.failure) for each in sorted(found, key=lambda each: each.order)]
+
+
+def _in_shared_step(state: AttemptState, failure: Failure) -> Failure:
+    """Marks the end of a rank in a shared set-up or tear-down. It still names the test that has lost its result."""
+    rank = state.rank_of(failure)
+    if failure.cause == "assertion" or rank is None or failure.test != rank.test:
+        return failure
+    if rank.tearing_down:
+        return replace(failure, message=f"{failure.message}, in {rank.tearing_down}", shared=TEAR_DOWN)
+    return replace(failure, shared=SET_UP) if rank.setting_up else failure
+
+
+def _unexpected_passes(state: AttemptState) -> dict[RankAndTest, list[Problem]]:
+    """Returns the passes of tests that declare that they fail, unless some rank has failed them, or still may."""
+    passes = {}
+    for number, rank in enumerate(state.ranks):
+        for test, problem in rank.unexpected_passes.items():
+            endings = (each.endings[test] for each in state.ranks if test in each.endings)
+            is_open = any(each.owes(test or "") and not state.is_silenced(each) for each in state.ranks)
+            if not is_open and all(ending.outcome in ("passed", "skipped") for ending in endings):
+                passes[number, test] = [problem]
+    return passes
+
+
+def _not_made_good(state: AttemptState) -> dict[RankAndTest, list[Problem]]:
+    """Returns the problems of tests that the framework ran again, and that then neither passed nor failed."""
+    return {
+        (number, test): problems[:1]
+        for (number, test), problems in state.retried.items()
+        if (ending := state.ranks[number].endings.get(test or "")) and ending.outcome in ("skipped", "xfailed")
+    }
 
 
 def retried_by_framework(state: AttemptState) -> list[Failure]:
@@ -43,11 +75,17 @@ def retried_by_framework(state: AttemptState) -> list[Failure]:
 
 
 def _undone_by_retries(state: AttemptState) -> dict[RankAndTest, list[Problem]]:
-    """Returns the problems of ranks that ran a test again without the others, if a hang followed."""
+    """Returns the problems of ranks that ran a test again without the others, if a hang has followed from that.
+
+    Ranks that hang together in a later test have shown that they are in step.
+    """
     if state.stop_reason not in ("timeout", "test-timeout", "deadlock"):
         return {}
+    are_together = len({rank.place for rank in state.ranks}) == 1 and all(rank.running for rank in state.ranks)
     undone = {}
     for (number, test), problems in state.retried.items():
+        if are_together and test != state.current_test():
+            continue
         if any(len(state.retried.get((other, test), ())) != len(problems) for other in range(len(state.ranks))):
             undone[number, test] = problems[:1]
     return undone
@@ -71,6 +109,7 @@ def _streamed_problems(state: AttemptState, by_place: dict[RankAndTest, list[Pro
             line=first.get("line"),
             details=first.get("details", ""),
             exit_status=first.get("status"),
+            shared=next((problem["shared"] for problem in problems if "shared" in problem), None),
         )
         yield OrderedFailure(first["order"], failure)
 
@@ -78,6 +117,7 @@ def _streamed_problems(state: AttemptState, by_place: dict[RankAndTest, list[Pro
 def _reported_problems(state: AttemptState) -> Iterator[OrderedFailure]:
     """Yields the failures that only an XML report shows, since either witness is enough."""
     with_problems = {number for number, _ in (*state.problems, *state.retried)}
+    with_problems |= {number for number, rank in enumerate(state.ranks) if rank.unexpected_passes}
     for number, rank in enumerate(state.ranks):
         # A report that spells names in its own way only has to agree with the stream as a whole.
         if number in with_problems and not state.framework.report_matches_stream:
@@ -91,7 +131,7 @@ def _reported_problems(state: AttemptState) -> Iterator[OrderedFailure]:
 
 def _failed_in_report(rank: RankState, number: int | None, with_outside: bool) -> Iterator[Failure]:
     for name, message in rank.outside.items() if with_outside else ():
-        yield Failure("assertion", message or "failed", number, name)
+        yield Failure("assertion", message or "failed", number, name, shared=TEAR_DOWN)
     for test, ending in rank.reported.items():
         if ending.outcome == "failed":
             yield Failure("assertion", ending.message or "failed", number, test)
@@ -175,9 +215,7 @@ def contradiction(state: AttemptState, excused: bool) -> Failure | None:
         if _found_no_test(state):
             return None
         for number, rank in enumerate(state.ranks):
-            if state.has_passed_silently(rank):
-                continue
-            failure = _wrong_exit(rank, _excused_statuses(state, number, excused)) or _wrong_report(state, rank)
+            failure = _wrong_exit(state, rank, _excused_statuses(state, number, excused)) or _wrong_report(state, rank)
             if failure:
                 return replace(failure, rank=number if state.launch.has_launcher else None, test=rank.test)
     if excused and state.stop_reason in ("stranded", "deadlock"):
@@ -198,17 +236,19 @@ def _excused_statuses(state: AttemptState, number: int, has_failed_test: bool) -
     """Returns the statuses that a rank's skips or excused failures explain. Some sanitizers have one of their own."""
     if state.has_only_skipped(state.ranks[number]):
         return set(state.framework.skip_statuses)
-    if not has_failed_test:
+    if not has_failed_test and not state.has_unexpected_pass:
         return set()
     tools = {found["tool"] for found in state.findings if found["rank"] == number}
     return {*state.framework.failure_statuses, *(status for tool, status in COMPILED_IN.items() if tool in tools)}
 
 
-def _wrong_exit(rank: RankState, excused: set[int]) -> Failure | None:
+def _wrong_exit(state: AttemptState, rank: RankState, excused: set[int]) -> Failure | None:
     status = rank.status
     if status is None or rank.taken_down:
         return None
-    if not rank.tests_started:
+    if state.is_silenced(rank):
+        message = f"exited with status {status}, and has told nothing of its tests, so they may have failed"
+    elif not rank.tests_started:
         message = f"exited with status {status} before its first test"
     elif rank.stopped_early:
         tests = rank.listed or [*rank.endings, *rank.passed_over]

@@ -36,7 +36,8 @@ def worse(first: Case, second: Case) -> Case:
 def lacking_a_rank(state: AttemptState) -> set[str]:
     """Returns the started tests that some rank has not clearly ended, or could not set up."""
     cut_short = [rank for rank in state.ranks if not rank.finished_tests or rank.stopped_early]
-    cut_short = [rank for rank in cut_short if not state.has_passed_silently(rank)]
+    if all(rank.done for rank in state.ranks):  # fresh ranks would be as silent, and that is a failure of its own
+        cut_short = [rank for rank in cut_short if not (state.is_silenced(rank) and rank.status == 0)]
     broken = {problem["suite"] for problem, *_ in state.problems.values() if "suite" in problem}
     if not cut_short and not broken:
         return set()

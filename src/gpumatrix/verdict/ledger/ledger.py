@@ -10,7 +10,8 @@ from gpumatrix.results import Case, Failure, Outcome
 from gpumatrix.verdict.attempt.state import AttemptState
 from gpumatrix.verdict.blame import diagnoses
 from gpumatrix.verdict.blame.diagnoses import Diagnosis
-from gpumatrix.verdict.blame.names import name_ranks
+from gpumatrix.verdict.excuses import is_retryable, is_waived
+from gpumatrix.verdict.ledger.confirmation import Confirmations
 from gpumatrix.verdict.ledger.outcome import AttemptOutcome, machine_fault, outcome_of
 from gpumatrix.verdict.ledger.part import Part
 from gpumatrix.verdict.ledger.retries import Retries
@@ -38,6 +39,7 @@ class Ledger:
         """Starts with so many `seconds` of the part's timeout gone."""
         self.part, self.launch, self.not_started = part, part.launch, not_started
         self.progress = PartProgress(left=list(part.tests), seconds=seconds)
+        self.seconds = seconds  # of all its attempts
         self.outcomes: dict[int, AttemptOutcome] = {}  # by attempt, of those that ran tests
         self.folders: dict[int, str] = {}  # by attempt, within the launch's folder
         self.logs: dict[int, list[str]] = {}  # likewise
@@ -47,6 +49,7 @@ class Ledger:
         self.machine_fault: str | None = None
         self.tests = dict.fromkeys(part.tests)  # all that it is to run, as far as they are known
         self.lacks_list = False  # tests may have been lost whose names are not known
+        self.confirmations = Confirmations(part.unconfirmed)
         self._retries = Retries(self.launch)
         self._cases: dict[str, tuple[int, Case]] = {}  # with the attempt that gave each
         self._settled: set[str] = set()
@@ -63,9 +66,15 @@ class Ledger:
             return self.not_started.is_interruption
         return bool(self.interruption or self.machine_fault or not self.outcomes)
 
+    @property
+    def knows_its_tests(self) -> bool:
+        return bool(self.tests) and not self.progress.needs_listing and not self.lacks_list
+
     def add(self, attempt: Attempt, state: AttemptState, number: int, folder: str) -> None:
         before = self.progress
-        self.progress = replace(before, made=[*before.made, attempt], seconds=before.seconds + state.seconds)
+        self.seconds += state.seconds
+        seconds = 0 if attempt.purpose == "confirmation" else state.seconds  # which has a timeout of its own
+        self.progress = replace(before, made=[*before.made, attempt], seconds=before.seconds + seconds)
         if attempt.purpose != "listing":
             self.folders[number] = folder
             self.logs[number] = sorted(join(folder, log["file"]) for log in state.logs.values())
@@ -79,8 +88,9 @@ class Ledger:
         elif attempt.purpose == "diagnosis":
             self.diagnoses.update(diagnoses.diagnose(attempt, state))
         else:
-            outcome = self._reviewed(state, number) if attempt.purpose != "resume" else outcome_of(state)
+            outcome = self._reviewed(state, number) if attempt.purpose == "first" else outcome_of(state)
             self._take_outcome(attempt, outcome, number)
+        self._update_confirmation()
 
     def _reviewed(self, state: AttemptState, number: int) -> AttemptOutcome:
         outcome = outcome_of(state)
@@ -99,8 +109,8 @@ class Ledger:
     def _take_list(self, state: AttemptState) -> None:
         if state.ranks[0].listed and self.launch.framework.selects_from_list:
             self._judge_again(state.ranks[0].listed)
-        self.tests = state.ranks[0].listed or self.tests
-        self.lacks_list = not self.tests
+        self.tests = (state.ranks[0].listed or {}) | self.tests
+        self.lacks_list = not self.tests or (bool(self.outcomes) and not state.ranks[0].listed)
         if self.lacks_list:
             self.notes.append("the program did not list its tests, so those that never ran are not known")
         self.progress = replace(self.progress, needs_listing=False)
@@ -114,13 +124,14 @@ class Ledger:
                 if rank.finished_tests and rank.has_just_failed:
                     rank.listed = listed
             self.outcomes[number] = self._reviewed(outcome.state, number)
-            self._cases, self._settled = {}, set()
+            self._cases, self._settled, self.confirmations = {}, set(), Confirmations(())
             self._take_cases(self.outcomes[number], number)
+            self.confirmations.take(self.outcomes[number], listed)
             self.progress = replace(self.progress, gave_up=self.outcomes[number].gave_up)
 
     def _take_outcome(self, attempt: Attempt, outcome: AttemptOutcome, number: int) -> None:
         self.outcomes[number] = outcome
-        self.notes += [*outcome.state.notes, *outcome.notes, *_notes_on_silence(outcome.state)]
+        self.notes += [*outcome.state.notes, *outcome.notes, *self._notes_on_unselected(attempt, outcome)]
         self.machine_fault = machine_fault(outcome.state)
         self.progress = replace(
             self.progress,
@@ -128,14 +139,26 @@ class Ledger:
             is_over=self.progress.is_over or self.machine_fault is not None,
         )
         retries_before = self._retries.count
-        if attempt.purpose != "retry":
-            self._take_results(attempt, outcome, number)
-        else:
+        if attempt.purpose == "retry":
             self._take_retry(attempt.tests or (), outcome, number)
+        elif attempt.purpose == "confirmation":
+            self._take_confirmation(attempt.tests or (), outcome, number)
+        else:
+            self._take_results(attempt, outcome, number)
         if attempt.purpose == "retry" and self._retries.count == retries_before:  # nor would the next give a result
             self.progress = replace(self.progress, to_retry=())
         else:
             self._update_retries()
+
+    def _notes_on_unselected(self, attempt: Attempt, outcome: AttemptOutcome) -> list[str]:
+        if not (why := self.launch.framework.if_unselected):
+            return []
+        chosen = attempt.tests and set(attempt.tests)
+        for test in (*outcome.state.ranks[0].endings, *outcome.state.ranks[0].running):
+            is_skipped = (waiver := self.launch.waiver_for(test)) and waiver.action == "skip"
+            if is_skipped or (chosen and test not in chosen and test in self.tests):
+                return [f"tests ran that were to be left out, because {why}"]
+        return []
 
     def _take_results(self, attempt: Attempt, outcome: AttemptOutcome, number: int) -> None:
         state, told = outcome.state, outcome.tests
@@ -146,13 +169,16 @@ class Ledger:
             self.tests = dict.fromkeys(_met(state) if told is None else told)
         elif attempt.broken and told is not None:  # the framework has left out what needs those suites
             self._without_set_up |= set(attempt.tests or ()) - set(told)
+        new = [test for test in told or () if test not in self.tests] if attempt.tests else []  # no listing had them
+        self.tests.update(dict.fromkeys(new))
+        self.confirmations.take(outcome, attempt.tests or (case.name for case in outcome.cases))
         self.progress = replace(
             self.progress,
             needs_listing=attempt.tests is None and _hides_tests(outcome),
             gave_up=outcome.gave_up,
             broken=list(dict.fromkeys([*self.progress.broken, *outcome.broken])),
         )
-        self._update_left(list(self.tests and (attempt.tests or self.tests)))
+        self._update_left([*(self.tests and (attempt.tests or self.tests)), *new])
 
     def _take_cases(self, outcome: AttemptOutcome, number: int) -> None:
         suite_of = self.launch.framework.suite_of
@@ -184,18 +210,36 @@ class Ledger:
             if case.name in failed and case.name not in outcome.unsettled:
                 self._take_second_result(case, number)
         self._judge_set_ups(outcome, number)
+        self.confirmations.take(outcome, (test for test in tests if test not in failed or not self._has_failed(test)))
         self._take_cases(replace(outcome, cases=[case for case in outcome.cases if case.name not in failed]), number)
         self.progress = replace(self.progress, broken=outcome.broken)
         self._update_left(list(self.tests))
 
     def _take_second_result(self, again: Case, number: int) -> None:
         first_number, first = self._cases[again.name]
-        self._retries.use([again.name])
         self._settled.add(again.name)
-        if again.outcome == "passed":
-            self._cases[again.name] = (first_number, self._retries.passed(first, again))
-        else:
-            self._retries.failed_again(number, again.name)
+        self._cases[again.name] = (first_number, self._retries.judge(first, again, number))
+
+    def _take_confirmation(self, tests: Sequence[str], outcome: AttemptOutcome, number: int) -> None:
+        """Its tests keep their results, unless they fail now."""
+        wanted = set(tests)
+        for case in outcome.cases:
+            if case.outcome == "failed" and case.name not in outcome.unsettled and not self._has_failed(case.name):
+                self._cases[case.name] = (number, case)
+                self._settled.add(case.name)
+                self.tests.update({case.name: None} if case.name in wanted else {})
+        self.confirmations.take(outcome, tests)
+        self.confirmations.is_hopeless = not any(map(self._has_failed, tests))
+
+    def _update_confirmation(self) -> None:
+        is_due = self.confirmations.unconfirmed and not self.confirmations.is_hopeless and self._is_excused()
+        self.progress = replace(self.progress, to_confirm=list(self.confirmations.unconfirmed) if is_due else ())
+
+    def _is_excused(self) -> bool:
+        """Says whether tests have run, and each failure among them has an excuse."""
+        if not self.outcomes or self.part.waiver or (self.launch.fail_flaky and self._retries.flaky):
+            return False
+        return all(is_waived(self.launch, each) for number in self.outcomes for each in self.failures_of(number))
 
     def _judge_set_ups(self, outcome: AttemptOutcome, number: int) -> None:
         """A set-up has passed where some test of its suite has."""
@@ -220,7 +264,10 @@ class Ledger:
         if not self.launch.retries or self.part.is_retried_whole:
             return
         red = [test for test in self.tests if self._has_failed(test) or test in self._without_set_up]
-        to_retry = [test for test in red if self._retries.are_left_for(test)]
+        hopeless = {
+            each.test for outcome in self.outcomes.values() for each in outcome.failures if not is_retryable(each)
+        }
+        to_retry = [test for test in red if self._retries.are_left_for(test) and test not in hopeless]
         any_stands = any(map(self.failures_of, self.outcomes))
         only_flaky = bool(self._retries.flaky) and not any_stands
         self.progress = replace(self.progress, to_retry=to_retry if any_stands else (), only_flaky=only_flaky)
@@ -236,7 +283,7 @@ class Ledger:
     def _judged_failures(self, number: int) -> list[Failure]:
         """Returns an attempt's failures, less those of ranks out of step in a test that another attempt has judged."""
         outcome = self.outcomes[number]
-        overruled = {test for test in outcome.unsettled if self._cases[test][0] != number}
+        overruled = {test for test in outcome.unsettled if test not in self._cases or self._cases[test][0] != number}
         return [failure for failure in outcome.failures if failure.test not in overruled]
 
     def cases(self) -> list[Case]:
@@ -274,13 +321,6 @@ def _hides_tests(outcome: AttemptOutcome) -> bool:
     if state.framework.selects_from_list and outcome.failures:
         return True
     return not any(rank.finished_tests for rank in state.ranks)
-
-
-def _notes_on_silence(state: AttemptState) -> list[str]:
-    silent = [number for number, rank in enumerate(state.ranks) if state.has_passed_silently(rank)]
-    if not silent:
-        return []
-    return [f"only the exit status was seen of {name_ranks(silent)}, on which the program reports no tests"]
 
 
 def _unlocated_faults(outcome: AttemptOutcome) -> list[UnlocatedFault]:

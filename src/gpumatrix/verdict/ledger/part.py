@@ -18,7 +18,8 @@ class Part:
     # The driver's name for it. A named part is a case in its own right, with its own timeout.
     name: str | None = None
     folder: str = ""  # for its logs, within the launch's folder
-    waiver: Waiver | None = None  # that expects it to fail, in any way
+    waiver: Waiver | None = None  # that expects it to fail
+    unconfirmed: Sequence[str] = ()  # further tests, which have passed in an earlier run; see `confirmation.py`
 
     @property
     def is_retried_whole(self) -> bool:

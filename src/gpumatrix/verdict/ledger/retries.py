@@ -1,11 +1,12 @@
 """Counts the retries of single tests in one try, and knows which failures they have put aside."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
 from gpumatrix.matrix import Launch
 from gpumatrix.results import Case, Failure
+from gpumatrix.verdict.excuses import is_retryable
 
 
 class Retries:
@@ -14,26 +15,32 @@ class Retries:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._counts: Counter[str] = Counter()  # by test
+        self._failed_ranks: dict[str, set[int]] = defaultdict(set)  # by test, over all its turns
         self._failed_again: set[tuple[int, str | None]] = set()  # attempts and tests
-        self.flaky: set[str] = set()
+        self.flaky: dict[str | None, int] = {}  # the attempt that has made good each test's failures
 
     @property
     def count(self) -> int:
         return self._counts.total()
 
     def are_left_for(self, test: str) -> bool:
-        is_expected = self._launch.waiver("xfail") or self._launch.expects_to_fail(test)
+        is_expected = self._launch.waiver("xfail") or self._launch.waiver_for(test)
         return self._counts[test] < self._launch.retries and not is_expected
 
     def use(self, tests: Iterable[str]) -> None:
         self._counts.update(tests)
 
-    def passed(self, failed: Case, again: Case) -> Case:
-        self.flaky.add(failed.name)
-        return replace(again, flaky=True, message=failed.message)
-
-    def failed_again(self, number: int, test: str) -> None:
-        self._failed_again.add((number, test))
+    def judge(self, failed: Case, again: Case, number: int) -> Case:
+        """Returns a failed test's case after its retry, which was the attempt with that number."""
+        self.use([failed.name])
+        failed_ranks = self._failed_ranks[failed.name]
+        failed_ranks |= failed.failed_ranks | again.failed_ranks
+        if again.makes_good(failed_ranks):
+            self.flaky[failed.name] = number
+            return replace(again, flaky=True, message=failed.message)
+        self._failed_again.add((number, failed.name))
+        return failed
 
     def supersedes(self, number: int, failure: Failure) -> bool:
-        return failure.test in self.flaky or (number, failure.test) in self._failed_again
+        is_made_good = number < self.flaky.get(failure.test, 0)
+        return is_retryable(failure) and (is_made_good or (number, failure.test) in self._failed_again)
