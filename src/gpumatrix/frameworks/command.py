@@ -2,23 +2,26 @@
 
 import shlex
 import signal
+from types import MappingProxyType
 
 from gpumatrix.frameworks.base import Exit, Framework, Invocation, RankCommand
 from gpumatrix.frameworks.inner_ranks import TORCHRUN
 from gpumatrix.supervisor.protocol import CounterPatterns, MarkerPatterns
 
-# How ctest, gtest, pytest and unittest sum up: all that a command without `junit` tells.
+# How ctest and the test frameworks sum up: all that a command without `junit` tells.
 SUMMARIES: MarkerPatterns = {
     "no-tests": (
         r"No tests were found!!!|The following tests did not run|\[  PASSED  \] 0 tests|no tests ran in \d"
         r"|Ran 0 tests in \d|Ran (\d+) tests? in \S+\s+OK \(skipped=\1\)"
-        r"|^=* ?(\d+ (skipped|deselected|warnings?)(, )?)+ in \d",
-        ["o tests ", "0 tests", "skipped", " deselected", "did not run"],
+        r"|^=* ?(\d+ (skipped|deselected|warnings?)(, )?)+ in \d"
+        r"|^No tests ran|^(\[doctest\] )?test cases: +(0 \||(?P<all>\d+) \| +(?P=all) skipped)",
+        ["o tests ", "0 tests", "skipped", " deselected", "did not run", "test cases:"],
     ),
     "some-tests": (
-        r"\[  PASSED  \] [1-9]|\[  FAILED  \]|\d (passed|failed)(, \d+ [a-z ]+)* in \d"
-        r"|Ran ([1-9]\d*) tests? in \S+\s+(OK$|FAILED|OK \((?!skipped=\3\)))|(^s*\.[.s]*|\.\.\. ok)$[^=]*?^Ran \d",
-        ["ED  ]", "Ran ", " passed", " failed"],
+        r"\[  PASSED  \] [1-9]|\[  FAILED  \]|\d x?(passed|failed)(, \d+ [a-z ]+)* in \d"
+        r"|Ran ([1-9]\d*) tests? in \S+\s+(OK$|FAILED|OK \((?!skipped=\3\)))|(^s*\.[.s]*|\.\.\. ok)$[^=]*?^Ran \d"
+        r"|^\[gpumatrix\] some subtests passed|^All tests passed \(|test cases: .*\b[1-9]\d* (passed|failed)",
+        ["ED  ]", "Ran ", "passed", "failed"],
     ),
 }
 _COUNTERS: CounterPatterns = {
@@ -45,6 +48,12 @@ class ShellCommand(Framework):
     watched = SUMMARIES
     counters = _COUNTERS
     streams = False
+    remedies = MappingProxyType(
+        {
+            "ended without a summary of any test": "If that is as it should be, say with `expect` what it prints, or "
+            "in CTest with a PASS_REGULAR_EXPRESSION."
+        }
+    )
 
     def start(self, invocation: Invocation) -> RankCommand:
         return RankCommand(shell=" ".join([invocation.program.strip(), *map(shlex.quote, invocation.arguments)]))

@@ -33,6 +33,7 @@ def plain_job(log: Path, argv: Sequence[str] = (), shell: str | None = None, sec
         log=str(log),
         markers={},
         counters={},
+        needs_summary=False,
         junit=[],
         selection_file=None,
         catalogue_file="",

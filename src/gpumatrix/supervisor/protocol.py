@@ -136,6 +136,7 @@ class Job(_Rare):
     log: str  # a step's log file; a launch's folder
     markers: MarkerPatterns  # lines to look for in the logs
     counters: CounterPatterns  # lines to count there
+    needs_summary: bool  # from any test program that its shell command starts
     junit: list[str]  # globs of the reports that the command writes
 
     # Which tests to run

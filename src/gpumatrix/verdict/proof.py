@@ -23,6 +23,8 @@ def hidden_failure(state: AttemptState, found: list[Failure], cases: list[Case])
         )
     if state.counts["runs-begun"] > state.counts["runs-ended"]:  # test runners say when they begin, and sum up
         return Failure("exit", "a test program of the command ended in the middle of its tests, without a summary")
+    if state.seen["test-program"] and not state.said_it_ran_tests:
+        return Failure("nothing-ran", f"{state.seen['test-program'][0].line} ended without a summary of any test")
     if state.files.report_error:
         return Failure("nothing-ran", f"the command {state.files.report_error}")
     return None

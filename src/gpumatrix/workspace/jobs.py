@@ -88,6 +88,7 @@ def launch_job(
     folders = [values["source"], values["build"], str(workspace.source if workspace.is_copy else workspace.repository)]
     job["user_code"] = UserCode(folders=folders, tree=str(workspace.tree), origins=workspace.origins)
     job["counters"] = dict(launch.framework.counters)
+    job["needs_summary"] = not launch.counts_tests and not launch.expect
     job["ranks"] = launch.ranks if launch.has_launcher else 0
     job["followed_ranks"] = _followed(context.options.follow, job["ranks"] or 1)
     job["mpirun_args"] = [fill(each, values) for each in launch.mpirun_args]

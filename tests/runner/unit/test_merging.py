@@ -17,9 +17,13 @@ def passed(name="a", tests="tu"):
     return LaunchResult(name, 1, "passed", cases=[Case(test, "passed") for test in tests])
 
 
-def failed(name="a", test="t", cause="assertion"):
-    cases = [Case(test, "failed")] if test else []
-    return LaunchResult(name, 1, "failed", cause=cause, failures=[Failure(cause, "no", test=test)], cases=cases)
+def failed(name="a", test="t", cause="assertion", **more):
+    cases = [Case(test, "failed", ranks={"failed": [0]})] if test else []
+    return LaunchResult(name, 1, "failed", cause=cause, failures=[Failure(cause, "no", test=test)], cases=cases, **more)
+
+
+def skipped():
+    return LaunchResult("a", 1, "passed", cases=[Case("t", "skipped"), Case("t2", "passed")])
 
 
 def unrun(status, name="a", **more):
@@ -45,6 +49,12 @@ HISTORIES = {
     "a mistyped filter": ([GREEN, EMPTY_FILTER, run(0, passed(tests="u"), filter="u")], "passed 0 passed"),
     "another test passes": ([RED, run(0, passed(tests="u"), filter="u")], "failed 1 failed"),
     "that test passes": ([RED, run(0, passed(tests="t"), filter="t")], "passed 0 passed"),
+    "that test skips": ([RED, run(0, skipped(), filter="t*")], "failed 1 failed"),
+    "that test skips, under the same filter": (
+        [run(1, failed(), filter="t*"), run(0, skipped(), filter="t*")],
+        "failed 1 failed",
+    ),
+    "others may be owed": ([run(1, failed(unlisted=True)), run(0, passed(tests="t"), filter="t")], "failed 1 failed"),
     "that test crashed": ([run(1, failed(cause="crash")), run(0, passed(tests="t"), filter="t")], "failed 1 failed"),
     "one of two is mended": (
         [RED, run(1, failed(test="u"), filter="u"), run(0, passed(tests="t"), filter="t")],

@@ -100,7 +100,11 @@ STRANDED = {"event": "stopping", "reason": "stranded"}
 def test_an_expected_failure_is_not_excused_while_later_tests_may_be_lost():
     first = [*whole_test(0, "S.a"), *whole_test(1, "S.a"), *whole_test(0, "S.known", "failed")]
     first += [{"event": "test-started", "rank": 1, "test": "S.known"}, STRANDED]
-    assert waived_launch(first, [{"event": "tests-listed", "rank": 0, "tests": ["S.a", "S.known"]}]).status == "passed"
+    healthy = [Behaviour("S.a", "passes", 0, 0)]
+    alone = [*whole_test(0, "S.a"), *whole_test(1, "S.a"), *ending(Program("gtest", 2, healthy, set()), healthy)]
+    alone[:0] = [{"event": "tests-started", "rank": rank} for rank in (0, 1)]
+    listing = [{"event": "tests-listed", "rank": 0, "tests": ["S.a", "S.known"]}]
+    assert waived_launch(first, listing, alone).status == "passed"
     assert waived_launch(first, []).status == "failed"
 
 

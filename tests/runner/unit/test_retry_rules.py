@@ -24,7 +24,8 @@ def test_a_test_is_flaky_if_it_has_a_turn_left_and_otherwise_red(program, bad_tu
     while attempt := next_attempt(launch, ledger.progress):
         assert len(ledger.progress.made) < 5 * len(tests) + 5, "the attempts do not end"
         now = [replace(each, does="passes") if 0 < bad[each.name] <= turns[each.name] else each for each in tests]
-        add_attempt(ledger, attempt, events_of(replace(program, tests=now, bad_suites=set()), attempt, turns))
+        counted = Counter() if attempt.purpose == "confirmation" else turns
+        add_attempt(ledger, attempt, events_of(replace(program, tests=now, bad_suites=set()), attempt, counted))
     result = judge_ledgers(ledger)
 
     flaky, red = {name for name in bad if 0 < bad[name] <= retries}, {name for name in bad if bad[name] > retries}

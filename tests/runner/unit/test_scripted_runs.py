@@ -83,7 +83,7 @@ def test_failed_runs_only_what_is_owed(run, keys):
     suite, plain = Suite({"S.a": "fails passes", "S.b": "passes"}), Plain(0)
     script = {"ctest": [ctest_test("t", "suite"), ctest_test("u", "plain")], "suite": suite, "plain": plain}
     assert [run(keys, *options, **script).code for options in ((), ("--failed",))] == [1, 0]
-    assert (suite.turns["S.b"], plain.started) == ((2, 1) if keys == CTEST else (1, 0))
+    assert (suite.turns["S.b"], plain.started) == (2, int(keys == CTEST))  # for gtest, in a confirmation
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def test_a_retry_is_resumed_like_a_first_try_and_must_run_every_test(run):
     waiver = '{ test = "S.known", action = "xfail", reason = "r" }'
     result = run(f"{CTEST}, retries = 1", ctest=[ctest_test("t", f"{ON_TWO} suite")], waivers=waiver, suite=suite)
     assert (result.code, outcomes(result)) == (0, {"t::S.a": "flaky", "t::S.known": "xfailed", "t::S.c": "passed"})
-    assert purposes(result) == ["first", "resume", "retry", "resume"]
+    assert purposes(result) == ["first", "resume", "retry", "resume", "confirmation"]
 
 
 def test_a_pass_expression_may_excuse_the_end_of_a_retry(run):

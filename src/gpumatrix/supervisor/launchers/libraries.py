@@ -38,10 +38,10 @@ def mpi_of(job: Job, env: dict[str, str]) -> set[str]:
 def has_text(job: Job, env: dict[str, str], text: bytes) -> bool:
     """Whether the text is in one of the job's programs, or in a library that they are linked to."""
     programs = programs_of(job)
-    return any(_holds(path, text) for path in [*programs, *_LIBRARY.findall(_linked_to(programs, env))])
+    return any(file_holds(path, text) for path in [*programs, *_LIBRARY.findall(_linked_to(programs, env))])
 
 
-def _holds(path: str, text: bytes) -> bool:
+def file_holds(path: str, text: bytes) -> bool:
     with suppress(OSError, ValueError), open(path, "rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ).find(text) >= 0
     return False

@@ -10,11 +10,11 @@ import time
 from functools import partial
 from typing import Any, Iterator
 
-from ..events import CaseReported, RankEvent, ReportEvent, ReportRead, TestOutcome, TestsListed
-from ..frameworks import LISTENERS
+from ..events import CaseReported, MarkerSeen, RankEvent, ReportEvent, ReportRead, TestOutcome, TestsListed
+from ..frameworks import LISTENERS, in_commands, python
 from ..frameworks.base import CommandAdditions, RankContext
 from ..loop import Loop, Reader
-from ..protocol import Emitter, Job, shorten
+from ..protocol import STEP, Emitter, Job, shorten
 from ..scrubber import Scrubber
 from .traces import without_traces
 
@@ -39,10 +39,13 @@ class Reporting:
 
     def begin(self) -> None:
         self._old_files = self._junit_files()
+        command = self._job["needs_summary"] and self._job["shell"]
+        if program := command and in_commands.test_program_in(command, self._job["cwd"]):
+            self._emit.send(MarkerSeen(event="seen", name="test-program", rank=None, line=program))
 
     def listen_to(self, rank: int, env: dict[str, str], log: Reader) -> CommandAdditions:
         if not self.listener:
-            return CommandAdditions([], {})
+            return CommandAdditions([], {} if self._job["framework"] == STEP else python.variables_for_command(env))
         self._failed[rank], self._running[rank] = {}, {}
         report, send = f"{self._scratch}/report-{rank}.xml", partial(self._send, rank)
         self._contexts.append(RankContext(self._job, rank, env, self._scratch, report, self._loop, send, log))

@@ -85,8 +85,11 @@ class AttemptState:
     @property
     def said_it_ran_nothing(self) -> bool:
         """Whether a command's test runner has said that it found no test. Most then exit with 0."""
-        ran_some = self.seen["some-tests"] or self.counts["tests"] > self.counts["skipped-tests"]
-        return bool(self.seen["no-tests"]) and not ran_some and not self.files.reported
+        return bool(self.seen["no-tests"]) and not self.said_it_ran_tests and not self.files.reported
+
+    @property
+    def said_it_ran_tests(self) -> bool:
+        return bool(self.seen["some-tests"]) or self.counts["tests"] > self.counts["skipped-tests"]
 
     @property
     def has_unexpected_pass(self) -> bool:

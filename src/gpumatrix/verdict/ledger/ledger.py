@@ -193,6 +193,9 @@ class Ledger:
         if case.name in self._settled:
             return
         _, before = self._cases.get(case.name, (number, case))
+        if is_settled and before.outcome == "failed" and _only_skips(case, before):
+            self._settled.add(case.name)
+            return
         if is_settled and before.outcome == "failed" != case.outcome:
             self.notes.append(f"{case.name} failed while its ranks were out of step, but not with fresh ranks")
         if is_settled or case.outcome == "failed" or before.outcome != "failed":
@@ -237,7 +240,7 @@ class Ledger:
 
     def _is_excused(self) -> bool:
         """Says whether tests have run, and each failure among them has an excuse."""
-        if not self.outcomes or self.part.waiver or (self.launch.fail_flaky and self._retries.flaky):
+        if not self.outcomes or self.part.waiver or self.lacks_list or (self.launch.fail_flaky and self._retries.flaky):
             return False
         return all(is_waived(self.launch, each) for number in self.outcomes for each in self.failures_of(number))
 
@@ -298,6 +301,10 @@ class Ledger:
             elif case.outcome == "unfinished":
                 cases[name] = replace(case, message=f"{'cut short' if case.ranks else 'not run'}: {why}")
         return list(cases.values())
+
+
+def _only_skips(case: Case, failed: Case) -> bool:
+    return case.outcome in ("passed", "skipped") and not case.makes_good(failed.failed_ranks)
 
 
 def _met(state: AttemptState) -> list[str]:

@@ -1,0 +1,61 @@
+"""Finds a test program in a shell command. If the command passes, such a program must have summed up its tests."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from contextlib import suppress
+from itertools import groupby
+
+from ..launchers import libraries
+
+# What only a binary with tests of gtest, Catch2 or doctest holds.
+_WITH_TESTS = (
+    b"TestFactoryImpl",
+    b"ParameterizedTestFactory",
+    b"A Catch2 test executable",
+    b"A Catch test executable",
+    b"_ZN5Catch7AutoReg",
+    b"doctest version is ",
+)
+_SEPARATORS = {";", "&&", "||", "&", "|", "(", ")", "{", "}", "then", "do", "else", "\n"}
+_STARTERS = re.compile(r"mpi(run|exec)\S*|srun|torchrun|env|exec|time(out)?|nice|numactl|taskset|valgrind|\w+=.*")
+# With these the summary may go elsewhere, or take another form.
+_HIDES_SUMMARY = re.compile(
+    r"(?<!2)>(?!&2)|(?<!\|)\|(?!\||&? *tee\b)|\$\(|`|\s--?(dt-)?(q+|quiet|m(inimal)?(?! )|r|reporters?|o|out)\b"
+)
+
+
+def test_program_in(command: str, cwd: str) -> str | None:
+    """Returns a test program that the command starts, and whose summary would reach the log."""
+    if _HIDES_SUMMARY.search(command):
+        return None
+    for words in _simple_commands(command):
+        candidates = range(len(words)) if _STARTERS.fullmatch(os.path.basename(words[0])) else [0]
+        for index in candidates:
+            if name := _test_program(words[index:], cwd):
+                return name
+    return None
+
+
+def _simple_commands(command: str) -> list[list[str]]:
+    lines = command.replace("\\\n", " ").splitlines()
+    commands: list[list[str]] = []
+    with suppress(ValueError):  # a quote that spans lines
+        for line in lines:
+            words = shlex.shlex(line, posix=True, punctuation_chars=True)
+            words.whitespace_split = True
+            commands += [list(group) for is_end, group in groupby(words, _SEPARATORS.__contains__) if not is_end]
+    return commands
+
+
+def _test_program(words: list[str], cwd: str) -> str | None:
+    name = os.path.basename(words[0])
+    if name == "pytest":
+        return name
+    if name.startswith("python") and words[1:3] in (["-m", "pytest"], ["-m", "unittest"]):
+        return words[2]
+    path = os.path.join(cwd, words[0])
+    is_binary = "/" in words[0] and os.path.isfile(path) and os.access(path, os.X_OK)
+    return name if is_binary and any(libraries.file_holds(path, text) for text in _WITH_TESTS) else None
