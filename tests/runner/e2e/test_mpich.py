@@ -92,6 +92,27 @@ def test_an_inner_rank_that_hydra_has_killed_is_not_blamed(said, blamed):
     assert blamed_in(said, LAUNCHERS["mpich"], {700: 0, 701: 1}) == blamed
 
 
+@pytest.mark.parametrize("name", ["inner-abort", "inner-leave", "inner-forget"])
+def test_a_job_that_a_command_starts_is_red_although_hydra_exits_with_0(run, name):
+    assert run[0].launches("wrong")[name]["status"] == "failed"
+
+
+def test_so_is_a_ctest_test_with_an_option_of_hydra(gpumatrix, tmp_path):
+    folder = shutil.copytree(PROJECT, tmp_path / "project")
+    tests = "".join(
+        f'add_test({action} "$mpiexec" -prepend-rank -n 2 ./ranks {action})\\n' for action in ("abort", "leave", "pass")
+    )
+    (folder / "build.sh").write_text(
+        f'mpiexec=$(command -v mpiexec); mpicc ranks.c -o "$1/ranks"; printf "{tests}" > "$1/CTestTestfile.cmake"'
+    )
+    (folder / "gpumatrix.toml").write_text(
+        'environment.mpi = "mpich"\nbuild.run = "sh build.sh {build}"\nsuites.s.launches = { name = "a", ctest = "." }'
+    )
+    result = gpumatrix("-C", folder, "run", "s", *OPTIONS)
+    outcomes = {case["name"]: case["outcome"] for case in result.launches("s")["a"]["cases"]}
+    assert outcomes == {"abort": "failed", "leave": "failed", "pass": "passed"}, result
+
+
 def test_a_worker_that_leaves_is_red(run):
     assert run[0].launches("wrong")["worker-leaves"]["status"] == "failed"
 
@@ -156,6 +177,28 @@ def test_a_program_of_the_other_mpi_is_refused(gpumatrix, tmp_path, ours, theirs
         (line,) = (line for line in result.stderr.splitlines() if f" {session}/a: " in line)
         assert f"which is not {title}'s library" in line and f'set mpi = "{theirs}" under [environment]' in line
     assert result.record("alone")["exit_code"] == (0 if ours == "mpich" else 3), result  # MPICH refuses even one rank
+
+
+@pytest.mark.parametrize(("ours", "title"), [("openmpi", "MPICH"), ("mpich", "Open MPI")])
+def test_a_program_that_holds_the_other_mpi_is_refused(gpumatrix, project, ours, title):
+    """Each program stands for one that is linked statically, and has a message of that MPI's start-up."""
+    texts = {"mpich": "MPII_Init_thread", "openmpi": "ompi_mpi_init: ompi_mpi_instance_init failed"}
+    own = texts.pop(ours)
+    folder = project(f"""
+        environment.mpi = "{ours}"
+        build.run = "for name in own other; do gcc -s $name.c -o {{build}}/$name; done"
+        [suites]
+        named.launches = {{ name = "a", command = "{{build}}/other", ranks = 2 }}
+        hidden.launches = {{ name = "a", command = "cd {{build}} && PATH=. other linger", ranks = 2 }}
+        own.launches = {{ name = "a", command = "{{build}}/own", ranks = 2 }}
+    """)
+    for name, text in (("own", own), ("other", *texts.values())):
+        body = f'puts("{text}"); sleep(2 * (argc - 1));'
+        source = f"#include <stdio.h>\n#include <unistd.h>\nint main(int argc, char** argv) {{ {body} }}"
+        (folder / f"{name}.c").write_text(source)
+    result = gpumatrix("-C", folder, "run", "*", *OPTIONS)
+    assert [result.record(name)["exit_code"] for name in ("named", "hidden", "own")] == [3, 3, 0], result
+    assert f"the {title} that is linked statically into " in result.stderr
 
 
 def test_an_mpich_that_speaks_only_pmix_is_refused(gpumatrix, project):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from posixpath import basename
+from posixpath import basename, dirname
 
 from .base import Launcher
 from .mpich import Mpich
@@ -19,8 +19,10 @@ def mismatch(library: str, launcher: Launcher) -> str:
     if remedy := next((text for start, text in launcher.spoilers.items() if name.startswith(start)), None):
         return f"the program's {launcher.title} uses {library}, which its mpirun does not serve, {effect}; {remedy}"
     remedy = f"build it with {launcher.title}"
-    if owner := next((each for each in LAUNCHERS.values() if each.library.match(name)), None):
+    if owner := next((each for each in LAUNCHERS.values() if each.library.match(name) or each.archive == name), None):
         remedy += (
             f', or use {owner.title}: set mpi = "{owner.name}" under [environment], or put its mpirun first on PATH'
         )
+    if owner and owner.archive == name:
+        library = f"the {owner.title} that is linked statically into {dirname(library)}"
     return f"the program uses {library}, which is not {launcher.title}'s library, {effect}; {remedy}"

@@ -50,7 +50,10 @@ class Launcher(ABC):
     # Its library
     library: re.Pattern[str]  # the file name of the MPI library that it can start
     own_libraries: re.Pattern[str]  # the file names of all whose threads only serve MPI
+    archive: str  # the file name of that library for static linking
+    archive_text: bytes  # of its own, which a program that is linked to it then holds
     spoilers: Mapping[str, str] = MappingProxyType({})  # remedies, by a library with which its own cannot reach it
+    own_signals: tuple[int, ...] = ()  # those that it catches, besides the fatal ones
     working: re.Pattern[str]  # its functions that move or combine data, and so are not waiting
     for_sanitizers: Mapping[str, str]  # the variables without which a program with ASan or TSan cannot start it
 
@@ -73,6 +76,7 @@ class Launcher(ABC):
         r"|(All)?[Rr]educe|Reduce_scatter(_block)?|(Ex)?[Ss]can|(All)?[Gg]atherv?|Scatterv?|Alltoall[vw]?|Neighbor_\w+"
         r"|Comm_(dup|split|create)\w*|(Cart|Graph|Intercomm)_create|Win_(create|allocate|fence|free|wait)\w*)"
     )
+    first_calls = ("MPI_Init", "MPI_Init_thread")
     last_call = "MPI_Finalize"
 
     @abstractmethod
@@ -109,6 +113,10 @@ class Launcher(ABC):
 
     def rank_settings(self, job: Job, env: Mapping[str, str], scratch: str) -> dict[str, str]:
         """The variables with which a rank can start a job of its own, as it could outside this one."""
+        return {}
+
+    def stand_ins(self, env: Mapping[str, str], scratch: str) -> dict[str, str]:
+        """Writes scripts that start a test's own jobs in place of the launcher, and returns them by its paths."""
         return {}
 
     def rank_of(self, env: Mapping[str, str]) -> int | None:

@@ -9,10 +9,11 @@ import shlex
 import shutil
 import subprocess
 from contextlib import suppress
+from functools import lru_cache
 
-from .. import processes
+from .. import elf, processes
 from ..protocol import Job
-from . import DEFAULT, LAUNCHERS
+from . import DEFAULT, HELPERS, LAUNCHERS
 from .base import Launcher
 
 _LIBRARY = re.compile(r"(?: => |\t)(/.*) \(0x")  # one without a soname has no arrow
@@ -32,7 +33,9 @@ def programs_of(job: Job) -> list[str]:
 
 def mpi_of(job: Job, env: dict[str, str]) -> set[str]:
     """The MPI libraries that the job's programs are linked to."""
-    return _of_mpi(_LIBRARY.findall(_linked_to(programs_of(job), env)), LAUNCHERS[job["launcher"] or DEFAULT.name])
+    programs, launcher = programs_of(job), LAUNCHERS[job["launcher"] or DEFAULT.name]
+    shared = _LIBRARY.findall(_linked_to(programs, env))
+    return _of_mpi(shared, launcher) or _foreign_archives([*programs, *_users(job, shared)], launcher)
 
 
 def has_text(job: Job, env: dict[str, str], text: bytes) -> bool:
@@ -55,10 +58,33 @@ def _linked_to(programs: list[str], env: dict[str, str]) -> str:
     return os.fsdecode(subprocess.run([ldd, *programs], env=env, stdin=subprocess.DEVNULL, capture_output=True).stdout)
 
 
-def mpi_in(pid: int, launcher: Launcher) -> set[str]:
+def mpi_in(pid: int, job: Job, launcher: Launcher) -> set[str]:
     """The MPI libraries that a process has loaded."""
-    maps = processes.read(pid, "maps")
-    return _of_mpi(_LOADED.findall(maps), launcher) if "/libmpi" in maps else set()
+    loaded = loaded_files(pid)
+    return _of_mpi(loaded, launcher) or _foreign_archives([*loaded[:1], *_users(job, loaded)], launcher)
+
+
+def loaded_files(pid: int) -> list[str]:
+    """The program of a process, and then its libraries."""
+    return list(dict.fromkeys(_LOADED.findall(processes.read(pid, "maps"))))
+
+
+def _users(job: Job, paths: list[str]) -> list[str]:
+    folders = tuple(f"{folder}/" for folder in job["user_code"]["folders"])
+    return [path for path in paths if path.startswith(folders)]
+
+
+def _foreign_archives(paths: list[str], launcher: Launcher) -> set[str]:
+    """The other MPIs that are linked into these files statically, each as FILE/ARCHIVE."""
+    others = [each for each in LAUNCHERS.values() if each is not launcher]
+    paths = [path for path in paths if os.path.basename(os.path.realpath(path)) not in HELPERS]
+    return {f"{path}/{other.archive}" for path in paths for other in others if _is_linked_into(path, other)}
+
+
+@lru_cache(maxsize=None)
+def _is_linked_into(path: str, launcher: Launcher) -> bool:
+    """The text is in its messages, which stay when a program is stripped."""
+    return any(launcher.archive_text in elf.section(path, name) for name in (".rodata", ".strtab"))
 
 
 def _of_mpi(paths: list[str], launcher: Launcher) -> set[str]:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import shutil
+import signal
 import sys
 from typing import Mapping
 
@@ -14,6 +16,7 @@ from . import openmpi_settings
 from .base import KILLED, Launcher, host_list, output_beside
 
 _SHIM = os.path.join(os.path.dirname(os.path.abspath(__file__)), "mpich_shim.py")
+INNER_SCRIPT = os.path.join(os.path.dirname(_SHIM), "mpich_inner.py")
 _ABORT = r"Abort\(-?\d+\) on node (?P<rank>\d+)"
 _WATCHED: MarkerPatterns = {
     "signal": (r"BAD TERMINATION OF ONE OF YOUR APPLICATION PROCESSES", ["BAD TERMINATION"]),
@@ -90,7 +93,9 @@ class Mpich(Launcher):
     remedies = _REMEDIES
     for_sanitizers = _FOR_SANITIZERS
     library = re.compile(r"libmpi\.so\.(12|0)\b|libmpich\w*\.so|libmpi_abi\.so")
+    archive, archive_text = "libmpich.a", b"MPII_Init_thread"
     own_libraries = re.compile(r"lib(mpi(ch)?(cxx|fort)?|mpi_abi|uc[mpstc]\w*|fabric)[.-]")
+    own_signals = (signal.SIGUSR1,)
     spoilers = _SPOILERS
     working = re.compile(r"MPIR_(Reduce_local|Localcopy|Typerep)|yaks[au]")
 
@@ -148,6 +153,17 @@ class Mpich(Launcher):
 
     def shim(self, scratch: str, log: str) -> list[str]:
         return [sys.executable, "-I", "-S", _SHIM, scratch, log]
+
+    def stand_ins(self, env: Mapping[str, str], scratch: str) -> dict[str, str]:
+        scripts = {}
+        os.mkdir(folder := f"{scratch}/bin")
+        for name in ("mpirun", "mpiexec", "mpiexec.hydra", "mpirun.mpich", "mpiexec.mpich"):
+            if (program := shutil.which(name, path=env["PATH"])) and os.path.realpath(program).endswith(".hydra"):
+                scripts[program] = f"{folder}/{name}"
+                command = shlex.join([sys.executable, "-I", "-S", INNER_SCRIPT, "mpiexec", scratch, program])
+                with open(os.open(scripts[program], os.O_WRONLY | os.O_CREAT, 0o700), "wb") as file:
+                    file.write(os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'))
+        return scripts
 
     def rank_of(self, env: Mapping[str, str]) -> int | None:
         return None if env.get("PMI_SPAWNED") == "1" else super().rank_of(env)

@@ -79,6 +79,7 @@ class OpenMpi(Launcher):
     refusals = _REFUSALS
     for_sanitizers = _FOR_SANITIZERS
     library = re.compile(r"libmpi\.so\.[2-9]0\b")
+    archive, archive_text = "libmpi.a", b"ompi_mpi_init"
     own_libraries = re.compile(r"(lib(mpi|open-pal|open-rte|pmix|event\w*|uc[mpstc]\w*|fabric|mca_\w+)|mca_\w+)[.-]")
     working = re.compile(r"ompi_op_|convertor")
 

@@ -78,7 +78,7 @@ class ProcessScanner:
         if rank_pid in helpers:
             return
         for pid in filter(self._has_new_code, [rank_pid, *processes.descendants(rank_pid, helpers, self._parents)]):
-            for library in libraries.mpi_in(pid, launcher):
+            for library in libraries.mpi_in(pid, self._job, launcher):
                 if (library, launcher.name) not in self._reported:
                     self._reported.add((library, launcher.name))
                     self._ranks.emit.send(Linked(event="linked", rank=0, library=library, launcher=launcher.name))

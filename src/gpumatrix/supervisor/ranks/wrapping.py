@@ -32,6 +32,7 @@ _ONE_PROGRAM = re.compile(
     rf"(?!\w+=|(?:{_NO_PROGRAMS})(?:\s|$))(?:{_WORD}|[ \t])+",
     re.DOTALL,
 )
+_LAUNCHER_PATH = re.compile(r"(?<![^\s='\";(])/[^\s='\";()]*/mpi(?:exec|run)[.\w]*")
 # They would end the other ranks while they wait for the person.
 WITHOUT_WATCHDOGS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
 
@@ -82,6 +83,16 @@ def shared_variables(job: Job, env: dict[str, str], scratch: str) -> dict[str, s
     if job["prompt"]:
         variables.update(WITHOUT_WATCHDOGS)
     return variables
+
+
+def with_stand_ins(argv: list[str], stand_ins: Mapping[str, str]) -> list[str]:
+    """Replaces the launcher where a command names it by its path, as CTest's do."""
+    by_file = {os.path.realpath(program): script for program, script in stand_ins.items()}
+
+    def replaced(found: re.Match[str]) -> str:
+        return by_file.get(os.path.realpath(found[0]), found[0])
+
+    return [_LAUNCHER_PATH.sub(replaced, word) for word in argv]
 
 
 def _unless_set(defaults: Mapping[str, str], env: dict[str, str]) -> dict[str, str]:
