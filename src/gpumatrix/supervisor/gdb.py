@@ -33,6 +33,8 @@ _THREAD = re.compile(r"^(?=Thread [\d.]+ \()", re.MULTILINE)
 _THREAD_ID = re.compile(r"Thread ([\d.]+) \(.*?(?:LWP|process) (\d+)")
 # Where the kernel has a thread wait in a call that may fail with EINTR after a stop.
 _EASILY_WOKEN = re.compile(r"epoll|ep_poll|sigtimedwait|semtimedop|sk_wait|skb_|unix_stream|accept|wait_woken|aio")
+# Has the kernel make such a call again, by turning -EINTR into -ERESTARTNOHAND. Only x86-64 keeps what that needs.
+UNDO_INTERRUPTIONS = "with language c -- thread apply all -s -q set var $orig_rax >= 0 && $rax == -4 && ($rax = -514)"
 _STACK_WORDS = 64  # which hold the address of the system call's caller
 YAMA_SCOPE = "/proc/sys/kernel/yama/ptrace_scope"  # the kernel's limit on debuggers, which Ubuntu turns on
 _LIFT_YAMA = "`sudo sysctl kernel.yama.ptrace_scope=0` on the host lifts that"
@@ -76,14 +78,28 @@ def batch(gdb: str, commands: Iterable[str]) -> list[str]:
     return [*interactive(gdb), "-batch", *(word for command in commands for word in ("-ex", command))]
 
 
-def printing_stacks(gdb: str, pids: Sequence[int]) -> list[str]:
-    """The command that prints all stacks of these processes."""
+def printing_stacks(gdb: str, pids: Sequence[int], quick_libraries: Sequence[str] | None = None) -> list[str]:
+    """The command that prints all stacks of these processes.
+
+    With `quick_libraries` it prints them twice: first from those alone, in case it gets no time to read the others.
+    """
+    if not is_for_cuda(gdb) and quick_libraries is None:
+        return batch(gdb, [*attaching(pids), UNDO_INTERRUPTIONS, ALL_THREADS])
     if not is_for_cuda(gdb):
-        return batch(gdb, [*attaching(pids), ALL_THREADS])
+        # gdb knows a library by the name of a link, which lacks the end of the version.
+        names = {re.sub(r"[^\w-]", ".", name.partition(".so")[0]) for name in quick_libraries or ()}
+        inferiors = [f"inferior {number}" for number, _ in enumerate(pids, start=2)]
+        commands = ["set auto-solib-add off", *attaching(pids), UNDO_INTERRUPTIONS]
+        for pattern in ("\\|".join(f"/{name}[.]so" for name in sorted(names)), "."):
+            commands += [command for each in inferiors for command in (each, f"sharedlibrary {pattern}")]
+            commands.append(ALL_THREADS)
+        return batch(gdb, commands)
     # It must not find the driver until it has attached, or it would call into the process to reach the GPU.
     (pid,) = pids
     blindfold = ["set may-call-functions off", "set sysroot /nonexistent"]
-    return batch(gdb, [*blindfold, f"file /proc/{pid}/exe", f"attach {pid}", "set sysroot /", ALL_THREADS])
+    return batch(
+        gdb, [*blindfold, f"file /proc/{pid}/exe", f"attach {pid}", UNDO_INTERRUPTIONS, "set sysroot /", ALL_THREADS]
+    )
 
 
 def attaching(pids: Iterable[int]) -> list[str]:

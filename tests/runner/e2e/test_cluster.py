@@ -85,6 +85,14 @@ def test_under_mpich_a_node_whose_ranks_never_join_is_named(gpumatrix, slurm):
 
 
 @slow
+def test_under_open_mpi_such_a_node_ends_the_launch_at_once(gpumatrix, slurm):
+    result = gpumatrix("-C", PROJECT, "run", "absent-openmpi", *ON_SLURM, program=slurm.gpumatrix())
+    text = explanation(result, "absent-openmpi/a")
+    assert "rank 0 (n1) in MPI_Init" in text and "rank 1 (n2) had exited" in text, result
+    assert result.launches("absent-openmpi")["a"]["seconds"] < 60
+
+
+@slow
 @pytest.mark.parametrize("mpi", MPIS)
 @pytest.mark.parametrize("project", ["faults", "harder_faults"])
 def test_the_fault_projects_get_the_same_verdicts_over_two_nodes(gpumatrix, slurm, tmp_path, project, mpi):

@@ -1,13 +1,21 @@
-"""Which processes a debugger may stop while they go on."""
+"""Which processes a debugger may stop while they go on, and what becomes of stacks that are hard to get."""
 
+import os
+import platform
+import shutil
+import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from harness import compile_library, wait_until
 
-from gpumatrix.supervisor import processes
+from gpumatrix.supervisor import gdb, processes
 from gpumatrix.supervisor.gdb import is_safe_to_pause
+from gpumatrix.supervisor.hangs import stacks
+
+needs_gdb = pytest.mark.skipif(not shutil.which("gdb") or gdb.yama_limit() is not None, reason="gdb cannot attach")
 
 
 @pytest.mark.parametrize(
@@ -29,3 +37,55 @@ def test_a_process_that_would_notice_is_left_alone(tmp_path, code, waits_in, deb
             assert is_safe_to_pause(process.pid, debugger) == sturdy
         finally:
             process.kill()
+
+
+def stacks_of(pid, tmp_path):
+    """All events, once the stacks of that process have been taken."""
+    steps = stacks.take({pid: 0}, str(tmp_path), str(tmp_path), dict(os.environ))
+    return [event for event in steps if event or time.sleep(0.02)]
+
+
+@needs_gdb
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only there can a call be made again")
+def test_a_call_that_gdb_interrupts_is_made_again():
+    """As for a thread that has entered its call after the check."""
+    code = "import ctypes; c = ctypes.CDLL(None); exit(c.epoll_wait(c.epoll_create1(0), bytes(16), 1, 3000))"
+    with subprocess.Popen([sys.executable, "-c", code]) as process:
+        wait_until(lambda: "poll" in processes.read(process.pid, "wchan"))
+        said = subprocess.run(gdb.printing_stacks("gdb", [process.pid]), capture_output=True, text=True).stdout
+    assert "epoll_wait" in said and process.returncode == 0
+
+
+@needs_gdb
+def test_a_missing_stack_gets_its_true_reason(tmp_path):
+    traced = "ctypes.CDLL(None).ptrace(0, 0, 0, 0) or print(os.getpid(), flush=True)"
+    code = f"import ctypes, os, time; os.fork() or {traced}; time.sleep(60)"
+    with subprocess.Popen(
+        ["sh", "-c", '"$@"; true', "sh", sys.executable, "-c", code], stdout=subprocess.PIPE, start_new_session=True
+    ) as process:
+        try:
+            (note,) = stacks_of(int(process.stdout.readline()), tmp_path)
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)
+    assert note["text"].endswith("was tracing that process")
+
+
+@needs_gdb
+def test_a_large_library_does_not_cost_the_stack_or_the_time(tmp_path, monkeypatch):
+    """This gdb never gets through the large library."""
+    monkeypatch.setattr(stacks, "LARGE_LIBRARY", 3 << 20)
+    monkeypatch.setattr(stacks, "FINAL_SECONDS", 3)
+    stalls = 'for w; do shift; [ "$w" = "sharedlibrary ." ] && w="shell sleep 7"; set -- "$@" "$w"; done'
+    (tmp_path / "gdb").write_text(f'#!/bin/sh\n{stalls}\nexec {shutil.which("gdb")} "$@"\n')
+    (tmp_path / "gdb").chmod(0o755)
+    library = compile_library("char filling[4 << 20] = {1};", tmp_path / "liblarge.so")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    with subprocess.Popen(["sleep", "60"], env={"LD_PRELOAD": library}) as process:
+        try:
+            wait_until(lambda: "nanosleep" in processes.read(process.pid, "wchan"))
+            start = time.monotonic()
+            (stack,) = stacks_of(process.pid, tmp_path)
+            seconds = time.monotonic() - start
+        finally:
+            process.kill()
+    assert "nanosleep" in stack["native"][0][0] and seconds < 7

@@ -61,7 +61,23 @@ class RankInspector:
             answer(self._state if self._ranks.are_alone() else MOVING)
             return
         self.end_look()
-        self._look = self._take_stacks(answer) if question == "stacks" else self._prove_blocked(answer)
+        if question == "gone":
+            answer(len(self._ranks.pids) == len(self._ranks.own) and not self._ranks.living_pids())
+        elif question == "joining":
+            self._look = self._find_joining(answer)
+        else:
+            self._look = self._take_stacks(answer) if question == "stacks" else self._prove_blocked(answer)
+
+    def _find_joining(self, answer: Callable[[Any], None]) -> Generator[None, None, None]:
+        """Answers whether a rank is in MPI_Init. A job that a rank has started by itself does not count."""
+        launcher, ranks = LAUNCHERS[str(self._ranks.job["launcher"])], self._ranks.processes()
+        with_mpi = [
+            pid for pid in ranks if ranks[pid] is not None and launcher.library.search(processes.read(pid, "maps"))
+        ]
+        pids = [pid for pid in with_mpi if not stacks.has_ancestor(pid, ranks)]
+        threads = yield from stacks.native_threads(pids, self._ranks.scratch, self._env)
+        calls = {launcher.call_of(frame.function) for pid in pids if pid in threads for frame in threads[pid].frames}
+        answer(not calls.isdisjoint(launcher.first_calls))
 
     def _take_stacks(self, answer: Callable[[Any], None]) -> Generator[None, None, None]:
         answer((yield from stacks.sample(self._ranks.processes(), self._ranks.scratch, self._env)))
@@ -88,8 +104,7 @@ class RankInspector:
         if not (pids := ranks.living_pids()):
             while True:
                 yield LEAVING
-        seconds = deadlock.WATCH_SECONDS * ranks.job["wait_scale"]
-        with closing(deadlock.watch(pids, launcher, ranks.scratch, self._env, seconds, self._has_all_ranks)) as watch:
+        with closing(deadlock.watch(pids, ranks.job, launcher, ranks.scratch, self._env, self._has_all_ranks)) as watch:
             for calls in watch:
                 if calls is None:
                     yield None

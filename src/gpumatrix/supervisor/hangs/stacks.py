@@ -17,11 +17,16 @@ from ..events import Note, Stack
 from ..frameworks.python import PYTHON_SIGNAL
 from ..gdb import is_safe_to_pause
 from ..launchers import HELPERS, LAUNCHERS
+from ..launchers.libraries import loaded_files
+from ..launchers.mpich import INNER_SCRIPT
 from ..output.traces import faulthandler_frames
 from ..sanitizers import SANITIZERS
+from .wakers import caught_signals
 
 MOST_PROCESSES = 64
-SECONDS = 40
+SECONDS = 40  # for a debugger
+FINAL_SECONDS, SECONDS_FOR_EACH = 8, 0.25  # for the stacks of a launch that is to end, and more for each process
+LARGE_LIBRARY = 32 << 20  # bytes. gdb takes seconds to read one such as torch's.
 MOST_FOR_ONE_GDB = 16
 _SHELLS = {"sh", "bash", "dash"}
 _WRAPPERS = _SHELLS.union(*(each.helpers for each in SANITIZERS.values()))
@@ -31,43 +36,72 @@ _DUMP_END = re.compile(r"(_run_module_as_main|<module>|\.\.\.|<no Python frame>)
 _PY_SPY = re.compile(r"^    (\S+) \((.*):(\d+)\)$", re.MULTILINE)
 
 
-def take(ranks: dict[int, int | None], scratch: str, folder: str, env: dict[str, str]) -> Iterator[Stack | Note | None]:
+def take(
+    ranks: dict[int, int | None], scratch: str, folder: str, env: dict[str, str]
+) -> Generator[Stack | Note | None, None, None]:
     """Takes and saves the stacks of processes that are about to be ended, and stay stopped. `ranks` is by pid."""
-    programs = programs_of(ranks)
-    listening = [pid for pid in programs if os.path.exists(f"{scratch}/python-{pid}") and _catches(pid, PYTHON_SIGNAL)]
+    programs, deadline = programs_of(ranks), time.monotonic() + FINAL_SECONDS + len(ranks) * SECONDS_FOR_EACH
+    # A Python that is shutting down has dropped its handler, and the signal would kill it.
+    listening = [
+        pid for pid in programs if os.path.exists(f"{scratch}/python-{pid}") and PYTHON_SIGNAL in caught_signals(pid)
+    ]
     spinning = [pid for pid in ranks if processes.program(pid) not in _HELPERS]  # they would starve the debuggers
     processes.send(set(spinning) - set(listening), signal.SIGSTOP)
     yield from _have_python_dump(listening, scratch)
     processes.send(listening, signal.SIGSTOP)
     spied = _py_spy_commands({pid: programs[pid] for pid in programs if pid not in listening}, f"{scratch}/python", env)
     debugged = _gdb_commands(list(programs), scratch, env)
-    yield from run_all({**debugged, **spied}, env)
-    threads = gdb.threads("".join(map(read_output, debugged)))
-    stacks = []
+    is_whole = yield from run_all({**debugged, **spied}, env, deadline - time.monotonic())
+    said = "".join(map(read_output, debugged))
+    threads = gdb.threads(said)
     for pid, program in programs.items():
         python = read_output(f"{scratch}/python-{pid}")
         stack = _stack(pid, ranks, threads, python)
-        stacks.append(stack)
         if stack["native"] or python:
             stack["file"] = _save(pid, stack, f"{program}, pid {pid}\n\n{python}\n{_texts(pid, threads)}", folder)
             yield stack
     if not gdb.find(env):
         yield Note(event="note", text=f"{gdb.MISSING}, so there are no native stacks")
-    elif not all(stack["native"] for stack in stacks):
-        why = gdb.yama_limit() or "it needs permission to ptrace"
+        return
+    missing = [pid for pid in programs if pid not in threads or not threads[pid].frames]
+    for why in dict.fromkeys(_why_no_stack(pid, said, is_whole) for pid in missing):
         yield Note(event="note", text=f"gdb gave no stack for some process; {why}")
+
+
+def _why_no_stack(pid: int, said: str, had_time: bool) -> str:
+    """`said` is gdb's output."""
+    status = processes.read(pid, "status")
+    tracer = re.search(r"^TracerPid:\s*([1-9]\d*)", status, re.MULTILINE)
+    if not processes.program(pid) and not re.search(r"^State:\s*[^Z\s]", status, re.MULTILINE):
+        return "that process had ended"
+    if tracer and processes.parent(int(tracer[1])) != os.getpid():
+        return f"{processes.program(int(tracer[1])) or 'another program'} was tracing that process"
+    if re.search("ptrace: (Operation not permitted|Permission denied)", said):
+        return gdb.yama_limit() or "it was denied permission to ptrace"
+    if re.search(r"^State:\s*D", status, re.MULTILINE):
+        return "that process was stuck in the kernel"
+    if not had_time:
+        return "it ran out of time while it read the program and its libraries"
+    last_words = [line for line in said.splitlines() if line.strip() and not line.startswith(("#", "[", "Thread "))]
+    return f"it said: {last_words[-1][:200]}" if last_words else "it ended without a word"
 
 
 def sample(ranks: dict[int, int | None], scratch: str, env: dict[str, str]) -> Generator[None, None, list[Stack]]:
     """Takes the stacks of processes that go on. They get no signal, and gdb stops them only where that is safe."""
     programs = programs_of(ranks)
     spied = _py_spy_commands(programs, f"{scratch}/spied", env)
-    others = [pid for pid in programs if f"{scratch}/spied-{pid}" not in spied]
-    pausable = [pid for pid in others if is_safe_to_pause(pid, gdb.find(env) or "")]
-    debugged = _gdb_commands(pausable, scratch, env)
-    yield from run_all({**debugged, **spied}, env)
-    threads = gdb.threads("".join(map(read_output, debugged)))
+    yield from run_all(spied, env)
+    threads = yield from native_threads(
+        [pid for pid in programs if f"{scratch}/spied-{pid}" not in spied], scratch, env
+    )
     return [_stack(pid, ranks, threads, read_output(f"{scratch}/spied-{pid}")) for pid in programs]
+
+
+def native_threads(pids: list[int], scratch: str, env: dict[str, str]) -> Generator[None, None, dict[int, gdb.Thread]]:
+    """The threads of those among these processes that gdb may stop for a moment."""
+    debugged = _gdb_commands([pid for pid in pids if is_safe_to_pause(pid, gdb.find(env) or "")], scratch, env)
+    yield from run_all(debugged, env)
+    return gdb.threads("".join(map(read_output, debugged)))
 
 
 def programs_of(pids: Iterable[int]) -> dict[int, str]:
@@ -75,7 +109,8 @@ def programs_of(pids: Iterable[int]) -> dict[int, str]:
     programs: dict[int, str] = {}
     for pid in pids:
         name = processes.program(pid)
-        if name and name not in _HELPERS and len(programs) < MOST_PROCESSES:
+        is_ours = INNER_SCRIPT in processes.read(pid, "cmdline")
+        if name and name not in _HELPERS and not is_ours and len(programs) < MOST_PROCESSES:
             programs[pid] = name
     return programs
 
@@ -109,7 +144,19 @@ def _gdb_commands(pids: list[int], scratch: str, env: dict[str, str]) -> dict[st
     most = 1 if gdb.is_for_cuda(program) else MOST_FOR_ONE_GDB
     size = min(most, math.ceil(len(pids) / len(os.sched_getaffinity(0))))
     batches = [pids[start : start + size] for start in range(0, len(pids), size)]
-    return {f"{scratch}/native-{each[0]}": gdb.printing_stacks(program, each) for each in batches}
+    return {
+        f"{scratch}/native-{each[0]}": gdb.printing_stacks(program, each, _quick_libraries(each)) for each in batches
+    }
+
+
+def _quick_libraries(pids: list[int]) -> list[str] | None:
+    """The names of the libraries that gdb is to read first, or None where none is large."""
+    sizes = {}
+    for path in {path for pid in pids for path in loaded_files(pid)}:
+        with suppress(OSError):
+            sizes[path] = os.path.getsize(path)
+    quick = {os.path.basename(path) for path, size in sizes.items() if size < LARGE_LIBRARY}
+    return sorted(quick) if any(".so" in path and size >= LARGE_LIBRARY for path, size in sizes.items()) else None
 
 
 def _stack(pid: int, ranks: Mapping[int, int | None], threads: dict[int, gdb.Thread], python: str) -> Stack:
@@ -118,13 +165,13 @@ def _stack(pid: int, ranks: Mapping[int, int | None], threads: dict[int, gdb.Thr
         place = f"{frame.file}:{frame.line}" if frame.file else frame.library
         native.append([frame.function, "libc" if _LIBC_SOURCE.search(place) else os.path.basename(place)])
     stack = Stack(event="stack", rank=ranks[pid], file=None, native=native, python=_main_python_thread(python))
-    stack["is_child"] = _has_ancestor(pid, ranks)
+    stack["is_child"] = has_ancestor(pid, ranks)
     if stack["is_child"] and (inner := inner_rank_of(pid)) is not None:
         stack["inner_rank"] = inner
     return stack
 
 
-def _has_ancestor(pid: int, among: Mapping[int, object]) -> bool:
+def has_ancestor(pid: int, among: Mapping[int, object]) -> bool:
     """Whether some program of the launch has started this process. A shell or a sanitizer does not count."""
     while (pid := processes.parent(pid)) in among:
         if processes.program(pid) not in _WRAPPERS:
@@ -154,20 +201,17 @@ def _save(pid: int, stack: Stack, text: str, folder: str) -> str:
     return name
 
 
-def _catches(pid: int, number: int) -> bool:
-    """A Python that is shutting down has dropped its handler, and the signal would kill it."""
-    mask = re.search(r"^SigCgt:\s*(\w+)", processes.read(pid, "status"), re.MULTILINE)
-    return not mask or bool(int(mask[1], 16) >> (number - 1) & 1)
-
-
 def read_output(path: str) -> str:
     with suppress(OSError), open(path, encoding="utf-8", errors="backslashreplace") as file:
         return file.read(1 << 25)
     return ""
 
 
-def run_all(commands: dict[str, list[str]], env: dict[str, str]) -> Iterator[None]:
-    waiting, deadline = list(commands.items()), time.monotonic() + SECONDS
+def run_all(
+    commands: dict[str, list[str]], env: dict[str, str], seconds: float = SECONDS
+) -> Generator[None, None, bool]:
+    """Runs commands, each by the file for its output, and says whether all have ended in time."""
+    waiting, deadline = list(commands.items()), time.monotonic() + seconds
     running: list[subprocess.Popen[bytes]] = []
     try:
         while (waiting or running) and time.monotonic() < deadline:
@@ -181,6 +225,7 @@ def run_all(commands: dict[str, list[str]], env: dict[str, str]) -> Iterator[Non
     finally:
         for each in running:
             each.terminate()
+    return not waiting and not running
 
 
 def _main_python_thread(text: str) -> list[list[str]]:

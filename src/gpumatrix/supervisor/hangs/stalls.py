@@ -6,19 +6,22 @@ On a cluster the controller runs it, because only the controller knows whether a
 
 from __future__ import annotations
 
+import math
 import time
 from typing import Any, Callable, Generator, Literal, Protocol
 
 from ..events import Deadlocked, StackSnapshot
 from ..frameworks import LISTENERS
-from ..protocol import Job
+from ..protocol import Job, shares_of
 
 FIRST_LOOK_SECONDS = 15  # each interval is twice the last
+FIRST_ROLL_CALL_SECONDS = 1  # likewise
 LONGEST_INTERVAL_SECONDS = 240
 SHOW_STACKS_SECONDS = 60
 
-# `stacks` is answered with the stacks of a node's processes, the other two with the state of its ranks.
-StallQuestion = Literal["stacks", "blocked", "still-blocked"]
+# `stacks` is answered with the stacks of a node's processes, `blocked` and `still-blocked` with the state of its ranks.
+# `gone` asks whether all its ranks have ended, and `joining` whether one is in MPI_Init.
+StallQuestion = Literal["stacks", "blocked", "still-blocked", "gone", "joining"]
 MOVING = "moving"
 BLOCKED = "blocked"
 LEAVING = "leaving"  # the ranks are in MPI's last call, or gone
@@ -44,6 +47,7 @@ class StallWatch:
     def _restart(self, quiet_since: float) -> None:
         self._quiet_since = quiet_since
         self._next_look = FIRST_LOOK_SECONDS * self._scale  # in seconds of quiet
+        self._next_roll_call = FIRST_ROLL_CALL_SECONDS if shares_of(self._job) else math.inf
         self._may_show_stacks = _stacks_are_worth_showing(self._job)
 
     @property
@@ -58,6 +62,9 @@ class StallWatch:
         if self._look is None and self._quiet >= self._next_look:
             self._next_look = self._quiet + min(self._next_look, LONGEST_INTERVAL_SECONDS * self._scale)
             self._look = self._look_at_ranks()
+        if self._look is None and self._quiet >= self._next_roll_call:
+            self._next_roll_call = self._quiet + min(self._next_roll_call, LONGEST_INTERVAL_SECONDS)
+            self._look = self._call_roll()
         if self._look and next(self._look, True):
             self.close()
 
@@ -79,6 +86,14 @@ class StallWatch:
             self._report(StackSnapshot(event="stack-snapshot", quiet=self._quiet, stacks=stacks))
         if _can_prove_deadlock(self._job) and (yield from self._is_deadlocked()):
             self._report(Deadlocked(event="deadlocked"))
+
+    def _call_roll(self) -> Generator[None, None, None]:
+        """No rank leaves MPI_Init before all have entered it. Open MPI misses a whole node whose ranks never do."""
+        if not _can_prove_deadlock(self._job) or not any((yield from self._inspectors.ask("gone"))):
+            return
+        if not any((yield from self._inspectors.ask("joining"))):
+            return
+        self._report(Deadlocked(event="deadlocked"))
 
     def _is_deadlocked(self) -> Generator[None, None, bool]:
         """Every node must prove its ranks blocked, and none may have moved by the time of the last proof."""
