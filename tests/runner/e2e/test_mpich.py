@@ -113,8 +113,9 @@ def test_so_is_a_ctest_test_with_an_option_of_hydra(gpumatrix, tmp_path):
     assert outcomes == {"abort": "failed", "leave": "failed", "pass": "passed"}, result
 
 
-def test_a_worker_that_leaves_is_red(run):
-    assert run[0].launches("wrong")["worker-leaves"]["status"] == "failed"
+def test_a_worker_that_leaves_is_blamed(run):
+    (failure,) = run[0].launches("wrong")["worker-leaves"]["failures"]
+    assert failure["message"].startswith("a spawned worker ") and "rank" not in failure
 
 
 def test_the_test_that_aborts_does_not_pass_although_the_call_returns(run):

@@ -132,6 +132,10 @@ class Launcher(ABC):
         """Whether an "abort" line in the launcher's own output is about a spawned worker."""
         return False
 
+    def has_lost_a_worker(self, output: str, has_launcher_seen_a_death: bool) -> bool:
+        """Whether a rank's call has failed only because a spawned worker had ended, by the end of its output."""
+        return False
+
     def is_waiting_for_launcher(self, pid: int) -> bool:
         """Whether that rank sleeps until the launcher answers. Every other wait of MPI polls."""
         return False

@@ -174,6 +174,11 @@ class Mpich(Launcher):
     def is_of_a_worker(self, line: str) -> bool:
         return not line.startswith("gpumatrix: ")  # a rank's own words go to its own log
 
+    def has_lost_a_worker(self, output: str, has_launcher_seen_a_death: bool) -> bool:
+        """Hydra sees no rank die, since the shim stands between. MPI_Comm_spawn accepts workers that have started."""
+        is_in_spawn = "Comm_spawn" in output and "Comm_accept" in output
+        return "Other MPI error" in output and (has_launcher_seen_a_death or is_in_spawn)
+
     def is_waiting_for_launcher(self, pid: int) -> bool:
         line = processes.variables(pid).get("PMI_FD", "")
         first_argument = processes.read(pid, "syscall").split()[1:2]

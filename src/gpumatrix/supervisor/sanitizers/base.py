@@ -10,6 +10,7 @@ from typing import Mapping, NamedTuple, Sequence
 from ..protocol import Job
 
 LEAK = "leak"  # the kind of every tool's report of one
+NOTHING_TO_CHECK = "had nothing to check"  # in the note on such a rank
 
 
 class ReportFrame(NamedTuple):

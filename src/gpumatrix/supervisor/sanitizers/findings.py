@@ -11,7 +11,7 @@ from ..output.own_code import own_path
 from ..output.reporting import Reporting
 from ..protocol import Emitter, Job, shorten
 from . import ALWAYS_READ
-from .base import LEAK, Report, ReportFrame, ReportReader, Sanitizer
+from .base import LEAK, NOTHING_TO_CHECK, Report, ReportFrame, ReportReader, Sanitizer
 
 MOST_LINES = 5000  # of one report; LSan lists all leaks in one
 MOST_FINDINGS = 200  # of one rank
@@ -85,7 +85,7 @@ class Findings:
         if refusal := sanitizer.refusal.search(line):
             self._emit.send(ToolRefused(event="tool-refused", tool=sanitizer.program, why=refusal["why"]))
         elif sanitizer.idle_message and sanitizer.idle_message.search(line):
-            text = f"{sanitizer.name} had nothing to check on rank {self._rank}, which did not use the GPU"
+            text = f"{sanitizer.name} {NOTHING_TO_CHECK} on rank {self._rank}, which did not use the GPU"
             self._emit.send(Note(event="note", text=text))
 
     def _end_report(self) -> None:

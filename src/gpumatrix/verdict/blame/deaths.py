@@ -65,7 +65,7 @@ def _abort(state: AttemptState, deaths: list[_Death]) -> OrderedFailure | None:
         crashed_before = any(death.by_signal and death.order < marked.order for death in deaths)
         if crashed_before or _is_only_quoted(marked, rank):
             continue
-        if worker := _worker_behind(state, marked):
+        if worker := _worker_behind(state, marked, number):
             return worker
         order = min([marked.order, *(death.order for death in deaths)])
         message = _with_moment(state.launcher.abort_in_words(marked.line), state, rank)
@@ -91,7 +91,7 @@ def _test_of(state: AttemptState, marked: MarkedLine) -> str | None:
     return marked.test or state.current_test()
 
 
-def _worker_behind(state: AttemptState, abort: MarkedLine) -> OrderedFailure | None:
+def _worker_behind(state: AttemptState, abort: MarkedLine, number: int) -> OrderedFailure | None:
     """Blames the worker whose end made a rank's call fail. That call may be heard of first."""
     is_failed_call = not _is_deliberate(state, abort)
     for crash in state.seen["worker-signal"]:
@@ -100,6 +100,11 @@ def _worker_behind(state: AttemptState, abort: MarkedLine) -> OrderedFailure | N
     for other in state.seen["abort"]:
         if is_failed_call and _is_from_worker(state, other) and _is_deliberate(state, other):
             return _blame_aborting_worker(state, other)
+    output = "\n".join([abort.line, state.logs[number]["tail"] if number in state.logs else ""])
+    has_seen_a_death = any(each.rank is LAUNCHER for each in state.seen["signal"])
+    if is_failed_call and state.launcher.has_lost_a_worker(output, has_seen_a_death):
+        failure = Failure("crash", "a spawned worker ended early, so an MPI call failed", None, _test_of(state, abort))
+        return OrderedFailure(abort.order, with_log(state, failure, [number]))
     return None
 
 

@@ -93,8 +93,17 @@ def _of_crash(attempt: Attempt, state: AttemptState, test: str) -> Diagnosis:
     if trace and (trace["signal"] or test in rank.running):  # every process exits at some time
         finding = _finding(trace)
         why = "the debugger found no frame of the project's own code"
-    elif test in rank.endings:
+    elif problems := state.problems.get((attempt.rank or 0, test)):
+        has_died = any(problem["cause"] != "assertion" for problem in problems)
+        why = (
+            "it lies in a child process, which the debugger does not follow"
+            if has_died
+            else "alone it failed in another way"
+        )
+    elif test in rank.endings and rank.endings[test].outcome == "passed":
         why = f"that {_NOT_ALONE}"
+    elif test in rank.endings:
+        why = "alone it did not run to that point"
     else:
         why = next(iter(state.notes), "the debugger did not get that far")
     return Diagnosis(finding, None if finding else f"no line is known for the end of {test}: {why}")

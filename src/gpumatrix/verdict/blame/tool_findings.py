@@ -6,6 +6,7 @@ from dataclasses import replace
 from gpumatrix.results import Failure, Finding
 from gpumatrix.supervisor import events
 from gpumatrix.supervisor.sanitizers import SANITIZERS, cuda_errors
+from gpumatrix.supervisor.sanitizers.base import NOTHING_TO_CHECK
 from gpumatrix.verdict.attempt.gpu_errors import fatal_error_in
 from gpumatrix.verdict.attempt.state import AttemptState
 from gpumatrix.verdict.blame.names import call_chain, plain_name, with_place
@@ -22,6 +23,11 @@ def with_findings(state: AttemptState, failures: list[Failure]) -> list[Failure]
 
 def is_from_sanitizer(failure: Failure) -> bool:
     return failure.finding is not None and failure.finding.tool in (*SANITIZERS, *events.COMPILED_IN)
+
+
+def had_nothing_to_check(state: AttemptState) -> bool:
+    """Says whether the sanitizer has said so of every rank."""
+    return len({note for note in state.notes if NOTHING_TO_CHECK in note}) >= len(state.ranks)
 
 
 def is_bare_gpu_fault(failure: Failure) -> bool:

@@ -1,12 +1,16 @@
-"""Finds the tests that ran after a rank had become unfit: by a GPU fault, or by a flood of findings."""
+"""Finds the tests that ran after a rank had become unfit: by a GPU fault, or by a flood of findings.
+
+Also those that a sanitizer has not fully checked, since it reports each place only once.
+"""
 
 from dataclasses import dataclass
 from itertools import islice
 
 from gpumatrix.results import Failure
+from gpumatrix.supervisor.sanitizers.base import LEAK
 from gpumatrix.verdict.attempt.rank import RankState
 from gpumatrix.verdict.attempt.state import AttemptState
-from gpumatrix.verdict.blame.tool_findings import gpu_error_of
+from gpumatrix.verdict.blame.tool_findings import gpu_error_of, is_from_sanitizer
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,22 @@ def tainted_tests(state: AttemptState, failures: list[Failure]) -> TaintedTests 
     if not any(test in untainted for test in first.values()):  # the ranks were out of step
         untainted |= {test for test in first.values() if test}
     return TaintedTests({test for test in first.values() if test and test in untainted}, untainted, list(first))
+
+
+def unchecked_passes(state: AttemptState, failures: list[Failure]) -> set[str]:
+    """Returns the tests that have passed on a rank after a finding there that a waiver or a retry may excuse.
+
+    Any of them may have reached the same place in silence. What they did show still counts.
+    """
+    unchecked: set[str] = set()
+    for failure in failures:
+        rank, finding = state.rank_of(failure), failure.finding
+        if not rank or not finding or not is_from_sanitizer(failure) or finding.on_gpu or finding.kind == LEAK:
+            continue
+        if failure.test in rank.endings and (state.launch.retries or state.launch.expects_to_fail(failure.test)):
+            later = list(rank.endings)[list(rank.endings).index(failure.test) + 1 :]
+            unchecked.update(test for test in later if rank.endings[test].outcome == "passed")
+    return unchecked - {failure.test for failure in failures}
 
 
 def _ruins(state: AttemptState, failure: Failure) -> bool:
