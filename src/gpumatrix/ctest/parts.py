@@ -64,6 +64,8 @@ class CtestPart(Part):
         is_meant_to_run_tests = not any(_RUNS_NO_TEST.fullmatch(word) for word in self.command.words[1:])
         is_followed_as_a_rule = self.command.kind in FRAMEWORKS and not self.command.why_as_is
         job["needs_summary"] &= is_followed_as_a_rule and is_meant_to_run_tests and not test.has_expressions
+        # An expression excuses the status of the rank that prints it, which mpirun must not end before it has one.
+        job["holds_endings"] = job["ranks"] > 1 and bool(test.pass_expressions or test.skip_expressions)
         if test.timeout_after_match:
             seconds, wanted = test.timeout_after_match
             patterns = [pattern.pattern for pattern in map(expressions.compiled, wanted) if pattern]

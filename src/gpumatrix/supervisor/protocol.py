@@ -102,6 +102,7 @@ class TimeoutSignal(TypedDict):
 class _Rare(TypedDict, total=False):
     placement: Placement  # on a cluster
     keeps_transcript: bool  # see output/transcript.py
+    holds_endings: bool  # the launcher learns of a rank's end only once the others have had time for theirs
     timeout_after_match: TimeoutAfterMatch
     timeout_signal: TimeoutSignal
     processors: int  # its processes are bound to so many

@@ -29,6 +29,7 @@ from .ranks.scanner import INTERVAL, ProcessScanner
 from .ranks.tracker import Ranks
 
 DEBUGGER_SECONDS = 20  # that a rank's debugger may outlast the launcher
+HOLDING_SECONDS = 1.5  # for which a job that `holds_endings` waits for its other ranks
 _STOP_REASONS: dict[bytes, StopReason] = {reason.encode(): reason for reason in get_args(StopReason)}
 
 
@@ -65,6 +66,7 @@ class Supervisor:
         self.keeps_servers = False
         self._exclusive_locks: list[int] = []
         self._next_news = 0.0
+        self._held_until = math.inf
 
     def run(self) -> None:
         self._hold_locks()
@@ -178,6 +180,8 @@ class Supervisor:
                         stalls.step(self.ranks.last_progress)
                 self._gather_news()
                 self._reap()
+                if self.job.get("holds_endings"):
+                    self._release_endings()
                 if keeps_time and self.logs.later_deadline:
                     deadline = self.logs.later_deadline
                 if time.monotonic() > deadline:
@@ -196,6 +200,15 @@ class Supervisor:
             if not (processes.program(pid) if pid else self._is_running()):
                 self._wait(0.1)  # for its status
                 return
+
+    def _release_endings(self) -> None:
+        """Lets the wrappers of the ranks that are gone exit. mpirun answers that by ending the other ranks."""
+        ranks = self.ranks
+        waiting = [pid for pid, rank in ranks.wrappers.items() if not processes.parent(ranks.pids[rank])]
+        if waiting:
+            self._held_until = min(self._held_until, time.monotonic() + HOLDING_SECONDS)
+        if len(waiting) == len(ranks.own) or time.monotonic() > self._held_until:
+            processes.send(set(waiting) & set(processes.descendants(os.getpid())), signal.SIGUSR1)
 
     def _gather_news(self) -> None:
         """Acts only five times a second, because a flood of output makes the loop turn very often."""

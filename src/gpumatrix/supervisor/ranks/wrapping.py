@@ -114,10 +114,10 @@ def start(job: Job, argv: list[str], rank: int, env: dict[str, str], scratch: st
     if rank == job["debugged_rank"]:
         return _debugged(job, argv, env)
     wrapper = job["wrappers"][rank] if job["wrappers"] else []
-    sanitizer = sanitizer_of(job, rank)
+    sanitizer, stays = sanitizer_of(job, rank), job["prompt"] is not None or job.get("holds_endings", False)
     if not sanitizer or not job["sanitizer"]:
-        return {"argv": _wrapped(job, argv, wrapper), "env": {}, "stays": job["prompt"] is not None}
-    started: dict[str, Any] = {"env": _unless_set(sanitizer.variables, env)}
+        return {"argv": _wrapped(job, argv, wrapper), "env": {}, "stays": stays}
+    started: dict[str, Any] = {"env": _unless_set(sanitizer.variables, env), "stays": stays}
     before = [*wrapper, *sanitizer.command(job["sanitizer"]["program"], job, output)]
     if sanitizer.hides_status:
         started["status_file"] = f"{scratch}/status-{rank}"
