@@ -2,8 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
 
 from gpumatrix.errors import GpumatrixError
@@ -53,7 +53,6 @@ class BuildGroup:
     _agents: GroupAgents
     _tree: TreeUpdate
     _unmet_needs: Mapping[tuple[SessionRun, str], GpumatrixError]  # by session and launch name
-    _turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # granted in the order of asking
 
     @property
     def context(self) -> RunContext:
@@ -68,14 +67,14 @@ class BuildGroup:
             return
         async with asyncio.TaskGroup() as tasks:
             for launch in session.plan.launches:
-                tasks.create_task(self._run_launch(session, launch))
+                task = tasks.create_task(self._run_launch(session, launch))
+                if self.context.options.jobs == 1:  # a launch may ask the scheduler late, or once for each of its parts
+                    await asyncio.wait([task])
 
     async def _run_launch(self, session: SessionRun, launch: Launch) -> None:
         try:
             self.require_ready(session, launch)
-            # The scheduler cannot keep the order: a launch may ask it late, or once for each of its parts.
-            async with self._turn if self.context.options.jobs == 1 else nullcontext():
-                await LaunchRun(self.workspace, self.runner_for(launch), session, launch).run()
+            await LaunchRun(self.workspace, self.runner_for(launch), session, launch).run()
             await in_thread(partial(session.scrub_files, launch.name))
         except GpumatrixError as error:
             session.fail(error)

@@ -73,6 +73,7 @@ class MatrixRun:
         self._why_cancelled = "the run was interrupted"
         self._work: asyncio.Task[None] | None = None
         self.sessions: list[SessionRun] = []
+        self._ended: set[SessionRun] = set()
 
     def execute(self) -> list[Record]:
         self._project.hook.check_sessions([plan.session for plan in self._plans])
@@ -213,7 +214,11 @@ class MatrixRun:
         self, context: RunContext, sessions: list[SessionRun], providing: asyncio.Lock, gate: AllocationGate | None
     ) -> None:
         async def run_session(group: BuildGroup, session: SessionRun) -> None:
+            for earlier in self.sessions[: self.sessions.index(session)] if self._options.jobs == 1 else ():
+                while earlier.plan.launches and earlier not in self._ended:  # its build may be the slower one
+                    await asyncio.sleep(0.02)
             await self._guarded(self._action(group, session), [session])
+            self._ended.add(session)
             self._report(session)
 
         async def run_all() -> None:
@@ -222,6 +227,7 @@ class MatrixRun:
                     tasks.create_task(run_session(group, session))
 
         await self._guarded(run_all(), sessions)
+        self._ended.update(sessions)
         if gate:
             gate.go_on_without(sessions)
 

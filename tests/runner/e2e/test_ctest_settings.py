@@ -103,3 +103,14 @@ def test_on_a_cluster_the_tests_of_a_fixture_find_its_server(gpumatrix, project,
     result = gpumatrix("-C", folder, "run", "s", *options, program=slurm.gpumatrix())
     assert result.code == 0 and "on n1, n2" in result.stdout + result.stderr, result
     assert not processes_with(SERVER)
+
+
+def test_one_job_keeps_the_order_of_sessions_whose_builds_differ(gpumatrix, project, tmp_path):
+    manifest = """
+        build.run = "sleep 0.5"
+        suites.first.launches = [{ name = "a", command = "touch $MARK" }]
+        suites.second = { build = false, launches = [{ name = "a", command = "test -e $MARK" }] }
+    """
+    options = ["--runtime", "host", "--jobs", 1, "--env", f"MARK={tmp_path}/mark"]
+    result = gpumatrix("run", "first", "second", *options, cwd=project(manifest))
+    assert result.code == 0, result
