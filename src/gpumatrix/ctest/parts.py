@@ -86,6 +86,13 @@ class CtestPart(Part):
             return unheard.review(seen, outcome)
         return properties.review(seen, outcome)
 
+    def review_resumed(self, outcome: AttemptOutcome, folder: str) -> AttemptOutcome:
+        return properties.review_resumed(self._observed(outcome, folder), outcome)
+
+    @property
+    def may_excuse_cases(self) -> bool:
+        return self.test.will_fail or bool(self.test.pass_expressions)
+
     def case_name(self, case: str | None, is_alone: bool) -> str:
         if case is None or (is_alone and is_named_after(self.test, case)):
             return self.test.name

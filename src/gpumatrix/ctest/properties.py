@@ -40,6 +40,11 @@ def review_failures(seen: ObservedRun, outcome: AttemptOutcome, cases: list[Case
     return _overruled(outcome) if found else outcome
 
 
+def review_resumed(seen: ObservedRun, outcome: AttemptOutcome) -> AttemptOutcome:
+    """Reviews an attempt that has run only the cases that were left. Nothing excuses those, or is asked of them."""
+    return outcome if seen.test.will_fail else replace(outcome, failures=[*outcome.failures, *_forbidden(seen)])
+
+
 def _failures_of_program(outcome: AttemptOutcome, cases: list[Case]) -> list[Failure]:
     """Returns the attempt's failures, or else the one that shows only once all its witnesses are compared."""
     state, found = outcome.state, outcome.failures

@@ -141,3 +141,15 @@ def test_resources_are_spread_and_packed_as_ctest_does():
     assert ids([3, 2, 2], {"0": 4, "1": 3}) == "100"
     with pytest.raises(NoResources):
         ids([3, 3], {"0": 5, "1": 2})
+
+
+@pytest.mark.parametrize(("later", "code"), [("NaN", 1), ("1.0", 0)])
+def test_a_fail_expression_sees_the_cases_that_were_resumed(run, later, code):
+    class PrintsLater(Suite):
+        def answer(self, job):
+            return super().answer(job)[0], later if job["selection_file"] else ""
+
+    tests = [ctest_test("t", "mpirun -n 2 suite", FAIL_REGULAR_EXPRESSION=["NaN"])]
+    waiver = '{ test = "S.known", action = "xfail", reason = "r" }'
+    result = run(CTEST, ctest=tests, waivers=waiver, suite=PrintsLater({"S.known": "strands", "S.b": "passes"}))
+    assert result.code == code, result

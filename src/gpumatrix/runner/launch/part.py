@@ -272,7 +272,8 @@ class PartRun:
             self._context.run_context.emit(Noted(f"{self._label}: {where}"))
         for (rank, test), (problem, *_) in islice(state.problems.items(), MOST_SHOWN * len(state.ranks)):
             number = rank if self._launch.has_launcher else None
-            self._show(Failure(problem["cause"], problem["message"], number, test, shared=problem.get("shared")))
+            if not self._part.may_excuse_cases:
+                self._show(Failure(problem["cause"], problem["message"], number, test, shared=problem.get("shared")))
         for found in islice((each for each in state.findings if each["is_failure"]), MOST_SHOWN * len(state.ranks)):
             number = found["rank"] if self._launch.has_launcher else None
             where = "".join(f" in {frame}" for frame in finding_of(found).frames[:1])

@@ -88,14 +88,14 @@ class Ledger:
         elif attempt.purpose == "diagnosis":
             self.diagnoses.update(diagnoses.diagnose(attempt, state))
         else:
-            outcome = self._reviewed(state, number) if attempt.purpose == "first" else outcome_of(state)
-            self._take_outcome(attempt, outcome, number)
+            self._take_outcome(attempt, self._reviewed(state, number, attempt.purpose != "first"), number)
         self._update_confirmation()
 
-    def _reviewed(self, state: AttemptState, number: int) -> AttemptOutcome:
+    def _reviewed(self, state: AttemptState, number: int, is_resumed: bool = False) -> AttemptOutcome:
         outcome = outcome_of(state)
         is_cut_short = state.stop_reason == "cancelled" or machine_fault(state)
-        return outcome if is_cut_short else self.part.review(outcome, self.folders[number])
+        review = self.part.review_resumed if is_resumed else self.part.review
+        return outcome if is_cut_short else review(outcome, self.folders[number])
 
     def interrupt(self, why: str = INTERRUPTED) -> None:
         self.interruption = why

@@ -33,6 +33,15 @@ class Part:
         """Applies the driver's own rules to an attempt that ran the whole part, and has its logs in that folder."""
         return outcome
 
+    def review_resumed(self, outcome: AttemptOutcome, folder: str) -> AttemptOutcome:
+        """Does the same for an attempt that ran only the tests that were left."""
+        return outcome
+
+    @property
+    def may_excuse_cases(self) -> bool:
+        """Whether only its review can tell if a failed case is a failure."""
+        return False
+
     def case_name(self, case: str | None, is_alone: bool) -> str | None:
         """Returns the name that a case of this part has in the launch. None stands for the part itself."""
         return case
