@@ -74,7 +74,7 @@ def test_a_missing_stack_gets_its_true_reason(tmp_path):
 def test_a_large_library_does_not_cost_the_stack_or_the_time(tmp_path, monkeypatch):
     """This gdb never gets through the large library."""
     monkeypatch.setattr(stacks, "LARGE_LIBRARY", 3 << 20)
-    monkeypatch.setattr(stacks, "FINAL_SECONDS", 3)
+    monkeypatch.setattr(stacks, "SECONDS", 3)
     stalls = 'for w; do shift; [ "$w" = "sharedlibrary ." ] && w="shell sleep 7"; set -- "$@" "$w"; done'
     (tmp_path / "gdb").write_text(f'#!/bin/sh\n{stalls}\nexec {shutil.which("gdb")} "$@"\n')
     (tmp_path / "gdb").chmod(0o755)

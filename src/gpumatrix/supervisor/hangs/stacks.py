@@ -10,7 +10,7 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
-from typing import Generator, Iterable, Iterator, Mapping
+from typing import Collection, Generator, Iterable, Iterator, Mapping
 
 from .. import gdb, processes
 from ..events import Note, Stack
@@ -25,7 +25,7 @@ from .wakers import caught_signals
 
 MOST_PROCESSES = 64
 SECONDS = 40  # for a debugger
-FINAL_SECONDS, SECONDS_FOR_EACH = 8, 0.25  # for the stacks of a launch that is to end, and more for each process
+PYTHON_SECONDS, SECONDS_FOR_EACH = 8, 0.25  # for the last stacks of a Python launch, and more for each process
 LARGE_LIBRARY = 32 << 20  # bytes. gdb takes seconds to read one such as torch's.
 MOST_FOR_ONE_GDB = 16
 _SHELLS = {"sh", "bash", "dash"}
@@ -40,7 +40,7 @@ def take(
     ranks: dict[int, int | None], scratch: str, folder: str, env: dict[str, str]
 ) -> Generator[Stack | Note | None, None, None]:
     """Takes and saves the stacks of processes that are about to be ended, and stay stopped. `ranks` is by pid."""
-    programs, deadline = programs_of(ranks), time.monotonic() + FINAL_SECONDS + len(ranks) * SECONDS_FOR_EACH
+    programs, deadline = programs_of(ranks), time.monotonic() + _seconds_for(ranks)
     # A Python that is shutting down has dropped its handler, and the signal would kill it.
     listening = [
         pid for pid in programs if os.path.exists(f"{scratch}/python-{pid}") and PYTHON_SIGNAL in caught_signals(pid)
@@ -66,6 +66,12 @@ def take(
     missing = [pid for pid in programs if pid not in threads or not threads[pid].frames]
     for why in dict.fromkeys(_why_no_stack(pid, said, is_whole) for pid in missing):
         yield Note(event="note", text=f"gdb gave no stack for some process; {why}")
+
+
+def _seconds_for(pids: Collection[int]) -> float:
+    """A native program has no other stack than gdb's, so its large libraries are worth waiting for."""
+    has_python = any((processes.program(pid) or "").startswith("python") for pid in pids)
+    return min(SECONDS, PYTHON_SECONDS + len(pids) * SECONDS_FOR_EACH) if has_python else SECONDS
 
 
 def _why_no_stack(pid: int, said: str, had_time: bool) -> str:
