@@ -14,6 +14,7 @@ from .launchers import LAUNCHERS
 
 MISSING = "gdb is not installed in this environment"
 ALL_THREADS = "thread apply all -c bt 200"
+PASS_DONE = "gpumatrix: stacks printed"
 _SETTINGS = (
     "set auto-load off",
     "set debuginfod enabled off",
@@ -92,7 +93,7 @@ def printing_stacks(gdb: str, pids: Sequence[int], quick_libraries: Sequence[str
         commands = ["set auto-solib-add off", *attaching(pids), UNDO_INTERRUPTIONS]
         for pattern in ("\\|".join(f"/{name}[.]so" for name in sorted(names)), "."):
             commands += [command for each in inferiors for command in (each, f"sharedlibrary {pattern}")]
-            commands.append(ALL_THREADS)
+            commands += [ALL_THREADS, f"echo {PASS_DONE}\\n"]
         return batch(gdb, commands)
     # It must not find the driver until it has attached, or it would call into the process to reach the GPU.
     (pid,) = pids

@@ -71,16 +71,18 @@ def test_a_missing_stack_gets_its_true_reason(tmp_path):
 
 
 @needs_gdb
+@pytest.mark.slow
 def test_a_large_library_does_not_cost_the_stack_or_the_time(tmp_path, monkeypatch):
     """This gdb never gets through the large library."""
-    monkeypatch.setattr(stacks, "LARGE_LIBRARY", 3 << 20)
-    monkeypatch.setattr(stacks, "SECONDS", 3)
-    stalls = 'for w; do shift; [ "$w" = "sharedlibrary ." ] && w="shell sleep 7"; set -- "$@" "$w"; done'
+    monkeypatch.setattr(stacks, "PYTHON_SECONDS", 1)
+    stalls = 'for w; do shift; [ "$w" = "sharedlibrary ." ] && w="shell sleep 15"; set -- "$@" "$w"; done'
     (tmp_path / "gdb").write_text(f'#!/bin/sh\n{stalls}\nexec {shutil.which("gdb")} "$@"\n')
     (tmp_path / "gdb").chmod(0o755)
-    library = compile_library("char filling[4 << 20] = {1};", tmp_path / "liblarge.so")
+    library = compile_library("char filling[33 << 20] = {1};", tmp_path / "liblarge.so")
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    with subprocess.Popen(["sleep", "60"], env={"LD_PRELOAD": library}) as process:
+    with subprocess.Popen(
+        [sys.executable, "-c", "import time; time.sleep(60)"], env={"LD_PRELOAD": library}
+    ) as process:
         try:
             wait_until(lambda: "nanosleep" in processes.read(process.pid, "wchan"))
             start = time.monotonic()
@@ -88,4 +90,4 @@ def test_a_large_library_does_not_cost_the_stack_or_the_time(tmp_path, monkeypat
             seconds = time.monotonic() - start
         finally:
             process.kill()
-    assert "nanosleep" in stack["native"][0][0] and seconds < 7
+    assert "nanosleep" in stack["native"][0][0] and seconds < 15

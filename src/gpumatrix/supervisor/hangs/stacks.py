@@ -10,7 +10,7 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
-from typing import Collection, Generator, Iterable, Iterator, Mapping
+from typing import Generator, Iterable, Iterator, Mapping
 
 from .. import gdb, processes
 from ..events import Note, Stack
@@ -25,7 +25,7 @@ from .wakers import caught_signals
 
 MOST_PROCESSES = 64
 SECONDS = 40  # for a debugger
-PYTHON_SECONDS, SECONDS_FOR_EACH = 8, 0.25  # for the last stacks of a Python launch, and more for each process
+PYTHON_SECONDS = 8  # after which a Python launch goes without its large libraries
 LARGE_LIBRARY = 32 << 20  # bytes. gdb takes seconds to read one such as torch's.
 MOST_FOR_ONE_GDB = 16
 _SHELLS = {"sh", "bash", "dash"}
@@ -40,7 +40,10 @@ def take(
     ranks: dict[int, int | None], scratch: str, folder: str, env: dict[str, str]
 ) -> Generator[Stack | Note | None, None, None]:
     """Takes and saves the stacks of processes that are about to be ended, and stay stopped. `ranks` is by pid."""
-    programs, deadline = programs_of(ranks), time.monotonic() + _seconds_for(ranks)
+    programs = programs_of(ranks)
+    # A native program has no other stack than gdb's, so its large libraries are worth waiting for.
+    has_python = any(name.startswith("python") for name in programs.values())
+    hurry_at = time.monotonic() + PYTHON_SECONDS if has_python else math.inf
     # A Python that is shutting down has dropped its handler, and the signal would kill it.
     listening = [
         pid for pid in programs if os.path.exists(f"{scratch}/python-{pid}") and PYTHON_SIGNAL in caught_signals(pid)
@@ -51,7 +54,7 @@ def take(
     processes.send(listening, signal.SIGSTOP)
     spied = _py_spy_commands({pid: programs[pid] for pid in programs if pid not in listening}, f"{scratch}/python", env)
     debugged = _gdb_commands(list(programs), scratch, env)
-    is_whole = yield from run_all({**debugged, **spied}, env, deadline - time.monotonic())
+    is_whole = yield from run_all({**debugged, **spied}, env, hurry_at)
     said = "".join(map(read_output, debugged))
     threads = gdb.threads(said)
     for pid, program in programs.items():
@@ -66,12 +69,6 @@ def take(
     missing = [pid for pid in programs if pid not in threads or not threads[pid].frames]
     for why in dict.fromkeys(_why_no_stack(pid, said, is_whole) for pid in missing):
         yield Note(event="note", text=f"gdb gave no stack for some process; {why}")
-
-
-def _seconds_for(pids: Collection[int]) -> float:
-    """A native program has no other stack than gdb's, so its large libraries are worth waiting for."""
-    has_python = any((processes.program(pid) or "").startswith("python") for pid in pids)
-    return min(SECONDS, PYTHON_SECONDS + len(pids) * SECONDS_FOR_EACH) if has_python else SECONDS
 
 
 def _why_no_stack(pid: int, said: str, had_time: bool) -> str:
@@ -214,22 +211,31 @@ def read_output(path: str) -> str:
 
 
 def run_all(
-    commands: dict[str, list[str]], env: dict[str, str], seconds: float = SECONDS
+    commands: dict[str, list[str]], env: dict[str, str], hurry_at: float = math.inf
 ) -> Generator[None, None, bool]:
-    """Runs commands, each by the file for its output, and says whether all have ended in time."""
-    waiting, deadline = list(commands.items()), time.monotonic() + seconds
-    running: list[subprocess.Popen[bytes]] = []
+    """Runs commands, each by the file for its output, and says whether all have ended in time.
+
+    From `hurry_at` on, a gdb that has printed its first stacks is not waited for.
+    """
+    waiting, deadline = list(commands.items()), time.monotonic() + SECONDS
+    running: dict[str, subprocess.Popen[bytes]] = {}
     try:
         while (waiting or running) and time.monotonic() < deadline:
             if waiting and len(running) < 8:
                 path, argv = waiting.pop(0)
                 with open(path, "wb") as file:
-                    running.append(subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=env))
+                    running[path] = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=env)
             else:
                 yield None
-            running = [each for each in running if each.poll() is None]
+            running = {path: each for path, each in running.items() if each.poll() is None}
+            if (
+                not waiting
+                and time.monotonic() > hurry_at
+                and all(gdb.PASS_DONE in read_output(path) for path in running)
+            ):
+                break
     finally:
-        for each in running:
+        for each in running.values():
             each.terminate()
     return not waiting and not running
 
