@@ -54,7 +54,8 @@ def fault(program, test, later, timeout):
     for rank in ahead:
         yield from whole_test(rank, test.name, outcome_on(rank, test))
         for number, victim in enumerate(later[: test.lead]):
-            yield from whole_test(rank, victim.name, "failed" if number and test.does == "strands" else "passed")
+            outcome = "failed" if number and test.does == "strands" else "passed"
+            yield from whole_test(rank, victim.name, "skipped" if victim.does == "skips" else outcome)
     yield {"event": "stopping", "reason": STOPS.get(test.does, "died"), "t": timeout if test.does == "times-out" else 1}
 
 

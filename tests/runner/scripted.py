@@ -4,9 +4,11 @@ All of a run but the supervisor is real: the plan, the scheduler, the attempts, 
 """
 
 import json
+import os
 import queue
 import re
 import shlex
+import signal
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -92,6 +94,7 @@ class ScriptedAgent:
     def __init__(self, programs, ctest):
         self._programs, self._ctest = programs, ctest
         self._answers = queue.Queue()
+        self._held = {}  # answers, until their job is stopped
 
     async def provide(self, *_):
         return Environment("scripted", "a scripted environment", False, facts=FACTS)
@@ -109,8 +112,15 @@ class ScriptedAgent:
         number, _, request = data.partition(b" ")
         if request.startswith(b"{"):
             job = json.loads(request)
-            lines = stream_of(self._list_ctest(job) if job["framework"] == STEP else self._start(job)).splitlines()
-            self._answers.put(b"".join(b"%s %s\n" % (number, line) for line in [*lines, b"closed"]))
+            events = self._list_ctest(job) if job["framework"] == STEP else self._start(job)
+            answer = b"".join(b"%s %s\n" % (number, line) for line in [*stream_of(events).splitlines(), b"closed"])
+            if any(event.get("reason") == "cancelled" for event in events):  # the script wants a signal here
+                self._held[number] = answer
+                os.kill(os.getpid(), signal.SIGTERM)
+            else:
+                self._answers.put(answer)
+        elif number in self._held:
+            self._answers.put(self._held.pop(number))
 
     def hang_up(self):
         self._answers.put(None)
@@ -135,7 +145,7 @@ class ScriptedAgent:
         return [*seen, *events, {"event": "log", "rank": rank, "file": f"rank-{rank}.log", "tail": output}]
 
     def _list_ctest(self, job):
-        kinds = {name: "gtest" if isinstance(each, Suite) else "plain" for name, each in self._programs.items()}
+        kinds = {name: "plain" if isinstance(each, Plain) else "gtest" for name, each in self._programs.items()}
         programs = {name: (f"/made/up/{name}", kind) for name, kind in kinds.items()} | {"mpirun": (MPIRUN, "launcher")}
         count = len(self._ctest)
         answer = {"listing": {"tests": self._ctest}, "programs": [programs] * count, "absent": [[]] * count}
@@ -155,9 +165,14 @@ class ScriptedRun:
         monkeypatch.delenv("GITHUB_ACTIONS", raising=False)
 
     def __call__(self, keys, *options, ctest=(), waivers="", **programs):
+        self.set_up(f'suites.s.launches = {{ name = "a", {keys} }}\nwaivers = [{waivers}]', ctest, programs)
+        return self.command("run", "s", "--device", "cpu", "--out", str(self._out), *options)
+
+    def set_up(self, manifest, ctest, programs):
         agent = ScriptedAgent(programs, list(ctest))
         self._monkeypatch.setattr("gpumatrix.runner.run.choose_runtime", lambda *_: (agent, "runtime: scripted"))
-        manifest = f'build.run = []\nsuites.s.launches = {{ name = "a", {keys} }}\nwaivers = [{waivers}]'
-        (self._folder / "gpumatrix.toml").write_text(manifest)
-        code = execute(["-C", str(self._folder), "run", "s", "--device", "cpu", "--out", str(self._out), *options])
+        (self._folder / "gpumatrix.toml").write_text(f"build.run = []\n{manifest}")
+
+    def command(self, *arguments):
+        code = execute(["-C", str(self._folder), *arguments])
         return Result(code, *self._capsys.readouterr(), self._out)

@@ -70,7 +70,7 @@ def not_made_good(launch: Launch, cases: list[Case]) -> list[Failure]:
     failures = []
     for case in cases:
         ranks = launch.narrowing.failed_before.get(case.name)
-        if ranks is None or case.outcome in ("failed", "unfinished") or launch.waiver_for(case.name):
+        if ranks is None or case.outcome in ("failed", "unfinished") or _is_waived(launch, case.name):
             continue
         if case.outcome != "xfailed" and not case.makes_good(ranks):
             rank = min(ranks.intersection(case.ranks.get("skipped", ())), default=None)

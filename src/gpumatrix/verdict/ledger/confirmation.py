@@ -14,7 +14,7 @@ from gpumatrix.verdict.ledger.outcome import AttemptOutcome
 class Confirmations:
     def __init__(self, unconfirmed: Iterable[str]) -> None:
         self.unconfirmed = dict.fromkeys(unconfirmed)
-        self.is_hopeless = False  # the last one was inconclusive, although each of its own tests passed
+        self.is_hopeless = False  # the last one has settled nothing, so the next would not either
         self.may_hide_a_check = bool(self.unconfirmed)
 
     def take(self, outcome: AttemptOutcome, tests: Iterable[str]) -> None:

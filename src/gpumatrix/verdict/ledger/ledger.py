@@ -5,7 +5,7 @@ from dataclasses import replace
 from posixpath import join
 from typing import NamedTuple
 
-from gpumatrix.plan.attempts import Attempt, PartProgress, UnlocatedFault, why_not_resumed
+from gpumatrix.plan.attempts import Attempt, PartProgress, why_not_resumed
 from gpumatrix.results import Case, Failure, Outcome
 from gpumatrix.verdict.attempt.state import AttemptState
 from gpumatrix.verdict.blame import diagnoses
@@ -14,6 +14,7 @@ from gpumatrix.verdict.excuses import is_retryable, is_waived
 from gpumatrix.verdict.ledger.confirmation import Confirmations
 from gpumatrix.verdict.ledger.outcome import AttemptOutcome, machine_fault, outcome_of
 from gpumatrix.verdict.ledger.part import Part
+from gpumatrix.verdict.ledger.results import CaseResults
 from gpumatrix.verdict.ledger.retries import Retries
 
 NO_SET_UP = "not run: the set-up of its suite failed"
@@ -51,8 +52,7 @@ class Ledger:
         self.lacks_list = False  # tests may have been lost whose names are not known
         self.confirmations = Confirmations(part.unconfirmed)
         self._retries = Retries(self.launch)
-        self._cases: dict[str, tuple[int, Case]] = {}  # with the attempt that gave each
-        self._settled: set[str] = set()
+        self._results = CaseResults()
         self._without_set_up: set[str] = set()
         self._set_ups: dict[str, str] = {}  # by suite: the case that stands for its failed set-up
 
@@ -124,7 +124,7 @@ class Ledger:
                 if rank.finished_tests and rank.has_just_failed:
                     rank.listed = listed
             self.outcomes[number] = self._reviewed(outcome.state, number)
-            self._cases, self._settled, self.confirmations = {}, set(), Confirmations(())
+            self._results, self.confirmations = CaseResults(), Confirmations(())
             self._take_cases(self.outcomes[number], number)
             self.confirmations.take(self.outcomes[number], listed)
             self.progress = replace(self.progress, gave_up=self.outcomes[number].gave_up)
@@ -133,20 +133,21 @@ class Ledger:
         self.outcomes[number] = outcome
         self.notes += [*outcome.state.notes, *outcome.notes, *self._notes_on_unselected(attempt, outcome)]
         self.machine_fault = machine_fault(outcome.state)
+        suspects = (diagnoses.suspect(outcome.state, failure) for failure in outcome.failures)
         self.progress = replace(
             self.progress,
-            unlocated=[*self.progress.unlocated, *_unlocated_faults(outcome)],
+            unlocated=[*self.progress.unlocated, *filter(None, suspects)],
             is_over=self.progress.is_over or self.machine_fault is not None,
         )
-        retries_before = self._retries.count
+        retries_before = self._retries.used_by(attempt.tests or ())
         if attempt.purpose == "retry":
             self._take_retry(attempt.tests or (), outcome, number)
         elif attempt.purpose == "confirmation":
             self._take_confirmation(attempt.tests or (), outcome, number)
         else:
             self._take_results(attempt, outcome, number)
-        if attempt.purpose == "retry" and self._retries.count == retries_before:  # nor would the next give a result
-            self.progress = replace(self.progress, to_retry=())
+        if attempt.purpose == "retry" and self._retries.used_by(attempt.tests or ()) == retries_before:
+            self.progress = replace(self.progress, to_retry=())  # the next would give no result either
         else:
             self._update_retries()
 
@@ -161,12 +162,12 @@ class Ledger:
         return []
 
     def _take_results(self, attempt: Attempt, outcome: AttemptOutcome, number: int) -> None:
-        state, told = outcome.state, outcome.tests
+        told = outcome.tests
         self._take_cases(outcome, number)
         if outcome.is_overruled and not outcome.failures:
             self.tests = {}  # it has ended as it was meant to, and owes no test
         elif attempt.tests is None:
-            self.tests = dict.fromkeys(_met(state) if told is None else told)
+            self.tests = dict.fromkeys(outcome.tests_met if told is None else told)
         elif attempt.broken and told is not None:  # the framework has left out what needs those suites
             self._without_set_up |= set(attempt.tests or ()) - set(told)
         new = [test for test in told or () if test not in self.tests] if attempt.tests else []  # no listing had them
@@ -174,7 +175,7 @@ class Ledger:
         self.confirmations.take(outcome, attempt.tests or (case.name for case in outcome.cases))
         self.progress = replace(
             self.progress,
-            needs_listing=attempt.tests is None and _hides_tests(outcome),
+            needs_listing=attempt.tests is None and outcome.may_hide_tests,
             gave_up=outcome.gave_up,
             broken=list(dict.fromkeys([*self.progress.broken, *outcome.broken])),
         )
@@ -183,29 +184,17 @@ class Ledger:
     def _take_cases(self, outcome: AttemptOutcome, number: int) -> None:
         suite_of = self.launch.framework.suite_of
         for case in outcome.cases:
-            self._take_case(case, number, is_settled=case.name not in outcome.unsettled)
+            had_failed = self._results.has_failed(case.name)
+            self._results.take(case, number, is_settled=case.name not in outcome.unsettled)
+            if had_failed and not self._results.has_failed(case.name):
+                self.notes.append(f"{case.name} failed while its ranks were out of step, but not with fresh ranks")
             is_outside_tests = case.outcome == "failed" and not case.ranks
             if is_outside_tests and (suite := suite_of(case.name)) and suite in outcome.broken:
                 self._set_ups.setdefault(suite, case.name)
 
-    def _take_case(self, case: Case, number: int, is_settled: bool) -> None:
-        """A failure that is not settled stands until something better is known."""
-        if case.name in self._settled:
-            return
-        _, before = self._cases.get(case.name, (number, case))
-        if is_settled and before.outcome == "failed" and _only_skips(case, before):
-            self._settled.add(case.name)
-            return
-        if is_settled and before.outcome == "failed" != case.outcome:
-            self.notes.append(f"{case.name} failed while its ranks were out of step, but not with fresh ranks")
-        if is_settled or case.outcome == "failed" or before.outcome != "failed":
-            self._cases[case.name] = (number, case)
-        if is_settled:
-            self._settled.add(case.name)
-
     def _take_retry(self, tests: Sequence[str], outcome: AttemptOutcome, number: int) -> None:
         """The tests that had lacked their set-up get their first result here, or are left to be resumed."""
-        failed = {test for test in tests if self._has_failed(test)}
+        failed = {test for test in tests if self._results.has_failed(test)}
         revived = self._without_set_up.intersection(tests)
         self._without_set_up -= revived
         self._retries.use(revived)
@@ -213,26 +202,23 @@ class Ledger:
             if case.name in failed and case.name not in outcome.unsettled:
                 self._take_second_result(case, number)
         self._judge_set_ups(outcome, number)
-        self.confirmations.take(outcome, (test for test in tests if test not in failed or not self._has_failed(test)))
+        self.confirmations.take(outcome, (test for test in tests if test not in failed or not self._results.has_failed(test)))
         self._take_cases(replace(outcome, cases=[case for case in outcome.cases if case.name not in failed]), number)
         self.progress = replace(self.progress, broken=outcome.broken)
         self._update_left(list(self.tests))
 
     def _take_second_result(self, again: Case, number: int) -> None:
-        first_number, first = self._cases[again.name]
-        self._settled.add(again.name)
-        self._cases[again.name] = (first_number, self._retries.judge(first, again, number))
+        self._results.replace(self._retries.judge(self._results.cases[again.name], again, number))
 
     def _take_confirmation(self, tests: Sequence[str], outcome: AttemptOutcome, number: int) -> None:
         """Its tests keep their results, unless they fail now."""
         wanted = set(tests)
         for case in outcome.cases:
-            if case.outcome == "failed" and case.name not in outcome.unsettled and not self._has_failed(case.name):
-                self._cases[case.name] = (number, case)
-                self._settled.add(case.name)
+            if case.outcome == "failed" and case.name not in outcome.unsettled and not self._results.has_failed(case.name):
+                self._results.replace(case, number)
                 self.tests.update({case.name: None} if case.name in wanted else {})
         self.confirmations.take(outcome, tests)
-        self.confirmations.is_hopeless = not any(map(self._has_failed, tests))
+        self.confirmations.is_hopeless = wanted <= self.confirmations.unconfirmed.keys()
 
     def _update_confirmation(self) -> None:
         is_due = self.confirmations.unconfirmed and not self.confirmations.is_hopeless and self._is_excused()
@@ -249,15 +235,12 @@ class Ledger:
         suite_of = self.launch.framework.suite_of
         working = {suite_of(case.name) for case in outcome.cases if case.outcome == "passed"}
         for suite, name in self._set_ups.items():
-            if self._has_failed(name) and (suite in outcome.broken or suite in working):
+            if self._results.has_failed(name) and (suite in outcome.broken or suite in working):
                 self._take_second_result(Case(name, "failed" if suite in outcome.broken else "passed"), number)
-
-    def _has_failed(self, test: str) -> bool:
-        return test in self._cases and self._cases[test][1].outcome == "failed"
 
     def _update_left(self, wanted: list[str]) -> None:
         """Notes which of the tests that the last attempt was to run still lack a result."""
-        left = [test for test in wanted if test not in self._settled]
+        left = [test for test in wanted if test not in self._results.settled]
         if broken := set(self.progress.broken):
             self._without_set_up.update(test for test in left if self.launch.framework.suite_of(test) in broken)
         left = [test for test in left if test not in self._without_set_up]
@@ -266,7 +249,7 @@ class Ledger:
     def _update_retries(self) -> None:
         if not self.launch.retries or self.part.is_retried_whole:
             return
-        red = [test for test in self.tests if self._has_failed(test) or test in self._without_set_up]
+        red = [test for test in self.tests if self._results.has_failed(test) or test in self._without_set_up]
         hopeless = {
             each.test for outcome in self.outcomes.values() for each in outcome.failures if not is_retryable(each)
         }
@@ -286,12 +269,12 @@ class Ledger:
     def _judged_failures(self, number: int) -> list[Failure]:
         """Returns an attempt's failures, less those of ranks out of step in a test that another attempt has judged."""
         outcome = self.outcomes[number]
-        overruled = {test for test in outcome.unsettled if test not in self._cases or self._cases[test][0] != number}
+        overruled = {test for test in outcome.unsettled if not self._results.is_from(test, number)}
         return [failure for failure in outcome.failures if failure.test not in overruled]
 
     def cases(self) -> list[Case]:
         """Returns all cases, also those that never ran."""
-        cases = {name: case for name, (_, case) in self._cases.items()}
+        cases = dict(self._results.cases)
         for test in self.tests:
             cases.setdefault(test, Case(test, "unfinished"))
         why = why_not_resumed(self.launch, self.progress) or "the launch was interrupted"
@@ -301,35 +284,3 @@ class Ledger:
             elif case.outcome == "unfinished":
                 cases[name] = replace(case, message=f"{'cut short' if case.ranks else 'not run'}: {why}")
         return list(cases.values())
-
-
-def _only_skips(case: Case, failed: Case) -> bool:
-    return case.outcome in ("passed", "skipped") and not case.makes_good(failed.failed_ranks)
-
-
-def _met(state: AttemptState) -> list[str]:
-    """Returns the tests that finished ranks have met.
-
-    A report also has those that a global set-up kept from running.
-    """
-    if state.framework.tells_its_tests:
-        return []
-    finished = [rank for rank in state.ranks if rank.finished_tests]
-    return [test for rank in finished for test in (*rank.endings, *rank.passed_over, *rank.reported)]
-
-
-def _hides_tests(outcome: AttemptOutcome) -> bool:
-    """Says whether a listing may show further tests. A program that never came to its tests would not list them."""
-    state = outcome.state
-    if outcome.is_overruled and not outcome.failures:
-        return False
-    if state.framework.tells_its_tests or not any(rank.tests_started for rank in state.ranks):
-        return False
-    if state.framework.selects_from_list and outcome.failures:
-        return True
-    return not any(rank.finished_tests for rank in state.ranks)
-
-
-def _unlocated_faults(outcome: AttemptOutcome) -> list[UnlocatedFault]:
-    unlocated = (diagnoses.suspect(outcome.state, failure) for failure in outcome.failures)
-    return [suspect for suspect in unlocated if suspect]

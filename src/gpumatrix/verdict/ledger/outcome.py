@@ -40,6 +40,26 @@ class AttemptOutcome:
         return list(dict.fromkeys(test for listed in lists for test in listed)) if lists else None
 
     @property
+    def tests_met(self) -> list[str]:
+        """The tests that finished ranks have met. A report also has those that a global set-up kept from running."""
+        if self.state.framework.tells_its_tests:
+            return []
+        finished = [rank for rank in self.state.ranks if rank.finished_tests]
+        return [test for rank in finished for test in (*rank.endings, *rank.passed_over, *rank.reported)]
+
+    @property
+    def may_hide_tests(self) -> bool:
+        """Whether a listing may show further tests. A program that never came to its tests would not list them."""
+        state = self.state
+        if self.is_overruled and not self.failures:
+            return False
+        if state.framework.tells_its_tests or not any(rank.tests_started for rank in state.ranks):
+            return False
+        if state.framework.selects_from_list and (self.failures or state.has_unexpected_pass):
+            return True
+        return not any(rank.finished_tests for rank in state.ranks)
+
+    @property
     def gave_up(self) -> bool:
         """Whether the framework has chosen to stop after a failure."""
         only_assertions = {failure.cause for failure in self.failures} == {"assertion"}

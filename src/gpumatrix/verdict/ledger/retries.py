@@ -19,9 +19,8 @@ class Retries:
         self._failed_again: set[tuple[int, str | None]] = set()  # attempts and tests
         self.flaky: dict[str | None, int] = {}  # the attempt that has made good each test's failures
 
-    @property
-    def count(self) -> int:
-        return self._counts.total()
+    def used_by(self, tests: Iterable[str]) -> int:
+        return sum(self._counts[test] for test in tests)
 
     def are_left_for(self, test: str) -> bool:
         is_expected = self._launch.waiver("xfail") or self._launch.waiver_for(test)
