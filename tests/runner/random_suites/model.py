@@ -24,7 +24,9 @@ def check(scenario, journals, run_codes, report_code):
     if all(is_healthy(suite, suite.retries) for suite in scenario.suites):
         assert run_codes[0] == 0, "a healthy run is red"
     reruns = len(scenario.later_runs)
-    if set(scenario.later_runs) <= {"failed"} and all(is_healthy(each, each.retries + reruns) for each in scenario.suites):
+    if set(scenario.later_runs) <= {"failed"} and all(
+        is_healthy(each, each.retries + reruns) for each in scenario.suites
+    ):
         assert report_code == 0, "the report of healthy runs is red"
 
 

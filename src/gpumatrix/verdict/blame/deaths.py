@@ -103,7 +103,9 @@ def _worker_behind(state: AttemptState, abort: MarkedLine, number: int) -> Order
     output = "\n".join([abort.line, state.logs[number]["tail"] if number in state.logs else ""])
     has_seen_a_death = any(each.rank is LAUNCHER for each in state.seen["signal"])
     if is_failed_call and state.launcher.has_lost_a_worker(output, has_seen_a_death):
-        failure = Failure("crash", "a spawned worker ended early, so an MPI call failed", None, _test_of(state, abort))
+        failure = Failure(
+            "crash", "a spawned worker ended early, so a call of its parent failed", None, _test_of(state, abort)
+        )
         return OrderedFailure(abort.order, with_log(state, failure, [number]))
     return None
 

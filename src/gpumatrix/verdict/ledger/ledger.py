@@ -202,7 +202,9 @@ class Ledger:
             if case.name in failed and case.name not in outcome.unsettled:
                 self._take_second_result(case, number)
         self._judge_set_ups(outcome, number)
-        self.confirmations.take(outcome, (test for test in tests if test not in failed or not self._results.has_failed(test)))
+        self.confirmations.take(
+            outcome, (test for test in tests if test not in failed or not self._results.has_failed(test))
+        )
         self._take_cases(replace(outcome, cases=[case for case in outcome.cases if case.name not in failed]), number)
         self.progress = replace(self.progress, broken=outcome.broken)
         self._update_left(list(self.tests))
@@ -214,7 +216,11 @@ class Ledger:
         """Its tests keep their results, unless they fail now."""
         wanted = set(tests)
         for case in outcome.cases:
-            if case.outcome == "failed" and case.name not in outcome.unsettled and not self._results.has_failed(case.name):
+            if (
+                case.outcome == "failed"
+                and case.name not in outcome.unsettled
+                and not self._results.has_failed(case.name)
+            ):
                 self._results.replace(case, number)
                 self.tests.update({case.name: None} if case.name in wanted else {})
         self.confirmations.take(outcome, tests)
