@@ -16,6 +16,7 @@ _NOT_STARTED = {126, 127}  # the statuses of a program that cannot be found or l
 class Excuse:
     statuses: Collection[int] = ()  # with which ranks may end
     cases: Collection[str | None] = ()  # that may fail
+    abort_code: int | None = None  # with which a rank may end the whole job
     needs_no_case: bool = False  # the program may end without having run one
 
     def uncovered(self, seen: ObservedRun, failures: Sequence[Failure]) -> list[Failure]:
@@ -32,7 +33,9 @@ class Excuse:
             return failure.test in self.cases
         if seen.state.seen["unfinalized"] and not any(seen.statuses.values()):  # the launcher objects to an exit(0)
             return 0 in self.statuses
-        return failure.exit_status in self.statuses  # an abort has none
+        if failure.exit_status is None:
+            return bool(seen.state.seen["abort"]) and self.abort_code in {seen.state.launcher_status} - {None}
+        return failure.exit_status in self.statuses
 
 
 def by_will_fail(seen: ObservedRun, failures: Sequence[Failure]) -> Excuse:
@@ -58,7 +61,8 @@ def by_skip(seen: ObservedRun) -> Excuse:
     """Covers the skip code, and the statuses of the ranks that have printed what a skip expression matches."""
     ranks = seen.ranks_matching(seen.test.skip_expressions)
     statuses = {seen.statuses[rank] for rank in ranks if rank in seen.statuses} - _NOT_STARTED
-    return Excuse(statuses | ({seen.test.skip_code} if seen.test.skip_code is not None else set()), needs_no_case=True)
+    code = seen.test.skip_code
+    return Excuse(statuses if code is None else {*statuses, code}, abort_code=code or None, needs_no_case=True)
 
 
 def _failed_cases(failures: Sequence[Failure]) -> list[Failure]:

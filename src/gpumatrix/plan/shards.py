@@ -4,6 +4,8 @@ Nothing of the host or its cache has a say in the shards, so that all runners ag
 """
 
 import heapq
+import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, median
@@ -13,6 +15,8 @@ from gpumatrix.matrix import Launch, Session
 
 MOST_SHARDS = 256
 T = TypeVar("T")
+MOST_SINGLE_TESTS = 1000  # that are dealt out one by one
+LEAST_BUNDLES = 64
 LEAST_SECONDS = 0.001  # for a test, so that those that take no time are spread too
 
 
@@ -105,7 +109,31 @@ class WorkQueue:
         It leaves so much for the parts that can start after `waits` that all end together.
         """
         self._parts_to_come -= 1
-        taken, *_ = deal(self.left, [0, *sorted(waits)[: self._parts_to_come]])
+        bundles = {bundle: sum(map(self.left.__getitem__, bundle)) for bundle in _bundles(self.left)}
+        pile, *_ = deal(bundles, [0, *sorted(waits)[: self._parts_to_come]])
+        chosen = {test for bundle in pile for test in bundle}
+        taken = [test for test in self.left if test in chosen]
         for test in taken:
             del self.left[test]
         return taken
+
+
+def _bundles(weights: Mapping[str, float]) -> list[tuple[str, ...]]:
+    """Groups many tests by the starts of their names.
+
+    A few globs then select a part. A framework compares each test with each pattern of its filter.
+    """
+    if len(weights) <= MOST_SINGLE_TESTS:
+        return [(test,) for test in weights]
+    heaviest, bundles, waiting = sum(weights.values()) / LEAST_BUNDLES, [], [tuple(weights)]
+    while waiting:
+        bundle = waiting.pop()
+        length = len(os.path.commonprefix([test.lower() for test in bundle])) + 1  # noqa: RUF071
+        branches = defaultdict(list)
+        for test in bundle:
+            branches[test.lower()[:length]].append(test)
+        if len(branches) == 1 or sum(map(weights.__getitem__, bundle)) <= heaviest:
+            bundles.append(bundle)
+        else:
+            waiting += map(tuple, branches.values())
+    return bundles

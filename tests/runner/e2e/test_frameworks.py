@@ -188,9 +188,9 @@ def test_a_main_that_silences_cout_and_swallows_the_status_hides_nothing(launch)
 
 
 @each_of(*COMPILED)
-def test_a_rank_without_any_reporter_is_judged_by_its_exit_status(launch):
+def test_a_rank_without_any_reporter_is_red_whatever_its_exit_status(launch):
     passes, fails = launch("silenced-passes"), launch("silenced-fails")
-    assert passes.status == "passed" and "only the exit status was seen of rank 1" in passes.notes
+    assert passes.blames == [("exit", 1, None)] and "has told nothing of its tests" in passes.explanation
     assert fails.blames == [("exit", 1, None)] and "passed" not in fails.outcomes.values()
     assert "has told nothing of its tests" in fails.explanation and "`main`" in fails.explanation
 

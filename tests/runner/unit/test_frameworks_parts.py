@@ -6,6 +6,7 @@ import pytest
 
 from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.frameworks.base import Invocation
+from gpumatrix.plan.shards import WorkQueue
 from gpumatrix.supervisor.frameworks import catch2_arguments, doctest_options
 from gpumatrix.supervisor.frameworks.catch2_arguments import specs_for
 from gpumatrix.supervisor.frameworks.doctest_stream import DoctestOutput, DoctestStream
@@ -48,8 +49,18 @@ def test_catch2s_filters(own, wanted, spec):
 
 def test_a_part_of_catch2_lets_in_no_hidden_test_and_is_never_empty():
     catalogue = Catalogue([DeclaredTest("a", "f", 1)])
-    assert specs_for(["a"], catalogue, catch2_arguments.explicit("")) == ['"a"~[.]']
-    assert specs_for([], catalogue, "") == ['"*"~*']
+    assert specs_for(["a"], catalogue, catch2_arguments.explicit(""), True) == ['"a"~[.]']
+    assert specs_for([], catalogue, "", True) == ['"*"~*']
+
+
+def test_few_globs_select_exactly_a_part_of_many_catch2_tests():
+    tests = [f"{'Halo' if number % 3 else 'io,'} {number * 7919 % 100_003}" for number in range(20_000)]
+    catalogue = Catalogue(DeclaredTest(test, "f", 1) for test in tests)
+    part = WorkQueue(tests, {}, 100, 2).take([0])
+    specs = [spec.strip('"').replace("\\", "").lower() for spec in specs_for(part, catalogue, "", True)]
+    starts = tuple(spec[:-1] for spec in specs if spec.endswith("*"))
+    assert [test for test in tests if test.lower().startswith(starts) or test.lower() in specs] == part
+    assert len(specs) < 300 and 9500 < len(part) < 10_500
 
 
 def test_doctests_filter_narrows_the_one_in_the_arguments():

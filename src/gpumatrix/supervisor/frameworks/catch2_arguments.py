@@ -10,6 +10,7 @@ from collections import defaultdict
 from itertools import product
 from typing import Iterable, Iterator, NamedTuple
 
+from .base import distinguishing_lengths
 from .xml_listener import Catalogue, DeclaredTest
 
 SPEC = ""  # in place of an option's name
@@ -21,6 +22,8 @@ _FLAG = re.compile(
 )
 _WITH_VALUE = re.compile(r"(--?[\w-]+)[=: ](.*)", re.DOTALL)
 NOTHING = "~*"
+MOST_NAMES = 200  # past this, globs stand for several tests
+_PLAIN_NAME = re.compile(r"(?!(?i:exclude:))\w[ -~]*", re.ASCII)
 _NOT_HIDDEN = "~[.]"
 _TOKEN = re.compile(
     r'\s*(?:,|(?P<negation>~|exclude:)?\s*(?:(?P<tag>\[[^\]]*\])|"(?P<quoted>(?:\\.|[^"\\])*)"|(?P<bare>(?:\\.|[^\[,])+)))',
@@ -130,20 +133,29 @@ def _escaped(text: str) -> str:
     return re.sub(r'[\\,"\[\]]', r"\\\g<0>", text)
 
 
-def specs_for(tests: list[str], catalogue: Catalogue, own: str) -> list[str]:
-    """The lines of an --input-file. The user's `own` spec stays, since it may rule out a test of the same name."""
+def specs_for(tests: list[str], catalogue: Catalogue, own: str, is_all: bool) -> list[str]:
+    """The lines of an --input-file. The user's `own` spec stays, since it may rule out a test of the same name.
+
+    `is_all` says that the catalogue has all tests that this spec selects, so that a glob reaches no others.
+    """
     wanted = set(tests)
     others: dict[str, list[DeclaredTest]] = defaultdict(list)
     for test, entry in catalogue.entries.items():
         if test not in wanted:
             others[entry.name.lower()].append(entry)
     conditions = ["".join(patterns) for patterns in alternatives(own)] or [""]
+    entries = [catalogue.entries.get(test) or DeclaredTest(test, "", 0) for test in tests]
+    may_shorten = is_all and len(entries) > MOST_NAMES
+    lengths = distinguishing_lengths(others, (entry.name.lower() for entry in entries)) if may_shorten else {}
     specs = []
-    for test in tests:
-        entry = catalogue.entries.get(test) or DeclaredTest(test, "", 0)
-        spec = _only(entry, others.get(entry.name.lower(), [])) + _without_lookalikes(entry.name, others)
-        specs += [spec + condition for condition in conditions]
-    return specs or [f'"*"{NOTHING}']  # an empty file would select all
+    for entry in entries:
+        name = entry.name.lower()
+        if lengths.get(name, len(name) + 1) <= len(name) and _PLAIN_NAME.fullmatch(entry.name):
+            specs.append(f'"{_escaped(name[: lengths[name]])}*"')
+        else:
+            specs.append(_only(entry, others.get(name, [])) + _without_lookalikes(entry.name, others))
+    lines = [spec + condition for spec in dict.fromkeys(specs) for condition in conditions]
+    return lines or [f'"*"{NOTHING}']  # an empty file would select all
 
 
 def _only(entry: DeclaredTest, namesakes: list[DeclaredTest]) -> str:

@@ -64,7 +64,7 @@ class Catch2Listener(XmlListener):
             return CommandAdditions([*arguments, *listing], {})
         catalogue, selection = self.catalogue(context.job), part_selection(context.job)
         if selection:
-            arguments += ["--input-file", _write_specs(selection, catalogue, _own_spec(own, is_old), context)]
+            arguments += ["--input-file", _write_specs(selection, catalogue, own, is_old, context)]
         if is_at_prompt(context):
             return CommandAdditions([*arguments, "--break"], {})
         writer = RankEventWriter(context.send, catalogue, selection)
@@ -107,11 +107,15 @@ def _own_spec(own: list[Argument], is_old: bool) -> str:
     return spec if spec and is_old else catch2_arguments.explicit(spec)  # version 2 hides no test from any spec
 
 
-def _write_specs(selection: PartSelection, catalogue: Catalogue, own_spec: str, context: RankContext) -> str:
+def _write_specs(
+    selection: PartSelection, catalogue: Catalogue, own: list[Argument], is_old: bool, context: RankContext
+) -> str:
     path = f"{context.scratch}/catch2-specs"
     if not os.path.exists(path):
+        is_all = bool(catalogue.entries) and all(each.option == SPEC or each.option not in _SELECTION for each in own)
+        specs = specs_for(selection.to_run, catalogue, _own_spec(own, is_old), is_all)
         with open(path, "w", encoding="utf-8") as file:
-            file.writelines(f"{spec}\n" for spec in specs_for(selection.to_run, catalogue, own_spec))
+            file.writelines(f"{spec}\n" for spec in specs)
     return path
 
 
