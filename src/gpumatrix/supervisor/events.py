@@ -67,6 +67,7 @@ class _Event(TypedDict, total=False):
 
 class _FromRank(_Event, total=False):
     rank: int  # the supervisor adds it, where the rank does not
+    report_sizes: dict[str, int]  # of its sanitizers' files as a test starts or ends; only for the supervisor
 
 
 class _FromReport(_Event, total=False):

@@ -90,6 +90,12 @@ class Log:
                 reader(plain)
             self._store(lines)
 
+    def add_unread(self, data: bytes) -> None:
+        """Ends the log with text that its readers have got in another way."""
+        self.write(b"", last=True)
+        self._readers = ()
+        self.write(data)
+
     def last_lines(self, count: int) -> list[str]:
         return last_lines(_plain(self._scrubber.scrub(self._recent + self._unfinished[-OVERLAP:])), count)
 

@@ -8,7 +8,7 @@ import os
 import re
 import time
 from functools import partial
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 from ..events import CaseReported, MarkerSeen, RankEvent, ReportEvent, ReportRead, TestOutcome, TestsListed
 from ..frameworks import LISTENERS, in_commands, python
@@ -31,6 +31,8 @@ class Reporting:
         self.listener = LISTENERS.get(job["framework"])
         self.last_progress = time.monotonic()  # when a test last started or ended
         self.started: dict[str, int] = {}  # the tests that any rank has started, with their place in that order
+        # Called before a rank's test starts or ends, with the rank and the event's `report_sizes`.
+        self.between_tests: Callable[[int, dict[str, int] | None], None] = lambda rank, sizes: None
         self._contexts: list[RankContext] = []
         self._old_files: dict[str, dict[str, int]] = {}
         self._failed: dict[int, dict[str, None]] = {}  # tests, by rank
@@ -89,6 +91,8 @@ class Reporting:
         }
 
     def _send(self, rank: int, event: RankEvent) -> None:
+        if event["event"] in ("test-started", "test-ended"):
+            self.between_tests(rank, event.pop("report_sizes", None))
         self._relay(event, rank)
         if event["event"] == "test-started":
             self._running[rank][event["test"]] = None

@@ -9,6 +9,7 @@ import json
 import os
 import re
 import socket
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Callable, Iterable
 
 if TYPE_CHECKING:
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 LISTED_AT_ONCE = 20_000  # characters of names; an event's line is limited
 PR_SET_PTRACER = 0x59616D61
+_REPORTS = os.environ.get("GPUMATRIX_SANITIZER_REPORTS", "")
+_scandir = os.scandir  # before a test can put a fake in its place
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -38,7 +41,8 @@ def connect(settings: dict[str, Any]) -> Callable[[RankEvent], None]:
 
     def send(event: RankEvent) -> None:
         if os.getpid() == owner:
-            connection.sendall(json.dumps(event).encode() + b"\n")
+            sizes = {"report_sizes": _report_sizes()} if event["event"] in ("test-started", "test-ended") else {}
+            connection.sendall(json.dumps({**event, **sizes}).encode() + b"\n")
 
     return send
 
@@ -51,6 +55,13 @@ def explain_status_at_exit(send: Callable[[RankEvent], None], is_explained: Call
             send({"event": "status-explained"})
 
     atexit.register(explain)
+
+
+def _report_sizes() -> dict[str, int]:
+    """How much this rank's children have reported so far. The supervisor may look only once later tests have run."""
+    with suppress(OSError), _scandir(_REPORTS) as entries:
+        return {entry.name: entry.stat().st_size for entry in entries if not entry.is_symlink()}
+    return {}
 
 
 def send_list(send: Callable[[RankEvent], None], tests: Iterable[str]) -> None:

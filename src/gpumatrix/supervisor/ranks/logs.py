@@ -14,7 +14,6 @@ from ..output import transcript
 from ..output.logs import LiveOutput, Log, last_lines
 from ..output.traces import TraceReader, without_traces
 from ..protocol import STEP, own_share
-from ..sanitizers import compiled
 from ..sanitizers.findings import Findings
 from . import wrapping
 from .tracker import Ranks
@@ -39,6 +38,7 @@ class RankLogs:
         self.later_deadline: float | None = None  # once the output has met `timeout_after_match`
         after_match = self._job.get("timeout_after_match")
         self._watch = transcript.MatchWatch(after_match["patterns"] if after_match else (), self._move_deadline)
+        ranks.reporting.between_tests = self._read_report_files
 
     @property
     def of_launcher(self) -> Log:
@@ -77,14 +77,22 @@ class RankLogs:
             self._emit.send(Progress(event="progress", line=line))
 
     def close(self) -> None:
+        for number in self._ranks.report_files:
+            if number in self._findings:
+                self._findings[number].feed_files(self._ranks.report_files[number].news())
         for rank, log in self._logs.items():
             for event in self._close(rank, log):
                 self._emit.send(event)
         if self._transcript:
             self._transcript.close()
-        for rank, findings in self._findings.items():
-            pid = None if rank is None else self._ranks.pids.get(rank)
-            findings.close(compiled.diverted(self._env, self._job["cwd"], pid) if pid else ())
+        for findings in self._findings.values():
+            findings.close()
+
+    def _read_report_files(self, rank: int, sizes: dict[str, int] | None) -> None:
+        """Reads them as a test starts or ends, so that each report is given to the test that ran."""
+        files = self._ranks.report_files[rank]
+        if rank in self._findings and (sizes is not None or files.are_likely):
+            self._findings[rank].feed_files(files.news(sizes))
 
     def _path(self, rank: int | None) -> str:
         if self._is_step:
@@ -103,6 +111,9 @@ class RankLogs:
         ranks = self._ranks
         if rank == ranks.own[0]:
             log.write(self._python_dumps("crash-*"))
+        if rank is not None and (files := ranks.report_files.get(rank)):
+            files.copy_for_user()
+            log.add_unread(files.text())
         log.close()
         went_wrong = ranks.any_ended_badly or ranks.reporting.had_trouble or self._job["debugged_rank"] is not None
         text = log.text() if went_wrong else ""

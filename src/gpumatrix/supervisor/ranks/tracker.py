@@ -17,6 +17,8 @@ from ..loop import Loop, Reader, by_line, server_at
 from ..output.reporting import Reporting
 from ..plugin import gpumatrix_ports
 from ..protocol import Emitter, Job, own_ranks, own_share, shares_of
+from ..sanitizers.compiled_options import CompiledOptions
+from ..sanitizers.report_files import ReportFiles
 from . import wrapping
 from .wrapping import PromptTerminal
 
@@ -34,6 +36,7 @@ class Ranks:
         self.wrappers: dict[int, int] = {}  # rank by pid
         self._starters: set[int] = set()  # the wrappers' parents, and what else only starts ranks
         self.pids: dict[int, int] = {}  # by rank
+        self.report_files: dict[int, ReportFiles] = {}  # of compiled-in sanitizers, by rank
         self._last_start = 0.0
         self.any_ended_badly = self.any_killed = False
         self.endings: list[RankTakenDown | RankEnded | LauncherEnded] = []  # not yet announced
@@ -49,10 +52,11 @@ class Ranks:
         self.loop.listen(server_at(f"{self.scratch}/control"), self._control)
         launcher = LAUNCHERS[self.job["launcher"]] if self.job["launcher"] and self.job["ranks"] else None
         shared = launcher.rank_settings(self.job, env, self.scratch) if launcher else {}
-        shared.update(wrapping.shared_variables(self.job, env, self.scratch))
         if stand_ins := LAUNCHERS[self.job["launcher"]].stand_ins(env, self.scratch) if self.job["launcher"] else {}:
             argv = wrapping.with_stand_ins(argv, stand_ins)
             shared["PATH"] = os.pathsep.join([os.path.dirname(next(iter(stand_ins.values()))), env["PATH"]])
+        shared.update(wrapping.shared_variables(self.job, env))
+        sanitizers = CompiledOptions(self.job, env, self.scratch)
         if shares_of(self.job):  # the launcher brings the first node's variables to all ranks
             share = own_share(self.job["placement"])
             names = ["CUDA_VISIBLE_DEVICES", *(launcher.interface_variables if launcher else ())]
@@ -67,8 +71,9 @@ class Ranks:
             # The arguments of become_rank in wrapper.py.
             start = wrapping.start(self.job, argv, rank, env, self.scratch, terminal)
             start["argv"] += arguments
-            start["env"].update({**shared, **variables, **self._distributed(rank, port)})
-            start.update(output=terminal, supervisor=os.getpid())
+            start["env"].update({**shared, **sanitizers.variables(rank), **variables, **self._distributed(rank, port)})
+            start.update(output=terminal, supervisor=os.getpid(), links=sanitizers.links(rank))
+            self.report_files[rank] = sanitizers.report_files(rank)
             with open(f"{self.scratch}/start-{rank}", "wb") as file:
                 marshal.dump(start, file)
         wrapper = [sys.executable, "-I", "-S", _WRAPPER, self.scratch]

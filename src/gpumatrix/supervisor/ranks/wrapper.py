@@ -17,7 +17,13 @@ ENDING = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.S
 
 
 def become_rank(
-    argv: list[str], env: dict[str, str], output: str, supervisor: int, apart: bool = False, interactive: bool = False
+    argv: list[str],
+    env: dict[str, str],
+    output: str,
+    supervisor: int,
+    links: list[str],
+    apart: bool = False,
+    interactive: bool = False,
 ) -> None:
     if apart:  # from the launcher's signals
         os.setsid()
@@ -26,6 +32,8 @@ def become_rank(
         os.dup2(fd, 0)
     os.dup2(fd, 1)
     os.dup2(fd, 2)
+    for prefix in links:  # the files of this process's sanitizers
+        os.symlink(output, f"{prefix}{os.getpid()}")
     if os.path.exists("/proc/sys/kernel/yama/ptrace_scope"):
         import ctypes
 

@@ -19,8 +19,9 @@ from ..frameworks.python import PYTHON_SIGNAL
 from ..launchers import LAUNCHERS, libraries
 from ..loop import Loop
 from ..protocol import Emitter, Job
-from ..sanitizers import SANITIZERS, compiled
+from ..sanitizers import SANITIZERS, instrumented
 from ..sanitizers.base import Sanitizer
+from ..sanitizers.compiled_options import VARIABLES
 
 _BASH_OPTIONS = ("-e", "-o", "pipefail", "-c")
 _KEEPING_STATUS = '"$@"; echo $? > "$0"'
@@ -51,8 +52,17 @@ def program(job: Job, env: dict[str, str]) -> list[str]:
         no_python3 = name == "python3" and not shutil.which(name, path=env["PATH"])
         return [sys.executable if no_python3 else name, *arguments]
     if bash := shutil.which("bash"):
-        return bash_command(command, bash)
+        return bash_command(_with_our_sanitizer_options(command), bash)
     return ["/bin/sh", "-e", "-c", command]
+
+
+def _with_our_sanitizer_options(command: str) -> str:
+    """A command that starts by setting a sanitizer's options would lose ours. They are put back, before its own."""
+    assignments = before_its_program(command) or ""
+    names = [name for name in VARIABLES if re.search(rf"\b{name}=", assignments)]
+    saving = "".join(f'ours_{name}="${name}" ' for name in names)
+    restoring = "".join(f'{name}="$ours_{name}:${name}" ' for name in names)
+    return f"{saving}{assignments}{restoring}{command[len(assignments) :]}"
 
 
 def bash_command(command: str, bash: str = "bash") -> list[str]:
@@ -68,16 +78,14 @@ def before_its_program(command: str) -> str | None:
 
 def _wrapped(job: Job, argv: list[str], words: list[str]) -> list[str]:
     """Puts words before a program. In a command that is one program they go inside, so as not to wrap the shell."""
-    command = job["shell"]
+    command = job["shell"] and _with_our_sanitizer_options(job["shell"])
     if not words or command is None or (assignments := before_its_program(command)) is None:
         return [*words, *argv]
     return [*argv[:-1], f'{assignments}exec "$@" {command[len(assignments) :]}', "sh", *words]
 
 
-def shared_variables(job: Job, env: dict[str, str], scratch: str) -> dict[str, str]:
-    variables = compiled.variables(env, job["cwd"], scratch)
-    if job["debugged_rank"] is not None:
-        variables["LSAN_OPTIONS"] += ":detect_leaks=0"  # it cannot work under a debugger
+def shared_variables(job: Job, env: dict[str, str]) -> dict[str, str]:
+    variables = {}
     if job["launcher"] and _replaces_malloc(job, env):
         variables.update(_unless_set(LAUNCHERS[job["launcher"]].for_sanitizers, env))
     if job["prompt"]:
@@ -106,7 +114,7 @@ def _replaces_malloc(job: Job, env: dict[str, str]) -> bool:
             with suppress(OSError), open(f"{job['user_code']['tree']}/build/{name}", "rb") as file:
                 if re.search(rb"-fsanitize=\S*(address|thread|leak)", file.read()):
                     return True
-    return compiled.replaces_malloc(libraries.programs_of(job), env)
+    return instrumented.replaces_malloc(libraries.programs_of(job), env)
 
 
 def start(job: Job, argv: list[str], rank: int, env: dict[str, str], scratch: str, output: str) -> dict[str, Any]:

@@ -29,6 +29,7 @@ class Report(NamedTuple):
     host: Sequence[ReportFrame] = ()
     device: Sequence[ReportFrame] = ()  # the last is the kernel
     is_failure: bool = True  # otherwise it only explains a test that fails
+    is_summary: bool = False  # of a report that may also come in full
 
 
 class ReportReader(ABC):
@@ -37,10 +38,16 @@ class ReportReader(ABC):
     words: tuple[bytes, ...]  # the first line of a report holds one: looking for those is many times quicker
     first_line: re.Pattern[str]
     last_line: re.Pattern[str]
+    lone_line: re.Pattern[str] | None = None  # a last line that may come without the rest
+    most_lines = 5000
 
     @abstractmethod
     def read(self, lines: list[str], job: Job) -> list[Report]:
         """Leaves out what is not the user's fault."""
+
+    def read_from_file(self, lines: list[str], job: Job) -> list[Report]:
+        """The same for lines that only the tool can have written."""
+        return self.read(lines, job)
 
 
 class Sanitizer(ReportReader):

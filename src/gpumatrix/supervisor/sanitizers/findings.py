@@ -12,8 +12,8 @@ from ..output.reporting import Reporting
 from ..protocol import Emitter, Job, shorten
 from . import ALWAYS_READ
 from .base import LEAK, NOTHING_TO_CHECK, Report, ReportFrame, ReportReader, Sanitizer
+from .report_files import Written
 
-MOST_LINES = 5000  # of one report; LSan lists all leaks in one
 MOST_FINDINGS = 200  # of one rank
 MOST_FRAMES = 12
 FLOOD = 500  # reports in one test. A GPU tool prints one for each thread, which can take hours.
@@ -27,6 +27,7 @@ class _PendingReport:
     reader: ReportReader
     mark: str | None  # the framework's last line that names a test, or says that none runs
     running: list[str]
+    file: str | None  # in which a process of the rank has written it; None: it is in the log
     lines: list[str] = field(default_factory=list)
     time: float = field(default_factory=time.monotonic)
 
@@ -41,45 +42,57 @@ class Findings:
         self._readers = (sanitizer, *ALWAYS_READ) if sanitizer else ALWAYS_READ
         self._marks = reporting.listener.marks if reporting.listener else ()
         self._mark: str | None = None
-        self._open: _PendingReport | None = None
+        self._open: dict[str | None, _PendingReport] = {}  # by file
         self._waiting: list[_PendingReport] = []
         self._counts: dict[str | None, int] = {}  # of reports, by test
         self._sent: set[object] = set()
+        self._summaries: list[FindingReported] = []
+        self._told_in_full: set[object] = set()
 
     def feed(self, data: bytes) -> None:
         """Reads more of the log, in whole lines."""
-        if self._open or any(word in data for reader in self._readers for word in reader.words):
-            for line in data.decode(errors="backslashreplace").splitlines():
-                self._take(line[:4000])
+        if None in self._open or any(word in data for reader in self._readers for word in reader.words):
+            for line in _lines(data):
+                if any(mark in line for mark in self._marks):
+                    self._mark = line
+                self._take(line, None, self._mark, self._reporting.running(self._rank))
         elif (place := max((data.rfind(mark.encode()) for mark in self._marks), default=-1)) >= 0:
             line_start = data.rfind(b"\n", 0, place) + 1
             self._mark = data[line_start : place + 4000].partition(b"\n")[0].decode(errors="backslashreplace")
+
+    def feed_files(self, news: Iterable[Written]) -> None:
+        """Reads more of the sanitizers' own files. It belongs to the test that is running."""
+        for file, text in news:
+            for line in _lines(self._reporting.scrubber.scrub(text)):
+                self._take(line, file, None, self._reporting.running(self._rank))
 
     def send_settled(self) -> None:
         while self._waiting and time.monotonic() - self._waiting[0].time > SETTLING_SECONDS:
             self._send(self._waiting.pop(0))
 
-    def close(self, diverted: Iterable[bytes] = ()) -> None:
-        """Sends what is left. `diverted` are reports that went to files, so only their stacks can tell their tests."""
-        self._mark = None
-        for text in diverted:
-            self.feed(text)
-        self._end_report()
+    def close(self) -> None:
+        """Sends what is left."""
+        for file in list(self._open):
+            self._end_report(file)
         for pending in self._waiting:
             self._send(pending)
+        for finding in self._summaries:
+            if (finding["test"], finding["tool"], finding["place"]) not in self._told_in_full:
+                self._send_once(finding)
 
-    def _take(self, line: str) -> None:
-        if any(mark in line for mark in self._marks):
-            self._mark = line
-        if reader := next((each for each in self._readers if each.first_line.search(line)), None):
-            self._end_report()
-            self._open = _PendingReport(reader, self._mark, self._reporting.running(self._rank))
+    def _take(self, line: str, file: str | None, mark: str | None, running: list[str]) -> None:
+        reader = next((each for each in self._readers if each.first_line.search(line)), None)
+        if not reader and file not in self._open:
+            reader = next((each for each in self._readers if each.lone_line and each.lone_line.search(line)), None)
+        if reader:
+            self._end_report(file)
+            self._open[file] = _PendingReport(reader, mark, running, file)
         elif self._sanitizer:
             self._check_for_refusal(self._sanitizer, line)
-        if self._open:
-            self._open.lines.append(line)
-            if self._open.reader.last_line.search(line) or len(self._open.lines) >= MOST_LINES:
-                self._end_report()
+        if pending := self._open.get(file):
+            pending.lines.append(line)
+            if pending.reader.last_line.search(line) or len(pending.lines) >= pending.reader.most_lines:
+                self._end_report(file)
 
     def _check_for_refusal(self, sanitizer: Sanitizer, line: str) -> None:
         if refusal := sanitizer.refusal.search(line):
@@ -88,36 +101,49 @@ class Findings:
             text = f"{sanitizer.name} {NOTHING_TO_CHECK} on rank {self._rank}, which did not use the GPU"
             self._emit.send(Note(event="note", text=text))
 
-    def _end_report(self) -> None:
-        if self._open and len(self._sent) < MOST_FINDINGS:
-            self._waiting.append(self._open)
-        self._open = None
+    def _end_report(self, file: str | None) -> None:
+        if (pending := self._open.pop(file, None)) and len(self._sent) < MOST_FINDINGS:
+            self._waiting.append(pending)
 
     def _send(self, pending: _PendingReport) -> None:
-        for report in pending.reader.read(pending.lines, self._job):
+        read = pending.reader.read_from_file if pending.file else pending.reader.read
+        for report in read(pending.lines, self._job):
             test = self._test_of(report, pending)
             finding = _finding(report, self._job, self._rank, test)
-            likeness = (test, report.kind, finding["kernel"], finding["place"] or tuple(finding["frames"][:1]))
-            if likeness not in self._sent and len(self._sent) < MOST_FINDINGS:
-                self._sent.add(likeness)
-                self._emit.send(finding)
+            if report.is_summary:
+                self._summaries.append(finding)
+            else:
+                self._send_once(finding)
+                self._told_in_full.add((test, finding["tool"], finding["place"]))
             if self._sanitizer and report.is_failure and report.kind != LEAK:
                 self._counts[test] = self._counts.get(test, 0) + 1
                 if self._counts[test] == FLOOD or len(self._sent) == MOST_FINDINGS:
                     self._emit.send(Flooded(event="flooded", rank=self._rank or 0, test=test))
+
+    def _send_once(self, finding: FindingReported) -> None:
+        place = finding["place"] or tuple(finding["frames"][:1])
+        likeness = (finding["test"], finding["kind"], finding["kernel"], place)
+        if likeness not in self._sent and len(self._sent) < MOST_FINDINGS:
+            self._sent.add(likeness)
+            self._emit.send(finding)
 
     def _test_of(self, report: Report, pending: _PendingReport) -> str | None:
         listener, started = self._reporting.listener, self._reporting.started
         if not listener or self._rank is None:
             return None
         test = None
-        if report.kind != LEAK and len(pending.running) <= 1:  # leaks are told at the exit; workers share their log
+        # Leaks are told at the exit, which only a child has in the test. Workers run several tests at once.
+        if (report.kind != LEAK or pending.file) and len(pending.running) <= 1:
             test = next(iter(pending.running), None)
             if pending.mark:
                 test = listener.marked_test(pending.mark, started, otherwise=test)
         by_function = listener.test_in_stack([frame.function for frame in report.host], started, near=test)
         places = [(frame.function, frame.file, frame.line) for frame in report.host]
         return by_function or listener.test_at(places, near=test) or test
+
+
+def _lines(data: bytes) -> list[str]:
+    return [line[:4000] for line in data.decode(errors="backslashreplace").splitlines()]
 
 
 def _finding(report: Report, job: Job, rank: int | None, test: str | None) -> FindingReported:
