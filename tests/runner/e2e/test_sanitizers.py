@@ -102,6 +102,15 @@ def test_a_waived_finding_excuses_no_other_exit_status(gpumatrix, tmp_path):
     assert result.code == 1 and "exited with status 7" in result.stdout, result
 
 
+@pytest.mark.parametrize(("waived", "code", "second"), [(["first"], 1, "failed"), (["first", "second"], 0, "xfailed")])
+def test_a_waived_finding_hides_no_later_test_at_the_same_place(gpumatrix, tmp_path, waived, code, second):
+    waivers = (f'[[waivers]]\naction = "xfail"\ntest = "*test_{name}"\nreason = "known"\n' for name in waived)
+    (tmp_path / "w.toml").write_text("".join(waivers))
+    result = gpumatrix("-C", PROJECT, "run", "same-place", "--waivers", tmp_path / "w.toml", "--runtime", "host")
+    outcomes = [case["outcome"] for case in result.launches("same-place")["a"]["cases"]]
+    assert (result.code, outcomes) == (code, ["xfailed", "passed", second]), result
+
+
 def test_the_users_own_suppressions_stay(gpumatrix, tmp_path):
     (tmp_path / "my leaks").write_text("leak:keepBlock")
     option = f"LSAN_OPTIONS=suppressions='{tmp_path}/my leaks'"

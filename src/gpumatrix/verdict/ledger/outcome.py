@@ -12,7 +12,7 @@ from gpumatrix.verdict.blame.deaths import LAUNCHER, signal_name
 from gpumatrix.verdict.blame.failures import failures
 from gpumatrix.verdict.blame.tool_findings import with_findings
 from gpumatrix.verdict.ledger.cases import lacking_a_rank, merge
-from gpumatrix.verdict.ledger.tainted import TaintedTests, tainted_tests
+from gpumatrix.verdict.ledger.tainted import TaintedTests, tainted_tests, unchecked_passes
 
 _KILLED = 128 + signal.SIGKILL
 
@@ -71,9 +71,10 @@ def outcome_of(state: AttemptState) -> AttemptOutcome:
     lacking = lacking_a_rank(state)
     if tainted := tainted_tests(state, found):
         return _outcome_of_tainted(state, found, lacking, tainted)
-    culprits = _culprits(state, found, lacking)
+    culprits, unchecked = _culprits(state, found, lacking), unchecked_passes(state, found)
+    cases = [Case(case.name, "unfinished") if case.name in unchecked else case for case in merge(state, found)]
     return AttemptOutcome(
-        state, found, merge(state, found), lacking - culprits, culprits, _broken(state, found, culprits)
+        state, found, cases, (lacking - culprits) | unchecked, culprits, _broken(state, found, culprits)
     )
 
 
