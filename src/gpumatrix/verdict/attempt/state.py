@@ -57,6 +57,7 @@ class AttemptState:
         self.foreign_to = launcher  # the launcher of those ranks
         self.inner_ranks: dict[int, int] = {}  # by pid, in the jobs that the program has started
         self.deadlocked = False
+        self.is_out_of_time = False  # the timeout has cut it short, and is no sign of a hang
         self.stopped: events.Stopping | None = None
         self.launcher_end: events.LauncherEnded | None = None
         self.seconds = 0.0

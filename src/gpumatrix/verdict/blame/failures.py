@@ -197,7 +197,7 @@ def _hang(state: AttemptState) -> Failure | None:
         "test-timeout": f"no test started or ended for the test-timeout of {state.test_timeout() or 0:g} s",
         "deadlock": "deadlock: every rank waits in a blocking call, and nothing is left that could end the wait",
     }
-    if state.stop_reason not in messages:
+    if state.stop_reason not in messages or state.is_out_of_time:
         return None
     unfinished = [number for number, rank in enumerate(state.ranks) if not rank.done]
     alone = unfinished[0] if len(unfinished) == 1 and launch.has_launcher else None
@@ -218,7 +218,7 @@ def contradiction(state: AttemptState, excused: bool) -> Failure | None:
             failure = _wrong_exit(state, rank, _excused_statuses(state, number, excused)) or _wrong_report(state, rank)
             if failure:
                 return replace(failure, rank=number if state.launch.has_launcher else None, test=rank.test)
-    if excused and state.stop_reason in ("stranded", "deadlock"):
+    if state.is_out_of_time or (excused and state.stop_reason in ("stranded", "deadlock")):
         return None
     if state.launcher_status == 0 and all(rank.ended_by_itself for rank in state.ranks):
         return None

@@ -55,7 +55,7 @@ class _Process(NamedTuple):
 
 def group(state: AttemptState, test: str | None) -> list[StackGroup]:
     """Groups the stacks of an attempt that failed in that test. Kernels come first, and then the largest group."""
-    if state.stop_reason not in WITH_STACKS:
+    if state.stop_reason not in WITH_STACKS or state.is_out_of_time:
         return []
     return [*kernels.groups(state), *_groups(state, state.stacks, test)]
 

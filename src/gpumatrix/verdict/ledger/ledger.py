@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gpumatrix.plan.attempts import Attempt, PartProgress, why_not_resumed
 from gpumatrix.results import Case, Failure, Outcome
+from gpumatrix.verdict.attempt.out_of_time import has_run_out_of_time
 from gpumatrix.verdict.attempt.state import AttemptState
 from gpumatrix.verdict.blame import diagnoses
 from gpumatrix.verdict.blame.diagnoses import Diagnosis
@@ -88,6 +89,7 @@ class Ledger:
         elif attempt.purpose == "diagnosis":
             self.diagnoses.update(diagnoses.diagnose(attempt, state))
         else:
+            state.is_out_of_time = has_run_out_of_time(attempt, state)
             self._take_outcome(attempt, self._reviewed(state, number, attempt.purpose != "first"), number)
         self._update_confirmation()
 
