@@ -9,9 +9,11 @@ from gpumatrix.matrix import Launch
 from gpumatrix.results import Case, Failure, LaunchResult
 from gpumatrix.verdict import proof
 from gpumatrix.verdict.blame import explanation
+from gpumatrix.verdict.blame.tool_findings import had_nothing_to_check
 from gpumatrix.verdict.excuses import is_waived_with_launch
 from gpumatrix.verdict.ledger.cases import worse
 from gpumatrix.verdict.part_result import PartResult, explain_all
+from gpumatrix.verdict.unchecked import CHECKED_BY
 from gpumatrix.verdict.waivers import as_expected
 
 MOST_FLAKY = 20  # tests that get a note
@@ -75,6 +77,9 @@ def _observed(launch: Launch, parts: Sequence[PartResult], order: Sequence[str])
     ran = [ledger for ledger in ledgers if ledger.outcomes]
     logs = dict(sorted(each for ledger in ledgers for each in ledger.logs.items()))
     is_checked = launch.sanitize and ran and not any(ledger.machine_fault for ledger in ran)
+    is_checked = is_checked and not all(
+        had_nothing_to_check(each.state) for ledger in ran for each in ledger.outcomes.values()
+    )
     return LaunchResult(
         launch.name,
         max((ledger.launch.ranks for ledger in ran), default=launch.ranks),
@@ -83,7 +88,7 @@ def _observed(launch: Launch, parts: Sequence[PartResult], order: Sequence[str])
         kind=launch.kind,
         cases=explanation.with_brief_messages(_cases(parts, order)),
         stacks=sorted((group for part in parts for group in part.stacks), key=lambda group: group.attempt or 0),
-        notes=[*([f"checked by {launch.sanitize}"] if is_checked else []), *_notes(parts)],
+        notes=[*([f"{CHECKED_BY} {launch.sanitize}"] if is_checked else []), *_notes(parts)],
         logs=[log for of_attempt in logs.values() for log in of_attempt],
     )
 

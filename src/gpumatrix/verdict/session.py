@@ -8,6 +8,7 @@ from gpumatrix.matrix import Launch
 from gpumatrix.plan.options import Options
 from gpumatrix.plan.placement import Plan
 from gpumatrix.results import LaunchResult, Verdict
+from gpumatrix.verdict.unchecked import with_unchecked_skipped
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ def judge_session(plan: Plan, options: Options, facts: SessionFacts) -> SessionV
     launches = [launch_result(plan, launch, facts) for launch in plan.session.launches]
     if options.filter is not None and (any(launch.cases for launch in launches) or _goes_on_elsewhere(plan, options)):
         launches = [_excuse_filtered(launch) for launch in launches]
+    launches = with_unchecked_skipped(plan, options, launches, is_whole_session=not _goes_on_elsewhere(plan, options))
     exit_code = _exit_code(plan, launches, options, facts)
     return SessionVerdict(_verdict(launches, exit_code), exit_code, facts.write_error or facts.error, launches)
 

@@ -127,6 +127,19 @@ def test_a_tool_that_refuses_the_gpu_is_no_green(gpumatrix):
     )
 
 
+@pytest.mark.parametrize(("idle", "code", "on_gpu"), [("", 0, "passed"), ("1", 3, "skipped")])
+def test_a_launch_that_the_tool_did_not_check_does_not_pass(gpumatrix, project, idle, code, on_gpu):
+    folder = project(f"""
+        project.path = ["{FIXTURES}/made_up_cuda/bin"]
+        suites.s.launches = [{{ name = "a", command = "true", gpus = 1 }}, {{ name = "b", command = "true" }}]
+    """)
+    result = run(gpumatrix, "s", "--sanitize", "memcheck", "--env", f"IDLE={idle}", project=folder)
+    launches = result.launches("s")
+    assert (result.code, launches["a"]["status"], launches["b"]["status"]) == (code, on_gpu, "skipped"), result
+    assert launches["b"]["reason"].startswith("not checked by memcheck")
+    assert ("checked by memcheck" in launches["a"]["notes"]) == (not idle)
+
+
 def test_a_gpu_tool_is_refused_on_the_cpu(gpumatrix, project):
     folder = project('project.cpu = true\nsuites.s.launches = [{ name = "a", command = "true", gpus = 1 }]')
     result = gpumatrix("-C", folder, "run", "s", "--sanitize", "memcheck", "--runtime", "host", gpus=[])
