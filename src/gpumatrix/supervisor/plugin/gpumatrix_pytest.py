@@ -98,23 +98,30 @@ def pytest_configure(config: Any) -> None:
     config.pluginmanager.register(gpumatrix_fixtures.SharedFixtures(send, bool(WORKER)), "gpumatrix-fixtures")
     config.pluginmanager.register(exit_status, "gpumatrix-exit-status")
     config.addinivalue_line("filterwarnings", f"error:{_BODY_NEVER_RAN}")
-    if WORKER:
-        config.pluginmanager.register(CrashFile(), "gpumatrix-crash-file")
+    config.pluginmanager.register(CrashFile(), "gpumatrix-crash-file")
 
 
 class CrashFile:
-    """xdist's workers share one log, in which their traces would mix. The supervisor adds these files to it."""
+    """Gives a file for its trace to each process that runs tests for the rank: an xdist worker, or a test's own fork.
+
+    In the log their traces would mix, and name no test. The supervisor adds these files to it.
+    """
 
     def __init__(self) -> None:
-        self.fd = os.open(f"{SETTINGS['scratch']}/crash-{os.getpid()}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._rank_pid = None if WORKER else os.getpid()
+        self._files: dict[int, int] = {}  # by pid
 
-    def pytest_sessionstart(self) -> None:
-        if faulthandler.is_enabled():
-            faulthandler.enable(self.fd)
-
-    def pytest_runtest_logstart(self, nodeid: str) -> None:
-        os.ftruncate(self.fd, 0)
-        os.write(self.fd, f"\ngpumatrix: a worker in {json.dumps(nodeid)}\n".encode())
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: Any) -> None:
+        if (pid := os.getpid()) == self._rank_pid or not faulthandler.is_enabled():
+            return
+        if pid not in self._files:
+            self._files[pid] = os.open(
+                f"{SETTINGS['socket']}-crash-{pid}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
+            )
+            faulthandler.enable(self._files[pid])
+        os.ftruncate(self._files[pid], 0)
+        os.write(self._files[pid], f"\ngpumatrix: a worker in {json.dumps(item.nodeid)}\n".encode())
 
 
 @pytest.hookimpl(hookwrapper=True)

@@ -78,7 +78,7 @@ class PytestEvents:
 
     def _judge(self, report: Any) -> None:
         is_of_tear_down = hasattr(report, "gpumatrix_is_of_tear_down")
-        if report.when == "???":  # xdist's word for a worker that died
+        if report.when == "???":  # the word of xdist and pytest-forked for a process that died
             self._send_death(report)
         elif report.outcome == "rerun":  # pytest-rerunfailures' word for a failure that gets another try
             self.to_be_retried.add(report.nodeid)
@@ -119,11 +119,12 @@ class PytestEvents:
             self.send({"event": "skipping", "test": report.nodeid, "message": result["message"]})
 
     def _send_death(self, report: Any) -> None:
-        status = self.worker_status
-        problem = gpumatrix_problems.of_message(
-            report.nodeid, f"the xdist worker {_how_it_ended(status)} in the middle of the test"
-        )
-        problem["cause"] = "crash" if status is None or status < 0 else "exit"
+        who, status = "the xdist worker", self.worker_status
+        if fork := re.search(r"CRASHED with signal (\d+)", f"{report.longreprtext} {getattr(report, 'wasxfail', '')}"):
+            who, status = "the test's fork", -int(fork[1]) or None  # it does not tell the status of an exit
+        how = "exited" if fork and not status else _how_it_ended(status)
+        problem = gpumatrix_problems.of_message(report.nodeid, f"{who} {how} in the middle of the test")
+        problem["cause"] = "crash" if how.startswith("died") else "exit"
         problem["status"] = status
         if report.outcome == "rerun":
             self.send({**problem, "retried": True})

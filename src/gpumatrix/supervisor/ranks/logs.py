@@ -109,8 +109,8 @@ class RankLogs:
     def _close(self, rank: int | None, log: Log) -> Iterator[LogClosed | Excerpt | Trace]:
         """Closes a log. It is read again only if the job went wrong."""
         ranks = self._ranks
-        if rank == ranks.own[0]:
-            log.write(self._python_dumps("crash-*"))
+        if rank is not None:
+            log.write(self._python_dumps(f"events-{rank}-crash-*"))
         if rank is not None and (files := ranks.report_files.get(rank)):
             files.copy_for_user()
             log.add_unread(files.text())
