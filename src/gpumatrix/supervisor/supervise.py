@@ -93,7 +93,7 @@ class Supervisor:
         """Closes the job, and ends what it has left running only when its lease does, or the run."""
         for fd in self._exclusive_locks:
             os.close(fd)
-        with closing(self.logs.open_for_servers()), open(self.job["server_lease"], "rb") as lease:
+        with closing(self.logs.open_for_servers()) as log, open(self.job["server_lease"], "rb") as lease:
             self.emit.finish()
             try:
                 write_all(1, b"closed\n")
@@ -101,6 +101,7 @@ class Supervisor:
                     self._wait(0.05)
             finally:
                 self._end_processes()
+                self.logs.add_reports_of_servers(log)
 
     # Before the start
 

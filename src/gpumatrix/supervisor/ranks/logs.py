@@ -65,6 +65,10 @@ class RankLogs:
         self._of_servers = Log(f"{self._job['log']}/{SERVER_LOG}", {}, self._ranks.reporting.scrubber, lambda *_: None)
         return self._of_servers
 
+    def add_reports_of_servers(self, log: Log) -> None:
+        for files in self._ranks.report_files.values():
+            log.write(b"".join(written.text for written in files.news()))
+
     def _move_deadline(self) -> None:
         self.later_deadline = time.monotonic() + self._job["timeout_after_match"]["seconds"]
 

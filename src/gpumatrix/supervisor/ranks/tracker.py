@@ -55,8 +55,8 @@ class Ranks:
         if stand_ins := LAUNCHERS[self.job["launcher"]].stand_ins(env, self.scratch) if self.job["launcher"] else {}:
             argv = wrapping.with_stand_ins(argv, stand_ins)
             shared["PATH"] = os.pathsep.join([os.path.dirname(next(iter(stand_ins.values()))), env["PATH"]])
-        shared.update(wrapping.shared_variables(self.job, env))
         sanitizers = CompiledOptions(self.job, env, self.scratch)
+        shared.update(wrapping.shared_variables(self.job, env, sanitizers))
         if shares_of(self.job):  # the launcher brings the first node's variables to all ranks
             share = own_share(self.job["placement"])
             names = ["CUDA_VISIBLE_DEVICES", *(launcher.interface_variables if launcher else ())]

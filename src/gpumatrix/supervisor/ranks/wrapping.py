@@ -19,9 +19,9 @@ from ..frameworks.python import PYTHON_SIGNAL
 from ..launchers import LAUNCHERS, libraries
 from ..loop import Loop
 from ..protocol import Emitter, Job
-from ..sanitizers import SANITIZERS, instrumented
+from ..sanitizers import SANITIZERS
 from ..sanitizers.base import Sanitizer
-from ..sanitizers.compiled_options import VARIABLES
+from ..sanitizers.compiled_options import VARIABLES, CompiledOptions
 
 _BASH_OPTIONS = ("-e", "-o", "pipefail", "-c")
 _KEEPING_STATUS = '"$@"; echo $? > "$0"'
@@ -84,9 +84,9 @@ def _wrapped(job: Job, argv: list[str], words: list[str]) -> list[str]:
     return [*argv[:-1], f'{assignments}exec "$@" {command[len(assignments) :]}', "sh", *words]
 
 
-def shared_variables(job: Job, env: dict[str, str]) -> dict[str, str]:
+def shared_variables(job: Job, env: dict[str, str], sanitizers: CompiledOptions) -> dict[str, str]:
     variables = {}
-    if job["launcher"] and _replaces_malloc(job, env):
+    if job["launcher"] and sanitizers.replaces_malloc:
         variables.update(_unless_set(LAUNCHERS[job["launcher"]].for_sanitizers, env))
     if job["prompt"]:
         variables.update(WITHOUT_WATCHDOGS)
@@ -105,16 +105,6 @@ def with_stand_ins(argv: list[str], stand_ins: Mapping[str, str]) -> list[str]:
 
 def _unless_set(defaults: Mapping[str, str], env: dict[str, str]) -> dict[str, str]:
     return {name: value for name, value in defaults.items() if name not in env}
-
-
-def _replaces_malloc(job: Job, env: dict[str, str]) -> bool:
-    """A shell command may start any program of the build, as ctest does."""
-    if job["shell"] is not None:
-        for name in ("build.ninja", "CMakeCache.txt"):
-            with suppress(OSError), open(f"{job['user_code']['tree']}/build/{name}", "rb") as file:
-                if re.search(rb"-fsanitize=\S*(address|thread|leak)", file.read()):
-                    return True
-    return instrumented.replaces_malloc(libraries.programs_of(job), env)
 
 
 def start(job: Job, argv: list[str], rank: int, env: dict[str, str], scratch: str, output: str) -> dict[str, Any]:

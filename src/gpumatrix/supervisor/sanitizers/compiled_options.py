@@ -56,6 +56,16 @@ class CompiledOptions:
             if program.has_death_tests and program.has_fatal_checks and not paths:
                 self._keep_on_stderr(program)
 
+    @property
+    def replaces_malloc(self) -> bool:
+        """Whether a rank may start a program with such a sanitizer. A command or a Python test may start any."""
+        named = libraries.programs_of(self._job)
+        starts_any = self._job["shell"] is not None or self._job["framework"] in ("pytest", "unittest")
+        is_preloaded = instrumented.RUNTIME.search(os.fsencode(self._env.get("LD_PRELOAD", "")))
+        return bool(is_preloaded) or any(
+            each.replaces_malloc and (starts_any or each.path in named) for each in self._programs
+        )
+
     def variables(self, rank: int) -> dict[str, str]:
         """Each sanitizer has a file of its own, since one that starts late would empty that of another."""
         if not self._uses_files:

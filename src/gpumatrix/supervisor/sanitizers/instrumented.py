@@ -5,15 +5,14 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
-from typing import Iterable, Iterator, Mapping, NamedTuple
+from typing import Iterator, NamedTuple
 
 from .. import elf
 from ..launchers import libraries
 from ..protocol import Job
 
-_RUNTIME = re.compile(rb"__[atl]san_init|lib[atl]san\.so")
-_SYMBOLS = 16 << 20  # the start of a program, which names what it needs
-_FATAL_CHECK = re.compile(rb"__(?:[amtl]san_init|ubsan_handle_\w+_abort)\0|lib[atl]san\.so")
+RUNTIME = re.compile(rb"__[amtl]san_init|lib[atl]san\.so|clang_rt\.[amtl]san")  # all but UBSan's
+_FATAL_CHECK = re.compile(rb"__ubsan_handle_\w+_abort\0")
 # With these a program gives MPI, UCX, libevent or the GPU's driver a function to call.
 _TAKES_A_CALLBACK = re.compile(
     rb"MPIX?_(?:Op_create|\w+_create_(?:keyval|errhandler)|Keyval_create|Errhandler_create|Grequest_|Register_datarep)"
@@ -24,6 +23,7 @@ _WITHOUT_PROGRAMS = {"CMakeFiles", "site-packages", "node_modules", "include"}
 
 class Instrumented(NamedTuple):
     path: str
+    replaces_malloc: bool
     has_callbacks: bool
     has_death_tests: bool  # of gtest
     has_fatal_checks: bool  # so a death test may expect a report
@@ -54,17 +54,6 @@ def _inspect(path: str) -> Instrumented | None:
         return None
     # A gtest that is linked statically does not show whether the program uses its death tests.
     has_death_tests = b"9DeathTest6Create" in names or b"internal_run_death_test" in elf.section(path, ".rodata")
-    has_fatal_checks = starts_early or bool(_FATAL_CHECK.search(names))
-    return Instrumented(path, bool(_TAKES_A_CALLBACK.search(names)), has_death_tests, has_fatal_checks)
-
-
-def replaces_malloc(files: Iterable[str], env: Mapping[str, str]) -> bool:
-    """Whether one of these programs has ASan, LSan or TSan, or gets it preloaded."""
-    if _RUNTIME.search(os.fsencode(env.get("LD_PRELOAD", ""))) or "clang_rt." in env.get("LD_PRELOAD", ""):
-        return True
-    for path in files:
-        with suppress(OSError), open(path, "rb") as file:
-            start = file.read(_SYMBOLS)
-            if start.startswith(b"\x7fELF") and (b"san_init" in start or b"san.so" in start) and _RUNTIME.search(start):
-                return True
-    return False
+    replaces_malloc = starts_early or bool(RUNTIME.search(names))
+    has_fatal_checks = replaces_malloc or bool(_FATAL_CHECK.search(names))
+    return Instrumented(path, replaces_malloc, bool(_TAKES_A_CALLBACK.search(names)), has_death_tests, has_fatal_checks)
