@@ -56,6 +56,8 @@ def _test_program(words: list[str], cwd: str) -> str | None:
         return name
     if name.startswith("python") and words[1:3] in (["-m", "pytest"], ["-m", "unittest"]):
         return words[2]
+    if words[1:] and words[1][:1].isalpha():  # a subcommand: a program with tests may have other work too
+        return None
     path = os.path.join(cwd, words[0])
     is_binary = "/" in words[0] and os.path.isfile(path) and os.access(path, os.X_OK)
     return name if is_binary and any(libraries.file_holds(path, text) for text in _WITH_TESTS) else None

@@ -66,6 +66,8 @@ class Catalogue:
                 json.dump(list(self.entries.values()), file)
 
     def name_of(self, entry: DeclaredTest) -> str:
+        if name_without_place := self._names.get((entry.suite, entry.name, "", 0)):  # as doctest 2.3 lists them
+            return name_without_place
         if entry.key not in self._names:
             name = plain = f"{entry.suite}::{entry.name.strip()}" if entry.suite else entry.name.strip()
             while name in self.entries:
