@@ -8,7 +8,7 @@ import os
 import re
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import TypedDict
@@ -19,6 +19,7 @@ from gpumatrix.errors import Unavailable
 from gpumatrix.results import LaunchResult, Record
 from gpumatrix.results.source.fingerprint import WorkingTree
 from gpumatrix.results.source.leftovers import PROGRAM_TEXT, NonCodeFiles
+from gpumatrix.runner.killed_runs import KilledRun, killed_runs, noted_while_alive
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.store.file_uses import FileWatch, Uses, own_read
 from gpumatrix.store.paths import cache, digest, read_state, write_whole
@@ -27,6 +28,7 @@ from gpumatrix.store.sources import OF_EDITORS
 CLOCK_TICK = 0.01  # seconds by which a file's time may lag
 _HEAD = 1 << 16  # so many bytes tell a file that was appended to from one that was written anew
 _NEVER_INPUT = (*OF_EDITORS, ".gcda")  # gcov reads its counters only to add to them
+_NO_CODE = ""  # of a file whose writers were cut short, and so have neither vouched for it nor failed without it
 
 
 class _Leftover(TypedDict):
@@ -46,9 +48,13 @@ class _State(TypedDict):
 class LaunchLeftovers:
     """Follows what one run does with the files that appeared during earlier runs' launches, and notes new ones."""
 
-    def __init__(self, checkout: WorkingTree, sessions: Sequence[SessionRun], cleanup: ExitStack) -> None:
+    def __init__(
+        self, checkout: WorkingTree, sessions: Sequence[SessionRun], may_write: bool, cleanup: ExitStack
+    ) -> None:
         self._checkout, self._sessions = checkout, sessions
         self._file = cache() / "state" / f"leftovers-{digest(checkout.top)}.json"
+        for killed in killed_runs(checkout.top):
+            self._remember_killed(killed)
         state = self._stored()
         self._known = {path: state["files"][path] for path in checkout.untracked_among(state["files"])}
         self._passes = state["passes"]
@@ -57,6 +63,13 @@ class LaunchLeftovers:
         if self._watch:
             cleanup.callback(self._watch.close)
             remove_bytecode_of(self._known)  # or Python would import them without reading them
+        self._cleanup, self._needs_note = cleanup, may_write
+        cleanup.callback(self._remember, may_write)
+
+    def before_launches(self) -> None:
+        if self._needs_note:
+            self._needs_note = False
+            self._cleanup.enter_context(noted_while_alive(self._checkout.top, self._chosen, self._own_files))
 
     def check(self, session: SessionRun) -> None:
         """Fails the session if one of its launches may have passed because of a leftover."""
@@ -73,27 +86,32 @@ class LaunchLeftovers:
                 )
                 session.fail(Unavailable(message))
 
-    def remember(self, may_write: bool) -> None:
+    def _remember(self, may_write: bool) -> None:
         """Stores what later runs need to know, once every session has been checked."""
         files = self._stored()["files"]  # another run may have added some
         starts = [launch.started for session in self._sessions for launch in session.results.values() if launch.started]
-        for path in self._written_since(min(starts)) if may_write and starts else ():
-            with suppress(OSError):
-                status = os.lstat(path)
-                if passed := self._running_at(status.st_ctime):
-                    files[path] = _Leftover(
-                        changed=status.st_ctime_ns,
-                        size=status.st_size,
-                        head=_checksum(path, status.st_size),
-                        code=self._code,
-                        passed=passed,
-                        is_built_in=False,
-                    )
+        written = self._written_since(min(starts), self._known, self._own_files) if may_write and starts else {}
+        for path, status in written.items():
+            if running := self._running_at(status.st_ctime):
+                passed = {_label(*each): self._has_passed(*each) for each in running}
+                is_cut_short = {launch.status for _, launch in running} - {"passed"} == {"cancelled"}
+                files[path] = _leftover(path, status, _NO_CODE if is_cut_short else self._code, passed)
         for path in files.keys() & self._known.keys():
             files[path]["is_built_in"] = self._is_built_in(path)
+        self._store(_State(files=files, passes=self._passes_so_far()))
+
+    def _remember_killed(self, run: KilledRun) -> None:
+        """Does the same for a run that could not. None of its launches is known to have passed."""
+        state, earlier = self._stored(), read_state(self._file, _State).get("files", {})
+        for path, status in self._written_since(run.started, earlier, run.own_files).items():
+            if status.st_ctime <= run.ended:
+                state["files"].setdefault(path, _leftover(path, status, _NO_CODE, dict.fromkeys(run.launches, False)))
+        self._store(state)
+
+    def _store(self, state: _State) -> None:
         with suppress(OSError):
-            if files:
-                write_whole(self._file, json.dumps(_State(files=files, passes=self._passes_so_far())))
+            if state["files"]:
+                write_whole(self._file, json.dumps(state))
             else:
                 self._file.unlink()
 
@@ -112,23 +130,32 @@ class LaunchLeftovers:
     def _non_code(self) -> NonCodeFiles:
         return NonCodeFiles(self._checkout.top)
 
-    def _written_since(self, started: float) -> set[str]:
-        moment = round((started - CLOCK_TICK) * 1e9)
-        paths = {*in_folders_changed_since(self._checkout.top, moment), *self._known}
-        written = {
-            path
-            for path in paths
-            if _change_time(path) >= moment and not path.endswith(_NEVER_INPUT) and not self._non_code.is_output(path)
-        }
-        return self._checkout.not_among_code(written) | (written & self._known.keys())
+    @cached_property
+    def _own_files(self) -> set[str]:
+        return self._checkout.untracked_code - self._known.keys()
 
-    def _running_at(self, moment: float) -> dict[str, bool]:
-        return {
-            _label(session.record, launch): self._has_passed(session.record, launch)
+    @cached_property
+    def _chosen(self) -> set[str]:
+        return {f"{each.record.session}/{launch.name}" for each in self._sessions for launch in each.plan.launches}
+
+    def _written_since(self, started: float, earlier: Iterable[str], own_files: set[str]) -> dict[str, os.stat_result]:
+        """Finds the new files, and the earlier leftovers that were written anew. Their folders do not show that."""
+        moment, written = round((started - CLOCK_TICK) * 1e9), {}
+        for path in {*in_folders_changed_since(self._checkout.top, moment), *earlier} - own_files:
+            with suppress(OSError):
+                status = os.lstat(path)
+                is_input = not path.endswith(_NEVER_INPUT) and not self._non_code.is_output(path)
+                if status.st_ctime_ns >= moment and is_input:
+                    written[path] = status
+        return {path: written[path] for path in self._checkout.untracked_among(written)}
+
+    def _running_at(self, moment: float) -> list[tuple[Record, LaunchResult]]:
+        return [
+            (session.record, launch)
             for session in self._sessions
             for launch in session.results.values()
             if launch.started and launch.started - CLOCK_TICK <= moment <= session.ended_at(launch.name)
-        }
+        ]
 
     def _has_passed(self, record: Record, launch: LaunchResult) -> bool:
         return launch.status == "passed" and _label(record, launch) not in self._refused
@@ -169,8 +196,7 @@ class LaunchLeftovers:
         """Says whether the file is a mere cache: this code has made it and passed, and all who may have made it run."""
         leftover = self._known[path]
         passes = (self._passes.get(key) for key in (_label(record, launch), _selection(record, launch)))
-        chosen = {f"{each.record.session}/{one.name}" for each in self._sessions for one in each.plan.launches}
-        return leftover["code"] == self._code and self._code in passes and chosen >= leftover["passed"].keys()
+        return leftover["code"] == self._code and self._code in passes and self._chosen >= leftover["passed"].keys()
 
     def _may_need_it_to_exist(self, path: str, record: Record, launch: LaunchResult) -> bool:
         """Judges a file that this run has not written anew. Nothing tells who has looked whether it is there."""
@@ -181,14 +207,28 @@ class LaunchLeftovers:
                 return had_passed is False and is_same_code and not _has_new_sibling(path, record.started)
         elif self._non_code.is_log(path):
             return False
-        if had_passed is False:
-            return True
-        # A launch that passed has left it. That vouches for it until the code changes, and the launch may not make it.
-        if is_same_code or os.path.isdir(path) or _has_new_sibling(path, record.started):
+        if is_same_code:  # a launch that passed has left it, and so vouches for it
+            return had_passed is False and not _has_new_sibling(path, record.started)
+        if (had_passed is not False and os.path.isdir(path)) or _has_new_sibling(path, record.started):
             return False
-        if had_passed:
-            return record.settings.filter is None and not launch.partial
-        return bool(record.whole) and any(writer.startswith(f"{record.session}/") for writer in leftover["passed"])
+        is_near = had_passed is not None or any(each.startswith(f"{record.session}/") for each in leftover["passed"])
+        return is_near and all(map(self._has_made_all_it_makes, leftover["passed"]))
+
+    def _has_made_all_it_makes(self, label: str) -> bool:
+        """Says whether a launch of an earlier run has passed all its tests in this one, or exists no more."""
+        name, _, launch = label.partition("/")
+        if not (session := next((each for each in self._sessions if each.record.session == name), None)):
+            return False
+        if result := session.results.get(launch):
+            return result.status == "passed" and _selection(session.record, result) == label
+        return session.is_whole and all(each.name != launch for each in session.plan.session.launches)
+
+
+def _leftover(path: str, status: os.stat_result, code: str, passed: dict[str, bool]) -> _Leftover:
+    head = _checksum(path, status.st_size)
+    return _Leftover(
+        changed=status.st_ctime_ns, size=status.st_size, head=head, code=code, passed=passed, is_built_in=False
+    )
 
 
 def _label(record: Record, launch: LaunchResult) -> str:

@@ -217,6 +217,7 @@ class MatrixRun:
             for earlier in self.sessions[: self.sessions.index(session)] if self._options.jobs == 1 else ():
                 while earlier.plan.launches and earlier not in self._ended:  # its build may be the slower one
                     await asyncio.sleep(0.02)
+            self._source.before_launches()
             await self._guarded(self._action(group, session), [session])
             self._ended.add(session)
             self._report(session)

@@ -30,8 +30,11 @@ class SourceWatch:
         may_write = self._mode == "writable" or (self._mode == "read-only" and not is_isolated)
         cleanup.callback(self._remember_writes, sessions, may_write)
         if self._mode == "read-only":
-            self._leftovers = LaunchLeftovers(self.checkout, sessions, cleanup)
-            cleanup.callback(self._leftovers.remember, may_write)
+            self._leftovers = LaunchLeftovers(self.checkout, sessions, may_write, cleanup)
+
+    def before_launches(self) -> None:
+        if self._leftovers:
+            self._leftovers.before_launches()
 
     def check(self, session: SessionRun, run_started: float) -> None:
         """Tells a session that has ended of edits during the run, and of passes that may rest on left-over files."""

@@ -121,6 +121,10 @@ class Scan:
             self._stats = {path: each for path, each in self._stats.items() if not unless(path, each[2])}
         self._memo = cache() / "state" / f"index-{digest(key, root)}.json"
 
+    @property
+    def paths(self) -> Collection[str]:
+        return self._stats.keys()
+
     def is_untouched_since(self, earlier: "Scan") -> bool:
         return self._stats == earlier._stats
 

@@ -1,6 +1,7 @@
 """On the host, launches can write into a read-only checkout. No later pass may rest on what they left there."""
 
 import os
+import signal
 
 import pytest
 from harness import git, wait_until
@@ -65,6 +66,58 @@ def test_a_launch_that_reads_what_another_has_left_is_refused_until_the_user_ado
     assert gpumatrix("run", "s", *HOST, "--jobs", "2", cwd=folder).code == 0
     assert gpumatrix("run", "s", *HOST, "--only", "b", cwd=folder).code == 3
     git(folder, "add", "made.txt")
+    assert gpumatrix("run", "s", *HOST, "--only", "b", cwd=folder).code == 0
+
+
+@pytest.mark.parametrize("again", [("--failed",), pytest.param(("--only", "b"), marks=pytest.mark.slow)])
+def test_a_plot_of_a_launch_that_is_left_out_refuses_no_pass_after_an_edit(gpumatrix, project, again):
+    folder = project(
+        manifest(a="sleep 0.3; echo 1 > plot.png", b="until test -e plot.png; do sleep 0.1; done; sh t.sh")
+    )
+    (folder / "t.sh").write_text("false")
+    commit(folder)
+    first = gpumatrix("run", "s", *HOST, "--jobs", "2", cwd=folder)
+    assert first.code == 1
+    (folder / "t.sh").write_text("true")
+    result = gpumatrix("run", "s", *HOST, *again, "--out", first.out, cwd=folder)
+    assert result.code == 0, result
+
+
+@pytest.mark.slow
+def test_a_plot_of_a_test_that_is_left_out_counts_only_once_no_test_makes_it(gpumatrix, project):
+    tests = "def test_plot(): {}\ndef test_other(): assert {}\n"
+    folder, plot = project("suites.s.launches = { name = 'a', pytest = 'test_a.py' }"), "open('plot.png', 'w')"
+    (folder / "test_a.py").write_text(tests.format(plot, False))
+    out = gpumatrix("run", "s", *HOST, cwd=folder).out
+    (folder / "test_a.py").write_text(tests.format("pass", True))
+    codes = [gpumatrix("run", "s", *HOST, *each, "--out", out, cwd=folder).code for each in (["--failed"], [])]
+    assert codes == [0, 3]
+
+
+@pytest.mark.parametrize(("then", "code"), [("grep ok made.txt", 3), ("echo ok > made.txt; grep ok made.txt own", 0)])
+def test_the_leftovers_of_a_killed_run_are_known(gpumatrix, project, then, code):
+    folder = project(manifest(a="sh t.sh"), t_sh="echo ok > made.txt; sleep 60")
+    commit(folder)
+    (folder / "own").write_text("before")
+    killed = gpumatrix.start("run", "s", *HOST, cwd=folder)
+    wait_until((folder / "made.txt").exists)
+    (folder / "own").write_text("meanwhile")
+    killed.process.send_signal(signal.SIGKILL)
+    killed.finish()
+    (folder / "t.sh").write_text(then)
+    result = gpumatrix("run", "s", *HOST, cwd=folder)
+    assert result.code == code, result
+
+
+@pytest.mark.slow
+def test_a_launch_that_was_interrupted_has_not_failed_for_the_lack_of_a_plot(gpumatrix, project, tmp_path_factory):
+    mark = tmp_path_factory.mktemp("marks") / "b"
+    a = f"until test -e {mark}; do sleep 0.1; done; touch plot.png; sleep 60"
+    folder = project(manifest(a=a, b=f"test -e {mark} || {{ touch {mark}; sleep 60; }}"))
+    interrupted = gpumatrix.start("run", "s", *HOST, "--jobs", "2", cwd=folder)
+    wait_until((folder / "plot.png").exists)
+    interrupted.process.terminate()
+    interrupted.finish()
     assert gpumatrix("run", "s", *HOST, "--only", "b", cwd=folder).code == 0
 
 

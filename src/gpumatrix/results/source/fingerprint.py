@@ -85,14 +85,13 @@ class WorkingTree:
         tracked = split_paths(git(self.top, "ls-files", "-z", "--recurse-submodules"))
         return wanted - {os.path.join(self.top, name) for name in tracked}
 
-    def not_among_code(self, paths: Iterable[str]) -> set[str]:
-        """Returns the files among these that were no part of the code when the run started."""
-        if not (untracked := self.untracked_among(paths)):
-            return set()
+    @functools.cached_property
+    def untracked_code(self) -> set[str]:
+        """The files that were part of the code when the run started, although git does not track them."""
         if not self.commit:
-            return untracked - self.files.index.keys()
+            return set(self.files.paths)
         ignored = {path for path in self._ignored_at_start if path.endswith(PROGRAM_TEXT)}
-        return untracked - ignored - {os.path.join(self.top, name) for name in self.changes[1]}
+        return ignored | {os.path.join(self.top, name) for name in self.changes[1]}
 
     def edited_since(self, moment: float) -> list[str]:
         """Returns the tracked files that have been edited since that Unix time."""
