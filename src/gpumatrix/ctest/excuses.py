@@ -47,22 +47,24 @@ def by_will_fail(seen: ObservedRun, failures: Sequence[Failure]) -> Excuse:
 
 
 def by_pass_expression(seen: ObservedRun, failures: Sequence[Failure]) -> Excuse:
-    """Covers the statuses of the ranks that have printed the match, and one failed case that the match is about."""
+    """Covers one failed case that the match is about, or else the statuses of the ranks that have printed it."""
     patterns = seen.test.pass_expressions
     if not seen.search(patterns):
         return Excuse()
-    cases = [failure.test for failure in _failed_cases(failures) if _is_about(seen, failure)][:1]
-    statuses = _statuses_of(seen, [failure for failure in _failed_cases(failures) if failure.test in cases])
-    statuses |= {seen.statuses[rank] for rank in seen.ranks_matching(patterns) if rank in seen.statuses}
-    return Excuse(statuses - _NOT_STARTED, cases)
+    failed = _failed_cases(failures)
+    if case := next((failure.test for failure in failed if _is_about(seen, failure)), None):
+        return Excuse(_statuses_of(seen, [each for each in failed if each.test == case]) - _NOT_STARTED, [case])
+    return Excuse(_statuses_of_ranks_matching(seen, _without_those_for_passes(seen, patterns)))
 
 
 def by_skip(seen: ObservedRun) -> Excuse:
     """Covers the skip code, and the statuses of the ranks that have printed what a skip expression matches."""
-    ranks = seen.ranks_matching(seen.test.skip_expressions)
-    statuses = {seen.statuses[rank] for rank in ranks if rank in seen.statuses} - _NOT_STARTED
-    code = seen.test.skip_code
+    statuses, code = _statuses_of_ranks_matching(seen, seen.test.skip_expressions), seen.test.skip_code
     return Excuse(statuses if code is None else {*statuses, code}, abort_code=code or None, needs_no_case=True)
+
+
+def _statuses_of_ranks_matching(seen: ObservedRun, patterns: Sequence[str]) -> set[int]:
+    return {seen.statuses[rank] for rank in seen.ranks_matching(patterns) if rank in seen.statuses} - _NOT_STARTED
 
 
 def _failed_cases(failures: Sequence[Failure]) -> list[Failure]:
@@ -70,9 +72,15 @@ def _failed_cases(failures: Sequence[Failure]) -> list[Failure]:
 
 
 def _statuses_of(seen: ObservedRun, failures: Sequence[Failure]) -> set[int]:
-    """Returns the statuses of the ranks with these failures, and the one with which their framework tells of such."""
+    """Returns the statuses with which a program tells of these failures: the framework's, or their sum over the ranks.
+
+    Any other may be that of a check in `main`. Only a confirmation can tell, and that needs a case that has passed.
+    """
     own = {seen.statuses.get(failure.rank or 0, 0) for failure in failures}
-    return own | set(seen.state.framework.failure_statuses[:1]) if failures else own
+    usual = seen.state.framework.failure_statuses
+    if not seen.passed_cases:
+        own &= {0, *usual, len({failure.rank for failure in failures})}
+    return own | set(usual[:1])
 
 
 def _is_about(seen: ObservedRun, failure: Failure) -> bool:
@@ -81,5 +89,12 @@ def _is_about(seen: ObservedRun, failure: Failure) -> bool:
     if console is None:
         return False
     of_failure = f"{failure.message}\n{console.of_failure.format(case=failure.test)}"
-    of_pass = console.of_pass.format(case=failure.test)
-    return any(expressions.search([each], of_failure) and not expressions.search([each], of_pass) for each in patterns)
+    return expressions.tell_apart(patterns, of_failure, console.of_pass.format(case=failure.test))
+
+
+def _without_those_for_passes(seen: ObservedRun, patterns: Sequence[str]) -> Sequence[str]:
+    """Leaves out the expressions that match the framework's words for a pass, since those explain no exit status."""
+    if not (console := CONSOLES.get(seen.state.launch.kind)) or not seen.passed_cases:
+        return patterns
+    lines = "\n".join(console.has_passed.findall(seen.output))
+    return [each for each in patterns if not expressions.search([each], f"{lines}\n")]

@@ -37,6 +37,11 @@ def search(expressions: Iterable[str], text: str) -> re.Match[str] | None:
     return None
 
 
+def tell_apart(expressions: Iterable[str], wanted: str, other: str) -> bool:
+    """Says whether one of the expressions matches the first text, and not the second."""
+    return any(search([each], wanted) and not search([each], other) for each in expressions)
+
+
 def line_of(found: re.Match[str]) -> str:
     """Returns the line in which the match starts."""
     start = found.string.rfind("\n", 0, found.start()) + 1

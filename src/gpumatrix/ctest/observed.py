@@ -29,6 +29,7 @@ class ObservedRun:
     state: AttemptState
     passages: Sequence[Passage]  # in their order of arrival
     is_whole: bool = True  # they are all of its output
+    passed_cases: Sequence[str] = ()
 
     @cached_property
     def output(self) -> str:

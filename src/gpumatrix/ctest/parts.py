@@ -99,9 +99,11 @@ class CtestPart(Part):
         return f"{self.test.name}{SEPARATOR}{case}"
 
     def _observed(self, outcome: AttemptOutcome, folder: str, needs_output: bool = False) -> ObservedRun:
-        needs_output = needs_output or self.test.has_expressions or bool(self.test.timeout_after_match)
+        test = self.test
+        needs_output = needs_output or test.has_expressions or test.will_fail or bool(test.timeout_after_match)
         passages, is_whole = self.read_output(folder, outcome.state) if needs_output else ([], True)
-        return ObservedRun(self.test, self.command, outcome.state, passages, is_whole)
+        passed = [case.name for case in outcome.cases if case.outcome == "passed"]
+        return ObservedRun(test, self.command, outcome.state, passages, is_whole, passed)
 
 
 @dataclass(frozen=True)

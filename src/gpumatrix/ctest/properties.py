@@ -1,9 +1,10 @@
 """Applies a test's properties to an attempt, as CTest does, but lets none hide a failure that it was not meant for."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
-from gpumatrix.ctest import excuses, expressions
+from gpumatrix.ctest import excuses, expressions, printed
 from gpumatrix.ctest.observed import ObservedRun
 from gpumatrix.results import Case, Failure
 from gpumatrix.supervisor.output.transcript import LARGEST
@@ -32,8 +33,9 @@ def review_failures(seen: ObservedRun, outcome: AttemptOutcome, cases: list[Case
         return _inverted(seen, outcome, found)
     if (why := _why_all_cases_skipped(seen, found, cases)) is not None and not _by_expressions(seen):
         return _overruled(outcome, skip_reason=why)  # CTest passes it, but it is no proof that anything ran
-    is_excused = found and test.pass_expressions
-    kept = excuses.by_pass_expression(seen, found).uncovered(seen, found) if is_excused else found
+    kept = found
+    if found and test.pass_expressions:
+        kept = excuses.by_pass_expression(seen, found).uncovered(seen, found) or _printed(seen, test.pass_expressions)
     is_explained = any(failure.cause in ("hang", "crash") for failure in kept)
     if failures := [*kept, *(() if is_explained else _by_expressions(seen))]:
         return _failed(seen, outcome, failures)
@@ -87,17 +89,26 @@ def _skipped(seen: ObservedRun, outcome: AttemptOutcome, why: str, has_passes: b
     skipping += [rank for rank, status in seen.statuses.items() if status == seen.test.skip_code]
     others = set(seen.ranks_matching(seen.test.fail_expressions)).difference(skipping)
     kept = excuses.by_skip(seen).uncovered(seen, outcome.failures) if outcome.failures else []
+    kept = kept or _printed(seen, seen.test.skip_expressions)
     if failures := kept or (_forbidden(seen) if has_passes or others else []):
         return _failed(seen, outcome, failures)
     return outcome if has_passes else _overruled(outcome, skip_reason=why)
 
 
 def _inverted(seen: ObservedRun, outcome: AttemptOutcome, found: list[Failure]) -> AttemptOutcome:
-    if kept := excuses.by_will_fail(seen, found).uncovered(seen, found) or _unsearched(seen):
+    if kept := excuses.by_will_fail(seen, found).uncovered(seen, found) or _printed(seen, None) or _unsearched(seen):
         return _failed(seen, outcome, kept)
     if _by_expressions(seen) or (seen.bad_statuses and not seen.test.pass_expressions):
         return _overruled(outcome)
     return _failed(seen, outcome, [_own_failure(seen, "passed, although it has WILL_FAIL")])
+
+
+def _printed(seen: ObservedRun, excusing: Sequence[str] | None) -> list[Failure]:
+    """Returns a failure that only the output tells from the excused one."""
+    if seen.state.framework.streams or not seen.bad_statuses:
+        return []
+    line = printed.unexcused_line(seen.output, excusing)
+    return [_own_failure(seen, f"printed a failure that its properties do not excuse: {line}")] if line else []
 
 
 def _by_expressions(seen: ObservedRun) -> list[Failure]:

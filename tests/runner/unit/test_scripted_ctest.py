@@ -92,6 +92,62 @@ def test_an_excuse_covers_only_the_cases_that_it_is_about(run, properties, cases
     assert result.code == code, result
 
 
+class WithMain(Suite):
+    """A suite whose `main` turns the framework's status, 0 or 1, into one of its own."""
+
+    def __init__(self, tests, *statuses):
+        super().__init__(tests, "[  PASSED  ] 2 tests.\nerror: bad")
+        self._statuses = statuses
+
+    def answer(self, job):
+        events, output = super().answer(job)
+        for event in events:
+            if event["event"] == "rank-ended":
+                event["status"] = self._statuses[event["status"]]
+        return events, output
+
+
+@pytest.mark.parametrize(
+    ("properties", "cases", "statuses", "code"),
+    [
+        (WILL_FAIL, ["fails"], (0, 1), 0),
+        (WILL_FAIL, ["fails"], (0, 3), 1),
+        (WILL_FAIL, ["fails", "passes"], (0, 3), 0),
+        (PASSES_BY, ["passes", "passes"], (3, 3), 0),
+        ({"PASS_REGULAR_EXPRESSION": ["PASSED.*2 tests"]}, ["passes", "passes"], (0, 1), 0),
+        ({"PASS_REGULAR_EXPRESSION": ["PASSED.*2 tests"]}, ["passes", "passes"], (3, 3), 1),
+    ],
+)
+def test_an_excuse_covers_no_check_in_main(run, properties, cases, statuses, code):
+    result = beside_a_good_one(run, WithMain(dict(zip(["S.a", "S.b"], cases, strict=False)), *statuses), properties)
+    assert result.code == code, result
+
+
+PYTEST = "=== FAILURES ===\nE error: bad\n=== {} in 0.04s ==="
+UNITTEST = f"{'=' * 70}\n{{}}\nerror: bad\nRan 2 tests in 0.001s\n\nFAILED ({{}})"
+
+
+@pytest.mark.parametrize(
+    ("properties", "output", "code"),
+    [
+        (PASSES_BY, PYTEST.format("1 failed, 1 passed"), 0),
+        (PASSES_BY, PYTEST.format("2 failed"), 1),
+        ({"PASS_REGULAR_EXPRESSION": ["2 failed, 1 passed"]}, PYTEST.format("2 failed, 1 passed"), 0),
+        ({"PASS_REGULAR_EXPRESSION": ["passed"]}, PYTEST.format("1 failed, 1 passed"), 1),
+        ({"SKIP_REGULAR_EXPRESSION": ["skipped"]}, PYTEST.format("1 failed, 1 skipped"), 1),
+        (PASSES_BY, "___ ERROR at teardown of test_b ___\n" + PYTEST.format("1 failed, 1 passed, 1 error"), 1),
+        (PASSES_BY, UNITTEST.format("FAIL: test_a (u.T)", "failures=1, expected failures=2"), 0),
+        (PASSES_BY, UNITTEST.format("ERROR: tearDownClass (u.T)", "errors=1"), 1),
+        (WILL_FAIL, "[  FAILED  ] S.a\n 1 FAILED TEST", 0),
+        (WILL_FAIL, "[  FAILED  ] S: SetUpTestSuite or TearDownTestSuite", 1),
+        (WILL_FAIL, "___ ERROR collecting test_a.py ___", 1),
+    ],
+)
+def test_a_test_that_is_not_followed_is_judged_by_the_failures_that_it_prints(run, properties, output, code):
+    result = beside_a_good_one(run, Plain((1, output)), properties)
+    assert result.code == code, result
+
+
 @pytest.mark.parametrize(
     ("with_options", "without", "keys", "expected"),
     [
