@@ -16,7 +16,7 @@ _UNSEARCHABLE = {
     "compress": rb"\x1f\x9d[\x89-\x90]",
     "Snappy": rb"\xff\x06\0\0sNaPpY|\x82SNAPPY\0",
     "Blosc": rb".\xa8b2frame",
-    "Parquet": rb"PAR1[\0-\x1f]|PARE",
+    "Parquet": rb"PAR1[\0-\x1f]|PARE...\0",  # the second is encrypted
     "ORC": rb"ORC.*[\0-\x06]",
     "compressed Avro": rb"Obj\x01(?=.*avro\.codec(?!\x08null))",
 }
