@@ -87,6 +87,7 @@ class Framework(ABC):
     skip_statuses: Sequence[int] = ()  # with which it ends where it has skipped every test, or was left with none
     listing_statuses: Sequence[int] = (0,)  # with which it ends after a listing
     can_be_silenced = False  # a program may keep some of its ranks from telling of their tests
+    explains_its_status = True  # as a rule, it is known whether only the tests' results have set its exit status
     if_unselected: str | None = None  # why it runs tests that were left out
     if_unheard: str | None = None  # what to do when a rank ends without a word of its tests
     own_functions: str | None = None  # regular expressions for its frames in a stack, which are not the user's
@@ -118,6 +119,10 @@ class Framework(ABC):
 
     def needs(self, program: Path, workers: int | None) -> Needs:
         return Needs()
+
+    def may_drop_a_status(self, program: str) -> bool:
+        """Whether a part of the program may fail without a trace in its exit status, and without being meant to."""
+        return False
 
     def true_exit(self, seen: Exit, log_tail: str) -> Exit:
         """Who ended and how, where the program only passes on the end of another process."""

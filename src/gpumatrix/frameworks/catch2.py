@@ -17,6 +17,7 @@ class Catch2(Framework):
     selectors = ("BAZEL_TEST", "TEST_RANDOM_SEED", "TEST_TOTAL_SHARDS", "TEST_SHARD_*", "TESTBRIDGE_TEST_ONLY")
     selects_from_list = True
     tells_its_tests = False
+    explains_its_status = False
     can_be_silenced = True
     writes_report = False
     failure_statuses = range(1, 256)  # 42, or the number of failed assertions

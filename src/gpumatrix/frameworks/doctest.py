@@ -15,6 +15,7 @@ class Doctest(Framework):
     keys = frozenset({"filter"})
     selects_from_list = True
     tells_its_tests = False
+    explains_its_status = False
     can_be_silenced = True
     writes_report = False
     own_functions = r"doctest::"

@@ -36,9 +36,14 @@ def matches_case(glob: str, name: str) -> bool:
     return matches(glob, name) or ("::" in name and matches_case(glob, name.partition("::")[2]))
 
 
+def case_regex(glob: str) -> str:
+    """A regular expression for the supervisor that matches as `matches_case` does."""
+    return f"(?:.*::)?{portable_regex(glob)}"
+
+
 def skip_patterns(reasons: Mapping[str, str]) -> dict[str, str]:
-    """A job's `skip`, from the reasons of waivers by glob. It matches as `matches_case` does."""
-    return {f"(?:.*::)?{portable_regex(glob)}": f"waived: {reason}" for glob, reason in reasons.items()}
+    """A job's `skip`, from the reasons of waivers by glob."""
+    return {case_regex(glob): f"waived: {reason}" for glob, reason in reasons.items()}
 
 
 @cache

@@ -27,6 +27,7 @@ class Gtest(Framework):
     if_unselected = "`main` sets gtest's filter itself; to mend that, set it before InitGoogleTest"
     one_report_suffices = True
     tells_its_tests = False
+    explains_its_status = False
     reports_waived_tests = False  # its filter leaves them out
     own_functions = r"testing::|RUN_ALL_TESTS"
 

@@ -40,6 +40,7 @@ class Narrowing:
     tests: tuple[str, ...] | None = None  # None: all that the launch selects
     met_before: tuple[str, ...] = ()  # the `must-pass` patterns that the other tests have met
     failed_before: Mapping[str, set[int]] = field(default_factory=dict)  # ranks by test, on which only a pass will do
+    is_same_code: bool = False  # as that on which they failed, so none of them can have gone
     confirms_others: bool = False  # the other tests have passed, but their attempt is unconfirmed
     seeds: tuple[int, ...] = ()  # to run it with, one after another, in place of the run's
 
@@ -152,6 +153,12 @@ class Launch:
             if waiver.action == "xfail" and waiver.test and globs.matches_case(waiver.test, test):
                 return waiver
         return None
+
+    @property
+    def has_known_failures(self) -> bool:
+        """Tells whether a waiver may expect one of its tests to fail."""
+        named = (each.test for each in self.waivers if each.action == "xfail" and each.test)
+        return any(self.framework.may_have(self.filter, glob) for glob in named)
 
     def waiver_for(self, test: str | None) -> Waiver | None:
         """Returns the waiver that covers a failure of the test: also one that was to skip it, but was overridden."""

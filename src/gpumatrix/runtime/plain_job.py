@@ -35,6 +35,7 @@ def plain_job(log: Path, argv: Sequence[str] = (), shell: str | None = None, sec
         counters={},
         needs_summary=False,
         junit=[],
+        expected_failures=[],
         selection_file=None,
         catalogue_file="",
         list_only=False,

@@ -45,6 +45,8 @@ LogMarker = Literal[
     # A framework's
     "no-tests",
     "some-tests",
+    "failed-tests",
+    "tests-began",  # whatever became of them
     "test-program",  # the command starts one; its line is that program's name
     "stock-main",  # the program has the framework's own `main`
     # The manifest's

@@ -141,6 +141,7 @@ class Job(_Rare):
     junit: list[str]  # globs of the reports that the command writes
 
     # Which tests to run
+    expected_failures: list[str]  # regular expressions for the tests that waivers expect to fail
     selection_file: str | None  # a JSON file with a TestSelection
     catalogue_file: str  # a file in which a listing may leave what later jobs need in order to select a part
     list_only: bool  # the ranks only list their tests

@@ -37,9 +37,9 @@ def judge_launch(launch: Launch, parts: Sequence[PartResult], order: Sequence[st
     else:
         failures += _unproved(launch, parts, observed.cases, has_failed=bool(failures))
 
-    if skipped := proof.not_made_good(launch, observed.cases):
-        failures += skipped
-        observed = replace(observed, cases=_failed_again(launch, observed.cases, skipped))
+    if owed := proof.still_owed(launch, observed.cases):
+        failures += owed
+        observed = replace(observed, cases=_failed_again(launch, observed.cases, owed))
     if launch.fail_flaky and (flaky := [failure for part in parts for failure in _first_flaky_failures(part)]):
         counted = set(map(id, flaky))
         failures, retried = failures + flaky, [failure for failure in retried if id(failure) not in counted]
@@ -54,13 +54,12 @@ def judge_launch(launch: Launch, parts: Sequence[PartResult], order: Sequence[st
 
 def _failed_again(launch: Launch, cases: list[Case], failures: list[Failure]) -> list[Case]:
     """Keeps the tests failed that --failed has not seen pass, on the ranks that had failed them."""
-    messages, ranks = {failure.test: failure.message for failure in failures}, launch.narrowing.failed_before
-    return [
-        replace(case, outcome="failed", message=messages[case.name], ranks={"failed": sorted(ranks[case.name])})
-        if case.name in messages
-        else case
-        for case in cases
-    ]
+    by_name = {case.name: case for case in cases}
+    for failure in failures:
+        test = failure.test or ""
+        ranks = {"failed": sorted(launch.narrowing.failed_before[test])}
+        by_name[test] = Case(test, "failed", ranks=ranks, message=failure.message)
+    return list(by_name.values())
 
 
 def _with_debts(result: LaunchResult, parts: Sequence[PartResult]) -> LaunchResult:

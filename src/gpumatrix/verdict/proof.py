@@ -6,6 +6,7 @@ from gpumatrix.errors import plural
 from gpumatrix.frameworks import globs
 from gpumatrix.matrix import Launch
 from gpumatrix.results import Case, Failure
+from gpumatrix.results.runs.owed import not_made_good
 from gpumatrix.supervisor.events import LogMarker
 from gpumatrix.verdict.attempt.state import AttemptState
 from gpumatrix.verdict.ledger.ledger import Ledger
@@ -23,7 +24,10 @@ def hidden_failure(state: AttemptState, found: list[Failure], cases: list[Case])
         )
     if state.counts["runs-begun"] > state.counts["runs-ended"]:  # test runners say when they begin, and sum up
         return Failure("exit", "a test program of the command ended in the middle of its tests, without a summary")
-    if state.seen["test-program"] and not state.said_it_ran_tests:
+    if state.seen["failed-tests"] and state.framework.may_drop_a_status(state.launch.program):
+        line = " ".join(state.seen["failed-tests"][0].line.split())
+        return Failure("exit", f"the shell has dropped the exit status of a program that printed: {line}")
+    if state.seen["test-program"] and not (state.seen["tests-began"] or state.said_it_ran_tests):
         return Failure("nothing-ran", f"{state.seen['test-program'][0].line} ended without a summary of any test")
     if state.files.report_error:
         return Failure("nothing-ran", f"the command {state.files.report_error}")
@@ -65,18 +69,16 @@ def unmet_despite_failures(launch: Launch, ledgers: Sequence[Ledger], cases: lis
     return unmet_patterns(launch, cases)
 
 
-def not_made_good(launch: Launch, cases: list[Case]) -> list[Failure]:
-    """Returns a failure for each test that --failed has run again, and that has neither passed nor failed."""
-    failures = []
-    for case in cases:
-        ranks = launch.narrowing.failed_before.get(case.name)
-        if ranks is None or case.outcome in ("failed", "unfinished") or _is_waived(launch, case.name):
-            continue
-        if case.outcome != "xfailed" and not case.makes_good(ranks):
-            rank = min(ranks.intersection(case.ranks.get("skipped", ())), default=None)
-            message = f"had failed, and has only been skipped since: {case.message or 'no reason given'}"
-            remedy = "If it is meant to skip, run the launch without --failed."
-            failures.append(Failure("nothing-ran", message, rank, case.name, remedy=remedy))
+def still_owed(launch: Launch, cases: list[Case]) -> list[Failure]:
+    """Returns a failure for each test that --failed was to run again, and that has neither passed nor failed."""
+    narrowing, failures = launch.narrowing, []
+    failed = {test: ranks for test, ranks in narrowing.failed_before.items() if not _is_waived(launch, test)}
+    must_exist = narrowing.is_same_code and not narrowing.by_filter and launch.counts_tests
+    for test, case in not_made_good(failed, cases, must_exist).items():
+        rank = min(failed[test].intersection(case.ranks.get("skipped", ())), default=None) if case else None
+        since = f"has only been skipped since: {case.message or 'no reason given'}" if case else "has not run since"
+        remedy = "If it is not meant to run, run the launch without --failed."
+        failures.append(Failure("nothing-ran", f"had failed, and {since}", rank, test, remedy=remedy))
     return failures
 
 

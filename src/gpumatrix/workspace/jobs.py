@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from gpumatrix.frameworks.base import Invocation, RankCommand
+from gpumatrix.frameworks.globs import case_regex
 from gpumatrix.manifest.axes import axis_variable
 from gpumatrix.manifest.placeholders import fill, fill_shell
 from gpumatrix.matrix import Launch
@@ -88,6 +89,7 @@ def launch_job(
     folders = [values["source"], values["build"], str(workspace.source if workspace.is_copy else workspace.repository)]
     job["user_code"] = UserCode(folders=folders, tree=str(workspace.tree), origins=workspace.origins)
     job["counters"] = dict(launch.framework.counters)
+    job["expected_failures"] = [case_regex(each.test or "*") for each in launch.waivers if each.action == "xfail"]
     job["needs_summary"] = not launch.counts_tests and not launch.expect
     job["ranks"] = launch.ranks if launch.has_launcher else 0
     job["followed_ranks"] = _followed(context.options.follow, job["ranks"] or 1)

@@ -14,6 +14,7 @@ from gpumatrix.frameworks import globs
 from gpumatrix.matrix import Launch, Session
 from gpumatrix.plan.options import LAST_SEED
 from gpumatrix.results.record import LaunchResult, Record, Verdict, overall_exit_code
+from gpumatrix.results.runs.owed import failed_ranks, not_made_good
 from gpumatrix.supervisor.events import TEAR_DOWN
 
 
@@ -64,21 +65,19 @@ class RecordedLaunch:
         if self.record.settings.filter is None:
             return True
         if self.record.settings.filter == red.record.settings.filter:
-            return not self._has_only_skipped(red.launch)
+            return not self._has_only_skipped(red)
         if red.record.settings.filter is not None and red.launch.cause == "nothing-ran" and not red.launch.cases:
             return True  # that filter selected nothing, so no test has to run again
         is_same_code = self.record.has_code_of(current) and red.record.has_code_of(current)
-        return is_same_code and self._repeats_what_failed(red.launch)
+        return is_same_code and self._repeats_what_failed(red.launch) and not self._has_only_skipped(red)
 
     def _has_tests_to_rerun(self, red: LaunchResult) -> bool:
         to_rerun = _tests_to_rerun(red)
         return to_rerun is not None and set(to_rerun) <= {case.name for case in self.launch.cases}
 
-    def _has_only_skipped(self, red: LaunchResult) -> bool:
-        """Says whether some failed test has now been skipped, on a rank that had failed it."""
-        failed = _failed_ranks(red)
-        again = (case for case in self.launch.cases if case.name in failed and case.outcome in ("passed", "skipped"))
-        return not all(case.makes_good(failed[case.name]) for case in again)
+    def _has_only_skipped(self, red: "RecordedLaunch") -> bool:
+        is_same_code = self.record.has_code_of(red.record)
+        return bool(not_made_good(failed_ranks(red.launch), self.launch.cases, must_exist=is_same_code))
 
     def _repeats_what_failed(self, red: LaunchResult) -> bool:
         """Checks that all failed tests ran again. Any failure but an assertion may have kept others from running."""
@@ -88,17 +87,7 @@ class RecordedLaunch:
         to_rerun |= {case.name for case in red.cases if case.outcome in ("failed", "unfinished")}
         if red.unconfirmed:
             to_rerun |= {case.name for case in red.cases if case.outcome == "passed"}
-        is_enough = only_assertions and _tests_to_rerun(red) is not None and to_rerun <= repeated
-        return is_enough and not self._has_only_skipped(red)
-
-
-def _failed_ranks(red: LaunchResult) -> dict[str, set[int]]:
-    """Returns, for each failed test, the ranks that failed it in any of its turns."""
-    ranks = {case.name: case.failed_ranks for case in red.cases if case.outcome == "failed"}
-    for failure in red.retried or ():
-        if failure.test in ranks and failure.rank is not None:
-            ranks[failure.test].add(failure.rank)
-    return ranks
+        return only_assertions and _tests_to_rerun(red) is not None and to_rerun <= repeated
 
 
 def _tests_to_rerun(red: LaunchResult) -> list[str] | None:
@@ -250,14 +239,13 @@ def _narrowed(launch: Launch, red: list[RecordedLaunch], current: Record, keeps_
     last = max(red, key=lambda result: result.record.started)
     if keeps_seeds:
         launch = launch.narrowed(seeds=tuple(dict.fromkeys(seed for result in red for seed in _failed_seeds(result))))
-    launch = launch.narrowed(
-        failed_before=dict(each for result in red for each in _failed_ranks(result.launch).items())
-    )
+    failed = {test: ranks for result in red for test, ranks in failed_ranks(result.launch).items()}
+    launch = launch.narrowed(failed_before=failed, is_same_code=last.record.has_code_of(current))
     to_rerun = [_tests_to_rerun(result.launch) for result in red]
     if None in to_rerun or not launch.framework.streams:
         return launch
     tests = tuple(dict.fromkeys(test for each in to_rerun for test in each or ()))
-    if not last.record.has_code_of(current):
+    if not launch.narrowing.is_same_code:
         return launch.narrowed(tests=(*tests, *_tests_for_must_pass(launch, tests, red)))
     met = tuple(pattern for pattern in launch.must_pass if _is_met_without(pattern, tests, last))
     return launch.narrowed(tests=tests, met_before=met, confirms_others=any(each.launch.unconfirmed for each in red))

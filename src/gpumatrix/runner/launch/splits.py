@@ -20,6 +20,7 @@ class SplitRound(Round):
     def __init__(self, context: LaunchContext, seed: int, notes: Sequence[str] = ()) -> None:
         super().__init__(context, seed, notes)
         self._listing_seconds = 0.0
+        self._known: list[str] = []  # tests that are expected to fail, until their own part starts
         self._has_run_unsplit = False  # after its parts
         self._queue: WorkQueue | None = None
         self._waiting: set[asyncio.Task[None]] = set()  # for GPUs
@@ -32,13 +33,31 @@ class SplitRound(Round):
             if most > 1 and (why := self._why_not_split(reservation)):
                 self._notes.append(f"it was not split, because {why}")
                 most = 1
-            tests = await self._choose_tests(reservation) if most > 1 or self._launch.narrowing.tests else []
-            if most == 1 or len(tests) < 2:
+            has_known = self._launch.has_known_failures and not self._launch.framework.explains_its_status
+            is_whole = most == 1 and not has_known and not self._launch.narrowing.tests
+            tests = [] if is_whole else await self._choose_tests(reservation)
+            if has_known and not self._why_not_split(reservation):
+                tests = self._without_known_failures(tests)
+            if not self._known and (most == 1 or len(tests) < 2):
                 await self._run_part(self._new_run(tests if self._launch.narrowing.tests else [], reservation))
                 return
         await self._deal(tests, min(most, len(tests)))
+        await self._run_known_failures()
         if self._has_lost_tests():
             await self._run_unsplit()
+
+    def _without_known_failures(self, tests: list[str]) -> list[str]:
+        """Puts the tests aside that waivers expect to fail. The others then need no confirmation."""
+        others = [test for test in tests if not self._launch.expects_to_fail(test)]
+        self._known = [test for test in tests if self._launch.expects_to_fail(test)] if others else []
+        return others or tests
+
+    async def _run_known_failures(self) -> None:
+        is_over = self._context.run_context.options.fail_fast and self._has_a_failed_test()
+        if self._known and not (is_over or self.error or self.machine_blame):
+            async with self._context.reserver.reserve() as reservation:
+                tests, self._known = self._known, []
+                await self._run_part(self._new_run(tests, reservation))
 
     def _why_not_split(self, reservation: Reservation) -> str | None:
         job = self._context.job_for(Part(self._launch), reservation, self.seed)
@@ -122,6 +141,6 @@ class SplitRound(Round):
         if self._has_run_unsplit:  # which alone knows the tests. The parts may still have seen some be flaky.
             flaky = [replace(each, cases=[case for case in each.cases if case.flaky]) for each in results[:-1]]
             return [*flaky, results[-1]]
-        if self._queue and self._queue.left:
-            results.append(judge_unstarted(Part(self._launch, list(self._queue.left))))
+        if left := [*(self._queue.left if self._queue else ()), *self._known]:
+            results.append(judge_unstarted(Part(self._launch, left)))
         return results

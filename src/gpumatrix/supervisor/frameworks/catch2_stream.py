@@ -54,7 +54,7 @@ class Catch2Stream:
         elif within in _ROOTS:
             self._take_totals(element)
         elif element.tag in _ROOTS and self._assertions:
-            self._writer.end_run(self._failed_tests)
+            self._writer.end_run(self._failed_tests, self._assertions.number("failures"))
         elif self._writer.test is not None:
             self._follow_test(element, self._writer.test)
 

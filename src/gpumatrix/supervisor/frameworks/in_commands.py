@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 import shlex
@@ -19,24 +20,37 @@ _WITH_TESTS = (
     b"_ZN5Catch7AutoReg",
     b"doctest version is ",
 )
-_SEPARATORS = {";", "&&", "||", "&", "|", "(", ")", "{", "}", "then", "do", "else", "\n"}
+_SEPARATORS = {";", "&&", "||", "&", "|", "(", ")", "{", "}", "do"}
 _STARTERS = re.compile(r"mpi(run|exec)\S*|srun|torchrun|env|exec|time(out)?|nice|numactl|taskset|valgrind|\w+=.*")
 # With these the summary may go elsewhere, or take another form.
 _HIDES_SUMMARY = re.compile(
     r"(?<!2)>(?!&2)|(?<!\|)\|(?!\||&? *tee\b)|\$\(|`|\s--?(dt-)?(q+|quiet|m(inimal)?(?! )|r|reporters?|o|out)\b"
 )
+_HAS_BRANCH = re.compile(r"(^|[\s;])(if|case)\s")
 
 
 def test_program_in(command: str, cwd: str) -> str | None:
     """Returns a test program that the command starts, and whose summary would reach the log."""
-    if _HIDES_SUMMARY.search(command):
+    if _HIDES_SUMMARY.search(command) or _HAS_BRANCH.search(command):
         return None
     for words in _simple_commands(command):
+        if "--version" in words:
+            continue
         candidates = range(len(words)) if _STARTERS.fullmatch(os.path.basename(words[0])) else [0]
         for index in candidates:
             if name := _test_program(words[index:], cwd):
                 return name
     return None
+
+
+def gtest_variables(scratch: str) -> dict[str, str]:
+    """Has gtest leave a report, since `main` may keep it from printing its summary."""
+    return {"GTEST_OUTPUT": f"xml:{scratch}/gtest-reports/"}
+
+
+def has_run_a_gtest(scratch: str) -> bool:
+    reports = glob.glob(f"{glob.escape(scratch)}/gtest-reports/*")
+    return any(libraries.file_holds(path, b'result="completed"') for path in reports)
 
 
 def _simple_commands(command: str) -> list[list[str]]:

@@ -55,6 +55,7 @@ class PytestListener(Listener):
         settings = {
             **_serve(context),
             "report": context.report,
+            "expected_failures": context.job["expected_failures"],
             "ranks": context.job["ranks"],
             "alone": context.job["debugged_rank"] is not None or context.job["sanitizer"] is not None,
             "own_port": "MASTER_PORT" in context.job["env"],

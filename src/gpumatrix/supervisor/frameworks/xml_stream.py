@@ -13,6 +13,7 @@ import time
 from typing import Callable, Collection
 
 from ..events import (
+    TEAR_DOWN,
     Dying,
     Problem,
     ProblemWithdrawn,
@@ -130,6 +131,7 @@ class RankEventWriter:
         self._since = 0.0
         self._may_fail = False
         self._problems: list[Problem] = []
+        self._withdrawn: Problem | None = None
         self._any_failed = self._last_failed = False
 
     def start_run(self) -> None:
@@ -137,9 +139,11 @@ class RankEventWriter:
         for test, reason in self._selection.waived.items() if self._selection else ():
             self.send(TestEnded(event="test-ended", test=test, outcome="skipped", seconds=0, message=reason))
 
-    def end_run(self, failed_tests: int) -> None:
-        """The framework's own count is a second witness."""
-        if failed_tests and not self._any_failed:
+    def end_run(self, failed_tests: int, failed_assertions: int = 0) -> None:
+        """The framework's own counts are a second witness."""
+        if failed_assertions and self._withdrawn:  # Catch2 passes the test before a shared fixture's destructor
+            self.send({**self._withdrawn, "test": f"{self._withdrawn['test']} (tear-down)", "shared": TEAR_DOWN})
+        elif failed_tests and not self._any_failed:
             message = f"its summary counts failed tests ({failed_tests}), but it has named none"
             self.send(Problem(event="problem", cause="assertion", test=None, message=message))
         if self._selection and self._last_failed:  # it may have stopped for that, and owe the rest
@@ -201,6 +205,7 @@ class RankEventWriter:
     def end_without_failure(self, why_skipped: str | None = None) -> None:
         if self._problems and not self._may_fail:
             self.send(ProblemWithdrawn(event="problem-withdrawn", test=self.test))
+            self._withdrawn = self._problems[0]
         if self._problems:
             self._end("xfailed", f"expected to fail: {self._problems[0]['message']}")
         elif why_skipped is None:

@@ -38,20 +38,25 @@ class Reporting:
         self._failed: dict[int, dict[str, None]] = {}  # tests, by rank
         self._running: dict[int, dict[str, None]] = {}
         self._any_reported_failed = False
+        command = job["needs_summary"] and job["shell"]
+        self._test_program = in_commands.test_program_in(command, job["cwd"]) if command else None
 
     def begin(self) -> None:
         self._old_files = self._junit_files()
-        command = self._job["needs_summary"] and self._job["shell"]
-        if program := command and in_commands.test_program_in(command, self._job["cwd"]):
-            self._emit.send(MarkerSeen(event="seen", name="test-program", rank=None, line=program))
+        if self._test_program:
+            self._emit.send(MarkerSeen(event="seen", name="test-program", rank=None, line=self._test_program))
 
     def listen_to(self, rank: int, env: dict[str, str], log: Reader) -> CommandAdditions:
         if not self.listener:
-            return CommandAdditions([], {} if self._job["framework"] == STEP else python.variables_for_command(env))
+            return CommandAdditions([], {} if self._job["framework"] == STEP else self._variables_for_command(env))
         self._failed[rank], self._running[rank] = {}, {}
         report, send = f"{self._scratch}/report-{rank}.xml", partial(self._send, rank)
         self._contexts.append(RankContext(self._job, rank, env, self._scratch, report, self._loop, send, log))
         return self.listener.listen(self._contexts[-1])
+
+    def _variables_for_command(self, env: dict[str, str]) -> dict[str, str]:
+        is_free = self._test_program and "GTEST_OUTPUT" not in env
+        return {**python.variables_for_command(env), **(in_commands.gtest_variables(self._scratch) if is_free else {})}
 
     def running(self, rank: int | None) -> list[str]:
         return [] if rank is None else list(self._running.get(rank, ()))
@@ -71,6 +76,8 @@ class Reporting:
             self._emit.send(TestsListed(event="tests-listed", rank=0, tests=tests[start : start + LISTED_AT_ONCE]))
 
     def read_reports(self) -> None:
+        if self._test_program and in_commands.has_run_a_gtest(self._scratch):
+            self._emit.send(MarkerSeen(event="seen", name="tests-began", rank=None, line=""))
         reports: list[tuple[int | None, str]] = [(each.rank, each.report) for each in self._contexts]
         for pattern, files in self._junit_files().items():
             before = self._old_files.get(pattern, files)

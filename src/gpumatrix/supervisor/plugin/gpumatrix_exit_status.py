@@ -1,7 +1,9 @@
-"""Finds out whether pytest's exit status has any other source than the tests' results."""
+"""Keeps expected failures out of pytest's exit status, and finds out whether anything but the tests has set it."""
 
 from __future__ import annotations
 
+import inspect
+import re
 from typing import TYPE_CHECKING, Any, Generator
 
 import pytest
@@ -12,16 +14,29 @@ else:
     import gpumatrix_patches
 
 _AFTER_THE_TESTS = ("pytest_runtestloop", "pytest_sessionfinish", "pytest_terminal_summary", "pytest_unconfigure")
+_INSTALLED = re.compile(r"/(site|dist)-packages/(?!.*conftest)|/gpumatrix_\w+\.py$")
 
 
 class ExitStatus:
-    def __init__(self) -> None:
-        self._session: Any = None  # once its tests have ended
+    def __init__(self, expected_failures: list[str]) -> None:
+        self._expected_failures = expected_failures
+        self._session: Any = None
         self._failed_reports = 0
         self._was_set = self._has_returned = False
 
+    def pytest_sessionstart(self, session: Any) -> None:
+        self._session = session
+
+    @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: Any) -> None:
-        self._failed_reports += report.failed and not hasattr(report, "wasxfail")  # as pytest counts them
+        """Checks after the tests then run as they would after a pass. The failure's own event still counts."""
+        if not report.failed or hasattr(report, "wasxfail"):  # pytest counts only the others
+            return
+        is_waived = any(re.fullmatch(pattern, report.nodeid, re.DOTALL) for pattern in self._expected_failures)
+        if is_waived or str(report.longrepr).startswith("[XPASS(strict)]"):
+            self._session.testsfailed -= 1
+        else:
+            self._failed_reports += 1
 
     def pytest_collectreport(self, report: Any) -> None:
         self._failed_reports += report.failed
@@ -34,7 +49,6 @@ class ExitStatus:
             self._was_set |= owner is session and name == "exitstatus"
             original(owner, name, value)
 
-        self._session = session
         gpumatrix_patches.around(type(session), "__setattr__", set_attribute)
         yield
 
@@ -48,4 +62,4 @@ class ExitStatus:
             return False
         # A project's own check may run only if the tests have passed.
         hooks = (hook for name in _AFTER_THE_TESTS for hook in getattr(session.config.hook, name).get_hookimpls())
-        return not any(hook.plugin_name.endswith("conftest.py") for hook in hooks)
+        return all(_INSTALLED.search(getattr(inspect.getmodule(hook.function), "__file__", "")) for hook in hooks)

@@ -42,7 +42,7 @@ _BODY_NEVER_RAN = r"(Test functions should return|Expected) None, but .* returne
 gpumatrix_connection.allow_stacks(SETTINGS)
 # xdist's workers say nothing: their parent hears it all.
 send: Callable[[RankEvent], None] = (lambda _: None) if WORKER else gpumatrix_connection.connect(SETTINGS)
-exit_status = gpumatrix_exit_status.ExitStatus()
+exit_status = gpumatrix_exit_status.ExitStatus(SETTINGS["expected_failures"])
 gpumatrix_connection.explain_status_at_exit(send, exit_status.is_explained)
 gpumatrix_patches.fail_bodies_that_never_run()
 if WORKER:

@@ -19,10 +19,16 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 if TYPE_CHECKING:
-    from gpumatrix.supervisor.plugin import gpumatrix_connection, gpumatrix_patches, gpumatrix_unittest_events
+    from gpumatrix.supervisor.plugin import (
+        gpumatrix_connection,
+        gpumatrix_discovery,
+        gpumatrix_patches,
+        gpumatrix_unittest_events,
+    )
 else:
     sys.path.insert(0, os.path.dirname(__file__))  # also under python -I
     import gpumatrix_connection
+    import gpumatrix_discovery
     import gpumatrix_patches
     import gpumatrix_unittest_events
 
@@ -44,13 +50,20 @@ def main(words: list[str]) -> None:
     try:
         _run_command_line(words)
     except SystemExit as error:
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        exits_by_unittest = frame.f_globals["__name__"] == "unittest.main" and error.__context__ is None
+        exits_by_unittest = _is_from_unittest(error)
         if not settings["list_only"]:  # unittest takes a run without tests for an error
             raise
     except Exception as error:
         events.end_by(error)
         raise
+
+
+def _is_from_unittest(error: SystemExit) -> bool:
+    """Says whether unittest has chosen the status, and no script has had a look at it on the way."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    others = [frame for frame in frames if frame.f_globals is not globals()]
+    has_handler = any("SystemExit" in frame.f_code.co_names for frame in others)
+    return frames[-1].f_globals["__name__"] == "unittest.main" and error.__context__ is None and not has_handler
 
 
 def _run_command_line(words: list[str]) -> None:
@@ -145,7 +158,7 @@ def _install_hooks(events: gpumatrix_unittest_events.UnittestEvents, settings: d
     gpumatrix_patches.around(unittest.TestSuite, "_handleModuleTearDown", hooks.tear_down_module)
     gpumatrix_patches.around(unittest.TestSuite, "_handleClassSetUp", hooks.set_up_class)
     gpumatrix_patches.around(unittest.TestSuite, "_tearDownPreviousClass", hooks.tear_down_class)
-    gpumatrix_patches.discover_in_all_folders()
+    gpumatrix_patches.around(unittest.TestLoader, "_find_test_path", gpumatrix_discovery.find_test_path)
     gpumatrix_patches.fail_bodies_that_never_run()
 
 

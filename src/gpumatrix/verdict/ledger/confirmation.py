@@ -41,7 +41,12 @@ class Confirmations:
 def _is_conclusive(outcome: AttemptOutcome) -> bool:
     """Says whether the ranks' exit statuses would have shown a failed check."""
     state = outcome.state
-    if not state.framework.streams or outcome.is_overruled or not (outcome.failures or state.has_unexpected_pass):
+    if not state.framework.streams or outcome.is_overruled:
+        return True
+    problems = (problem for each in (*state.problems.values(), *state.retried.values()) for problem in each)
+    if any(problem["cause"] != "assertion" for problem in problems):  # a worker has died before its tear-downs
+        return False
+    if not outcome.failures and not state.has_unexpected_pass:
         return True
     return all(
         rank.finished_tests and rank.ended_by_itself and (rank.status == 0 or rank.has_explained_status)
