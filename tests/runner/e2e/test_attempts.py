@@ -62,7 +62,8 @@ def test_each_fault_costs_one_attempt_and_no_other_test(faults):
         ("exit", 1, "Several.Exits", 3),
         ("assertion", 1, "Several.Strands", 4),
     ]
-    assert launch.with_outcome("passed") == {"Several.First", "Several.Last"} and len(launch.outcomes) == 6
+    assert launch.with_outcome("passed") == {"Several.First", "Several.Last"}
+    assert launch.with_outcome("skipped") == {"Several.DISABLED_Never"} and len(launch.outcomes) == 7
     assert launch.failures[0]["finding"]["frames"][1].startswith("crashOn (")  # it is inlined
     assert launch.purposes == ["first", "resume", "resume", "resume", "resume"]
     assert set(launch.starts(0).values()) == {1}
@@ -90,8 +91,8 @@ def test_a_failure_that_reads_like_a_skip_is_no_pass_when_a_crash_follows(faults
 @together
 def test_without_resuming_the_tests_that_never_ran_are_listed(faults):
     launch = faults("not-resumed")
-    assert launch.purposes == ["first"] and len(launch.with_outcome("unfinished")) == 4
-    assert "not run: resuming is turned off: Several.Aborts, Several.Exits, Several.Strands and 1 more" in (
+    assert launch.purposes == ["first"] and len(launch.with_outcome("unfinished")) == 5  # one is disabled
+    assert "not run: resuming is turned off: Several.Aborts, Several.Exits, Several.Strands and 2 more" in (
         launch.explanation
     )
     junit = ElementTree.parse(launch.folder.parent / "junit.xml")

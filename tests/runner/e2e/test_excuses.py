@@ -60,15 +60,28 @@ def test_neither_a_waiver_nor_a_mark_excuses_a_shared_set_up(launches):
     assert blames(launches["set-up"]) == [("assertion", "unusable", "set-up"), ("assertion", "unusable_too", "set-up")]
 
 
-@pytest.mark.parametrize("name", ["plugin", "check", "check-waived"])
-def test_an_excused_failure_hides_no_check_after_the_tests(launches, name):
+@pytest.mark.parametrize("name", ["plugin", "check"])
+def test_a_flaky_test_hides_no_check_after_the_tests(launches, name):
     assert (blames(launches[name]), purposes(launches[name])[-1]) == ([("exit", None, None)], "confirmation")
+
+
+@pytest.mark.parametrize("name", ["waived-check", "check-waived"])
+def test_a_waived_test_hides_no_check_after_the_tests(launches, name):
+    assert blames(launches[name]) == [("exit", None, None)]
+
+
+def test_a_workers_crash_in_a_tear_down_outlasts_the_retry(launches):
+    assert blames(launches["worker-crash"]) == [("crash", "crashing", None)]
+
+
+def test_a_failure_whose_status_the_shell_drops_is_red(launches):
+    assert "printed: FAILED (errors=1)" in launches["dropped-status"]["failures"][0]["message"]
 
 
 def test_without_such_a_check_the_excuses_hold(launches):
     flaky, cpp = launches["flaky"], launches["no-check"]
     assert (flaky["status"], purposes(flaky)) == ("passed", ["first", "retry"])
-    assert (cpp["status"], purposes(cpp)) == ("passed", ["first", "retry", "confirmation"])
+    assert (cpp["status"], purposes(cpp)) == ("passed", ["first", "retry", "confirmation", "first"])
     assert outcomes(cpp) == {"A.Fine": "passed", "A.Known": "xfailed", "A.Flaky": "flaky", "S.send&recv": "passed"}
 
 
@@ -97,7 +110,7 @@ def test_a_test_whose_body_never_ran_has_failed(launches, name):
 
 
 def test_discovery_enters_folders_that_are_no_packages(launches):
-    assert outcomes(launches["unittest-folders"]) == {"top": "passed", "deep": "failed"}
+    assert outcomes(launches["unittest-folders"]) == {"top": "passed", "deep": "failed", "io": "passed"}
 
 
 def test_a_split_runs_what_the_whole_would(launches):
@@ -158,3 +171,12 @@ def test_failed_runs_the_whole_launch_if_its_tests_could_not_be_listed(gpumatrix
     assert gpumatrix("run", "s", *options, "--env", "CRASH=1", cwd=folder).code == 1
     again = gpumatrix("run", "s", *options, "--failed", cwd=folder)
     assert outcomes(again.launches("s")["a"]) == {"A.Crashes": "passed", "A.Fails": "failed"}, again
+
+
+def test_failed_keeps_a_test_red_whose_file_now_skips(gpumatrix, project):
+    skips = "import os, pytest\nif 'SKIP' in os.environ:\n    pytest.skip('no device', allow_module_level=True)\n"
+    tests = {"test_a_py": f"{skips}def test_bug():\n    assert False\n", "test_b_py": "def test_fine():\n    pass\n"}
+    folder = project('suites.s.launches = { name = "a", pytest = "." }', **tests)
+    assert gpumatrix("run", "s", *HOST, "--out", "out", cwd=folder).code == 1
+    again = gpumatrix("run", "s", *HOST, "--out", "out", "--failed", "--env", "SKIP=1", cwd=folder)
+    assert again.code == 1 and "had failed, and has only been skipped since: no device" in again.stdout, again
