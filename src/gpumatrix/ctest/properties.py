@@ -141,9 +141,10 @@ def _own_failure(seen: ObservedRun, message: str, rank: int | None = None) -> Fa
 def _overruled(outcome: AttemptOutcome, skip_reason: str | None = None) -> AttemptOutcome:
     """Excuses all failures of the attempt. Its cases go with them, unless they are all skips."""
     cases = outcome.cases if all(case.outcome == "skipped" for case in outcome.cases) else []
-    return AttemptOutcome(
-        outcome.state, [], cases, set(), set(), [], excused=outcome.failures, is_overruled=True, skip_reason=skip_reason
-    )
+    has_failed_case = any(case.outcome == "failed" for case in outcome.cases)
+    unconfirmed = [case.name for case in outcome.cases if has_failed_case and case.outcome == "passed"]
+    overruled = AttemptOutcome(outcome.state, [], cases, set(), set(), [], excused=outcome.failures, is_overruled=True)
+    return replace(overruled, unconfirmed=unconfirmed, skip_reason=skip_reason)
 
 
 def _failed(seen: ObservedRun, outcome: AttemptOutcome, failures: list[Failure]) -> AttemptOutcome:

@@ -113,6 +113,9 @@ class WithMain(Suite):
         (WILL_FAIL, ["fails"], (0, 1), 0),
         (WILL_FAIL, ["fails"], (0, 3), 1),
         (WILL_FAIL, ["fails", "passes"], (0, 3), 0),
+        (WILL_FAIL, ["fails", "passes"], (1, 1), 1),
+        ({"PASS_REGULAR_EXPRESSION": ["error: bad|FAILED"]}, ["fails", "passes"], (0, 1), 0),
+        ({"PASS_REGULAR_EXPRESSION": ["error: bad|FAILED"]}, ["fails", "passes"], (1, 1), 1),
         (PASSES_BY, ["passes", "passes"], (3, 3), 0),
         ({"PASS_REGULAR_EXPRESSION": ["PASSED.*2 tests"]}, ["passes", "passes"], (0, 1), 0),
         ({"PASS_REGULAR_EXPRESSION": ["PASSED.*2 tests"]}, ["passes", "passes"], (3, 3), 1),
@@ -121,6 +124,16 @@ class WithMain(Suite):
 def test_an_excuse_covers_no_check_in_main(run, properties, cases, statuses, code):
     result = beside_a_good_one(run, WithMain(dict(zip(["S.a", "S.b"], cases, strict=False)), *statuses), properties)
     assert result.code == code, result
+
+
+@pytest.mark.parametrize(("statuses", "code"), [((1, 1), 1), ((0, 1), 0)])
+def test_a_check_beside_an_excused_case_is_owed_until_it_passes(run, statuses, code):
+    cases = {"S.a": "fails", "S.b": "passes"}
+    assert beside_a_good_one(run, WithMain(cases, 1, 1), WILL_FAIL).code == 1
+    tests = [ctest_test("t", "mpirun -n 2 program", **WILL_FAIL), ctest_test("u", "good")]
+    keys = f"{CTEST}, diagnose = false"
+    result = run(keys, "--failed", ctest=tests, program=WithMain(cases, *statuses), good=Plain(0))
+    assert (result.code, run.command("report", str(result.out)).code) == (code, code), result
 
 
 PYTEST = "=== FAILURES ===\nE error: bad\n=== {} in 0.04s ==="

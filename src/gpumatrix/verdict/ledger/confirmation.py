@@ -28,6 +28,7 @@ class Confirmations:
                 self.unconfirmed.pop(case.name, None)
             elif any(case.name in rank.endings for rank in state.ranks):
                 self.unconfirmed[case.name] = None
+        self.unconfirmed.update(dict.fromkeys(outcome.unconfirmed))
         has_crashed = not all(rank.finished_tests for rank in state.ranks)
         self.may_hide_a_check |= not is_conclusive and (has_crashed or not state.seen["stock-main"])
 

@@ -29,6 +29,7 @@ class AttemptOutcome:
     # What the review by its part has made of it:
     excused: Sequence[Failure] = ()
     is_overruled: bool = False  # the way in which its ranks ended is no failure
+    unconfirmed: Sequence[str] = ()  # the tests that have passed beside the excused ones; see `confirmation.py`
     skip_reason: str | None = None  # of the whole part
     ignored_framework: bool = False  # the program holds the framework, but did not let it run
     notes: Sequence[str] = ()
