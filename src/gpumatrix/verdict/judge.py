@@ -47,9 +47,10 @@ def judge_launch(launch: Launch, parts: Sequence[PartResult], order: Sequence[st
     left_out = sum(part.more_failures for part in parts)
     if not failures:
         return _with_retried(_passed(launch, observed), retried)
-    if all(is_waived_with_launch(launch, failure) for failure in failures):
-        failures += proof.lacking_results(observed.cases) if launch.counts_tests else []
-    return _with_retried(_with_debts(_failed(launch, observed, failures, left_out), parts), retried)
+    observed = _with_debts(observed, parts)
+    if launch.counts_tests and all(is_waived_with_launch(launch, failure) for failure in failures):
+        failures += proof.lacking_results(observed.cases, is_unlisted=bool(observed.unlisted))
+    return _with_retried(_failed(launch, observed, failures, left_out), retried)
 
 
 def _failed_again(launch: Launch, cases: list[Case], failures: list[Failure]) -> list[Case]:

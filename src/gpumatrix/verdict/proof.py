@@ -55,7 +55,9 @@ def lacking_tests(launch: Launch, ledgers: Sequence[Ledger], cases: list[Case]) 
     return lacking_results(cases)
 
 
-def lacking_results(cases: list[Case]) -> list[Failure]:
+def lacking_results(cases: list[Case], is_unlisted: bool = False) -> list[Failure]:
+    if is_unlisted:
+        return [Failure("exit", "the program did not list its tests, so some may have got no result")]
     if unfinished := [case for case in cases if case.outcome == "unfinished"]:
         return [Failure("exit", f"{plural(len(unfinished), 'test')} got no result, such as {unfinished[0].name}")]
     return []

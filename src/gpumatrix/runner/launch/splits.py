@@ -73,8 +73,8 @@ class SplitRound(Round):
 
     async def _run_unsplit(self) -> None:
         self._notes.append("the program runs other tests than it lists, so it ran once more, unsplit")
-        self._listed, self._has_run_unsplit = [], True
         async with self._context.reserver.reserve() as reservation:
+            self._listed, self._has_run_unsplit = [], True
             await self._run_part(self._new_run([], reservation))
 
     def _new_run(self, tests: Sequence[str], reservation: Reservation) -> PartRun:
