@@ -9,8 +9,9 @@ import struct
 from contextlib import suppress
 from typing import Iterable, Mapping, NamedTuple, Sequence
 
-from . import processes
+from . import elf, processes
 from .launchers import LAUNCHERS
+from .launchers.libraries import loaded_files
 
 MISSING = "gdb is not installed in this environment"
 ALL_THREADS = "thread apply all -c bt 200"
@@ -36,6 +37,13 @@ _THREAD_ID = re.compile(r"Thread ([\d.]+) \(.*?(?:LWP|process) (\d+)")
 _EASILY_WOKEN = re.compile(r"epoll|ep_poll|sigtimedwait|semtimedop|sk_wait|skb_|unix_stream|accept|wait_woken|aio")
 # Has the kernel make such a call again, by turning -EINTR into -ERESTARTNOHAND. Only x86-64 keeps what that needs.
 UNDO_INTERRUPTIONS = "with language c -- thread apply all -s -q set var $orig_rax >= 0 && $rax == -4 && ($rax = -514)"
+CAN_UNDO_INTERRUPTIONS = os.uname().machine == "x86_64"
+# The functions that make such calls, and the one that turns a socket's calls into such by giving it a timeout.
+_INTERRUPTIBLE = re.compile(
+    rb"(?:epoll_p?wait2?|sem(?:timed)?op|sigtimedwait|sigwaitinfo|io_p?getevents|io_uring_\w+|setsockopt)\0"
+)
+# These only offer the calls, or make them again by themselves, as Python does since PEP 475.
+_RETRYING = re.compile(r"python[\d.]*$|(libc|libpthread|libpython[\d.]*|lib[atl]san|libcuda|libnvidia-\w+|libuv)[.-]")
 _STACK_WORDS = 64  # which hold the address of the system call's caller
 YAMA_SCOPE = "/proc/sys/kernel/yama/ptrace_scope"  # the kernel's limit on debuggers, which Ubuntu turns on
 _LIFT_YAMA = "`sudo sysctl kernel.yama.ptrace_scope=0` on the host lifts that"
@@ -170,7 +178,27 @@ def is_safe_to_pause(pid: int, debugger: str) -> bool:
         each for each in processes.threads(pid) if _EASILY_WOKEN.search(processes.read(pid, f"task/{each}/wchan"))
     ]
     libraries, of_mpi = LoadedLibraries(pid), [launcher.own_libraries for launcher in LAUNCHERS.values()]
-    return all(any(libraries.has_at(word, *of_mpi) for word in _top_of_stack(pid, thread)) for thread in threads)
+    if not all(any(libraries.has_at(word, *of_mpi) for word in _top_of_stack(pid, thread)) for thread in threads):
+        return False
+    return CAN_UNDO_INTERRUPTIONS or not _could_be_interrupted(pid, of_mpi)
+
+
+def _could_be_interrupted(pid: int, of_mpi: Sequence[re.Pattern[str]]) -> bool:
+    """Whether the process has code with such a call, which a thread could enter between our look and the pause."""
+    imports = {path: elf.dynamic_names(path) for path in loaded_files(pid)}
+    names = {path: os.path.basename(path) for path in imports}
+    trusted: set[str] = set()
+    pending = [
+        path
+        for path, name in names.items()
+        if "/lib-dynload/" in path or any(each.match(name) for each in (_RETRYING, *of_mpi))
+    ]
+    while pending:  # these, and the libraries that they need
+        trusted.add(user := pending.pop())
+        needed = {os.fsdecode(stem) for stem in re.findall(rb"(lib[\w+.-]*?)\.so", imports[user])}
+        pending += [path for path in imports.keys() - trusted if names[path].partition(".so")[0] in needed]
+    # A program that is linked statically does not say what it calls.
+    return any(not imports[path] or _INTERRUPTIBLE.search(imports[path]) for path in imports.keys() - trusted)
 
 
 def _top_of_stack(pid: int, thread: int) -> tuple[int, ...]:

@@ -39,6 +39,19 @@ def test_a_process_that_would_notice_is_left_alone(tmp_path, code, waits_in, deb
             process.kill()
 
 
+@pytest.mark.parametrize(("call", "sturdy"), [("epoll_wait", False), ("setsockopt", False), ("nanosleep", True)])
+def test_where_no_call_can_be_made_again_code_that_has_one_is_left_alone(tmp_path, monkeypatch, call, sturdy):
+    monkeypatch.setattr(gdb, "CAN_UNDO_INTERRUPTIONS", False)
+    compile_library(f"int {call}(); int later(void) {{ return {call}(); }}", tmp_path / "libown.so")
+    code = "import ctypes, select, time; ctypes.CDLL('./libown.so'); time.sleep(60)"
+    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) as process:
+        try:
+            wait_until(lambda: "nanosleep" in processes.read(process.pid, "wchan"))
+            assert is_safe_to_pause(process.pid, "/bin/gdb") == sturdy
+        finally:
+            process.kill()
+
+
 def stacks_of(pid, tmp_path):
     """All events, once the stacks of that process have been taken."""
     steps = stacks.take({pid: 0}, str(tmp_path), str(tmp_path), dict(os.environ))

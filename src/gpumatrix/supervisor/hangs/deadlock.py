@@ -25,6 +25,7 @@ QUIT_SECONDS = 15  # beside ranks that spin on every core
 _SYSTEM = re.compile(r"(libc|libpthread|librt|ld|ld-linux[\w-]*)[.-]|\[vdso")
 # A thread that is wholly in these waits for work, and calls no MPI of its own accord.
 _SERVICE_LIBRARIES = re.compile(r"lib(cuda|nvidia-\w+|gomp|omp|iomp5|(scipy_)?openblas\w*)[.-]")
+_PYTHON_WATCHDOG = "faulthandler_thread"  # as of pytest's faulthandler_timeout. It only prints stacks, or exits with 1.
 # Inside a call, these move or combine data.
 _WORKING = re.compile(r"mem(cpy|move|set)|process_vm_|(read|write)v|(send|recv)msg|_(un)?pack")
 _DONE = "gpumatrix: done"
@@ -129,6 +130,8 @@ def _blocked_call(pid: int, threads: dict[int, gdb.Thread], launcher: Launcher) 
     if not own or any(thread not in threads or not threads[thread].frames for thread in own):
         return None
     for thread in set(own) - {pid}:
+        if any(frame.function == _PYTHON_WATCHDOG for frame in threads[thread].frames):
+            continue
         # One that is wholly in libc serves a timer, or does asynchronous I/O.
         above_libc = [frame for frame in threads[thread].frames if not libraries.has_at(frame.address, _SYSTEM)]
         serves = [libraries.has_at(frame.address, _SERVICE_LIBRARIES, launcher.own_libraries) for frame in above_libc]
