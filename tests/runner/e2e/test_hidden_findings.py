@@ -40,7 +40,10 @@ STDERR = {
     "own-options": [(None, *LEAK)],
     "inline-options": [(None, *OVERFLOW)],
     "in-gtest": [("Discards.AChildsReport", *OVERFLOW)],
-    "beside-death-tests": [(None, None, None)],
+    "beside-death-tests": [(None, "UBSan", 19)],
+    "ignored-beside-death-tests": [(None, "ASan", 8)],
+    "no-death-test": [("Captures.AForksOverrun", "ASan", 8)],
+    "loaded-too-late": [(None, None, None)],
     "death-tests": [],
     "on-purpose": [],
 }
@@ -67,6 +70,8 @@ def check_callbacks(result):
         "overrun": {(None, "ASan", 10)},
         "status": {(None, None, None)},
         "healthy": set(),
+        "beside-a-death-test": {(None, "LSan", 6)},
+        "healthy-death-test": set(),
         "healthy-threads": set(),
     }, result
     assert launches["status"]["failures"][0]["exit_status"] == 7

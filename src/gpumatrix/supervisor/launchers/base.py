@@ -8,7 +8,7 @@ import shutil
 import subprocess
 from abc import ABC, abstractmethod
 from types import MappingProxyType
-from typing import Mapping
+from typing import Mapping, NamedTuple
 
 from ..protocol import Job, MarkerPatterns, Mpi, shares_of
 
@@ -27,6 +27,11 @@ def output_beside(mpirun: str | None, argv: list[str], env: Mapping[str, str]) -
         return ""
     command = [program, *argv[1:]]
     return subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace").stdout
+
+
+class StandIns(NamedTuple):
+    scripts: dict[str, str]  # by the path of the program that each replaces
+    variables: dict[str, str]  # that lead a rank's processes to them
 
 
 class Launcher(ABC):
@@ -115,9 +120,9 @@ class Launcher(ABC):
         """The variables with which a rank can start a job of its own, as it could outside this one."""
         return {}
 
-    def stand_ins(self, env: Mapping[str, str], scratch: str) -> dict[str, str]:
-        """Writes scripts that start a test's own jobs in place of the launcher, and returns them by its paths."""
-        return {}
+    def stand_ins(self, job: Job, env: Mapping[str, str], scratch: str) -> StandIns | None:
+        """Writes scripts that start a test's own jobs in place of the launcher."""
+        return None
 
     def rank_of(self, env: Mapping[str, str]) -> int | None:
         """The rank of a process with these variables, if this launcher started it as one."""

@@ -3,7 +3,8 @@
 Hydra often exits with 0 when a rank has left without MPI_Finalize, or has called MPI_Abort with 0, although it has
 killed the others. So each rank's line to Hydra (PMI) leads through a relay, which leaves a mark of such an end.
 
-Run as a script, as `mpiexec FOLDER HYDRA ARGUMENTS`. That starts each rank as `rank MARK PROGRAM ARGUMENTS`.
+Run as a script, as `mpiexec SCRATCH SHARED HYDRA ARGUMENTS`. Other hosts leave their marks in the folder SHARED.
+That starts each rank as `rank HOST MARK SHARED_MARK CLEANS_UP PROGRAM ARGUMENTS`.
 """
 
 from __future__ import annotations
@@ -14,65 +15,89 @@ import os
 import select
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable
+
 PR_SET_PDEATHSIG = 1
 PASSED_ON = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
-# Hydra's options, without their dashes. With any other, such as one for other hosts, the job is started as it is.
+# Hydra's options, without their dashes. With any other, such as a singleton's, the job is started as it is.
 _FLAGS = (
-    "envall envnone genvall genvnone l prepend-rank print-all-exitcodes profile report-bindings v verbose "
+    "envall envnone genvall genvnone l prepend-rank print-all-exitcodes profile report-bindings v verbose debug "
     "enable-x disable-x enable-auto-cleanup disable-auto-cleanup enable-hostname-propagation "
-    "disable-hostname-propagation"
+    "disable-hostname-propagation pmi-port skip-launch-node hybrid-hosts"
 )
 _WITH_VALUE = (
     "n np ppn wdir envlist genvlist bind-to binding map-by membind topolib demux iface launcher bootstrap rmk usize "
     "localhost nameserver order-nodes output-from prepend-pattern outfile outfile-pattern errfile errfile-pattern "
-    "gpus-per-proc gpu-subdevs-per-proc memory-alloc-kinds rankmap"
+    "g gpus-per-proc gpu-subdevs-per-proc memory-alloc-kinds rankmap launcher-exec bootstrap-exec configfile "
+    "host hosts hostlist f hostfile machinefile machine machines machinelist"
 )
-_HOSTS = ("host", "hosts", "hostlist")
-_HOST_FILES = ("f", "hostfile", "machinefile")
+# A config file cannot quote a space, so the relay's command comes in a variable.
+_RELAY_VARIABLE = "GPUMATRIX_RELAY"
+_RELAY = ["/bin/sh", "-c", f'eval${{IFS}}"${_RELAY_VARIABLE}"', "sh"]
+_UNFINALIZED = "exited without MPI_Finalize"
+RANK_CHECK_SECONDS = 0.1  # between two looks at whether a rank is gone
 
 
-def with_relays(arguments: list[str], relay: list[str]) -> list[str]:
-    """Hydra's arguments, with those words before each program."""
+def with_relays(arguments: list[str], config_copy: str) -> list[str]:
+    """Hydra's arguments, with the relay before each program. A config file is replaced by a copy that has them too."""
     words: list[str] = []
     rest = list(arguments)
     while rest:
         if rest[0].startswith("-"):
-            length = _length_of_option(rest)
+            name, value, length = _option_at(rest)
             if not length:
                 return arguments
+            if name == "configfile" and config_copy and os.path.isfile(value):
+                _copy_config(value, config_copy)
+                rest[:length], length = ["-configfile", config_copy], 2
         else:
-            words += relay
+            words += _RELAY if rest[0] != ":" else []
             length = rest.index(":") + 1 if ":" in rest else len(rest)
         words, rest = words + rest[:length], rest[length:]
     return words
 
 
-def _length_of_option(words: list[str]) -> int | None:
+def _option_at(words: list[str]) -> tuple[str, str, int | None]:
+    """The first option's name and value, and how many words it takes."""
     name, has_value, value = words[0].lstrip("-").partition("=")
+    name = name.lower()
     value, length = (value, 1) if has_value else ("".join(words[1:2]), 2)
     if name in _FLAGS.split():
-        return 1
+        return name, "", 1
     if name in ("env", "genv"):
-        return length if "=" in value else length + 1
-    if name in _HOSTS:
-        return length if _are_this_host(value.split(",")) else None
-    if name in _HOST_FILES and os.path.isfile(value):
-        with open(value, errors="replace") as file:
-            return (
-                length if _are_this_host([word for line in file for word in line.split("#")[0].split()[:1]]) else None
-            )
-    return length if name in _WITH_VALUE.split() else None
+        return name, value, length if "=" in value else length + 1
+    return name, value, length if name in _WITH_VALUE.split() else None
 
 
-def _are_this_host(hosts: list[str]) -> bool:
-    return all(host.partition(":")[0] in ("localhost", "127.0.0.1", os.uname().nodename) for host in hosts)
+def _copy_config(original: str, copy: str) -> None:
+    """Hydra reads the end of a line as a colon, unless a backslash comes before it."""
+    words: list[str] = []
+    with open(original, errors="surrogateescape") as file:
+        for line in filter(None, map(str.split, file)):
+            if not line[0].startswith("#"):
+                words += line[:-1] if line[-1] == "\\" else line if line[-1] == ":" else [*line, ":"]
+    with open(copy, "w", errors="surrogateescape") as file:
+        file.write(f"{' '.join(with_relays(words, ''))} ".replace(" : ", "\n"))
 
 
-def run_hydra(folder: str, hydra: str, *arguments: str) -> int:
+def _relay_script(*arguments: str) -> str:
+    """A host that lacks our files starts its ranks as they are."""
+    python, script, *rest = ("'" + word.replace("'", "'\\''") + "'" for word in (sys.executable, __file__, *arguments))
+    return f'[ -x {python} ] && [ -f {script} ] && exec {python} -I -S {script} rank {" ".join(rest)} "$@"; exec "$@"'
+
+
+def run_hydra(scratch: str, shared: str, hydra: str, *arguments: str) -> int:
     import ctypes
 
-    mark = f"{folder}/ended-{os.urandom(8).hex()}"
-    command = [hydra, *with_relays(list(arguments), [sys.executable, "-I", "-S", __file__, "rank", mark])]
+    token = os.urandom(8).hex()
+    marks = [f"{folder}/ended-{token}" for folder in (scratch, shared)]
+    command = [hydra, *with_relays(list(arguments), f"{scratch}/config-{token}")]
+    if command[1:] != list(arguments):
+        cleans_up = "" if any(word.endswith("-disable-auto-cleanup") for word in arguments) else "yes"
+        command[1:1] = ["-genv", f"{_RELAY_VARIABLE}={_relay_script(os.uname().nodename, *marks, cleans_up)}"]
+    os.environ["GPUMATRIX_HAS_STAND_IN"] = "1"  # for preload/hooks.c
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *PASSED_ON})
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if not (child := os.fork()):
@@ -82,49 +107,105 @@ def run_hydra(folder: str, hydra: str, *arguments: str) -> int:
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
         if (number := signal.sigwaitinfo({signal.SIGCHLD, *PASSED_ON}).si_signo) != signal.SIGCHLD:
             os.kill(child, number)
+    faults = [
+        _take_mark(path) for path in sorted((path for mark in marks for path in _marks_like(mark)), key=_is_of_one_rank)
+    ]
     if os.WIFSIGNALED(ended[1]):
         return 128 + os.WTERMSIG(ended[1])
-    if ended[1] == 0 and os.path.islink(mark):
-        os.write(2, f"gpumatrix: mpiexec gave the status 0, but its {os.readlink(mark)}\n".encode())
+    if ended[1] == 0 and faults:
+        os.write(2, f"gpumatrix: mpiexec gave the status 0, but its {faults[0]}\n".encode())
         return 1
     return os.WEXITSTATUS(ended[1])
 
 
-def run_rank(mark: str, *command: str) -> int:
+def run_rank(host: str, own_mark: str, shared_mark: str, cleans_up: str, *command: str) -> int:
     """The rank keeps this process, so that Hydra sees its own pid and status. The relay is no child of it."""
+    mark, rank, proxy = own_mark if os.uname().nodename == host else shared_mark, os.getpid(), os.getppid()
+
+    def relay(line: int, hydra: int) -> None:
+        has_left = _relay(line, hydra, mark)
+        os.close(hydra)
+        if has_left and cleans_up:
+            _end_the_others(rank, proxy)
+
+    os.environ.pop(_RELAY_VARIABLE, None)
     if "PMI_FD" in os.environ:
         number = int(os.environ["PMI_FD"])
         ours, theirs = _socket.socketpair()
-        if not (child := os.fork()):
-            try:
-                if not os.fork():
-                    _relay(ours.fileno(), number, mark)
-            finally:
-                os._exit(0)
-        os.waitpid(child, 0)
+        _detach(lambda: relay(ours.fileno(), number), {ours.fileno(), number})
         os.dup2(theirs.fileno(), number)
+    elif "PMI_PORT" in os.environ:
+        server = _socket.socket()
+        server.bind(("127.0.0.1", 0))
+        server.listen()
+        _detach(lambda: _relay_port(server, rank, relay), {server.fileno()})
+        os.environ["PMI_PORT"] = f"127.0.0.1:{server.getsockname()[1]}"
     return _become(list(command))
 
 
-def _relay(line: int, hydra: int, mark: str) -> None:
-    for fd in {*map(int, os.listdir("/proc/self/fd"))} - {line, hydra}:  # Hydra would wait for its pipes
-        os.closerange(fd, fd + 1)
-    signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
-    is_in_job = False
+def _detach(work: Callable[[], None], kept: set[int]) -> None:
+    """Does the work in an orphan that has only those descriptors, since Hydra would wait for its pipes."""
+    if not (child := os.fork()):
+        try:
+            if not os.fork():
+                for fd in {*map(int, os.listdir("/proc/self/fd"))} - kept:
+                    os.closerange(fd, fd + 1)
+                signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
+                work()
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+
+
+def _relay_port(server: _socket.socket, rank: int, relay: Callable[[int, int], None]) -> None:
+    """With -pmi-port, each program of a rank connects by itself."""
+    import socket
+
+    host, _, port = os.environ["PMI_PORT"].rpartition(":")
+    with socket.socket(fileno=server.detach()) as listener:
+        while os.path.exists(f"/proc/{rank}"):
+            if select.select([listener], [], [], RANK_CHECK_SECONDS)[0]:
+                with listener.accept()[0] as line, socket.create_connection((host, int(port))) as hydra:
+                    for each in (line, hydra):
+                        each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    relay(line.fileno(), hydra.detach())
+
+
+def _end_the_others(rank: int, proxy: int) -> None:
+    """Hydra does that when a rank's line closes, unless it has learnt of the rank's exit first, as a relay lets it."""
+    while os.path.exists(f"/proc/{rank}"):
+        select.select([], [], [], RANK_CHECK_SECONDS)
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                if int(file.read().rpartition(b")")[2].split()[1]) == proxy:
+                    os.killpg(int(pid), signal.SIGKILL)  # each rank leads a group
+        except (OSError, IndexError):
+            continue
+
+
+def _relay(line: int, hydra: int, mark: str) -> bool:
+    """Says whether the rank has left without MPI_Finalize."""
+    # Hydra may be gone before the relay hears of the rank's end, so each rank also has a mark until it finalizes.
+    until_finalized, is_in_job = f"{mark}+{os.urandom(8).hex()}", False
     while True:
         if line not in select.select([line, hydra], [], [])[0]:
             if not (answer := _read(hydra)):
-                return
+                return False
             _write(line, answer)
             continue
         message = _read(line)
         if b"cmd=abort" in message[:20]:
             _leave_mark(mark, "called MPI_Abort")
         elif is_in_job and not message:
-            _leave_mark(mark, "exited without MPI_Finalize")
+            _leave_mark(mark, _UNFINALIZED)
         if not message:
-            return
-        is_in_job = b"cmd=finalize" not in message[:20]
+            return is_in_job
+        was_in_job, is_in_job = is_in_job, b"cmd=finalize" not in message[:20]
+        if is_in_job and not was_in_job:
+            _leave_mark(until_finalized, _UNFINALIZED)
+        elif not is_in_job:
+            _take_mark(until_finalized)
         _write(hydra, message)
 
 
@@ -145,10 +226,31 @@ def _write(fd: int, data: bytes) -> None:
 
 def _leave_mark(mark: str, what: str) -> None:
     """The first counts."""
+    rank = os.environ.get("PMI_RANK") or os.environ.get("PMI_ID")
     try:
-        os.symlink(f"rank {os.environ.get('PMI_RANK')} {what}", mark)
-    except FileExistsError:
+        os.symlink(f"rank {rank} {what}", mark)
+    except OSError:
         return
+
+
+def _marks_like(mark: str) -> list[str]:
+    folder, start = os.path.split(mark)
+    names = os.listdir(folder) if os.access(folder, os.R_OK) else []
+    return [f"{folder}/{name}" for name in names if name.startswith(start)]
+
+
+def _is_of_one_rank(mark: str) -> bool:
+    """Such a mark also stays when a rank is killed for another's fault."""
+    return "+" in os.path.basename(mark)
+
+
+def _take_mark(mark: str) -> str:
+    try:
+        text = os.readlink(mark)
+        os.unlink(mark)
+    except OSError:
+        return ""
+    return text
 
 
 def _become(command: list[str]) -> int:

@@ -10,8 +10,8 @@ import time
 import tty
 from typing import Callable
 
-from .. import processes
-from ..events import LauncherEnded, RankEnded, RankStarted, RankTakenDown
+from .. import preload, processes
+from ..events import LauncherEnded, Note, RankEnded, RankStarted, RankTakenDown
 from ..launchers import HELPERS, LAUNCHERS
 from ..loop import Loop, Reader, by_line, server_at
 from ..output.reporting import Reporting
@@ -52,10 +52,17 @@ class Ranks:
         self.loop.listen(server_at(f"{self.scratch}/control"), self._control)
         launcher = LAUNCHERS[self.job["launcher"]] if self.job["launcher"] and self.job["ranks"] else None
         shared = launcher.rank_settings(self.job, env, self.scratch) if launcher else {}
-        if stand_ins := LAUNCHERS[self.job["launcher"]].stand_ins(env, self.scratch) if self.job["launcher"] else {}:
-            argv = wrapping.with_stand_ins(argv, stand_ins)
-            shared["PATH"] = os.pathsep.join([os.path.dirname(next(iter(stand_ins.values()))), env["PATH"]])
+        stand_ins = (
+            LAUNCHERS[self.job["launcher"]].stand_ins(self.job, env, self.scratch) if self.job["launcher"] else None
+        )
+        if stand_ins:
+            argv = wrapping.with_stand_ins(argv, stand_ins.scripts)
+            shared.update(stand_ins.variables)
         sanitizers = CompiledOptions(self.job, env, self.scratch)
+        if stand_ins or sanitizers.has_death_tests:
+            shared.update(preload.variables(self.job, env, self.scratch))
+        if sanitizers.has_death_tests and "LD_PRELOAD" not in shared:
+            self.emit.send(Note(event="note", text=f"{preload.MISSING}, so a death test's report counts as a finding"))
         shared.update(wrapping.shared_variables(self.job, env, sanitizers))
         if shares_of(self.job):  # the launcher brings the first node's variables to all ranks
             share = own_share(self.job["placement"])

@@ -1,6 +1,6 @@
 """The options of ASan, LSan, TSan, MSan and UBSan. Every launch gets them: any library may have one built in.
 
-Reports go to files, where no redirection can hide them. Only a death test needs its report on stderr.
+Reports go to files, where no redirection can hide them. preload/hooks.c exempts a death test's child.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from ..launchers import libraries
 from ..protocol import Job
 from . import instrumented
 from .compiled import FRAME_FORMAT, MPI_LIBRARIES, SERVICE_LIBRARIES
-from .instrumented import Instrumented
 from .report_files import ReportFiles
 
 VARIABLES = ("ASAN_OPTIONS", "LSAN_OPTIONS", "TSAN_OPTIONS", "MSAN_OPTIONS", "UBSAN_OPTIONS")
@@ -36,8 +35,6 @@ _OF_START_UP = {
 _MISTAKES_OF_MPI = ["interceptor_via_fun:MPIDI_UCX_comm_addr_exchange"]
 # The reports that are sorted out must not fail their process. A fatal one would then end it with 0, unless it aborts.
 _WITHOUT_STATUS = "exitcode=0:abort_on_error=1"
-_WITH_STATUS = "exitcode=1:abort_on_error=0"
-_REDIRECTS = re.compile(r"[>|`]|\$\(")
 
 
 class CompiledOptions:
@@ -52,9 +49,11 @@ class CompiledOptions:
         paths = {name: path for name in VARIABLES if (path := self._users(name, "log_path"))}
         self._uses_files = job["debugged_rank"] is None and not _STREAMS.intersection(paths.values())
         self._copies = {name: os.path.join(job["cwd"], path) for name, path in paths.items()}
-        for program in self._programs:
-            if program.has_death_tests and program.has_fatal_checks and not paths:
-                self._keep_on_stderr(program)
+
+    @property
+    def has_death_tests(self) -> bool:
+        """Whether a death test may expect a report on stderr that would go to a file."""
+        return self._uses_files and any(each.has_death_tests and each.has_fatal_checks for each in self._programs)
 
     @property
     def replaces_malloc(self) -> bool:
@@ -72,9 +71,10 @@ class CompiledOptions:
             return dict(self._shared)
         os.makedirs(self._reports(rank), exist_ok=True)
         variables = {
-            name: f"{options}:log_path='{self._reports(rank)}/{name}':include_if_exists='{self._folder}/{name}-%b'"
-            for name, options in self._shared.items()
+            name: f"{options}:log_path='{self._reports(rank)}/{name}'" for name, options in self._shared.items()
         }
+        if self.has_death_tests:
+            variables["GPUMATRIX_HAS_DEATH_TESTS"] = "1"
         return {**variables, "GPUMATRIX_SANITIZER_REPORTS": self._reports(rank)}
 
     def links(self, rank: int) -> list[str]:
@@ -86,20 +86,6 @@ class CompiledOptions:
 
     def _reports(self, rank: int) -> str:
         return f"{self._folder}/rank-{rank}"
-
-    def _keep_on_stderr(self, program: Instrumented) -> None:
-        """Writes the options of this program alone. Its stderr may get lost, so its status must tell of any finding."""
-        options = {name: ["log_path=stderr"] for name in VARIABLES}
-        options["UBSAN_OPTIONS"].append("halt_on_error=1")
-        is_in_the_log = program.path in libraries.programs_of(self._job) and not _REDIRECTS.search(
-            self._job["shell"] or ""
-        )
-        if self._has_callbacks and not is_in_the_log:
-            for name, suppressions in _BY_LIBRARY.items():
-                options[name] += [self._suppressing(name, "libraries", suppressions), _WITH_STATUS]
-        for name, lines in options.items():
-            with open(f"{self._folder}/{name}-{os.path.basename(program.path)}", "wb") as file:
-                file.write(os.fsencode("\n".join([*lines, ""])))
 
     def _for_all_programs(self, name: str) -> str:
         options = [*self._defaults(name), self._env.get(name, "")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from dataclasses import dataclass, field
 from typing import Iterable, Sequence
@@ -77,7 +78,7 @@ class Findings:
         for pending in self._waiting:
             self._send(pending)
         for finding in self._summaries:
-            if (finding["test"], finding["tool"], finding["place"]) not in self._told_in_full:
+            if _line_of(finding) not in self._told_in_full:
                 self._send_once(finding)
 
     def _take(self, line: str, file: str | None, mark: str | None, running: list[str]) -> None:
@@ -114,7 +115,7 @@ class Findings:
                 self._summaries.append(finding)
             else:
                 self._send_once(finding)
-                self._told_in_full.add((test, finding["tool"], finding["place"]))
+                self._told_in_full.add(_line_of(finding))
             if self._sanitizer and report.is_failure and report.kind != LEAK:
                 self._counts[test] = self._counts.get(test, 0) + 1
                 if self._counts[test] == FLOOD or len(self._sent) == MOST_FINDINGS:
@@ -140,6 +141,12 @@ class Findings:
         by_function = listener.test_in_stack([frame.function for frame in report.host], started, near=test)
         places = [(frame.function, frame.file, frame.line) for frame in report.host]
         return by_function or listener.test_at(places, near=test) or test
+
+
+def _line_of(finding: FindingReported) -> object:
+    """A summary may give the file without its folder."""
+    file, line = finding["place"] or ("", None)
+    return finding["test"], finding["tool"], os.path.basename(file), line
 
 
 def _lines(data: bytes) -> list[str]:
