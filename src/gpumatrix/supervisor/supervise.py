@@ -93,15 +93,16 @@ class Supervisor:
         """Closes the job, and ends what it has left running only when its lease does, or the run."""
         for fd in self._exclusive_locks:
             os.close(fd)
-        with closing(self.logs.open_for_servers()) as log, open(self.job["server_lease"], "rb") as lease:
+        with closing(self.logs.open_for_servers()) as output, open(self.job["server_lease"], "rb") as lease:
             self.emit.finish()
             try:
                 write_all(1, b"closed\n")
                 while self._reap() and not self.control.has_hung_up and not _take_lock(lease.fileno(), False):
                     self._wait(0.05)
+                    output.note_findings()
             finally:
                 self._end_processes()
-                self.logs.add_reports_of_servers(log)
+                self.loop.drain(1000)
 
     # Before the start
 

@@ -13,8 +13,10 @@ from gpumatrix.ctest.tests import SEPARATOR, CtestTest, owner
 from gpumatrix.errors import BuildFailed, GpumatrixError, UsageError, plural
 from gpumatrix.frameworks import globs
 from gpumatrix.manifest.placeholders import fill
+from gpumatrix.results import Failure
 from gpumatrix.runner.launch.context import LaunchContext
 from gpumatrix.runner.launch.ctest_probes import NotListed, behind_its_script, list_tests
+from gpumatrix.runner.launch.ctest_servers import take_findings
 from gpumatrix.runner.launch.ctest_tree import NodeReserver, alone_in, shared_paths
 from gpumatrix.runner.launch.gpus import TooFewHealthy
 from gpumatrix.runner.launch.junit_files import write_junit_files
@@ -42,6 +44,7 @@ class CtestRound(Round):
         self._by_test: dict[str, PartRun | PartResult] = {}  # a result where the test was not started
         self._broken: dict[str, str] = {}  # by fixture: the test that has failed to set it up
         self._used_fixtures: set[str] = set()
+        self._of_servers: dict[str, list[Failure]] = {}  # by the test that has left them running
         self._is_red = False
         self._node: str | None = None  # of a cluster, on which the tests run that belong together
         self._parts = self._parts_of([])
@@ -54,6 +57,14 @@ class CtestRound(Round):
             self._why_no_parts = NotStarted("failed", f"no case passed: {self._why_no_test()}")
         except NotListed as error:
             self._why_no_parts = NotStarted("failed", str(error), log=error.log)
+        finally:
+            self._judge_servers()
+
+    def _judge_servers(self) -> None:
+        for run in self.runs:
+            if isinstance(part := run.ledger.part, CtestPart) and part.keeps_servers_by:
+                for failure in take_findings(self._context.folder, part):
+                    self._of_servers.setdefault(part.test.name, []).append(failure)
 
     def _part_results(self) -> list[PartResult]:
         results = {}
@@ -63,6 +74,8 @@ class CtestRound(Round):
                 results[test] = found
             elif not (case_filters and _selects_no_case(found)):
                 results[test] = self._result_of(found)
+            if test in results and (of_servers := self._of_servers.get(test.name)):
+                results[test] = replace(results[test], failures=[*results[test].failures, *of_servers])
         own = [result for test, result in results.items() if not test.belongs_to_launch]
         if any(proof.any_ran(result.cases) for result in own):
             return list(results.values())

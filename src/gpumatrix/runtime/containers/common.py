@@ -58,7 +58,7 @@ class ContainerEngine(ABC):
 def supervisor_bind() -> Bind:
     """Mounts the supervisor from a copy in the cache, so that a runner in a container shares one folder less."""
     original = PACKAGE / "supervisor"
-    files = sorted([*original.rglob("*.py"), *original.rglob("*.supp")])
+    files = sorted([*original.rglob("*.py"), *original.rglob("*.supp"), *original.rglob("*.c")])
     copy = cache() / "supervisor" / digest([path.read_text() for path in files])
     if not copy.exists():
         copy.parent.mkdir(parents=True, exist_ok=True)

@@ -16,10 +16,10 @@ from ..output.traces import TraceReader, without_traces
 from ..protocol import STEP, own_share
 from ..sanitizers.findings import Findings
 from . import wrapping
+from .servers import ServerOutput
 from .tracker import Ranks
 
 TAIL_LINES = 15
-SERVER_LOG = "servers.log"
 
 
 class RankLogs:
@@ -31,7 +31,7 @@ class RankLogs:
         self._logs: dict[int | None, Log] = {}
         self._findings: dict[int | None, Findings] = {}
         self._shown = ""  # the last line of a step that was sent as its progress
-        self._of_servers: Log | None = None  # takes all output once the other logs are closed
+        self._of_servers: ServerOutput | None = None  # takes all output once the other logs are closed
         self._transcript: transcript.TranscriptWriter | None = None
         if self._job.get("keeps_transcript") and not self._job["list_only"] and not self._job["prompt"]:
             self._transcript = transcript.TranscriptWriter(f"{self._job['log']}/{transcript.FILE}")
@@ -60,14 +60,10 @@ class RankLogs:
         self._logs[rank] = Log(self._path(rank), job["markers"], reporting.scrubber, on_seen, job["counters"], readers)
         return lambda data: (self._of_servers or self._logs[rank]).write(data)
 
-    def open_for_servers(self) -> Log:
+    def open_for_servers(self) -> ServerOutput:
         """Opens the log for what is printed after the job's end."""
-        self._of_servers = Log(f"{self._job['log']}/{SERVER_LOG}", {}, self._ranks.reporting.scrubber, lambda *_: None)
+        self._of_servers = ServerOutput(self._ranks)
         return self._of_servers
-
-    def add_reports_of_servers(self, log: Log) -> None:
-        for files in self._ranks.report_files.values():
-            log.write(b"".join(written.text for written in files.news()))
 
     def _move_deadline(self) -> None:
         self.later_deadline = time.monotonic() + self._job["timeout_after_match"]["seconds"]

@@ -21,6 +21,12 @@ def with_findings(state: AttemptState, failures: list[Failure]) -> list[Failure]
     return failures
 
 
+def failure_of_server(found: events.FindingReported, starter: str, log: str) -> Failure:
+    """Makes a failure of a finding in what a test has left running. Any later test may have caused it."""
+    text = f"in a server that {starter} had left running: {found['tool']}: {found['text']}"
+    return located(Failure("assertion", text, log=log), found)
+
+
 def is_from_sanitizer(failure: Failure) -> bool:
     return failure.finding is not None and failure.finding.tool in (*SANITIZERS, *events.COMPILED_IN)
 
