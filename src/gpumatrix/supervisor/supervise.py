@@ -232,6 +232,7 @@ class Supervisor:
             self._take_stacks_and_kill(reason)
 
     def _take_stacks_and_kill(self, reason: StopReason) -> None:
+        self.ranks.end_our_debuggers()
         pids = self.ranks.processes()
         on_host = stacks.take(pids, self.scratch, self.job["log"], self.env)
         on_gpu = kernels.take(pids, self.control.debuggers, self.job, self.env) if reason in WITH_KERNELS else ()

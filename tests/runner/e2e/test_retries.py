@@ -39,8 +39,9 @@ def test_a_flaky_assertion_and_a_flaky_crash_are_green_and_flaky(ran):
     assert (ran.record("green")["verdict"], ran.record("green")["exit_code"]) == ("passed", 0), ran
     gtest, python = Launch(ran, "green", "gtest"), Launch(ran, "green", "pytest")
     assert list(gtest.outcomes.values()) == list(python.outcomes.values()) == ["passed", "flaky", "flaky", "passed"]
-    assert gtest.starts() == {"Flaky.Before": 1, "Flaky.Asserts": 2, "Flaky.Crashes": 3, "Flaky.After": 1}
-    assert gtest.purposes == ["first", "resume", "retry", "retry"] and not gtest.record["failures"]
+    # The two that had passed before a crash run once more, to be confirmed.
+    assert gtest.starts() == {"Flaky.Before": 2, "Flaky.Asserts": 3, "Flaky.Crashes": 3, "Flaky.After": 1}
+    assert gtest.purposes == ["first", "resume", "retry", "retry", "confirmation"] and not gtest.record["failures"]
 
 
 @together

@@ -133,7 +133,8 @@ def test_a_check_beside_an_excused_case_is_owed_until_it_passes(run, statuses, c
     tests = [ctest_test("t", "mpirun -n 2 program", **WILL_FAIL), ctest_test("u", "good")]
     keys = f"{CTEST}, diagnose = false"
     result = run(keys, "--failed", ctest=tests, program=WithMain(cases, *statuses), good=Plain(0))
-    assert (result.code, run.command("report", str(result.out)).code) == (code, code), result
+    report = run.command("report", str(result.out), "--out", str(result.out.with_name("report")))
+    assert (result.code, report.code) == (code, code), result
 
 
 PYTEST = "=== FAILURES ===\nE error: bad\n=== {} in 0.04s ==="

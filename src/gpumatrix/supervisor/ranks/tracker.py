@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import marshal
 import os
+import signal
 import sys
 import time
 import tty
@@ -111,6 +112,14 @@ class Ranks:
         for pid in processes.descendants(os.getpid(), known=parents):
             found[pid] = self.wrappers.get(pid, found.get(parents[pid]))
         return {pid: rank for pid, rank in found.items() if pid not in self.wrappers and pid not in self._starters}
+
+    def end_our_debuggers(self) -> None:
+        """Kills those that a look has left attached, as on a busy host. No other could attach to their ranks."""
+        debuggers = [pid for pid, rank in self.processes().items() if rank is None and _is_our_debugger(pid)]
+        processes.send(debuggers, signal.SIGKILL)
+        deadline = time.monotonic() + 5
+        while any(map(processes.program, debuggers)) and time.monotonic() < deadline:
+            time.sleep(0.01)
 
     def living_pids(self) -> list[int]:
         return [pid for pid in self.pids.values() if processes.program(pid)]
