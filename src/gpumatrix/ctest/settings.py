@@ -51,7 +51,7 @@ def tests_with_settings(answer: Listing, arguments: Arguments, folder: str, has_
 
 
 def _unknown(names: Iterable[str], settings: Settings) -> list[str]:
-    """Returns the names that may mean something to this CTest. One that its manual lacks is the project's own."""
+    """Returns the names that may mean something to this CTest. Any other is the project's own."""
     documented = settings.get("documented")
     return [name for name in names if name not in _KNOWN and (documented is None or name in documented)]
 

@@ -154,9 +154,10 @@ def test_a_rank_that_leaves_or_strands_the_others_costs_no_other_test(launch):
 
 
 @each_of(*SOURCES)
-def test_a_retry_and_the_parts_of_a_split_run_only_their_own_tests(launch):
+def test_a_retry_and_the_parts_of_a_split_run_only_their_own_tests(launch, framework):
     retried, split = launch("retried"), launch("split")
-    assert retried.status == "passed" and retried.ran() == ["flaky", "flaky_neighbour", "flaky"]
+    confirmed = ["flaky_neighbour"] if framework in COMPILED else []
+    assert retried.status == "passed" and retried.ran() == ["flaky", "flaky_neighbour", "flaky", *confirmed]
     assert split.status == "passed" and len(split.outcomes) == 3 and split.ran().count("pass_first") == 1
     assert {attempt["part"] for attempt in split.record["attempts"]} == {1, 2}
 
@@ -260,7 +261,8 @@ def test_each_fault_of_a_package_costs_only_the_tests_that_it_concerns(launch):
         "BFailsInSetUp.test_two": "failed",
         "CSkipsInSetUp.test_one": "skipped",
         "DFailsInTeardown.test_one": "passed",
-        "DFailsInTeardown.test_two": "failed",
+        "DFailsInTeardown.test_two": "passed",
+        "tearDownClass (DFailsInTeardown)": "failed",
         "test_module_set_up.Needy.test_one": "failed",
         "test_not_importable": "failed",
     }

@@ -4,6 +4,7 @@ import pytest
 from scripted import Plain, ScriptedRun, Suite, ctest_test
 
 from gpumatrix.ctest.resources import NoResources, Requirement, allocate
+from gpumatrix.supervisor.probes import ctest_settings
 
 CTEST = 'ctest = "."'
 WILL_FAIL = {"WILL_FAIL": True}
@@ -223,3 +224,13 @@ def test_a_fail_expression_sees_the_cases_that_were_resumed(run, later, code):
     waiver = '{ test = "S.known", action = "xfail", reason = "r" }'
     result = run(CTEST, ctest=tests, waivers=waiver, suite=PrintsLater({"S.known": "strands", "S.b": "passes"}))
     assert result.code == code, result
+
+
+@pytest.mark.parametrize(
+    ("version", "has_manual", "documented"), [("4.4.4", False, []), ("4.5.0", False, None), ("5.0.0", True, ["NEW"])]
+)
+def test_only_a_newer_cmake_can_have_settings_that_are_not_known(tmp_path, version, has_manual, documented):
+    for folder in ("prop_test", "envvar", "variable") if has_manual else ():
+        (tmp_path / "Help" / folder).mkdir(parents=True)
+        (tmp_path / "Help/prop_test/NEW.rst").touch()
+    assert ctest_settings._documented(str(tmp_path), version) == documented

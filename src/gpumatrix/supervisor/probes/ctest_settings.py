@@ -16,17 +16,18 @@ _SPEC_FILE = re.compile(r'^\s*set\s*\(\s*CTEST_RESOURCE_SPEC_FILE\s+"?([^"\n)]*)
 _WRITING_VARIABLES = """
 get_cmake_property(gpumatrix_names VARIABLES)
 foreach(name IN LISTS gpumatrix_names)
-  if(name MATCHES "^(CTEST_CUSTOM_.*|CMAKE_ROOT)$")
+  if(name MATCHES "^(CTEST_CUSTOM_.*|CMAKE_ROOT|CMAKE_VERSION)$")
     file(WRITE "${gpumatrix_folder}/${name}" "${${name}}")
   endif()
 endforeach()
 """
+NEWEST_KNOWN_CMAKE = (4, 4)  # each of its settings is followed, or has no effect on a verdict
 
 
 class Settings(TypedDict, total=False):
     custom: dict[str, str]  # the CTEST_CUSTOM_* variables of CTestCustom.cmake
     variables: list[str]  # the names of the CTEST_* variables in the environment
-    # The names of test properties and variables that this CMake's manual has. It is left out if that is not installed.
+    # The names of test properties and variables that may be new in this CMake. It is left out if nothing tells.
     documented: list[str]
     timeout: float  # the TimeOut of DartConfiguration.tcl
     configurations: list[str]  # of a tree that has several, if its tests depend on which is chosen
@@ -38,12 +39,10 @@ def settings_of(folder: str, ctest: str) -> Settings:
     """All but `unavailable`."""
     dashboard = _dashboard_settings(folder)
     custom = _evaluate_custom_file(dashboard.get("BuildDirectory") or folder, ctest)
-    manual = os.path.join(custom.pop("CMAKE_ROOT"), "Help")
+    documented = _documented(custom.pop("CMAKE_ROOT"), custom.pop("CMAKE_VERSION"))
     settings = Settings(custom=custom, variables=[name for name in os.environ if name.startswith("CTEST_")])
-    with suppress(OSError):
-        pages = [*os.listdir(f"{manual}/prop_test"), *os.listdir(f"{manual}/envvar")]
-        pages += [page for page in os.listdir(f"{manual}/variable") if page.startswith("CTEST_CUSTOM_")]
-        settings["documented"] = [os.path.splitext(page)[0] for page in pages]
+    if documented is not None:
+        settings["documented"] = documented
     if seconds := re.match(r"\d+", dashboard.get("TimeOut", "")):
         settings["timeout"] = float(seconds[0])
     for text in test_files(folder):
@@ -52,6 +51,16 @@ def settings_of(folder: str, ctest: str) -> Settings:
         if "CTEST_CONFIGURATION_TYPE" in text and "configurations" not in settings:
             settings["configurations"] = _configurations(folder)
     return settings
+
+
+def _documented(root: str, version: str) -> list[str] | None:
+    if tuple(map(int, version.split(".")[:2])) <= NEWEST_KNOWN_CMAKE:
+        return []
+    with suppress(OSError):
+        pages = [*os.listdir(f"{root}/Help/prop_test"), *os.listdir(f"{root}/Help/envvar")]
+        pages += [page for page in os.listdir(f"{root}/Help/variable") if page.startswith("CTEST_CUSTOM_")]
+        return [os.path.splitext(page)[0] for page in pages]
+    return None
 
 
 def test_files(folder: str) -> Iterator[str]:
@@ -82,7 +91,7 @@ def _dashboard_settings(folder: str) -> dict[str, str]:
 
 
 def _evaluate_custom_file(folder: str, ctest: str) -> dict[str, str]:
-    """The variables that the folder's CTestCustom file sets, and CMAKE_ROOT."""
+    """The variables that the folder's CTestCustom file sets, with CMAKE_ROOT and CMAKE_VERSION."""
     beside = os.path.dirname(os.path.realpath(shutil.which(ctest) or ctest))
     cmake = shutil.which("cmake", path=beside) or "cmake"
     custom = next(filter(os.path.exists, (f"{folder}/CTestCustom.cmake", f"{folder}/CTestCustom.ctest")), None)
