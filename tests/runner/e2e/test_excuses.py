@@ -1,6 +1,8 @@
 """No excuse covers a second fault, and no test vanishes, with real frameworks. See fixtures/excuses."""
 
 import json
+import os
+import sys
 
 import pytest
 from harness import FIXTURES, Gpumatrix, made_up_gpus, wait_until
@@ -100,6 +102,19 @@ def test_a_test_whose_name_is_new_at_each_start_is_found_again(launches):
         ["flaky", "passed"],
     )
     assert (launches["other-tests"]["status"], len(launches["other-tests"]["cases"])) == ("passed", 2)
+
+
+def test_a_split_whose_tests_cannot_be_found_again_runs_unsplit(launches):
+    launch = launches["new-names"]
+    assert (launch["status"], list(outcomes(launch).values())) == ("passed", ["passed"] * 3)
+    assert len(launch["attempts"]) <= 5
+
+
+def test_the_newest_pytest_finds_such_a_test_too(gpumatrix):
+    options = ("--only", "new-name", "--toolchain", "path")
+    path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    result = gpumatrix("run", "python", *HOST, *options, cwd=FIXTURES / "excuses", env=path)
+    assert (result.code, purposes(result.launches("python")["new-name"])) == (0, ["first", "retry"]), result
 
 
 @pytest.mark.parametrize("name", ["no-body", "unittest-no-body"])

@@ -140,6 +140,13 @@ def pytest_itemcollected(item: Any) -> Generator[None, Any, None]:
     name = item.nodeid
     yield
     if SETTINGS["ranks"] > 1 and re.search(r"rank\W*\d", item.nodeid.replace(name, ""), re.IGNORECASE):
+        _rename(item, name)
+
+
+def _rename(item: Any, name: str) -> None:
+    if hasattr(item, "_id"):  # since pytest 9.2
+        item._id = item._id.parse(name)
+    else:
         item._nodeid = name
 
 
@@ -180,7 +187,7 @@ def _restore_names(items: list[Any], tests: set[str], others: set[str]) -> None:
             new[item.nodeid.partition("[")[0]].append(item)
     for function, (item, *more) in new.items():
         if not more and len(lost[function]) == 1:  # among several, nothing tells which is which
-            item._nodeid = lost[function][0]
+            _rename(item, lost[function][0])
 
 
 def _suites(item: Any) -> set[str | None]:

@@ -181,7 +181,7 @@ class Ledger:
             gave_up=outcome.gave_up,
             broken=list(dict.fromkeys([*self.progress.broken, *outcome.broken])),
         )
-        self._update_left([*(self.tests and (attempt.tests or self.tests)), *new])
+        self._update_left(list(self.tests and (attempt.tests or self.tests)), new)
 
     def _take_cases(self, outcome: AttemptOutcome, number: int) -> None:
         suite_of = self.launch.framework.suite_of
@@ -246,9 +246,12 @@ class Ledger:
             if self._results.has_failed(name) and (suite in outcome.broken or suite in working):
                 self._take_second_result(Case(name, "failed" if suite in outcome.broken else "passed"), number)
 
-    def _update_left(self, wanted: list[str]) -> None:
-        """Notes which of the tests that the last attempt was to run still lack a result."""
-        left = [test for test in wanted if test not in self._results.settled]
+    def _update_left(self, wanted: list[str], new: Sequence[str] = ()) -> None:
+        """Notes which of the tests that the last attempt was to run, or has found `new`, still lack a result.
+
+        New ones are no gain, since each start may find more.
+        """
+        left = [test for test in (*wanted, *new) if test not in self._results.settled]
         if broken := set(self.progress.broken):
             self._without_set_up.update(test for test in left if self.launch.framework.suite_of(test) in broken)
         left = [test for test in left if test not in self._without_set_up]
