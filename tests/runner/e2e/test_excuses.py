@@ -110,11 +110,13 @@ def test_a_split_whose_tests_cannot_be_found_again_runs_unsplit(launches):
     assert len(launch["attempts"]) <= 5
 
 
-def test_the_newest_pytest_finds_such_a_test_too(gpumatrix):
-    options = ("--only", "new-name", "--toolchain", "path")
+def test_the_newest_pytest_finds_such_a_test_too(gpumatrix, project):
+    """The pinned toolchain may have an older one than these tests run under."""
+    launch = 'name = "a", pytest = ".", filter = "new_name or last", start = "direct", env.SEEN = "{out}/seen"'
+    folder = project(f"suites.s.launches = {{ {launch} }}", test_a_py=(FIXTURES / "excuses/test_shared.py").read_text())
     path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
-    result = gpumatrix("run", "python", *HOST, *options, cwd=FIXTURES / "excuses", env=path)
-    assert (result.code, purposes(result.launches("python")["new-name"])) == (0, ["first", "retry"]), result
+    result = gpumatrix("run", "s", *HOST, "--toolchain", "path", "--retries", 1, cwd=folder, env=path)
+    assert (result.code, purposes(result.launches("s")["a"])) == (0, ["first", "retry"]), result
 
 
 @pytest.mark.parametrize("name", ["no-body", "unittest-no-body"])
