@@ -33,14 +33,24 @@ class AutoTimeout:
 
 
 @dataclass(frozen=True)
+class Debt:
+    """What a test owes to an earlier failure: a pass, which no skip can replace."""
+
+    ranks: frozenset[int]  # on which it must pass
+    step: str | None = None  # the shared set-up or tear-down that has failed, if the test itself has not
+    alternatives: frozenset[str] = frozenset()  # tests whose pass will do as well
+    namesakes: frozenset[str] | None = None  # its function's other tests. None: its name may go with its failure.
+
+
+@dataclass(frozen=True)
 class Narrowing:
     """What a run has chosen of a launch, by --filter, --failed or a record. No key of the manifest says this."""
 
     by_filter: bool = False
     tests: tuple[str, ...] | None = None  # None: all that the launch selects
     met_before: tuple[str, ...] = ()  # the `must-pass` patterns that the other tests have met
-    failed_before: Mapping[str, set[int]] = field(default_factory=dict)  # ranks by test, on which only a pass will do
-    is_same_code: bool = False  # as that on which they failed, so none of them can have gone
+    debts: Mapping[str, Debt] = field(default_factory=dict)  # by test
+    is_same_code: bool = False  # as that of the debts, so none of their tests can have gone
     confirms_others: bool = False  # the other tests have passed, but their attempt is unconfirmed
     seeds: tuple[int, ...] = ()  # to run it with, one after another, in place of the run's
 

@@ -10,6 +10,7 @@ from gpumatrix.reports.terminal.summary import StyledLine
 from gpumatrix.reports.wording import headline, outcome
 from gpumatrix.repro.targets import Target
 from gpumatrix.results import FailedStep, Failure, LaunchResult, Record
+from gpumatrix.results.runs.owed import debts_of, unpaid
 
 REPRODUCED, DIFFERENT, UNTESTED, PASSED = "reproduced", "failed differently", "could not be repeated", "not reproduced"
 _STYLES = {REPRODUCED: "bold red", DIFFERENT: "bold red", UNTESTED: "bold yellow", PASSED: "bold green"}  # by weight
@@ -108,12 +109,13 @@ def _is_same(before: Failure, now: Failure) -> bool:
 def _not_passed(recorded: LaunchResult, launch: LaunchResult) -> str | None:
     """Names a test that failed then and did not pass now. Cases without ranks stand for errors outside any test."""
     outcomes = {case.name: case.outcome for case in launch.cases}
+    owed = unpaid(debts_of(recorded), launch.cases, is_same_code=True)
     for case in recorded.cases:
         if case.outcome != "failed" or not (case.ranks and case.name):
             continue
-        if case.name not in outcomes:
+        if case.name not in outcomes and case.name in owed:
             return f"{case.name} is not among its cases"
-        if outcomes[case.name] != "passed":
+        if outcomes.get(case.name, "passed") != "passed":
             return f"{case.name} was {outcomes[case.name]}"
     return None
 

@@ -58,7 +58,7 @@ def _failed_again(launch: Launch, cases: list[Case], failures: list[Failure]) ->
     by_name = {case.name: case for case in cases}
     for failure in failures:
         test = failure.test or ""
-        ranks = {"failed": sorted(launch.narrowing.failed_before[test])}
+        ranks = {"failed": sorted(launch.narrowing.debts[test].ranks)}
         by_name[test] = Case(test, "failed", ranks=ranks, message=failure.message)
     return list(by_name.values())
 

@@ -6,7 +6,7 @@ from gpumatrix.errors import plural
 from gpumatrix.frameworks import globs
 from gpumatrix.matrix import Launch
 from gpumatrix.results import Case, Failure
-from gpumatrix.results.runs.owed import not_made_good
+from gpumatrix.results.runs.owed import unpaid
 from gpumatrix.supervisor.events import LogMarker
 from gpumatrix.verdict.attempt.state import AttemptState
 from gpumatrix.verdict.ledger.ledger import Ledger
@@ -74,13 +74,13 @@ def unmet_despite_failures(launch: Launch, ledgers: Sequence[Ledger], cases: lis
 def still_owed(launch: Launch, cases: list[Case]) -> list[Failure]:
     """Returns a failure for each test that --failed was to run again, and that has neither passed nor failed."""
     narrowing, failures = launch.narrowing, []
-    failed = {test: ranks for test, ranks in narrowing.failed_before.items() if not _is_waived(launch, test)}
-    must_exist = narrowing.is_same_code and not narrowing.by_filter and launch.counts_tests
-    for test, case in not_made_good(failed, cases, must_exist).items():
-        rank = min(failed[test].intersection(case.ranks.get("skipped", ())), default=None) if case else None
+    debts = {test: debt for test, debt in narrowing.debts.items() if not _is_waived(launch, test)}
+    for test, case in unpaid(debts, cases, narrowing.is_same_code and not narrowing.by_filter).items():
+        rank = min(debts[test].ranks.intersection(case.ranks.get("skipped", ())), default=None) if case else None
         since = f"has only been skipped since: {case.message or 'no reason given'}" if case else "has not run since"
+        earlier = f"{step} had failed, and this test" if (step := debts[test].step) else "had failed, and"
         remedy = "If it is not meant to run, run the launch without --failed."
-        failures.append(Failure("nothing-ran", f"had failed, and {since}", rank, test, remedy=remedy))
+        failures.append(Failure("nothing-ran", f"{earlier} {since}", rank, test, remedy=remedy))
     return failures
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from gpumatrix.results import Case, Failure, LaunchResult, Record, Settings
 from gpumatrix.results.runs.merging import merge
+from gpumatrix.results.runs.owed import debts_of, unpaid
 
 
 def run(exit_code, *launches, filter=None, error=None):
@@ -78,3 +79,32 @@ def test_what_counts(records, wanted):
 def test_a_result_of_an_earlier_run_says_so_and_keeps_its_error():
     merged = merge([run(3, unrun("cancelled"), error="GPU-1 is lost"), run(0, passed("b"))], run(0))
     assert merged.error == "GPU-1 is lost" and merged.notes[0].startswith("a is from an earlier run, started 1970")
+
+
+def cases_of(text):
+    """A name in brackets is no test, and so has no ranks."""
+    words = [word.split("=") for word in text.split()]
+    return [Case(name.strip("()"), outcome, ranks={} if "(" in name else {outcome: [0]}) for name, outcome in words]
+
+
+@pytest.mark.parametrize(
+    ("kind", "before", "shared", "now", "owed"),
+    [
+        ("gtest", "(A.SetUp)=failed A.a=skipped A.b=skipped", "set-up", "A.a=skipped A.b=skipped", "A.a A.b"),
+        ("gtest", "(A.SetUp)=failed A.a=skipped A.b=skipped", "set-up", "A.a=skipped A.b=passed", ""),
+        ("gtest", "(A.TearDown)=failed A.a=passed A.b=passed", "tear-down", "A.a=skipped A.b=passed", "A.a"),
+        ("gtest", "(A.TearDown)=failed A.a=passed A.b=skipped", "tear-down", "A.a=passed A.b=skipped", ""),
+        ("pytest", "(a.py)=failed", "set-up", "a.py=skipped", "a.py"),
+        ("pytest", "(a.py)=failed", "set-up", "a.py::t=passed", ""),
+        ("unittest", "test_a=failed", "set-up", "package.test_a.A.t=passed", ""),
+        ("command", "setUpClass=failed", None, "A.t=passed", ""),
+        ("pytest", "t[1]=failed t[2]=passed", None, "t[2]=passed", "t[1]"),
+        ("pytest", "t[1]=failed t[2]=passed", None, "t[3]=passed t[2]=passed", ""),
+        ("ctest", "g=failed", None, "g::A.a=passed", ""),
+    ],
+)
+def test_what_a_later_run_still_owes(kind, before, shared, now, owed):
+    cases = cases_of(before)
+    failures = [Failure("assertion", "no", test=cases[0].name, shared=shared)]
+    red = LaunchResult("a", 1, "failed", kind=kind, cases=cases, failures=failures)
+    assert sorted(unpaid(debts_of(red), cases_of(now), is_same_code=True)) == owed.split()

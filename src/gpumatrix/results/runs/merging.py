@@ -14,7 +14,7 @@ from gpumatrix.frameworks import globs
 from gpumatrix.matrix import Launch, Session
 from gpumatrix.plan.options import LAST_SEED
 from gpumatrix.results.record import LaunchResult, Record, Verdict, overall_exit_code
-from gpumatrix.results.runs.owed import failed_ranks, not_made_good
+from gpumatrix.results.runs.owed import debts_of, names_and_holders, unpaid
 from gpumatrix.supervisor.events import TEAR_DOWN
 
 
@@ -73,11 +73,11 @@ class RecordedLaunch:
 
     def _has_tests_to_rerun(self, red: LaunchResult) -> bool:
         to_rerun = _tests_to_rerun(red)
-        return to_rerun is not None and set(to_rerun) <= {case.name for case in self.launch.cases}
+        return to_rerun is not None and set(to_rerun) <= names_and_holders(self.launch.cases)
 
     def _has_only_skipped(self, red: "RecordedLaunch") -> bool:
         is_same_code = self.record.has_code_of(red.record)
-        return bool(not_made_good(failed_ranks(red.launch), self.launch.cases, must_exist=is_same_code))
+        return bool(unpaid(debts_of(red.launch), self.launch.cases, is_same_code))
 
     def _repeats_what_failed(self, red: LaunchResult) -> bool:
         """Checks that all failed tests ran again. Any failure but an assertion may have kept others from running."""
@@ -239,8 +239,8 @@ def _narrowed(launch: Launch, red: list[RecordedLaunch], current: Record, keeps_
     last = max(red, key=lambda result: result.record.started)
     if keeps_seeds:
         launch = launch.narrowed(seeds=tuple(dict.fromkeys(seed for result in red for seed in _failed_seeds(result))))
-    failed = {test: ranks for result in red for test, ranks in failed_ranks(result.launch).items()}
-    launch = launch.narrowed(failed_before=failed, is_same_code=last.record.has_code_of(current))
+    debts = {test: debt for result in red for test, debt in debts_of(result.launch).items()}
+    launch = launch.narrowed(debts=debts, is_same_code=last.record.has_code_of(current))
     to_rerun = [_tests_to_rerun(result.launch) for result in red]
     if None in to_rerun or not launch.framework.streams:
         return launch

@@ -57,6 +57,7 @@ class SplitRound(Round):
         if self._known and not (is_over or self.error or self.machine_blame):
             async with self._context.reserver.reserve() as reservation:
                 tests, self._known = self._known, []
+                self._notes.append("the tests that a waiver expects to fail ran last, apart from the others' effects")
                 await self._run_part(self._new_run(tests, reservation))
 
     def _why_not_split(self, reservation: Reservation) -> str | None:
