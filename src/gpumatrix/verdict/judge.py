@@ -47,7 +47,7 @@ def judge_launch(launch: Launch, parts: Sequence[PartResult], order: Sequence[st
     left_out = sum(part.more_failures for part in parts)
     if not failures:
         return _with_retried(_passed(launch, observed), retried)
-    observed = _with_debts(observed, parts)
+    observed = _with_unfinished_checks(observed, parts)
     if launch.counts_tests and all(is_waived_with_launch(launch, failure) for failure in failures):
         failures += proof.lacking_results(observed.cases, is_unlisted=bool(observed.unlisted))
     return _with_retried(_failed(launch, observed, failures, left_out), retried)
@@ -63,7 +63,7 @@ def _failed_again(launch: Launch, cases: list[Case], failures: list[Failure]) ->
     return list(by_name.values())
 
 
-def _with_debts(result: LaunchResult, parts: Sequence[PartResult]) -> LaunchResult:
+def _with_unfinished_checks(result: LaunchResult, parts: Sequence[PartResult]) -> LaunchResult:
     """Notes what a later run of only the failed tests would still owe. A named part always runs again as a whole."""
     ledgers = [part.ledger for part in parts if not part.ledger.part.is_retried_whole]
     is_unlisted = any(not ledger.knows_its_tests for ledger in ledgers)

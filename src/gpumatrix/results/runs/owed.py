@@ -32,9 +32,8 @@ def _of_shared_steps(red: LaunchResult) -> dict[str, Debt]:
         if kind == TEAR_DOWN:  # any test that ran may be what makes it fail
             passed = (case for case in red.cases if case.outcome == "passed")
             debts |= {case.name: Debt(frozenset(case.ranks.get("passed", ())), step) for case in passed}
-        elif suite := step.rpartition(".")[
-            0
-        ]:  # its tests were skipped or left out for it, and one pass shows it mended
+        elif suite := step.rpartition(".")[0]:
+            # The suite's tests were skipped or left out for this step, and one pass shows it mended.
             behind = frozenset(
                 case.name for case in red.cases if case.name.startswith(f"{suite}.") and case.name != step
             )
