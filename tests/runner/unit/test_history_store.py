@@ -2,6 +2,7 @@
 
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -72,3 +73,19 @@ def test_one_that_another_run_holds_is_not_taken_for_damaged(monkeypatch):
 def test_an_automatic_timeout_is_a_minute_and_five_times_the_longest_pass():
     auto = AutoTimeout(2, {"quick": 1, "slow": 100})
     assert [auto.seconds(tests) for tests in (["quick"], ["quick", "slow"], ["quick", "new"])] == [130, 1120, None]
+
+
+def test_a_history_of_format_1_opens_whole_and_takes_new_results():
+    history = RunHistory("p", pytest.fail)
+    history.database.path.parent.mkdir(parents=True, exist_ok=True)
+    with closing(sqlite3.connect(history.database.path)) as connection:
+        connection.executescript((Path(__file__).parents[1] / "fixtures/data/history-1.sql").read_text())
+        stored = set(connection.iterdump())
+    assert history.times(PLACE).longest == {"steady": 2, "broken": 3}
+    with closing(sqlite3.connect(history.database.path)) as connection:
+        assert connection.execute("PRAGMA user_version").fetchone() == (2,) and stored < set(connection.iterdump())
+
+    skipped = LaunchResult("a", 1, "passed", cases=[Case("steady", "skipped"), Case("broken", "skipped")])
+    assert [case.name for case in history.with_new_skips(PLACE, skipped).cases if case.passed_last_time] == ["steady"]
+    history = save([Case("steady", "skipped"), Case("broken", "passed")])
+    assert history.describe_tests(PLACE, ["broken"]) == {"broken": "failed 1 of the last 3 runs"}
