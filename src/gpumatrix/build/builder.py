@@ -24,7 +24,7 @@ from gpumatrix.store import sources
 from gpumatrix.store.git import git, split_paths
 from gpumatrix.store.paths import digest, read_state, write_whole
 from gpumatrix.workspace.folders import Workspace
-from gpumatrix.workspace.jobs import axis_variables, fill_all, workspace_job
+from gpumatrix.workspace.jobs import axis_variables, fill_all, set_command, workspace_job
 from gpumatrix.workspace.steps import StepFailed, run_step
 
 # A binary whose target was removed would otherwise stay, and run.
@@ -140,7 +140,7 @@ class Builder:
         started = self._state_file.stat().st_mtime_ns
         try:
             for command in (*with_targets(self._table.run, self._targets), _REMOVE_DEAD_TARGETS):
-                job["shell"] = USE_CCACHE + fill_shell(command, workspace.values)
+                set_command(job, fill_shell(command, workspace.values), before=USE_CCACHE)
                 await run_step(agent, job, "the build", activity, kind="build")
         finally:
             written = {*filter(os.path.exists, self._state.in_checkout), *self._binaries_in_checkout(started)}

@@ -23,7 +23,7 @@ from gpumatrix.store.git import git
 from gpumatrix.store.paths import digest
 from gpumatrix.supervisor.protocol import Job
 from gpumatrix.workspace.folders import Workspace
-from gpumatrix.workspace.jobs import axis_variables, fill_all, workspace_job
+from gpumatrix.workspace.jobs import axis_variables, fill_all, set_command, workspace_job
 from gpumatrix.workspace.steps import StepFailed, run_step
 
 
@@ -246,7 +246,7 @@ class PrepareSteps:
                 if context.cluster and node:
                     job["placement"] = context.cluster.placement([node], [job["ranks"]], [",".join(devices)])
                 for command in step.table.run:
-                    job["shell"] = fill_shell(command, values)
+                    set_command(job, fill_shell(command, values))
                     await run_step(agent, job, f"prepare step {step.label!r}", activity, kind="prepare")
                 activity.finish("ready")
 

@@ -29,6 +29,8 @@ _MODULES = (
     "rattler",
     "requests",
     "rich",
+    "tree_sitter",
+    "tree_sitter_bash",
     "yaml",
     *_ZSTD,
 )

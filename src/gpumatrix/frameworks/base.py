@@ -120,10 +120,6 @@ class Framework(ABC):
     def needs(self, program: Path, workers: int | None) -> Needs:
         return Needs()
 
-    def may_drop_a_status(self, program: str) -> bool:
-        """Whether a part of the program may fail without a trace in its exit status, and without being meant to."""
-        return False
-
     def true_exit(self, seen: Exit, log_tail: str) -> Exit:
         """Who ended and how, where the program only passes on the end of another process."""
         return seen

@@ -1,6 +1,5 @@
 """Any shell command. Its tests are known only from the JUnit files that it writes, if it writes any."""
 
-import re
 import shlex
 import signal
 from types import MappingProxyType
@@ -18,12 +17,6 @@ SUMMARIES: MarkerPatterns = {
         r"|^No tests ran|^(\[doctest\] )?test cases: +(0 \||(?P<all>\d+) \| +(?P=all) skipped)",
         ["o tests ", "0 tests", "skipped", " deselected", "did not run", "test cases:"],
     ),
-    "failed-tests": (
-        r"\d+ FAILED TESTS?$|\b[1-9]\d* (failed|errors?)(, \d+ [a-z ]+)* in \d|FAILED \((failures|errors)=\d"
-        r"|test cases: .*\b[1-9]\d* failed(?! as)|, [1-9]\d* tests? failed out of",
-        ["FAILED", " failed", " error"],
-    ),
-    "tests-began": (r"Ran \d+ test|\[100%\]|All tests passed|test cases: ", ["Ran ", "100%", "All tests", "cases: "]),
     "some-tests": (
         r"\[  PASSED  \] [1-9]|\[  FAILED  \]|\d x?(passed|failed)(, \d+ [a-z ]+)* in \d"
         r"|Ran ([1-9]\d*) tests? in \S+\s+(OK$|FAILED|OK \((?!skipped=\3\)))|(^s*\.[.s]*|\.\.\. ok)$[^=]*?^Ran \d"
@@ -43,10 +36,16 @@ _COUNTERS: CounterPatterns = {
     # ctest counts a skipped test among those that passed.
     "tests": (r"% tests passed(, \d+ tests? failed)? out of (?P<count>\d+)", ["% tests passed"]),
     "skipped-tests": (r"^\s*\d+ - .* \(Skipped\)", ["(Skipped)"]),
+    # The skips in the summaries of gtest, pytest, unittest and Catch2.
+    "skips": (
+        r"(\[  SKIPPED \] |[(, ]skipped=|(?<![\d.])(?=\d+ skipped\b))(?P<count>\d+)",
+        ["SKIPPED ]", "skipped"],
+    ),
+    "summaries": (
+        r"^\[  PASSED  \] \d|\d \w+ in \d+\.\d+s\b|^All tests passed|test cases: ",
+        ["PASSED  ]", " in ", "All tests", "cases: "],
+    ),
 }
-# bash -e goes on after `a && b` where `a` fails, and a bare `wait` forgets the statuses of what it waits for.
-_DROPS_STATUS = re.compile(r"&&[^\n;]*[^\\&\s][ \t]*[\n;]|\bwait[ \t]*($|[\n;&])")
-_EXPECTS_FAILURE = re.compile(r"\|\||(^|\s)(!|if|until|while|set \+e)\s")
 _FATAL_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGKILL, signal.SIGABRT}
 _SHELL_OFFSET = 128  # a shell exits with this plus the signal that killed its command
 
@@ -60,7 +59,6 @@ class ShellCommand(Framework):
     streams = False
     remedies = MappingProxyType(
         {
-            "the shell has dropped the exit": "Put `a && b` on two lines, and give `wait` each job's id in turn.",
             "ended without a summary of any test": "If that is as it should be, say with `expect` what it prints, or "
             "in CTest with a PASS_REGULAR_EXPRESSION.",
         }
@@ -68,9 +66,6 @@ class ShellCommand(Framework):
 
     def start(self, invocation: Invocation) -> RankCommand:
         return RankCommand(shell=" ".join([invocation.program.strip(), *map(shlex.quote, invocation.arguments)]))
-
-    def may_drop_a_status(self, program: str) -> bool:
-        return bool(_DROPS_STATUS.search(program.strip())) and not _EXPECTS_FAILURE.search(program)
 
     def true_exit(self, seen: Exit, log_tail: str) -> Exit:
         if worker := TORCHRUN.search(log_tail):

@@ -17,6 +17,7 @@ def plain_job(log: Path, argv: Sequence[str] = (), shell: str | None = None, sec
         framework=STEP,
         argv=list(argv),
         shell=shell,
+        guarded_shell=None,
         cwd="/",
         env={},
         unset=[],

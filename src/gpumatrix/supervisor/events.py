@@ -45,9 +45,7 @@ LogMarker = Literal[
     # A framework's
     "no-tests",
     "some-tests",
-    "failed-tests",
-    "tests-began",  # whatever became of them
-    "test-program",  # the command starts one; its line is that program's name
+    "no-summary",  # from a test program that the command has started; its line is that program's name
     "stock-main",  # the program has the framework's own `main`
     # The manifest's
     "evidence",
@@ -59,7 +57,7 @@ LogMarker = Literal[
 COMPILED_IN = {"ASan": 1, "LSan": 23, "TSan": 66, "UBSan": 1, "MSan": 77}
 
 # Lines of the output that are counted: a framework's.
-LogCounter = Literal["runs-begun", "runs-ended", "tests", "skipped-tests"]
+LogCounter = Literal["runs-begun", "runs-ended", "tests", "skipped-tests", "skips", "summaries"]
 
 
 class _Event(TypedDict, total=False):

@@ -117,6 +117,7 @@ class Job(_Rare):
     framework: str  # a launch's framework, or STEP
     argv: list[str]  # the program, or
     shell: str | None  # a shell command
+    guarded_shell: str | None  # that command with calls of shell/guards.sh, if it needs any
     cwd: str
     env: dict[str, str]
     unset: list[str]  # globs over the environment's own variables

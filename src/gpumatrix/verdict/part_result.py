@@ -131,11 +131,19 @@ def _makes_good(retry: PartResult, earlier: Sequence[PartResult]) -> bool:
         return False
     if retry.ledger.first.is_overruled:  # it has ended as its driver wants it to, so its cases do not count
         return True
+    if any(_skips_more(retry, each) for each in earlier):
+        return False
     again = {case.name: case for case in retry.cases}
     # A set-up or a tear-down has a case only when it fails, and this try has repeated them all.
     failed = (case for each in earlier for case in each.cases if case.outcome == "failed" and case.ranks)
     are_made_good = all(case.name in again and again[case.name].makes_good(case.failed_ranks) for case in failed)
     return are_made_good and all(case.outcome != "unfinished" for case in retry.cases)
+
+
+def _skips_more(retry: PartResult, earlier: PartResult) -> bool:
+    """Says whether the same test programs of a command now count more skips. One may be the test that had failed."""
+    now, then = retry.ledger.first.state.counts, earlier.ledger.first.state.counts
+    return not retry.cases and now["summaries"] == then["summaries"] and now["skips"] > then["skips"]
 
 
 def _retried(ledger: Ledger, cases: list[Case]) -> list[Failure]:

@@ -24,11 +24,8 @@ def hidden_failure(state: AttemptState, found: list[Failure], cases: list[Case])
         )
     if state.counts["runs-begun"] > state.counts["runs-ended"]:  # test runners say when they begin, and sum up
         return Failure("exit", "a test program of the command ended in the middle of its tests, without a summary")
-    if state.seen["failed-tests"] and state.framework.may_drop_a_status(state.launch.program):
-        line = " ".join(state.seen["failed-tests"][0].line.split())
-        return Failure("exit", f"the shell has dropped the exit status of a program that printed: {line}")
-    if state.seen["test-program"] and not (state.seen["tests-began"] or state.said_it_ran_tests):
-        return Failure("nothing-ran", f"{state.seen['test-program'][0].line} ended without a summary of any test")
+    if state.seen["no-summary"]:
+        return Failure("nothing-ran", f"{state.seen['no-summary'][0].line} ended without a summary of any test")
     if state.files.report_error:
         return Failure("nothing-ran", f"the command {state.files.report_error}")
     return None

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from gpumatrix.frameworks.base import Invocation, RankCommand
 from gpumatrix.frameworks.globs import case_regex
+from gpumatrix.frameworks.shell import guarded
 from gpumatrix.manifest.axes import axis_variable
 from gpumatrix.manifest.placeholders import fill, fill_shell
 from gpumatrix.matrix import Launch
@@ -17,7 +18,7 @@ from gpumatrix.runtime.plain_job import plain_job
 from gpumatrix.supervisor import launchers
 from gpumatrix.supervisor.events import LogMarker
 from gpumatrix.supervisor.protocol import Job, MarkerPatterns, UserCode
-from gpumatrix.supervisor.ranks.wrapping import bash_command
+from gpumatrix.supervisor.shell import bash_command
 from gpumatrix.workspace.folders import Workspace
 from gpumatrix.workspace.variables import TEST_SELECTORS, seed_variables, transport_variables
 
@@ -43,6 +44,12 @@ def workspace_job(
     if context.local_machine.gpu_locks:
         job["locks"] += [(str(context.local_machine.gpu_locks.busy_file(uuid)), True) for uuid in sorted(gpus)]
     return job
+
+
+def set_command(job: Job, command: str, before: str = "") -> None:
+    """Gives a step one of the manifest's shell commands, after lines of our own."""
+    with_guards = guarded(command)
+    job["shell"], job["guarded_shell"] = before + command, with_guards and before + with_guards
 
 
 def step_like(job: Job, argv: Sequence[str], log: Path) -> Job:
@@ -91,6 +98,7 @@ def launch_job(
     job["counters"] = dict(launch.framework.counters)
     job["expected_failures"] = [case_regex(each.test or "*") for each in launch.waivers if each.action == "xfail"]
     job["needs_summary"] = not launch.counts_tests and not launch.expect
+    job["guarded_shell"] = job["shell"] and guarded(job["shell"], notes_starts=job["needs_summary"])
     job["ranks"] = launch.ranks if launch.has_launcher else 0
     job["followed_ranks"] = _followed(context.options.follow, job["ranks"] or 1)
     job["mpirun_args"] = [fill(each, values) for each in launch.mpirun_args]

@@ -7,7 +7,7 @@ import pytest
 from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.frameworks.base import Invocation
 from gpumatrix.plan.shards import WorkQueue
-from gpumatrix.supervisor.frameworks import catch2_arguments, doctest_options, in_commands
+from gpumatrix.supervisor.frameworks import catch2_arguments, doctest_options
 from gpumatrix.supervisor.frameworks.catch2_arguments import specs_for
 from gpumatrix.supervisor.frameworks.doctest_stream import DoctestOutput, DoctestStream
 from gpumatrix.supervisor.frameworks.xml_listener import Catalogue, DeclaredTest
@@ -149,25 +149,3 @@ def test_doctest_before_2_4_7_does_not_say_whether_a_test_succeeded(mark, failur
     events = []
     DoctestStream(RankEventWriter(events.append, Catalogue(), None), lambda _: True).feed(xml.encode())
     assert events[-1]["outcome"] == outcome
-
-
-@pytest.mark.parametrize(
-    ("command", "program"),
-    [
-        ("./t", "t"),
-        ("cd . && A=1 mpirun -n 2 ./t --gtest_brief=1 2>&1 | tee log", "t"),
-        ("echo start\npython3 -m pytest tests", "pytest"),
-        ("./t > log", None),
-        ("./t | grep PASSED", None),
-        ("./t --reporter junit", None),
-        ("./t serve", None),
-        ("cp ./t copy", None),
-        ("pip install pytest", None),
-        ("./plain", None),
-    ],
-)
-def test_which_test_program_a_command_starts(tmp_path, command, program):
-    for name, content in {"t": "testing::internal::TestFactoryImpl", "plain": "main"}.items():
-        (tmp_path / name).write_text(content)
-        (tmp_path / name).chmod(0o755)
-    assert in_commands.test_program_in(command, str(tmp_path)) == program

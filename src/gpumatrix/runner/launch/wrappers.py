@@ -10,7 +10,7 @@ from gpumatrix.matrix import Launch
 from gpumatrix.plan.options import NO_SANITIZER, Options
 from gpumatrix.supervisor.launchers import LAUNCHERS
 from gpumatrix.supervisor.protocol import Job
-from gpumatrix.supervisor.ranks.wrapping import before_its_program
+from gpumatrix.supervisor.shell import before_its_program
 
 _TOOLS = {"valgrind", "compute-sanitizer", "gdb", "cuda-gdb", "nsys", "ncu", "strace", "ltrace", "perf", "heaptrack"}
 

@@ -82,10 +82,19 @@ def _copy_config(original: str, copy: str) -> None:
         file.write(f"{' '.join(with_relays(words, ''))} ".replace(" : ", "\n"))
 
 
-def _relay_script(*arguments: str) -> str:
-    """A host that lacks our files starts its ranks as they are."""
-    python, script, *rest = ("'" + word.replace("'", "'\\''") + "'" for word in (sys.executable, __file__, *arguments))
-    return f'[ -x {python} ] && [ -f {script} ] && exec {python} -I -S {script} rank {" ".join(rest)} "$@"; exec "$@"'
+def _relay_script(host: str, own_mark: str, shared_mark: str, cleans_up: str) -> str:
+    """On a host that lacks our files, no rank could leave a mark, so none starts."""
+    python, script, *rest = map(_quoted, (sys.executable, __file__, host, own_mark, shared_mark, cleans_up))
+    shared = _quoted(os.path.dirname(shared_mark))
+    relay = f'exec {python} -I -S {script} rank {" ".join(rest)} "$@"'
+    lacking = (
+        f'"gpumatrix: $(uname -n) must share these with this host, or Hydra could hide a failure:" {python} {script}'
+    )
+    return f"[ -x {python} ] && [ -f {script} ] && [ -d {shared} ] && {relay}; echo {lacking} {shared} >&2; exit 1"
+
+
+def _quoted(word: str) -> str:
+    return "'" + word.replace("'", "'\\''") + "'"
 
 
 def run_hydra(scratch: str, shared: str, hydra: str, *arguments: str) -> int:
@@ -96,7 +105,8 @@ def run_hydra(scratch: str, shared: str, hydra: str, *arguments: str) -> int:
     command = [hydra, *with_relays(list(arguments), f"{scratch}/config-{token}")]
     if command[1:] != list(arguments):
         cleans_up = "" if any(word.endswith("-disable-auto-cleanup") for word in arguments) else "yes"
-        command[1:1] = ["-genv", f"{_RELAY_VARIABLE}={_relay_script(os.uname().nodename, *marks, cleans_up)}"]
+        script = _relay_script(os.uname().nodename, marks[0], marks[1], cleans_up)
+        command[1:1] = ["-genv", f"{_RELAY_VARIABLE}={script}"]
     os.environ["GPUMATRIX_HAS_STAND_IN"] = "1"  # for preload/hooks.c
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *PASSED_ON})
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -36,6 +36,14 @@ def plain_text(path: str | os.PathLike[str]) -> str:
         return _plain(file.read())
 
 
+def last_text(path: str) -> str:
+    """The end of a file, or nothing if there is no such file."""
+    with suppress(OSError), open(path, "rb") as file:
+        file.seek(max(0, os.path.getsize(path) - LONGEST_LINE))
+        return _plain(file.read())
+    return ""
+
+
 def last_lines(text: str, count: int) -> list[str]:
     return [line[:300] for line in text[-LONGEST_LINE:].splitlines() if line.strip()][-count:]
 

@@ -11,11 +11,12 @@ from functools import partial
 from typing import Any, Callable, Iterator
 
 from ..events import CaseReported, MarkerSeen, RankEvent, ReportEvent, ReportRead, TestOutcome, TestsListed
-from ..frameworks import LISTENERS, in_commands, python
+from ..frameworks import LISTENERS, python
 from ..frameworks.base import CommandAdditions, RankContext
 from ..loop import Loop, Reader
 from ..protocol import STEP, Emitter, Job, shorten
 from ..scrubber import Scrubber
+from ..shell.starts import Starts
 from .traces import without_traces
 
 MOST_TROUBLED = 200  # failed tests of one rank whose own output is looked for
@@ -38,13 +39,10 @@ class Reporting:
         self._failed: dict[int, dict[str, None]] = {}  # tests, by rank
         self._running: dict[int, dict[str, None]] = {}
         self._any_reported_failed = False
-        command = job["needs_summary"] and job["shell"]
-        self._test_program = in_commands.test_program_in(command, job["cwd"]) if command else None
+        self.starts = Starts(job, scratch) if job["needs_summary"] and job["guarded_shell"] else None
 
     def begin(self) -> None:
         self._old_files = self._junit_files()
-        if self._test_program:
-            self._emit.send(MarkerSeen(event="seen", name="test-program", rank=None, line=self._test_program))
 
     def listen_to(self, rank: int, env: dict[str, str], log: Reader) -> CommandAdditions:
         if not self.listener:
@@ -55,8 +53,7 @@ class Reporting:
         return self.listener.listen(self._contexts[-1])
 
     def _variables_for_command(self, env: dict[str, str]) -> dict[str, str]:
-        is_free = self._test_program and "GTEST_OUTPUT" not in env
-        return {**python.variables_for_command(env), **(in_commands.gtest_variables(self._scratch) if is_free else {})}
+        return {**python.variables_for_command(env), **(self.starts.variables if self.starts else {})}
 
     def running(self, rank: int | None) -> list[str]:
         return [] if rank is None else list(self._running.get(rank, ()))
@@ -76,8 +73,8 @@ class Reporting:
             self._emit.send(TestsListed(event="tests-listed", rank=0, tests=tests[start : start + LISTED_AT_ONCE]))
 
     def read_reports(self) -> None:
-        if self._test_program and in_commands.has_run_a_gtest(self._scratch):
-            self._emit.send(MarkerSeen(event="seen", name="tests-began", rank=None, line=""))
+        for marker, line in self.starts.markers() if self.starts else ():
+            self._emit.send(MarkerSeen(event="seen", name=marker, rank=None, line=self.scrubber.hide(line)))
         reports: list[tuple[int | None, str]] = [(each.rank, each.report) for each in self._contexts]
         for pattern, files in self._junit_files().items():
             before = self._old_files.get(pattern, files)

@@ -53,6 +53,8 @@ class RankLogs:
             self._findings[rank] = Findings(job, rank, wrapping.sanitizer_of(job, rank), reporting, self._emit)
             readers.append(self._findings[rank].feed)
             readers.append(self._watch.feed)
+        if reporting.starts:
+            readers.append(reporting.starts.count_summaries)
         if self._transcript:
             readers.append(partial(self._transcript.feed, rank))
         if rank in job["followed_ranks"]:

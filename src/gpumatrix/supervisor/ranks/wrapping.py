@@ -12,7 +12,7 @@ import termios
 from contextlib import suppress
 from typing import Any, Mapping
 
-from .. import gdb
+from .. import gdb, shell
 from ..events import Screen
 from ..frameworks import LISTENERS
 from ..frameworks.python import PYTHON_SIGNAL
@@ -21,18 +21,9 @@ from ..loop import Loop
 from ..protocol import Emitter, Job
 from ..sanitizers import SANITIZERS
 from ..sanitizers.base import Sanitizer
-from ..sanitizers.compiled_options import VARIABLES, CompiledOptions
+from ..sanitizers.compiled_options import CompiledOptions
 
-_BASH_OPTIONS = ("-e", "-o", "pipefail", "-c")
 _KEEPING_STATUS = '"$@"; echo $? > "$0"'
-# A command is one program if it has no operator or substitution outside quotes, and starts with no builtin.
-_WORD = r"""(?:[^\s;&|()`'"\\]|(?<=[<>])&|\\.|'[^']*'|"(?:[^"\\]|\\.)*")"""
-_NO_PROGRAMS = r"exec|time|source|eval|exit|cd|command|builtin|type|ulimit|export|set|wait|read|trap|\[\[|[.!:{]"
-_ONE_PROGRAM = re.compile(
-    rf"(?P<assignments>(?:\w+={_WORD}*[ \t]+)*)"
-    rf"(?!\w+=|(?:{_NO_PROGRAMS})(?:\s|$))(?:{_WORD}|[ \t])+",
-    re.DOTALL,
-)
 _LAUNCHER_PATH = re.compile(r"(?<![^\s='\";(])/[^\s='\";()]*/mpi(?:exec|run)[.\w]*")
 # They would end the other ranks while they wait for the person.
 WITHOUT_WATCHDOGS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
@@ -46,42 +37,12 @@ def sanitizer_of(job: Job, rank: int | None) -> Sanitizer | None:
 
 
 def program(job: Job, env: dict[str, str]) -> list[str]:
-    if (command := job["shell"]) is None:
-        listener = LISTENERS.get(job["framework"])
-        name, *arguments = listener.command(job) if listener else job["argv"]
-        no_python3 = name == "python3" and not shutil.which(name, path=env["PATH"])
-        return [sys.executable if no_python3 else name, *arguments]
-    if bash := shutil.which("bash"):
-        return bash_command(_with_our_sanitizer_options(command), bash)
-    return ["/bin/sh", "-e", "-c", command]
-
-
-def _with_our_sanitizer_options(command: str) -> str:
-    """A command that starts by setting a sanitizer's options would lose ours. They are put back, before its own."""
-    assignments = before_its_program(command) or ""
-    names = [name for name in VARIABLES if re.search(rf"\b{name}=", assignments)]
-    saving = "".join(f'ours_{name}="${name}" ' for name in names)
-    restoring = "".join(f'{name}="$ours_{name}:${name}" ' for name in names)
-    return f"{saving}{assignments}{restoring}{command[len(assignments) :]}"
-
-
-def bash_command(command: str, bash: str = "bash") -> list[str]:
-    """Runs a command of the manifest so that it fails with its first line, or part of a pipeline, that does."""
-    return [bash, *_BASH_OPTIONS, command]
-
-
-def before_its_program(command: str) -> str | None:
-    """The assignments at the start of a command that runs one program; None for any other command."""
-    found = _ONE_PROGRAM.fullmatch(command)
-    return found["assignments"] if found else None
-
-
-def _wrapped(job: Job, argv: list[str], words: list[str]) -> list[str]:
-    """Puts words before a program. In a command that is one program they go inside, so as not to wrap the shell."""
-    command = job["shell"] and _with_our_sanitizer_options(job["shell"])
-    if not words or command is None or (assignments := before_its_program(command)) is None:
-        return [*words, *argv]
-    return [*argv[:-1], f'{assignments}exec "$@" {command[len(assignments) :]}', "sh", *words]
+    if job["shell"] is not None:
+        return shell.command_line(job)
+    listener = LISTENERS.get(job["framework"])
+    name, *arguments = listener.command(job) if listener else job["argv"]
+    no_python3 = name == "python3" and not shutil.which(name, path=env["PATH"])
+    return [sys.executable if no_python3 else name, *arguments]
 
 
 def shared_variables(job: Job, env: dict[str, str], sanitizers: CompiledOptions) -> dict[str, str]:
@@ -114,7 +75,7 @@ def start(job: Job, argv: list[str], rank: int, env: dict[str, str], scratch: st
     wrapper = job["wrappers"][rank] if job["wrappers"] else []
     sanitizer, stays = sanitizer_of(job, rank), job["prompt"] is not None or job.get("holds_endings", False)
     if not sanitizer or not job["sanitizer"]:
-        return {"argv": _wrapped(job, argv, wrapper), "env": {}, "stays": stays}
+        return {"argv": shell.wrapped(job, argv, wrapper), "env": {}, "stays": stays}
     started: dict[str, Any] = {"env": _unless_set(sanitizer.variables, env), "stays": stays}
     before = [*wrapper, *sanitizer.command(job["sanitizer"]["program"], job, output)]
     if sanitizer.hides_status:
@@ -130,16 +91,16 @@ def _debugged(job: Job, argv: list[str], env: dict[str, str]) -> dict[str, Any]:
     if prompt := job["prompt"]:
         variables.update(listener.stopping_at_failures if listener else {}, TERM=prompt["term"])
         before = gdb.at_prompt(prompt["debugger"], is_script=not _is_binary(job, argv, env))
-        return {"argv": _wrapped(job, argv, before), "env": variables, "apart": True, "interactive": True}
+        return {"argv": shell.wrapped(job, argv, before), "env": variables, "apart": True, "interactive": True}
     then = ["delete", f"signal SIG{PYTHON_SIGNAL}"] if listener and listener.dumps_python else []
     before = gdb.until_fault(gdb.find(env) or "gdb", then)
-    return {"argv": _wrapped(job, argv, before), "env": variables, "apart": True}
+    return {"argv": shell.wrapped(job, argv, before), "env": variables, "apart": True}
 
 
 def _is_binary(job: Job, argv: list[str], env: dict[str, str]) -> bool:
     """Whether the program that a debugger would get is a binary, and no script."""
     if job["shell"] is not None:
-        names = libraries.programs_of(job)[:1] if before_its_program(job["shell"]) is not None else []
+        names = libraries.programs_of(job)[:1] if shell.before_its_program(job["shell"]) is not None else []
     else:
         names = argv[:1]
     for name in names:
