@@ -61,7 +61,7 @@ class PromptOpening:
 
     launch: str  # SESSION/LAUNCH
     rank: int
-    ranks: int
+    ranks: int | None  # None: the program starts that rank by itself
     test: str | None  # the only test that runs, if one was chosen
 
 

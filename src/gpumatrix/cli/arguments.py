@@ -162,7 +162,12 @@ def _add_history(parser: argparse.ArgumentParser) -> None:
 
 def _add_debug(parser: argparse.ArgumentParser) -> None:
     _add_selection(parser, 1)
-    parser.add_argument("--rank", type=whole_number(0, MAX_RANKS), metavar="N", default=0, help="default: 0")
+    parser.add_argument(
+        "--rank",
+        type=whole_number(0, MAX_RANKS),
+        metavar="N",
+        help="default: 0, or the program itself if it starts its own ranks",
+    )
     _add_options(parser, HelpSection.ENVIRONMENT, HelpSection.RUNNING, HelpSection.CLUSTER)
     _add_options(parser, HelpSection.TOOLS, without="sanitize")
 

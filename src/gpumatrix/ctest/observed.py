@@ -9,11 +9,11 @@ from posixpath import basename
 from gpumatrix.ctest import expressions
 from gpumatrix.ctest.commands import TestCommand
 from gpumatrix.ctest.tests import CtestTest
-from gpumatrix.frameworks.base import Exit
 from gpumatrix.results import Failure
 from gpumatrix.supervisor.output.transcript import Passage
 from gpumatrix.verdict.attempt.state import AttemptState
-from gpumatrix.verdict.blame.deaths import signal_name, with_launcher_log, with_log
+from gpumatrix.verdict.blame.deaths import with_launcher_log, with_log
+from gpumatrix.verdict.blame.names import signal_name
 
 _FATAL_CALL = "*** MPI_ERRORS_ARE_FATAL"  # Open MPI aborts so, without the line of MPI_Abort
 # All that `cmake -P` and `cmake -E` tell of a signal that has ended their program.
@@ -75,10 +75,10 @@ class ObservedRun:
         has_aborted = state.launch.has_launcher and (state.launcher_status or 0) > 1
         if has_aborted or (self.bad_statuses and _FATAL_CALL in tails):
             yield with_launcher_log(state, Failure("exit", "MPI has aborted the job"))
-        if state.stop_reason in ("stranded", "deadlock"):
+        if state.stop_reason in ("stranded", "deadlock", "stuck"):
             yield Failure("hang", "some ranks never ended, after others had failed")
         for rank, own in self.statuses.items():
-            status = state.framework.true_exit(Exit(rank, own), "").status
+            status = state.framework.true_status(own)
             number = rank if state.launch.has_launcher else None
             if status and status < 0:
                 yield Failure("crash", f"died of {signal_name(-status)}", number, exit_status=status)

@@ -41,11 +41,6 @@ class Needs(NamedTuple):
     launcher: bool = False
 
 
-class Exit(NamedTuple):
-    rank: int | None  # None: one of those that the program has started, but not known which
-    status: int | None  # negative: a signal; None: it vanished
-
-
 class Operand(NamedTuple):
     code: str
     value: str
@@ -120,8 +115,8 @@ class Framework(ABC):
     def needs(self, program: Path, workers: int | None) -> Needs:
         return Needs()
 
-    def true_exit(self, seen: Exit, log_tail: str) -> Exit:
-        """Who ended and how, where the program only passes on the end of another process."""
+    def true_status(self, seen: int | None) -> int | None:
+        """How a process ended, where the program only passes on the end of another."""
         return seen
 
 

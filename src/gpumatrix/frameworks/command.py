@@ -4,8 +4,7 @@ import shlex
 import signal
 from types import MappingProxyType
 
-from gpumatrix.frameworks.base import Exit, Framework, Invocation, RankCommand
-from gpumatrix.frameworks.inner_ranks import TORCHRUN
+from gpumatrix.frameworks.base import Framework, Invocation, RankCommand
 from gpumatrix.supervisor.protocol import CounterPatterns, MarkerPatterns
 
 # How ctest and the test frameworks sum up: all that a command without `junit` tells.
@@ -67,9 +66,5 @@ class ShellCommand(Framework):
     def start(self, invocation: Invocation) -> RankCommand:
         return RankCommand(shell=" ".join([invocation.program.strip(), *map(shlex.quote, invocation.arguments)]))
 
-    def true_exit(self, seen: Exit, log_tail: str) -> Exit:
-        if worker := TORCHRUN.search(log_tail):
-            return Exit(int(worker["rank"]), int(worker["status"]))
-        if seen.status is not None and seen.status - _SHELL_OFFSET in _FATAL_SIGNALS:
-            return Exit(seen.rank, _SHELL_OFFSET - seen.status)
-        return seen
+    def true_status(self, seen: int | None) -> int | None:
+        return _SHELL_OFFSET - seen if seen is not None and seen - _SHELL_OFFSET in _FATAL_SIGNALS else seen

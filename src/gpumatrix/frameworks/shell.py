@@ -10,7 +10,8 @@ from itertools import dropwhile
 from posixpath import basename
 from typing import TYPE_CHECKING
 
-from gpumatrix.supervisor.shell import STARTERS, before_its_program
+from gpumatrix.supervisor.output.starts import STARTERS
+from gpumatrix.supervisor.shell import before_its_program
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -41,9 +42,9 @@ _PYTHON_TESTS = re.compile(r"\b(pytest|unittest)\b")
 def guarded(command: str, notes_starts: bool = False) -> str | None:
     """Returns the command with its guards, or None if it needs none.
 
-    With `notes_starts` it also leaves a note of each program that it starts, for supervisor/shell/starts.py.
+    With `notes_starts` it also leaves a note of each program that it starts, for supervisor/output/starts.py.
     """
-    if not notes_starts and not _MAY_LOSE_A_STATUS.search(command):
+    if not notes_starts and not _MAY_LOSE_A_STATUS.search(command) and "PYTHONPATH=" not in command:
         return None
     import tree_sitter
     import tree_sitter_bash
@@ -53,7 +54,7 @@ def guarded(command: str, notes_starts: bool = False) -> str | None:
     nodes = list(_walk(root))
     if root.has_error or any(_name(node) in _RESERVED_WORDS for node in nodes):
         return _REFUSAL if _MAY_LOSE_A_STATUS.search(command) else None
-    insertions = [*_kept_statuses(nodes), *_awaited_jobs(nodes)]
+    insertions = [*_kept_statuses(nodes), *_awaited_jobs(nodes), *_kept_python_path(nodes)]
     if notes_starts:
         insertions += _noted_starts(nodes, is_one_program=before_its_program(command) is not None)
     for place, words in sorted(insertions, key=lambda insertion: insertion[0])[::-1]:
@@ -159,6 +160,15 @@ def _is_in_background(node: "Node") -> bool:
 
 
 # The programs that it starts
+
+
+def _kept_python_path(nodes: list["Node"]) -> Iterator[_Insertion]:
+    """Python finds there the module through which its processes are followed."""
+    for node in nodes:
+        is_whole_word = node.parent and node.parent.type != "concatenation"
+        is_assignment = node.type in ("variable_assignment", "word", "concatenation") and is_whole_word
+        if is_assignment and re.match(r"PYTHONPATH=.", _text(node)):
+            yield node.end_byte, '"${GPUMATRIX_SITE:+:$GPUMATRIX_SITE}"'
 
 
 def _noted_starts(nodes: list["Node"], is_one_program: bool) -> Iterator[_Insertion]:

@@ -4,7 +4,6 @@ import asyncio
 import os
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from gpumatrix.errors import Unavailable, UsageError, plural
 from gpumatrix.interactive.keyboard import passed_to
@@ -26,9 +25,9 @@ from gpumatrix.workspace.steps import supervisor_error
 
 @dataclass(frozen=True)
 class Debugged:
-    rank: int = 0
+    rank: int | None = None  # None: the first, or else the program itself
     test: str | None = None  # None: all that the launch selects
-    is_recorded: bool = False  # so its rank may be one that the program has started itself
+    is_inner: bool = False  # the program starts that rank by itself
 
 
 def to_debug(session: Session, debugged: Debugged) -> Session:
@@ -43,11 +42,11 @@ def to_debug(session: Session, debugged: Debugged) -> Session:
 
 
 def _with_own_rank(launch: Launch, debugged: Debugged) -> Debugged:
-    if not launch.has_launcher and debugged.is_recorded:
+    if debugged.rank is None:
         return replace(debugged, rank=0)
-    if not launch.has_launcher and debugged.rank:
-        raise UsageError(f"launch {launch.name!r} is started directly, as one process; leave --rank out")
-    if debugged.rank >= launch.ranks:
+    if debugged.is_inner or (launch.ranks > 1 and not launch.has_launcher) or (launch.ranks <= 1 and debugged.rank):
+        return replace(debugged, is_inner=True)
+    if debugged.rank >= max(1, launch.ranks):
         raise UsageError(f"launch {launch.name!r} has {plural(launch.ranks, 'rank')}; choose a --rank below that")
     return debugged
 
@@ -90,17 +89,20 @@ class _DebugRun:
     def __init__(self, context: LaunchContext, part: Part, debugged: Debugged, debugger: str) -> None:
         self._context, self._part, self._debugged, self._debugger = context, part, debugged, debugger
         self._run, self._label = context.run_context, context.label_of(part)
+        self._has_opened = False
 
     async def run_on(self, reservation: Reservation) -> int:
         launch = self._part.launch
         job, state = self._job(reservation), AttemptState(launch, self._context.workspace.mpi.launcher)
-        rank, test = self._debugged.rank, self._debugged.test
-        self._run.emit(PromptOpening(self._label, rank, launch.ranks if job["ranks"] else 1, test))
+        rank, test, is_inner = self._debugged.rank or 0, self._debugged.test, self._debugged.is_inner
+        ranks = None if is_inner else job["ranks"] or 1
+        self._run.emit(PromptOpening(self._label, rank, ranks, test))
 
         def on_line(line: bytes) -> None:
             state.feed(line)
             for echo in state.take_live_events():
                 if echo["event"] == "screen":
+                    self._has_opened = True
                     with suppress(OSError):  # a closed terminal also ends the input, and so the debugger
                         write_all(1, bytes.fromhex(echo["data"]))
                 else:
@@ -113,16 +115,28 @@ class _DebugRun:
         await self._context.agent.run(job, on_line, watch)
         if state.errors:
             raise supervisor_error(state.errors[0])
+        if is_inner:
+            return self._status_of_inner(state, rank)
         if not state.ranks[rank].started:
             tail = state.logs[None]["tail"] if None in state.logs else ""
             raise Unavailable(f"{self._label}: rank {rank} did not start; run the launch to see why\n{tail}".strip())
         return abs(state.ranks[rank].status or 0)
 
+    def _status_of_inner(self, state: AttemptState, rank: int) -> int:
+        if not self._has_opened:
+            raise Unavailable(
+                f"{self._label}: the program started no rank {rank} that a debugger could take. A forked one has no "
+                "start of its own: use the start method `spawn`, or leave --rank out and `set follow-fork-mode child`"
+            )
+        return next((abs(each["status"] or 0) for each in state.inner.by_id.values() if each["number"] == rank), 0)
+
     def _job(self, reservation: Reservation) -> Job:
         job = self._context.job_for(self._part, reservation)
-        job["wrappers"] = self._context.wrappers_for(self._part, Path(job["log"]))
-        job["debugged_rank"] = self._debugged.rank
-        job["prompt"] = Prompt(debugger=self._debugger, term=os.environ.get("TERM", "dumb"))
+        self._context.wrap(job, self._part)
+        rank, is_inner = self._debugged.rank, self._debugged.is_inner
+        job["debugged_rank"] = None if is_inner else rank
+        term = os.environ.get("TERM", "dumb")
+        job["prompt"] = Prompt(debugger=self._debugger, term=term, inner_rank=rank if is_inner else None)
         if self._debugged.test:
             select_tests(job, [self._debugged.test])
         return job

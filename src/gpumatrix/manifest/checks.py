@@ -213,10 +213,10 @@ def _wrong_start(launch: LaunchTable) -> str | None:
     direct = launch.start == "direct" or not launch.ranks
     if launch.workers and not direct and launch.ranks != (1,):
         return "'workers' and several 'ranks' would deadlock; keep one"
-    if launch.mpirun_args and direct:
+    if launch.mpirun_args and (direct or launch.start == "torchrun"):
         return "'mpirun-args' needs mpirun; add 'ranks' and leave 'start' out"
-    if launch.start == "mpirun" and not launch.ranks:
-        return "start = \"mpirun\" needs a number of processes; add 'ranks'"
+    if launch.start in ("mpirun", "torchrun") and not launch.ranks:
+        return f"start = \"{launch.start}\" needs a number of processes; add 'ranks'"
     return None
 
 
@@ -227,7 +227,7 @@ def _wrong_nodes(launch: LaunchTable) -> str | None:
     if FRAMEWORKS[framework].has_own_parts:
         return f"each test of a {framework!r} runs on one node; remove 'nodes', or give that test a launch of its own"
     if launch.start == "direct" or not launch.ranks:
-        return "'nodes' needs mpirun; add 'ranks' and leave 'start' out"
+        return "'nodes' needs mpirun or torchrun; add 'ranks', and take start = \"direct\" out"
     if min(launch.ranks) < launch.nodes:
         return f"each of its {launch.nodes} nodes needs a rank; raise 'ranks' or lower 'nodes'"
     return None

@@ -217,7 +217,11 @@ class LaunchTable:
     cwd: str | None = key(FILLED, "The working folder; default {build} for a binary, else {source}.", None)
     mpirun_args: tuple[str, ...] = key(ARGUMENTS, "Further arguments of mpirun.", ())
     ranks: tuple[int, ...] = key(many(RANKS, least=1), "Processes under mpirun; a list makes a launch of each.", ())
-    start: str | None = key(choice("mpirun", "direct"), "direct: the program starts its own ranks.", None)
+    start: str | None = key(
+        choice("mpirun", "torchrun", "direct"),
+        "torchrun: gpumatrix starts the ranks, without MPI. direct: the program starts its own.",
+        None,
+    )
     workers: int | None = key(RANKS, "pytest-xdist workers.", None)
     gpus: int | Literal["{ranks}"] = key(or_exactly("{ranks}", GPUS), "The GPUs that it needs.", 0)
     gpu_memory: int = key(MEBIBYTES, "MiB that it needs on each GPU.", 0)

@@ -120,7 +120,11 @@ class Launch:
 
     @property
     def has_launcher(self) -> bool:
-        """Tells whether mpirun starts its ranks. Otherwise its program starts once, and may start ranks by itself."""
+        """Tells whether its program is started on each rank. Otherwise it starts once, and may start its own."""
+        return self.start != "direct"
+
+    @property
+    def has_mpirun(self) -> bool:
         return self.start == "mpirun"
 
     @property

@@ -96,7 +96,6 @@ class Repeater:
         return self._interact(self.session, self.options, open_shell)
 
     def debug(self, debugged: Debugged) -> int:
-        debugged = replace(debugged, is_recorded=True)
         options = replace(self.options, sanitize=None)
         return self._interact(to_debug(self.session, debugged), options, partial(open_debugger, debugged=debugged))
 

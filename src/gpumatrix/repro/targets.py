@@ -88,7 +88,9 @@ def first_failure(target: Target) -> tuple[Target, Debugged]:
     is_a_test = any(case.name == launch.test and case.ranks for case in launch.cases)
     hanging = next((group.ranks[0] for group in launch.stacks if group.ranks), 0)
     rank = max(0, hanging if launch.rank is None else launch.rank)
-    return replace(target, launches=(launch,)), Debugged(rank, launch.test if is_a_test else None)
+    is_inner = any(failure.group for failure in launch.failures[:1])
+    debugged = Debugged(rank if rank or is_inner else None, launch.test if is_a_test else None, is_inner)
+    return replace(target, launches=(launch,)), debugged
 
 
 def _checked_target(record: Record, launches: tuple[LaunchResult, ...]) -> Target:

@@ -53,6 +53,7 @@ class Failure:
     history: str | None = None  # what earlier runs tell of it, in words
     node: str | None = None  # the cluster's node on which its rank ran
     shared: str | None = None  # "set-up" or "tear-down", if it lies in one that several tests may share
+    group: int | None = None  # of its `rank`, if the program has started that by itself
 
     @property
     def likeness(self) -> object:
@@ -74,6 +75,7 @@ class Case:
     runs: int | None = None  # with --repeat: how many of the repeats ran it
     failed_seeds: list[int] | None = None  # with --repeat: the seeds with which it failed
     passed_last_time: int | None = None  # for a skipped test 1; for a skipped file, how many of its tests did
+    inner_ranks: dict[str, list[int]] | None = None  # like `ranks`, for those that the test has started by itself
 
     @property
     def failed_ranks(self) -> set[int]:

@@ -73,7 +73,7 @@ async def find_unmet_needs(
         prepared = workspace.prepared_of(plan)
         for launch in plan.launches:
             try:
-                if launch.has_launcher:
+                if launch.has_mpirun:
                     require_launcher(workspace, launch.env | plan.env, prepared)
                 _require_mpi_settings(workspace, launch.env | plan.env)
                 await modules.require(session, launch)

@@ -153,7 +153,7 @@ def _require_any_launcher(workspace: Workspace, sessions: Sequence[SessionRun]) 
     """Refuses before the build where there is no launcher, and no launch could run without one."""
     context = workspace.context
     launches = [launch for session in sessions for launch in session.plan.launches]
-    all_need_it = all(launch.has_launcher and "PATH" not in launch.env | context.options.env for launch in launches)
+    all_need_it = all(launch.has_mpirun and "PATH" not in launch.env | context.options.env for launch in launches)
     may_do_without = context.options.build_only or context.project.manifest.project.path
     if all_need_it and not may_do_without and not has_mpirun(workspace):
         raise missing_launcher(workspace)

@@ -146,7 +146,7 @@ def _needed_tools(project: Project, sessions: Sequence[Session]) -> tuple[set[st
             if launch.framework.is_shell:
                 programs |= _pinned_programs_in([launch.program])
             steps_have_ranks = any(project.manifest.prepare[name].ranks for name in launch.needs)
-            if launch.has_launcher or needs.launcher or steps_have_ranks:
+            if launch.has_mpirun or needs.launcher or steps_have_ranks:
                 programs.add(launchers.DEFAULT.program)
     return programs, modules
 

@@ -5,6 +5,7 @@ The sections, each of which ends with the union of its events:
 JobEvent      the job starts, stalls, is stopped or ends
 ProcessEvent  a rank's process starts or ends
 TestEvent     a rank lists, starts, fails or ends tests
+InnerEvent    the processes that a test starts, and the collectives of any process
 ReportEvent   the XML reports, after the ranks have ended
 ToolEvent     what sanitizers and debuggers find
 Evidence      what explains a failure: stacks, traces and logs
@@ -19,17 +20,20 @@ StopReason = Literal[
     "timeout",  # the job's
     "test-timeout",  # no test has started or ended for too long
     "deadlock",  # the ranks provably wait for each other
+    "stuck",  # the same of torch's or NCCL's ranks, or of processes that a test has started
     "stranded",  # a rank has failed, and the others wait for it in vain
     "died",  # a rank or a worker has ended with its work undone
     "tainted",  # a GPU fault or a flood of findings leaves the ranks unfit for further tests
     "mismatch",  # the program is not made for this launcher
     "cancelled",  # the run is ending
 ]
-WITH_STACKS: tuple[StopReason, ...] = ("timeout", "test-timeout", "deadlock", "stranded")
+WITH_STACKS: tuple[StopReason, ...] = ("timeout", "test-timeout", "deadlock", "stuck", "stranded")
 WITH_KERNELS: tuple[StopReason, ...] = ("timeout", "test-timeout")
 
 TestOutcome = Literal["passed", "failed", "skipped", "xfailed"]  # the last: it has failed, as the test itself expects
 Place = Tuple[str, Optional[str], Optional[int]]  # a function, its file and a line
+
+SPAWNER = "MPI_Comm_spawn"  # as the starter of inner ranks
 
 # What several tests may share.
 SET_UP, TEAR_DOWN = "set-up", "tear-down"
@@ -67,6 +71,7 @@ class _Event(TypedDict, total=False):
 
 class _FromRank(_Event, total=False):
     rank: int  # the supervisor adds it, where the rank does not
+    clock: float  # Unix time, for comparing with what the rank's other processes tell
     report_sizes: dict[str, int]  # of its sanitizers' files as a test starts or ends; only for the supervisor
 
 
@@ -103,7 +108,7 @@ class MarkerSeen(_Event):
 
 
 class _StackOwner(_Event, total=False):
-    inner_rank: int  # its rank in a job that the program started by itself
+    inner_rank: int  # its number in a group that the program has started by itself
     is_child: bool  # of the rank's own process
 
 
@@ -224,6 +229,14 @@ class Problem(_ProblemDetails):
     message: str
 
 
+class LeftEarly(_FromRank):
+    """A failure, also an expected one, has kept the rank from the rest of the test."""
+
+    event: Literal["left-early"]
+    test: str | None
+    place: str  # ranks that leave at the same one stay in step
+
+
 class Skipping(_FromRank):
     """A rank is leaving the test, probably by a skip."""
 
@@ -276,6 +289,7 @@ TestEvent = Union[
     TearingDown,
     TestStarted,
     Problem,
+    LeftEarly,
     Skipping,
     ProblemWithdrawn,
     Dying,
@@ -283,6 +297,115 @@ TestEvent = Union[
     TestsEnded,
     StatusExplained,
 ]
+
+
+# The processes that a test starts, and the collectives of any process. A process is named by an id.
+
+
+class InnerProcess(_Event):
+    """All that is known of a process that the program has started. It comes again whenever that changes."""
+
+    event: Literal["inner-process"]
+    id: str
+    rank: int  # the launch's own, from which it descends
+    group: int | None  # from 1; None: it is no rank
+    number: int | None  # in that group
+    starter: str  # such as multiprocessing or mpiexec
+    program: str
+    test: str | None  # in which it was started
+    is_shared: bool  # it may serve several tests
+    has_ended: bool
+    ended_in: str | None  # a test
+    ended_at: float | None  # Unix time
+    status: int | None  # negative: a signal
+    is_killed: bool  # on purpose, by another process of the launch
+    is_idle: bool  # it has failed in a task, and has run none since
+    log: str | None
+    tail: str
+
+
+class InnerFailure(_Event):
+    """Such a process has raised an exception, or has ended badly. By itself that fails no test."""
+
+    event: Literal["inner-failure"]
+    id: str
+    test: str | None
+    clock: float
+    cause: Literal["assertion", "crash", "exit"]
+    message: str
+    details: str
+    status: int | None
+    frames: list[Place]  # of the user's code, innermost first
+
+
+class InnerStuck(_Event):
+    """No process of that rank can go on, unless one that waits for a collective does."""
+
+    event: Literal["inner-stuck"]
+    rank: int
+    is_deadlock: bool  # among the ranks of an MPI job, none of which has failed
+
+
+class _OfProcess(_Event):
+    id: str
+    rank: int
+    is_inner: bool
+
+
+class GroupJoined(_OfProcess):
+    """A process has become a member of one of torch's process groups."""
+
+    event: Literal["group-joined"]
+    group: int  # the process's own number for it
+    key: str  # the same for all members
+    ranks: list[int]
+    number: int  # the process's, in its world
+    is_world: bool
+    timeout: float
+
+
+# A collective's name, type and number of elements; its test and shared step; whether the main thread has called it;
+# and its place.
+CallKind = Tuple[str, str, int, Optional[str], Optional[str], bool, Optional[Place]]
+
+
+class Collectives(_OfProcess):
+    """What a process has called since its last such event."""
+
+    event: Literal["collectives"]
+    kinds: list[CallKind]
+    calls: list[tuple[int, str, int, float, int]]  # its group, backend, number there, Unix time, and index in `kinds`
+    left: list[int]  # groups
+    has_gap: bool  # calls before these are not known
+
+
+class Wait(TypedDict):
+    """Where a process's main thread has been for a while."""
+
+    seconds: float
+    call: str | None  # of torch.distributed
+    place: Place | None
+    pending: list[tuple[int, str, int]]  # the group, backend and number of each unfinished collective
+    timeout: float  # of its world
+    is_blocked: bool  # it cannot go on before its peers act
+    is_alone: bool  # the process has no other thread in Python
+    is_on_gpu: bool  # NCCL has work
+
+
+class Waiting(_OfProcess):
+    event: Literal["waiting"]
+    wait: Wait | None  # None: it has moved
+
+
+class NcclMismatch(_Event):
+    """By NCCL's own counts, two ranks of a communicator have launched different collectives."""
+
+    event: Literal["nccl-mismatch"]
+    ranks: tuple[int | None, int | None]  # as people know them
+    calls: tuple[str, str | None]  # of which each has launched more; None: the second rank is only behind
+
+
+InnerEvent = Union[InnerProcess, InnerFailure, InnerStuck, GroupJoined, Collectives, Waiting, NcclMismatch]
 
 
 # The XML reports, after the ranks have ended
@@ -427,14 +550,6 @@ class Linked(_StartedBy):
     library: str
 
 
-class InnerRank(_Event):
-    """A process is that rank of a job that the program has started by itself."""
-
-    event: Literal["inner-rank"]
-    pid: int
-    rank: int
-
-
 class ReportWanted(_FromRank):
     """The user's own options ask for a JUnit file there."""
 
@@ -443,7 +558,7 @@ class ReportWanted(_FromRank):
 
 
 # These events count after a stop too.
-Evidence = Union[Stack, Trace, Excerpt, LogClosed, Note, Error, Linked, InnerRank, ReportWanted, ToolEvent]
+Evidence = Union[Stack, Trace, Excerpt, LogClosed, Note, Error, Linked, ReportWanted, ToolEvent]
 
 
 # Live output, for people alone
@@ -473,4 +588,4 @@ LiveEvent = Union[RankOutput, Screen]
 RankEvent = Union[TestEvent, Linked, ReportWanted, Note]  # all that a listener may send
 
 
-Event = Union[JobEvent, Evidence, ProcessEvent, TestEvent, ReportEvent, LiveEvent]
+Event = Union[JobEvent, Evidence, ProcessEvent, TestEvent, InnerEvent, ReportEvent, LiveEvent]

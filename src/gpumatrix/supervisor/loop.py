@@ -16,8 +16,11 @@ class Loop:
     def __init__(self) -> None:
         self._poll = select.poll()
         self._handlers: dict[int, Callable[[], bool]] = {}  # each says whether it found something
+        self._first: set[int] = set()
 
-    def read(self, fd: int, reader: Reader) -> None:
+    def read(self, fd: int, reader: Reader, is_first: bool = False) -> None:
+        """With `is_first`, what has come on `fd` is handled before what has come on others."""
+
         def handle() -> bool:
             # A terminal gives 4 kB at a time. Gather more, but not so much that a flood starves the rest.
             chunks: list[bytes] = []
@@ -33,6 +36,7 @@ class Loop:
             if ended:
                 self._poll.unregister(fd)
                 del self._handlers[fd]
+                self._first.discard(fd)
                 os.close(fd)
             if data := b"".join(chunks):
                 reader(data)
@@ -41,6 +45,8 @@ class Loop:
             return bool(chunks)
 
         self._add(fd, handle)
+        if is_first:
+            self._first.add(fd)
 
     def listen(self, server: socket.socket, on_connection: Callable[[], Reader]) -> None:
         self.accept(server, lambda connection: self.read(connection.detach(), on_connection()))
@@ -60,6 +66,8 @@ class Loop:
     def run_once(self, seconds: float) -> bool:
         """Waits for input and handles it; says whether there was any."""
         ready = [fd for fd, _ in self._poll.poll(max(0, seconds) * 1000)]
+        if self._first:
+            ready.sort(key=lambda fd: fd not in self._first)
         return any([self._handlers[fd]() for fd in ready if fd in self._handlers])  # noqa: C419
 
     def drain(self, rounds: int) -> None:

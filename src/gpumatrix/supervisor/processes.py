@@ -90,6 +90,20 @@ def parent(pid: int) -> int:
     return int(fields[1]) if fields else 0
 
 
+def has_ended(pid: int) -> bool:
+    """A process whose main thread has ended looks like a zombie too."""
+    fields = read(pid, "stat").rpartition(")")[2].split()
+    return not fields or (fields[0] in "ZX" and len(threads(pid)) <= 1)
+
+
+def status_of_zombie(pid: int) -> int | None:
+    """Its exit status, or a signal as a negative number. None once it has been waited for."""
+    fields = read(pid, "stat").rpartition(")")[2].split()
+    if len(fields) < 50 or not (status := int(fields[49])):  # also where we may not know it
+        return None
+    return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+
+
 def is_stopped(pid: int) -> bool:
     return read(pid, "stat").rpartition(")")[2].startswith(" T")
 

@@ -18,6 +18,11 @@ CounterPatterns = Mapping[LogCounter, Tuple[str, List[str]]]
 STEP = "step"  # the `framework` of a job that is no launch
 MAX_MESSAGE = 8000
 
+# A wait that ends by itself within this time is no hang, since a test may be waiting for just that.
+SHORT_WAIT_SECONDS = 60
+# In the words of a wrapper for inner ranks, these stand for {rank} and {out}.
+INNER_RANK, INNER_OUT = "\0rank", "\0out"
+
 # The values of `sanitize`, and the factors by which timeouts grow. `nox -l` needs these without the tools' code.
 SANITIZER_SLOWDOWNS = {"memcheck": 10, "racecheck": 20, "initcheck": 10, "synccheck": 10, "valgrind": 20}
 
@@ -64,6 +69,7 @@ class Prompt(TypedDict):
 
     debugger: str  # its path
     term: str  # the value of TERM
+    inner_rank: int | None  # the debugged rank, if it is one that the program starts by itself
 
 
 class NodeShare(TypedDict):
@@ -101,6 +107,8 @@ class TimeoutSignal(TypedDict):
 
 class _Rare(TypedDict, total=False):
     placement: Placement  # on a cluster
+    without_mpirun: bool  # we start the ranks ourselves, as torchrun would
+    inner_wrapper: list[str]  # the words before each rank that the program starts by itself
     keeps_transcript: bool  # see output/transcript.py
     holds_endings: bool  # the launcher learns of a rank's end only once the others have had time for theirs
     timeout_after_match: TimeoutAfterMatch

@@ -3,34 +3,31 @@
 from __future__ import annotations
 
 import fcntl
-import json
 import math
 import os
 import signal
 import time
 from contextlib import ExitStack, closing, suppress
 from itertools import chain
-from typing import get_args
 
 from . import gdb, processes, scratch
+from .control import Control
 from .events import WITH_KERNELS, WITH_STACKS, Error, Note, Started, Stopping, StopReason
-from .hangs import kernels, stacks
-from .hangs.inspector import RankInspector
-from .hangs.stalls import StallWatch
+from .hangs import kernels, nccl, stacks
+from .hangs.watches import Watches
+from .inner.registry import InnerProcesses
 from .launchers import HELPERS, LAUNCHERS
-from .loop import Loop, by_line
+from .loop import Loop
 from .nodes.daemons import Daemons
 from .nodes.peers import Message, Peers
 from .protocol import STEP, Emitter, Job, TimeoutSignal, shares_of, write_all
-from .ranks import wrapping
+from .ranks import torchrun, wrapping
 from .ranks.launching import LauncherProcess, job_variables
 from .ranks.logs import RankLogs
-from .ranks.scanner import INTERVAL, ProcessScanner
 from .ranks.tracker import Ranks
 
 DEBUGGER_SECONDS = 20  # that a rank's debugger may outlast the launcher
 HOLDING_SECONDS = 1.5  # for which a job that `holds_endings` waits for its other ranks
-_STOP_REASONS: dict[bytes, StopReason] = {reason.encode(): reason for reason in get_args(StopReason)}
 
 
 def supervise(job: Job) -> None:
@@ -57,7 +54,9 @@ class Supervisor:
         self.env = job_variables(job, self.scratch, scratch.make(cleanup, job, "-shm", "/dev/shm", self.scratch))
         self.ranks = Ranks(job, self.scratch, self.loop, emit)
         self.logs = RankLogs(self.ranks, self.env)
-        self.launcher = LauncherProcess(self.ranks, self.env)
+        self.inner = InnerProcesses(self.ranks, self.env)
+        self.launch_env = dict(self.env)  # our own tools go without what follows a launch's processes
+        self.launcher = LauncherProcess(self.ranks, self.launch_env)
         self.peers = Peers(job["placement"], emit) if "placement" in job else None
         self.daemons: Daemons | None = None
         self.shared_memory = scratch.SharedMemory()
@@ -145,18 +144,22 @@ class Supervisor:
     def _start(self) -> None:
         job, argv, fifo = self.job, wrapping.program(self.job, self.env), f"{self.scratch}/output"
         if not self.is_step:
-            argv = self.ranks.wrap(argv, self.env, self.logs.open, fifo, self.peers.port if self.peers else None)
-        if job["launcher"] and job["ranks"]:
-            argv = LAUNCHERS[job["launcher"]].command(job, argv)
+            self.launch_env.update(self.inner.open(), **nccl.variables(job, self.env))
+            argv = self.ranks.wrap(argv, self.launch_env, self.logs.open, fifo, self.peers.port if self.peers else None)
         self.emit.send(Started(event="started", ranks=self.ranks.count))
         os.mkfifo(fifo)
         self.loop.read(os.open(fifo, os.O_RDONLY | os.O_NONBLOCK), self.logs.open(None))
         output = os.open(fifo, os.O_WRONLY)
         if self.peers and shares_of(job):
-            self.daemons = Daemons(self.peers, self.ranks, self.env, fifo, self.logs.of_launcher)
+            self.daemons = Daemons(self.peers, self.ranks, self.launch_env, fifo, self.logs.of_launcher)
             if not self.peers.is_first:
                 return  # `output` keeps the fifo from ending before the daemon has started
-            argv[1:1] = LAUNCHERS[str(job["launcher"])].remote_options(job, self.daemons.remote_shell())
+        remote_shell = self.daemons.remote_shell() if self.daemons else ""
+        if job.get("without_mpirun"):
+            argv = torchrun.command(job, argv, remote_shell)
+        elif job["launcher"] and job["ranks"]:
+            argv = LAUNCHERS[job["launcher"]].command(job, argv)
+            argv[1:1] = LAUNCHERS[job["launcher"]].remote_options(job, remote_shell) if remote_shell else []
         with processes.bound_to(job.get("processors")):
             self.launcher.start(argv, output)
         if job["ranks"] > 1 and not self.is_step:
@@ -166,20 +169,11 @@ class Supervisor:
         """Waits until the job ends, or is to be stopped."""
         keeps_time = 0 in self.ranks.own and not self.job["prompt"]
         deadline = time.monotonic() + (self.job["timeout"] if keeps_time else math.inf)
-        scanner = ProcessScanner(self.ranks)
-        inspector = RankInspector(self.ranks, self.env)
-        stalls = StallWatch(self.job, inspector, self.emit.send)
-        if self.peers:  # the controller has the StallWatch for all nodes
-            inspector.serve(self.peers)
-        try:
+        with closing(Watches(self.ranks, self.inner, self.peers, self.env, self.launch_env)) as watches:
             while self._is_running() and not self.control.stop_reason:
-                is_looking = not self.is_step and (inspector.is_looking or scanner.is_looking)
-                self._wait(min(INTERVAL if is_looking else 0.25, deadline - time.monotonic()))
+                self._wait(min(watches.interval, deadline - time.monotonic()))
                 if not self.is_step:
-                    scanner.step()
-                    inspector.step()
-                    if not self.peers:
-                        stalls.step(self.ranks.last_progress)
+                    watches.step()
                 self._gather_news()
                 self._reap()
                 if self.job.get("holds_endings"):
@@ -188,8 +182,6 @@ class Supervisor:
                     deadline = self.logs.later_deadline
                 if time.monotonic() > deadline:
                     self.control.time_out()
-        finally:
-            inspector.end_look()
 
     def _follow_prompt(self, prompt: wrapping.PromptTerminal) -> None:
         """Waits for as long as the person's debugger lives, whatever becomes of the other ranks."""
@@ -198,7 +190,8 @@ class Supervisor:
             self._gather_news()
             self._reap()
             prompt.type()
-            pid = self.ranks.pids.get(self.job["debugged_rank"] or 0)
+            pid = self.inner.debugged.pid if self.inner.debugged else None
+            pid = pid if self.job["debugged_rank"] is None else self.ranks.pids.get(self.job["debugged_rank"])
             if not (processes.program(pid) if pid else self._is_running()):
                 self._wait(0.1)  # for its status
                 return
@@ -226,6 +219,7 @@ class Supervisor:
         if not reason or not self._is_running():
             return
         self._catch_up()
+        self.inner.stop()
         self.emit.send(Stopping(event="stopping", reason=reason))
         runs_tests = not self.is_step and not self.job["list_only"]
         if reason in WITH_STACKS and runs_tests and self.job["debugged_rank"] is None:
@@ -233,9 +227,9 @@ class Supervisor:
 
     def _take_stacks_and_kill(self, reason: StopReason) -> None:
         self.ranks.end_our_debuggers()
-        pids = self.ranks.processes()
-        on_host = stacks.take(pids, self.scratch, self.job["log"], self.env)
-        on_gpu = kernels.take(pids, self.control.debuggers, self.job, self.env) if reason in WITH_KERNELS else ()
+        pids, inner = self.ranks.processes(), self.inner.numbers()
+        on_host = stacks.take(pids, inner, self.scratch, self.job["log"], self.env, is_explained=reason == "stuck")
+        on_gpu = kernels.take(pids, inner, self.control.debuggers, self.job, self.env) if reason in WITH_KERNELS else ()
         for event in chain(on_host, on_gpu):
             if self.control.stop_reason == "cancelled":
                 return
@@ -285,6 +279,8 @@ class Supervisor:
             with suppress(OSError):  # a full disk must not keep us from ending the ranks
                 self._wait(seconds)
 
+        with suppress(OSError):
+            self.inner.stop()
         self.shared_memory.notice()
         if not processes.end_descendants(self._reap, wait, launchers=HELPERS):
             text = "a process survived SIGKILL; check the GPU driver"
@@ -300,6 +296,7 @@ class Supervisor:
             self.ranks.reporting.read_reports()
         elif 0 in self.ranks.own:
             self.ranks.reporting.read_list()
+        self.inner.close()
         self.logs.close()
 
     # Throughout
@@ -313,12 +310,14 @@ class Supervisor:
     def _wait(self, seconds: float) -> None:
         self.emit.flush()
         has_acted = self.peers is not None and self.peers.step()
-        self.loop.run_once(0 if has_acted else seconds)
+        self.loop.run_once(0 if has_acted or self.inner.has_messages else seconds)
+        self.inner.step()
         self.ranks.announce_endings()
 
     def _catch_up(self, rounds: int = 8) -> None:
         """Passes on what the ranks have said so far."""
         self.loop.drain(rounds)
+        self.inner.step()
         self.ranks.announce_endings()
 
     def _reap(self) -> bool:
@@ -341,40 +340,3 @@ def _take_lock(fd: int, is_exclusive: bool) -> bool:
     except BlockingIOError:
         return False
     return True
-
-
-class Control:
-    """Hears what is asked of a supervisor: the requests that agent.py lists, and the signals that cancel a job."""
-
-    def __init__(self, loop: Loop, peers: Peers | None, prompt: wrapping.PromptTerminal | None) -> None:
-        self._peers, self._prompt = peers, prompt
-        self.stop_reason: StopReason | None = None
-        self.has_hung_up = False  # by a signal or the end of the input, where a request only stops the job
-        self.debuggers: list[str | None] = []  # the answer to a `debugger-wanted` event, once it has come
-        wake_up, alarm = os.pipe()
-        os.set_blocking(alarm, False)
-        signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)  # only to wake the loop
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, self._cancel)
-        loop.read(wake_up, lambda _: None)
-        loop.read(0, by_line(self._take_request, self._cancel))
-
-    def time_out(self) -> None:
-        self.stop_reason = self.stop_reason or "timeout"
-
-    def _cancel(self, *_: object) -> None:
-        self.stop_reason, self.has_hung_up = "cancelled", True
-
-    def _take_request(self, line: bytes) -> None:
-        verb, _, rest = line.partition(b" ")
-        if verb == b"stop":
-            self.stop_reason = _STOP_REASONS.get(rest, "cancelled")
-        elif verb == b"peer" and self._peers:
-            self._peers.receive(rest)
-        elif verb == b"debugger":
-            self.debuggers.append(json.loads(rest))
-        elif verb == b"type" and self._prompt:
-            self._prompt.type(bytes.fromhex(rest.decode()))
-        elif verb == b"size" and self._prompt:
-            self._prompt.resize(*map(int, rest.split()))

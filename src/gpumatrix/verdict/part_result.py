@@ -187,7 +187,7 @@ def _has_explained_ending(outcome: AttemptOutcome, excused: list[Failure]) -> bo
     """Says whether an excused failure has ended the attempt, so that its exit statuses and reports tell nothing."""
     was_fatal = any(failure.cause != "assertion" and is_from_sanitizer(failure) for failure in outcome.failures)
     was_fatal |= any(failure.cause != "assertion" or outcome.gave_up for failure in excused)
-    return was_fatal or outcome.is_overruled or (outcome.is_tainted and bool(outcome.failures))
+    return was_fatal or outcome.is_overruled or outcome.is_tainted
 
 
 def explain_all(ledger: Ledger, failures: list[Failure]) -> list[Failure]:

@@ -100,6 +100,8 @@ def launch_job(
     job["needs_summary"] = not launch.counts_tests and not launch.expect
     job["guarded_shell"] = job["shell"] and guarded(job["shell"], notes_starts=job["needs_summary"])
     job["ranks"] = launch.ranks if launch.has_launcher else 0
+    if launch.start == "torchrun":
+        job["without_mpirun"] = True
     job["followed_ranks"] = _followed(context.options.follow, job["ranks"] or 1)
     job["mpirun_args"] = [fill(each, values) for each in launch.mpirun_args]
     ranks_here = math.ceil(job["ranks"] / launch.nodes)
@@ -150,6 +152,8 @@ def manifest_markers(launch: Launch) -> MarkerPatterns:
 def shell_line(job: Job) -> str:
     """The job as a person would start it in `gpumatrix shell`."""
     program = job["argv"] if job["shell"] is None else bash_command(job["shell"])
-    if job["launcher"] and job["ranks"]:
+    if job.get("without_mpirun"):
+        program = ["torchrun", "--standalone", f"--nproc-per-node={job['ranks']}", "--no-python", *program]
+    elif job["launcher"] and job["ranks"]:
         program = launchers.LAUNCHERS[job["launcher"]].command(job, program)
     return f"cd {shlex.quote(job['cwd'])} && {shlex.join(program)}"

@@ -6,9 +6,6 @@ from pathlib import Path
 import pytest
 from harness import FIXTURES, Gpumatrix, compile_library, processes_with, wait_until
 
-from gpumatrix.frameworks.inner_ranks import blamed_in
-from gpumatrix.supervisor.launchers import LAUNCHERS
-
 pytestmark = pytest.mark.xdist_group("mpich")
 PROJECT = FIXTURES / "launchers"
 OPTIONS = ("--runtime", "host", "--toolchain", "pinned", "--jobs", 3, "--slots", 1)
@@ -60,36 +57,6 @@ def test_a_worker_of_a_program_that_was_started_directly(run):
     words = "a spawned worker crashed" if was_heard else "MPICH also kills a program when a worker"
     assert result.launches("wrong")["py-worker-crash"]["cause"] == "crash"
     assert words in result.stdout.partition("FAILED wrong/py-worker-crash: ")[2].partition("\n\n")[0]
-
-
-ENDED = """
-=   BAD TERMINATION OF ONE OF YOUR APPLICATION PROCESSES
-=   PID {} RUNNING AT vm
-=   EXIT CODE: {}
-=   CLEANING UP REMAINING PROCESSES
-YOUR APPLICATION TERMINATED WITH THE EXIT STRING: Some name (signal {})
-"""
-CAUGHT = "[vm:701 :0:701] Caught signal {} (Some name)\n"
-
-
-@pytest.mark.parametrize(
-    ("said", "blamed"),
-    [
-        pytest.param(ENDED.format(701, 11, 11), (1, -11), id="crash"),
-        pytest.param(ENDED.format(701, 139, 11), (1, -11), id="core"),
-        pytest.param(ENDED.format(701, 6, 15), (1, -6), id="abort beside kills"),
-        pytest.param(ENDED.format(701, 1, 9), (1, None), id="exit beside kills"),
-        pytest.param(ENDED.format(555, 6, 6), (None, -6), id="never seen alive"),
-        pytest.param(ENDED.format(700, 9, 11), (None, -11), id="names a victim"),
-        pytest.param(ENDED.format(700, 9, 15), None, id="names a victim, and no clear signal"),
-        pytest.param(ENDED.format(700, 9, 9), None, id="names a victim of an exit"),
-        pytest.param(CAUGHT.format(11) + ENDED.format(700, 9, 11), (1, -11), id="UCX knows better"),
-        pytest.param(ENDED.format(700, 9, 9) + CAUGHT.format(8), (1, -8), id="UCX's words come later"),
-        pytest.param(CAUGHT.format(11), None, id="no job has ended"),
-    ],
-)
-def test_an_inner_rank_that_hydra_has_killed_is_not_blamed(said, blamed):
-    assert blamed_in(said, LAUNCHERS["mpich"], {700: 0, 701: 1}) == blamed
 
 
 @pytest.mark.parametrize("name", ["abort", "leave", "forget", "path", "config", "hosts", "port"])

@@ -11,7 +11,7 @@ from gpumatrix.frameworks.command import SUMMARIES
 from gpumatrix.frameworks.shell import guarded
 from gpumatrix.runtime.plain_job import plain_job
 from gpumatrix.supervisor import shell
-from gpumatrix.supervisor.shell.starts import Starts
+from gpumatrix.supervisor.output.starts import Starts
 
 # Each stands for a binary: it holds its framework's signature, and with `early` ends before its tests.
 PROGRAMS = {

@@ -14,11 +14,11 @@ from gpumatrix.plan.attempts import Attempt
 from gpumatrix.supervisor import processes
 from gpumatrix.supervisor.launchers import LAUNCHERS
 from gpumatrix.verdict.attempt.state import AttemptState
-from gpumatrix.verdict.attempt.stop_rules import stop_rule_for
 from gpumatrix.verdict.judge import judge_launch
 from gpumatrix.verdict.ledger.ledger import Ledger
 from gpumatrix.verdict.ledger.part import Part
 from gpumatrix.verdict.part_result import judge_part, judge_try
+from gpumatrix.verdict.stop_rules import stop_rule_for
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 KINDS = st.sampled_from(["gtest", "pytest"])

@@ -130,7 +130,7 @@ def _row_label(record: Record) -> str | None:
 
 @dataclass
 class _CaseGrid:
-    ranks: list[int]
+    ranks: list[tuple[int, bool]]  # each with whether a test has started it
     rows: list[tuple[Case, list[str]]]  # each case with its outcome on each of those ranks
     more_cases: int
     more_ranks: int
@@ -148,20 +148,29 @@ def _case_grid(launch: LaunchResult) -> _CaseGrid:
     ran = [case for case in cases if case.outcome not in ("unfinished", "skipped")]
     shown = ran[: sum(case.outcome != "passed" for case in ran) + MOST_PASSED]
     seen = _ranks_failed_first(cases)
-    ranks = sorted(seen[:MOST_RANKS])
+    ranks = sorted(seen[:MOST_RANKS], key=lambda column: column[::-1])
 
     def row(case: Case) -> tuple[Case, list[str]]:
-        outcomes = {rank: outcome for outcome in order for rank in case.ranks.get(outcome, ())}
-        return case, [outcomes.get(rank, "absent") for rank in ranks]
+        outcomes = _by_column(case)
+        return case, [outcomes.get(column, "absent") for column in ranks]
 
     rows, folded = list(map(row, shown)), list(map(row, idle[:MOST_FOLDED]))
     return _CaseGrid(ranks, rows, len(ran) - len(shown), len(seen) - len(ranks), folded, len(idle) - len(folded))
 
 
-def _ranks_failed_first(cases: list[Case]) -> list[int]:
-    seen = {rank for case in cases for ranks in case.ranks.values() for rank in ranks}
-    failed = {rank for case in cases for rank in case.ranks.get("failed", ())}
-    return sorted(seen, key=lambda rank: (rank not in failed, rank))
+def _by_column(case: Case) -> dict[tuple[int, bool], str]:
+    kinds = {False: case.ranks, True: case.inner_ranks or {}}
+    return {
+        (rank, is_inner): outcome
+        for is_inner, by_outcome in kinds.items()
+        for outcome, ranks in by_outcome.items()
+        for rank in ranks
+    }
+
+
+def _ranks_failed_first(cases: list[Case]) -> list[tuple[int, bool]]:
+    outcomes = {each for case in cases for each in _by_column(case).items()}
+    return sorted({column for column, _ in outcomes}, key=lambda column: ((column, "failed") not in outcomes, column))
 
 
 def _slowest_cases(records: list[Record]) -> list[tuple[Record, LaunchResult, Case]]:

@@ -158,7 +158,8 @@ class Terminal:
 
     def _open_prompt(self, event: progress.PromptOpening) -> None:
         test = f", for {event.test} alone" if event.test else ""
-        self.say(f"\n{event.launch}: rank {event.rank} of {event.ranks} waits in the debugger{test}.", "bold")
+        waits = f"of {event.ranks} waits" if event.ranks else "will wait, once the program starts it,"
+        self.say(f"\n{event.launch}: rank {event.rank} {waits} in the debugger{test}.", "bold")
         self.say(
             "Set breakpoints, then `continue`. No timeout runs. `quit` ends every rank; to start over, quit first."
         )

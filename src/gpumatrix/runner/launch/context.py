@@ -60,7 +60,7 @@ class LaunchContext:
         toolbox = Toolbox(workspace, agent, launch_job(workspace, session.plan, launch, folder, []), session.folder)
         wrapping = Wrapping(launch, workspace.values_for(session.plan))
         if launch.wrapper:
-            (program, *_), *_ = wrapping.words(str(folder))
+            program, *_ = wrapping.words(str(folder), "0")
             path = await toolbox.require(program)
             wrapping = replace(wrapping, program=path if program in tools.PINS else None)
         sanitizer = await toolbox.sanitizer(launch.sanitize) if launch.sanitize else None
@@ -85,8 +85,8 @@ class LaunchContext:
         """A named part has its own number of ranks, and so asks for its own GPUs."""
         return DeviceReserver(self.run_context, self.session.plan, part.launch, None) if part.name else self.reserver
 
-    def wrappers_for(self, part: Part, out: Path) -> list[list[str]]:
-        return replace(self.wrapping, launch=part.launch).words(str(out))
+    def wrap(self, job: Job, part: Part) -> None:
+        replace(self.wrapping, launch=part.launch).apply(job)
 
     def job_for(self, part: Part, reservation: Reservation, seed: int | None = None) -> Job:
         (self.folder / part.folder).mkdir(parents=True, exist_ok=True)

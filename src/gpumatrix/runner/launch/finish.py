@@ -79,7 +79,7 @@ def finish_result(context: LaunchContext, verdict: LaunchResult, facts: RoundFac
 
 def on_its_node(failure: Failure, nodes: Sequence[str] | None) -> Failure:
     """Names the node of the failure's rank. `nodes` has that of each rank, or is None without a cluster."""
-    return replace(failure, node=name_nodes([] if failure.rank is None else [failure.rank], nodes))
+    return replace(failure, node=name_nodes([] if failure.rank is None or failure.group else [failure.rank], nodes))
 
 
 def _remedy(context: LaunchContext, failure: Failure, job: Job, options: Options) -> str | None:

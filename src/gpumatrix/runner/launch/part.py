@@ -24,14 +24,15 @@ from gpumatrix.supervisor import events, protocol
 from gpumatrix.supervisor.protocol import Job, SanitizerSpec, nodes_of
 from gpumatrix.supervisor.sanitizers import SANITIZERS
 from gpumatrix.verdict.attempt.state import AttemptState
-from gpumatrix.verdict.attempt.stop_rules import StopRule, stop_rule_for
-from gpumatrix.verdict.blame import stacks
+from gpumatrix.verdict.blame import inner, stacks
+from gpumatrix.verdict.blame.out_of_step import first_spoiling_test
 from gpumatrix.verdict.blame.tool_findings import finding_of
 from gpumatrix.verdict.excuses import is_waivable
 from gpumatrix.verdict.judge import judge_launch
 from gpumatrix.verdict.ledger.ledger import Ledger
 from gpumatrix.verdict.machine_faults import before_gpu_trouble
 from gpumatrix.verdict.part_result import PartResult, judge_part, judge_try, next_try
+from gpumatrix.verdict.stop_rules import StopRule, stop_rule_for
 from gpumatrix.workspace.context import RunContext
 from gpumatrix.workspace.steps import supervisor_error
 
@@ -210,7 +211,8 @@ class PartRun:
             attempt.purpose == "listing",
             None if attempt.sanitizer else attempt.rank,
         )
-        job["sanitizer"], job["wrappers"] = sanitizer, self._context.wrappers_for(self._part, folder)
+        job["sanitizer"] = sanitizer
+        self._context.wrap(job, self._part)
         job["catalogue_file"] = str(Path(self.job["log"], ".tests.json"))
         if job["list_only"]:
             job["followed_ranks"] = []
@@ -270,10 +272,13 @@ class PartRun:
         while state.snapshots:
             where = stacks.describe(state, state.snapshots.pop(0))
             self._context.run_context.emit(Noted(f"{self._label}: {where}"))
+        spoilt = first_spoiling_test(state)  # what fails after it will run again
         for (rank, test), (problem, *_) in islice(state.problems.items(), MOST_SHOWN * len(state.ranks)):
             number = rank if self._launch.has_launcher else None
-            if not self._part.may_excuse_cases:
-                self._show(Failure(problem["cause"], problem["message"], number, test, shared=problem.get("shared")))
+            failure = Failure(problem["cause"], problem["message"], number, test, shared=problem.get("shared"))
+            may_be_an_effect = spoilt and (test != spoilt or state.collectives.groups)
+            if not self._part.may_excuse_cases and not may_be_an_effect:
+                self._show(inner.explained(state, failure))
         for found in islice((each for each in state.findings if each["is_failure"]), MOST_SHOWN * len(state.ranks)):
             number = found["rank"] if self._launch.has_launcher else None
             where = "".join(f" in {frame}" for frame in finding_of(found).frames[:1])

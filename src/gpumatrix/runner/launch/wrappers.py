@@ -9,7 +9,7 @@ from gpumatrix.manifest.placeholders import fill
 from gpumatrix.matrix import Launch
 from gpumatrix.plan.options import NO_SANITIZER, Options
 from gpumatrix.supervisor.launchers import LAUNCHERS
-from gpumatrix.supervisor.protocol import Job
+from gpumatrix.supervisor.protocol import INNER_OUT, INNER_RANK, Job
 from gpumatrix.supervisor.shell import before_its_program
 
 _TOOLS = {"valgrind", "compute-sanitizer", "gdb", "cuda-gdb", "nsys", "ncu", "strace", "ltrace", "perf", "heaptrack"}
@@ -21,16 +21,22 @@ class Wrapping:
     values: Mapping[str, str]  # of all placeholders except {out} and {rank}
     program: str | None = None  # the path for the first word, where that is a tool that can be fetched
 
-    def words(self, out: str) -> list[list[str]]:
-        """The words for each rank. Each attempt has an `out` of its own, so none overwrites a wrapper's files."""
-        if not self.launch.wrapper:
-            return []
-        by_rank = []
-        for rank in range(self.launch.ranks if self.launch.has_launcher else 1):
-            values = {**self.values, "out": out, "ranks": str(self.launch.ranks), "rank": str(rank)}
-            first, *rest = (fill(word, values) for word in self.launch.wrapper)
-            by_rank.append([self.program or first, *rest])
-        return by_rank
+    def apply(self, job: Job) -> None:
+        """Gives a job its wrappers. Each attempt has an `out` of its own, so none overwrites a wrapper's files."""
+        launch = self.launch
+        if not launch.wrapper:
+            return
+        job["inner_wrapper"] = self.words(INNER_OUT, INNER_RANK)
+        is_for_inner_ranks = launch.ranks > 1 and any(INNER_RANK in word for word in job["inner_wrapper"])
+        if launch.has_launcher:
+            job["wrappers"] = [self.words(job["log"], str(rank)) for rank in range(launch.ranks)]
+        else:
+            job["wrappers"] = [[] if is_for_inner_ranks else self.words(job["log"], "0")]
+
+    def words(self, out: str, rank: str) -> list[str]:
+        values = {**self.values, "out": out, "ranks": str(self.launch.ranks), "rank": rank}
+        first, *rest = (fill(word, values) for word in self.launch.wrapper)
+        return [self.program or first, *rest]
 
 
 def tool_notes(launch: Launch, options: Options, job: Job) -> list[str]:

@@ -21,11 +21,6 @@ _START, _END = "[gpumatrix] starts ", "[gpumatrix] ends "  # plugin/gpumatrix_un
 _WITH_VALUE = ("-W", "-X")  # Python's options
 
 
-def variables_for_command(env: Mapping[str, str]) -> dict[str, str]:
-    """The variables that load plugin/site/ into each Python that a command starts."""
-    return {"PYTHONPATH": os.pathsep.join(filter(None, (env.get("PYTHONPATH"), f"{PLUGIN_FOLDER}/site")))}
-
-
 def _serve(context: RankContext) -> dict[str, Any]:
     """Listens for a rank's events. Returns the settings of plugin/gpumatrix_connection.py, and which tests to run."""
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Callable, Generator, get_args
 
 from .. import processes
+from ..inner.registry import InnerProcesses
 from ..launchers import LAUNCHERS
 from ..nodes.peers import Message, Peers
 from ..ranks.tracker import Ranks
@@ -18,8 +19,8 @@ MOST_TRAFFIC = 10 << 20  # bytes during a proof. With more, a call that has not 
 
 
 class RankInspector:
-    def __init__(self, ranks: Ranks, env: dict[str, str]) -> None:
-        self._ranks, self._env = ranks, env
+    def __init__(self, ranks: Ranks, inner: InnerProcesses, env: dict[str, str]) -> None:
+        self._ranks, self._inner, self._env = ranks, inner, env
         self._has_all_ranks = len(ranks.own) == ranks.count
         self._look: Generator[None, None, None] | None = None
         self._state = MOVING
@@ -80,7 +81,9 @@ class RankInspector:
         answer(not calls.isdisjoint(launcher.first_calls))
 
     def _take_stacks(self, answer: Callable[[Any], None]) -> Generator[None, None, None]:
-        answer((yield from stacks.sample(self._ranks.processes(), self._ranks.scratch, self._env)))
+        answer(
+            (yield from stacks.sample(self._ranks.processes(), self._inner.numbers(), self._ranks.scratch, self._env))
+        )
 
     def _prove_blocked(self, answer: Callable[[Any], None]) -> Generator[None, None, None]:
         """Goes on watching after its answer, because the other nodes' proofs may end later."""

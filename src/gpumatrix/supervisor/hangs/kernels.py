@@ -24,7 +24,11 @@ _PLACE = re.compile(r"^#\d+ .* at (\S.*):(\d+)(?: in .*)?$", re.MULTILINE)
 
 
 def take(
-    ranks: Mapping[int, int | None], debuggers: list[str | None], job: Job, env: dict[str, str]
+    ranks: Mapping[int, int | None],
+    inner: Mapping[int, int],
+    debuggers: list[str | None],
+    job: Job,
+    env: dict[str, str],
 ) -> Iterator[DebuggerWanted | Kernels | Note | None]:
     """Asks for cuda-gdb, waits for its path to arrive in `debuggers`, and runs it. `ranks` is by pid.
 
@@ -40,23 +44,22 @@ def take(
     while not debuggers and time.monotonic() < deadline:
         yield None
     if debuggers and debuggers[0]:
-        yield from _run_debugger(on_gpu, debuggers[0], job, env)
+        yield from _run_debugger(on_gpu, inner, debuggers[0], job, env)
 
 
 def _run_debugger(
-    ranks: Mapping[int, int | None], debugger: str, job: Job, env: dict[str, str]
+    ranks: Mapping[int, int | None], inner: Mapping[int, int], debugger: str, job: Job, env: dict[str, str]
 ) -> Iterator[Kernels | Note | None]:
     processes.send(ranks, signal.SIGCONT)  # the debugger has the process call into the driver
     names = {
         pid: f"stack-{'worker' if rank is None else f'rank-{rank}'}-gpu-pid-{pid}.txt" for pid, rank in ranks.items()
     }
-    inner_ranks = {pid: stacks.inner_rank_of(pid) for pid in ranks}
     yield from stacks.run_all({f"{job['log']}/{name}": _command(debugger, pid) for pid, name in names.items()}, env)
     for pid, name in names.items():
         text = stacks.read_output(f"{job['log']}/{name}")
         if _ANSWER.search(text):
             running = kernels_in(text, job)
-            yield Kernels(event="kernels", rank=ranks[pid], inner_rank=inner_ranks[pid], running=running, file=name)
+            yield Kernels(event="kernels", rank=ranks[pid], inner_rank=inner.get(pid), running=running, file=name)
         else:
             yield Note(event="note", text="cuda-gdb did not tell the kernels of some process; see stack-*-gpu-*.txt")
 

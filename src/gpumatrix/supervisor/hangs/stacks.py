@@ -16,9 +16,8 @@ from .. import gdb, processes
 from ..events import Note, Stack
 from ..frameworks.python import PYTHON_SIGNAL
 from ..gdb import is_safe_to_pause
-from ..launchers import HELPERS, LAUNCHERS
+from ..launchers import HELPERS
 from ..launchers.libraries import loaded_files
-from ..launchers.mpich import INNER_SCRIPT
 from ..output.traces import faulthandler_frames
 from ..sanitizers import SANITIZERS
 from .wakers import caught_signals
@@ -31,19 +30,28 @@ MOST_FOR_ONE_GDB = 16
 _SHELLS = {"sh", "bash", "dash"}
 _WRAPPERS = _SHELLS.union(*(each.helpers for each in SANITIZERS.values()))
 _HELPERS = _WRAPPERS | HELPERS
+_ONLY_STARTS = re.compile(r"/launchers/mpich_inner\.py\0|/inner/start_rank\.py\0|multiprocessing\.resource_tracker")
 _LIBC_SOURCE = re.compile(r"sysdeps/|^\./nptl/")
 _DUMP_END = re.compile(r"(_run_module_as_main|<module>|\.\.\.|<no Python frame>)\n$")
 _PY_SPY = re.compile(r"^    (\S+) \((.*):(\d+)\)$", re.MULTILINE)
 
 
 def take(
-    ranks: dict[int, int | None], scratch: str, folder: str, env: dict[str, str]
+    ranks: dict[int, int | None],
+    inner: Mapping[int, int],
+    scratch: str,
+    folder: str,
+    env: dict[str, str],
+    is_explained: bool,
 ) -> Generator[Stack | Note | None, None, None]:
-    """Takes and saves the stacks of processes that are about to be ended, and stay stopped. `ranks` is by pid."""
+    """Takes and saves the stacks of processes that are about to be ended, and stay stopped.
+
+    `ranks` and `inner` ranks are by pid. Where the hang `is_explained` already, large libraries are not waited for.
+    """
     programs = programs_of(ranks)
     # A native program has no other stack than gdb's, so its large libraries are worth waiting for.
     has_python = any(name.startswith("python") for name in programs.values())
-    hurry_at = time.monotonic() + PYTHON_SECONDS if has_python else math.inf
+    hurry_at = time.monotonic() + (0 if is_explained else PYTHON_SECONDS) if has_python else math.inf
     # A Python that is shutting down has dropped its handler, and the signal would kill it.
     listening = [
         pid for pid in programs if os.path.exists(f"{scratch}/python-{pid}") and PYTHON_SIGNAL in caught_signals(pid)
@@ -59,7 +67,7 @@ def take(
     threads = gdb.threads(said)
     for pid, program in programs.items():
         python = read_output(f"{scratch}/python-{pid}")
-        stack = _stack(pid, ranks, threads, python)
+        stack = _stack(pid, ranks, inner, threads, python)
         if stack["native"] or python:
             stack["file"] = _save(pid, stack, f"{program}, pid {pid}\n\n{python}\n{_texts(pid, threads)}", folder)
             yield stack
@@ -89,7 +97,9 @@ def _why_no_stack(pid: int, said: str, had_time: bool) -> str:
     return f"it said: {last_words[-1][:200]}" if last_words else "it ended without a word"
 
 
-def sample(ranks: dict[int, int | None], scratch: str, env: dict[str, str]) -> Generator[None, None, list[Stack]]:
+def sample(
+    ranks: dict[int, int | None], inner: Mapping[int, int], scratch: str, env: dict[str, str]
+) -> Generator[None, None, list[Stack]]:
     """Takes the stacks of processes that go on. They get no signal, and gdb stops them only where that is safe."""
     programs = programs_of(ranks)
     spied = _py_spy_commands(programs, f"{scratch}/spied", env)
@@ -97,7 +107,7 @@ def sample(ranks: dict[int, int | None], scratch: str, env: dict[str, str]) -> G
     threads = yield from native_threads(
         [pid for pid in programs if f"{scratch}/spied-{pid}" not in spied], scratch, env
     )
-    return [_stack(pid, ranks, threads, read_output(f"{scratch}/spied-{pid}")) for pid in programs]
+    return [_stack(pid, ranks, inner, threads, read_output(f"{scratch}/spied-{pid}")) for pid in programs]
 
 
 def native_threads(pids: list[int], scratch: str, env: dict[str, str]) -> Generator[None, None, dict[int, gdb.Thread]]:
@@ -112,7 +122,7 @@ def programs_of(pids: Iterable[int]) -> dict[int, str]:
     programs: dict[int, str] = {}
     for pid in pids:
         name = processes.program(pid)
-        is_ours = INNER_SCRIPT in processes.read(pid, "cmdline")
+        is_ours = _ONLY_STARTS.search(processes.read(pid, "cmdline"))
         if name and name not in _HELPERS and not is_ours and len(programs) < MOST_PROCESSES:
             programs[pid] = name
     return programs
@@ -136,7 +146,7 @@ def _py_spy_commands(programs: dict[int, str], prefix: str, env: dict[str, str])
     if not py_spy:
         return {}
     pids = [pid for pid, program in programs.items() if program.startswith("python")]
-    return {f"{prefix}-{pid}": [py_spy, "dump", "--nonblocking", "--pid", str(pid)] for pid in pids}
+    return {f"{prefix}-{pid}": [py_spy, "dump", "--nonblocking", "--full-filenames", "--pid", str(pid)] for pid in pids}
 
 
 def _gdb_commands(pids: list[int], scratch: str, env: dict[str, str]) -> dict[str, list[str]]:
@@ -162,15 +172,17 @@ def _quick_libraries(pids: list[int]) -> list[str] | None:
     return sorted(quick) if any(".so" in path and size >= LARGE_LIBRARY for path, size in sizes.items()) else None
 
 
-def _stack(pid: int, ranks: Mapping[int, int | None], threads: dict[int, gdb.Thread], python: str) -> Stack:
+def _stack(
+    pid: int, ranks: Mapping[int, int | None], inner: Mapping[int, int], threads: dict[int, gdb.Thread], python: str
+) -> Stack:
     native = []
     for frame in threads[pid].frames if pid in threads else []:
         place = f"{frame.file}:{frame.line}" if frame.file else frame.library
         native.append([frame.function, "libc" if _LIBC_SOURCE.search(place) else os.path.basename(place)])
     stack = Stack(event="stack", rank=ranks[pid], file=None, native=native, python=_main_python_thread(python))
     stack["is_child"] = has_ancestor(pid, ranks)
-    if stack["is_child"] and (inner := inner_rank_of(pid)) is not None:
-        stack["inner_rank"] = inner
+    if pid in inner:
+        stack["inner_rank"] = inner[pid]
     return stack
 
 
@@ -180,14 +192,6 @@ def has_ancestor(pid: int, among: Mapping[int, object]) -> bool:
         if processes.program(pid) not in _WRAPPERS:
             return True
     return False
-
-
-def inner_rank_of(pid: int) -> int | None:
-    variables = processes.variables(pid)
-    if "TORCHELASTIC_RUN_ID" in variables and variables.get("RANK", "").isdigit():
-        return int(variables["RANK"])
-    numbers = (launcher.rank_of(variables) for launcher in LAUNCHERS.values())
-    return next((number for number in numbers if number is not None), None)
 
 
 def _texts(pid: int, threads: dict[int, gdb.Thread]) -> str:

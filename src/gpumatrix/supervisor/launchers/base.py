@@ -65,7 +65,6 @@ class Launcher(ABC):
     # Its messages. The patterns for "abort" and "unfinalized" have a group `rank`.
     watched: MarkerPatterns
     killed: re.Pattern[str]  # finds, in a "signal" line, the `rank` that died of SIGKILL
-    blames: tuple[re.Pattern[str], ...]  # each finds the `rank` or `pid` that ended a job, its `signal`, or both
     remedies: Mapping[str, str]  # by regular expression
     refusals: Mapping[str, str] = MappingProxyType({})  # explanations, by the last words of another MPI's ranks
 
@@ -118,6 +117,10 @@ class Launcher(ABC):
 
     def rank_settings(self, job: Job, env: Mapping[str, str], scratch: str) -> dict[str, str]:
         """The variables with which a rank can start a job of its own, as it could outside this one."""
+        return {}
+
+    def before_each_rank(self, job: Job, program: str) -> dict[str, str]:
+        """The variables that put this program before each rank that the launcher starts, also in a test's own job."""
         return {}
 
     def stand_ins(self, job: Job, env: Mapping[str, str], scratch: str) -> StandIns | None:

@@ -52,16 +52,6 @@ _SPOILERS = {
         'or set mpi = "mpich" under [environment] and use --toolchain pinned'
     )
 }
-# Hydra names the lowest rank that has a status. With exit code 9 that is often a healthy one, which it has killed.
-# Its "exit string" is the bitwise or of all statuses: beside those kills, SIGABRT reads as 15 and an exit as 9.
-_NOT_KILLED = r"(?s)PID (?P<pid>\d+) RUNNING AT .{,200}?EXIT CODE: (?!9\b)"
-_BLAMES = (
-    _ABORT,
-    _NOT_KILLED + r"(?P<signal>\d+).{,800}?EXIT STRING: [^\n]*\(signal (?!9\))",
-    r"(?s)\A(?=.*BAD TERMINATION).*?:(?P<pid>\d+) *:\d+:\d+\] Caught signal (?P<signal>\d+)",  # UCX's words
-    _NOT_KILLED,
-    r"EXIT STRING: [^\n]*\(signal (?P<signal>11)\)",
-)
 _FAILED_CALL = re.compile(r"Abort\(\d{7,}\)|Fatal error in")  # an error code is far larger than an exit status
 _PREFIXES = ("MPIR_CVAR_", "MPIR_PARAM_", "MPICH_")  # MPICH reads each setting under all three
 _ALWAYS_SO = ("oversubscribe", "allow-run-as-root")  # Open MPI's flags for what Hydra does by itself
@@ -89,7 +79,6 @@ class Mpich(Launcher):
     )
     watched = _WATCHED
     killed = re.compile(r"(?!)")  # it names no rank
-    blames = tuple(map(re.compile, _BLAMES))
     remedies = _REMEDIES
     for_sanitizers = _FOR_SANITIZERS
     library = re.compile(r"libmpi\.so\.(12|0)\b|libmpich\w*\.so|libmpi_abi\.so")

@@ -150,7 +150,8 @@ def run_rank(host: str, own_mark: str, shared_mark: str, cleans_up: str, *comman
         server.listen()
         _detach(lambda: _relay_port(server, rank, relay), {server.fileno()})
         os.environ["PMI_PORT"] = f"127.0.0.1:{server.getsockname()[1]}"
-    return _become(list(command))
+    follower = f"{os.path.dirname(own_mark)}/inner/start"  # see inner/registry.py
+    return _become([follower, *command] if os.path.exists(follower) else list(command))
 
 
 def _detach(work: Callable[[], None], kept: set[int]) -> None:

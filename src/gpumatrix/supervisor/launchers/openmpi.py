@@ -43,12 +43,6 @@ _REFUSALS = {
 }
 # Open MPI and UCX would patch mmap over the sanitizer's own version, and PMIx wants addresses that TSan has taken.
 _FOR_SANITIZERS = {"OMPI_MCA_memory": "^patcher", "UCX_MEM_EVENTS": "no", "PMIX_MCA_gds": "hash"}
-_BLAMES = (
-    r"process rank (?P<rank>\d+) with PID \d+ on\s+node \S+\s+exited on\s+signal (?P<signal>\d+)",
-    WATCHED["abort"][0],
-    r"Process name: \[\[?[^\]\s]*\]?,(?P<rank>\d+)\]\s+Exit code",
-    r"due to process rank (?P<rank>\d+) with PID",
-)
 # Version 4 refuses to start a job while it sees the variables of another.
 _FRESH_MPIRUN = """#!/bin/sh
 job='OMPI_(COMM_WORLD_|UNIVERSE_|APP_CTX_|NUM_APP_|FIRST_|FILE_|MCA_(orte_|ess|pmix|initial_|shmem_RUNTIME))|PMIX_'
@@ -74,7 +68,6 @@ class OpenMpi(Launcher):
     helpers = frozenset({"mpirun", "mpiexec", "orterun", "orted", "prte", "prted", "prterun"})
     watched = WATCHED
     killed = re.compile(r"process rank (?P<rank>\d+) .*exited on\s+signal 9\b")
-    blames = tuple(map(re.compile, _BLAMES))
     remedies = _REMEDIES
     refusals = _REFUSALS
     for_sanitizers = _FOR_SANITIZERS
@@ -123,6 +116,10 @@ class OpenMpi(Launcher):
                 with open(os.open(f"{scratch}/bin/{name}", os.O_WRONLY | os.O_CREAT, 0o700), "w") as file:
                     file.write(_FRESH_MPIRUN.format(given=given, program=shlex.quote(program)))
         return {"PATH": f"{scratch}/bin{os.pathsep}{env['PATH']}"}
+
+    def before_each_rank(self, job: Job, program: str) -> dict[str, str]:
+        is_old = job["mpi_version"].startswith(("3.", "4."))
+        return {"OMPI_MCA_orte_fork_agent" if is_old else "PRTE_MCA_odls_base_exec_agent": program}
 
     def rank_of(self, env: Mapping[str, str]) -> int | None:
         return None if "OMPI_PARENT_PORT" in env else super().rank_of(env)  # a spawned worker

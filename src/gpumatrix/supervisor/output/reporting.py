@@ -7,16 +7,19 @@ import glob
 import os
 import re
 import time
+from collections import defaultdict
 from functools import partial
 from typing import Any, Callable, Iterator
 
 from ..events import CaseReported, MarkerSeen, RankEvent, ReportEvent, ReportRead, TestOutcome, TestsListed
-from ..frameworks import LISTENERS, python
+from ..frameworks import LISTENERS
 from ..frameworks.base import CommandAdditions, RankContext
 from ..loop import Loop, Reader
-from ..protocol import STEP, Emitter, Job, shorten
+from ..protocol import Emitter, Job, shorten
 from ..scrubber import Scrubber
-from ..shell.starts import Starts
+from .early_exits import early_exit
+from .starts import Starts
+from .timeline import Timeline
 from .traces import without_traces
 
 MOST_TROUBLED = 200  # failed tests of one rank whose own output is looked for
@@ -39,6 +42,7 @@ class Reporting:
         self._failed: dict[int, dict[str, None]] = {}  # tests, by rank
         self._running: dict[int, dict[str, None]] = {}
         self._any_reported_failed = False
+        self._timelines: dict[int, Timeline] = defaultdict(Timeline)
         self.starts = Starts(job, scratch) if job["needs_summary"] and job["guarded_shell"] else None
 
     def begin(self) -> None:
@@ -46,14 +50,14 @@ class Reporting:
 
     def listen_to(self, rank: int, env: dict[str, str], log: Reader) -> CommandAdditions:
         if not self.listener:
-            return CommandAdditions([], {} if self._job["framework"] == STEP else self._variables_for_command(env))
+            return CommandAdditions([], self.starts.variables if self.starts else {})
         self._failed[rank], self._running[rank] = {}, {}
         report, send = f"{self._scratch}/report-{rank}.xml", partial(self._send, rank)
         self._contexts.append(RankContext(self._job, rank, env, self._scratch, report, self._loop, send, log))
         return self.listener.listen(self._contexts[-1])
 
-    def _variables_for_command(self, env: dict[str, str]) -> dict[str, str]:
-        return {**python.variables_for_command(env), **(self.starts.variables if self.starts else {})}
+    def timeline_of(self, rank: int) -> Timeline:
+        return self._timelines[rank]
 
     def running(self, rank: int | None) -> list[str]:
         return [] if rank is None else list(self._running.get(rank, ()))
@@ -97,7 +101,14 @@ class Reporting:
     def _send(self, rank: int, event: RankEvent) -> None:
         if event["event"] in ("test-started", "test-ended"):
             self.between_tests(rank, event.pop("report_sizes", None))
+        timed: Any = event
+        self._timelines[rank].follow(
+            event, timed.get("clock") if event["event"] == "left-early" else timed.pop("clock", None)
+        )
         self._relay(event, rank)
+        is_native = self.listener and not self.listener.dumps_python and self._job["ranks"] > 1
+        if event["event"] == "problem" and is_native and (left := early_exit(self._job, event)):
+            self._relay(left, rank)
         if event["event"] == "test-started":
             self._running[rank][event["test"]] = None
             self.started.setdefault(event["test"], len(self.started))

@@ -9,6 +9,8 @@ import json
 import os
 import re
 import socket
+import sys
+import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Callable, Iterable
 
@@ -19,6 +21,8 @@ LISTED_AT_ONCE = 20_000  # characters of names; an event's line is limited
 PR_SET_PTRACER = 0x59616D61
 _REPORTS = os.environ.get("GPUMATRIX_SANITIZER_REPORTS", "")
 _scandir = os.scandir  # before a test can put a fake in its place
+_clock_gettime = time.clock_gettime
+_process, _hooks = sys.modules.get("gpumatrix_process"), sys.modules.get("gpumatrix_hooks")  # unless site/ is off
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -27,6 +31,8 @@ def allow_stacks(settings: dict[str, Any]) -> None:
         """Under Yama every process must itself let the supervisor's gdb attach. No child inherits that."""
         _prctl(PR_SET_PTRACER, settings["supervisor"], 0, 0, 0)
 
+    if _process:
+        _process.tell("runs-tests")
     allow_debuggers()
     os.register_at_fork(after_in_child=allow_debuggers)
     stacks = os.open(f"{settings['scratch']}/python-{os.getpid()}", os.O_WRONLY | os.O_CREAT, 0o600)
@@ -41,10 +47,26 @@ def connect(settings: dict[str, Any]) -> Callable[[RankEvent], None]:
 
     def send(event: RankEvent) -> None:
         if os.getpid() == owner:
-            sizes = {"report_sizes": _report_sizes()} if event["event"] in ("test-started", "test-ended") else {}
-            connection.sendall(json.dumps({**event, **sizes}).encode() + b"\n")
+            _before(event["event"])
+            is_boundary = _REPORTS and event["event"] in ("test-started", "test-ended")
+            more = {
+                "clock": _clock_gettime(time.CLOCK_REALTIME),
+                **({"report_sizes": _report_sizes()} if is_boundary else {}),
+            }
+            connection.sendall(json.dumps({**event, **more}).encode() + b"\n")
 
     return send
+
+
+def _before(event: str) -> None:
+    """Has the modules of site/ tell what belongs before such an event."""
+    if _process and _hooks and event == "problem":
+        _hooks.notice_deaths()
+        for hook in _process.before_failure:
+            hook()
+    elif _process and event == "test-ended":
+        for hook in _process.after_test:
+            hook()
 
 
 def explain_status_at_exit(send: Callable[[RankEvent], None], is_explained: Callable[[], bool]) -> None:
@@ -77,6 +99,9 @@ def send_list(send: Callable[[RankEvent], None], tests: Iterable[str]) -> None:
 
 
 def send_mpi_library(send: Callable[[RankEvent], None]) -> None:
+    """Without mpirun a library that torch has loaded says nothing, but one that mpi4py has started does."""
+    if os.environ.get("TORCHELASTIC_RUN_ID") == "gpumatrix" and "mpi4py.MPI" not in sys.modules:
+        return
     for library in set(re.findall(r"/.*/libmpi(?:ch\w*)?\.so[.\d]*", mapped_files())):
         send({"event": "linked", "library": library})
 

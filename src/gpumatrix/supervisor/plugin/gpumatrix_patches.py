@@ -7,6 +7,8 @@ import inspect
 import unittest
 from typing import Any, Callable
 
+__tracebackhide__ = True  # for pytest
+
 
 def around(owner: Any, method: str, hook: Callable[..., Any]) -> None:
     """Has the hook called in the method's place. It gets the method itself, before its arguments."""

@@ -17,6 +17,7 @@ import pytest
 if TYPE_CHECKING:
     from gpumatrix.supervisor.events import RankEvent
     from gpumatrix.supervisor.plugin import (
+        gpumatrix_capture,
         gpumatrix_connection,
         gpumatrix_exit_status,
         gpumatrix_fixtures,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
         gpumatrix_reporter,
     )
 else:
+    import gpumatrix_capture
     import gpumatrix_connection
     import gpumatrix_exit_status
     import gpumatrix_fixtures
@@ -45,6 +47,7 @@ send: Callable[[RankEvent], None] = (lambda _: None) if WORKER else gpumatrix_co
 exit_status = gpumatrix_exit_status.ExitStatus(SETTINGS["expected_failures"])
 gpumatrix_connection.explain_status_at_exit(send, exit_status.is_explained)
 gpumatrix_patches.fail_bodies_that_never_run()
+gpumatrix_capture.keep_in(f"{SETTINGS['socket']}-captured-")
 if WORKER:
     os.dup2(2, 1)  # xdist throws its workers' stdout away
 if WORKER and os.environ.get("CUDA_VISIBLE_DEVICES"):
@@ -99,6 +102,8 @@ def pytest_configure(config: Any) -> None:
     config.pluginmanager.register(exit_status, "gpumatrix-exit-status")
     config.addinivalue_line("filterwarnings", f"error:{_BODY_NEVER_RAN}")
     config.pluginmanager.register(CrashFile(), "gpumatrix-crash-file")
+    if SETTINGS["ranks"] > 1:
+        config.pluginmanager.register(gpumatrix_reporter.EarlyExits(send), "gpumatrix-early-exits")
 
 
 class CrashFile:

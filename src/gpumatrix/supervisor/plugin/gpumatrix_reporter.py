@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import signal
+import unittest
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Callable, Iterable
 
@@ -12,9 +13,10 @@ import pytest
 
 if TYPE_CHECKING:
     from gpumatrix.supervisor.events import Problem, RankEvent, TestEnded, TestOutcome
-    from gpumatrix.supervisor.plugin import gpumatrix_connection, gpumatrix_problems
+    from gpumatrix.supervisor.plugin import gpumatrix_connection, gpumatrix_early_exits, gpumatrix_problems
 else:
     import gpumatrix_connection
+    import gpumatrix_early_exits
     import gpumatrix_problems
 
 
@@ -141,6 +143,18 @@ class PytestEvents:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self) -> None:
         self.send({"event": "tests-ended"})
+
+
+class EarlyExits:
+    def __init__(self, send: Callable[[RankEvent], None]) -> None:
+        self.send = send
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(self, item: Any, call: Any) -> None:
+        failure = next(iter(getattr(item, "_excinfo", None) or ()), call.excinfo)  # a TestCase keeps its own
+        is_failure = failure and not failure.errisinstance((pytest.skip.Exception, unittest.SkipTest))
+        if is_failure and (place := gpumatrix_early_exits.place_of_early_exit(failure.value)):
+            self.send({"event": "left-early", "test": item.nodeid, "place": place})
 
 
 def _problem(report: Any) -> Problem:

@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 if TYPE_CHECKING:
     from gpumatrix.supervisor.events import Problem, RankEvent, TestOutcome
-    from gpumatrix.supervisor.plugin import gpumatrix_connection, gpumatrix_problems
+    from gpumatrix.supervisor.plugin import gpumatrix_connection, gpumatrix_early_exits, gpumatrix_problems
 else:
     import gpumatrix_connection
+    import gpumatrix_early_exits
     import gpumatrix_problems
 
 LONGEST_TEXT, problem_of = gpumatrix_problems.LONGEST_TEXT, gpumatrix_problems.of_error
@@ -133,6 +134,7 @@ class UnittestEvents:
             self._report({**problem, "shared": "set-up"})
         else:
             self._report(problem)
+        self._note_early_exit(error)
 
     def _end_subtest(self, test: Any, subtest: Any, error: Any) -> None:
         if error is None:
@@ -141,6 +143,11 @@ class UnittestEvents:
         problem = problem_of(self._name, error, getattr(test, "_testMethodName", None))
         problem["message"] += f"\nin subTest{subtest.id()[len(test.id()) :][:LONGEST_TEXT]}"
         self._report(problem)
+        self._note_early_exit(error)
+
+    def _note_early_exit(self, error: Any) -> None:
+        if self._problems <= MOST_PROBLEMS and (place := gpumatrix_early_exits.place_of_early_exit(error[1])):
+            self._send({"event": "left-early", "test": self._name, "place": place})
 
     def _skip(self, _: Any, reason: Any) -> None:
         message = str(reason)[:LONGEST_TEXT]
@@ -152,6 +159,7 @@ class UnittestEvents:
 
     def _fail_as_expected(self, _: Any, error: Any) -> None:
         self._outcomes["xfailed"] = f"expected to fail: {problem_of(self._name, error)['message']}"
+        self._note_early_exit(error)
 
     def _pass_unexpectedly(self, test: Any) -> None:
         message = "passed, although it is marked expectedFailure"

@@ -1,4 +1,4 @@
-// Runs before the `main` of each process of a rank. Only Hydra and the children of gtest's death tests notice it.
+// Runs before the `main` of each process of a rank. Only Hydra, its spawned ranks and death tests notice it.
 #define _GNU_SOURCE
 #include <execinfo.h>
 #include <limits.h>
@@ -117,9 +117,24 @@ static void replace_hydra(char* stand_in, int argc, char** argv) {
   }
 }
 
+// Hydra has no way to put a program before the ranks of MPI_Comm_spawn. So they give way to inner/start_rank.py.
+
+static void follow_spawned_rank(const char* folder, int argc, char** argv) {
+  const char* is_spawned = getenv("PMI_SPAWNED");
+  char path[PATH_MAX];
+  char* words[argc + 2];
+  if (!is_spawned || strcmp(is_spawned, "1") || getenv("GPUMATRIX_IS_FOLLOWED")) return;
+  setenv("GPUMATRIX_IS_FOLLOWED", "1", 1);
+  snprintf(path, sizeof path, "%s/start", folder);
+  words[0] = path;
+  memcpy(words + 1, argv, (argc + 1) * sizeof *argv);
+  execv(path, words);
+}
+
 __attribute__((constructor)) static void start(int argc, char** argv) {
   char* stand_in = getenv("GPUMATRIX_HYDRA_STAND_IN");
   if (own_entry) own_entry->l_name = own_path;
   if (stand_in) replace_hydra(stand_in, argc, argv);
+  if (getenv("GPUMATRIX_INNER")) follow_spawned_rank(getenv("GPUMATRIX_INNER"), argc, argv);
   if (getenv("GPUMATRIX_HAS_DEATH_TESTS")) watch_for_death_tests(argv);
 }

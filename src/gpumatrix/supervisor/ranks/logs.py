@@ -11,7 +11,7 @@ from typing import Iterator
 from ..events import Excerpt, LogClosed, LogMarker, MarkerSeen, Progress, Trace
 from ..loop import Reader
 from ..output import transcript
-from ..output.logs import LiveOutput, Log, last_lines
+from ..output.logs import LiveOutput, Log, last_lines, last_text
 from ..output.traces import TraceReader, without_traces
 from ..protocol import STEP, own_share
 from ..sanitizers.findings import Findings
@@ -112,6 +112,7 @@ class RankLogs:
         """Closes a log. It is read again only if the job went wrong."""
         ranks = self._ranks
         if rank is not None:
+            log.write(self._captured(rank))
             log.write(self._python_dumps(f"events-{rank}-crash-*"))
         if rank is not None and (files := ranks.report_files.get(rank)):
             files.copy_for_user()
@@ -150,6 +151,12 @@ class RankLogs:
         if listener := self._ranks.reporting.listener:
             text = listener.banners.sub("", text)
         return "\n".join(last_lines(text, TAIL_LINES))
+
+    def _captured(self, rank: int) -> bytes:
+        """What pytest was still holding back when the rank ended. See plugin/gpumatrix_capture.py."""
+        paths = glob.glob(f"{glob.escape(self._ranks.scratch)}/events-{rank}-captured-*")
+        text = "".join(map(last_text, sorted(paths, key=os.path.getmtime)))
+        return f"\n[gpumatrix] pytest had captured:\n{text}\n".encode() if text else b""
 
     def _python_dumps(self, pattern: str) -> bytes:
         """The content of the matching scratch files into which Python has written its stacks."""

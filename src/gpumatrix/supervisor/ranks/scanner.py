@@ -8,7 +8,7 @@ import re
 import time
 
 from .. import processes
-from ..events import InnerRank, Linked
+from ..events import Linked
 from ..launchers import HELPERS, LAUNCHERS, libraries
 from ..launchers.base import Launcher
 from .tracker import Ranks
@@ -19,7 +19,7 @@ LOADING_SECONDS = 2  # for the libraries that MPI's needs
 
 
 class ProcessScanner:
-    """Finds the MPI library that each job loads, and the ranks of the jobs that a program starts by itself."""
+    """Finds the MPI library that each job loads, also one that a program starts by itself."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks, self._job = ranks, ranks.job
@@ -28,7 +28,8 @@ class ProcessScanner:
         self._code_sizes: dict[int, list[str]] = {}
         self._reported: set[tuple[str, str]] = set()
         self._next_look = 0.0
-        self._last_look = math.inf if self._job["launcher"] and self._job["ranks"] != 1 and 0 in ranks.own else 0
+        has_mpirun = self._job["launcher"] and not self._job.get("without_mpirun")
+        self._last_look = math.inf if has_mpirun and self._job["ranks"] != 1 and 0 in ranks.own else 0
 
     @property
     def is_looking(self) -> bool:
@@ -69,7 +70,6 @@ class ProcessScanner:
             rank = launcher.rank_of(processes.variables(pid)) if starter in launcher.helpers else None
             if rank is not None:
                 self._inner[pid] = launcher, rank
-                self._ranks.emit.send(InnerRank(event="inner-rank", pid=pid, rank=rank))
 
     def _report_libraries(self, rank_pid: int, launcher: Launcher) -> None:
         """Reports the MPI libraries of a rank and its children, except those of a job that it starts by itself."""

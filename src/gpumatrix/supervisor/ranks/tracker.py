@@ -14,13 +14,14 @@ from typing import Callable
 from .. import preload, processes
 from ..events import LauncherEnded, Note, RankEnded, RankStarted, RankTakenDown
 from ..launchers import HELPERS, LAUNCHERS
+from ..launchers.torchrun import RANK_VARIABLE
 from ..loop import Loop, Reader, by_line, server_at
 from ..output.reporting import Reporting
 from ..plugin import gpumatrix_ports
 from ..protocol import Emitter, Job, own_ranks, own_share, shares_of
 from ..sanitizers.compiled_options import CompiledOptions
 from ..sanitizers.report_files import ReportFiles
-from . import wrapping
+from . import torchrun, wrapping
 from .wrapping import PromptTerminal
 
 _WRAPPER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "wrapper.py")
@@ -33,7 +34,11 @@ class Ranks:
         self.count = job["ranks"] or 1
         self.own = own_ranks(job)  # on a cluster, other nodes may have the rest
         self.reporting = Reporting(job, scratch, loop, emit)
-        self.prompt = PromptTerminal(loop, emit) if job["prompt"] and job["debugged_rank"] in self.own else None
+        is_prompt_here = job["prompt"] and (job["debugged_rank"] or 0) in self.own
+        self.prompt = PromptTerminal(loop, emit) if is_prompt_here else None
+        self.wrapper = _WRAPPER
+        self.terminals: dict[str, int] = {}  # each rank's, by its path
+        self.readers: dict[int, Reader] = {}  # which add to the ranks' logs
         self.wrappers: dict[int, int] = {}  # rank by pid
         self._starters: set[int] = set()  # the wrappers' parents, and what else only starts ranks
         self.pids: dict[int, int] = {}  # by rank
@@ -51,7 +56,8 @@ class Ranks:
         """
         self.reporting.begin()
         self.loop.listen(server_at(f"{self.scratch}/control"), self._control)
-        launcher = LAUNCHERS[self.job["launcher"]] if self.job["launcher"] and self.job["ranks"] else None
+        has_mpirun = self.job["ranks"] and not self.job.get("without_mpirun")
+        launcher = LAUNCHERS[self.job["launcher"]] if self.job["launcher"] and has_mpirun else None
         shared = launcher.rank_settings(self.job, env, self.scratch) if launcher else {}
         stand_ins = (
             LAUNCHERS[self.job["launcher"]].stand_ins(self.job, env, self.scratch) if self.job["launcher"] else None
@@ -62,12 +68,14 @@ class Ranks:
         sanitizers = CompiledOptions(self.job, env, self.scratch)
         if stand_ins or sanitizers.has_death_tests:
             shared.update(preload.variables(self.job, env, self.scratch))
+        if stand_ins and "LD_PRELOAD" in shared:  # spawned ranks get the launcher's variables
+            env["LD_PRELOAD"] = shared["LD_PRELOAD"]
         if sanitizers.has_death_tests and "LD_PRELOAD" not in shared:
             self.emit.send(Note(event="note", text=f"{preload.MISSING}, so a death test's report counts as a finding"))
         shared.update(wrapping.shared_variables(self.job, env, sanitizers))
         if shares_of(self.job):  # the launcher brings the first node's variables to all ranks
             share = own_share(self.job["placement"])
-            names = ["CUDA_VISIBLE_DEVICES", *(launcher.interface_variables if launcher else ())]
+            names = ["CUDA_VISIBLE_DEVICES", "NCCL_RAS_ADDR", *(launcher.interface_variables if launcher else ())]
             shared.update({name: env[name] for name in names if name in env})
             shared.update({name: share["interface"] for name in _INTERFACE_VARIABLES if name not in env})
         port = port or gpumatrix_ports.reserve()
@@ -75,6 +83,7 @@ class Ranks:
             prompt = self.prompt if rank == self.job["debugged_rank"] else None
             log = (lambda _: None) if prompt else output(rank)
             terminal = prompt.path if prompt else self._terminal(rank, log)
+            self.terminals[terminal], self.readers[rank] = rank, log
             arguments, variables = self.reporting.listen_to(rank, env, log)
             # The arguments of become_rank in wrapper.py.
             start = wrapping.start(self.job, argv, rank, env, self.scratch, terminal)
@@ -86,7 +95,7 @@ class Ranks:
                 marshal.dump(start, file)
         wrapper = [sys.executable, "-I", "-S", _WRAPPER, self.scratch]
         if not launcher:
-            return [*wrapper, ""]
+            return [*wrapper, RANK_VARIABLE if self.job["ranks"] else ""]
         return [*launcher.shim(self.shared_folder, fifo), *wrapper, launcher.rank_variable]
 
     @property
@@ -140,7 +149,10 @@ class Ranks:
 
     def _distributed(self, rank: int, port: int) -> dict[str, str]:
         shares = shares_of(self.job)
-        settings = {"MASTER_ADDR": shares[0]["address"] if shares else "127.0.0.1", "MASTER_PORT": port}
+        settings: dict[str, object] = {RANK_VARIABLE: rank, "MASTER_PORT": port}
+        settings["MASTER_ADDR"] = shares[0]["address"] if shares else "127.0.0.1"
+        if self.job.get("without_mpirun"):
+            settings.update(torchrun.variables(self.job, rank))
         if self.job["ranks"]:
             settings.update(RANK=rank, WORLD_SIZE=self.count)
             settings.update(LOCAL_RANK=self.own.index(rank), LOCAL_WORLD_SIZE=len(self.own))

@@ -43,7 +43,7 @@ def become_rank(
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     try:
-        os.execvpe(argv[0], argv, {**os.environ, **env})
+        os.execvpe(argv[0], argv, {**os.environ, **env, "GPUMATRIX_RANK_PID": str(os.getpid())})
     except OSError as error:
         os.write(2, os.fsencode(f"gpumatrix: cannot start {argv[0]}: {error.strerror}\n"))
 

@@ -18,7 +18,7 @@ from ..frameworks import LISTENERS
 from ..frameworks.python import PYTHON_SIGNAL
 from ..launchers import LAUNCHERS, libraries
 from ..loop import Loop
-from ..protocol import Emitter, Job
+from ..protocol import Emitter, Job, Prompt
 from ..sanitizers import SANITIZERS
 from ..sanitizers.base import Sanitizer
 from ..sanitizers.compiled_options import CompiledOptions
@@ -76,12 +76,26 @@ def start(job: Job, argv: list[str], rank: int, env: dict[str, str], scratch: st
     sanitizer, stays = sanitizer_of(job, rank), job["prompt"] is not None or job.get("holds_endings", False)
     if not sanitizer or not job["sanitizer"]:
         return {"argv": shell.wrapped(job, argv, wrapper), "env": {}, "stays": stays}
-    started: dict[str, Any] = {"env": _unless_set(sanitizer.variables, env), "stays": stays}
-    before = [*wrapper, *sanitizer.command(job["sanitizer"]["program"], job, output)]
+    words, variables = sanitizer_words(job, rank, env, output)
+    started: dict[str, Any] = {"env": variables, "stays": stays}
+    before = [*wrapper, *words]
     if sanitizer.hides_status:
         started["status_file"] = f"{scratch}/status-{rank}"
         before += ["/bin/sh", "-c", _KEEPING_STATUS, started["status_file"]]
     return {**started, "argv": [*before, *argv]}  # around a shell, and so around its redirections
+
+
+def sanitizer_words(job: Job, rank: int, env: dict[str, str], output: str) -> tuple[list[str], dict[str, str]]:
+    """The words before a program of that rank, and its variables."""
+    if not (sanitizer := sanitizer_of(job, rank)) or not job["sanitizer"]:
+        return [], {}
+    return sanitizer.command(job["sanitizer"]["program"], job, output), _unless_set(sanitizer.variables, env)
+
+
+def inner_rank_at_prompt(prompt: Prompt) -> dict[str, Any]:
+    """What inner/start_rank.py must know to start a rank under a person's debugger."""
+    variables = {"SHELL": "/bin/sh", "TERM": prompt["term"]}
+    return {"before": gdb.at_prompt(prompt["debugger"], is_script=True), "env": variables}
 
 
 def _debugged(job: Job, argv: list[str], env: dict[str, str]) -> dict[str, Any]:

@@ -10,8 +10,6 @@ import shutil
 from ..protocol import Job
 from ..sanitizers.compiled_options import VARIABLES
 
-# Programs that start the one that they are given.
-STARTERS = re.compile(r"mpi(run|exec)\S*|srun|torchrun|env|time(out)?|nice|numactl|taskset|stdbuf|valgrind")
 _GUARDS = os.path.join(os.path.dirname(os.path.abspath(__file__)), "guards.sh")
 _BASH_OPTIONS = ("-e", "-o", "pipefail", "-c")
 # A command is one program if it has no operator or substitution outside quotes, and starts with no builtin.
@@ -60,7 +58,7 @@ def _with_our_sanitizer_options(command: str, script: str) -> str:
     `script` is the command, with or without its guards.
     """
     assignments = before_its_program(command) or ""
-    if not script.startswith(assignments):  # it was refused
+    if not script.startswith(assignments):  # its guards come between them
         return script
     names = [name for name in VARIABLES if re.search(rf"\b{name}=", assignments)]
     saving = "".join(f'ours_{name}="${name}" ' for name in names)

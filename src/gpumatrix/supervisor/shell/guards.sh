@@ -51,7 +51,7 @@ gpumatrix_wait() {
   return "$gpumatrix_status"
 }
 
-# starts.py sets the variables GPUMATRIX_STARTS and GPUMATRIX_SIGNATURES, and reads these files.
+# output/starts.py sets the variables GPUMATRIX_STARTS and GPUMATRIX_SIGNATURES, and reads these files.
 
 # Notes the start of a program, and prints a value for its GTEST_OUTPUT.
 gpumatrix_note() {

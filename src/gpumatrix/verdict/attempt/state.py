@@ -9,7 +9,9 @@ from gpumatrix.results import Failure
 from gpumatrix.supervisor import events, launchers
 from gpumatrix.supervisor.events import Event, LogCounter, LogMarker, StopReason
 from gpumatrix.supervisor.launchers.base import Launcher
+from gpumatrix.verdict.attempt.collectives import CollectiveEvent, Collectives
 from gpumatrix.verdict.attempt.gpu_errors import fatal_error_in
+from gpumatrix.verdict.attempt.inner import InnerProcesses
 from gpumatrix.verdict.attempt.rank import RankState
 from gpumatrix.verdict.attempt.stream import Stream
 
@@ -55,7 +57,9 @@ class AttemptState:
         self.wanted_reports: dict[str, None] = {}  # paths
         self.foreign_library: str | None = None  # with which the ranks cannot have formed one job
         self.foreign_to = launcher  # the launcher of those ranks
-        self.inner_ranks: dict[int, int] = {}  # by pid, in the jobs that the program has started
+        self.uses_mpi = False  # although no mpirun has started the ranks
+        self.inner, self.collectives = InnerProcesses(), Collectives()
+        self.left_early: dict[RankAndTest, events.LeftEarly] = {}
         self.deadlocked = False
         self.is_out_of_time = False  # the timeout has cut it short, and is no sign of a hang
         self.stopped: events.Stopping | None = None
@@ -112,27 +116,45 @@ class AttemptState:
         match event["event"]:
             case "case" | "report":
                 self._take_report(event)
-            case "stack" | "trace" | "excerpt" | "log" | "note" | "error" | "linked" | "inner-rank" | "report-wanted":
+            case "stack" | "trace" | "excerpt" | "log" | "note" | "error" | "linked" | "report-wanted":
                 self._keep(event)
             case "finding" | "flooded" | "tool-refused" | "debugger-wanted" | "kernels" | "output" | "screen":
                 self._take_from_tool(event)
+            case "inner-process" | "inner-failure" | "inner-stuck":
+                return self._follow_inner(event)
             case "stopping":
                 self._stop(event)
             case "tests-listed":
                 self.ranks[event["rank"]].follow(event)
-            case _ if self.stopped:
-                pass  # what follows is our own doing
+            case _ if not self.stopped:  # what follows a stop is our own doing
+                return self._follow_run(event)
+        return False
+
+    def _follow_run(self, event: events.JobEvent | events.ProcessEvent | events.TestEvent | CollectiveEvent) -> bool:
+        match event["event"]:
+            case "group-joined" | "collectives" | "waiting" | "nccl-mismatch":
+                self.collectives.follow(event)
             case "launcher-ended" | "seen" | "stack-snapshot" | "deadlocked":
                 return self._follow_job(event)
             case "rank-started" | "rank-taken-down" | "rank-ended":
                 self._follow_process(self.ranks[event["rank"]], event)
                 return True
-            case "started" | "progress" | "end":
+            case "started" | "progress" | "stopping" | "end":
                 pass
             case _:
                 self._follow_tests(self.ranks[event["rank"]], event)
                 return True
         return False
+
+    def _follow_inner(self, event: events.InnerProcess | events.InnerFailure | events.InnerStuck) -> bool:
+        self.inner.follow(event)
+        if event["event"] != "inner-failure" or event["cause"] != "crash":
+            return False
+        process = self.inner.by_id[event["id"]]
+        if is_spawned := process["starter"] == events.SPAWNER:  # whose parent may spin for ever
+            rank = None if self.launch.has_launcher else 0
+            self.seen["worker-signal"].append(MarkedLine("it died of a signal", rank, event["order"], event["test"]))
+        return is_spawned
 
     def _stop(self, event: events.Stopping) -> None:
         self.stopped = event
@@ -187,14 +209,14 @@ class AttemptState:
                 self.errors.append(event)
             case "linked" if len(self.ranks) > 1 or "launcher" in event:
                 self._check_library(event)
-            case "inner-rank":
-                self.inner_ranks[event["pid"]] = event["rank"]
             case "report-wanted":
                 self.wanted_reports[event["path"]] = None
 
     def _check_library(self, event: events.Linked) -> None:
         launcher = launchers.LAUNCHERS[event["launcher"]] if "launcher" in event else self.launcher
-        if not launcher.library.match(basename(event["library"])):
+        if "launcher" not in event and not self.launch.has_mpirun:
+            self.uses_mpi = True
+        elif not launcher.library.match(basename(event["library"])):
             self.foreign_library, self.foreign_to = event["library"], launcher
 
     def _follow_job(
@@ -225,8 +247,10 @@ class AttemptState:
                 rank.end_if_dying()
 
     def _follow_tests(self, rank: RankState, event: events.TestEvent) -> None:
-        self.deadlocked = False
+        self.deadlocked, self.inner.stuck, self.collectives.nccl_mismatches = False, None, []
         match event["event"]:
+            case "left-early":
+                self.left_early.setdefault((event["rank"], event["test"]), event)
             case "test-started" if (event["rank"], event["test"]) in self.problems:
                 self.repeated.add((event["rank"], event["test"]))
             case "problem" if not rank.taken_down:
@@ -272,8 +296,10 @@ class AttemptState:
     def rank_of(self, failure: Failure) -> RankState | None:
         """Returns the rank that we started and that has the failure.
 
-        Without a launcher there is only one, and a failure's `rank` is among those that the program started.
+        Without a launcher there is only one. With a `group`, a failure's `rank` is one that the program started.
         """
+        if members := self.inner.members(failure.group):
+            return self.ranks[members[0]["rank"]]
         if not self.launch.has_launcher:
             return self.ranks[0]
         if failure.cause == "hang":

@@ -5,17 +5,14 @@ import signal
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpumatrix.frameworks.base import Exit
-from gpumatrix.frameworks.inner_ranks import blamed_in
 from gpumatrix.results import Failure
 from gpumatrix.supervisor.events import LogMarker
 from gpumatrix.verdict.attempt.rank import RankState
 from gpumatrix.verdict.attempt.state import AttemptState, MarkedLine
+from gpumatrix.verdict.blame.inner import FAULTS, SAME_MOMENT
+from gpumatrix.verdict.blame.names import signal_name
 
 LAUNCHER = None  # in place of a rank, for the launcher's own log
-# No rank answers the loss of a peer with one of these.
-_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGKILL}
-_SAME_MOMENT = 1  # seconds
 
 
 class OrderedFailure(NamedTuple):
@@ -35,7 +32,7 @@ class _Death(NamedTuple):
 
     @property
     def by_fault(self) -> bool:
-        return self.status is not None and -self.status in _FAULTS
+        return self.status is not None and -self.status in FAULTS
 
 
 def first_death(state: AttemptState) -> OrderedFailure | None:
@@ -153,7 +150,7 @@ def _rank_death(state: AttemptState, deaths: list[_Death]) -> OrderedFailure | N
     if witnessed:
         first = witnessed[0]
         # Ranks that lose a peer abort or exit, and may be heard before it.
-        faults = (death for death in witnessed if death.by_fault and death.seconds - first.seconds < _SAME_MOMENT)
+        faults = (death for death in witnessed if death.by_fault and death.seconds - first.seconds < SAME_MOMENT)
         return OrderedFailure(first.order, _describe(state, next(faults, first)))
     # The launcher's own way of ending ranks makes them vanish, so that is blamed only for want of anything else.
     launcher_failed = (state.launcher_status or 0) > 0
@@ -175,11 +172,8 @@ def _killed_rank(state: AttemptState) -> int | None:
 
 
 def _describe(state: AttemptState, death: _Death) -> Failure:
-    rank, log = state.ranks[death.rank], state.logs.get(death.rank)
-    who: int | None
-    who, status = state.framework.true_exit(Exit(death.rank, death.status), log["tail"] if log else "")
-    if not state.launch.has_launcher:
-        who, status = _inner_exit(state, status)
+    rank, who = state.ranks[death.rank], death.rank if state.launch.has_launcher else None
+    status = state.framework.true_status(death.status)
     if status is None:
         status = -signal.SIGKILL.value
     if status < 0:
@@ -187,18 +181,6 @@ def _describe(state: AttemptState, death: _Death) -> Failure:
         return Failure("crash", message, who, rank.test, exit_status=status)
     message = _with_moment(f"exited with status {status}", state, rank)
     return Failure("exit", message, who, rank.test, exit_status=status)
-
-
-def _inner_exit(state: AttemptState, status: int | None) -> tuple[int | None, int | None]:
-    """Returns the rank and the status that a command passes on from a rank that it started itself."""
-    if state.framework.streams:
-        return None, status
-    lines = [each.line for marker in ("signal", "abort") for each in state.seen[marker]]
-    output = "\n".join([*lines, *(log["tail"] for log in state.logs.values())])
-    blamed = blamed_in(output, state.launcher, state.inner_ranks)
-    if blamed is None:
-        return None, status
-    return blamed.rank, status if blamed.status is None else blamed.status
 
 
 def _with_moment(what: str, state: AttemptState, rank: RankState) -> str:
@@ -215,10 +197,6 @@ def _with_moment(what: str, state: AttemptState, rank: RankState) -> str:
     if rank.last_test:
         return f"{what} between tests, after {rank.last_test}"
     return f"{what} before its first test"
-
-
-def signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in tuple(signal.Signals) else f"signal {number}"
 
 
 def rank_named(state: AttemptState, marker: LogMarker, marked: MarkedLine) -> int | None:

@@ -10,8 +10,7 @@ from gpumatrix.supervisor import events
 from gpumatrix.supervisor.events import Trace
 from gpumatrix.supervisor.sanitizers import FOR_GPU_FAULTS
 from gpumatrix.verdict.attempt.state import AttemptState
-from gpumatrix.verdict.blame.deaths import signal_name
-from gpumatrix.verdict.blame.names import call_chain, with_place
+from gpumatrix.verdict.blame.names import call_chain, signal_name, with_place
 from gpumatrix.verdict.blame.tool_findings import is_bare_gpu_fault, located
 
 # A process cannot be stopped at the one, and is only passing on the others.
@@ -30,7 +29,7 @@ def with_finding(state: AttemptState, failure: Failure, diagnosis: Diagnosis | N
     if failure.finding and is_bare_gpu_fault(failure) and diagnosis and (found := diagnosis.in_kernel):
         message = f"{failure.message}\n{found['tool']}: {found['text']}"
         return replace(located(failure, found, failure.finding.kind), message=message)
-    if failure.cause not in ("crash", "exit") or failure.finding:
+    if failure.cause not in ("crash", "exit") or failure.finding or failure.group:
         return failure
     finding = _left_behind(state, failure) or (diagnosis and diagnosis.finding)
     if not finding and failure.cause == "crash" and failure.exit_status:
@@ -59,7 +58,7 @@ def _is_an_unexplained_end(state: AttemptState, failure: Failure) -> bool:
 
     An error status counts, as a handler may have made it of a signal.
     """
-    if failure.cause not in ("crash", "exit") or failure.finding:
+    if failure.cause not in ("crash", "exit") or failure.finding or failure.group:
         return False
     return failure.exit_status not in (0, *_FROM_OUTSIDE) and not _left_behind(state, failure)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from gpumatrix.results import Case, Failure
 from gpumatrix.supervisor.protocol import shorten
 from gpumatrix.verdict.attempt.state import AttemptState
+from gpumatrix.verdict.blame.collectives import is_of_collectives
 from gpumatrix.verdict.blame.deaths import LAUNCHER, with_log
 from gpumatrix.verdict.blame.diagnoses import Diagnosis, with_finding
 from gpumatrix.verdict.blame.remedies import remedy_for
@@ -20,7 +21,7 @@ _NO_LINES_ON_GPU = "Compile with nvcc's -lineinfo to see the file and the line."
 
 def explain(state: AttemptState, failure: Failure, diagnosis: Diagnosis | None) -> Failure:
     failure = with_finding(state, failure, diagnosis)
-    rank = state.rank_of(failure)
+    rank, has_own_log = state.rank_of(failure), bool(failure.group and failure.log)
     number = state.ranks.index(rank) if rank else 0
     if not failure.log and rank and rank.tests_started and number in state.logs:  # even if it has printed nothing
         failure = replace(failure, log=state.logs[number]["file"], log_tail=state.logs[number]["tail"])
@@ -31,8 +32,10 @@ def explain(state: AttemptState, failure: Failure, diagnosis: Diagnosis | None) 
         remedy = _NO_LINES_ON_GPU if failure.finding.on_gpu else _NO_LINES
     if not remedy and failure.cause in ("exit", "nothing-ran") and not (rank or state.ranks[0]).tests_started:
         remedy = state.framework.if_unheard
-    own = "" if is_from_sanitizer(failure) else state.output_of(failure)  # its message has the gist of the report
-    tail = failure.log_tail if own is None else "\n".join(own.splitlines()[-LOG_LINES:])
+    own = (
+        "" if is_from_sanitizer(failure) or is_of_collectives(failure) else state.output_of(failure)
+    )  # its message has the gist of the report
+    tail = failure.log_tail if own is None or has_own_log else "\n".join(own.splitlines()[-LOG_LINES:])
     return replace(failure, remedy=remedy, log_tail=tail)
 
 

@@ -4,17 +4,17 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpumatrix.frameworks.inner_ranks import blamed_in
 from gpumatrix.results import Failure
 from gpumatrix.supervisor.events import COMPILED_IN, SET_UP, TEAR_DOWN, Problem
 from gpumatrix.supervisor.protocol import shorten
 from gpumatrix.verdict.attempt.rank import RankState
 from gpumatrix.verdict.attempt.state import AttemptState, RankAndTest
-from gpumatrix.verdict.blame.deaths import OrderedFailure, first_death, rank_named, signal_name, with_launcher_log
+from gpumatrix.verdict.blame import collectives, inner
+from gpumatrix.verdict.blame.deaths import OrderedFailure, first_death, rank_named, with_launcher_log
 from gpumatrix.verdict.blame.kernels import with_kernels
+from gpumatrix.verdict.blame.names import signal_name
 
 LAST = 1 << 62  # in the order of events
-_CONNECTION_LOST = re.compile(r"Connection (reset|closed) by (remote )?peer|remote process exited|Broken pipe")
 _TERMINATED = re.compile(r"SIGTERM|[Ss]ignal 15\b|\bTerminated\b")
 
 
@@ -24,24 +24,46 @@ def failures(state: AttemptState) -> list[Failure]:
     streamed = _unexpected_passes(state) | _not_made_good(state) | undone | state.problems
     found = [*_streamed_problems(state, streamed), *_reported_problems(state)]
     if not state.launch.has_launcher:
-        found = [OrderedFailure(each.order, _with_inner_rank(state, each.failure)) for each in found]
+        found = [OrderedFailure(each.order, replace(each.failure, rank=None)) for each in found]
     found = _without_effects(state, found, death)
-    if death and not state.framework.streams:
-        found, death = _attribute(found, death)
+    death = death and OrderedFailure(death.order, inner.explained(state, death.failure))
+    if state.framework.streams:
+        found = _with_inner_failures(state, found)
+    elif death:
+        found, death = _attribute(state, found, death)
     if death:
         found.append(death)
     hang = _hang(state)
     # A failure in the test, or a retry, is the reason for which its ranks wait in vain.
     is_explained = bool(undone) or any(hang and each.failure.test == hang.test for each in found)
-    if hang and not (is_explained and state.stop_reason == "deadlock"):
-        found.append(OrderedFailure(LAST, hang))
-    return [_in_shared_step(state, each.failure) for each in sorted(found, key=lambda each: each.order)]
+    if hang and not (is_explained and state.stop_reason in ("deadlock", "stuck")):
+        found += [OrderedFailure(LAST, each) for each in _with_its_cause(state, hang)]
+    in_order = [_in_shared_step(state, each.failure) for each in sorted(found, key=lambda each: each.order)]
+    return collectives.with_differences(state, in_order)
+
+
+def _with_inner_failures(state: AttemptState, found: list[OrderedFailure]) -> list[OrderedFailure]:
+    """Only a rank's first failure in a test can be one that it has passed on."""
+    seen, explained = set(), []
+    for order, failure in found:
+        is_first = (failure.rank, failure.test) not in seen and failure.test in state.inner.failures
+        explained.append(OrderedFailure(order, inner.explained(state, failure) if is_first else failure))
+        seen.add((failure.rank, failure.test))
+    return explained
+
+
+def _with_its_cause(state: AttemptState, hang: Failure) -> list[Failure]:
+    """Puts the failure of a process that the test has started before a hang, or in the place of one that is proved."""
+    cause = inner.explained(state, hang, is_stuck=True)
+    if state.stop_reason != "stuck":
+        return [hang] if cause is hang else [cause, hang]
+    return [collectives.with_waits(state, hang) if cause is hang else cause]
 
 
 def _in_shared_step(state: AttemptState, failure: Failure) -> Failure:
     """Marks the end of a rank in a shared set-up or tear-down. It still names the test that has lost its result."""
     rank = state.rank_of(failure)
-    if failure.cause == "assertion" or rank is None or failure.test != rank.test:
+    if failure.cause == "assertion" or failure.shared or rank is None or failure.test != rank.test:
         return failure
     if rank.tearing_down:
         return replace(failure, message=f"{failure.message}, in {rank.tearing_down}", shared=TEAR_DOWN)
@@ -79,7 +101,7 @@ def _undone_by_retries(state: AttemptState) -> dict[RankAndTest, list[Problem]]:
 
     Ranks that hang together in a later test have shown that they are in step.
     """
-    if state.stop_reason not in ("timeout", "test-timeout", "deadlock"):
+    if state.stop_reason not in ("timeout", "test-timeout", "deadlock", "stuck"):
         return {}
     are_together = len({rank.place for rank in state.ranks}) == 1 and all(rank.running for rank in state.ranks)
     undone = {}
@@ -137,30 +159,21 @@ def _failed_in_report(rank: RankState, number: int | None, with_outside: bool) -
             yield Failure("assertion", ending.message or "failed", number, test)
 
 
-def _with_inner_rank(state: AttemptState, failure: Failure) -> Failure:
-    """Names the rank of a failure in a program that is no rank itself, but may have started some."""
-    texts = (failure.message, failure.details, state.output_of(failure) or "")
-    blamed = blamed_in("\n".join(texts), state.launcher, state.inner_ranks)
-    if blamed is None:
-        return replace(failure, rank=None)
-    if state.framework.streams or (blamed.status or 0) >= 0:
-        return replace(failure, rank=blamed.rank)
-    message = f"died of {signal_name(-(blamed.status or 0))}"  # here the test is nothing but those ranks
-    return replace(failure, cause="crash", message=message, rank=blamed.rank, exit_status=blamed.status)
-
-
 def _attribute(
-    found: list[OrderedFailure], death: OrderedFailure
+    state: AttemptState, found: list[OrderedFailure], death: OrderedFailure
 ) -> tuple[list[OrderedFailure], OrderedFailure | None]:
     """Relates a death to the failures of a JUnit file, which does not say which rank wrote it, or when.
 
     The death is returned too, unless the file tells of it.
     """
     if death.failure.cause == "crash":
-        is_told = any(each.failure.cause == "crash" for each in found)
-        return found, None if is_told else OrderedFailure(-1, death.failure)
+        return found, None if any(each.failure.cause == "crash" for each in found) else OrderedFailure(
+            -1, death.failure
+        )
     if len(found) == 1 and found[0].failure.rank is None:  # a lone failure is that of the rank that exited
-        return [OrderedFailure(found[0].order, replace(found[0].failure, rank=death.failure.rank))], death
+        lone = replace(found[0].failure, rank=death.failure.rank, group=death.failure.group)
+        is_told = lone.group and death.failure.exit_status == 1 and not state.launch.expects_to_fail(lone.test)
+        return [OrderedFailure(found[0].order, lone)], None if is_told else death
     return found, death
 
 
@@ -187,7 +200,7 @@ def _without_effects(
 def _lost_a_peer(state: AttemptState, failure: Failure, death: OrderedFailure | None) -> bool:
     if death and not state.framework.streams and _TERMINATED.search(failure.message):
         return True  # a survivor that the launcher, or we, have ended
-    return bool(_CONNECTION_LOST.search(failure.message) or state.launcher.peer_lost.search(failure.message))
+    return bool(inner.CONNECTION_LOST.search(failure.message) or state.launcher.peer_lost.search(failure.message))
 
 
 def _hang(state: AttemptState) -> Failure | None:
@@ -196,6 +209,7 @@ def _hang(state: AttemptState) -> Failure | None:
         "timeout": f"still running at the timeout of {launch.timeout:g} s",
         "test-timeout": f"no test started or ended for the test-timeout of {state.test_timeout() or 0:g} s",
         "deadlock": "deadlock: every rank waits in a blocking call, and nothing is left that could end the wait",
+        "stuck": "deadlock: every rank waits for another, and nothing is left that could end the wait",
     }
     if state.stop_reason not in messages or state.is_out_of_time:
         return None
@@ -218,7 +232,7 @@ def contradiction(state: AttemptState, excused: bool) -> Failure | None:
             failure = _wrong_exit(state, rank, _excused_statuses(state, number, excused)) or _wrong_report(state, rank)
             if failure:
                 return replace(failure, rank=number if state.launch.has_launcher else None, test=rank.test)
-    if state.is_out_of_time or (excused and state.stop_reason in ("stranded", "deadlock")):
+    if state.is_out_of_time or (excused and state.stop_reason in ("stranded", "deadlock", "stuck")):
         return None
     if state.launcher_status == 0 and all(rank.ended_by_itself for rank in state.ranks):
         return None

@@ -53,7 +53,8 @@ def with_kernels(state: AttemptState, hang: Failure) -> Failure:
 def _by_kernel(state: AttemptState) -> dict[str, list[_RunningKernel]]:
     alike = defaultdict(list)
     for process in sorted(state.kernels, key=lambda each: (each["rank"] or 0, each["inner_rank"] or 0)):
-        rank = process["rank"] if state.launch.has_launcher else process["inner_rank"]
+        is_own = state.launch.has_launcher and process["inner_rank"] is None
+        rank = process["rank"] if is_own else process["inner_rank"]
         for name, file, line in process["running"]:
             alike[plain_name(name)].append(_RunningKernel(rank, file, line, process["file"]))
     return alike

@@ -1,6 +1,7 @@
 """Puts functions, places and ranks into words."""
 
 import re
+import signal
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from posixpath import basename
@@ -38,6 +39,10 @@ def name_nodes(ranks: Iterable[int], nodes: Sequence[str] | None) -> str | None:
 
 def with_nodes(who: str, nodes: str | None) -> str:
     return f"{who} ({nodes})" if nodes else who
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in tuple(signal.Signals) else f"signal {number}"
 
 
 def is_system_function(name: str) -> bool:

@@ -20,7 +20,7 @@ _GPU_OR_NETWORK_CALL = re.compile(r"nccl[A-Z]\w+|cuda[A-Z]\w+|cu[A-Z]\w+|ucp_\w+
 _POLLING_CALL = re.compile(r"ucp_worker_progress|Query$")
 # Of every framework, not only the launch's: a shell command may run any of them.
 _RUNNER_FILES = [each.own_files for each in FRAMEWORKS.values() if each.own_files]
-_RUNNER_FILE = re.compile("|".join([r"<frozen ", *_RUNNER_FILES]))
+_RUNNER_FILE = re.compile("|".join([r"<frozen ", r"/gpumatrix_\w+\.py:", *_RUNNER_FILES]))
 _LIBRARY_FILE = re.compile(r"/(site|dist)-packages/|/lib/python3")
 
 
@@ -88,7 +88,9 @@ def _processes(state: AttemptState, stacks: list[Stack]) -> Iterator[_Process]:
     for stack in stacks:
         call, own = _call_and_frames(stack, state.launcher)
         place, frames = _in_words(call, own, state.launcher), tuple(map(str, own[:MOST_FRAMES]))
-        if has_launcher:
+        if has_launcher and "inner_rank" in stack:
+            yield _Process(None, None, f"inner rank {stack['inner_rank']}", place, frames, stack["file"])
+        elif has_launcher:
             yield _Process(stack["rank"], stack["rank"], "workers", place, frames, stack["file"])
         elif stack.get("is_child") or stack["rank"] is None:
             yield _Process(None, stack.get("inner_rank"), "workers", place, frames, stack["file"])

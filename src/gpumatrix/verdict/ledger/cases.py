@@ -25,6 +25,7 @@ def merge(state: AttemptState, failures: list[Failure]) -> list[Case]:
         if failure.test:
             case = cases.get(failure.test) or Case(failure.test, "failed")
             cases[failure.test] = replace(case, outcome="failed", message=failure.message, flaky=None)
+    _with_inner_ranks(state, cases, failures)
     return list(cases.values())
 
 
@@ -53,12 +54,35 @@ def lacking_a_rank(state: AttemptState) -> set[str]:
 
 
 def _by_test(state: AttemptState, failures: list[Failure]) -> dict[str, CaseEndings]:
-    failed = {(failure.rank if state.launch.has_launcher else 0, failure.test) for failure in failures}
+    failed = {(_own_rank(state, failure), failure.test) for failure in failures}
     by_test: dict[str, CaseEndings] = defaultdict(dict)
     for number, rank in [*enumerate(state.ranks), (None, state.files)]:
         for test, ending in _endings(state, rank).items():
             by_test[test][number] = ending._replace(outcome="failed") if (number, test) in failed else ending
     return by_test
+
+
+def _own_rank(state: AttemptState, failure: Failure) -> int | None:
+    if members := state.inner.members(failure.group):
+        return members[0]["rank"]
+    return failure.rank if state.launch.has_launcher else 0
+
+
+def _with_inner_ranks(state: AttemptState, cases: dict[str, Case], failures: list[Failure]) -> None:
+    """Gives each case the outcomes of one group of ranks: that of its failure, or else its first largest."""
+    groups: dict[str | None, int] = {}
+    for group in sorted(state.inner.groups, key=lambda group: -len(state.inner.groups[group])):
+        groups.setdefault(state.inner.members(group)[0]["test"], group)
+    groups |= {failure.test: failure.group for failure in reversed(failures) if failure.group}
+    blamed = {(failure.group, failure.rank, failure.test) for failure in failures}
+    for test in cases.keys() & groups.keys():
+        ranks: dict[str, list[int]] = {}
+        for each in state.inner.members(groups[test]):
+            has_ended_well = each["status"] == 0 or (cases[test].outcome != "failed" and not each["is_killed"])
+            outcome = "passed" if has_ended_well else "unfinished"
+            outcome = "failed" if (groups[test], each["number"], test) in blamed else outcome
+            ranks.setdefault("skipped" if cases[test].outcome == "skipped" else outcome, []).append(each["number"] or 0)
+        cases[test] = replace(cases[test], inner_ranks={name: sorted(set(each)) for name, each in ranks.items()})
 
 
 def _endings(state: AttemptState, rank: RankState) -> dict[str, CaseEnding]:

@@ -47,7 +47,7 @@ def _is_conclusive(outcome: AttemptOutcome) -> bool:
     problems = (problem for each in (*state.problems.values(), *state.retried.values()) for problem in each)
     if any(problem["cause"] != "assertion" for problem in problems):  # a worker has died before its tear-downs
         return False
-    if not outcome.failures and not state.has_unexpected_pass:
+    if not outcome.failures and not outcome.is_tainted and not state.has_unexpected_pass:
         return True
     return all(
         rank.finished_tests and rank.ended_by_itself and (rank.status == 0 or rank.has_explained_status)

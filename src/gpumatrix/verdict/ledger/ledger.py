@@ -78,7 +78,9 @@ class Ledger:
         self.progress = replace(before, made=[*before.made, attempt], seconds=before.seconds + seconds)
         if attempt.purpose != "listing":
             self.folders[number] = folder
-            self.logs[number] = sorted(join(folder, log["file"]) for log in state.logs.values())
+            of_inner = filter(None, (each["log"] for each in state.inner.by_id.values()))
+            files = [*sorted(log["file"] for log in state.logs.values()), *of_inner]
+            self.logs[number] = [join(folder, file) for file in files]
         is_sound = state.whole and not state.errors
         if not is_sound or state.stop_reason == "cancelled":
             self.interrupt(INTERRUPTED if is_sound else "its events were cut off or damaged")

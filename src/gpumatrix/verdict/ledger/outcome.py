@@ -8,8 +8,9 @@ from gpumatrix.errors import TOO_FEW_FILES
 from gpumatrix.results import Case, Failure
 from gpumatrix.supervisor.launchers import mismatch
 from gpumatrix.verdict.attempt.state import AttemptState
-from gpumatrix.verdict.blame.deaths import LAUNCHER, signal_name
+from gpumatrix.verdict.blame.deaths import LAUNCHER
 from gpumatrix.verdict.blame.failures import failures
+from gpumatrix.verdict.blame.names import signal_name
 from gpumatrix.verdict.blame.tool_findings import with_findings
 from gpumatrix.verdict.ledger.cases import lacking_a_rank, merge
 from gpumatrix.verdict.ledger.tainted import TaintedTests, tainted_tests, unchecked_passes
@@ -122,6 +123,8 @@ def machine_fault(state: AttemptState) -> str | None:
     launcher = state.launcher
     if state.foreign_library:
         return mismatch(state.foreign_library, state.foreign_to)
+    if state.uses_mpi and not state.collectives.groups:
+        return 'the program uses MPI, so each rank was a job of its own; take start = "torchrun" out of the launch'
     for words, why in launcher.refusals.items() if _died_before_any_result(state) else ():
         if any(words in log["tail"] for log in state.logs.values()):
             return why

@@ -1,15 +1,16 @@
-"""Finds the tests that ran after a rank had become unfit: by a GPU fault, or by a flood of findings.
+"""Finds the tests that ran after a rank had become unfit: by a GPU fault, a flood of findings, or falling out of step.
 
 Also those that a sanitizer has not fully checked, since it reports each place only once.
 """
 
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 
 from gpumatrix.results import Failure
 from gpumatrix.supervisor.sanitizers.base import LEAK
 from gpumatrix.verdict.attempt.rank import RankState
 from gpumatrix.verdict.attempt.state import AttemptState
+from gpumatrix.verdict.blame.out_of_step import first_spoiling_test
 from gpumatrix.verdict.blame.tool_findings import gpu_error_of, is_from_sanitizer
 
 
@@ -17,7 +18,7 @@ from gpumatrix.verdict.blame.tool_findings import gpu_error_of, is_from_sanitize
 class TaintedTests:
     culprits: set[str]
     untainted: set[str]  # the tests that count: those that came before, and the guilty ones
-    ranks: list[RankState]
+    ranks: list[RankState]  # whose process is ruined
 
     def is_effect(self, state: AttemptState, failure: Failure) -> bool:
         """Says whether a failure only follows from the fault.
@@ -42,12 +43,28 @@ def tainted_tests(state: AttemptState, failures: list[Failure]) -> TaintedTests 
             first[rank] = failure.test
     for flood in state.floods:
         first.setdefault(state.ranks[flood["rank"]], flood["test"])
+    spoilt = _after_spoiling_test(state)
     if not first or not state.framework.streams:
-        return None
+        return spoilt
     untainted = set.intersection(*(_up_to(state, rank, test) for rank, test in first.items()))
+    if spoilt and spoilt.untainted < untainted:
+        return spoilt
     if not any(test in untainted for test in first.values()):  # the ranks were out of step
         untainted |= {test for test in first.values() if test}
     return TaintedTests({test for test in first.values() if test and test in untainted}, untainted, list(first))
+
+
+def _after_spoiling_test(state: AttemptState) -> TaintedTests | None:
+    """A last test spoils nothing."""
+    if not (test := first_spoiling_test(state)):
+        return None
+    furthest = max(state.ranks, key=lambda rank: rank.distance)
+    earlier = [*takewhile(lambda each: each != test, furthest.endings), test]
+    steps = {name for (_, name), ended in state.ended_before.items() if name and ended <= len(earlier)}
+    later = {*furthest.endings, *furthest.running} - {*earlier}
+    if not later and state.stop_reason != "tainted":
+        return None
+    return TaintedTests({test}, {*earlier, *(steps - later)}, [])
 
 
 def unchecked_passes(state: AttemptState, failures: list[Failure]) -> set[str]:

@@ -1,4 +1,4 @@
-"""Checks that each test program which a command has started has summed up its tests. guards.sh notes the starts."""
+"""Checks that each test program which a command has started has summed up its tests. guards.sh notes them."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from typing import Iterator, NamedTuple
 
 from ..events import LogMarker
 from ..launchers import libraries
-from ..output.logs import last_text
 from ..protocol import Job, own_ranks
-from . import STARTERS
+from .logs import last_text
 
+# Programs that start the one that they are given.
+STARTERS = re.compile(r"mpi(run|exec)\S*|srun|torchrun|env|time(out)?|nice|numactl|taskset|stdbuf|valgrind")
 # By framework: what only its binaries with tests hold, and how it sums up a run on the console.
 _SIGNATURES = {
     "gtest": ("TestFactoryImpl", "ParameterizedTestFactory"),

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from gpumatrix.supervisor.events import StopReason
 from gpumatrix.verdict.attempt.rank import DONE, RankState
 from gpumatrix.verdict.attempt.state import AttemptState
+from gpumatrix.verdict.attempt.waits import are_stuck
+from gpumatrix.verdict.blame.out_of_step import first_spoiling_test
 
 STRANDED_SECONDS = 10
 AFTER_DEATH_SECONDS = 2  # for the other ranks to reach the same test
@@ -26,7 +28,9 @@ def stop_rule_for(state: AttemptState, wait_scale: float = 1) -> StopRule | None
         return StopRule("mismatch", 0)
     if state.deadlocked:
         return StopRule("deadlock", 0)
-    if state.refusal or state.floods or _is_past_a_gpu_fault(state):
+    if are_stuck(state, wait_scale * state.launch.slowdown):
+        return StopRule("stuck", 0)
+    if state.refusal or state.floods or _is_past_a_gpu_fault(state) or _is_past_a_spoiling_test(state):
         return StopRule("tainted", 0)
     stranded_seconds = STRANDED_SECONDS * wait_scale
     waits = [_after_death(state, stranded_seconds)]
@@ -45,6 +49,13 @@ def _is_past_a_gpu_fault(state: AttemptState) -> bool:
         if is_over and not state.ranks[number].done and state.ranks[number].place != ("after", test):
             return True
     return False
+
+
+def _is_past_a_spoiling_test(state: AttemptState) -> bool:
+    """Says whether every rank has its result of that test, and one has gone on to another."""
+    if not (test := first_spoiling_test(state)) or not all(test in rank.endings for rank in state.ranks):
+        return False
+    return any(not rank.done and rank.place != ("after", test) for rank in state.ranks)
 
 
 def _after_death(state: AttemptState, stranded_seconds: float) -> StopRule | None:

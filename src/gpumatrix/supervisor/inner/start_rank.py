@@ -1,0 +1,148 @@
+"""Stands before each rank of a job that the program starts by itself. Run as a script, so it imports next to nothing.
+
+start_rank.py PROGRAM...                  an MPI launcher starts it. It stays, to copy the output and see the end.
+start_rank.py --as KEY NUMBER PROGRAM...  a Python parent starts it, and sees to that. It only adds the wrapper.
+"""
+
+from __future__ import annotations
+
+import _signal as signal  # type: ignore[import-not-found]
+import os
+import select
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from gpumatrix.supervisor.plugin.site import gpumatrix_process as process
+else:
+    sys.path.append(os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "plugin", "site"))
+    import gpumatrix_process as process
+
+# The launcher sends these to the rank's whole process group.
+_FOR_THE_RANK = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def main(*argv: str) -> None:
+    if argv[0] == "--as":
+        _become(argv[3:], _announce(argv[3:], argv[1], int(argv[2]), "", False))
+    is_spawned = "OMPI_PARENT_PORT" in os.environ or os.environ.get("PMI_SPAWNED") == "1"
+    start = _announce(argv, *_job_and_rank(), "MPI_Comm_spawn" if is_spawned else "mpiexec", is_spawned)
+    os.environ["GPUMATRIX_IS_INNER_RANK"] = "1"
+    path = os.environ.get("PYTHONPATH", "")
+    if process.HERE not in path.split(os.pathsep):
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (process.HERE, path)))
+    _end_as(_run(argv, start))
+
+
+def _job_and_rank() -> tuple[str, int]:
+    env = os.environ
+    if "OMPI_COMM_WORLD_RANK" in env and "PMI_FD" not in env:
+        return f"{os.getppid()} {env.get('PMIX_NAMESPACE')}", int(env["OMPI_COMM_WORLD_RANK"])
+    return f"{os.getppid()} hydra", int(env.get("PMI_RANK") or env.get("PMI_ID") or 0)
+
+
+def _announce(argv: tuple[str, ...], key: str, number: int, starter: str, is_spawned: bool) -> dict[str, Any]:
+    program = " ".join(map(os.path.basename, argv[:2]))[:80]
+    details = {"key": key, "number": number, "starter": starter, "is_spawned": is_spawned}
+    return process.ask("starting-rank", parent=os.getppid(), program=program, **details)
+
+
+def _run(argv: tuple[str, ...], start: dict[str, Any]) -> int:
+    """Runs the rank as a child, and returns its status."""
+    outputs = {fd: _channel_like(fd) for fd in (1, 2)} if start.get("copy") else {}
+    wake_up, alarm = os.pipe()
+    os.set_blocking(alarm, False)
+    signal.set_wakeup_fd(alarm)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_BLOCK, _FOR_THE_RANK)
+    go_ahead, is_known = os.pipe()
+    if not (child := os.fork()):
+        os.close(is_known)
+        os.read(go_ahead, 1)
+        for fd, (_, theirs) in outputs.items():
+            os.dup2(theirs, fd)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _FOR_THE_RANK)
+        _become(argv, start)
+    process.tell("rank-is-child", pid_of_rank=child)
+    for fd in (go_ahead, is_known, *(theirs for _, theirs in outputs.values())):
+        os.close(fd)
+    copy = os.open(start["copy"], os.O_WRONLY | os.O_NOCTTY) if outputs else -1
+    sources = {ours: fd for fd, (ours, _) in outputs.items()}
+    status = None
+    while ready := select.select([wake_up, *sources], [], [], None if status is None else 0)[0]:
+        for source in ready:
+            data = _read(source)
+            if source == wake_up and status is None and (ended := os.waitpid(child, os.WNOHANG))[0]:
+                status = -os.WTERMSIG(ended[1]) if os.WIFSIGNALED(ended[1]) else os.WEXITSTATUS(ended[1])
+            elif source != wake_up and data:
+                _write(copy, data)
+                _write(sources[source], data)
+            elif source != wake_up:
+                del sources[source]
+    if signal.sigpending() & {*_FOR_THE_RANK[:4]}:  # so the launcher has ended it
+        process.tell("killing", child=child)
+    process.tell("child-ended", child=child, status=status, is_awaited=True)
+    return status or 0
+
+
+def _channel_like(fd: int) -> tuple[int, int]:
+    """On a terminal, C's stdout is flushed by line."""
+    if not os.isatty(fd):
+        return os.pipe()
+    import termios
+
+    ours, theirs = os.openpty()
+    termios.tcsetattr(theirs, termios.TCSANOW, termios.tcgetattr(fd))
+    return ours, theirs
+
+
+def _read(fd: int) -> bytes:
+    try:
+        return os.read(fd, 1 << 16)
+    except OSError:  # a terminal's end
+        return b""
+
+
+def _write(fd: int, data: bytes) -> None:
+    try:
+        while data:
+            select.select([], [fd], [])
+            data = data[os.write(fd, data) :]
+    except OSError:
+        return
+
+
+def _become(argv: tuple[str, ...], start: dict[str, Any]) -> None:
+    command = [*start.get("before", ()), *argv]
+    if "prompt" in start:
+        if os.getpgrp() != os.getpid():  # away from the launcher's signals, and with this as its terminal
+            os.setsid()
+        terminal = os.open(start["prompt"], os.O_RDWR)
+        for fd in (0, 1, 2):
+            os.dup2(terminal, fd)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, {**os.environ, **start.get("env", {})})
+    except OSError as error:
+        os.write(2, os.fsencode(f"gpumatrix: cannot start {command[0]}: {error.strerror}\n"))
+    os._exit(127)
+
+
+def _end_as(status: int) -> None:
+    """The launcher must see the rank's own end."""
+    if status < 0:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if status != -signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        os.kill(os.getpid(), -status)
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
