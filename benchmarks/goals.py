@@ -15,6 +15,7 @@ from benchmarks.cluster import agents, nodes
 from benchmarks.faults import clean, deadlock, resuming, stranded
 from benchmarks.measure import HOST, ROOT, Row, added_row, gpumatrix, medians, pinned_tools, ratio_row, record, run
 from benchmarks.sharing import history, shards, split
+from benchmarks.torch_ranks import collectives, inner
 from benchmarks.warm import edits, large
 from gpumatrix.machine.gpus import discover
 from gpumatrix.store.paths import python_calling
@@ -165,6 +166,8 @@ _ALL = (
     clean,
     stranded,
     deadlock,
+    inner,
+    collectives,
     resuming,
     listing,
     cold,

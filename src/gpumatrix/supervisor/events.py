@@ -28,7 +28,7 @@ StopReason = Literal[
     "cancelled",  # the run is ending
 ]
 WITH_STACKS: tuple[StopReason, ...] = ("timeout", "test-timeout", "deadlock", "stuck", "stranded")
-WITH_KERNELS: tuple[StopReason, ...] = ("timeout", "test-timeout")
+WITH_KERNELS: tuple[StopReason, ...] = ("timeout", "test-timeout", "stuck")
 
 TestOutcome = Literal["passed", "failed", "skipped", "xfailed"]  # the last: it has failed, as the test itself expects
 Place = Tuple[str, Optional[str], Optional[int]]  # a function, its file and a line

@@ -229,7 +229,9 @@ class Supervisor:
         self.ranks.end_our_debuggers()
         pids, inner = self.ranks.processes(), self.inner.numbers()
         on_host = stacks.take(pids, inner, self.scratch, self.job["log"], self.env, is_explained=reason == "stuck")
-        on_gpu = kernels.take(pids, inner, self.control.debuggers, self.job, self.env) if reason in WITH_KERNELS else ()
+        has_a_cause = reason == "stuck" and any(map(self.inner.failed_in_this_test, self.ranks.own))
+        needs_kernels = reason in WITH_KERNELS and not has_a_cause
+        on_gpu = kernels.take(pids, inner, self.control.debuggers, self.job, self.env) if needs_kernels else ()
         for event in chain(on_host, on_gpu):
             if self.control.stop_reason == "cancelled":
                 return

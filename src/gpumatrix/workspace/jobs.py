@@ -104,7 +104,7 @@ def launch_job(
         job["without_mpirun"] = True
     job["followed_ranks"] = _followed(context.options.follow, job["ranks"] or 1)
     job["mpirun_args"] = [fill(each, values) for each in launch.mpirun_args]
-    ranks_here = math.ceil(job["ranks"] / launch.nodes)
+    ranks_here = math.ceil(launch.ranks / launch.nodes)
     job["shares_gpu"] = context.project.manifest.project.share_gpus and 0 < len(gpus) < ranks_here
     job["markers"] = {**workspace.mpi.launcher.watched, **launch.framework.watched, **manifest_markers(launch)}
     escaped = {name: glob.escape(value) for name, value in values.items()}

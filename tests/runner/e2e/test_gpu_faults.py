@@ -157,12 +157,16 @@ def test_the_real_tool_is_fetched_and_is_no_green_without_a_driver(gpumatrix, pr
     assert result.launches("s")["b"]["notes"] == ["not checked by memcheck, because this launch has no GPU"]
 
 
-REAL = tomllib.loads((FIXTURES / "gpu_faults/expected.toml").read_text())
+REAL = {
+    (project, session): expected
+    for project in ("gpu_faults", "nccl_faults")
+    for session, expected in tomllib.loads((FIXTURES / project / "expected.toml").read_text()).items()
+}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("session", REAL)
-def test_on_a_real_gpu(gpumatrix, session):
+@pytest.mark.parametrize(("project", "session"), REAL)
+def test_on_a_real_gpu(gpumatrix, project, session):
     if not discover().gpus:
         pytest.skip("this host has no GPU")
-    check(gpumatrix("-C", FIXTURES / "gpu_faults", "run", session, "--runtime", "host"), session, REAL[session])
+    check(gpumatrix("-C", FIXTURES / project, "run", session, "--runtime", "host"), session, REAL[project, session])

@@ -145,7 +145,7 @@ def test_cmake_that_cannot_be_followed_still_gives_a_manifest(written, cmake):
     [
         ("import os, torch, mpi4py", 2, "torch"),
         ("import os; from mpi4py import MPI", 2, None),
-        ("import torch.distributed as dist", None, "torch"),
+        ("import torch.nn as nn", None, "torch"),
         ('"""\nimport torch\n"""\n# import mpi4py\nimport torchless', None, None),
         ('import mpi4py, subprocess\nSTART = ["mpirun"]', None, None),
     ],
@@ -153,6 +153,22 @@ def test_cmake_that_cannot_be_followed_still_gives_a_manifest(written, cmake):
 def test_the_imports_of_the_tests_choose_ranks_and_torch(written, imports, ranks, stage):
     tables = written({"tests/test_a.py": f"{imports}\ndef test_a(): pass"})
     assert (launches(tables)["pytest"].get("ranks"), tables["suites"]["tests"].get("stage")) == (ranks, stage)
+
+
+@pytest.mark.parametrize(
+    ("code", "launch", "cpu"),
+    [
+        ('dist.init_process_group("nccl")', {"start": "torchrun", "ranks": 2, "gpus": "{ranks}"}, None),
+        ('dist.init_process_group("gloo")  # not on cuda', {"start": "torchrun", "ranks": 2}, None),
+        ("torch.multiprocessing.spawn(print, nprocs=4)", {"start": "direct", "ranks": 4}, None),
+        ('run(["torchrun", "--nproc-per-node=3"])\nworld_size = 512', {"start": "direct", "ranks": 3}, None),
+        ("import mpi4py\ntorch.cuda.is_available()", {"ranks": 2, "gpus": "{ranks}"}, True),
+    ],
+)
+def test_a_suite_of_torch_distributed_gets_its_ranks_and_gpus(written, code, launch, cpu):
+    tables = written({"tests/test_a.py": f"import torch.distributed as dist\n{code}\ndef test_a(): pass"})
+    assert launches(tables)["pytest"] == {"pytest": "tests", "timeout": 1800, **launch}
+    assert tables["project"].get("cpu") == cpu
 
 
 @pytest.mark.parametrize(

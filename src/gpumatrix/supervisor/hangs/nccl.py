@@ -55,7 +55,7 @@ class NcclWatch:
             yield from _pause(interval)
             interval = min(2 * interval, LONGEST_INTERVAL_SECONDS)
             communicators = counts_in((yield from self._ask()))
-            if not (found := list(filter(None, map(self._mismatch, communicators)))):
+            if not (found := list(filter(None, (mismatch_in(each, self._name) for each in communicators)))):
                 continue
             yield from _pause(CONFIRMING_SECONDS * self._scale)
             if counts_in((yield from self._ask())) == communicators:  # the ranks were not asked at the same moment
@@ -74,22 +74,23 @@ class NcclWatch:
                 yield None
         return ""
 
-    def _mismatch(self, communicator: Communicator) -> NcclMismatch | None:
-        """Two ranks that are each ahead of the other have parted. One that is only behind may be slow."""
-        ahead: dict[tuple[int, int], str] = {}  # in which kind the first rank is ahead of the second
-        for one, other in permutations([*communicator.pids, _OTHERS], 2):
-            for kind, counts in communicator.counts.items():
-                first, second = (counts.get(rank, counts.get(_OTHERS)) for rank in (one, other))
-                if first is not None and second is not None and first > second:
-                    ahead.setdefault((one, other), kind)
-        for one, other in sorted(ahead, key=lambda pair: pair[::-1] not in ahead)[:1]:
-            first_rank, second_rank = (self._name(communicator.pids.get(rank, 0)) for rank in (one, other))
-            return NcclMismatch(
-                event="nccl-mismatch",
-                ranks=(first_rank, second_rank),
-                calls=(ahead[one, other], ahead.get((other, one))),
-            )
-        return None
+
+def mismatch_in(communicator: Communicator, name: Callable[[int], int | None]) -> NcclMismatch | None:
+    """Two ranks that are each ahead of the other have parted. One that is only behind may be slow."""
+    ahead: dict[tuple[int, int], str] = {}  # in which kind the first rank is ahead of the second
+    for one, other in permutations([*communicator.pids, _OTHERS], 2):
+        for kind, counts in communicator.counts.items():
+            first, second = (counts.get(rank, counts.get(_OTHERS)) for rank in (one, other))
+            if first is not None and second is not None and first > second:
+                ahead.setdefault((one, other), kind)
+    for one, other in sorted(ahead, key=lambda pair: pair[::-1] not in ahead)[:1]:
+        first_rank, second_rank = (name(communicator.pids.get(rank, 0)) for rank in (one, other))
+        return NcclMismatch(
+            event="nccl-mismatch",
+            ranks=(first_rank, second_rank),
+            calls=(ahead[one, other], ahead.get((other, one))),
+        )
+    return None
 
 
 def counts_in(status: str) -> list[Communicator]:

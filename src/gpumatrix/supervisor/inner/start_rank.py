@@ -30,6 +30,7 @@ def main(*argv: str) -> None:
     is_spawned = "OMPI_PARENT_PORT" in os.environ or os.environ.get("PMI_SPAWNED") == "1"
     start = _announce(argv, *_job_and_rank(), "MPI_Comm_spawn" if is_spawned else "mpiexec", is_spawned)
     os.environ["GPUMATRIX_IS_INNER_RANK"] = "1"
+    process.take_own_host_id()
     path = os.environ.get("PYTHONPATH", "")
     if process.HERE not in path.split(os.pathsep):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (process.HERE, path)))

@@ -22,7 +22,7 @@ PR_SET_PTRACER = 0x59616D61
 _REPORTS = os.environ.get("GPUMATRIX_SANITIZER_REPORTS", "")
 _scandir = os.scandir  # before a test can put a fake in its place
 _clock_gettime = time.clock_gettime
-_process, _hooks = sys.modules.get("gpumatrix_process"), sys.modules.get("gpumatrix_hooks")  # unless site/ is off
+_process, _adapters = sys.modules.get("gpumatrix_process"), sys.modules.get("gpumatrix_adapters")  # unless site/ is off
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -60,8 +60,8 @@ def connect(settings: dict[str, Any]) -> Callable[[RankEvent], None]:
 
 def _before(event: str) -> None:
     """Has the modules of site/ tell what belongs before such an event."""
-    if _process and _hooks and event == "problem":
-        _hooks.notice_deaths()
+    if _process and _adapters and event == "problem":
+        _adapters.notice_deaths()
         for hook in _process.before_failure:
             hook()
     elif _process and event == "test-ended":

@@ -13,6 +13,13 @@ from gpumatrix.store.sources import files_in
 DEFAULT_PARALLEL = 3  # the ranks of mpi-pytest's marker, where it names none
 _TEST_FILE = re.compile(r"(test.*|.*_test|conftest)\.py")
 _HAS_TESTS = re.compile(rb"def test|class Test|TestCase")
+_DISTRIBUTED = re.compile(r"torch\.distributed|from torch import .*\bdistributed|common_distributed|common_dtensor")
+_STARTS_TORCH_RANKS = re.compile(
+    r"\b(spawn|start_processes|elastic_launch)\(|\bmultiprocessing\b|ProcessPoolExecutor|torch\.distributed\.(run|launch)\b"
+    r"|'torchrun|MultiProc(essTestCase|ContinuousTest)|DistributedTest|DTensorTestBase"
+)
+_TORCH_RANKS = re.compile(r"(?:nprocs|world_size|WORLD_SIZE'?\]?|nproc.per.node)'?\W{1,4}(\d+)\b")
+MOST_TORCH_RANKS = 8  # a larger number is seldom one of real processes
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -42,6 +49,9 @@ class PythonTests:
     starts_its_ranks: bool = False  # a test has pytest-isolate-mpi's marker
     has_unmarked: bool = False  # a test has no marker that asks for ranks
     needs_pytest: bool = False  # unittest would not find them all
+    torch_ranks: int | None = None  # with torch.distributed: the most that they ask for
+    starts_torch_ranks: bool = False
+    devices: set[str] = field(default_factory=set)  # on which they can run torch: "gpu" and "cpu"
 
     def take(self, module: ast.Module) -> None:
         imports = {name for node in ast.walk(module) for name in _imported(node)}
@@ -49,6 +59,7 @@ class PythonTests:
         code = ast.unparse(module)
         calls_mpirun = "subprocess" in imports and re.search("mpirun|mpiexec", code)
         self.uses_mpi |= "mpi4py" in imports and not calls_mpirun
+        self._take_torch(code)
         self.own_options.update(re.findall(r"addoption\('(--[\w-]+)", code))
         self.required.update(name for node in module.body for name in _imported(node))
         self.needs_pytest |= any(_is_test(node) and not _may_be_a_case(node) for node in module.body)
@@ -60,6 +71,15 @@ class PythonTests:
             if isinstance(target, ast.Name)
         }
         self._take_body(module.body, [], aliases)
+
+    def _take_torch(self, code: str) -> None:
+        """`code` has no comments."""
+        if _DISTRIBUTED.search(code):
+            numbers = [number for number in map(int, _TORCH_RANKS.findall(code)) if number <= MOST_TORCH_RANKS]
+            self.torch_ranks = max(self.torch_ranks or 2, 2, *numbers)
+        self.starts_torch_ranks |= bool(_STARTS_TORCH_RANKS.search(code))
+        self.devices.update(["gpu"] if re.search(r"nccl|\bcuda\b", code) else [])
+        self.devices.update(["cpu"] if re.search(r"cuda\.is_available\(|'gloo'", code) else [])
 
     def _take_body(self, body: list[ast.stmt], around: list[ast.AST], aliases: dict[str, ast.expr]) -> None:
         around = [*around, *(node for node in body if isinstance(node, ast.Assign) and _sets_marks(node))]

@@ -63,6 +63,7 @@ def register(is_rank: bool) -> None:
     """Makes this process known, with a file for the trace of its crash. A rank also gets a log of its own."""
     import faulthandler
 
+    take_own_host_id()
     if is_rank:
         take_terminal(ask("started", parent=os.getppid(), outputs=outputs()))
     else:
@@ -73,6 +74,12 @@ def register(is_rank: bool) -> None:
         faulthandler.enable(os.open(f"{FOLDER}/crash-{_getpid()}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
     except OSError:
         return
+
+
+def take_own_host_id() -> None:
+    """Where ranks share a GPU, NCCL must take each for a host of its own."""
+    if os.environ.get("NCCL_HOSTID", "").startswith("gpumatrix-"):
+        os.environ["NCCL_HOSTID"] = f"gpumatrix-{os.uname().nodename}-{_getpid()}"
 
 
 def outputs() -> list[str]:

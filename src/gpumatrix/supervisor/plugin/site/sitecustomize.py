@@ -20,5 +20,5 @@ def _load_the_next_of_this_name() -> None:
 
 
 if sys.hexversion >= 0x03080000 and "GPUMATRIX_INNER" in os.environ:
-    __import__("gpumatrix_hooks").install()
+    __import__("gpumatrix_adapters").install()
 _load_the_next_of_this_name()
