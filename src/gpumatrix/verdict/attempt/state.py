@@ -40,6 +40,7 @@ class AttemptState:
         self.repeated: set[RankAndTest] = set()  # those with a problem in an earlier round of the same test
         self.retried: dict[RankAndTest, list[events.Problem]] = {}  # after which the framework ran the test again
         self.ended_before: dict[RankAndTest, int] = {}  # how many tests that rank had ended at its first problem there
+        self.came_during: dict[RankAndTest, str | None] = {}  # the test that the rank was in at that problem
         self.gpu_errors: dict[RankAndTest, str] = {}  # the kind of those problems that tell of a ruined CUDA context
         self.seen: dict[LogMarker, list[MarkedLine]] = defaultdict(list)
         self.counts: Counter[LogCounter] = Counter()
@@ -276,6 +277,7 @@ class AttemptState:
             return
         self.problems.setdefault(where, []).append(problem)
         self.ended_before.setdefault(where, len(rank.endings))
+        self.came_during.setdefault(where, rank.test)
         if kind := fatal_error_in(problem["message"], self.framework):
             self.gpu_errors.setdefault(where, kind)
 

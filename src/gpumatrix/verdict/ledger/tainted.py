@@ -60,8 +60,9 @@ def _after_spoiling_test(state: AttemptState) -> TaintedTests | None:
         return None
     furthest = max(state.ranks, key=lambda rank: rank.distance)
     earlier = [*takewhile(lambda each: each != test, furthest.endings), test]
-    steps = {name for (_, name), ended in state.ended_before.items() if name and ended <= len(earlier)}
     later = {*furthest.endings, *furthest.running} - {*earlier}
+    before_later = (where for where, ended in state.ended_before.items() if ended <= len(earlier))
+    steps = {where[1] for where in before_later if where[1] and state.came_during[where] not in later}
     if not later and state.stop_reason != "tainted":
         return None
     return TaintedTests({test}, {*earlier, *(steps - later)}, [])

@@ -43,22 +43,15 @@ def _load_and_adapt(load: Callable[[Any], None], module: Any) -> None:
 class _Hooked:
     """Unlike a function, it stays unbound as an attribute of a class, as the builtins that it replaces do."""
 
-    def __init__(self, original: Any, hook: Callable[..., Any]) -> None:
-        self.__wrapped__, self._hook, self.__name__ = original, hook, original.__name__
+    def __init__(self, owner: Any, name: str, hook: Callable[..., Any]) -> None:
+        self.__wrapped__, self._hook = getattr(owner, name), hook
+        self.__name__, self.__module__ = name, getattr(owner, "__name__", "")
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return self._hook(self.__wrapped__, *arguments, **options)
 
-    def __reduce__(self) -> Any:
-        return getattr, (_Module(self.__wrapped__.__module__), self.__name__)
-
-
-class _Module:
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __reduce__(self) -> Any:
-        return __import__, (self._name,)
+    def __reduce__(self) -> str:
+        return self.__name__
 
 
 def around(owner: Any, name: str, hook: Callable[..., Any]) -> None:
@@ -66,7 +59,7 @@ def around(owner: Any, name: str, hook: Callable[..., Any]) -> None:
     if not (original := getattr(owner, name, None)):
         return
     if not isinstance(owner, type):
-        setattr(owner, name, _Hooked(original, hook))
+        setattr(owner, name, _Hooked(owner, name, hook))
         return
 
     def method(*arguments: Any, **options: Any) -> Any:
