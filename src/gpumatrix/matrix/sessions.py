@@ -124,6 +124,11 @@ class Launch:
         return self.start != "direct"
 
     @property
+    def is_started_by_us(self) -> bool:
+        """Tells whether gpumatrix starts its ranks itself, as torchrun would."""
+        return self.start == "torchrun"
+
+    @property
     def has_mpirun(self) -> bool:
         return self.start == "mpirun"
 

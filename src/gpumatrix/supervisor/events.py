@@ -389,7 +389,7 @@ class Wait(TypedDict):
     timeout: float  # of its world
     is_blocked: bool  # it cannot go on before its peers act
     is_alone: bool  # the process has no other thread in Python
-    is_on_gpu: bool  # NCCL has work
+    is_for_a_message: bool  # it idles in a send or a receive of gloo
 
 
 class Waiting(_OfProcess):

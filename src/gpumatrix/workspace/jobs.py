@@ -100,7 +100,7 @@ def launch_job(
     job["needs_summary"] = not launch.counts_tests and not launch.expect
     job["guarded_shell"] = job["shell"] and guarded(job["shell"], notes_starts=job["needs_summary"])
     job["ranks"] = launch.ranks if launch.has_launcher else 0
-    if launch.start == "torchrun":
+    if launch.is_started_by_us:
         job["without_mpirun"] = True
     job["followed_ranks"] = _followed(context.options.follow, job["ranks"] or 1)
     job["mpirun_args"] = [fill(each, values) for each in launch.mpirun_args]

@@ -77,7 +77,7 @@ def test_a_workers_crash_in_a_tear_down_outlasts_the_retry(launches):
 
 
 def test_a_failure_whose_status_the_shell_drops_is_red(launches):
-    assert "line 1 of the command has failed" in launches["dropped-status"]["failures"][0]["output"]
+    assert "line 1 of the command has failed" in launches["dropped-status"]["failures"][0]["log_tail"]
 
 
 def test_without_such_a_check_the_excuses_hold(launches):

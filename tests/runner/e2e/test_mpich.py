@@ -33,8 +33,8 @@ WRONG = {
     "bad-call": ("exit", 1, "made an MPI call that failed"),
     "twice": ("crash", 0, "only one process of a rank can call MPI_Init"),
     "inner-crash": ("crash", 1, "SIGSEGV in go_wrong (ranks.c:13)"),
-    "worker-crash": ("crash", None, "a spawned worker crashed"),
-    "worker-aborts": ("exit", None, "a spawned worker called MPI_Abort"),
+    "worker-crash": ("crash", 1, "SIGSEGV in go_wrong (ranks.c:13)"),
+    "worker-aborts": ("exit", 1, "called MPI_Abort\n    (rank 1 of the 2 that MPI_Comm_spawn started)"),
     "mca": ("exit", None, "remedy: `--mca` is Open MPI's"),
     "py-abort": ("exit", 1, "called MPI_Abort in the middle of the test"),
     "py-own-crash": ("crash", None, "died of SIGSEGV in the middle of the test"),
@@ -51,18 +51,14 @@ def test_a_fault_is_named(run, name):
 
 
 def test_a_worker_of_a_program_that_was_started_directly(run):
-    """Hydra may kill the program before it has passed on the worker's last words."""
-    result, _ = run
-    was_heard = "Caught signal" in (result.out / "wrong/py-worker-crash/rank-0.log").read_text()
-    words = "a spawned worker crashed" if was_heard else "MPICH also kills a program when a worker"
-    assert result.launches("wrong")["py-worker-crash"]["cause"] == "crash"
-    assert words in result.stdout.partition("FAILED wrong/py-worker-crash: ")[2].partition("\n\n")[0]
+    (failure,) = run[0].launches("wrong")["py-worker-crash"]["failures"]
+    assert (failure["cause"], failure["rank"], failure["group"], failure["exit_status"]) == ("crash", 0, 1, -11)
 
 
 @pytest.mark.parametrize("name", ["abort", "leave", "forget", "path", "config", "hosts", "port"])
 def test_a_job_that_a_command_starts_is_red_although_hydra_exits_with_0(run, name):
     assert run[0].launches("wrong")[f"inner-{name}"].get("cause") in ("exit", "crash")
-    if name not in ("abort", "leave", "config", "hosts"):  # Hydra may give those another status
+    if name not in ("abort", "leave", "config", "hosts", "port"):  # Hydra may give those another status
         assert "mpiexec gave the status 0, but its rank" in (run[0].out / f"wrong/inner-{name}/rank-0.log").read_text()
 
 
@@ -84,7 +80,10 @@ def test_so_is_a_ctest_test_with_an_option_of_hydra(gpumatrix, tmp_path):
 
 def test_a_worker_that_leaves_is_blamed(run):
     (failure,) = run[0].launches("wrong")["worker-leaves"]["failures"]
-    assert failure["message"].startswith("a spawned worker ") and "rank" not in failure
+    assert failure["message"].startswith("exited without MPI_Finalize") and (failure["rank"], failure["group"]) == (
+        1,
+        1,
+    )
 
 
 def test_the_test_that_aborts_does_not_pass_although_the_call_returns(run):

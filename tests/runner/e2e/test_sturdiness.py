@@ -54,7 +54,7 @@ def test_where_no_call_can_be_made_again_code_that_has_one_is_left_alone(tmp_pat
 
 def stacks_of(pid, tmp_path):
     """All events, once the stacks of that process have been taken."""
-    steps = stacks.take({pid: 0}, str(tmp_path), str(tmp_path), dict(os.environ))
+    steps = stacks.take({pid: 0}, {}, str(tmp_path), str(tmp_path), dict(os.environ), is_explained=False)
     return [event for event in steps if event or time.sleep(0.02)]
 
 

@@ -27,7 +27,7 @@ def called(rank, *calls, left=(), has_gap=False):
 
 def waits(rank, number, seconds=9):
     wait = {"seconds": seconds, "call": None, "place": None, "pending": [(1, "nccl", number)], "timeout": 1800}
-    wait |= {"is_blocked": True, "is_alone": True, "is_on_gpu": True}
+    wait |= {"is_blocked": True, "is_alone": True, "is_for_a_message": False}
     return {"event": "waiting", "id": str(rank), "rank": rank, "is_inner": False, "wait": wait}
 
 
@@ -106,7 +106,7 @@ def counts(kind, majority, odd):
     )
 
 
-@pytest.mark.parametrize(("broadcasts", "calls"), [(4, ("Broadcast", "AllReduce")), (2, ("AllReduce", None))])
+@pytest.mark.parametrize(("broadcasts", "calls"), [(4, ("AllReduce", "Broadcast")), (2, ("AllReduce", None))])
 def test_nccls_counts_show_a_rank_that_has_parted_from_an_unlisted_majority(broadcasts, calls):
     status = f"#0-0 (6da8) MISMATCH\n{counts('AllReduce', 9, 8)}{counts('Broadcast', 3, broadcasts)}"
     (communicator,) = nccl.counts_in(status)

@@ -8,8 +8,8 @@ from test_verdict import judge, state_of
 
 from gpumatrix.frameworks import FRAMEWORKS
 from gpumatrix.supervisor.output.logs import Log
-from gpumatrix.supervisor.ranks.wrapping import bash_command
 from gpumatrix.supervisor.scrubber import Scrubber
+from gpumatrix.supervisor.shell import bash_command
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ from gpumatrix.runtime.plain_job import plain_job
 from gpumatrix.supervisor.frameworks import LISTENERS
 from gpumatrix.supervisor.hangs import kernels
 from gpumatrix.supervisor.protocol import SANITIZER_SLOWDOWNS
-from gpumatrix.supervisor.ranks.wrapping import before_its_program
 from gpumatrix.supervisor.sanitizers import SANITIZERS
 from gpumatrix.supervisor.sanitizers.cuda_errors import BY_NUMBER
 from gpumatrix.supervisor.sanitizers.findings import Findings
+from gpumatrix.supervisor.shell import before_its_program
 from gpumatrix.verdict.attempt.gpu_errors import fatal_error_in
 from gpumatrix.verdict.blame.tool_findings import finding_of
 

@@ -83,7 +83,7 @@ def mismatch_in(communicator: Communicator, name: Callable[[int], int | None]) -
             first, second = (counts.get(rank, counts.get(_OTHERS)) for rank in (one, other))
             if first is not None and second is not None and first > second:
                 ahead.setdefault((one, other), kind)
-    for one, other in sorted(ahead, key=lambda pair: pair[::-1] not in ahead)[:1]:
+    for one, other in sorted(ahead, key=lambda pair: (pair[::-1] not in ahead, pair))[:1]:
         first_rank, second_rank = (name(communicator.pids.get(rank, 0)) for rank in (one, other))
         return NcclMismatch(
             event="nccl-mismatch",

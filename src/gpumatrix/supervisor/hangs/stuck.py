@@ -113,7 +113,7 @@ class StuckWatch:
     def _mpi_groups(self, rank: int) -> list[list[Process]]:
         groups: dict[int | None, list[Process]] = {}
         for each in self._inner.living():
-            if each.rank == rank and each.starter in ("mpiexec", "MPI_Comm_spawn"):
+            if each.rank == rank and each.is_of_mpi:
                 groups.setdefault(each.group, []).append(each)
         return list(groups.values())
 

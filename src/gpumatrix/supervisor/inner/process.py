@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ..events import InnerProcess, Wait
+from ..events import SPAWNER, InnerProcess, Wait
 from ..output.logs import Log
 
 KEPT_OUTPUT = 1 << 16  # bytes, in which its trace is looked for
@@ -45,6 +45,10 @@ class Process:
     @property
     def is_alive(self) -> bool:
         return self.ended_at is None
+
+    @property
+    def is_of_mpi(self) -> bool:
+        return self.starter in ("mpiexec", SPAWNER)
 
     def close_terminal(self) -> None:
         if self.terminal is not None:

@@ -12,6 +12,7 @@ import signal
 import socket
 import sys
 import time
+from collections import Counter
 from contextlib import suppress
 from itertools import count
 from typing import Any, Callable, Dict
@@ -54,6 +55,7 @@ class InnerProcesses:
         self.by_pid: dict[int, Process] = {}
         self._living: dict[Process, None] = {}
         self._groups: dict[str, int] = {}  # their numbers, by key
+        self._starts: Counter[tuple[str, int]] = Counter()  # by a launcher and a number
         self._troubled: set[int | None] = set()
         self._messages: list[tuple[Message, socket.socket]] = []
         self._changed: dict[Process, None] = {}
@@ -241,7 +243,11 @@ class InnerProcesses:
             message["program"],
             message["is_spawned"],
         )
-        self._put_in_group(starter, message["key"], message["number"], message["starter"] or starter.starter)
+        key = message["key"]
+        if message["starter"]:  # Hydra does not tell its jobs apart
+            self._starts[key, message["number"]] += 1
+            key = f"{key} {self._starts[key, message['number']]}"
+        self._put_in_group(starter, key, message["number"], message["starter"] or starter.starter)
         start = self._with_tools(starter, message["number"])
         if message["starter"] and "prompt" not in start:
             # A spawned rank's tool reports in the log of the launch's rank, where findings are looked for.
@@ -278,6 +284,13 @@ class InnerProcesses:
         child = self._child_of(message)
         child.is_awaited |= message.get("is_awaited", False)
         self._end(child, message["status"], message["clock"])
+
+    def _on_aborting(self, _: Process, message: Message) -> None:
+        process = self._child_of(message)
+        self._ranks.loop.drain(rounds=4)
+        last_words = process.output[-4096:].decode(errors="replace")
+        words = LAUNCHERS[str(self._job["launcher"])].abort_in_words(last_words)
+        self._fail(process, message["clock"], "exit", words, [])
 
     def _on_raised(self, process: Process, message: Message) -> None:
         frames = self._own_frames(message["frames"])
@@ -353,6 +366,9 @@ class InnerProcesses:
             status = -(traces[-1]["signal"] or 0)
         process.status, process.has_told_its_end = status, status is not None
         self._changed[process] = None
+        if process.is_of_mpi and status != 0 and (process.is_killed or not (process.is_awaited or dump)):
+            self._blame_leaver(process)  # the launcher has ended it, or it and start_rank.py together
+            return
         if not status or process.is_killed or status in _ASKED_TO_END:
             return
         if status < 0:
@@ -360,6 +376,12 @@ class InnerProcesses:
             self._fail(process, process.ended_at or clock, "crash", "", frames, status)
         elif process.failed_at is None and process.group is not None:
             self._fail(process, process.ended_at or clock, "exit", "", [], status)
+
+    def _blame_leaver(self, victim: Process) -> None:
+        """A launcher ends the other ranks also for one that has left with 0."""
+        if victim.group not in self._troubled:
+            for each in [each for each in self._all if each.group == victim.group and each.status == 0][:1]:
+                self._fail(each, each.ended_at or 0, "exit", LAUNCHERS[str(self._job["launcher"])].unfinalized, [], 0)
 
     def _fail(
         self,

@@ -7,6 +7,7 @@ start_rank.py --as KEY NUMBER PROGRAM...  a Python parent starts it, and sees to
 from __future__ import annotations
 
 import _signal as signal  # type: ignore[import-not-found]
+import _socket
 import os
 import select
 import sys
@@ -52,40 +53,56 @@ def _announce(argv: tuple[str, ...], key: str, number: int, starter: str, is_spa
 
 def _run(argv: tuple[str, ...], start: dict[str, Any]) -> int:
     """Runs the rank as a child, and returns its status."""
-    outputs = {fd: _channel_like(fd) for fd in (1, 2)} if start.get("copy") else {}
+    channels = {fd: _channel_like(fd) for fd in (1, 2)} if start.get("copy") else {}
+    hydra = int(os.environ.get("PMI_FD", -1))
+    if channels and hydra >= 0:  # Hydra ends a job at once when a rank aborts, so the output must overtake that
+        ours, theirs = _socket.socketpair()
+        channels[hydra] = ours.detach(), theirs.detach()
     wake_up, alarm = os.pipe()
     os.set_blocking(alarm, False)
     signal.set_wakeup_fd(alarm)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_BLOCK, _FOR_THE_RANK)
-    go_ahead, is_known = os.pipe()
-    if not (child := os.fork()):
-        os.close(is_known)
-        os.read(go_ahead, 1)
-        for fd, (_, theirs) in outputs.items():
-            os.dup2(theirs, fd)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _FOR_THE_RANK)
-        _become(argv, start)
-    process.tell("rank-is-child", pid_of_rank=child)
-    for fd in (go_ahead, is_known, *(theirs for _, theirs in outputs.values())):
-        os.close(fd)
-    copy = os.open(start["copy"], os.O_WRONLY | os.O_NOCTTY) if outputs else -1
-    sources = {ours: fd for fd, (ours, _) in outputs.items()}
+    child = _start_child(argv, start, {fd: theirs for fd, (_, theirs) in channels.items()})
+    copy = os.open(start["copy"], os.O_WRONLY | os.O_NOCTTY) if channels else -1
+    targets = {ours: fd for fd, (ours, _) in channels.items()}  # by source, the output first
+    if hydra in channels:
+        targets[hydra] = channels[hydra][0]
     status = None
-    while ready := select.select([wake_up, *sources], [], [], None if status is None else 0)[0]:
-        for source in ready:
-            data = _read(source)
-            if source == wake_up and status is None and (ended := os.waitpid(child, os.WNOHANG))[0]:
-                status = -os.WTERMSIG(ended[1]) if os.WIFSIGNALED(ended[1]) else os.WEXITSTATUS(ended[1])
-            elif source != wake_up and data:
+    while ready := select.select([*targets, wake_up], [], [], None if status is None else 0)[0]:
+        data = _read(source := ready[0])
+        if source == wake_up:
+            pid, ending = os.waitpid(child, os.WNOHANG) if status is None else (0, 0)
+            if pid:
+                status = -os.WTERMSIG(ending) if os.WIFSIGNALED(ending) else os.WEXITSTATUS(ending)
+        elif not data:
+            del targets[source]
+        else:
+            if targets[source] in (1, 2):
                 _write(copy, data)
-                _write(sources[source], data)
-            elif source != wake_up:
-                del sources[source]
+            elif b"cmd=abort" in data[:20]:
+                process.ask("aborting", child=child)
+            _write(targets[source], data)
     if signal.sigpending() & {*_FOR_THE_RANK[:4]}:  # so the launcher has ended it
         process.tell("killing", child=child)
     process.tell("child-ended", child=child, status=status, is_awaited=True)
     return status or 0
+
+
+def _start_child(argv: tuple[str, ...], start: dict[str, Any], descriptors: dict[int, int]) -> int:
+    """The child waits until the supervisor has been told of it."""
+    go_ahead, is_known = os.pipe()
+    if not (child := os.fork()):
+        os.close(is_known)
+        os.read(go_ahead, 1)
+        for fd, theirs in descriptors.items():
+            os.dup2(theirs, fd)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _FOR_THE_RANK)
+        _become(argv, start)
+    process.tell("rank-is-child", pid_of_rank=child)
+    for fd in (go_ahead, is_known, *descriptors.values()):
+        os.close(fd)
+    return child
 
 
 def _channel_like(fd: int) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from .openmpi import OpenMpi
 LAUNCHERS: dict[str, Launcher] = {each.name: each for each in (OpenMpi(), Mpich())}
 DEFAULT = LAUNCHERS["openmpi"]  # that of the built-in environment, unless the manifest chooses
 HELPERS = frozenset(name for each in LAUNCHERS.values() for name in each.helpers)
+NEEDS_LAUNCHER = 'the program uses MPI, so each rank was a job of its own; take start = "torchrun" out of the launch'
 
 
 def mismatch(library: str, launcher: Launcher) -> str:

@@ -7,7 +7,7 @@ import re
 
 from ..protocol import Job
 
-_NOT_OWN = re.compile(r"/(site-packages|dist-packages|_deps)/")
+_NOT_OWN = re.compile(r"/(site-packages|dist-packages|_deps|supervisor/plugin)/")
 
 
 def own_path(job: Job, path: str | None) -> str | None:

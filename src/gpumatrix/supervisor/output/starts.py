@@ -133,8 +133,8 @@ def _test_program(words: list[str], cwd: str, search_path: str) -> tuple[str, st
     folders = os.pathsep.join(os.path.join(cwd, folder) for folder in search_path.split(os.pathsep))
     program = shutil.which(os.path.join(cwd, words[0]) if "/" in words[0] else words[0], path=folders)
     framework = program and _framework_of(program)
-    # doctest is made to live inside a program that has other work, such as `solver check`.
-    if not program or not framework or (framework == "doctest" and words[1:] and words[1][:1].isalpha()):
+    # A program with tests may have other work too, such as `solver check`.
+    if not program or not framework or "".join(words[1:2])[:1].isalpha():
         return None
     return framework, os.path.realpath(program)
 

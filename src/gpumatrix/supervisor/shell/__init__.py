@@ -26,7 +26,9 @@ def command_line(job: Job) -> list[str]:
     command = job["shell"] or ""
     script = _with_our_sanitizer_options(command, job["guarded_shell"] or command)
     if job["guarded_shell"]:
-        script = f". {shlex.quote(_GUARDS)}; {script}"
+        # On the same line they keep the line numbers, but also keep bash from giving way to that line's last program.
+        separator = "\n" if "&&" in command and "\n" not in command else "; "
+        script = f". {shlex.quote(_GUARDS)}{separator}{script}"
     if bash := shutil.which("bash"):
         return bash_command(script, bash)
     has_pipeline = re.search(r"(?<!\|)\|(?!\|)", re.sub(r"""'[^']*'|"[^"]*\"""", "", command))

@@ -58,7 +58,7 @@ class AttemptState:
         self.wanted_reports: dict[str, None] = {}  # paths
         self.foreign_library: str | None = None  # with which the ranks cannot have formed one job
         self.foreign_to = launcher  # the launcher of those ranks
-        self.uses_mpi = False  # although no mpirun has started the ranks
+        self.needs_launcher = False  # its ranks have the launcher's library, and were started without it
         self.inner, self.collectives = InnerProcesses(), Collectives()
         self.left_early: dict[RankAndTest, events.LeftEarly] = {}
         self.deadlocked = False
@@ -215,8 +215,8 @@ class AttemptState:
 
     def _check_library(self, event: events.Linked) -> None:
         launcher = launchers.LAUNCHERS[event["launcher"]] if "launcher" in event else self.launcher
-        if "launcher" not in event and not self.launch.has_mpirun:
-            self.uses_mpi = True
+        if "launcher" not in event and self.launch.is_started_by_us:
+            self.needs_launcher = True
         elif not launcher.library.match(basename(event["library"])):
             self.foreign_library, self.foreign_to = event["library"], launcher
 

@@ -30,7 +30,8 @@ def nccl_mismatch(state: AttemptState) -> events.NcclMismatch | None:
     """Returns a difference in NCCL's counts that time cannot mend: a rank that is behind has also left the test."""
     if any(wait["timeout"] <= SHORT_WAIT_SECONDS for _, wait in _waits(state)):
         return None
-    for mismatch in state.collectives.nccl_mismatches:
+    # The first report may come before torch has told the lines.
+    for mismatch in state.collectives.nccl_mismatches[1 if state.collectives.groups else 0 :]:
         ahead, behind = mismatch["ranks"]
         if mismatch["calls"][1]:
             return mismatch
@@ -62,7 +63,9 @@ def _hopeless_calls(state: AttemptState, waiting: events.Waiting, wait: events.W
 def _is_in_vain(state: AttemptState, waiting: events.Waiting, wait: events.Wait) -> bool:
     """Says whether it waits for what some peer has yet to do. A call that all have made is only slow."""
     if not (pending := list(state.collectives.pending_of(waiting))):
-        return wait["is_blocked"] and not wait["is_on_gpu"] and wait["timeout"] > SHORT_WAIT_SECONDS
+        # To make a group, or its first call, may rightly take long.
+        is_hopeless = wait["is_for_a_message"] or any(map(state.inner.is_missed, _failed_now(state, waiting)))
+        return wait["is_blocked"] and is_hopeless and wait["timeout"] > SHORT_WAIT_SECONDS
     first = {(each.group, each.backend): each for each in reversed(pending)}.values()
     return all(
         each.group.timeout > SHORT_WAIT_SECONDS
@@ -71,10 +74,19 @@ def _is_in_vain(state: AttemptState, waiting: events.Waiting, wait: events.Wait)
     )
 
 
-def _waits_for_a_failed_rank(state: AttemptState, waiting: events.Waiting) -> bool:
+def _failed_now(state: AttemptState, waiting: events.Waiting) -> set[str]:
     """Only a failure in the running test counts, since an earlier test may have left its ranks so on purpose."""
     running = state.ranks[waiting["rank"]].running or [None]
-    failed = {each["id"] for test in running for each in state.inner.failures.get(test, ())}
+    process = state.inner.by_id.get(waiting["id"])
+    peers = {each["id"] for each in state.inner.peers(process)} if process else set()
+    peers.update(
+        each.id for own in state.collectives.memberships[waiting["id"]].values() for each in own.group.members.values()
+    )
+    return {each["id"] for test in running for each in state.inner.failures.get(test, ())} & peers
+
+
+def _waits_for_a_failed_rank(state: AttemptState, waiting: events.Waiting) -> bool:
+    failed = _failed_now(state, waiting)
     return any(
         member.id in failed and state.inner.is_missed(member.id) and member.lacks(pending.backend, pending.number)
         for pending in state.collectives.pending_of(waiting)
@@ -90,7 +102,7 @@ def _do_all_peers_wait(state: AttemptState, waiting: events.Waiting, seconds: fl
         return False  # an earlier test has left it behind
     if world and len(world.members) == world.size:
         peers = [member.id for member in world.members.values() if not member.has_left]
-    elif process and any(state.inner.failures.get(test) for test in running or [None]):
+    elif process and _failed_now(state, waiting):
         peers = [each["id"] for each in state.inner.peers(process)]
     else:
         return False

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gpumatrix.errors import TOO_FEW_FILES
 from gpumatrix.results import Case, Failure
-from gpumatrix.supervisor.launchers import mismatch
+from gpumatrix.supervisor.launchers import NEEDS_LAUNCHER, mismatch
 from gpumatrix.verdict.attempt.state import AttemptState
 from gpumatrix.verdict.blame.deaths import LAUNCHER
 from gpumatrix.verdict.blame.failures import failures
@@ -123,8 +123,8 @@ def machine_fault(state: AttemptState) -> str | None:
     launcher = state.launcher
     if state.foreign_library:
         return mismatch(state.foreign_library, state.foreign_to)
-    if state.uses_mpi and not state.collectives.groups:
-        return 'the program uses MPI, so each rank was a job of its own; take start = "torchrun" out of the launch'
+    if state.needs_launcher and not state.collectives.groups:
+        return NEEDS_LAUNCHER
     for words, why in launcher.refusals.items() if _died_before_any_result(state) else ():
         if any(words in log["tail"] for log in state.logs.values()):
             return why

@@ -174,7 +174,9 @@ class _Recorder:
 
     def _tell_of_wait(self, status: dict[str, Any], frame: FrameType, seconds: float, load: float) -> None:
         torch, threading = sys.modules["torch"], sys.modules.get("threading")
-        if "nccl" in self._dumps and torch.cuda.is_initialized():  # or this thread would open the first GPU
+        if (
+            is_on_gpu := "nccl" in self._dumps and torch.cuda.is_initialized()
+        ):  # or this thread would open the first GPU
             for device in filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())):
                 torch.cuda.set_device(device)
         self._read(status)
@@ -186,9 +188,9 @@ class _Recorder:
             "place": _own_place(frames),
             "pending": self._pending,
             "timeout": self._timeout,
-            "is_blocked": _is_blocked(frame) and (bool(self._pending) or load < 0.1),
+            "is_blocked": _is_blocked(frame),
+            "is_for_a_message": bool(in_torch) and in_torch[0] in ("send", "recv") and load < 0.1 and not is_on_gpu,
             "is_alone": not threading or threading.active_count() == 1,
-            "is_on_gpu": any(map(_is_pending, status.get("nccl", {}).values())),
         }
         process.tell("waiting", wait=wait)
 
