@@ -190,7 +190,7 @@ class Supervisor:
             self._gather_news()
             self._reap()
             prompt.type()
-            pid = self.inner.debugged.pid if self.inner.debugged else None
+            pid = self.inner.starts.debugged.pid if self.inner.starts.debugged else None
             pid = pid if self.job["debugged_rank"] is None else self.ranks.pids.get(self.job["debugged_rank"])
             if not (processes.program(pid) if pid else self._is_running()):
                 self._wait(0.1)  # for its status

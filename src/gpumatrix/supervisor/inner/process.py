@@ -26,14 +26,13 @@ class Process:
     test: str | None = None
     is_shared: bool = False
     is_inner: bool = True  # otherwise it is one of the launch's own ranks, or runs the tests of one
-    is_spawned: bool = False  # by MPI_Comm_spawn
+    is_python: bool = False
     ended_at: float | None = None
     ended_in: str | None = None
     status: int | None = None
     is_awaited: bool = False  # so its parent knows of its end
     is_killed: bool = False
     failed_at: float | None = None  # if it has not gone on since
-    has_told_its_end: bool = False
     wait: Wait | None = None
     terminal: int | None = None  # our copy of its end of that, which keeps the terminal open
     log: Log | None = None
@@ -49,6 +48,10 @@ class Process:
     @property
     def is_of_mpi(self) -> bool:
         return self.starter in ("mpiexec", SPAWNER)
+
+    @property
+    def is_spawned(self) -> bool:
+        return self.starter == SPAWNER
 
     def close_terminal(self) -> None:
         if self.terminal is not None:

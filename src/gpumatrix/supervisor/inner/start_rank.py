@@ -27,9 +27,9 @@ _FOR_THE_RANK = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, s
 
 def main(*argv: str) -> None:
     if argv[0] == "--as":
-        _become(argv[3:], _announce(argv[3:], argv[1], int(argv[2]), "", False))
+        _become(argv[3:], _announce(argv[3:], argv[1], int(argv[2]), ""))
     is_spawned = "OMPI_PARENT_PORT" in os.environ or os.environ.get("PMI_SPAWNED") == "1"
-    start = _announce(argv, *_job_and_rank(), "MPI_Comm_spawn" if is_spawned else "mpiexec", is_spawned)
+    start = _announce(argv, *_job_and_rank(), "MPI_Comm_spawn" if is_spawned else "mpiexec")
     os.environ["GPUMATRIX_IS_INNER_RANK"] = "1"
     process.take_own_host_id()
     path = os.environ.get("PYTHONPATH", "")
@@ -45,10 +45,9 @@ def _job_and_rank() -> tuple[str, int]:
     return f"{os.getppid()} hydra", int(env.get("PMI_RANK") or env.get("PMI_ID") or 0)
 
 
-def _announce(argv: tuple[str, ...], key: str, number: int, starter: str, is_spawned: bool) -> dict[str, Any]:
+def _announce(argv: tuple[str, ...], key: str, number: int, starter: str) -> dict[str, Any]:
     program = " ".join(map(os.path.basename, argv[:2]))[:80]
-    details = {"key": key, "number": number, "starter": starter, "is_spawned": is_spawned}
-    return process.ask("starting-rank", parent=os.getppid(), program=program, **details)
+    return process.ask("starting-rank", parent=os.getppid(), program=program, key=key, number=number, starter=starter)
 
 
 def _run(argv: tuple[str, ...], start: dict[str, Any]) -> int:

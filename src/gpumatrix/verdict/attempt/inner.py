@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from gpumatrix.results import Failure
 from gpumatrix.supervisor import events
 
 
@@ -25,6 +26,11 @@ class InnerProcesses:
 
     def members(self, group: int | None) -> list[events.InnerProcess]:
         return [self.by_id[each] for each in self.groups.get(group or 0, ())]
+
+    def own_rank_of(self, failure: Failure) -> int | None:
+        """Returns the launch's rank from which the failure's inner rank descends, if it has one."""
+        members = sorted(self.members(failure.group), key=lambda each: each["number"] != failure.rank)
+        return members[0]["rank"] if members else None
 
     def peers(self, process: events.InnerProcess) -> list[events.InnerProcess]:
         """Returns the ranks of its group, itself among them."""

@@ -300,8 +300,8 @@ class AttemptState:
 
         Without a launcher there is only one. With a `group`, a failure's `rank` is one that the program started.
         """
-        if members := self.inner.members(failure.group):
-            return self.ranks[members[0]["rank"]]
+        if (own := self.inner.own_rank_of(failure)) is not None:
+            return self.ranks[own]
         if not self.launch.has_launcher:
             return self.ranks[0]
         if failure.cause == "hang":

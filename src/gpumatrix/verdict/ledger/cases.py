@@ -63,8 +63,8 @@ def _by_test(state: AttemptState, failures: list[Failure]) -> dict[str, CaseEndi
 
 
 def _own_rank(state: AttemptState, failure: Failure) -> int | None:
-    if members := state.inner.members(failure.group):
-        return members[0]["rank"]
+    if (own := state.inner.own_rank_of(failure)) is not None:
+        return own
     return failure.rank if state.launch.has_launcher else 0
 
 

@@ -1,4 +1,4 @@
-"""Lets a process of a launch tell the supervisor of itself. inner/registry.py reads the messages.
+"""Lets a process of a launch tell the supervisor of itself. inner/ reads the messages.
 
 Each message has a connection of its own, since a program may close or count its descriptors.
 """

@@ -1,0 +1,61 @@
+"""Passes on what plugin/site/gpumatrix_collectives.py tells, with the test that each call was made in."""
+
+from __future__ import annotations
+
+from ..events import CallKind, Note, Place
+from ..output.own_code import own_path
+from ..ranks.tracker import Ranks
+from .process import Process
+from .table import Message, ProcessTable
+
+NOT_RECORDED = "its collectives were not compared: this torch has no flight recorder for them, or that is turned off"
+
+
+class CollectiveRelay:
+    def __init__(self, ranks: Ranks, table: ProcessTable) -> None:
+        self._job, self._emit, self._table = ranks.job, ranks.emit, table
+        self._has_noted = False
+
+    def on_joined(self, process: Process, message: Message) -> None:
+        """The workers of one test may use the same store as those of the next."""
+        if not message["is_recorded"] and not self._has_noted:
+            self._has_noted = True
+            self._emit.send(Note(event="note", text=NOT_RECORDED))
+        key, process = message["key"], self._table.rank_behind(process)
+        if process.is_inner:
+            key = f"{key} {self._table.test_of(process, message['clock'])}"
+            if process.group is None:
+                self._table.put_in_group(process, key, message["number"], "subprocess")
+            if process.starter != "subprocess":  # each of whose ranks may have been started in another way
+                key = f"{key} {process.group}"
+            process.number = message["number"]
+            self._table.note_change(process)
+            self._table.send_changes()
+        details = {name: message[name] for name in ("group", "ranks", "number", "is_world", "timeout")}
+        self._emit("group-joined", **_who(process), key=key, **details)
+
+    def on_collectives(self, process: Process, message: Message) -> None:
+        process = self._table.rank_behind(process)
+        kinds: dict[CallKind, int] = {}
+        calls = []
+        for group, backend, number, clock, name, dtype, size, is_of_main, place in message["calls"]:
+            moment = self._table.moment(process, clock)
+            kind = (name, dtype, size, moment.test or process.test, moment.shared_step, is_of_main, place)
+            calls.append((group, backend, number, clock, kinds.setdefault(kind, len(kinds))))
+        places = {place: self._own(place) for place in {kind[-1] for kind in kinds}}
+        own_kinds = [(*kind[:-1], places[kind[-1]]) for kind in kinds]
+        details = {"left": message["left"], "has_gap": message["has_gap"]}
+        self._emit("collectives", **_who(process), kinds=own_kinds, calls=calls, **details)
+
+    def on_waiting(self, process: Process, message: Message) -> None:
+        process.wait = message["wait"]
+        if process.wait:
+            process.wait["place"] = self._own(process.wait["place"])
+        self._emit("waiting", **_who(self._table.rank_behind(process)), wait=process.wait)
+
+    def _own(self, place: Place | None) -> Place | None:
+        return place and (place[0], own_path(self._job, place[1]) or place[1], place[2])
+
+
+def _who(process: Process) -> Message:
+    return {"id": process.id, "rank": process.rank, "is_inner": process.is_inner}
