@@ -25,6 +25,8 @@ def launches(tmp_path_factory):
         ("spawned-faults", "[kind]", "hang", 1, r"on rank 0 \(test_spawned.py:\d+\), but broadcast"),
         ("spawned-faults", "[type]", "assertion", 1, "but all_reduce of 4 int32 on rank 1"),
         ("spawned-faults", "[raise]", "assertion", 1, "planted"),
+        ("spawned-faults", "[skip]", "hang", 1, "rank 0 in all_reduce .*, which rank 1 never called"),
+        ("spawned-faults", "elastic_launch", "hang", 1, "on rank 0 .*, but none on rank 1, which had left"),
         ("spawned-faults", "[before-init]", "assertion", None, "planted"),
     ],
 )

@@ -89,20 +89,20 @@ def _failure_of(state: AttemptState, test: str | None, difference: Difference, i
     first_words, *other_words = (
         words.format(name_ranks([each.number for each in members])) for words, members in sides
     )
-    blamed = sides[-1][1][0]
+    rank, group = _rank_and_group(state, sides[-1][1][0])
     calls = [difference.calls[members[0]] for _, members in sides if members[0] in difference.calls]
     own = [call for call in reversed(calls) if call.test == test]
     function, file, line = next((call.place for call in own if call.place), (None, None, None))
     return Failure(
         "hang" if is_stuck else "assertion",
         f"{first_words}, but {' and '.join(other_words)}",
-        blamed.number if blamed.is_inner else blamed.rank,
+        rank,
         test,
         file,
         line,
         finding=Finding(TOOL, "collectives differ", function, file, line),
         shared=own[0].shared_step if own and all(call.shared_step for call in own) else None,
-        group=state.inner.by_id[blamed.id]["group"] if blamed.is_inner else None,
+        group=group,
     )
 
 
@@ -114,18 +114,33 @@ def with_waits(state: AttemptState, hang: Failure) -> Failure:
         group = max(state.inner.groups, default=None) if not state.launch.has_launcher else None
         finding = Finding(TOOL, "collectives differ")
         return Failure("hang", message, mismatch["ranks"][1], hang.test, finding=finding, group=group)
+    if hang.finding:
+        return hang
+    waits = {process: waiting for process, waiting in state.collectives.waits.items() if waiting["wait"]}
     alike: dict[str, list[int]] = defaultdict(list)
-    for process, waiting in state.collectives.waits.items():
-        if wait := waiting["wait"]:
-            pending = next(state.collectives.pending_of(waiting), None)
-            calls = [call for member, call in (pending.calls if pending else {}).items() if member.id == process]
-            name, place = (calls[0].name, calls[0].place) if calls else (wait["call"] or "torch", wait["place"])
-            number = state.inner.by_id[process]["number"] if process in state.inner.by_id else waiting["rank"]
-            alike[f"{name}{_at(place)}"].append(number or 0)
+    absent: dict[int, Member] = {}  # those that wait for something else, without having made the call
+    for process, waiting in waits.items():
+        wait, pending = waiting["wait"], next(state.collectives.pending_of(waiting), None)
+        assert wait
+        calls = [call for member, call in (pending.calls if pending else {}).items() if member.id == process]
+        name, place = (calls[0].name, calls[0].place) if calls else (wait["call"] or "torch", wait["place"])
+        number = state.inner.by_id[process]["number"] if process in state.inner.by_id else waiting["rank"]
+        alike[f"{name}{_at(place)}"].append(number or 0)
+        if pending and state.stop_reason == "stuck":
+            others = (each for each in pending.group.members.values() if each.id not in waits)
+            absent.update({each.number: each for each in others if each.lacks(pending.backend, pending.number)})
+    if not alike:
+        return hang
     places = ", ".join(f"{name_ranks(sorted(ranks))} in {words}" for words, ranks in alike.items())
-    return (
-        Failure(hang.cause, f"{hang.message}\n{places}", hang.rank, hang.test) if places and not hang.finding else hang
-    )
+    if not absent:
+        return Failure(hang.cause, f"{hang.message}\n{places}", hang.rank, hang.test)
+    message = f"{hang.message}\n{places}, which {name_ranks(sorted(absent))} never called"
+    rank, group = _rank_and_group(state, absent[min(absent)])
+    return Failure(hang.cause, message, rank, hang.test, group=group)
+
+
+def _rank_and_group(state: AttemptState, member: Member) -> tuple[int, int | None]:
+    return (member.number, state.inner.by_id[member.id]["group"]) if member.is_inner else (member.rank, None)
 
 
 def _is_never_meant(difference: Difference) -> bool:

@@ -57,11 +57,15 @@ def notice_deaths() -> None:
 
 def _waitpid(waitpid: Callable[..., tuple[int, int]], *arguments: Any) -> tuple[int, int]:
     pid, status = waitpid(*arguments)
-    if pid in _children and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
-        _children.discard(pid)
-        code = os.WEXITSTATUS(status) if os.WIFEXITED(status) else -os.WTERMSIG(status)
-        process.tell("child-ended", child=pid, status=code, is_awaited=True)
+    if os.WIFEXITED(status) or os.WIFSIGNALED(status):
+        _tell_of_end(pid, os.WEXITSTATUS(status) if os.WIFEXITED(status) else -os.WTERMSIG(status))
     return pid, status
+
+
+def _tell_of_end(pid: int, status: int) -> None:
+    if pid in _children:
+        _children.discard(pid)
+        process.tell("child-ended", child=pid, status=status, is_awaited=True)
 
 
 def _kill(kill: Callable[[int, int], None], pid: int, signal: int) -> None:
@@ -157,6 +161,18 @@ def _adapt_spawning(module: Any) -> None:
         around(module, "spawnv_passfds", spawn)
 
 
+def _adapt_fork_server(module: Any) -> None:
+    """Its children are the server's, so their ends come through a pipe."""
+
+    def poll(original: Callable[..., int | None], popen: Any, *arguments: Any) -> int | None:
+        status = original(popen, *arguments)
+        if status is not None:
+            _tell_of_end(popen.pid, status)
+        return status
+
+    around(module.Popen, "poll", poll)
+
+
 def _bootstrap(bootstrap: Callable[..., int], child: Any, *arguments: Any, **options: Any) -> int:
     run = child.run
 
@@ -214,6 +230,20 @@ def _adapt_torch_tests(module: Any) -> None:
         owner._run_test_given_id = classmethod(run_test)
 
 
+def _adapt_elastic_launch(module: Any) -> None:
+    """A worker whose function has returned lives on until all have."""
+
+    def record(original: Callable[..., Any], *given: Any) -> Callable[..., Any]:
+        def run(*arguments: Any) -> Any:
+            result = original(*given)(*arguments)
+            process.end()
+            return result
+
+        return run
+
+    around(module, "record", record)
+
+
 # Other modules
 
 
@@ -248,11 +278,13 @@ _ADAPTERS: dict[str, Callable[[Any], None]] = {
     "subprocess": _adapt_subprocess,
     "multiprocessing.process": _adapt_multiprocessing,
     "multiprocessing.util": _adapt_spawning,
+    "multiprocessing.popen_forkserver": _adapt_fork_server,
     "multiprocessing.pool": _adapt_pool,
     "concurrent.futures.process": _adapt_pool,
     "mpi4py.futures._core": _adapt_mpi_pool,
     "mpi4py.futures._lib": _adapt_mpi_pool,  # before mpi4py 4
     "torch.testing._internal.common_distributed": _adapt_torch_tests,
+    "torch.distributed.elastic.multiprocessing.api": _adapt_elastic_launch,
     "torch.distributed.distributed_c10d": _adapt_torch,
     "unittest.result": _adapt_unittest,
 }

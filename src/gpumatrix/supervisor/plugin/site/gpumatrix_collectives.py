@@ -214,16 +214,22 @@ class _Recorder:
 
     def _read(self, status: dict[str, Any]) -> None:
         started, left = time.thread_time(), self._newly_left()
-        if status == self._status and not left:
+        # A call shows in the status a moment before it is recorded, so one that is pending may have been missed.
+        changed = [
+            backend
+            for backend, groups in status.items()
+            if groups != self._status.get(backend, {}) or any(map(_is_pending, groups.values()))
+        ]
+        if not changed and not left:
+            self._status = status
             return
         calls: list[Any] = []
         has_gap = False
-        if status != self._status:
-            for backend, dump in self._dumps.items():
-                if status[backend] != self._status.get(backend, {}):
-                    self._pending = [call for call in self._pending if call[1] != backend]
-                    entries = pickle.loads(dump(True, True, False)).get("entries", [])
-                    has_gap |= self._take(backend, entries, calls)
+        for backend in changed:
+            self._pending = [call for call in self._pending if call[1] != backend]
+            entries = pickle.loads(self._dumps[backend](True, True, False)).get("entries", [])
+            has_gap |= self._take(backend, entries, calls)
+        if changed:
             self._status, self._read_at, self._cost = status, _monotonic(), time.thread_time() - started
         for group in left:
             group.has_left = True
