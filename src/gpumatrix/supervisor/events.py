@@ -389,6 +389,7 @@ class Wait(TypedDict):
     timeout: float  # of its world
     is_blocked: bool  # it cannot go on before its peers act
     is_alone: bool  # the process has no other thread in Python
+    is_watched: bool  # its parent will soon wake, and may end the wait
     is_for_a_message: bool  # it idles in a send or a receive of gloo
 
 

@@ -37,13 +37,13 @@ def test_a_fault_is_named_once(launches, launch, test, cause, rank, words):
     assert ("group" in failure) == launch.startswith("spawned")
 
 
-@pytest.mark.parametrize("launch", ["faults", "spawned-faults"])
+@pytest.mark.parametrize("launch", ["faults", "spawned-faults", "forked-faults"])
 def test_only_the_faulty_tests_fail(launches, launch):
     for case in launches[launch]["cases"]:
         assert case["outcome"] in (("failed", "skipped") if "fault" in case["name"] else ("passed",)), case
 
 
-@pytest.mark.parametrize("launch", ["healthy", "spawned-healthy"])
+@pytest.mark.parametrize("launch", ["healthy", "spawned-healthy", "forked-healthy"])
 def test_a_healthy_suite_is_green_in_one_attempt(launches, launch):
     assert (launches[launch]["status"], len(launches[launch]["attempts"])) == ("passed", 1)
 

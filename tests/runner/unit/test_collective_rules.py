@@ -27,7 +27,7 @@ def called(rank, *calls, left=(), has_gap=False):
 
 def waits(rank, number, seconds=9):
     wait = {"seconds": seconds, "call": None, "place": None, "pending": [(1, "nccl", number)], "timeout": 1800}
-    wait |= {"is_blocked": True, "is_alone": True, "is_for_a_message": False}
+    wait |= {"is_blocked": True, "is_alone": True, "is_watched": False, "is_for_a_message": False}
     return {"event": "waiting", "id": str(rank), "rank": rank, "is_inner": False, "wait": wait}
 
 

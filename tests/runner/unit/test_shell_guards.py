@@ -35,7 +35,7 @@ def run(command, folder):
     starts = Starts(job, tempfile.mkdtemp(dir=folder))
     ours, theirs = os.openpty()
     tty.setraw(theirs)
-    env = {**os.environ, **starts.variables}
+    env = {**os.environ, **starts.variables, "GPUMATRIX_SITE": "/site"}
     status = subprocess.call(shell.command_line(job), cwd=folder, env=env, stdout=theirs, stderr=theirs, timeout=60)
     os.write(theirs, b"\0")
     output = b""
@@ -71,6 +71,17 @@ def any_shell(request, monkeypatch):
         "./good || true\n./bad && echo ok\necho done",
         "./bad && cat <<END\na && b\nEND\necho done",
         "./bad <<END && echo ok\ntext\nEND\necho done",
+        "./bad && ./good 2>&1 | tee log\necho done",
+        "./bad | sort | uniq && echo ok\necho done",
+        "./bad <<END | cat && ./good\n  END\nEND\necho done",
+        "ls | sort | cat  # a comment\n./bad && ./good > log\necho done",
+        "command ./bad && ./good; echo done",
+        "for program in ./bad ./good; do $program; done && echo done",
+        "cd . && (./bad; ./good) && echo ok\necho done",
+        "f() { ./bad; ./good; }; f && echo done",
+        "./bad 2>&1 | tee log &\nsleep 0.2; ./good\nwait",
+        "./bad & job=$!; while kill -0 $job 2>/dev/null; do sleep 0.05; done; wait",
+        "./bad & a=$!; ./good & wait $a $!",
         "./bad & ./good & wait",
         "./bad >log &\nsleep 0.1; ./good\nwait\necho done",
         "for i in 1 2; do ./bad & done; wait",
@@ -78,6 +89,8 @@ def any_shell(request, monkeypatch):
     ],
 )
 def test_no_failure_is_dropped(tmp_path, any_shell, command):
+    if " | " in command and subprocess.call([shell.shutil.which("bash") or "sh", "-c", "set -o pipefail"]):
+        pytest.skip("this shell has no pipefail")
     status, output, _ = run(command, tmp_path)
     assert status == 7 and "done" not in output, output
 
@@ -85,7 +98,7 @@ def test_no_failure_is_dropped(tmp_path, any_shell, command):
 def test_a_command_that_could_drop_a_failure_and_cannot_be_parsed_is_refused(tmp_path):
     status, output, _ = run("for i do :; done; ./bad && ./good; echo done", tmp_path)
     assert status == 2 and "move it into a script" in output
-    assert run("for i do :; done; ./good && echo done", tmp_path)[:2] == (0, "done\n")
+    assert run("for i do :; done; ./good; echo done", tmp_path)[:2] == (0, "done\n")
 
 
 def test_a_negation_is_an_assertion_on_any_line(tmp_path):
@@ -115,6 +128,16 @@ def test_a_negation_is_an_assertion_on_any_line(tmp_path):
         '[ "$(echo "a && b"; echo `echo c && echo d`)" = "a && b\nc d" ]\n',
         "cat > file <<END\n./bad && $(echo x)\nwait\nEND\n[ \"$(cat file)\" = './bad && x\nwait' ]\n",
         "./good & ./good & wait\n",
+        "for i in 1 2; do ( ./good & ./good & wait ) & done; wait\n",
+        "f() { ./good && ./catch > log; ./good; }; export -f f; bash -ec f\n",
+        'set -x; text=$(./solver check 2>&1); [ "$text" = solved ]\n',
+        "cd . && ./good\ncat - <<END 2>&1 | tee log &\nit's\nEND\nwait; grep -q s log\n",
+        "n=1; time {\n./good ${PWD:$n} $((10#$n)) 2>/dev/null <<< x && [ \\( a \\) ]\n}\n",
+        "./bad && ./good; status=$?; [ $status = 7 ]\n",
+        'set +o pipefail; cd . && ./bad | cat\n[ "${PIPESTATUS[0]}" = 7 ]\n',
+        "is_ci() { [ -d nowhere ]; }; is_ci && ./bad\n",
+        "export PYTHONPATH=$PWD; $PYTHONPATH/good; echo PYTHONPATH=a >log; [ $(cat log) = PYTHONPATH=a ]\n",
+        '(/bin/sleep 60 >log) & sleep 0.3; [ "$(cat /proc/$!/comm)" = sleep ]; kill $!\n',
         "./bad & wait $! || true; wait\n",
         "./bad & wait || true\n",
         "sh -c 'trap \"exit 1\" TERM; sleep 5 & wait' & kill $!; wait\n",
@@ -140,6 +163,12 @@ SPELLINGS = [
     "if [ -x catch ]; then ./catch {}; fi",
     "for program in ./catch; do $program {}; done",
     "PATH=.:$PATH; catch {}",
+    "PATH=.:$PATH; catch {} > log",
+    "exec ./catch {} > log",
+    ">log ./catch {}",
+    "./catch {} || exit 1",
+    "$(pwd)/catch {}",
+    "./catch >> log; ./catch {} >> log",
     "./catch; ./catch {}",
     "./catch {} > log; ./catch",
     "./catch {} > log & ./catch > other & wait",
@@ -164,6 +193,7 @@ def test_a_test_program_that_ends_before_its_tests_is_named(tmp_path, command):
         "./catch --early --version",
         "./solver check",
         "cp ./catch copy",
+        "timeout 9 cp ./catch copy; timeout 9 echo install pytest",
         "printf 'from unittest import *\\nclass T(TestCase):\\n  def test(_): pass' >t.py; python3 -m unittest t 2>log",
     ],
 )

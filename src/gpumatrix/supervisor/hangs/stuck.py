@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import os
+import re
 import time
 from contextlib import closing
 from typing import Generator
 
-from .. import processes
+from .. import processes, sleep
 from ..events import InnerStuck
 from ..inner.process import Process
 from ..inner.registry import START_RANK, InnerProcesses
 from ..launchers import HELPERS, LAUNCHERS
 from ..protocol import SHORT_WAIT_SECONDS
 from ..ranks.tracker import Ranks
-from . import deadlock, sleep
+from . import deadlock
 from .stalls import FIRST_LOOK_SECONDS, LONGEST_INTERVAL_SECONDS
 
 AFTER_FAILURE_SECONDS = 1  # until the first look
 WATCH_SECONDS = 8
 AFTER_FAILURE_SCALE = 0.6  # of the watch for a deadlock in MPI, which has no other evidence
 MOST_LOAD = 0.1  # of a processor, for a process that does nothing
-POLLING_SECONDS = 2  # a thread that wakes sooner only looks whether it has work
 _Proof = Generator[None, None, bool]
 
 
@@ -93,22 +94,42 @@ class StuckWatch:
     def _all_sleep(self, rank: int, waiting: list[Process], may_poll: bool) -> _Proof:
         """Whether no process has anything to wake it. With `may_poll`, they may go on asking a server that is gone."""
         family = self._family(rank)
-        sleepers = [pid for pid in family if all(each.pid != pid for each in waiting)]
+        blocked = {each.pid for each in waiting if each.wait and each.wait["is_blocked"]}
+        sleepers = [pid for pid in family if pid not in blocked]
         before = {pid: (sleep.wake_ups(pid, pid), sleep.cpu_seconds(pid)) for pid in sleepers}
+        refused = _refused_connections()
         seconds = WATCH_SECONDS * self._scale
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             if not may_poll and not all(sleep.seconds_left(pid, pid) > SHORT_WAIT_SECONDS for pid in sleepers):
                 return False
             yield None
+        if self._has_a_waker(family, since=time.time() - seconds):
+            return False
+        may_poll = may_poll and _refused_connections() > refused
         for pid, (wake_ups, cpu_seconds) in before.items():
             has_woken = sleep.wake_ups(pid, pid) > wake_ups + may_poll
             if sleep.cpu_seconds(pid) - cpu_seconds > MOST_LOAD * seconds or (has_woken and not may_poll):
                 return False
+            if not has_woken and sleep.seconds_left(pid, pid) <= SHORT_WAIT_SECONDS:
+                return False
             limits = (sleep.seconds_left(pid, each) for each in processes.threads(pid) if each != pid or not has_woken)
-            if any(POLLING_SECONDS < limit <= SHORT_WAIT_SECONDS for limit in limits):
+            if any(sleep.POLLING_SECONDS < limit <= SHORT_WAIT_SECONDS for limit in limits):
                 return False
         return bool(family) and self._family(rank) == family
+
+    def _has_a_waker(self, family: list[int], since: float) -> bool:
+        """Whether a thread of the test's own is at work or soon will be, or an alarm is near."""
+        path = f"{self._ranks.scratch}/inner/wakers"
+        if not os.path.exists(path):
+            return False
+        with open(path) as file:
+            wakers = {(kind, float(value)) for kind, value in re.findall(r"(\w+) (\S+)\n", file.read())}
+        threads = ((pid, each) for pid in family for each in processes.threads(pid) if ("thread", each) in wakers)
+        alarms = (clock for kind, clock in wakers if kind == "alarm")
+        return any(sleep.seconds_left(*thread) <= SHORT_WAIT_SECONDS for thread in threads) or any(
+            since < clock < time.time() + SHORT_WAIT_SECONDS for clock in alarms
+        )
 
     def _mpi_groups(self, rank: int) -> list[list[Process]]:
         groups: dict[int | None, list[Process]] = {}
@@ -146,3 +167,9 @@ class StuckWatch:
                     )
                 yield None
         return False
+
+
+def _refused_connections() -> int:
+    """How many attempts to connect over TCP have failed in this network."""
+    rows = [line.split() for line in processes.read(os.getpid(), "net/snmp").splitlines() if line.startswith("Tcp:")]
+    return int(dict(zip(*rows)).get("AttemptFails", 0))

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import time
+
+from .. import sleep
 from ..events import CallKind, Note, Place
 from ..output.own_code import own_path
+from ..protocol import SHORT_WAIT_SECONDS
 from ..ranks.tracker import Ranks
 from .process import Process
 from .table import Message, ProcessTable
@@ -15,6 +19,8 @@ class CollectiveRelay:
     def __init__(self, ranks: Ranks, table: ProcessTable) -> None:
         self._job, self._emit, self._table = ranks.job, ranks.emit, table
         self._has_noted = False
+        self._scopes: dict[Process, str] = {}
+        self._parents_wake_at: dict[int, float] = {}  # by pid
 
     def on_joined(self, process: Process, message: Message) -> None:
         """The workers of one test may use the same store as those of the next."""
@@ -23,16 +29,25 @@ class CollectiveRelay:
             self._emit.send(Note(event="note", text=NOT_RECORDED))
         key, process = message["key"], self._table.rank_behind(process)
         if process.is_inner:
-            key = f"{key} {self._table.test_of(process, message['clock'])}"
+            if message["is_world"]:
+                self._scopes[process] = self._scope_of(process, message)
+            key += self._scopes.get(process, "")
             if process.group is None:
                 self._table.put_in_group(process, key, message["number"], "subprocess")
-            if process.starter != "subprocess":  # each of whose ranks may have been started in another way
-                key = f"{key} {process.group}"
             process.number = message["number"]
             self._table.note_change(process)
             self._table.send_changes()
         details = {name: message[name] for name in ("group", "ranks", "number", "is_world", "timeout")}
         self._emit("group-joined", **_who(process), key=key, **details)
+
+    def _scope_of(self, process: Process, message: Message) -> str:
+        """What else the ranks of its world have in common. They may have been started in different ways."""
+        test = self._table.test_of(process, message["clock"])
+        if process.group is None or process.starter == "subprocess":
+            return f" {test}"
+        started = sum(each.group == process.group for each in self._table.all)
+        is_alone = started == 1 and process.starter == "multiprocessing"
+        return "" if is_alone else f" {test} {process.group}"
 
     def on_collectives(self, process: Process, message: Message) -> None:
         process = self._table.rank_behind(process)
@@ -51,7 +66,15 @@ class CollectiveRelay:
         process.wait = message["wait"]
         if process.wait:
             process.wait["place"] = self._own(process.wait["place"])
+            process.wait["is_watched"] = process.wait["seconds"] < SHORT_WAIT_SECONDS and self._parent_wakes(process)
         self._emit("waiting", **_who(self._table.rank_behind(process)), wait=process.wait)
+
+    def _parent_wakes(self, process: Process) -> bool:
+        """Whether its parent is in a wait with a short limit, after which that may end it or give it its peer."""
+        limit = sleep.seconds_left(process.parent, process.parent) if process.is_inner else 0
+        if sleep.POLLING_SECONDS < limit <= SHORT_WAIT_SECONDS:
+            self._parents_wake_at[process.parent] = time.monotonic() + limit + sleep.POLLING_SECONDS
+        return time.monotonic() < self._parents_wake_at.get(process.parent, 0)
 
     def _own(self, place: Place | None) -> Place | None:
         return place and (place[0], own_path(self._job, place[1]) or place[1], place[2])

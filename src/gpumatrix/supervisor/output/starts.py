@@ -102,13 +102,18 @@ def _read(path: str) -> _Start | None:
     if len(words) < 3 or "--version" in words or os.path.exists(f"{path}.status"):
         return None
     cwd, search_path, *words = words
-    for index in range(len(words) if STARTERS.fullmatch(os.path.basename(words[0])) else 1):
-        if found := _test_program(words[index:], cwd, search_path):
-            arguments = words[index + 1 :]
-            is_proved = _is_proved(path, found[0], [os.path.join(cwd, word.rpartition("=")[2]) for word in arguments])
-            only_lists = any(map(_ONLY_LISTS.fullmatch, arguments)) and (found[0] != "pytest" or "-l" not in arguments)
-            shell = os.path.basename(path).partition("-")[0]
-            return _Start(*found, shell, only_lists, not os.path.exists(f"{path}.output"), is_proved)
+    folders = os.pathsep.join(os.path.join(cwd, folder) for folder in search_path.split(os.pathsep))
+    for index, word in enumerate(words):
+        program = shutil.which(os.path.join(cwd, word) if "/" in word else word, path=folders)
+        if STARTERS.fullmatch(os.path.basename(word)) or (index and not program):
+            continue
+        if not (found := _test_program(words[index:], program)):
+            return None
+        arguments = words[index + 1 :]
+        is_proved = _is_proved(path, found[0], [os.path.join(cwd, word.rpartition("=")[2]) for word in arguments])
+        only_lists = any(map(_ONLY_LISTS.fullmatch, arguments)) and (found[0] != "pytest" or "-l" not in arguments)
+        shell = os.path.basename(path).partition("-")[0]
+        return _Start(*found, shell, only_lists, not os.path.exists(f"{path}.output"), is_proved)
     return None
 
 
@@ -122,7 +127,7 @@ def _is_proved(path: str, framework: str, named_files: list[str]) -> bool:
     return any(re.search(_SUMMARIES[framework], text, re.M) or _REPORT.search(text) for text in texts)
 
 
-def _test_program(words: list[str], cwd: str, search_path: str) -> tuple[str, str] | None:
+def _test_program(words: list[str], program: str | None) -> tuple[str, str] | None:
     """Returns the framework and the program, if the first word starts tests."""
     name = os.path.basename(words[0])
     if name == "pytest":
@@ -130,8 +135,6 @@ def _test_program(words: list[str], cwd: str, search_path: str) -> tuple[str, st
     if name.startswith("python"):
         module = re.match(r"(-[^cm ]\S* )*-m (pytest|unittest)( |$)", " ".join(words[1:]))
         return (module[2], module[2]) if module else None
-    folders = os.pathsep.join(os.path.join(cwd, folder) for folder in search_path.split(os.pathsep))
-    program = shutil.which(os.path.join(cwd, words[0]) if "/" in words[0] else words[0], path=folders)
     framework = program and _framework_of(program)
     # A program with tests may have other work too, such as `solver check`.
     if not program or not framework or "".join(words[1:2])[:1].isalpha():

@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# The functions that frameworks/shell.py has a command call. Most keep out of the trace of `set -x`.
+# The functions that frameworks/shell/ has a command call. Most keep out of the trace of `set -x`.
 
 # Fails as the statement before it has, at a place where `set -e` acts.
 gpumatrix_keep_status() {
@@ -11,15 +11,22 @@ gpumatrix_keep_status() {
   return "$gpumatrix_status"
 }
 
-# A bare `wait` fails with the first job that has, unless the command has itself waited for that job, or ended it.
+# For the shells that get the command's own functions.
+gpumatrix_export_functions() {
+  [ -z "${BASH-}" ] || eval 'export -f $(compgen -A function gpumatrix_)'
+} 2>/dev/null
 
-gpumatrix_jobs=
+# `wait` fails if any of its jobs has. A bare one leaves out those that the command has waited for, or has ended.
 
 gpumatrix_add_job() {
+  gpumatrix_forget_jobs
   gpumatrix_jobs="$gpumatrix_jobs $! "
 } 2>/dev/null
 
+# A subshell also forgets those of its parent.
 gpumatrix_forget_jobs() {
+  IFS=' ' read -r gpumatrix_pid _ </proc/self/stat
+  [ "$gpumatrix_pid" = "${gpumatrix_owner-}" ] || gpumatrix_owner=$gpumatrix_pid gpumatrix_jobs=
   for gpumatrix_job; do
     case $gpumatrix_jobs in
       *" $gpumatrix_job "*) gpumatrix_jobs="${gpumatrix_jobs%%" $gpumatrix_job "*}${gpumatrix_jobs#*" $gpumatrix_job "}" ;;
@@ -28,14 +35,23 @@ gpumatrix_forget_jobs() {
 } 2>/dev/null
 
 gpumatrix_kill() {
-  gpumatrix_forget_jobs "$@"
+  case "${1-} ${2-} " in
+    "-0 "* | "-s 0 " | *STOP" "* | *CONT" "* | *USR[12]" "*) ;;
+    *) gpumatrix_forget_jobs "$@" ;;
+  esac
   kill "$@"
 }
 
 gpumatrix_wait() {
   gpumatrix_forget_jobs "$@"
-  [ $# -eq 0 ] || { wait "$@"; return; }
   gpumatrix_status=0
+  case ${1-} in
+    -*) wait "$@"; return ;;
+    ?*)
+      for gpumatrix_job; do wait "$gpumatrix_job" || gpumatrix_status=$?; done
+      return "$gpumatrix_status"
+      ;;
+  esac
   while [ -n "$gpumatrix_jobs" ]; do
     gpumatrix_job=${gpumatrix_jobs# }
     gpumatrix_job=${gpumatrix_job%% *}
@@ -69,10 +85,11 @@ gpumatrix_new_start() {
   printf '%s\0' "$PWD" "$PATH" "$@" >|"$gpumatrix_start.words" || :
 } 2>/dev/null
 
-# Runs a program whose output may not reach the log. Of a test program it keeps a copy of that output.
-# With `exec` for `call`, any other program takes the shell's place.
+# Runs a program whose output or status may not show. Of a test program it keeps both.
+# With `exec` for `call`, any other program takes the shell's place. `last` comes before the command's own `exec`.
 gpumatrix_capture() {
-  { gpumatrix_how=$1 && shift; } 2>/dev/null
+  { local - && set +x; gpumatrix_how=$1 && shift; } 2>/dev/null
+  [ "$gpumatrix_how" != last ] || shift
   if ! gpumatrix_has_tests "$@"; then
     [ "$gpumatrix_how" = call ] || case $(command -v "$1") in */*) exec "$@" ;; esac
     "$@"
@@ -80,9 +97,11 @@ gpumatrix_capture() {
   fi
   gpumatrix_new_start "$@"
   case " $* " in
-    *" -m unittest "*) gpumatrix_swapped gpumatrix_copying gpumatrix_swapped "$@" ;; # it sums up on stderr
-    *) gpumatrix_copying "$@" ;;
+    *" -m unittest "*) set -- gpumatrix_swapped gpumatrix_copying gpumatrix_swapped "$@" ;; # it sums up on stderr
+    *) set -- gpumatrix_copying "$@" ;;
   esac
+  [ "$gpumatrix_how" != last ] || { "$@"; exit; }
+  "$@"
 }
 
 gpumatrix_swapped() {
@@ -91,9 +110,13 @@ gpumatrix_swapped() {
 
 gpumatrix_copying() {
   gpumatrix_status=0
-  if [ -t 1 ] || [ -f /dev/stdout ]; then
+  if [ -t 1 ]; then
     GTEST_OUTPUT=$gpumatrix_report "$@" || gpumatrix_status=$?
-    [ -t 1 ] || LD_PRELOAD='' tail -c 65536 /dev/fd/9 9>&1 >|"$gpumatrix_start.output" || :
+  elif [ -f /dev/stdout ]; then
+    { gpumatrix_size=$(LD_PRELOAD='' wc -c </dev/fd/9); } 9>&1
+    GTEST_OUTPUT=$gpumatrix_report "$@" || gpumatrix_status=$?
+    { LD_PRELOAD='' tail -c +$((gpumatrix_size + 1)) /dev/fd/9 | LD_PRELOAD='' tail -c 65536; } \
+      9>&1 >|"$gpumatrix_start.output" || :
   else
     { GTEST_OUTPUT=$gpumatrix_report "$@" || echo $? >|"$gpumatrix_start.status"; } |
       LD_PRELOAD='' tee "$gpumatrix_start.output" || :
@@ -105,6 +128,7 @@ gpumatrix_copying() {
 
 gpumatrix_has_tests() {
   [ -n "${GPUMATRIX_STARTS-}" ] || return 1
+  case ${1-/} in */*) ;; *) set -- "$(command -v "$1")" "$@" ;; esac
   for gpumatrix_word; do
     case $gpumatrix_word in
       pytest | */pytest | unittest) return 0 ;;

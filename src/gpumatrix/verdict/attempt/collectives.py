@@ -69,8 +69,17 @@ class ProcessGroup:
     open: dict[tuple[str, int], dict[Member, Call]] = field(default_factory=dict)
     mismatch: Difference | None = None  # the first, in name, type or test
     uneven: Difference | None = None  # the first in size alone, which matters only if it has done harm
+    is_certain: bool = True  # that its members are of one world
+
+    def give_up(self) -> None:
+        """More processes bear its name than it has ranks, as when several worlds share a store."""
+        self.is_certain, self.mismatch, self.uneven = False, None, None
+        self.open.clear()
 
     def take(self, member: Member, backend: str, number: int, call: Call) -> None:
+        if not self.is_certain:
+            member.may_have_more = True
+            return
         member.last[backend], member.may_have_more = number, False
         calls = self.open.setdefault((backend, number), {})
         others, calls[member] = list(calls.values()), call
@@ -98,6 +107,7 @@ class Collectives:
         self.nccl_mismatches: list[events.NcclMismatch] = []  # since the last progress
         self.memberships: dict[str, dict[int, Member]] = defaultdict(dict)  # by process, and its own number for them
         self._by_key: dict[tuple[str, int], ProcessGroup] = {}
+        self._holders: dict[str, set[str]] = defaultdict(set)  # the processes that have joined, by key
         self._joins: Counter[tuple[str, int]] = Counter()
 
     def follow(self, event: CollectiveEvent) -> None:
@@ -121,6 +131,10 @@ class Collectives:
             self._by_key[key] = ProcessGroup(len(event["ranks"]), event["timeout"], event["is_world"])
             self.groups.append(self._by_key[key])
         group = self._by_key[key]
+        self._holders[event["key"]].add(event["id"])
+        if event["is_inner"] and len(self._holders[event["key"]]) > group.size:
+            for each in (each for (name, _), each in self._by_key.items() if name == event["key"]):
+                each.give_up()
         member = Member(event["id"], event["rank"], event["is_inner"], event["number"], group)
         group.members[member.number] = self.memberships[member.id][event["group"]] = member
 

@@ -18,9 +18,13 @@ def are_stuck(state: AttemptState, scale: float) -> bool:
     for waiting, wait in waits:
         if wait["seconds"] >= AFTER_MISMATCH_SECONDS * scale and any(_hopeless_calls(state, waiting, wait)):
             return True
-        is_long = wait["seconds"] >= BLOCKED_SECONDS * scale and _is_in_vain(state, waiting, wait)
-        if is_long and (
-            _waits_for_a_failed_rank(state, waiting) or _do_all_peers_wait(state, waiting, BLOCKED_SECONDS * scale)
+        is_long = wait["seconds"] >= BLOCKED_SECONDS * scale and not wait["is_watched"]
+        if (
+            is_long
+            and _is_in_vain(state, waiting, wait)
+            and (
+                _waits_for_a_failed_rank(state, waiting) or _do_all_peers_wait(state, waiting, BLOCKED_SECONDS * scale)
+            )
         ):
             return True
     return False

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from gpumatrix.errors import TOO_FEW_FILES
 from gpumatrix.results import Case, Failure
+from gpumatrix.supervisor.events import SPAWNER, InnerProcess
 from gpumatrix.supervisor.launchers import NEEDS_LAUNCHER, mismatch
 from gpumatrix.verdict.attempt.state import AttemptState
 from gpumatrix.verdict.blame.deaths import LAUNCHER
@@ -147,8 +148,14 @@ def _died_before_any_result(state: AttemptState) -> bool:
     return any(map(state.died, state.ranks)) and not any(rank.endings for rank in state.ranks)
 
 
+def _failed_inner_processes(state: AttemptState) -> list[InnerProcess]:
+    return [state.inner.by_id[each["id"]] for failures in state.inner.failures.values() for each in failures]
+
+
 def _was_ended_from_outside(state: AttemptState) -> bool:
     if state.launcher_end is None or any(state.seen[marker] for marker in ("abort", "signal", "unfinalized")):
+        return False
+    if any(each["starter"] == SPAWNER and (each["status"] or 0) < 0 for each in _failed_inner_processes(state)):
         return False
     order, status = state.launcher_end["order"], state.launcher_end["status"]
     if status < 0:

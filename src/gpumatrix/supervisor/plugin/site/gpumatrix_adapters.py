@@ -8,6 +8,10 @@ from __future__ import annotations
 import os
 import sys
 
+# Bound before a test can put mocks in their place.
+from os import fsdecode, getpid
+from os.path import basename
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
@@ -22,6 +26,7 @@ __tracebackhide__ = True  # for pytest
 _IS_RANK = "GPUMATRIX_IS_INNER_RANK"
 _START_RANK = [f"{process.FOLDER}/start"] if os.environ.get("GPUMATRIX_WRAPS_INNER") else []  # inner/start_rank.py
 _TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
+_ONLY_POLLING = ("mpi4py.", "torch.", "tqdm.", "multiprocessing.")  # their threads do no work of the test's
 _children: set[int] = set()  # those that have not been waited for
 _groups: dict[str, tuple[int, str, list[int]]] = {}  # by starter: its latest group's number, test and processes
 _starting: list[str] = []  # the words before the rank that multiprocessing is starting
@@ -33,7 +38,7 @@ def install() -> None:
     around(os, "kill", _kill)
     around(os, "killpg", _kill)
     os.register_at_fork(after_in_child=_children.clear)
-    if os.environ.get("GPUMATRIX_RANK_PID") != str(os.getpid()):
+    if os.environ.get("GPUMATRIX_RANK_PID") != str(getpid()):
         process.register(is_rank := bool(os.environ.pop(_IS_RANK, None)))
         if is_rank:
             process.report_uncaught_exceptions()
@@ -69,7 +74,7 @@ def _tell_of_end(pid: int, status: int) -> None:
 
 
 def _kill(kill: Callable[[int, int], None], pid: int, signal: int) -> None:
-    if signal and isinstance(pid, int) and pid != os.getpid():
+    if signal and isinstance(pid, int) and pid != getpid():
         process.tell("killing", child=abs(int(pid)))
     kill(pid, signal)
 
@@ -80,17 +85,39 @@ def _leave_parents_crash_file() -> None:
 
 def _tell_of_child(pid: int, program: str, group: tuple[str, int] | None, starter: str) -> None:
     _children.add(pid)
-    phase = os.environ.get("PYTEST_CURRENT_TEST")
+    phase = process.variable("PYTEST_CURRENT_TEST")
     process.tell("child", child=pid, program=program, group=group, starter=starter, phase=phase)
 
 
 def _join_group(starter: str) -> tuple[str, list[int]]:
     """The key and the processes of the group to which this starter is adding one."""
     number, test, pids = _groups.get(starter, (0, "", []))
-    current = os.environ.get("PYTEST_CURRENT_TEST", "")
+    current = process.variable("PYTEST_CURRENT_TEST", "")
     if test != current or _children.isdisjoint(pids):
         number, test, pids = _groups[starter] = number + 1, current, []
-    return f"{os.getpid()} {starter} {number}", pids
+    return f"{getpid()} {starter} {number}", pids
+
+
+def _adapt_threading(module: Any) -> None:
+    def start(original: Callable[[Any], None], thread: Any) -> None:
+        original(thread)
+        owner = getattr(getattr(thread, "_target", None) or type(thread), "__module__", "")
+        if not str(owner).startswith(_ONLY_POLLING):
+            process.note_waker("thread", thread.native_id or 0)
+
+    around(module.Thread, "start", start)
+
+
+def _adapt_signal(module: Any) -> None:
+    def set_timer(original: Callable[..., Any], *arguments: Any) -> Any:
+        result = original(*arguments)
+        seconds = arguments[1 if len(arguments) > 1 else 0]
+        if seconds > 0 and "pytest_timeout" not in str(getattr(module.getsignal(module.SIGALRM), "__module__", "")):
+            process.note_waker("alarm", process.now() + seconds)
+        return result
+
+    around(module, "alarm", set_timer)
+    around(module, "setitimer", set_timer)
 
 
 # subprocess, and so torchrun and all else that gives its children a RANK
@@ -102,7 +129,10 @@ def _adapt_subprocess(module: Any) -> None:
 
 def _execute_child(execute: Callable[..., None], popen: Any, *given: Any) -> None:
     argv, executable, preexec, close_fds, pass_fds, cwd, env, *rest = given
-    words = [os.fsdecode(word) for word in argv] if isinstance(argv, (list, tuple)) else [os.fsdecode(argv)]
+    if isinstance(argv, (str, bytes, os.PathLike)):
+        words = [fsdecode(argv)]
+    else:
+        words = list(map(fsdecode, argv := list(argv)))
     rank = _rank_in(env)
     if rank is not None or any(name in word for word in words[:3] for name in _TORCHRUN):
         env = _with_our_path(env or os.environ)
@@ -116,12 +146,12 @@ def _execute_child(execute: Callable[..., None], popen: Any, *given: Any) -> Non
             argv = [*_START_RANK, "--as", key, str(rank), *words]
     execute(popen, argv, executable, preexec, close_fds, pass_fds, cwd, env, *rest)
     pids.append(popen.pid)
-    _tell_of_child(popen.pid, " ".join(map(os.path.basename, words[:2]))[:80], group, starter)
+    _tell_of_child(popen.pid, " ".join(map(basename, words[:2]))[:80], group, starter)
 
 
 def _rank_in(env: Any) -> int | None:
     names = ("RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID")
-    if not env or not isinstance(env, dict) or all(env.get(name) == os.environ.get(name) for name in names):
+    if not env or not isinstance(env, dict) or all(env.get(name) == process.variable(name) for name in names):
         return None
     return int(env["RANK"]) if str(env.get("RANK")).isdecimal() and "WORLD_SIZE" in env else None
 
@@ -205,6 +235,17 @@ def _adapt_pool(module: Any) -> None:
             around(getattr(module, name), "__init__", wrap)
 
 
+def _adapt_queues(module: Any) -> None:
+    """A pool's worker sends each result through such a queue."""
+
+    def put(original: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        for hook in process.after_task:
+            hook()
+        original(*arguments, **options)
+
+    around(module.SimpleQueue, "put", put)
+
+
 def _adapt_mpi_pool(module: Any) -> None:
     def wrap(original: Callable[..., Any], error: BaseException, *rest: Any) -> Any:
         process.report_of_task(error)
@@ -275,10 +316,13 @@ def _adapt_unittest(module: Any) -> None:
 
 
 _ADAPTERS: dict[str, Callable[[Any], None]] = {
+    "threading": _adapt_threading,
+    "signal": _adapt_signal,
     "subprocess": _adapt_subprocess,
     "multiprocessing.process": _adapt_multiprocessing,
     "multiprocessing.util": _adapt_spawning,
     "multiprocessing.popen_forkserver": _adapt_fork_server,
+    "multiprocessing.queues": _adapt_queues,
     "multiprocessing.pool": _adapt_pool,
     "concurrent.futures.process": _adapt_pool,
     "mpi4py.futures._core": _adapt_mpi_pool,

@@ -11,11 +11,11 @@ import inspect
 import linecache
 import math
 import os
-import pickle
 import re
 import sys
 import time
 import weakref
+from pickle import loads
 from typing import TYPE_CHECKING, Any, Callable
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ NEARLY_FULL = 1200  # calls
 _DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 _FIRST_WITH_TRUE_COUNTS = (2, 6)  # before it, a batch of sends counts as a collective
 _BLOCKING_FILE = re.compile(r"/torch/distributed/(distributed_c10d|rendezvous)\.py$")
-_BLOCKING_LINE = re.compile(r"\.(wait|item|cpu|tolist|run_backward)\(|synchronize\(")
+_BLOCKING_LINE = re.compile(r"\.wait\(\)|\.(item|cpu|tolist|run_backward)\(|synchronize\(")
 _sleep, _monotonic, _process_time = time.sleep, time.monotonic, time.process_time
 
 
@@ -82,6 +82,7 @@ class _Recorder:
         process.before_failure.append(self._read_now)
         process.before_end.append(self._end)
         process.after_test.append(self._read_if_due)
+        process.after_task.append(self._read_after_task)
         atexit.register(self._end)
 
     def _forget_parent(self) -> None:
@@ -141,6 +142,12 @@ class _Recorder:
                 if self._is_due(status := self._statuses()):
                     self._read(status)
 
+    def _read_after_task(self) -> None:
+        """A pool may end its worker as soon as it has that worker's result."""
+        if _thread.get_ident() == self._main_thread:
+            self._looked_at = 0
+            self._read_if_due()
+
     def _end(self) -> None:
         """The thread must not be in torch while Python shuts down."""
         with self._lock:
@@ -197,9 +204,7 @@ class _Recorder:
     # In either, with the lock
 
     def _statuses(self) -> dict[str, Any]:
-        return {
-            name: pickle.loads(dump(False, False, False)).get("pg_status", {}) for name, dump in self._dumps.items()
-        }
+        return {name: loads(dump(False, False, False)).get("pg_status", {}) for name, dump in self._dumps.items()}
 
     def _is_due(self, status: dict[str, Any]) -> bool:
         if status == self._status and not self._newly_left():
@@ -227,7 +232,7 @@ class _Recorder:
         has_gap = False
         for backend in changed:
             self._pending = [call for call in self._pending if call[1] != backend]
-            entries = pickle.loads(self._dumps[backend](True, True, False)).get("entries", [])
+            entries = loads(self._dumps[backend](True, True, False)).get("entries", [])
             has_gap |= self._take(backend, entries, calls)
         if changed:
             self._status, self._read_at, self._cost = status, _monotonic(), time.thread_time() - started

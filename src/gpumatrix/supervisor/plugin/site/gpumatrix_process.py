@@ -5,10 +5,15 @@ Each message has a connection of its own, since a program may close or count its
 
 from __future__ import annotations
 
-import marshal
 import os
 import sys
 import time
+
+# Bound before a test can put mocks in their place.
+from marshal import dumps, loads
+from os import close, dup2, getpid, getppid, readlink, write
+from os import open as open_descriptor
+from time import clock_gettime
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,15 +24,16 @@ FOLDER = os.environ.get("GPUMATRIX_INNER", "")
 HERE = os.path.dirname(__file__)
 LONGEST_TEXT = 8000
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
-# Before a test can put fakes in their place.
-_getpid, _clock_gettime = os.getpid, time.clock_gettime
+_HIGH_DESCRIPTOR = 900  # a program that closes all of its own will not get this one again
+variable = os.environ.get
 before_failure: list[Callable[[], None]] = []
 before_end: list[Callable[[], None]] = []
+after_task: list[Callable[[], None]] = []
 after_test: list[Callable[[], None]] = []
 
 
 def now() -> float:
-    return _clock_gettime(time.CLOCK_REALTIME)
+    return clock_gettime(time.CLOCK_REALTIME)
 
 
 def tell(what: str, **details: Any) -> None:
@@ -47,16 +53,16 @@ def _send(message: dict[str, Any]) -> dict[str, Any]:
         try:
             connection.settimeout(None)
             connection.connect(f"{FOLDER}/socket")
-            message.update(pid=_getpid(), clock=now(), rank=os.environ.get("GPUMATRIX_RANK"))
-            connection.sendall(marshal.dumps(message, 2), _socket.MSG_NOSIGNAL)
+            message.update(pid=getpid(), clock=now(), rank=variable("GPUMATRIX_RANK"))
+            connection.sendall(dumps(message, 2), _socket.MSG_NOSIGNAL)
             connection.shutdown(_socket.SHUT_WR)
             while "wants_answer" in message and (more := connection.recv(1 << 16)):
                 answer += more
         finally:
             connection.close()
-    except (OSError, ImportError):  # the launch is over, or this Python is
+    except (OSError, ImportError, ValueError):  # the launch is over, this Python is, or a detail is a mock
         return {}
-    return dict(marshal.loads(answer)) if answer else {}
+    return dict(loads(answer)) if answer else {}
 
 
 def register(is_rank: bool) -> None:
@@ -65,36 +71,55 @@ def register(is_rank: bool) -> None:
 
     take_own_host_id()
     if is_rank:
-        take_terminal(ask("started", parent=os.getppid(), outputs=outputs()))
+        take_terminal(ask("started", parent=getppid(), outputs=outputs()))
     else:
-        tell("started", parent=os.getppid())
-    if faulthandler.is_enabled() and not is_rank and "PYTHONFAULTHANDLER" in os.environ:
+        tell("started", parent=getppid())
+    is_asked_for = "PYTHONFAULTHANDLER" in os.environ or "faulthandler" in sys._xoptions or sys.flags.dev_mode
+    if is_asked_for and not is_rank:
         return
     try:
-        faulthandler.enable(os.open(f"{FOLDER}/crash-{_getpid()}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
+        import fcntl
+
+        file = open_descriptor(f"{FOLDER}/crash-{getpid()}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        try:
+            faulthandler.enable(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR))
+        finally:
+            close(file)
+    except OSError:
+        return
+
+
+def note_waker(kind: str, value: float) -> None:
+    """Notes a thread or an alarm, which could end a wait. hangs/stuck.py reads these lines."""
+    try:
+        file = open_descriptor(f"{FOLDER}/wakers", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        write(file, f"{kind} {value}\n".encode())
+        close(file)
     except OSError:
         return
 
 
 def take_own_host_id() -> None:
     """Where ranks share a GPU, NCCL must take each for a host of its own."""
-    if os.environ.get("NCCL_HOSTID", "").startswith("gpumatrix-"):
-        os.environ["NCCL_HOSTID"] = f"gpumatrix-{os.uname().nodename}-{_getpid()}"
+    if variable("NCCL_HOSTID", "").startswith("gpumatrix-"):
+        os.environ["NCCL_HOSTID"] = f"gpumatrix-{os.uname().nodename}-{getpid()}"
 
 
 def outputs() -> list[str]:
     """Where stdout and stderr lead."""
-    links = (f"/proc/self/fd/{fd}" for fd in (1, 2))
-    return [os.readlink(link) if os.path.islink(link) else "" for link in links]
+    try:
+        return [readlink(f"/proc/self/fd/{fd}") for fd in (1, 2)]
+    except OSError:  # one is closed
+        return ["", ""]
 
 
 def take_terminal(answer: dict[str, Any]) -> None:
     """Sends to the process's own terminal what would have gone to that of its launch's rank."""
     if answer.get("descriptors"):
-        terminal = os.open(answer["terminal"], os.O_WRONLY | os.O_NOCTTY)
+        terminal = open_descriptor(answer["terminal"], os.O_WRONLY | os.O_NOCTTY)
         for fd in answer["descriptors"]:
-            os.dup2(terminal, fd)
-        os.close(terminal)
+            dup2(terminal, fd)
+        close(terminal)
 
 
 def report(error: BaseException) -> None:

@@ -9,8 +9,9 @@ import struct
 import time
 from contextlib import suppress
 
-from .. import processes
+from . import processes
 
+POLLING_SECONDS = 2  # a thread that wakes sooner only looks whether it has work
 # By processor: the calls without a time limit, then those with the place of one in milliseconds, or of a timespec.
 _CALLS: dict[str, tuple[set[int], dict[int, int], dict[int, int]]] = {
     "x86_64": (
