@@ -30,7 +30,7 @@ MOST_FOR_ONE_GDB = 16
 _SHELLS = {"sh", "bash", "dash"}
 _WRAPPERS = _SHELLS.union(*(each.helpers for each in SANITIZERS.values()))
 _HELPERS = _WRAPPERS | HELPERS
-_ONLY_STARTS = re.compile(r"/launchers/mpich_inner\.py\0|/inner/start_rank\.py\0|multiprocessing\.resource_tracker")
+ONLY_STARTS = re.compile(r"/launchers/mpich_inner\.py\0|/inner/start_rank\.py\0|multiprocessing\.resource_tracker")
 _LIBC_SOURCE = re.compile(r"sysdeps/|^\./nptl/")
 _DUMP_END = re.compile(r"(_run_module_as_main|<module>|\.\.\.|<no Python frame>)\n$")
 _PY_SPY = re.compile(r"^    (\S+) \((.*):(\d+)\)$", re.MULTILINE)
@@ -122,7 +122,7 @@ def programs_of(pids: Iterable[int]) -> dict[int, str]:
     programs: dict[int, str] = {}
     for pid in pids:
         name = processes.program(pid)
-        is_ours = _ONLY_STARTS.search(processes.read(pid, "cmdline"))
+        is_ours = ONLY_STARTS.search(processes.read(pid, "cmdline"))
         if name and name not in _HELPERS and not is_ours and len(programs) < MOST_PROCESSES:
             programs[pid] = name
     return programs

@@ -11,11 +11,12 @@ from typing import Generator
 from .. import processes, sleep
 from ..events import InnerStuck
 from ..inner.process import Process
-from ..inner.registry import START_RANK, InnerProcesses
+from ..inner.registry import InnerProcesses
 from ..launchers import HELPERS, LAUNCHERS
 from ..protocol import SHORT_WAIT_SECONDS
 from ..ranks.tracker import Ranks
 from . import deadlock
+from .stacks import ONLY_STARTS
 from .stalls import FIRST_LOOK_SECONDS, LONGEST_INTERVAL_SECONDS
 
 AFTER_FAILURE_SECONDS = 1  # until the first look
@@ -89,7 +90,7 @@ class StuckWatch:
 
     def _only_starts(self, pid: int) -> bool:
         has_workers = any(each.parent == pid and each.starter == "torchrun" for each in self._inner.living())
-        return has_workers or START_RANK in processes.read(pid, "cmdline")
+        return has_workers or bool(ONLY_STARTS.search(processes.read(pid, "cmdline")))
 
     def _all_sleep(self, rank: int, waiting: list[Process], may_poll: bool) -> _Proof:
         """Whether no process has anything to wake it. With `may_poll`, they may go on asking a server that is gone."""

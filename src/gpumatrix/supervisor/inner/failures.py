@@ -78,7 +78,8 @@ class InnerFailures:
         is_crash = (bool(dump) or (status or 0) < 0) and not process.is_killed
         text = process.output.decode(errors="backslashreplace") if is_crash else ""
         traces = list(self._traces.read(text, process.rank, None))
-        process.status = -(traces[-1]["signal"] or 0) if status is None and dump and traces else status
+        fatal = traces[-1]["signal"] if dump and traces else None  # a launcher may have ended it while it died
+        process.status = -fatal if fatal and (status or 0) <= 0 else status
         self._table.note_change(process)
         if process.is_of_mpi and process.status != 0 and (process.is_killed or not (process.is_awaited or dump)):
             self._blame_leaver(process)  # the launcher has ended it, or it and start_rank.py together

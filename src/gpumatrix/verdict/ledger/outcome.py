@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from gpumatrix.errors import TOO_FEW_FILES
 from gpumatrix.results import Case, Failure
-from gpumatrix.supervisor.events import SPAWNER, InnerProcess
 from gpumatrix.supervisor.launchers import NEEDS_LAUNCHER, mismatch
 from gpumatrix.verdict.attempt.state import AttemptState
-from gpumatrix.verdict.blame.deaths import LAUNCHER
+from gpumatrix.verdict.blame.deaths import LAUNCHER, spawned_crash
 from gpumatrix.verdict.blame.failures import failures
 from gpumatrix.verdict.blame.names import signal_name
 from gpumatrix.verdict.blame.tool_findings import with_findings
@@ -138,7 +137,7 @@ def machine_fault(state: AttemptState) -> str | None:
     before_tests = state.framework.streams and not any(rank.tests_started for rank in state.ranks)
     if any(each.rank is LAUNCHER or before_tests for each in state.seen["out-of-files"]):
         return f"{launcher.program} {TOO_FEW_FILES}"
-    if state.launcher_status and _was_ended_from_outside(state):
+    if state.launcher_status and _was_ended_from_outside(state) and not spawned_crash(state):
         how = f" by {signal_name(-state.launcher_status)}" if state.launcher_status < 0 else ""
         return f"{launcher.program} was ended from outside{how}; see `dmesg`, and run again"
     return None
@@ -148,14 +147,8 @@ def _died_before_any_result(state: AttemptState) -> bool:
     return any(map(state.died, state.ranks)) and not any(rank.endings for rank in state.ranks)
 
 
-def _failed_inner_processes(state: AttemptState) -> list[InnerProcess]:
-    return [state.inner.by_id[each["id"]] for failures in state.inner.failures.values() for each in failures]
-
-
 def _was_ended_from_outside(state: AttemptState) -> bool:
     if state.launcher_end is None or any(state.seen[marker] for marker in ("abort", "signal", "unfinalized")):
-        return False
-    if any(each["starter"] == SPAWNER and (each["status"] or 0) < 0 for each in _failed_inner_processes(state)):
         return False
     order, status = state.launcher_end["order"], state.launcher_end["status"]
     if status < 0:
