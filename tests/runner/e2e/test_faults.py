@@ -82,6 +82,7 @@ def test_verdict(faults, project, session):
     check(faults(project)[1], session, EXPECTED[project][session])
 
 
+@pytest.mark.slow_in_docker
 @pytest.mark.xdist_group("faults")
 def test_nothing_is_left_behind(faults, runtime):
     started, _ = faults("faults")
@@ -89,6 +90,7 @@ def test_nothing_is_left_behind(faults, runtime):
     assert runtime == "host" or not containers_of(started)
 
 
+@pytest.mark.slow_in_docker
 @pytest.mark.xdist_group("faults")
 def test_the_explanation_names_rank_place_stacks_and_rerun(faults):
     _, result = faults("faults")
@@ -104,6 +106,7 @@ def test_the_explanation_names_rank_place_stacks_and_rerun(faults):
         assert line in text
 
 
+@pytest.mark.slow_in_docker
 @pytest.mark.xdist_group("faults")
 def test_a_flood_keeps_its_head_and_tail_and_stays_text(faults):
     _, result = faults("faults")
