@@ -30,6 +30,15 @@ def explanation(result, label):
     return result.stdout.partition(f"FAILED {label}: ")[2].partition("\n\n")[0]
 
 
+@slow
+def test_ranks_start_on_two_nodes_without_mpirun(gpumatrix, slurm):
+    fetch_environment(gpumatrix, PROJECT, "without-mpirun")
+    result = gpumatrix("-C", PROJECT, "run", "without-mpirun", *ON_SLURM, program=slurm.gpumatrix())
+    launch = result.launches("without-mpirun")["a"]
+    assert (launch["nodes"], launch["rank"], launch["cause"]) == (["n1", "n1", "n2", "n2"], 3, "exit"), result
+    assert (result.out / "without-mpirun/a/rank-3.log").read_text() == "3/4 1 1\n"
+
+
 def test_two_nodes_pass_a_crash_on_the_second_is_named_and_nothing_stays(gpumatrix, slurm):
     chosen = ("spread-openmpi", "faults-openmpi", "--only", "a-*", "--only", "crash")
     result = gpumatrix("-C", PROJECT, "run", *chosen, *ON_SLURM, program=slurm.gpumatrix())

@@ -53,13 +53,13 @@ def passed(launch):
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_a_workers_exception_and_crash_have_its_rank_and_line(python, method):
     found = blames(python.launches("python")["faults"])
-    assert found[f"fault[raise-{method}]"] == ("assertion", 1, True, 15)
-    assert found[f"fault[crash-{method}]"] == ("crash", 1, True, 17)
+    assert found[f"fault[raise-{method}]"] == ("assertion", 1, True, 19)
+    assert found[f"fault[crash-{method}]"] == ("crash", 1, True, 21)
 
 
 def test_so_do_an_exit_and_a_task_but_a_worker_that_the_test_kills_is_not_blamed(python):
     found = blames(python.launches("python")["faults"])
-    assert found["fault_exit"][:3] == ("exit", 1, True) and found["fault_in_executor"] == ("assertion", 0, True, 15)
+    assert found["fault_exit"][:3] == ("exit", 1, True) and found["fault_in_executor"] == ("assertion", 0, True, 19)
     assert found["fault_of_its_own_after_a_kill"][:3] == ("assertion", None, False)
 
 
@@ -78,7 +78,7 @@ def test_faults_that_a_test_expects_are_green_in_one_attempt(python):
 
 def test_a_test_that_waits_for_a_failed_worker_is_ended(python):
     launch = python.launches("python")["stuck"]
-    assert (blames(launch), passed(launch)) == ({"stuck": ("assertion", 1, True, 15)}, ["last"])
+    assert (blames(launch), passed(launch)) == ({"stuck": ("assertion", 1, True, 19)}, ["last"])
 
 
 @pytest.mark.parametrize(("name", "test"), [("server", "crashes"), ("polls", "polls")])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from .. import sleep
+from .. import processes, sleep
 from ..events import CallKind, Note, Place
 from ..output.own_code import own_path
 from ..protocol import SHORT_WAIT_SECONDS
@@ -70,9 +70,12 @@ class CollectiveRelay:
         self._emit("waiting", **_who(self._table.rank_behind(process)), wait=process.wait)
 
     def _parent_wakes(self, process: Process) -> bool:
-        """Whether its parent is in a wait with a short limit, after which that may end it or give it its peer."""
-        limit = sleep.seconds_left(process.parent, process.parent) if process.is_inner else 0
-        if sleep.POLLING_SECONDS < limit <= SHORT_WAIT_SECONDS:
+        """Whether its parent works, or waits with a short limit, and may then end it or give it its peer."""
+        if not process.is_inner:
+            return False
+        limit = sleep.seconds_left(process.parent, process.parent)
+        is_at_work = processes.read(process.parent, "syscall").startswith("running")
+        if is_at_work or sleep.POLLING_SECONDS < limit <= SHORT_WAIT_SECONDS:
             self._parents_wake_at[process.parent] = time.monotonic() + limit + sleep.POLLING_SECONDS
         return time.monotonic() < self._parents_wake_at.get(process.parent, 0)
 

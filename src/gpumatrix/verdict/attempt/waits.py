@@ -8,6 +8,7 @@ from gpumatrix.verdict.attempt.collectives import Difference
 from gpumatrix.verdict.attempt.state import AttemptState
 
 AFTER_MISMATCH_SECONDS = 3
+AFTER_FAILURE_SECONDS = 5
 BLOCKED_SECONDS = 8
 
 
@@ -18,14 +19,11 @@ def are_stuck(state: AttemptState, scale: float) -> bool:
     for waiting, wait in waits:
         if wait["seconds"] >= AFTER_MISMATCH_SECONDS * scale and any(_hopeless_calls(state, waiting, wait)):
             return True
-        is_long = wait["seconds"] >= BLOCKED_SECONDS * scale and not wait["is_watched"]
-        if (
-            is_long
-            and _is_in_vain(state, waiting, wait)
-            and (
-                _waits_for_a_failed_rank(state, waiting) or _do_all_peers_wait(state, waiting, BLOCKED_SECONDS * scale)
-            )
-        ):
+        if wait["is_watched"] or not _is_in_vain(state, waiting, wait):
+            continue
+        if wait["seconds"] >= AFTER_FAILURE_SECONDS * scale and _waits_for_a_failed_rank(state, waiting):
+            return True
+        if _do_all_peers_wait(state, waiting, BLOCKED_SECONDS * scale):
             return True
     return False
 

@@ -41,7 +41,7 @@ def first_death(state: AttemptState) -> OrderedFailure | None:
 
 
 def spawned_crash(state: AttemptState) -> OrderedFailure | None:
-    """Open MPI may end a parent for the loss of its spawned rank before any rank can tell of its own end."""
+    """A launcher may end a parent for the loss of its spawned rank before any rank can tell of its own end."""
     test = state.current_test()
     cause = first_failure(state, test) if state.launcher_status and test else None
     if not cause or not state.launcher_end or cause["cause"] != "crash":

@@ -81,10 +81,10 @@ def _fits(state: AttemptState, failure: Failure, cause: events.InnerFailure) -> 
     """A command goes on after many a child's end, so only a rank explains it, or a signal that it has passed on."""
     process = state.inner.by_id[cause["id"]]
     if state.framework.streams:
-        # MPI, or its launcher, ends the parent of a spawned rank that has died.
+        # The launcher, or its library, ends the parent of a spawned rank that has died.
         has_own_fault = -(failure.exit_status or 0) in FAULTS - {signal.SIGKILL}
-        is_ended_by_mpi = process["starter"] == events.SPAWNER and failure.cause != "hang" and not has_own_fault
-        return failure.cause == "assertion" or is_ended_by_mpi
+        is_from_launcher = process["starter"] == events.SPAWNER and failure.cause != "hang" and not has_own_fault
+        return failure.cause == "assertion" or is_from_launcher
     return process["group"] is not None or failure.exit_status == cause["status"]
 
 
