@@ -57,6 +57,12 @@ def test_a_file_that_cannot_be_searched_is_withheld_only_if_the_run_has_a_secret
         assert f"cannot unpack {reason}" in why_withheld(each, OTHER_SECRETS)
 
 
+def test_a_compression_without_a_header_is_known_by_its_suffix(why_withheld, tmp_path):
+    (tmp_path / "out/log.deflate").write_bytes(zlib.compress(TEXT, wbits=-15))
+    assert not why_withheld(b"harmless", SECRETS)
+    assert sorted(each.name for each in (tmp_path / "out").iterdir()) == ["file", "log.deflate.withheld.txt"]
+
+
 def test_a_log_that_starts_like_encrypted_parquet_stays(why_withheld):
     assert not why_withheld(b"PARENT pid 12\n", SECRETS)
     assert "Parquet" in why_withheld(b"PARE\x2c\0\0\0" + bytes(44), SECRETS)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpumatrix.results.scrubbing.files import scrub_file
-from gpumatrix.results.scrubbing.formats import CannotSearch
+from gpumatrix.results.scrubbing.formats import CannotSearch, require_searchable_name
 from gpumatrix.store.locks import using
 from gpumatrix.store.paths import cache, digest, opened
 from gpumatrix.supervisor.scrubber import Scrubber
@@ -40,6 +40,7 @@ def _scrub(path: Path, session: Path, scrubber: Scrubber, since_ns: int) -> None
             path.chmod(mode | stat.S_IRUSR)
         try:
             scrub_file(path, scrubber)
+            require_searchable_name(path.name)
         except CannotSearch as reason:
             if scrubber.values:
                 _withhold(path, str(reason), scrubber)

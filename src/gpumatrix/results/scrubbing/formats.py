@@ -20,6 +20,7 @@ _UNSEARCHABLE = {
     "ORC": rb"ORC.*[\0-\x06]",
     "compressed Avro": rb"Obj\x01(?=.*avro\.codec(?!\x08null))",
 }
+_BY_SUFFIX = {"br": "Brotli", "snappy": "Snappy", "deflate": "bare deflate", "lzma": "bare LZMA"}
 _SHORT_MAGIC = ("LZF", "compress", "ORC")  # one of a tensor's many compressed chunks may start so by chance
 _MAGIC = re.compile(b"|".join(b"(%s)" % each for each in _UNSEARCHABLE.values()), re.DOTALL)
 # With its flags and the size of its first block, so that no tensor has one by chance. Arrow's files hold these.
@@ -43,6 +44,12 @@ def require_searchable(head: bytes, size: int, chunk: bytes, is_embedded: bool) 
     name = _unsearchable(head, size, chunk)
     if name and not (is_embedded and name in _SHORT_MAGIC):
         raise CannotSearch(f"gpumatrix cannot unpack {name}")
+
+
+def require_searchable_name(name: str) -> None:
+    """Raises CannotSearch for a compression that has no header, and shows only in a file's name."""
+    if compression := _BY_SUFFIX.get(name.rpartition(".")[2].lower() if "." in name else ""):
+        raise CannotSearch(f"gpumatrix cannot unpack {compression}")
 
 
 def _unsearchable(head: bytes, size: int, chunk: bytes) -> str | None:
