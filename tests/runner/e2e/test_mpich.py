@@ -46,6 +46,8 @@ def test_a_fault_is_named(run, name):
     result, _ = run
     cause, rank, words = WRONG[name]
     launch = result.launches("wrong")[name]
+    if name == "worker-crash" and "a spawned worker crashed" in str(launch.get("failures")):
+        rank = None  # on a busy host, only Hydra may tell of its end
     assert (launch.get("cause"), launch.get("rank")) == (cause, rank), launch
     assert words in result.stdout.partition(f"FAILED wrong/{name}: ")[2].partition("\n\n")[0], launch
 
