@@ -252,6 +252,7 @@ class LaunchTable:
     doctest: str | None = key(FILLED, "A doctest binary under {build}.", None)
     ctest: str | None = key(FILLED, "A folder under {build} whose tests CTest lists.", None)
     nodes: int = key(RANKS, "The nodes of a cluster that its ranks and GPUs are divided among.", 1)
+    warm: bool | None = key(FLAG, "false: every Python process starts afresh, and imports all by itself.", None)
 
     @property
     def programs(self) -> dict[str, str]:
@@ -281,6 +282,7 @@ class Suite(_WithAxes):
     split: int | Auto = key(SPLIT, "For every launch that does not set its own.", 1)
     plain_name: bool = key(FLAG, "Its one session has the suite's name, without the axes.", False)
     axes_: dict[str, tuple[str, ...]] = key(OWN_AXES, "Axes of the project's own, with their values.", dict)
+    warm: bool = key(FLAG, "For every launch that does not set its own.", True)
 
     @property
     def required_modules(self) -> tuple[str, ...]:

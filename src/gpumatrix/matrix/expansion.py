@@ -106,6 +106,7 @@ def _launch(manifest: Manifest, session: Session, table: LaunchTable, ranks: int
         auto_timeout=AutoTimeout() if test_timeout == AUTO else None,
         resume=suite.resume if table.resume is None else table.resume,
         diagnose=suite.diagnose if table.diagnose is None else table.diagnose,
+        warm=suite.warm if table.warm is None else table.warm,
         wrapper=suite.wrapper if table.wrapper is None else table.wrapper,
         sanitize=(suite.sanitize if table.sanitize is None else table.sanitize) or None,
         retries=suite.retries if table.retries is None else table.retries,

@@ -103,6 +103,7 @@ class Launch:
     tags: tuple[str, ...]
     family: tuple[str, ...]
     optional: bool
+    warm: bool = True
     # From the options of a run
     fail_flaky: bool = False
     resumes_if_flaky: bool = False  # although `resume` is off, once every failed test has passed a retry

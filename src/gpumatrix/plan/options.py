@@ -156,6 +156,10 @@ class Options:
     diagnose: bool = option(
         "--no-diagnose", HelpSection.RUNNING, "run no crash or GPU fault again for its line", True, rerun=Rerun.SWITCH
     )
+    warm: bool = option(
+        "--no-warm", HelpSection.RUNNING, "start every Python process afresh", True,
+        rerun=Rerun.SWITCH, record_key="warm",
+    )
     seed: int = option(  # every rerun line starts with it
         "--seed", HelpSection.RUNNING, "the ranks' hash and shuffle seed; default: random", _random_seed,
         type=_POSITIVE, metavar="N", record_key="seed",

@@ -39,6 +39,7 @@ def _tailored(launch: Launch, options: Options, session_has_gpus: bool) -> Launc
         resume=launch.resume and options.resume and not options.fail_fast,
         resumes_if_flaky=launch.resume and options.resume and not options.fail_flaky,
         diagnose=launch.diagnose and options.diagnose,
+        warm=launch.warm and options.warm,
         nodes=1 if options.one_host else launch.nodes,
         host_memory=launch.host_memory * (launch.nodes if options.one_host else 1),
     )

@@ -112,6 +112,8 @@ class AttemptResult:
     gpus: list[str] | None = None  # set where it had only some of the launch's GPUs
     seed: int | None = None  # with --repeat
     nodes: list[str] | None = None  # on a cluster: the node of each rank
+    warm: bool | None = None  # some of its Python processes were forked with their imports done
+    why_fresh: list[str] | None = None  # why its other Python processes were not
 
 
 def attempt_folder(number: int) -> str:
@@ -215,6 +217,7 @@ class Settings:
     fail_flaky: bool | None = None
     checkout: dict[str, str] | None = None  # the options that go with --source, by name
     package: str | None = None  # what was under test, where that was not built from the source
+    warm: bool | None = None  # false with --no-warm
 
 
 @dataclass

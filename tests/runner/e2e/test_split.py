@@ -138,7 +138,8 @@ def test_a_gpu_that_is_lost_hides_no_failure_of_another_set(gpumatrix, project):
     folder = project('suites.s.launches = { name = "a", pytest = "test_a.py", gpus = 1, split = 2 }', test_a_py=tests)
     result = gpumatrix("run", "s", *HOST, f"--env=GPUS={gpumatrix.gpu_file}", cwd=folder, gpus=made_up_gpus(2))
     assert [case["outcome"] for case in result.launches("s")["a"]["cases"]] == ["failed", "unfinished"], result
-    assert result.code == 1 and "GPU-0001" in result.stderr
+    (lost,) = (gpu["uuid"] for gpu in json.loads(gpumatrix.gpu_file.read_text()) if gpu["lost"])  # either set's
+    assert result.code == 1 and f"{lost} is lost" in result.stderr
 
 
 def test_the_groups_of_xdist_are_not_split(gpumatrix, project):
