@@ -56,6 +56,7 @@ class Framework(ABC):
     # The manifest
     folder = "source"  # the placeholder under which the program lies, and its default `cwd`
     is_shell = False  # the program is a shell command, not a path
+    is_python = False  # its ranks are Python processes, which can start warm
     keys: frozenset[str] = frozenset()  # which of `filter`, `workers` and `junit` it takes
 
     # Starting it

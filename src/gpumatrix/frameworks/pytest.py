@@ -17,6 +17,7 @@ class Pytest(Framework):
     name = "pytest"
     keys = frozenset({"filter", "workers"})
     selectors = ("PYTEST_*",)
+    is_python = True
     report_matches_stream = False
     own_files = r"/(_pytest|pluggy|xdist|execnet)/|/pytest/__main__"
     remedies = _REMEDIES

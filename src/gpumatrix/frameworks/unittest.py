@@ -10,6 +10,7 @@ from gpumatrix.frameworks.globs import portable_regex, skip_patterns
 class Unittest(Framework):
     name = "unittest"
     keys = frozenset({"filter"})
+    is_python = True
     writes_report = False
     skip_statuses = (5,)
     if_unheard = "If its tests did run, gpumatrix could not follow them: they must be run as a unittest.TestSuite."

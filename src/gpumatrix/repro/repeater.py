@@ -83,7 +83,7 @@ class Repeater:
             self._compare_once(session.record, terminal)
             await group.run_session(session)
 
-        run = MatrixRun(self.project, [self.session], replace(self.options, out=out), terminal, when_ready)
+        run = MatrixRun(self.project, [self._started_as_recorded()], replace(self.options, out=out), terminal, when_ready)
         (record,) = run.execute()
         self._compare_once(record, terminal)  # a failed build has kept `when_ready` from being called
         first_failure = record.verdict == "failed" and not self._explained
@@ -91,6 +91,12 @@ class Repeater:
             self._explained = True
             terminal.say_all(summarise([record], {record.session: short_path(run.sessions[0].folder)}))
         return record
+
+    def _started_as_recorded(self) -> Session:
+        """Turns warm start off for the launches that began afresh."""
+        fresh = {each.name for each in self.recorded.launches if each.attempts and not each.attempts[0].warm}
+        launches = (replace(each, warm=False) if each.name in fresh else each for each in self.session.launches)
+        return replace(self.session, launches=tuple(launches))
 
     def shell(self) -> int:
         return self._interact(self.session, self.options, open_shell)

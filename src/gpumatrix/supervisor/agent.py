@@ -17,13 +17,14 @@ import signal
 import sys
 import time
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib import import_module
 from typing import NamedTuple
 
 from . import processes, scratch
 from .protocol import Job, Lines, write_all
 from .supervise import supervise
+from .warm.servers import Servers
 
 HEARTBEAT = 2
 SILENCE_LIMIT = "GPUMATRIX_AGENT_SILENCE"  # this variable has the seconds of silence that count as a hang-up
@@ -38,7 +39,9 @@ class ForkedSupervisor(NamedTuple):
 
 
 class AgentServer:
-    def __init__(self) -> None:
+    def __init__(self, cleanup: ExitStack) -> None:
+        self.cleanup = cleanup
+        self.servers: Servers | None = None  # of warm start, once a job wants that
         self.children: dict[int, ForkedSupervisor] = {}  # by the descriptor of their events
         self.requests = Lines()
         self.listening = True
@@ -57,12 +60,11 @@ class AgentServer:
                 poll.register(fd, select.POLLIN)
             if self.listening:
                 poll.register(0, select.POLLIN)
+            if self.servers:
+                poll.register(self.servers.listener, select.POLLIN)
             ready = poll.poll(HEARTBEAT * 1000)
             for fd, _ in ready:
-                if fd:
-                    self.relay(fd)
-                else:
-                    self.take_requests()
+                self.handle(fd)
             # A supervisor that something has stopped could neither keep its timeout nor end its ranks.
             for child in self.children.values():
                 if processes.is_stopped(child.pid):
@@ -70,6 +72,14 @@ class AgentServer:
             if not ready:
                 self.say(b"0 alive\n")
         processes.end_descendants(processes.reap, time.sleep, grace=0)
+
+    def handle(self, fd: int) -> None:
+        if fd in self.children:
+            self.relay(fd)
+        elif fd == 0:
+            self.take_requests()
+        elif self.servers:
+            self.servers.start_one()
 
     def say(self, data: bytes) -> None:
         try:
@@ -105,6 +115,9 @@ class AgentServer:
                     os.write(child.stdin, request + b"\n")
 
     def start(self, job: bytes, request: Job) -> None:
+        if "warm" in request:
+            self.servers = self.servers or Servers(self.cleanup)
+            request["warm"]["servers"] = self.servers.folder
         (their_stdin, stdin), (events, their_stdout) = os.pipe(), os.pipe()
         if pid := os.fork():
             os.close(their_stdin)
@@ -117,6 +130,8 @@ class AgentServer:
             others = [fd for events_fd, child in self.children.items() for fd in (events_fd, child.stdin)]
             for fd in (their_stdin, stdin, events, their_stdout, *others):
                 os.close(fd)
+            if self.servers:
+                self.servers.leave_to_agent()
             supervise(request)
         except BaseException:
             traceback.print_exc()
@@ -135,7 +150,7 @@ class AgentServer:
         _, status = os.waitpid(child.pid, 0)
         if status:
             # A supervisor that was killed leaves its ranks to us.
-            living = [each.pid for each in self.children.values()]
+            living = [each.pid for each in self.children.values()] + (self.servers.pids if self.servers else [])
             processes.send(processes.descendants(os.getpid(), spare=living), signal.SIGKILL)
         scratch.remove_all(child.folders)  # it may have had no descriptor left to remove them with
         self.say(child.job + b" closed\n")
@@ -154,4 +169,5 @@ def main() -> None:
         sys.exit(f"Python {sys.version.split()[0]} is too old")
     os.environ.setdefault(scratch.LABEL, os.urandom(4).hex())
     processes.adopt_orphans()
-    AgentServer().serve()
+    with ExitStack() as cleanup:
+        AgentServer(cleanup).serve()

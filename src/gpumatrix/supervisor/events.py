@@ -25,6 +25,7 @@ StopReason = Literal[
     "died",  # a rank or a worker has ended with its work undone
     "tainted",  # a GPU fault or a flood of findings leaves the ranks unfit for further tests
     "mismatch",  # the program is not made for this launcher
+    "doubt",  # a warm process might not behave as a fresh one would
     "cancelled",  # the run is ending
 ]
 WITH_STACKS: tuple[StopReason, ...] = ("timeout", "test-timeout", "deadlock", "stuck", "stranded")
@@ -531,6 +532,15 @@ class Note(_Event):
     text: str
 
 
+class WarmStarted(_Event):
+    """How the job's Python processes have started."""
+
+    event: Literal["warm-started"]
+    forks: int  # how many were warm
+    is_void: bool  # one could not go on, so nothing that the job has shown counts
+    why_fresh: list[str]
+
+
 class Error(_Event):
     """The supervisor itself has failed."""
 
@@ -559,7 +569,7 @@ class ReportWanted(_FromRank):
 
 
 # These events count after a stop too.
-Evidence = Union[Stack, Trace, Excerpt, LogClosed, Note, Error, Linked, ReportWanted, ToolEvent]
+Evidence = Union[Stack, Trace, Excerpt, LogClosed, Note, Error, Linked, ReportWanted, WarmStarted, ToolEvent]
 
 
 # Live output, for people alone

@@ -1,4 +1,7 @@
-"""Finds and ends the processes below this one, and no others."""
+"""Finds and ends the processes below this one, and no others.
+
+A warm process really descends from a server. Once it is adopted, it is found in its stand-in's place.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,17 @@ from typing import Callable, Container, Iterable, Iterator
 
 PR_SET_CHILD_SUBREAPER = 36
 GRACE_SECONDS = 3  # for a process to clean up
+_stand_ins: dict[int, int] = {}  # by the pid of a warm process
+_keepers: dict[int, int] = {}  # likewise
+
+
+def adopt(fork: int, stand_in: int, keeper: int) -> None:
+    _stand_ins[fork], _keepers[fork] = stand_in, keeper
+
+
+def fork_behind(pid: int) -> int:
+    """The warm process for which this one stands in, or else itself."""
+    return next((fork for fork, stand_in in _stand_ins.items() if stand_in == pid), pid)
 
 
 def adopt_orphans() -> None:
@@ -36,7 +50,10 @@ def bound_to(count: int | None) -> Iterator[None]:
 def parents(earlier: dict[int, int] | None = None) -> dict[int, int]:
     """The parent of every process. Those in an `earlier` answer are not asked again."""
     pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-    return {pid: earlier[pid] if earlier and pid in earlier else parent(pid) for pid in pids}
+    found = {pid: earlier[pid] if earlier and pid in earlier and pid not in _stand_ins else parent(pid) for pid in pids}
+    for fork in _stand_ins.keys() & found.keys():
+        found[_stand_ins[fork]] = 0  # it ends by itself, and would pass on a signal that the fork has had already
+    return found
 
 
 def descendants(root: int, spare: Iterable[int] = (), known: dict[int, int] | None = None) -> list[int]:
@@ -64,10 +81,18 @@ def reap(on_exit: Callable[[int, int], object] = lambda pid, status: None) -> bo
         try:
             pid, status = os.waitpid(-1, os.WNOHANG)
         except ChildProcessError:
-            return False
+            return _has_forks()
         if not pid:
+            _has_forks()
             return True
         on_exit(pid, -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status))
+
+
+def _has_forks() -> bool:
+    """Forgets the warm processes that have ended with all that they had started, and says whether others are left."""
+    for fork in [fork for fork, keeper in _keepers.items() if has_ended(keeper) and has_ended(fork)]:
+        del _stand_ins[fork], _keepers[fork]
+    return bool(_keepers)
 
 
 def read(pid: int | str, name: str) -> str:
@@ -86,8 +111,17 @@ def program(pid: int) -> str | None:
 
 def parent(pid: int) -> int:
     """The parent's pid, or 0 once the process is gone."""
-    fields = read(pid, "stat").rpartition(")")[2].split()
-    return int(fields[1]) if fields else 0
+    if not (fields := read(pid, "stat").rpartition(")")[2].split()):
+        return 0
+    if pid in _stand_ins:
+        return parent(_stand_ins[pid]) or os.getpid()
+    is_orphan = int(fields[1]) in _keepers.values() and program(pid) and not _is_between(pid)
+    return os.getpid() if is_orphan else int(fields[1])
+
+
+def _is_between(pid: int) -> bool:
+    """Whether this is the process between a keeper and its warm process."""
+    return any(read(fork, "stat").rpartition(")")[2].split()[1:2] == [str(pid)] for fork in _stand_ins)
 
 
 def has_ended(pid: int) -> bool:

@@ -105,7 +105,17 @@ class TimeoutSignal(TypedDict):
     seconds: float
 
 
+class Warm(TypedDict):
+    """The job's Python processes tell what they import, and start warm where they can."""
+
+    plans: str  # how the name of the folder with the launch's plans starts
+    servers: str  # their folder, which the agent fills in
+    runs_all_tests: bool
+    why_not: str | None  # all are to start afresh
+
+
 class _Rare(TypedDict, total=False):
+    warm: Warm
     placement: Placement  # on a cluster
     without_mpirun: bool  # we start the ranks ourselves, as torchrun would
     inner_wrapper: list[str]  # the words before each rank that the program starts by itself

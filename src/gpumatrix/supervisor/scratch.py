@@ -47,6 +47,13 @@ def make(cleanup: ExitStack, job: Job, suffix: str, *parents: str) -> str:
     return folder
 
 
+def make_for_agent(cleanup: ExitStack) -> str:
+    parent = next((each for each in PARENTS if os.access(each, os.W_OK)), None)
+    folder = tempfile.mkdtemp(prefix=of_agent(os.environ[LABEL]), dir=parent)
+    cleanup.callback(_remove, folder)
+    return folder
+
+
 def make_at(cleanup: ExitStack, folder: str) -> str:
     os.mkdir(folder, 0o700)
     cleanup.callback(_remove, folder)

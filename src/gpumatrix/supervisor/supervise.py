@@ -174,6 +174,8 @@ class Supervisor:
                 self._wait(min(watches.interval, deadline - time.monotonic()))
                 if not self.is_step:
                     watches.step()
+                if self.inner.warm.doubt:
+                    self.control.stop_reason = self.control.stop_reason or "doubt"
                 self._gather_news()
                 self._reap()
                 if self.job.get("holds_endings"):
@@ -299,6 +301,8 @@ class Supervisor:
         elif 0 in self.ranks.own:
             self.ranks.reporting.read_list()
         self.inner.close()
+        if warm := self.inner.warm.close(is_whole=not self.control.stop_reason and not self.ranks.any_killed):
+            self.emit.send(warm)
         self.logs.close()
 
     # Throughout

@@ -14,6 +14,7 @@ from gpumatrix.errors import GpumatrixError, Unavailable, plural
 from gpumatrix.plan.attempts import FOR_RESULTS, Attempt, next_attempt
 from gpumatrix.progress import Activity, Noted, OutputSeen
 from gpumatrix.results import AttemptResult, Failure
+from gpumatrix.runner.launch import warm
 from gpumatrix.runner.launch.context import MOST_SHOWN, LaunchContext
 from gpumatrix.runner.launch.finish import on_its_node
 from gpumatrix.runner.launch.gpus import Reservation, blame_on_environment, blame_on_gpus, gpu_notes
@@ -189,9 +190,14 @@ class PartRun:
         )
         folder = self._context.folder / name
         folder.mkdir(exist_ok=True)
-        state = AttemptState(self._launch, self._context.workspace.mpi.launcher, self._nodes)
+        job, state = self._job_for(attempt, sanitizer, folder), self._new_state()
         try:
-            await self._follow(attempt, self._job_for(attempt, sanitizer, folder), state, activity)
+            await self._follow(attempt, job, state, activity)
+            if why := warm.why_void(state):
+                void, state = state, self._new_state()
+                warm.start_afresh(job, void, why)
+                await self._follow(attempt, job, state, activity)
+                state.notes += warm.notes_on_void(void, state, why)
         finally:
             (folder / ".selection.json").unlink(missing_ok=True)
             self.ledger.add(attempt, state, number, name)
@@ -199,10 +205,14 @@ class PartRun:
                 diagnosed = attempt.tests[0] if attempt.tests and attempt.purpose == "diagnosis" else None
                 logs, test = self.ledger.logs[number], self._part.name or diagnosed
                 purpose = "retry" if self.tries and attempt.purpose == "first" else attempt.purpose
-                self.attempts[number] = AttemptResult(purpose, started, state.seconds, logs, test, nodes=self._nodes)
+                result = AttemptResult(purpose, started, state.seconds, logs, test, nodes=self._nodes)
+                self.attempts[number] = warm.with_warm_start(result, job, self._launch, state)
             elif state.ranks[0].listed:  # otherwise its logs say why not
                 remove(folder)
         return state
+
+    def _new_state(self) -> AttemptState:
+        return AttemptState(self._launch, self._context.workspace.mpi.launcher, self._nodes)
 
     def _job_for(self, attempt: Attempt, sanitizer: SanitizerSpec | None, folder: Path) -> Job:
         job = self.job.copy()
@@ -220,6 +230,7 @@ class PartRun:
             wanted = set(attempt.tests)
             others = [test for test in self._listed or self.ledger.tests if test not in wanted]
             select_tests(job, attempt.tests, others, attempt.broken)
+        warm.allow_warm_start(job, self._context, self._launch)
         return job
 
     async def _follow(self, attempt: Attempt, job: Job, state: AttemptState, activity: Activity) -> None:

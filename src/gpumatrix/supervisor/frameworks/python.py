@@ -33,7 +33,7 @@ def _serve(context: RankContext) -> dict[str, Any]:
     return {
         "socket": address,
         "scratch": context.scratch,
-        "supervisor": os.getpid(),
+        "agent": os.getppid(),
         "signal": PYTHON_SIGNAL,
         "skip": context.job["skip"],
         "selection_file": context.job["selection_file"],

@@ -17,6 +17,7 @@ from ..frameworks.python import PLUGIN_FOLDER
 from ..launchers import LAUNCHERS
 from ..loop import server_at
 from ..ranks.tracker import Ranks
+from ..warm.starts import WarmStarts
 from .collectives import CollectiveRelay
 from .failures import InnerFailures
 from .logs import InnerLogs
@@ -40,6 +41,7 @@ class InnerProcesses:
         self._table, self._logs = ProcessTable(ranks), InnerLogs(ranks)
         self.starts = InnerStarts(ranks, self._table, self._logs, env)
         self._failures = InnerFailures(ranks, self._table, self._logs, self._folder, env)
+        self.warm = WarmStarts(ranks.job, self._folder, ranks.reporting.scrubber.hide)
         collectives = CollectiveRelay(ranks, self._table)
         self._handlers: dict[str, Callable[[Process, Message], Message | None]] = {
             "started": self.starts.on_started,
@@ -55,6 +57,10 @@ class InnerProcesses:
             "joined": collectives.on_joined,
             "collectives": collectives.on_collectives,
             "waiting": collectives.on_waiting,
+            "starts-afresh": self.warm.on_starts_afresh,
+            "forked": self._on_forked,
+            "imports": self.warm.on_imports,
+            "doubt": self.warm.on_doubt,
         }
         self._messages: list[tuple[Message, socket.socket]] = []
         self._next_sweep = 0.0
@@ -73,6 +79,7 @@ class InnerProcesses:
             "GPUMATRIX_INNER": self._folder,
             "GPUMATRIX_SITE": SITE_FOLDER,
             "PYTHONPATH": os.pathsep.join(filter(None, (SITE_FOLDER, self._env.get("PYTHONPATH")))),
+            **self.warm.open(),
         }
         if self._job.get("inner_wrapper") or self._job["prompt"]:
             variables["GPUMATRIX_WRAPS_INNER"] = "1"
@@ -82,6 +89,13 @@ class InnerProcesses:
             own = LAUNCHERS[self._job["launcher"]].before_each_rank(self._job, f"{self._folder}/start")
             variables.update({name: value for name, value in own.items() if name not in self._env})
         return variables
+
+    def _on_forked(self, process: Process, message: Message) -> None:
+        """A warm process takes over from its stand-in."""
+        self.warm.on_forked(message)
+        self._ranks.note_fork(process.pid, message["fork"])
+        process.pid = message["fork"]
+        self._table.by_pid[process.pid] = process
 
     def _serve(self, connection: socket.socket) -> None:
         parts: list[bytes] = []

@@ -35,7 +35,7 @@ def main(*argv: str) -> None:
     path = os.environ.get("PYTHONPATH", "")
     if process.HERE not in path.split(os.pathsep):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (process.HERE, path)))
-    _end_as(_run(argv, start))
+    process.end_as(_run(argv, start))
 
 
 def _job_and_rank() -> tuple[str, int]:
@@ -141,24 +141,21 @@ def _become(argv: tuple[str, ...], start: dict[str, Any]) -> None:
             os.dup2(terminal, fd)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
         signal.signal(number, signal.SIG_DFL)
+    env = {**os.environ, **start.get("env", {})}
+    if "GPUMATRIX_WARM" in env and len(command) == len(argv):
+        _try_warm(command, env)
     try:
-        os.execvpe(command[0], command, {**os.environ, **start.get("env", {})})
+        os.execvpe(command[0], command, env)
     except OSError as error:
         os.write(2, os.fsencode(f"gpumatrix: cannot start {command[0]}: {error.strerror}\n"))
     os._exit(127)
 
 
-def _end_as(status: int) -> None:
-    """The launcher must see the rank's own end."""
-    if status < 0:
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        if status != -signal.SIGKILL:
-            signal.signal(-status, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
-        os.kill(os.getpid(), -status)
-    os._exit(status)
+def _try_warm(command: list[str], env: dict[str, str]) -> None:
+    sys.pycache_prefix = env.get("PYTHONPYCACHEPREFIX")
+    sys.path.append(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    kind = __import__("gpumatrix_warm_children").kind_of_command(command)
+    __import__("warm.stand_in").stand_in.try_warm(command, env, kind)
 
 
 if __name__ == "__main__":

@@ -23,13 +23,14 @@ _REPORTS = os.environ.get("GPUMATRIX_SANITIZER_REPORTS", "")
 _scandir = os.scandir  # before a test can put a fake in its place
 _clock_gettime = time.clock_gettime
 _process, _adapters = sys.modules.get("gpumatrix_process"), sys.modules.get("gpumatrix_adapters")  # unless site/ is off
+_imports = sys.modules.get("gpumatrix_imports")
 _prctl = ctypes.CDLL(None).prctl
 
 
 def allow_stacks(settings: dict[str, Any]) -> None:
     def allow_debuggers() -> None:
-        """Under Yama every process must itself let the supervisor's gdb attach. No child inherits that."""
-        _prctl(PR_SET_PTRACER, settings["supervisor"], 0, 0, 0)
+        """Under Yama every process must itself let in gdb and the other ranks, which are all below the agent."""
+        _prctl(PR_SET_PTRACER, settings["agent"], 0, 0, 0)
 
     if _process:
         _process.tell("runs-tests")
@@ -37,6 +38,12 @@ def allow_stacks(settings: dict[str, Any]) -> None:
     os.register_at_fork(after_in_child=allow_debuggers)
     stacks = os.open(f"{settings['scratch']}/python-{os.getpid()}", os.O_WRONLY | os.O_CREAT, 0o600)
     faulthandler.register(settings["signal"], file=stacks, all_threads=True)
+
+
+def end_collection() -> None:
+    """Call this when the tests are known, before the first one starts."""
+    if _imports:
+        _imports.check()
 
 
 def connect(settings: dict[str, Any]) -> Callable[[RankEvent], None]:

@@ -221,5 +221,10 @@ def pytest_collection_finish(session: Any) -> None:
         session.config.pluginmanager.register(Labels(), "gpumatrix-labels")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop() -> None:
+    gpumatrix_connection.end_collection()
+
+
 def pytest_sessionfinish() -> None:
     gpumatrix_connection.send_mpi_library(send)

@@ -201,6 +201,7 @@ class Hooks:
     def run(self, original: Any, suite: Any, result: Any, *rest: Any, **options: Any) -> Any:
         if self._result is not None:
             return original(suite, result, *rest, **options)
+        gpumatrix_connection.end_collection()
         self._choose(suite)
         self._result = result
         self._listen_to(result)

@@ -22,24 +22,30 @@ _COMPILER_SECONDS = 60
 
 def variables(job: Job, env: Mapping[str, str], scratch: str) -> dict[str, str]:
     """The variables that load it. There are none where it cannot be built."""
-    with open(_SOURCE, "rb") as source:
-        name = f"preload-{zlib.crc32(source.read()):08x}-{os.uname().machine}.so"
-    tree = job["user_code"]["tree"]
-    library = os.path.join(tree if os.access(tree, os.W_OK) else scratch, name)
-    if not os.path.exists(library) and not _build(library, env):
-        return {}
+    built = library(_SOURCE, env, job["user_code"]["tree"], scratch)
+    return {"LD_PRELOAD": ":".join(filter(None, [env.get("LD_PRELOAD"), built]))} if built else {}
+
+
+def library(source: str, env: Mapping[str, str], cache: str, scratch: str) -> str | None:
+    """Builds a library of that source, unless the cache has it. Returns a path in `scratch` that LD_PRELOAD can name."""
+    with open(source, "rb") as file:
+        name = f"preload-{zlib.crc32(file.read()):08x}-{os.uname().machine}.so"
+    built = os.path.join(cache if os.access(cache, os.W_OK) else scratch, name)
+    if not os.path.exists(built) and not _build(source, built, env):
+        return None
     # LD_PRELOAD cannot quote a space. hooks.c needs this name.
     link = f"{scratch}/linux-gpumatrix.so"
-    os.symlink(library, link)
-    return {"LD_PRELOAD": ":".join(filter(None, [env.get("LD_PRELOAD"), link]))}
+    if not os.path.lexists(link):
+        os.symlink(built, link)
+    return link
 
 
-def _build(library: str, env: Mapping[str, str]) -> bool:
+def _build(source: str, library: str, env: Mapping[str, str]) -> bool:
     unfinished = f"{library}.{os.urandom(4).hex()}"
-    for compiler in filter(None, (shutil.which(name, path=env["PATH"]) for name in _COMPILERS)):
+    for compiler in filter(None, (shutil.which(name, path=env.get("PATH")) for name in _COMPILERS)):
         with suppress(OSError, subprocess.SubprocessError):
             subprocess.run(
-                [compiler, "-shared", "-fPIC", "-pthread", "-o", unfinished, "-x", "c", _SOURCE],
+                [compiler, "-shared", "-fPIC", "-pthread", "-o", unfinished, "-x", "c", source],
                 env={name: value for name, value in env.items() if name != "LD_PRELOAD"},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,

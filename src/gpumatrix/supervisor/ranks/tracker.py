@@ -90,6 +90,7 @@ class Ranks:
             start["argv"] += arguments
             start["env"].update({**shared, **sanitizers.variables(rank), **variables, **self._distributed(rank, port)})
             start.update(output=terminal, supervisor=os.getpid(), links=sanitizers.links(rank))
+            start["warm"] = "warm" in self.job
             self.report_files[rank] = sanitizers.report_files(rank)
             with open(f"{self.scratch}/start-{rank}", "wb") as file:
                 marshal.dump(start, file)
@@ -105,6 +106,9 @@ class Ranks:
 
     def add_starter(self, pid: int) -> None:
         self._starters.add(pid)
+
+    def note_fork(self, stand_in: int, fork: int) -> None:
+        self.pids.update({rank: fork for rank, pid in self.pids.items() if pid == stand_in})
 
     def announce_endings(self) -> None:
         """What any rank said before an ending is passed on before it, so that the first failure comes first."""
@@ -190,7 +194,7 @@ class Ranks:
                 running = said["rank"]
                 self.wrappers[said["wrapper"]] = said["rank"]
                 self._starters.add(said["parent"])
-                self.pids[said["rank"]] = said["pid"]
+                self.pids[said["rank"]] = processes.fork_behind(said["pid"])
                 self._last_start = time.monotonic()
                 self.emit.send(RankStarted(event="rank-started", rank=said["rank"]))
                 return

@@ -24,6 +24,7 @@ def become_rank(
     links: list[str],
     apart: bool = False,
     interactive: bool = False,
+    warm: bool = False,
 ) -> None:
     if apart:  # from the launcher's signals
         os.setsid()
@@ -42,8 +43,13 @@ def become_rank(
     for number in (signal.SIGPIPE, signal.SIGXFSZ, *ENDING):
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    env = {**os.environ, **env, "GPUMATRIX_RANK_PID": str(os.getpid())}
+    if warm:
+        sys.pycache_prefix = env.get("PYTHONPYCACHEPREFIX")
+        sys.path.append(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+        __import__("warm.stand_in").stand_in.try_warm(argv, env, "rank")
     try:
-        os.execvpe(argv[0], argv, {**os.environ, **env, "GPUMATRIX_RANK_PID": str(os.getpid())})
+        os.execvpe(argv[0], argv, env)
     except OSError as error:
         os.write(2, os.fsencode(f"gpumatrix: cannot start {argv[0]}: {error.strerror}\n"))
 
@@ -75,6 +81,7 @@ def main(folder: str, rank_variable: str) -> None:
     ended_from_above = False
     if not (child := os.fork()):
         try:
+            control.close()
             become_rank(**start)
         finally:
             os._exit(127)

@@ -61,6 +61,7 @@ class AttemptState:
         self.needs_launcher = False  # its ranks have the launcher's library, and were started without it
         self.inner, self.collectives = InnerProcesses(), Collectives()
         self.left_early: dict[RankAndTest, events.LeftEarly] = {}
+        self.warm_starts: list[events.WarmStarted] = []  # one for each node
         self.deadlocked = False
         self.is_out_of_time = False  # the timeout has cut it short, and is no sign of a hang
         self.stopped: events.Stopping | None = None
@@ -117,7 +118,7 @@ class AttemptState:
         match event["event"]:
             case "case" | "report":
                 self._take_report(event)
-            case "stack" | "trace" | "excerpt" | "log" | "note" | "error" | "linked" | "report-wanted":
+            case "stack" | "trace" | "excerpt" | "log" | "note" | "error" | "linked" | "report-wanted" | "warm-started":
                 self._keep(event)
             case "finding" | "flooded" | "tool-refused" | "debugger-wanted" | "kernels" | "output" | "screen":
                 self._take_from_tool(event)
@@ -212,6 +213,8 @@ class AttemptState:
                 self._check_library(event)
             case "report-wanted":
                 self.wanted_reports[event["path"]] = None
+            case "warm-started":
+                self.warm_starts.append(event)
 
     def _check_library(self, event: events.Linked) -> None:
         launcher = launchers.LAUNCHERS[event["launcher"]] if "launcher" in event else self.launcher

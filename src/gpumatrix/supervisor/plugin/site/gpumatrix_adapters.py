@@ -16,11 +16,15 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
+    from gpumatrix.supervisor.plugin.site import gpumatrix_imports as imports
     from gpumatrix.supervisor.plugin.site import gpumatrix_process as process
-    from gpumatrix.supervisor.plugin.site.gpumatrix_hooks import adapt_on_import, around
+    from gpumatrix.supervisor.plugin.site import gpumatrix_warm_children as warm
+    from gpumatrix.supervisor.plugin.site.gpumatrix_hooks import adapt_on_import, around, before_search
 else:
+    import gpumatrix_imports as imports
     import gpumatrix_process as process
-    from gpumatrix_hooks import adapt_on_import, around
+    import gpumatrix_warm_children as warm
+    from gpumatrix_hooks import adapt_on_import, around, before_search
 
 __tracebackhide__ = True  # for pytest
 _IS_RANK = "GPUMATRIX_IS_INNER_RANK"
@@ -30,19 +34,38 @@ _ONLY_POLLING = ("mpi4py.", "torch.", "tqdm.", "multiprocessing.")  # their thre
 _children: set[int] = set()  # those that have not been waited for
 _groups: dict[str, tuple[int, str, list[int]]] = {}  # by starter: its latest group's number, test and processes
 _starting: list[str] = []  # the words before the rank that multiprocessing is starting
+_kind: list[str] = []  # of that rank, for warm start
 
 
 def install() -> None:
-    adapt_on_import(_ADAPTERS)
+    may_be_warm = "GPUMATRIX_WARM" in os.environ
+    if may_be_warm:
+        warm.install()
+        before_search.append(imports.note)
+        process.after_task.append(imports.check)
+        __import__("atexit").register(_check_imports_at_exit)
+    adapt_on_import({**_ADAPTERS, **({"psutil._pslinux": warm.adapt_psutil} if may_be_warm else {})})
     around(os, "waitpid", _waitpid)
     around(os, "kill", _kill)
     around(os, "killpg", _kill)
     os.register_at_fork(after_in_child=_children.clear)
+    if not os.environ.pop("GPUMATRIX_IS_SERVER", None):
+        start()
+
+
+def start() -> None:
+    """Does what each process must do for itself, also one that is forked from a server of warm start."""
+    imports.start()
     if os.environ.get("GPUMATRIX_RANK_PID") != str(getpid()):
         process.register(is_rank := bool(os.environ.pop(_IS_RANK, None)))
         if is_rank:
             process.report_uncaught_exceptions()
         os.register_at_fork(after_in_child=_leave_parents_crash_file)
+
+
+def _check_imports_at_exit() -> None:
+    if not hasattr(sys, "last_value"):  # otherwise it has not come to all of them
+        imports.check()
 
 
 def notice_deaths() -> None:
@@ -144,7 +167,15 @@ def _execute_child(execute: Callable[..., None], popen: Any, *given: Any) -> Non
         group, env[_IS_RANK], is_shell = (key, rank), "1", rest[2]
         if _START_RANK and not executable and not is_shell:
             argv = [*_START_RANK, "--as", key, str(rank), *words]
-    execute(popen, argv, executable, preexec, close_fds, pass_fds, cwd, env, *rest)
+
+    def spawn(command: list[Any], descriptors: list[int]) -> int:
+        execute(popen, command, executable, preexec, close_fds, (*pass_fds, *descriptors), cwd, env, *rest)
+        return int(popen.pid)
+
+    if words and isinstance(argv, list) and not (executable or preexec or rest[2] or _START_RANK):
+        popen.pid = warm.start(warm.kind_of_command(words, cwd and fsdecode(cwd)), argv, spawn)
+    else:
+        spawn(argv, [])
     pids.append(popen.pid)
     _tell_of_child(popen.pid, " ".join(map(basename, words[:2]))[:80], group, starter)
 
@@ -176,6 +207,8 @@ def _start_process(start: Callable[[Any], None], child: Any) -> None:
     is_helper = str(getattr(target, "__module__", "")).startswith(("multiprocessing.managers", "torch.utils.data"))
     key, pids = _join_group(name)
     _starting[:] = [] if is_helper or not _START_RANK else [*_START_RANK, "--as", key, str(len(pids))]
+    functions = (each for each in (type(child), target, *getattr(child, "_args", ())) if callable(each))
+    _kind[:] = [] if is_helper else [warm.kind_of(str([getattr(each, "__module__", "") for each in functions]))]
     start(child)
     _tell_of_child(child.pid, name, None if is_helper else (key, len(pids)), "multiprocessing")
     pids.append(child.pid)
@@ -183,12 +216,14 @@ def _start_process(start: Callable[[Any], None], child: Any) -> None:
 
 def _adapt_spawning(module: Any) -> None:
     def spawn(original: Callable[..., int], path: Any, argv: list[Any], descriptors: Any) -> int:
-        if _starting and "--multiprocessing-fork" in argv:
-            path, argv = os.fsencode(_starting[0]), [*_starting, *argv]
+        is_worker = "--multiprocessing-fork" in argv
+        if is_worker and _starting:
+            return original(os.fsencode(_starting[0]), [*_starting, *argv], descriptors)
+        if is_worker and _kind:
+            return warm.start(_kind[0], argv, lambda words, more: original(os.fsencode(words[0]), words, [*descriptors, *more]))
         return original(path, argv, descriptors)
 
-    if _START_RANK:
-        around(module, "spawnv_passfds", spawn)
+    around(module, "spawnv_passfds", spawn)
 
 
 def _adapt_fork_server(module: Any) -> None:
@@ -210,14 +245,18 @@ def _bootstrap(bootstrap: Callable[..., int], child: Any, *arguments: Any, **opt
         del child.run
         try:
             run()
+            imports.check()
         except SystemExit as error:  # as from a handler that has passed the exception on to the parent
             if error.code and isinstance(error.__context__, Exception):
                 process.report(error.__context__)
+            else:
+                imports.check()
             raise
         except Exception as error:
             process.report(error)
             raise
         finally:
+            imports.stop()
             process.end()
 
     process.register(is_rank=True)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 __tracebackhide__ = True  # for pytest
 _adapters: dict[str, Callable[[Any], None]] = {}
+before_search: list[Callable[[str], None]] = []  # each gets the name of a module that is looked for
 
 
 def adapt_on_import(adapters: dict[str, Callable[[Any], None]]) -> None:
@@ -24,6 +25,8 @@ class _AfterImport:
 
     @staticmethod
     def find_spec(name: str, *arguments: Any) -> Any:
+        for hook in before_search:
+            hook(name)
         if name not in _adapters:
             return None
         later = sys.meta_path[sys.meta_path.index(_AfterImport) + 1 :]

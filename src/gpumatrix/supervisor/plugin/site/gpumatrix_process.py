@@ -11,7 +11,7 @@ import time
 
 # Bound before a test can put mocks in their place.
 from marshal import dumps, loads
-from os import close, dup2, getpid, getppid, readlink, write
+from os import close, dup2, getpid, getppid, read, readlink, write
 from os import open as open_descriptor
 from time import clock_gettime
 
@@ -26,6 +26,7 @@ LONGEST_TEXT = 8000
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _HIGH_DESCRIPTOR = 900  # a program that closes all of its own will not get this one again
 variable = os.environ.get
+stand_in: tuple[int, int] | None = None  # in a warm process: its own pid, and that of the process that its parent started
 before_failure: list[Callable[[], None]] = []
 before_end: list[Callable[[], None]] = []
 after_task: list[Callable[[], None]] = []
@@ -53,7 +54,7 @@ def _send(message: dict[str, Any]) -> dict[str, Any]:
         try:
             connection.settimeout(None)
             connection.connect(f"{FOLDER}/socket")
-            message.update(pid=getpid(), clock=now(), rank=variable("GPUMATRIX_RANK"))
+            message = {"pid": getpid(), "clock": now(), "rank": variable("GPUMATRIX_RANK"), **message}
             connection.sendall(dumps(message, 2), _socket.MSG_NOSIGNAL)
             connection.shutdown(_socket.SHUT_WR)
             while "wants_answer" in message and (more := connection.recv(1 << 16)):
@@ -65,15 +66,31 @@ def _send(message: dict[str, Any]) -> dict[str, Any]:
     return dict(loads(answer)) if answer else {}
 
 
+def parent() -> int:
+    return (stand_in and stand_in[0] == getpid() and parent_of(stand_in[1])) or getppid()
+
+
+def parent_of(pid: int) -> int:
+    """The parent's pid, or 0 once the process is gone."""
+    try:
+        file = open_descriptor(f"/proc/{pid}/stat", os.O_RDONLY)
+        try:
+            return int(read(file, 4096).rpartition(b")")[2].split()[1])
+        finally:
+            close(file)
+    except OSError:
+        return 0
+
+
 def register(is_rank: bool) -> None:
     """Makes this process known, with a file for the trace of its crash. A rank also gets a log of its own."""
     import faulthandler
 
     take_own_host_id()
     if is_rank:
-        take_terminal(ask("started", parent=getppid(), outputs=outputs()))
+        take_terminal(ask("started", parent=parent(), outputs=outputs()))
     else:
-        tell("started", parent=getppid())
+        tell("started", parent=parent())
     is_asked_for = "PYTHONFAULTHANDLER" in os.environ or "faulthandler" in sys._xoptions or sys.flags.dev_mode
     if is_asked_for and not is_rank:
         return
@@ -168,3 +185,17 @@ def is_standard(file: str) -> bool:
 def end() -> None:
     for hook in before_end:
         hook()
+
+
+def end_as(status: int) -> None:
+    """Ends as another process has, for a parent that must see that end. A negative status is a signal."""
+    if status < 0:
+        import _signal as signal  # type: ignore[import-not-found]
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if status != -signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        os.kill(getpid(), -status)
+    os._exit(status)

@@ -1,0 +1,130 @@
+"""Notes what this process imports, for the plans of warm start. A warm process also checks here that it was right."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+# Bound before a test can put mocks in their place.
+from marshal import loads
+from os import fsdecode, getpid
+from time import sleep
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from gpumatrix.supervisor.plugin.site import gpumatrix_process as process
+else:
+    import gpumatrix_process as process
+
+TEMPORARY = "\0tmp"  # as in warm/wire.py
+hidden: dict[str, Any] = {}  # the modules that a server has loaded, and that the program has not imported yet
+_open = open
+_environment: dict[bytes, bytes] = vars(os.environ)["_data"]
+_last_seen: dict[bytes, bytes] = {}
+_steps: dict[Any, None] = {}
+_settings: dict[str, Any] = {}
+_follower = 0  # the pid of the process, until it has told of its imports
+
+
+def start() -> None:
+    global _follower
+    _follower = getpid()
+    _steps.clear()
+    _settings.clear()
+    _last_seen.clear()
+    _last_seen.update(_environment)
+
+
+def stop() -> None:
+    """A process that has failed may not have come to all of its imports."""
+    global _follower
+    _follower = 0
+
+
+def settings() -> dict[str, Any]:
+    """What warm/starts.py has written for this launch."""
+    if not _settings:
+        try:
+            with _open(f"{process.FOLDER}/warm", "rb") as file:
+                _settings.update(loads(file.read()))
+        except OSError:
+            return {}
+    return _settings
+
+
+def note(module: str) -> None:
+    """Call this when a module is looked for. It counts if it is there in the end."""
+    if not _follower:
+        return
+    if _environment != _last_seen:
+        for name in {name for name, _ in _environment.items() ^ _last_seen.items()}:
+            value, folder = _environment.get(name), _environment.get(b"TMPDIR")
+            value = value.replace(folder, TEMPORARY.encode()) if value and folder else value
+            _steps.pop(step := (fsdecode(name), None if value is None else fsdecode(value)), None)
+            _steps[step] = None
+        _last_seen.clear()
+        _last_seen.update(_environment)
+    if module not in sys.modules:
+        _steps.pop(module, None)
+        _steps[module] = None
+
+
+def check() -> None:
+    """Call this before the process gives its first result. Only the first call counts.
+
+    By now a warm process must have asked for all that its server has loaded: one module can change another.
+    """
+    if _follower != getpid() or not settings():
+        return
+    stop()
+    specs = {name: _spec_for(name) for name in list(_steps) if name in sys.modules}
+    installed = {name for name, spec in specs.items() if spec and is_installed(spec, _settings["own"])}
+    installed -= {name for name in installed if type(specs[name].loader).__name__ == "AssertionRewritingHook"}
+    if not any(_is_third_party(specs[name]) for name in installed):  # such as a worker that has had no task
+        return
+    if unused := [name for name, module in hidden.items() if _is_third_party(_spec_of(module))]:
+        doubt(f"it does not import {min(unused, key=len)}, as it did before")
+    process.tell("imports", steps=[step for step in _steps if step in installed or not isinstance(step, str)])
+
+
+def doubt(why: str) -> None:
+    """Never returns: the supervisor ends the attempt, and that is made again with fresh processes."""
+    process.ask("doubt", why=why, fork=process.stand_in[0] if process.stand_in else 0)
+    while True:
+        sleep(60)
+
+
+def is_installed(spec: Any, own_folders: tuple[str, ...]) -> bool:
+    """Whether a module is a third party's or Python's own."""
+    places = [spec.origin] if spec.has_location else spec.submodule_search_locations or ()
+    return all(_is_installed_file(place, own_folders) for place in places)
+
+
+def is_own_function(function: Any) -> bool:
+    file = function.__code__.co_filename
+    return "/supervisor/" not in file and not _is_installed_file(file, settings().get("own", ()))
+
+
+def _is_installed_file(file: str, own_folders: tuple[str, ...]) -> bool:
+    if "-packages/" not in file:
+        return process.is_standard(file)
+    return not any(file == folder or file.startswith(f"{folder}/") for folder in own_folders)
+
+
+def _is_third_party(spec: Any) -> bool:
+    return bool(spec) and "-packages/" in str(spec.origin)
+
+
+def _spec_for(name: str) -> Any:
+    """A module that has put another object in its place goes by its package."""
+    return _spec_of(sys.modules.get(name)) or ("." in name and _spec_for(name.rpartition(".")[0]))
+
+
+def _spec_of(module: Any) -> Any:
+    """Asks without waking a lazy module."""
+    try:
+        return object.__getattribute__(module, "__dict__").get("__spec__")
+    except AttributeError:
+        return None

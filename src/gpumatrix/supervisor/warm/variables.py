@@ -1,0 +1,39 @@
+"""The rules for environment variables: which shape a Python from its start, and which differ for each process."""
+
+from __future__ import annotations
+
+from .wire import TEMPORARY
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Mapping
+
+# The loader, the C library and Python read these before any of our code runs.
+_AT_START = ("PYTHON", "LD_", "LANG", "LC_", "LOCPATH", "TZ", "MALLOC_", "GLIBC_", "HOME", "COV_CORE_", "COVERAGE_")
+_AT_START += ("SETUPTOOLS_", "__PYVENV", "_PYTHON", "ASAN_", "TSAN_", "UBSAN_", "LSAN_")
+_OF_ONE_PROCESS = ("GPUMATRIX_", "OMPI_", "OPAL_", "PMI_", "PMIX_", "PRTE_", "HYDRA_", "HYDI_", "MPI_LOCAL")
+_OF_ONE_PROCESS += ("TORCHELASTIC_", "PYTEST_XDIST_", "PYTEST_CURRENT_TEST", "MASTER_PORT", "NCCL_HOSTID", "NCCL_RAS_ADDR")
+_RANKS = ("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK")
+
+
+def at_start(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: env[name] for name in sorted(env) if name.startswith(_AT_START)}
+
+
+def is_of_one_process(name: str) -> bool:
+    return name in _RANKS or name.startswith(_OF_ONE_PROCESS)
+
+
+def shared(env: Mapping[str, str], start: str) -> dict[str, str]:
+    """The variables that count for an import which may have read any whose name has this start."""
+    names = (name for name in env if name.startswith(start) and name != "TMPDIR" and not is_of_one_process(name))
+    return {name: env[name] for name in names}
+
+
+def differing(sweep: dict[str, str], env: Mapping[str, str], start: str) -> set[str]:
+    return {name for name, _ in sweep.items() ^ shared(env, start).items()}
+
+
+def portable(value: str | None, env: Mapping[str, str]) -> str | None:
+    """A value without the name of the temporary folder, which is another in each attempt."""
+    return value.replace(env["TMPDIR"], TEMPORARY) if value and env.get("TMPDIR") else value
