@@ -34,6 +34,8 @@ WRONG = {
     "twice": ("crash", 0, "only one process of a rank can call MPI_Init"),
     "inner-crash": ("crash", 1, "SIGSEGV in go_wrong (ranks.c:13)"),
     "worker-crash": ("crash", 1, "SIGSEGV in go_wrong (ranks.c:13)"),
+    "worker-crash-held": ("crash", 1, "SIGSEGV in go_wrong (ranks.c:13)"),
+    "worker-crash-killed": ("crash", 1, "SIGSEGV in go_wrong (ranks.c:13)"),
     "worker-aborts": ("exit", 1, "called MPI_Abort\n    (rank 1 of the 2 that MPI_Comm_spawn started)"),
     "mca": ("exit", None, "remedy: `--mca` is Open MPI's"),
     "py-abort": ("exit", 1, "called MPI_Abort in the middle of the test"),
@@ -46,8 +48,6 @@ def test_a_fault_is_named(run, name):
     result, _ = run
     cause, rank, words = WRONG[name]
     launch = result.launches("wrong")[name]
-    if name == "worker-crash" and "a spawned worker crashed" in str(launch.get("failures")):
-        rank = None  # on a busy host, only Hydra may tell of its end
     assert (launch.get("cause"), launch.get("rank")) == (cause, rank), launch
     assert words in result.stdout.partition(f"FAILED wrong/{name}: ")[2].partition("\n\n")[0], launch
 

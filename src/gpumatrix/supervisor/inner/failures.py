@@ -7,10 +7,11 @@ import signal
 from contextlib import suppress
 from typing import Literal, Sequence
 
+from .. import processes
 from ..events import InnerFailure, Place
 from ..launchers import DEFAULT, LAUNCHERS
 from ..output.own_code import own_path
-from ..output.traces import TraceReader
+from ..output.traces import TraceReader, caught_signal
 from ..ranks.tracker import Ranks
 from .logs import InnerLogs
 from .process import Process
@@ -19,6 +20,7 @@ from .table import Message, ProcessTable
 FILE_CLOCK_LAG = 0.005  # seconds
 # A launcher or a parent ends the other ranks with these, after the first has failed.
 _ASKED_TO_END = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGPIPE)
+_CRASHED = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGFPE, -signal.SIGILL, -signal.SIGABRT)  # no launcher sends these
 
 
 class InnerFailures:
@@ -61,7 +63,7 @@ class InnerFailures:
 
     def end(self, process: Process, status: int | None, clock: float) -> None:
         """Its status may come later than the news of its end, or never."""
-        if self.is_stopped or not process.is_inner or process.status is not None:
+        if self.is_stopped or not process.is_inner or process.status is not None or self._will_be_told_of(process):
             return
         if dump := self._crash_trace(process):
             clock = min(clock, os.path.getmtime(self._crash_file(process)) + FILE_CLOCK_LAG)
@@ -75,16 +77,31 @@ class InnerFailures:
             process.ended_at, process.ended_in, process.wait = clock, self._table.test_of(process, clock), None
             del self._table.living[process]
             process.close_terminal()
-        is_crash = (bool(dump) or (status or 0) < 0) and not process.is_killed
-        text = process.output.decode(errors="backslashreplace") if is_crash else ""
-        traces = list(self._traces.read(text, process.rank, None))
-        fatal = traces[-1]["signal"] if dump and traces else None  # a launcher may have ended it while it died
-        process.status = -fatal if fatal and (status or 0) <= 0 else status
+        process.status, frames = self._true_end(process, status, has_dump=bool(dump))
         self._table.note_change(process)
-        if process.is_of_mpi and process.status != 0 and (process.is_killed or not (process.is_awaited or dump)):
+        is_own_end = process.is_awaited or bool(dump) or process.status in _CRASHED
+        if process.is_of_mpi and process.status != 0 and (process.is_killed or not is_own_end):
             self._blame_leaver(process)  # the launcher has ended it, or it and start_rank.py together
         else:
-            self._judge_status(process, next((trace["frames"] for trace in reversed(traces) if trace["frames"]), []))
+            self._judge_status(process, frames)
+
+    def _will_be_told_of(self, process: Process) -> bool:
+        """Whether start_rank.py has yet to collect this rank. Only then is the rank's trace whole in its log."""
+        if not process.is_of_mpi or process.is_awaited:
+            return False
+        above = self._table.by_pid.get(processes.parent(process.pid))
+        return above is not None and not above.is_inner
+
+    def _true_end(self, process: Process, status: int | None, has_dump: bool) -> tuple[int | None, list[Place]]:
+        """Its status and the frames of its crash. A launcher may have ended it while it printed its trace."""
+        text = "" if process.is_killed else process.output.decode(errors="backslashreplace")
+        fatal = caught_signal(text, process.pid) if process.is_of_mpi and status in (None, -signal.SIGKILL) else None
+        is_crash = has_dump or fatal or (status or 0) < 0
+        traces = list(self._traces.read(text, process.rank, None)) if is_crash else []
+        if has_dump and traces:
+            fatal = traces[-1]["signal"]
+        frames = next((trace["frames"] for trace in reversed(traces) if trace["frames"]), [])
+        return -fatal if fatal and (status or 0) <= 0 else status, frames
 
     def _judge_status(self, process: Process, frames: list[Place]) -> None:
         status, clock = process.status, process.ended_at or 0

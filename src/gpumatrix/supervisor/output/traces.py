@@ -63,6 +63,13 @@ def without_traces(text: str) -> str:
     return _TRACE_LINES.sub("", text) if _WORDS.search(text) else text
 
 
+def caught_signal(log: str, pid: int) -> int | None:
+    """The fatal signal that MPI's handler has announced in that process."""
+    starts = _START.finditer(log) if _WORDS.search(log) else ()
+    own = (start for start in starts if str(pid) in (start["mpi_pid"], start["ucx_pid"]))
+    return next((int(start["mpi"] or start["ucx"]) for start in own), None)
+
+
 def faulthandler_frames(text: str) -> list[tuple[str, str, int]]:
     """Function, file and line, innermost first. It escapes whatever is not ASCII."""
     text = _ESCAPE.sub(lambda found: chr(int(found[0][2:], 16)), text)

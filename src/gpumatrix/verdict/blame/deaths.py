@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpumatrix.results import Failure
-from gpumatrix.supervisor.events import SPAWNER, LogMarker
+from gpumatrix.supervisor.events import LogMarker
 from gpumatrix.verdict.attempt.rank import RankState
 from gpumatrix.verdict.attempt.state import AttemptState, MarkedLine
-from gpumatrix.verdict.blame.inner import FAULTS, SAME_MOMENT, first_failure
+from gpumatrix.verdict.blame.inner import FAULTS, SAME_MOMENT
 from gpumatrix.verdict.blame.names import signal_name
 
 LAUNCHER = None  # in place of a rank, for the launcher's own log
@@ -42,13 +42,10 @@ def first_death(state: AttemptState) -> OrderedFailure | None:
 
 def spawned_crash(state: AttemptState) -> OrderedFailure | None:
     """A launcher may end a parent for the loss of its spawned rank before any rank can tell of its own end."""
-    test = state.current_test()
-    cause = first_failure(state, test) if state.launcher_status and test else None
-    if not cause or not state.launcher_end or cause["cause"] != "crash":
-        return None
-    if state.inner.by_id[cause["id"]]["starter"] != SPAWNER:
-        return None
-    return OrderedFailure(state.launcher_end["order"], Failure("crash", "a spawned worker has crashed", None, test))
+    for crash in state.seen["worker-signal"] if state.launcher_status else ():
+        if crash.rank is LAUNCHER and crash.test == state.current_test():
+            return _blame_worker(state, crash)
+    return None
 
 
 def _deaths(state: AttemptState) -> list[_Death]:
