@@ -172,6 +172,27 @@ def test_a_suite_of_torch_distributed_gets_its_ranks_and_gpus(written, code, lau
 
 
 @pytest.mark.parametrize(
+    ("code", "ranks"),
+    [
+        ("def test_b(): assert Sampler(world_size=8).world_size == 8", 2),
+        ('def test_b(): patch.dict(os.environ, {"WORLD_SIZE": "8"})', 2),
+        ('def test_b(): dist.init_process_group("fake", world_size=8)', 2),
+        ("def test_b(): world_size = 8\ndef test_c(): world_size = 3; spawn(f, nprocs=world_size)", 3),
+        ("class TestB:\n  world_size = 8", 2),
+        ("SIZE = 4\ndef test_b(): run_ranks(f, world_size=SIZE)", 4),
+        ('@parametrize("size", [2, 4, 64])\ndef test_b(size): spawn(f, nprocs=size)', 4),
+        ("def start(size=4): return [Process(target=f) for rank in range(size)]", 4),
+        ("class TestB(DistributedTest):\n  world_size = [1, 4]", 4),
+        ("class TestB(MultiProcessTestCase):\n  @property\n  def world_size(self): return 4", 4),
+        ("@pytest.mark.skipif(WORLD_SIZE < 4, reason='')\ndef test_b(): pass", 4),
+    ],
+)
+def test_only_a_number_of_real_ranks_counts(written, code, ranks):
+    tables = written({"tests/test_a.py": f"import torch.distributed as dist\n{code}\ndef test_a(): pass"})
+    assert launches(tables)["pytest"]["ranks"] == ranks
+
+
+@pytest.mark.parametrize(
     ("files", "environment"),
     [
         ({}, {"pip": ["numpy"]}),
@@ -186,6 +207,14 @@ def test_a_suite_of_torch_distributed_gets_its_ranks_and_gpus(written, code, lau
          {"pip": ["numpy", "pytest-cov"]}),
         ({"setup.py": 'A = ["numpy"]\nsetup(extras_require={"testing": A}, tests_require=["a"])'},
          {"install": ".[testing]", "pip": ["a"]}),
+        ({"setup.py": "", "requirements/_tests.txt": "numpy", "requirements/_devel.txt": "numpy\nruff"},
+         {"install": ".", "requirements": ["requirements/_tests.txt"]}),
+        ({"setup.py": "", "requirements/requirements-dev.txt": "numpy"},
+         {"install": ".", "requirements": ["requirements/requirements-dev.txt"]}),
+        ({"pyproject.toml": '[project]\ndependencies = ["numpy"]', "requirements-dev.txt": "pytest-mock"},
+         {"pip": ["numpy"], "requirements": ["requirements-dev.txt"]}),
+        ({"setup.py": 'setup(tests_require=["numpy"])', "requirements-dev.txt": "A-Strangers-Name>1"},
+         {"install": ".", "pip": ["numpy"], "requirements": ["requirements-dev.txt"]}),
         ({"setup.py": "", "setup.cfg": "[options.extras_require]\ntests =\n  numpy"}, {"install": ".[tests]"}),
     ],
 )  # fmt: skip

@@ -39,9 +39,17 @@ _TEST_FILES = (
     "requirements[-_.]test*.txt",
     "test*[-_]requirements.txt",
     "requirements/test*.txt",
-    "test*/requirements.txt",
+    "requirements/_test*.txt",
+    "requirements/requirements[-_.]test*.txt",
+    "test*/requirements*.txt",
 )
-_DEVELOPMENT_FILES = ("requirements[-_.]dev*.txt", "dev[-_]requirements.txt", "requirements/dev*.txt")
+_DEVELOPMENT_FILES = (
+    "requirements[-_.]dev*.txt",
+    "dev[-_]requirements.txt",
+    "requirements/dev*.txt",
+    "requirements/_dev*.txt",
+    "requirements/requirements[-_.]dev*.txt",
+)
 
 
 @dataclass
@@ -65,11 +73,14 @@ class Packaging:
         """Returns the project's own name, and those of all the packages that it asks for."""
         lines = [self.name, *self.pip, *self.dependencies, *(line for extra in self.extras.values() for line in extra)]
         lines += [line for name in self.files for line in read_text(folder / name).splitlines()]
-        names: set[str] = set()
-        for line in lines:
-            with suppress(InvalidRequirement):  # an option or a path
-                names.add(canonicalize_name(Requirement(_AFTER_REQUIREMENT.sub("", line)).name))
-        return names
+        return _names_in(lines)
+
+    def take_files_with(self, folder: Path, packages: Iterable[str]) -> None:
+        """Adds each general requirements file that has one of these packages, if nothing else does."""
+        wanted = set(map(canonicalize_name, packages))
+        for name in _files(folder, ["requirements.txt", *_DEVELOPMENT_FILES]):
+            if (wanted & _names_in(read_text(folder / name).splitlines())) - self.declared_names(folder):
+                self.files.append(name)
 
     def take_extras(self, extras: dict[str, list[str]]) -> None:
         self.extras |= {name: lines for name, lines in extras.items() if _FOR_TESTS.fullmatch(name)}
@@ -97,9 +108,8 @@ def read_python_project(folder: Path) -> PythonProject:
     paths = [path for path in packaging.test_paths if (folder / path).exists()] or [_tests_folder(folder)]
     files = [file for path in paths for file in test_files(folder / path)]
     tests = read_tests(list(dict.fromkeys([*files, *folder.glob("conftest.py")])))
-    declared = packaging.declared_names(folder)
-    if not tests.uses_mpi and {"mpi-pytest", "mpi4py"}.isdisjoint(declared):  # its `parallel` means something else
-        tests.exact_ranks.clear()
+    if not tests.uses_mpi and {"mpi-pytest", "mpi4py"}.isdisjoint(packaging.declared_names(folder)):
+        tests.exact_ranks.clear()  # its `parallel` means something else
     own = {part.removesuffix(".py") for file in files_in([folder]) for part in Path(file).relative_to(folder).parts}
     foreign = tests.imports - sys.stdlib_module_names - own - _BUILT_IN - _WITH_TORCH
     with_mpi = foreign & _WITH_MPI.keys() if tests.uses_mpi else set()
@@ -109,6 +119,8 @@ def read_python_project(folder: Path) -> PythonProject:
     if "pytest-mpi" in plugins:
         guessed = [name for name in guessed if name != "mpi-pytest"]
     unknown = (foreign & tests.required) - _PACKAGES.keys()
+    packaging.take_files_with(folder, [*guessed, *plugins, *unknown])
+    declared = packaging.declared_names(folder)
     return PythonProject(
         framework="pytest" if tests.needs_pytest or len(paths) > 1 else "unittest",
         paths=paths,
@@ -154,7 +166,7 @@ def _read_packaging(folder: Path) -> Packaging:
     if (folder / "setup.py").is_file():
         packaging.is_package = True
         _take_setup_py(packaging, parse_python(folder / "setup.py"))
-    is_declared = packaging.extras or packaging.pip
+    is_declared = packaging.extras or set(packaging.pip) - set(packaging.dependencies)
     packaging.files = _files(folder, _TEST_FILES) or ([] if is_declared else _files(folder, _DEVELOPMENT_FILES))
     if not packaging.is_package:
         packaging.files = _files(folder, ["requirements.txt"]) + packaging.files
@@ -165,6 +177,14 @@ def _files(folder: Path, patterns: Iterable[str]) -> list[str]:
     """Returns the file with the shortest name for each pattern. The others are for some GPU or version."""
     found = (min(folder.glob(pattern), key=lambda path: len(path.name), default=None) for pattern in patterns)
     return [str(path.relative_to(folder)) for path in found if path]
+
+
+def _names_in(requirements: Iterable[str]) -> set[str]:
+    names: set[str] = set()
+    for line in requirements:
+        with suppress(InvalidRequirement):  # an option or a path
+            names.add(canonicalize_name(Requirement(_AFTER_REQUIREMENT.sub("", line)).name))
+    return names
 
 
 def _words(value: str | list[str]) -> list[str]:

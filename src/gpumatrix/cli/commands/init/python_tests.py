@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpumatrix.cli.commands.init.torch_ranks import rank_counts
 from gpumatrix.store.limits import read_limited
 from gpumatrix.store.sources import files_in
 
@@ -18,8 +19,6 @@ _STARTS_TORCH_RANKS = re.compile(
     r"\b(spawn|start_processes|elastic_launch)\(|\bmultiprocessing\b|ProcessPoolExecutor|torch\.distributed\.(run|launch)\b"
     r"|'torchrun|MultiProc(essTestCase|ContinuousTest)|DistributedTest|DTensorTestBase"
 )
-_TORCH_RANKS = re.compile(r"(?:nprocs|world_size|WORLD_SIZE'?\]?|nproc.per.node)'?\W{1,4}(\d+)\b")
-MOST_TORCH_RANKS = 8  # a larger number is seldom one of real processes
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -59,7 +58,7 @@ class PythonTests:
         code = ast.unparse(module)
         calls_mpirun = "subprocess" in imports and re.search("mpirun|mpiexec", code)
         self.uses_mpi |= "mpi4py" in imports and not calls_mpirun
-        self._take_torch(code)
+        self._take_torch(module, code)
         self.own_options.update(re.findall(r"addoption\('(--[\w-]+)", code))
         self.required.update(name for node in module.body for name in _imported(node))
         self.needs_pytest |= any(_is_test(node) and not _may_be_a_case(node) for node in module.body)
@@ -72,11 +71,10 @@ class PythonTests:
         }
         self._take_body(module.body, [], aliases)
 
-    def _take_torch(self, code: str) -> None:
+    def _take_torch(self, module: ast.Module, code: str) -> None:
         """`code` has no comments."""
         if _DISTRIBUTED.search(code):
-            numbers = [number for number in map(int, _TORCH_RANKS.findall(code)) if number <= MOST_TORCH_RANKS]
-            self.torch_ranks = max(self.torch_ranks or 2, 2, *numbers)
+            self.torch_ranks = max(self.torch_ranks or 2, 2, *rank_counts(module))
         self.starts_torch_ranks |= bool(_STARTS_TORCH_RANKS.search(code))
         self.devices.update(["gpu"] if re.search(r"nccl|\bcuda\b", code) else [])
         self.devices.update(["cpu"] if re.search(r"cuda\.is_available\(|'gloo'", code) else [])
