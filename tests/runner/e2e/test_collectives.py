@@ -48,6 +48,24 @@ def test_a_healthy_suite_is_green_in_one_attempt(launches, launch):
     assert (launches[launch]["status"], len(launches[launch]["attempts"])) == ("passed", 1)
 
 
+def test_a_call_in_a_library_has_the_tests_line(gpumatrix, project, tmp_path_factory):
+    """The library lies outside site-packages, and the test in a folder that is named like torch's own."""
+    library = tmp_path_factory.mktemp("library")
+    (library / "means.py").write_text("import torch\ndef mean(values): torch.distributed.all_reduce(values)")
+    folder = project(f"""
+        project.env.PYTHONPATH = "{library}"
+        suites.s.stage = "torch"
+        suites.s.launches = {{ name = "a", pytest = "torch/test_a.py", start = "torchrun", ranks = 2 }}
+    """)
+    (folder / "torch").mkdir()
+    (folder / "torch/test_a.py").write_text(
+        "import means, torch\ndef test_a():\n    torch.distributed.init_process_group('gloo')\n"
+        "    means.mean(torch.ones(4, dtype=torch.int32 if torch.distributed.get_rank() else torch.float32))"
+    )
+    result = gpumatrix("run", "s", "--runtime", "host", cwd=folder)
+    assert "on rank 0 (test_a.py:4), but all_reduce of 4 int32 on rank 1 (test_a.py:4)" in result.stdout, result
+
+
 def test_the_page_on_pytorch_goes_from_init_to_its_report(gpumatrix, tmp_path):
     page = (ROOT / "docs/pytorch.md").read_text()
     (tmp_path / "tests").mkdir()

@@ -53,11 +53,11 @@ class CollectiveRelay:
         process = self._table.rank_behind(process)
         kinds: dict[CallKind, int] = {}
         calls = []
-        for group, backend, number, clock, name, dtype, size, is_of_main, place in message["calls"]:
+        for group, backend, number, clock, name, dtype, size, is_of_main, callers in message["calls"]:
             moment = self._table.moment(process, clock)
-            kind = (name, dtype, size, moment.test or process.test, moment.shared_step, is_of_main, place)
+            kind = (name, dtype, size, moment.test or process.test, moment.shared_step, is_of_main, callers)
             calls.append((group, backend, number, clock, kinds.setdefault(kind, len(kinds))))
-        places = {place: self._own(place) for place in {kind[-1] for kind in kinds}}
+        places = {callers: self._place(callers) for callers in {kind[-1] for kind in kinds}}
         own_kinds = [(*kind[:-1], places[kind[-1]]) for kind in kinds]
         details = {"left": message["left"], "has_gap": message["has_gap"]}
         self._emit("collectives", **_who(process), kinds=own_kinds, calls=calls, **details)
@@ -65,7 +65,7 @@ class CollectiveRelay:
     def on_waiting(self, process: Process, message: Message) -> None:
         process.wait = message["wait"]
         if process.wait:
-            process.wait["place"] = self._own(process.wait["place"])
+            process.wait["place"] = self._place(message["wait"]["place"])
             process.wait["is_watched"] = process.wait["seconds"] < SHORT_WAIT_SECONDS and self._parent_wakes(process)
         self._emit("waiting", **_who(self._table.rank_behind(process)), wait=process.wait)
 
@@ -79,8 +79,12 @@ class CollectiveRelay:
             self._parents_wake_at[process.parent] = time.monotonic() + limit + sleep.POLLING_SECONDS
         return time.monotonic() < self._parents_wake_at.get(process.parent, 0)
 
-    def _own(self, place: Place | None) -> Place | None:
-        return place and (place[0], own_path(self._job, place[1]) or place[1], place[2])
+    def _place(self, callers: tuple[Place, ...]) -> Place | None:
+        """The innermost in the user's own code. A library may lie anywhere, as after an editable install."""
+        for function, file, line in callers:
+            if own := own_path(self._job, file):
+                return function, own, line
+        return callers[-1] if callers else None
 
 
 def _who(process: Process) -> Message:

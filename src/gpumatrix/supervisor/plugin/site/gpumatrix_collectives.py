@@ -16,7 +16,7 @@ import sys
 import time
 import weakref
 from pickle import loads
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, Iterable
 
 if TYPE_CHECKING:
     from types import FrameType
@@ -192,7 +192,7 @@ class _Recorder:
         wait = {
             "seconds": seconds,
             "call": in_torch[-1] if in_torch else None,
-            "place": _own_place(frames),
+            "place": _callers(frames),
             "pending": self._pending,
             "timeout": self._timeout,
             "is_blocked": _is_blocked(frame),
@@ -257,7 +257,7 @@ class _Recorder:
             if entry["record_id"] >= first_new:
                 frames = ((each["name"], each["filename"], each["line"]) for each in entry.get("frames", ()))
                 is_of_main = entry.get("thread_id", main) == main
-                calls.append((*call, clock, name, *_type_and_size(entry), is_of_main, _own_place(frames)))
+                calls.append((*call, clock, name, *_type_and_size(entry), is_of_main, _callers(frames)))
         self._next_records[backend] = entries[-1]["record_id"] + 1 if entries else first_new
         return bool(entries) and entries[0]["record_id"] > first_new
 
@@ -305,12 +305,8 @@ def _frames_from(frame: FrameType | None) -> list[tuple[str, str, int]]:
     return frames
 
 
-def _own_place(frames: Any) -> tuple[str, str, int] | None:
-    """The innermost frame outside the installed packages, or else outside torch."""
-    outside_torch = None
-    for frame in frames:
-        if "/torch/" not in frame[1] and not process.is_standard(frame[1]) and not frame[1].startswith(process.HERE):
-            if "-packages/" not in frame[1]:
-                return (*frame,)
-            outside_torch = outside_torch or frame
-    return outside_torch
+def _callers(frames: Iterable[tuple[str, str, int]]) -> tuple[tuple[str, str, int], ...]:
+    """The frames outside the installed packages, and last the innermost outside torch. The supervisor chooses one."""
+    hidden = (f"{sys.modules['torch'].__path__[0]}/", process.HERE)
+    outside = [frame for frame in frames if not frame[1].startswith(hidden) and not process.is_standard(frame[1])]
+    return (*[frame for frame in outside if "-packages/" not in frame[1]], *outside[:1])
