@@ -2,7 +2,7 @@
 
 import pytest
 from made_up_ranks import stream_of, whole_test
-from test_verdict import judge_ledgers, launch_of
+from test_verdict import judge, judge_ledgers, launch_of
 
 from gpumatrix.plan.attempts import Attempt
 from gpumatrix.supervisor.launchers import LAUNCHERS
@@ -71,3 +71,41 @@ def test_a_resumed_attempt_without_time_is_no_second_hang(seconds, hangs, second
     result = judge_ledgers(ledger)
     assert [(each.cause, each.test) for each in result.failures] == [("hang", test) for test in hangs]
     assert [case.outcome for case in result.cases] == ["failed", second]
+
+
+def inner_failure(cause, starter="multiprocessing", test="t"):
+    process = {"id": "1", "rank": 0, "group": 1, "number": 1, "starter": starter, "program": "", "test": test}
+    process |= {"is_shared": False, "has_ended": True, "ended_in": test, "ended_at": 1, "status": -11}
+    process |= {"is_killed": False, "is_idle": False, "log": None, "tail": ""}
+    failure = {"id": "1", "test": test, "clock": 1, "cause": cause, "message": "", "details": "", "status": -11}
+    return [{"event": "inner-process", **process}, {"event": "inner-failure", **failure, "frames": []}]
+
+
+@pytest.mark.parametrize(("kind", "test"), [("pytest", "t"), ("command", None)])
+def test_a_spawned_ranks_crash_explains_a_launcher_that_ends_without_a_word(kind, test):
+    events = [{"event": "rank-started", "rank": 0}, *[{"event": "test-started", "rank": 0, "test": test}] * bool(test)]
+    events += inner_failure("crash", "MPI_Comm_spawn", test)
+    events += [{"event": "launcher-ended", "status": 139}, {"event": "rank-ended", "rank": 0, "status": None}]
+    result = judge(state_of(kind, events))
+    assert (result.status, result.cause, result.rank) == ("failed", "crash", 1)
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ("AssertionError: 1 != 0\nmore", "AssertionError: 1 != 0"),
+        ("ChildFailedError: \n=====\nrun.py FAILED\nmore", "ChildFailedError: run.py FAILED"),
+        ("RuntimeError: ", "RuntimeError"),
+    ],
+)
+def test_the_tests_own_failure_is_quoted_up_to_its_first_words(message, shown):
+    started, problem, ended = whole_test(0, "t", "failed")
+    events = [started, *inner_failure("crash"), {**problem, "message": message}, ended]
+    assert judge(state_of("pytest", events)).failures[0].message.endswith(f"The test then failed: {shown}")
+
+
+@pytest.mark.parametrize("end", [{"event": "stopping", "reason": "stuck"}, {"event": "rank-ended", "status": -11}])
+def test_a_test_that_is_cut_short_has_its_time(end):
+    events = [{"event": "test-started", "rank": 0, "test": "t", "t": 2}, *inner_failure("crash")]
+    events += [{**end, "rank": 0, "t": 14}, {"event": "note", "text": "after the stacks", "t": 20}]
+    assert [(case.outcome, case.seconds) for case in judge(state_of("pytest", events)).cases] == [("failed", 12)]

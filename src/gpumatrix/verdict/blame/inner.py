@@ -46,8 +46,7 @@ def explained(state: AttemptState, failure: Failure, is_stuck: bool = False) -> 
         lines.append("The test then waited in vain.")
     elif state.framework.streams and failure.cause == "assertion" and words.splitlines()[0] not in failure.message:
         place = f" at {basename(failure.file)}:{failure.line}" if failure.file else ""
-        effect, *_ = failure.message.strip().splitlines() or [""]
-        lines.append(f"The test then failed{place}: {effect[:LONGEST_EFFECT]}")
+        lines.append(f"The test then failed{place}: {_headline(failure.message)}".rstrip(": "))
     frames = call_chain(cause["frames"])
     _, file, line = frames[0] if frames else (None, failure.file, failure.line)
     finding = None
@@ -102,6 +101,12 @@ def _leaver_before(state: AttemptState, effect: events.InnerFailure) -> events.I
     first = min(gone, key=lambda each: each["ended_at"] or 0)
     message = f"ended while rank {state.inner.by_id[effect['id']]['number']} still needed it"
     return {**effect, "id": first["id"], "cause": "exit", "status": 0, "message": message}
+
+
+def _headline(message: str) -> str:
+    """Returns the first line, and the next too if the first has only an exception's type."""
+    first, *rest = [line.strip() for line in message.splitlines() if re.search(r"\w", line)] or [""]
+    return " ".join([first, *rest[:1]] if first.endswith(":") else [first])[:LONGEST_EFFECT]
 
 
 def _how_it_ended(status: int | None) -> str:

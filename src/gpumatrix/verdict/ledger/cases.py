@@ -24,7 +24,8 @@ def merge(state: AttemptState, failures: list[Failure]) -> list[Case]:
     for failure in reversed(failures):  # so that the first gives the message
         if failure.test:
             case = cases.get(failure.test) or Case(failure.test, "failed")
-            cases[failure.test] = replace(case, outcome="failed", message=failure.message, flaky=None)
+            seconds = max(case.seconds, _seconds_until_cut_short(state, failure.test))
+            cases[failure.test] = replace(case, outcome="failed", seconds=seconds, message=failure.message, flaky=None)
     _with_inner_ranks(state, cases, failures)
     return list(cases.values())
 
@@ -51,6 +52,16 @@ def lacking_a_rank(state: AttemptState) -> set[str]:
         for test in started
         if suite_of(test) in broken or test in doubted or any(rank.owes(test) for rank in cut_short)
     }
+
+
+def _seconds_until_cut_short(state: AttemptState, test: str) -> float:
+    """Returns how long ranks had been in a test that they never ended. The time for their stacks does not count."""
+    seconds = 0.0
+    for rank in state.ranks:
+        if test in rank.running:
+            end = rank.ended or state.stopped
+            seconds = max(seconds, (end["t"] if end else state.seconds) - rank.running[test])
+    return round(seconds, 3)
 
 
 def _by_test(state: AttemptState, failures: list[Failure]) -> dict[str, CaseEndings]:
