@@ -65,7 +65,7 @@ class CollectiveRelay:
     def on_waiting(self, process: Process, message: Message) -> None:
         process.wait = message["wait"]
         if process.wait:
-            process.wait["place"] = self._place(message["wait"]["place"])
+            process.wait["place"] = self._place(message["callers"])
             process.wait["is_watched"] = process.wait["seconds"] < SHORT_WAIT_SECONDS and self._parent_wakes(process)
         self._emit("waiting", **_who(self._table.rank_behind(process)), wait=process.wait)
 

@@ -192,14 +192,13 @@ class _Recorder:
         wait = {
             "seconds": seconds,
             "call": in_torch[-1] if in_torch else None,
-            "place": _callers(frames),
             "pending": self._pending,
             "timeout": self._timeout,
             "is_blocked": _is_blocked(frame),
             "is_for_a_message": bool(in_torch) and in_torch[0] in ("send", "recv") and load < 0.1 and not is_on_gpu,
             "is_alone": not threading or threading.active_count() == 1,
         }
-        process.tell("waiting", wait=wait)
+        process.tell("waiting", wait=wait, callers=_callers(frames))
 
     # In either, with the lock
 
