@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
+from typing import Any
 
 from .. import processes, sleep
-from ..events import CallKind, Note, Place
+from ..events import Note, Place
 from ..output.own_code import own_path
 from ..protocol import SHORT_WAIT_SECONDS
 from ..ranks.tracker import Ranks
@@ -51,7 +52,7 @@ class CollectiveRelay:
 
     def on_collectives(self, process: Process, message: Message) -> None:
         process = self._table.rank_behind(process)
-        kinds: dict[CallKind, int] = {}
+        kinds: dict[tuple[Any, ...], int] = {}  # each a CallKind, but with the callers for its place
         calls = []
         for group, backend, number, clock, name, dtype, size, is_of_main, callers in message["calls"]:
             moment = self._table.moment(process, clock)

@@ -15,6 +15,7 @@ import re
 import sys
 import time
 import weakref
+from itertools import takewhile
 from pickle import loads
 from typing import TYPE_CHECKING, Any, Callable, Iterable
 
@@ -307,5 +308,6 @@ def _frames_from(frame: FrameType | None) -> list[tuple[str, str, int]]:
 def _callers(frames: Iterable[tuple[str, str, int]]) -> tuple[tuple[str, str, int], ...]:
     """The frames outside the installed packages, and last the innermost outside torch. The supervisor chooses one."""
     hidden = (f"{sys.modules['torch'].__path__[0]}/", process.HERE)
-    outside = [frame for frame in frames if not frame[1].startswith(hidden) and not process.is_standard(frame[1])]
+    in_test = takewhile(lambda frame: "/_pytest/" not in frame[1], frames)  # the rest are many, and none is the user's
+    outside = [frame for frame in in_test if not frame[1].startswith(hidden) and not process.is_standard(frame[1])]
     return (*[frame for frame in outside if "-packages/" not in frame[1]], *outside[:1])
