@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import time
 from contextlib import suppress
 from typing import Literal, Sequence
 
@@ -18,6 +19,7 @@ from .process import Process
 from .table import Message, ProcessTable
 
 FILE_CLOCK_LAG = 0.005  # seconds
+COLLECTING_SECONDS = 2  # for start_rank.py to notice a crash on a busy host
 # A launcher or a parent ends the other ranks with these, after the first has failed.
 _ASKED_TO_END = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGPIPE)
 _CRASHED = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGFPE, -signal.SIGILL, -signal.SIGABRT)  # no launcher sends these
@@ -63,7 +65,11 @@ class InnerFailures:
 
     def end(self, process: Process, status: int | None, clock: float) -> None:
         """Its status may come later than the news of its end, or never."""
-        if self.is_stopped or not process.is_inner or process.status is not None or self._will_be_told_of(process):
+        if self.is_stopped or not process.is_inner or process.status is not None:
+            return
+        if status in _CRASHED:  # this may be the last look, so it cannot be left to start_rank.py
+            self._wait_until_collected(process)
+        elif self._is_uncollected(process):
             return
         if dump := self._crash_trace(process):
             clock = min(clock, os.path.getmtime(self._crash_file(process)) + FILE_CLOCK_LAG)
@@ -85,8 +91,13 @@ class InnerFailures:
         else:
             self._judge_status(process, frames)
 
-    def _will_be_told_of(self, process: Process) -> bool:
-        """Whether start_rank.py has yet to collect this rank. Only then is the rank's trace whole in its log."""
+    def _wait_until_collected(self, process: Process) -> None:
+        deadline = time.monotonic() + COLLECTING_SECONDS
+        while self._is_uncollected(process) and time.monotonic() < deadline:
+            self._ranks.loop.run_once(0.01)
+
+    def _is_uncollected(self, process: Process) -> bool:
+        """Whether start_rank.py has yet to copy this rank's last output, and to tell of its end."""
         if not process.is_of_mpi or process.is_awaited:
             return False
         above = self._table.by_pid.get(processes.parent(process.pid))
