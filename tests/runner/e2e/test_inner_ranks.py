@@ -181,3 +181,23 @@ def test_survivors_that_report_sigterm_are_not_blamed_for_a_crash(gpumatrix, pro
     result = gpumatrix("run", "s", *PINNED, cwd=project(manifest, r_sh=script))
     assert (result.out / "s/a/0.xml").exists()
     assert [(each["cause"], each["rank"]) for each in result.launches("s")["a"]["failures"]] == [("crash", 1)], result
+
+
+def test_a_pools_later_workers_get_the_next_numbers(gpumatrix, project):
+    test = """
+        import concurrent.futures, multiprocessing, os, time
+        shared = concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("spawn"))
+        def test_starts_one():
+            shared.submit(os.getpid).result()
+            shared.submit(time.sleep, 2)
+            time.sleep(0.2)
+        def test_starts_another():
+            shared.submit(int, "x").result()
+        def test_replaces():
+            with multiprocessing.Pool(1, maxtasksperchild=1) as pool:
+                pool.apply(os.getpid)
+                pool.apply(int, "x")
+    """
+    manifest = 'suites.s.launches = { name = "a", pytest = "test_a.py" }'
+    result = gpumatrix("run", "s", *PINNED, cwd=project(manifest, test_a_py=test))
+    assert [each["rank"] for each in result.launches("s")["a"]["failures"]] == [1, 1], result

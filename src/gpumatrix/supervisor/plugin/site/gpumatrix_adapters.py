@@ -31,6 +31,7 @@ _IS_RANK = "GPUMATRIX_IS_INNER_RANK"
 _START_RANK = [f"{process.FOLDER}/start"] if os.environ.get("GPUMATRIX_WRAPS_INNER") else []  # inner/start_rank.py
 _TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 _ONLY_POLLING = ("mpi4py.", "torch.", "tqdm.", "multiprocessing.")  # their threads do no work of the test's
+_POOL_WORKERS = (("multiprocessing.pool", "worker"), ("concurrent.futures.process", "_process_worker"))
 _children: set[int] = set()  # those that have not been waited for
 _groups: dict[str, tuple[int, str, list[int]]] = {}  # by starter: its latest group's number, test and processes
 _starting: list[str] = []  # the words before the rank that multiprocessing is starting
@@ -204,14 +205,21 @@ def _adapt_multiprocessing(module: Any) -> None:
 def _start_process(start: Callable[[Any], None], child: Any) -> None:
     target = getattr(child, "_target", None)
     name = getattr(target, "__name__", type(child).__name__)
-    is_helper = str(getattr(target, "__module__", "")).startswith(("multiprocessing.managers", "torch.utils.data"))
-    key, pids = _join_group(name)
+    module = str(getattr(target, "__module__", ""))
+    is_helper = module.startswith(("multiprocessing.managers", "torch.utils.data"))
+    key, pids = _group_of_pool(child._args[0]) if (module, name) in _POOL_WORKERS else _join_group(name)
     _starting[:] = [] if is_helper or not _START_RANK else [*_START_RANK, "--as", key, str(len(pids))]
     functions = (each for each in (type(child), target, *getattr(child, "_args", ())) if callable(each))
     _kind[:] = [] if is_helper else [warm.kind_of(str([getattr(each, "__module__", "") for each in functions]))]
     start(child)
     _tell_of_child(child.pid, name, None if is_helper else (key, len(pids)), "multiprocessing")
     pids.append(child.pid)
+
+
+def _group_of_pool(tasks: Any) -> tuple[str, list[int]]:
+    """A pool may start a worker in a later test, or after all its others have ended. Its queue tells it apart."""
+    key, pids = vars(tasks).setdefault("gpumatrix_group", (f"{getpid()} pool {process.now()}", []))
+    return key, pids
 
 
 def _adapt_spawning(module: Any) -> None:
