@@ -1,7 +1,6 @@
 """One function for each goal. It gets an empty folder, and yields the rows of the table."""
 
 import re
-import shlex
 import shutil
 import sys
 import time
@@ -9,14 +8,26 @@ import tomllib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from benchmarks.cluster import agents, nodes
 from benchmarks.faults import clean, deadlock, resuming, stranded
-from benchmarks.measure import HOST, ROOT, Row, added_row, gpumatrix, medians, pinned_tools, ratio_row, record, run
+from benchmarks.measure import (
+    HOST,
+    ROOT,
+    Row,
+    added_row,
+    gpumatrix,
+    medians,
+    pinned_tools,
+    ratio_row,
+    record,
+    run,
+    shell_loop,
+)
 from benchmarks.sharing import history, shards, split
 from benchmarks.torch_ranks import collectives, inner
 from benchmarks.warm import edits, large
+from benchmarks.warm_start import imports, models, recovery, spawning
 from gpumatrix.machine.gpus import discover
 from gpumatrix.store.paths import python_calling
 from gpumatrix.supervisor.launchers import openmpi_settings
@@ -50,14 +61,6 @@ def packing(scratch: Path) -> Iterator[Row]:
     yield ratio_row("packing, second run", second.seconds, limit, "the limit", 1.05)
 
 
-def _shell_loop(launches: list[dict[str, Any]], settings: dict[str, str], flags: str) -> str:
-    lines = ["set -e"]
-    for launch in launches:
-        variables = " ".join(f"{name}={shlex.quote(value)}" for name, value in (settings | launch["env"]).items())
-        lines.append(f"(export {variables}; {launch['command'].replace('--bind-to none', flags)})")
-    return "\n".join(lines)
-
-
 def overhead(scratch: Path) -> Iterator[Row]:
     on_host = partial(gpumatrix, "run", MAIN, *HOST, "--out", scratch / "host")
     in_container = partial(
@@ -68,7 +71,7 @@ def overhead(scratch: Path) -> Iterator[Row]:
     tuned = openmpi_settings.defaults(done["machine"]["mpi"], "/dev/shm")
     # Without these the launch that spawns its workers does not run at all.
     needed = {name: value for name, value in tuned.items() if re.search("ROOT|rmaps|if_include", name)}
-    scripts = _shell_loop(done["launches"], needed, ""), _shell_loop(done["launches"], tuned, "--bind-to none")
+    scripts = shell_loop(done["launches"], needed, ""), shell_loop(done["launches"], tuned, "--bind-to none")
     env = pinned_tools() | {"PYTEST_ADDOPTS": "-p no:cacheprovider"}
     loops = [partial(run, "bash", "-c", script, env=env) for script in scripts]
     default_loop, our_loop = loops
@@ -169,6 +172,10 @@ _ALL = (
     inner,
     collectives,
     resuming,
+    imports,
+    spawning,
+    models,
+    recovery,
     listing,
     cold,
     scaling,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import statistics
 import subprocess
 import sys
@@ -69,6 +70,15 @@ def medians(*commands: Callable[[], Cost], rounds: int = 5) -> list[Cost]:
 
 def record(out: Path, session: str) -> dict[str, Any]:
     return dict(json.loads((out / session / "run.json").read_text()))
+
+
+def shell_loop(launches: list[dict[str, Any]], settings: dict[str, str], flags: str = "--bind-to none") -> str:
+    """A script that runs the recorded commands of these launches one after another."""
+    lines = ["set -e"]
+    for launch in launches:
+        variables = " ".join(f"{name}={shlex.quote(value)}" for name, value in (settings | launch["env"]).items())
+        lines.append(f"(export {variables}; {launch['command'].replace('--bind-to none', flags)})")
+    return "\n".join(lines)
 
 
 def own_cache(folder: Path) -> dict[str, str]:

@@ -53,7 +53,7 @@ def test_later_attempts_start_warm_and_faults_keep_their_lines(gpumatrix, folder
         assert [warm for warm, _ in starts(launch)] == [is_first_warm, True, True]
         crash, hang = launch["failures"]
         assert (crash["cause"], crash["rank"], crash["line"], hang["cause"]) == ("crash", 1, 10, "hang")
-        assert launch["stacks"][0]["ranks"] == [0, 1] and "test_faults.py:14" in launch["stacks"][0]["summary"]
+        assert launch["stacks"][0]["ranks"] == [0, 1] and "in test_hangs" in launch["stacks"][0]["summary"]
         assert [case["outcome"] for case in launch["cases"]] == ["failed", "failed", "passed"]
 
 
@@ -223,5 +223,5 @@ def test_warm_start_can_be_turned_off_and_repro_follows_the_record(one):
     launch = one.run("--no-warm")
     assert launch["status"] == "failed" and "--no-warm" in launch["rerun"]
     assert starts(launch) == [(False, ["warm start is turned off"])]
-    again = one.gpumatrix("repro", record, "--yes", cwd=one.folder)
+    again = one.gpumatrix("repro", record, "--here", "--yes", cwd=one.folder)
     assert starts(again.launches("s")["a"]) == [(False, ["warm start is turned off"])], again

@@ -14,6 +14,8 @@ def objection_to_start() -> str | None:
         return "its Python does not load gpumatrix's sitecustomize"
     if sys.gettrace() or sys.getprofile() or has_threads() or "coverage" in sys.modules:
         return "its Python is traced, or has a thread, from its start"
+    if _has_sanitizer(_maps()):
+        return "its Python has a sanitizer"
     if any(name in sys.modules and not _is_ours(sys.modules[name]) for name in ("sitecustomize", "usercustomize")):
         return "its Python has a sitecustomize of its own"
     return None
@@ -25,6 +27,15 @@ def _is_ours(module: object) -> bool:
     return file.endswith("/plugin/site/sitecustomize.py") or os.path.realpath(file).startswith("/etc/python3")
 
 
+def _maps() -> str:
+    with open("/proc/self/maps", errors="replace") as file:
+        return file.read()
+
+
+def _has_sanitizer(maps: str) -> bool:
+    return "san.so" in maps or "libclang_rt." in maps
+
+
 def has_threads() -> bool:
     return len(os.listdir("/proc/self/task")) > 1
 
@@ -33,15 +44,15 @@ def state(temporary: str) -> dict[str, object]:
     """The state of the process that no import may change, by the words for such a change."""
     with open("/proc/self/status") as file:
         status = file.readlines()
-    with open("/proc/self/maps", errors="replace") as file:
-        shared = [line for line in file.read().splitlines() if " rw-s " in line]
+    maps = _maps()
     root = getattr(sys.modules.get("logging"), "root", None)
     limits = [resource.getrlimit(getattr(resource, name)) for name in dir(resource) if name.startswith("RLIMIT_")]
     settings = [line for line in status if line.startswith(("Umask", "Cpus_allowed:"))]
     masks = [line for line in status if line.startswith(("SigBlk", "SigIgn"))]
     return {
         "keeps a file, a socket or a GPU open": os.listdir("/proc/self/fd"),
-        "maps shared memory": shared,
+        "maps shared memory": maps.count(" rw-s "),
+        "loads a sanitizer": _has_sanitizer(maps),
         "starts a process": _has_children(),
         "makes a temporary file": [name for name in os.listdir(temporary) if name.startswith("tmp")],
         "changes how signals are handled": (masks, [*map(signal.getsignal, signal.valid_signals())]),

@@ -23,8 +23,8 @@ WORTHWHILE_SECONDS = 0.15  # of imports. A warm start itself takes about a third
 
 
 class Server:
-    def __init__(self, folder: str, key: str, lifeline: int) -> None:
-        self._folder, self._key, self._lifeline = folder, key, lifeline
+    def __init__(self, folder: str, lifeline: int) -> None:
+        self._folder, self._lifeline = folder, lifeline
         self.loader = loading.Loader(f"{folder}/tmp")
         self.hidden = hiding.Hidden(self.loader.records)
         self._seconds = 0.0  # that its imports have taken
@@ -37,7 +37,7 @@ class Server:
         self._listener = _socket.socket(_socket.AF_UNIX)
         self._listener.bind(f"{path}.socket")
         self._listener.listen(1024)
-        facts = {"key": self._key, "refusal": refusal, "is_worthwhile": self._seconds > WORTHWHILE_SECONDS}
+        facts = {"refusal": refusal, "is_worthwhile": self._seconds > WORTHWHILE_SECONDS}
         wire.save(f"{path}.server", {**facts, **self.loader.summary()})
 
     def serve(self) -> dict[str, Any]:
@@ -95,10 +95,10 @@ def _reap() -> bool:
 
 
 def main() -> None:
-    folder, key, first_asker, lifeline = sys.argv[1:]
+    folder, first_asker, lifeline = sys.argv[1:]
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]
-    server = Server(folder, key, int(lifeline))
+    server = Server(folder, int(lifeline))
     try:
         server.open(server.loader.why_python_is_unfit())
         connection = _socket.socket(fileno=int(first_asker))

@@ -39,7 +39,7 @@ class Servers:
             if library:
                 env["LD_PRELOAD"] = ":".join(filter(None, [env.get("LD_PRELOAD"), library]))
             descriptors = connection.fileno(), self._their_lifeline
-            argv = [*request["argv"], RUN, "server", folder, request["key"], *map(str, descriptors)]
+            argv = [*request["argv"], RUN, "server", folder, *map(str, descriptors)]
             nothing = subprocess.DEVNULL
             self._roots.append(
                 subprocess.Popen(

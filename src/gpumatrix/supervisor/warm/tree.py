@@ -9,7 +9,6 @@ from __future__ import annotations
 import fcntl
 import os
 import sys
-from zlib import crc32
 
 from . import variables, wire
 from .commands import Afresh, Command
@@ -63,8 +62,8 @@ class Plan:
 class Tree:
     def __init__(self, settings: dict[str, Any], command: Command, env: dict[str, str]) -> None:
         self._settings, self._command, self._env = settings, command, env
-        self._key = repr((command.python, command.flags, os.getcwd(), variables.at_start(env)))
-        self._folder = f"{settings['servers']}/{crc32(os.fsencode(self._key)):08x}"
+        start = repr((command.python, command.flags, os.getcwd(), variables.at_start(env)))
+        self._folder = f"{settings['servers']}/{site_module('gpumatrix_process').short_name(start)}"
         self._known: dict[str, dict[str, Any]] = {}
 
     def server_for(self, plan: Plan) -> str:
@@ -93,8 +92,8 @@ class Tree:
             if name not in self._known and (server := wire.load(f"{self._folder}/{name}.server")):
                 self._known[name] = server
         root = self._known.get(ROOT) if ROOT in names else None
-        if root and (root["refusal"] or root["key"] != self._key):
-            raise Afresh(root["refusal"] or "its server is another Python's")
+        if root and root["refusal"]:
+            raise Afresh(root["refusal"])
         wanted = set(plan.modules)
         fitting = [name for name in names if name in self._known and self._fits(self._known[name], wanted, plan)]
         best = max(fitting, key=lambda name: len(self._known[name]["modules"]), default="none")
@@ -114,7 +113,7 @@ class Tree:
 
     def _start_root(self) -> bool:
         request = {"argv": [self._command.python, *self._command.flags], "env": self._env, "cwd": os.getcwd()}
-        self._ask(f"{self._settings['servers']}/agent", {**request, "folder": self._folder, "key": self._key})
+        self._ask(f"{self._settings['servers']}/agent", {**request, "folder": self._folder})
         self._known.pop(ROOT, None)
         return False
 

@@ -182,6 +182,11 @@ def is_standard(file: str) -> bool:
     return file.startswith(("<", _STANDARD_LIBRARY)) and "-packages/" not in file
 
 
+def short_name(text: str) -> str:
+    """A hash that needs no import."""
+    return f"{int.from_bytes(os.fsencode(text), 'big') % (2**64 - 59):x}"
+
+
 def end() -> None:
     for hook in before_end:
         hook()

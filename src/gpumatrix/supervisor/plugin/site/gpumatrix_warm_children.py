@@ -44,8 +44,7 @@ def install() -> None:
 def kind_of(starter: str, cwd: str | None = None) -> str:
     """Processes of one kind are expected to import the same: the same start, in the same file of tests."""
     file = process.variable("PYTEST_CURRENT_TEST", "").partition("::")[0]
-    number = int.from_bytes(os.fsencode(f"{file} {cwd or getcwd()} {starter}"), "big")
-    return f"{number % ((1 << 61) - 1):x}"
+    return process.short_name(f"{file} {cwd or getcwd()} {starter}")
 
 
 def kind_of_command(words: list[str], cwd: str | None = None) -> str:
