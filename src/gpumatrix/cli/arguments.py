@@ -97,7 +97,9 @@ def _add_all_options(parser: argparse.ArgumentParser) -> None:
     _add_options(parser, HelpSection.ENVIRONMENT, HelpSection.RUNNING, HelpSection.CLUSTER)
     group = parser.add_argument_group(HelpSection.AGAIN.value)
     _add_to_group(group, HelpSection.AGAIN)
-    group.add_argument("--shard", type=_shard, metavar="K/N", help="only the Kth of N parts of the launches")
+    group.add_argument(
+        "--shard", type=_shard, metavar="K/N", help="only the Kth of N parts of the launches and their tests"
+    )
     group.add_argument("--timings", type=path, metavar="FILE", help="from `report`: makes the shards equally long")
     _add_options(parser, HelpSection.TOOLS)
 

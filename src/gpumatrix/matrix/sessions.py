@@ -43,8 +43,16 @@ class Debt:
 
 
 @dataclass(frozen=True)
+class Spread:
+    """How the tests of a launch are spread over several shards."""
+
+    own: int  # this runner's shard
+    fractions: Mapping[int, float]  # of the launch's time, by shard
+
+
+@dataclass(frozen=True)
 class Narrowing:
-    """What a run has chosen of a launch, by --filter, --failed or a record. No key of the manifest says this."""
+    """What a run has chosen of a launch, by --filter, --failed, --shard or a record. The manifest does not say this."""
 
     by_filter: bool = False
     tests: tuple[str, ...] | None = None  # None: all that the launch selects
@@ -52,7 +60,9 @@ class Narrowing:
     debts: Mapping[str, Debt] = field(default_factory=dict)  # by test
     is_same_code: bool = False  # as that of the debts, so none of their tests can have gone
     confirms_others: bool = False  # the other tests have passed, but their attempt is unconfirmed
+    of_other_shards: frozenset[str] = frozenset()  # tests that were not in that attempt, and so need no confirmation
     seeds: tuple[int, ...] = ()  # to run it with, one after another, in place of the run's
+    spread: Spread | None = None  # this runner has only a share of its tests
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ Verdict = Literal["passed", "failed", "incomplete"]
 Cause = Literal["assertion", "crash", "exit", "hang", "nothing-ran", "transport"]
 Status = Literal["passed", "failed", "skipped", "cancelled"]
 Outcome = Literal["passed", "failed", "skipped", "xfailed", "unfinished"]
+# A case fails if any rank failed it, and otherwise passes if some rank passed it and none is still to run it.
+PRECEDENCE: tuple[Outcome, ...] = ("failed", "unfinished", "xfailed", "passed", "skipped")
 
 
 @dataclass
@@ -88,6 +90,11 @@ class Case:
         return self.outcome == "passed" and failed_ranks.isdisjoint(did_not_pass)
 
 
+def worse(first: Case, second: Case) -> Case:
+    """Returns the worse of two results of one test."""
+    return min(first, second, key=lambda case: (PRECEDENCE.index(case.outcome), not case.flaky))
+
+
 @dataclass
 class StackGroup:
     """Ranks that were in the same place."""
@@ -114,11 +121,23 @@ class AttemptResult:
     nodes: list[str] | None = None  # on a cluster: the node of each rank
     warm: bool | None = None  # some of its Python processes were forked with their imports done
     why_fresh: list[str] | None = None  # why its other Python processes were not
+    shard: int | None = None  # only once the shares of a launch are joined: the shard that made it
+    gpu_pool: list[str] | None = None  # likewise: the GPUs or slots that the launch could have got there
 
 
 def attempt_folder(number: int) -> str:
     """Names the folder of an attempt's logs, within the launch's folder."""
     return f"attempt-{number}" if number > 1 else ""
+
+
+@dataclass
+class Share:
+    """One shard's share of a launch whose tests are spread over several, with what `report` needs to join them."""
+
+    shards: list[int]  # all that have a share
+    listed: list[str] = field(default_factory=list)  # the tests of the whole launch, as this runner has listed them
+    tests: list[str] | None = None  # those that fell to this shard. None: it was to run the whole launch.
+    unproved: list[Failure] = field(default_factory=list)  # what the launch must show, and these tests have not
 
 
 @dataclass
@@ -156,11 +175,19 @@ class LaunchResult:
     nodes: list[str] | None = None  # on a cluster: the node of each rank, as its first ranks were placed
     unlisted: bool | None = None  # it may have tests that `cases` lacks, since the program did not list them
     unconfirmed: bool | None = None  # a failure may have hidden a check that follows the tests which passed
+    by_failed: bool | None = None  # --failed has run it, with all its tests or only some
+    share: Share | None = None  # other shards have the rest of its tests
+    joined_work: float | None = None  # only once its shares are joined: its `work`, which the attempts may overstate
 
     @property
     def ran(self) -> bool:
         """Tells whether the launch ran. A skipped one with failures did, and a waiver expected them."""
         return self.status in ("passed", "failed") or (self.status == "skipped" and bool(self.failures))
+
+    @property
+    def has_all_tests(self) -> bool:
+        """Tells whether neither --failed nor --shard has chosen among its tests."""
+        return not self.partial and not self.share
 
     @property
     def is_unsettled(self) -> bool:
@@ -170,6 +197,8 @@ class LaunchResult:
     @property
     def work(self) -> float:
         """Returns the seconds that the launch's tests take unsplit, without retries and diagnoses."""
+        if self.joined_work is not None:
+            return self.joined_work
         times = [each.seconds for each in self.attempts or () if each.purpose in ("first", "resume")]
         return sum(times) / (self.repeats or 1) if times else self.seconds
 
@@ -227,7 +256,12 @@ class Shard:
     number: int  # from 1
     count: int
     division: str  # the same for runners that agree on the commit, the launches and their shards
-    launches: dict[str, dict[str, int]]  # the shard of each launch of the run, by session
+    launches: dict[str, dict[str, int]]  # the shard of each launch of the run, or of each share, by session
+
+
+def share_name(launch: str, shard: int | None) -> str:
+    """Names a share in `Shard.launches`. A release that cannot join shares misses such a launch, and so is red."""
+    return f"{launch}@{shard}"
 
 
 @dataclass

@@ -65,7 +65,8 @@ class SessionRun:
         all_launches: bool,
     ) -> None:
         self.plan, self._options, self._on_launch, self._secrets = plan, options, on_launch, secrets
-        self.is_whole = all_launches and options.filter is None and not options.build_only and not options.failed
+        has_all_tests = all_launches and not any(launch.narrowing.spread for launch in plan.session.launches)
+        self.is_whole = has_all_tests and options.filter is None and not options.build_only and not options.failed
         self.folder, self._lock = _claim_folder(options.out.resolve() / plan.session.name)
         self._unscrubbed = {launch.name for launch in plan.session.launches}
         set_aside(self.folder, self._unscrubbed, self.is_whole)

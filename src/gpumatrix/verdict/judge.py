@@ -7,11 +7,11 @@ from dataclasses import replace
 from gpumatrix.errors import plural
 from gpumatrix.matrix import Launch
 from gpumatrix.results import Case, Failure, LaunchResult
+from gpumatrix.results.record import worse
 from gpumatrix.verdict import proof
 from gpumatrix.verdict.blame import explanation
 from gpumatrix.verdict.blame.tool_findings import had_nothing_to_check
 from gpumatrix.verdict.excuses import is_waived_with_launch
-from gpumatrix.verdict.ledger.cases import worse
 from gpumatrix.verdict.part_result import PartResult, explain_all
 from gpumatrix.verdict.unchecked import CHECKED_BY
 from gpumatrix.verdict.waivers import as_expected
@@ -31,6 +31,8 @@ def judge_launch(launch: Launch, parts: Sequence[PartResult], order: Sequence[st
         if not failures:
             reasons = [*(each.machine_fault for each in cut_short), *(each.interruption for each in cut_short)]
             return _with_retried(replace(observed, reason=next(filter(None, reasons), None)), retried)
+    elif launch.narrowing.spread:  # the rest is judged over all shares; see `shares.py`
+        failures += [] if failures else proof.lacking_results(observed.cases)
     elif not failures and proof.is_waived_whole(launch, observed.cases):
         reason = "; ".join(dict.fromkeys(case.message for case in observed.cases))
         return replace(observed, status="skipped", reason=reason)
@@ -140,8 +142,11 @@ def _first_flaky_failures(part: PartResult) -> list[Failure]:
 
 
 def _passed(launch: Launch, observed: LaunchResult) -> LaunchResult:
-    waiver = launch.waiver("xfail")
-    surprise = [f"passed, but a waiver expects it to fail: {waiver.reason}"] if waiver else []
+    waiver, spread = launch.waiver("xfail"), launch.narrowing.spread
+    if spread and not proof.any_ran(observed.cases):
+        return replace(observed, status="skipped", reason=f"no case passed: {proof.describe_skips(observed.cases)}")
+    where = f" in shard {spread.own}" if spread else ""
+    surprise = [f"passed{where}, but a waiver expects it to fail: {waiver.reason}"] if waiver else []
     reason = None if launch.counts_tests else ONLY_ITS_STATUS
     return replace(observed, status="passed", reason=reason, notes=observed.notes + surprise)
 

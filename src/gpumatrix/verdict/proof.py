@@ -11,6 +11,8 @@ from gpumatrix.supervisor.events import LogMarker
 from gpumatrix.verdict.attempt.state import AttemptState
 from gpumatrix.verdict.ledger.ledger import Ledger
 
+NO_SUCH_CASE = "no case has such a name"
+
 
 def hidden_failure(state: AttemptState, found: list[Failure], cases: list[Case]) -> Failure | None:
     """Returns a failure that the program's events do not name. It takes the place of those that were `found`."""
@@ -44,12 +46,16 @@ def lacking_tests(launch: Launch, ledgers: Sequence[Ledger], cases: list[Case]) 
     if states and (empty := no_case_ran(states[0], cases)):
         return [empty]
     if not any_ran(cases):
-        return [Failure("nothing-ran", f"no case passed: {_skips(cases) or 'none has a result'}")]
+        return [Failure("nothing-ran", f"no case passed: {describe_skips(cases) or 'none has a result'}")]
     if unmet := unmet_patterns(launch, cases):
         return unmet
+    return lacking_output(launch, ledgers) or lacking_results(cases)
+
+
+def lacking_output(launch: Launch, ledgers: Sequence[Ledger]) -> list[Failure]:
     if launch.expect and not _has_printed(ledgers, "expect"):
         return [Failure("nothing-ran", f"nothing that it printed matches expect = {launch.expect!r}")]
-    return lacking_results(cases)
+    return []
 
 
 def lacking_results(cases: list[Case], is_unlisted: bool = False) -> list[Failure]:
@@ -90,15 +96,20 @@ def _has_printed(ledgers: Sequence[Ledger], marker: LogMarker) -> bool:
 
 
 def unmet_patterns(launch: Launch, cases: list[Case]) -> list[Failure]:
-    """Returns a failure for each unmet `must-pass` pattern. A test that has failed, or is owed, may still meet it."""
+    """Returns a failure for each unmet `must-pass` pattern."""
+    return [Failure("nothing-ran", f"{claim}: {why}") for claim, why in why_patterns_are_unmet(launch, cases).items()]
+
+
+def why_patterns_are_unmet(launch: Launch, cases: list[Case]) -> dict[str, str]:
+    """Words each unmet `must-pass` pattern, and says why. A test that has failed, or is owed, may still meet it."""
     failed = [case.name for case in cases if case.outcome in ("failed", "unfinished")]
-    return [
-        Failure("nothing-ran", f"must-pass {pattern!r} matches no case that passed: {why}")
+    return {
+        f"must-pass {pattern!r} matches no case that passed": why
         for pattern in launch.must_pass
         if pattern not in launch.narrowing.met_before
         and not any(globs.matches_case(pattern, name) for name in failed)
         and (why := _why_not_passed(launch, pattern, cases))
-    ]
+    }
 
 
 def is_waived_whole(launch: Launch, cases: list[Case]) -> bool:
@@ -147,14 +158,14 @@ def _why_not_passed(launch: Launch, pattern: str, cases: list[Case]) -> str | No
         return None
     if any(case.outcome == "xfailed" and launch.waiver_for(case.name) for case in concerned):
         return None
-    return _skips(concerned) or "no case has such a name"
+    return describe_skips(concerned) or NO_SUCH_CASE
 
 
 def _is_waived(launch: Launch, name: str) -> bool:
     return any(globs.matches_case(glob, name) for glob in launch.skipped_tests)
 
 
-def _skips(cases: list[Case]) -> str:
+def describe_skips(cases: list[Case]) -> str:
     cases = [case for case in cases if case.outcome != "unfinished"]
     if not cases:
         return ""

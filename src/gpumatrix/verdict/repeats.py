@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from gpumatrix.errors import plural
-from gpumatrix.results import AttemptResult, Case, Failure, LaunchResult, StackGroup
+from gpumatrix.results import AttemptResult, Case, Failure, LaunchResult, Share, StackGroup
+from gpumatrix.results.record import worse
 from gpumatrix.verdict.blame.explanation import within_bounds
-from gpumatrix.verdict.ledger.cases import worse
 
 MOST_RATES = 20  # tests that get a note
 MOST_SEEDS = 5  # in a note
@@ -29,6 +29,7 @@ class Repeats:
         self._stacks: list[StackGroup] = []
         self._attempts: list[AttemptResult] = []
         self._notes: dict[str, None] = {}
+        self._share: Share | None = None
         self.add(seed, first)
 
     @property
@@ -43,6 +44,7 @@ class Repeats:
         self._notes |= dict.fromkeys(result.notes)
         if result.status == "cancelled" and self._count:
             return
+        self._share = _of_both(self._share, result.share)
         self._count += result.status != "cancelled"
         self._failed += result.status == "failed"
         for case in result.cases:
@@ -83,6 +85,7 @@ class Repeats:
             retried=within_bounds(self._retried)[0] or None,
             stacks=self._stacks,
             attempts=self._attempts,
+            share=self._share,
             notes=[*self._rates(cases), *self._notes],
         )
 
@@ -91,6 +94,16 @@ class Repeats:
         unsteady.sort(key=lambda case: -len(case.failed_seeds or ()))
         first = f", first with seed {self._worst_seed}" if self._failed else ""
         return [f"{self._failed} of {plural(self._count, 'repeat')} failed{first}", *map(_rate, unsteady[:MOST_RATES])]
+
+
+def _of_both(first: Share | None, later: Share | None) -> Share | None:
+    """Returns a shard's share over several repeats. It has proved only what each of them has."""
+    if not first or first.tests is None:
+        return later or first
+    if not later or later.tests is None:
+        return first
+    listed, tests = (list(dict.fromkeys(each)) for each in (first.listed + later.listed, first.tests + later.tests))
+    return Share(first.shards, listed, tests, first.unproved + _new(later.unproved, first.unproved))
 
 
 def _new(failures: list[Failure], known: list[Failure]) -> list[Failure]:

@@ -7,7 +7,7 @@ from gpumatrix.errors import ExitCode, GpumatrixError
 from gpumatrix.matrix import Launch
 from gpumatrix.plan.options import Options
 from gpumatrix.plan.placement import Plan
-from gpumatrix.results import LaunchResult, Verdict
+from gpumatrix.results import LaunchResult, Share, Verdict
 from gpumatrix.verdict.unchecked import with_unchecked_skipped
 
 
@@ -46,6 +46,8 @@ def launch_result(plan: Plan, launch: Launch, facts: SessionFacts) -> LaunchResu
     """Returns what the session's record says of a launch, whether it ran or not."""
     result = facts.results.get(launch.name) or LaunchResult(launch.name, launch.ranks, "cancelled", kind=launch.kind)
     result = replace(result, shard=facts.shard)
+    if (spread := launch.narrowing.spread) and not result.share:
+        result = replace(result, share=Share(list(spread.fractions), tests=[]))
     if reason := plan.why_not_run(launch):
         return replace(result, status="skipped", reason=reason, left_out=plan.misses(launch))
     if fault := facts.machine_faults.get(launch.name):  # whatever the launch showed, it is no verdict on the tests
@@ -58,11 +60,11 @@ def launch_result(plan: Plan, launch: Launch, facts: SessionFacts) -> LaunchResu
 
 
 def _goes_on_elsewhere(plan: Plan, options: Options) -> bool:
-    """Says whether other shards have launches of this session.
+    """Says whether other shards have launches or tests of this session.
 
     Only `report` can then tell that a filter selects nothing.
     """
-    return bool(options.division and len(options.division.shards[plan.session.name]) > len(plan.session.launches))
+    return bool(options.division and options.division.has_other_shards(plan.session.name))
 
 
 def _excuse_filtered(launch: LaunchResult) -> LaunchResult:

@@ -77,7 +77,7 @@ def idle_test_waivers(project: Project, records: Sequence[Record]) -> list[Waive
         (record.session, launch.name): launch
         for record in records
         for launch in record.launches
-        if launch.status == "passed" and not launch.partial and record.settings.filter is None
+        if launch.status == "passed" and launch.has_all_tests and record.settings.filter is None
     }
     covered = defaultdict(list)
     for session in expand(project.manifest) if any(waiver.test for waiver in project.own_waivers) else ():

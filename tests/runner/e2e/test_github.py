@@ -442,6 +442,14 @@ def test_a_build_gets_no_more_shards_than_it_has_launches(matrix):
     assert jobs["one-90a-2of2"]["arguments"].endswith(" --shard=2/2") and "--shard" not in jobs["python"]["arguments"]
 
 
+@pytest.mark.parametrize(
+    ("keys", "count"),
+    [("pytest = '.', split = 3", 3), ("pytest = '.', split = 'auto'", 5), ("ctest = '.', split = 3", 1)],
+)
+def test_a_split_launch_counts_for_as_many_shards_as_may_share_it(matrix, keys, count):
+    assert len(matrix(f"suites.s.launches = {{ name = 'a', {keys} }}", "--shards", "5")) == count
+
+
 def test_a_job_gets_only_the_narrowing_that_run_accepts_for_it(matrix):
     jobs = matrix(BUILDS, "--only", "b", "--only", "c")
     assert [re.findall(r"--only=(\w)", job["arguments"]) for job in jobs.values()] == [["b"], ["c"]]

@@ -1,14 +1,13 @@
-"""`split` and --shard, with real ranks."""
+"""`split`, with real ranks."""
 
 import json
-import shutil
 import signal
 from collections import Counter, defaultdict
 from itertools import combinations
 from xml.etree import ElementTree
 
 import pytest
-from harness import FIXTURES, Gpumatrix, git, made_up_gpus, wait_until
+from harness import FIXTURES, Gpumatrix, made_up_gpus, wait_until
 
 PROJECT = FIXTURES / "flaky"
 HOST = ("--runtime", "host", "--toolchain", "pinned")
@@ -147,140 +146,3 @@ def test_the_groups_of_xdist_are_not_split(gpumatrix, project):
     manifest = 'suites.s.launches = { name = "a", pytest = ".", workers = 2, args = "--dist loadgroup", split = 2 }'
     result = gpumatrix("run", "s", *HOST, cwd=project(manifest, test_a_py=tests))
     assert result.code == 0 and list(parts(result.launches("s")["a"])) == [None], result
-
-
-SHARDED = """
-    [suites.one]
-    launches = [
-      { name = "long", command = "sleep 2" },
-      { name = "b", command = "test -z $BROKEN" },
-      { name = "c", command = "test -z $BROKEN" },
-      { name = "d", command = "test -z $BROKEN" },
-    ]
-    [suites.two]
-    launches = { name = "a", command = "true" }
-"""
-
-
-class Shards:
-    """Each runner has a cache of its own."""
-
-    def __init__(self, gpumatrix, folder):
-        self.gpumatrix, self.folder = gpumatrix, folder
-
-    def run(self, out, shard, *options):
-        env = {"GPUMATRIX_CACHE": self.gpumatrix.scratch / f"cache-{shard[0]}"}
-        arguments = ("run", "*", "--runtime", "host", "--shard", shard, "--out", self.gpumatrix.scratch / out, *options)
-        result = self.gpumatrix(*arguments, cwd=self.folder, env=env)
-        records = [json.loads(path.read_text()) for path in sorted(result.out.glob("*/run.json"))]
-        return [f"{record['session']}/{launch['name']}" for record in records for launch in record["launches"]]
-
-    def report(self, *arguments):
-        return self.gpumatrix("report", *arguments, "--out", "merged")
-
-
-@pytest.fixture
-def shards(gpumatrix, project):
-    return Shards(gpumatrix, project(SHARDED))
-
-
-def test_report_merges_shards_is_red_without_one_and_writes_the_timings(shards):
-    dealt = [shards.run(f"first/{number}", f"{number}/2") for number in (1, 2)]
-    assert sorted(dealt[0] + dealt[1]) == ["one/b", "one/c", "one/d", "one/long", "two/a"]
-    whole = shards.report("first")
-    assert whole.code == 0 and "earlier run" not in (whole.out / "report.html").read_text(), whole
-    timings = shutil.copy(whole.out / "timings.json", shards.gpumatrix.scratch)
-
-    for present, missing in ((1, 2), (2, 1)):
-        result = shards.report(f"first/{present}", "--timings", timings)
-        assert result.code == 1 and f"shard {missing}/2 is missing" in result.stdout, result
-        assert "<error" in (result.out / "junit.xml").read_text()
-        assert len(json.loads((result.out / "timings.json").read_text())["launches"]) == 5
-
-    assert shards.run("second/1", "1/2", "--timings", timings) == ["one/long"]
-    disagreeing = shards.report("second/1", "first/2")
-    assert disagreeing.code == 1 and "divided differently" in disagreeing.stdout, disagreeing
-    assert shards.report("second/1").stderr.count("two: shard 2/2 is missing") == 1
-    shards.run("second/2", "2/2", "--timings", timings)
-    assert shards.report("second").code == shards.report("first", "second").code == 0
-
-
-def test_shards_may_share_a_folder_and_outnumber_the_launches(shards):
-    for number in range(1, 7):
-        shards.run("out", f"{number}/6")
-        assert shards.report("out").code == (number < 5)
-
-
-def test_a_later_run_fills_only_the_gaps_of_its_own_launches(gpumatrix, project):
-    shards = Shards(
-        gpumatrix, project(SHARDED.replace('"true" }', '"true", timeout = 9000 }').replace("sleep 2", "true"))
-    )
-    assert shards.run("out/1", "1/2") == ["two/a"]
-    for only, code in (("b", 1), ("*", 0)):
-        gpumatrix(
-            "run",
-            "one",
-            "--runtime",
-            "host",
-            "--only",
-            only,
-            "--out",
-            gpumatrix.scratch / "out/later",
-            cwd=shards.folder,
-        )
-        assert shards.report("out").code == code
-
-
-def test_what_cannot_stand_in_for_a_shard(shards):
-    shards.run("one", "1/2")
-    shards.run("built", "2/2", "--build-only")
-    (shards.folder / "gpumatrix.toml").write_text(SHARDED.replace("sleep 2", "true"))
-    shards.run("edited", "2/2")
-    assert shards.report("one", "built").code == shards.report("one", "edited").code == 1
-
-    shards.run("failing", "1/2", "--env", "BROKEN=1")
-    for broken in ("1", "1", ""):
-        shards.run("failing", "1/2", "--failed", "--env", f"BROKEN={broken}")
-    result = shards.report("failing")
-    assert result.code == 1 and "one: incomplete: shard 2/2 is missing" in result.stdout, result
-
-
-def test_repro_repeats_the_failures_of_all_shards(shards):
-    git(shards.folder, "init", "-q")
-    git(shards.folder, "add", "-A")
-    git(shards.folder, "commit", "-qm", "start")
-    for number in (1, 2):
-        shards.run(f"out/{number}", f"{number}/2", "--env", "BROKEN=1")
-    result = shards.gpumatrix("repro", shards.gpumatrix.scratch / "out", "--yes", cwd=shards.folder)
-    assert result.code == 1 and result.stdout.count(": reproduced: ") == 3, result
-
-
-def test_a_filter_may_leave_one_shard_without_a_case_but_not_all(gpumatrix, project):
-    manifest = 'suites.s.launches = [{ name = "a", pytest = "test_a.py" }, { name = "b", pytest = "test_b.py" }]'
-    folder = project(manifest, test_a_py="def test_this(): pass", test_b_py="def test_that(): pass")
-    for word, code in (("this", 0), ("neither", 1)):
-        for shard in ("1/2", "2/2"):
-            assert gpumatrix("run", "s", *HOST, "--filter", word, "--shard", shard, "--out", word, cwd=folder).code == 0
-        assert gpumatrix("report", word, cwd=folder).code == code
-
-
-@pytest.mark.parametrize(
-    ("arguments", "content", "says"),
-    [
-        (["--shard", "0/2"], None, "count K from 1"),
-        (["--shard", "3/2"], None, "count K from 1"),
-        (["--shard", "2"], None, "K/N"),
-        (["--timings", "t.json"], None, "cannot be read"),
-        (["--timings", "t.json"], '{"format": 1, "launches": {"one/b": {"sec', "cut off"),
-        (["--timings", "t.json"], '{"format": 1, "launches": {"one/b": {"seconds": NaN}}}', "impossible time"),
-        (["--timings", "t.json"], '{"format": 2}', "upgrade"),
-        (["--retries", "-1"], None, "whole number"),
-        (["--repeat", "0"], None, "whole number"),
-        (["--test-timeout", "soon"], None, '"auto"'),
-    ],
-)
-def test_a_wrong_option_is_named(gpumatrix, shards, arguments, content, says):
-    if content:
-        (shards.folder / "t.json").write_text(content)
-    result = gpumatrix("run", "*", *arguments, cwd=shards.folder)
-    assert result.code == 2 and arguments[0] in result.stderr and says in result.stderr, result

@@ -16,13 +16,14 @@ def check(scenario, journals, run_codes, report_code):
         may_be_flaky = suite.retries > 0 and not scenario.fail_flaky
         assert not (why := why_not_green(suite, after_first[suite.name], may_be_flaky)), f"the run is green: {why}"
     if report_code == 0:
-        assert scenario.shards != [2], "the report is green without a shard"
+        may_be_made_up = scenario.later_runs and len(scenario.suites) == 1  # by a run of the whole launch
+        assert scenario.shards != [2] or may_be_made_up, "the report is green without a shard"
         for suite in scenario.suites:
             assert not (why := why_not_green(suite, after_all[suite.name], True)), f"the report is green: {why}"
     if scenario.fail_flaky or scenario.shards == [2]:
         return
     if all(is_healthy(suite, suite.retries) for suite in scenario.suites):
-        assert run_codes[0] == 0, "a healthy run is red"
+        assert not any(run_codes[: len(scenario.shards) or 1]), "a healthy run is red"
     reruns = len(scenario.later_runs)
     if set(scenario.later_runs) <= {"failed"} and all(
         is_healthy(each, each.retries + reruns) for each in scenario.suites

@@ -73,6 +73,7 @@ class Scenario:
     fail_flaky: bool
     shards: list[int]  # those of two that are run; empty for a run without shards
     later_runs: list[str]  # "failed", or the test that --filter selects
+    reruns_by_shard: bool = True  # the later runs have --shard too
 
     def commands(self, out):
         """Yields the arguments of each run."""
@@ -82,7 +83,7 @@ class Scenario:
             yield ["--out", folder, *shard, *options]
         for later in self.later_runs:
             for folder, shard in folders.items():
-                yield ["--out", folder, *shard, *options, *self._narrowing(later)]
+                yield ["--out", folder, *(shard * self.reruns_by_shard), *options, *self._narrowing(later)]
 
     def _narrowing(self, later):
         if later == "failed":
@@ -92,12 +93,17 @@ class Scenario:
 
 def draw_scenario(seed):
     dice = random.Random(seed)
-    framework, has_shards = FRAMEWORKS[seed % len(FRAMEWORKS)], dice.random() < 0.15
-    suites = [_draw_suite(dice, name, framework) for name in "ab"[: 1 + has_shards]]
-    shards = dice.choice([[1, 2], [1, 2], [1, 2], [2]]) if has_shards else []
+    framework, has_shards = FRAMEWORKS[seed % len(FRAMEWORKS)], dice.random() < 0.2
+    # Two launches get a shard each. One alone has its tests spread over both.
+    suites = [_draw_suite(dice, name, framework) for name in (dice.choice(["a", "a", "ab"]) if has_shards else "a")]
+    shards = dice.choice([[1, 2], [1, 2], [2, 1], [2]]) if has_shards else []
+    is_spread = has_shards and len(suites) == 1
+    if is_spread:
+        suites[0].split = max(suites[0].split, 2)
     faulty = [test for test in TESTS if suites[0].turns[test] != ["pass"]] or TESTS
     later = [dice.choice(["failed", "failed", dice.choice(faulty)]) for _ in range(dice.choice([0, 0, 1, 1, 2]))]
-    return Scenario(suites, dice.random() < 0.1, shards, ["failed"] * len(later) if shards else later)
+    later = ["failed"] * len(later) if len(suites) > 1 else later
+    return Scenario(suites, dice.random() < 0.1, shards, later, not is_spread or dice.random() < 0.6)
 
 
 def _draw_suite(dice, name, framework):

@@ -13,11 +13,12 @@ from gpumatrix.machine.scheduler import Limits, ResourceRequest, Scheduler
 from gpumatrix.manifest import parse_manifest
 from gpumatrix.matrix import expand
 from gpumatrix.plan.attempts import next_attempt
-from gpumatrix.plan.shards import Division, Timing, WorkQueue, deal, divide
+from gpumatrix.plan.shards import Division, Timing, WorkQueue, deal, divide, share_of
 from gpumatrix.verdict.ledger.ledger import Ledger
 from gpumatrix.verdict.ledger.part import Part
 
 SECONDS = st.floats(0, 1000)
+SPLITS = st.sampled_from([1, 1, 2, 3, "auto"])
 
 
 @st.composite
@@ -26,7 +27,7 @@ def suites(draw):
     tables = {
         f"s{suite}": {
             "launches": [
-                {"name": f"l{number}", "gtest": "t", "gpus": draw(st.integers(0, 8))}
+                {"name": f"l{number}", "gtest": "t", "gpus": draw(st.integers(0, 8)), "split": draw(SPLITS)}
                 for number in range(draw(st.integers(1, 5)))
             ]
         }
@@ -57,7 +58,13 @@ def test_shards_and_splits_cover_every_test_exactly_once(suite, count, sets, dat
         for session in Division(number, count, divide(named, timings, count)).own(named):
             for launch in session.launches:
                 label = f"{session.name}/{launch.name}"
-                queue = WorkQueue(tests[label], timings.get(label, Timing(0)).tests, launch.timeout, sets)
+                own, times = data.draw(st.permutations(tests[label])), timings.get(label, Timing(0)).tests
+                if spread := launch.narrowing.spread:
+                    assert launch.split == "auto" or len(spread.fractions) <= launch.split
+                    own = share_of(own, times, spread)
+                if not own:
+                    continue
+                queue = WorkQueue(own, times, launch.timeout, sets)
                 piles = drawn(queue, lambda: data.draw(st.lists(SECONDS, max_size=8)))
                 assert len(piles) <= sets and all(piles)
                 ran.update((label, test) for pile in piles for test in pile)

@@ -99,14 +99,20 @@ def choose_work(project: Project, sessions: list[Session], arguments: Namespace)
 
         options = replace(options, timings=read_timings(arguments.timings))
     if arguments.shard:
-        number, count = arguments.shard
-        work = {session.name: [launch.as_json() for launch in session.launches] for session in sessions}
-        division = Division(number, count, divide(sessions, options.timings, count), digest(work, options.build_only))
+        division = _division(sessions, options, *arguments.shard)
         # With --failed its results are a later run of some launches, and not the whole shard.
         sessions, options = division.own(sessions), replace(options, division=None if options.failed else division)
     if options.failed and sessions:
         sessions = _failed_last_time(project, sessions, options, arguments)
     return sessions, options
+
+
+def _division(sessions: list[Session], options: Options, number: int, count: int) -> Division:
+    shards = divide(sessions, options.timings, count)
+    work = {session.name: [launch.as_json() for launch in session.launches] for session in sessions}
+    spread = [f"{session}/{launch}" for session in shards for launch, each in shards[session].items() if len(each) > 1]
+    test_times = {name: options.timings[name].tests for name in spread if name in options.timings}
+    return Division(number, count, shards, digest(work, options.build_only, test_times))
 
 
 def _failed_last_time(

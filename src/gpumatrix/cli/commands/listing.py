@@ -27,6 +27,7 @@ _SHOWN_KEYS = (
     "sanitize",
     "gpu-model",
     "tests",
+    "share",
     "env",
     "must-pass",
     "evidence",
@@ -106,6 +107,9 @@ def _plan_as_json(manifest: Manifest, plan: Plan) -> dict[str, Any]:
 def _launch_as_json(plan: Plan, launch: Launch) -> dict[str, Any]:
     keys = launch.as_json()
     keys["env"] = launch.env | plan.env
+    if spread := launch.narrowing.spread:
+        shards = ", ".join(map(str, spread.fractions))
+        keys["share"] = f"{spread.fractions[spread.own]:.0%} of its tests' time; spread over shards {shards}"
     if launch.name in plan.left_out:
         keys["left-out"] = plan.left_out[launch.name]
     return keys

@@ -18,6 +18,7 @@ from gpumatrix.manifest.placeholders import fill, used
 from gpumatrix.manifest.tables import Manifest
 from gpumatrix.matrix import Launch, Session
 from gpumatrix.matrix.selection import values_of
+from gpumatrix.plan.shards import most_shards
 from gpumatrix.plan.work import build_axes, build_key, gpus_needed
 from gpumatrix.projects import ProjectChoice
 from gpumatrix.reports import github
@@ -41,7 +42,7 @@ def main(arguments: Namespace) -> int:
     groups = _by_job(project.manifest, sessions, labels)
     if not groups:
         raise UsageError("every launch of these sessions is waived, so nothing would run; select other sessions")
-    shards = [min(arguments.shards, sum(len(session.unwaived) for session in group)) for group in groups]
+    shards = [_useful_shards(group, arguments.shards) for group in groups]
     if sum(shards) > MOST_JOBS:
         fewer_shards = "use fewer shards, or " if arguments.shards > 1 else ""
         raise UsageError(
@@ -56,6 +57,10 @@ def main(arguments: Namespace) -> int:
     expected = ",".join(session.name for group in groups for session in group)
     github.set_outputs(matrix=matrix, count=str(len(jobs)), sessions=expected)
     return 0
+
+
+def _useful_shards(sessions: list[Session], most: int) -> int:
+    return min(most, sum(most_shards(launch, most) for session in sessions for launch in session.unwaived))
 
 
 def _on_one_host(session: Session) -> Session:

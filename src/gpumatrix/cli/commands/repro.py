@@ -19,6 +19,7 @@ from gpumatrix.repro.consent import Consent, needing_consent
 from gpumatrix.repro.reading import FoundRecord, read_records
 from gpumatrix.repro.repeater import Repeater
 from gpumatrix.repro.targets import Target, choose_targets, first_failure
+from gpumatrix.results.runs.shares import with_failed_shares_joined
 
 
 def main(arguments: Namespace) -> int:
@@ -34,7 +35,8 @@ def main(arguments: Namespace) -> int:
 def _repro(arguments: Namespace) -> int:
     slurm_arguments(arguments)
     found = read_records(arguments.record)
-    targets = choose_targets([each.record for each in found], arguments.session, arguments.only)
+    records = with_failed_shares_joined([each.record for each in found])
+    targets = choose_targets(records, arguments.session, arguments.only)
     if (arguments.shell or arguments.debug) and len(targets) > 1:
         names = ", ".join(each.record.session for each in targets[:10])
         raise UsageError(f"{len(targets)} sessions failed ({names}); choose one with --session")

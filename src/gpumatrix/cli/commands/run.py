@@ -28,7 +28,7 @@ def main(arguments: Namespace) -> int:
     sessions, options = choose_work(project, sessions, arguments)
     if not sessions:
         options.out.mkdir(parents=True, exist_ok=True)  # so that `report` can be given every shard's folder
-        print("shard {}/{} has nothing to run: there are fewer launches than shards".format(*arguments.shard))
+        print("shard {}/{} has nothing to run: the other shards have all the launches".format(*arguments.shard))
         return 0
     with github.guard(), Terminal() as terminal:
         if project.manifest.project.notice:

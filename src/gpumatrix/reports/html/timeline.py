@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpumatrix.machine.gpus import on_node
@@ -72,16 +72,32 @@ class Timeline:
 def timeline(records: list[Record]) -> Timeline:
     started = [(record, launch) for record in records for launch in record.launches if launch.started]
     bars = [bar for record, launch in started for bar in _bars(record, launch)]
-    launches = [launch for _, launch in started]
+    launches = [share for _, launch in started for share in _by_shard(launch)]
     windows = _windows(launches)
     return Timeline(bars, windows, _utilisation(launches, windows))
+
+
+def _by_shard(launch: LaunchResult) -> list[LaunchResult]:
+    """Takes apart a launch whose tests were spread over shards, since each had its own time and its own GPUs."""
+    by_shard = defaultdict(list)
+    for attempt in launch.attempts or ():
+        if attempt.shard:
+            by_shard[attempt.shard].append(attempt)
+    shares = []
+    for shard, attempts in by_shard.items():
+        started, ended = min(each.started for each in attempts), max(each.started + each.seconds for each in attempts)
+        share = replace(launch, shard=shard, attempts=attempts, started=started, seconds=ended - started)
+        gpus = list(dict.fromkeys(gpu for attempt in attempts for gpu in attempt.gpus or ()))
+        shares.append(replace(share, gpus=gpus, gpu_pool=attempts[0].gpu_pool))
+    return shares or [launch]
 
 
 def _bars(record: Record, launch: LaunchResult) -> Iterator[Bar]:
     attempts = launch.attempts or []
     if not 1 < len(attempts) <= MOST_ATTEMPTS:
-        devices = _device_names(launch, launch.gpus)
-        yield Bar(record, launch, launch.started or 0, launch.seconds, launch.status, "", devices, launch.nodes)
+        for share in _by_shard(launch):
+            devices = _device_names(share.shard, share.gpus)
+            yield Bar(record, launch, share.started or 0, share.seconds, launch.status, "", devices, launch.nodes)
         return
     failed = {failure.attempt for failure in launch.failures}
     retried = {failure.attempt for failure in launch.retried or ()}
@@ -102,17 +118,18 @@ def _bars(record: Record, launch: LaunchResult) -> Iterator[Bar]:
 
 
 def _detail(attempt: AttemptResult) -> str:
-    parts = (attempt.part and f"part {attempt.part}", attempt.seed and f"seed {attempt.seed}")
+    shard = attempt.shard and f"shard {attempt.shard}"
+    parts = (shard, attempt.part and f"part {attempt.part}", attempt.seed and f"seed {attempt.seed}")
     return ", ".join(each for each in (*parts, attempt.purpose != "first" and attempt.purpose) if each)
 
 
 def _devices(launch: LaunchResult, attempt: AttemptResult) -> list[str]:
-    return _device_names(launch, launch.gpus if attempt.gpus is None else attempt.gpus)
+    return _device_names(attempt.shard or launch.shard, launch.gpus if attempt.gpus is None else attempt.gpus)
 
 
-def _device_names(launch: LaunchResult, devices: list[str]) -> list[str]:
+def _device_names(shard: int | None, devices: list[str]) -> list[str]:
     """Adds the shard to the names of slots, since every shard has a slot of each number."""
-    return [f"{name} of shard {launch.shard}" if launch.shard and _is_slot(name) else name for name in devices]
+    return [f"{name} of shard {shard}" if shard and _is_slot(name) else name for name in devices]
 
 
 def _is_slot(name: str) -> bool:
@@ -124,7 +141,7 @@ def _spans(launch: LaunchResult) -> Iterator[tuple[_Span, list[str]]]:
     for attempt in launch.attempts or ():
         yield (attempt.started, attempt.started + attempt.seconds), _devices(launch, attempt)
     if not launch.attempts and launch.started:
-        yield (launch.started, launch.started + launch.seconds), _device_names(launch, launch.gpus)
+        yield (launch.started, launch.started + launch.seconds), _device_names(launch.shard, launch.gpus)
 
 
 def _windows(launches: list[LaunchResult]) -> dict[str, _Span]:
@@ -133,7 +150,7 @@ def _windows(launches: list[LaunchResult]) -> dict[str, _Span]:
     for launch in launches:
         spans = [span for span, _ in _spans(launch)]
         start, end = min(start for start, _ in spans), max(end for _, end in spans)
-        for name in _device_names(launch, [*launch.gpus, *(launch.gpu_pool or ())]):
+        for name in _device_names(launch.shard, [*launch.gpus, *(launch.gpu_pool or ())]):
             first, last = windows.get(name, (start, end))
             windows[name] = min(first, start), max(last, end)
     return windows

@@ -81,7 +81,7 @@ def _project(record: Record) -> tuple[object, ...]:
 def _share_a_folder(runs: list[_FoundRun], current: Record) -> Path:
     """Makes the names of the logs start at the nearest folder that holds all runs which still count."""
     by_launch = results_that_count([run.record for run in runs], current)
-    shown = {id(results[-1].record) for results in by_launch.values()}
+    shown = {id(each.record) for *_, last in by_launch.values() for each in last.joined or [last]}
     counting = [run for run in runs if id(run.record) in shown or run is runs[-1]]
     shared = Path(os.path.commonpath([run.folder for run in counting]))
     for record, folder in counting:

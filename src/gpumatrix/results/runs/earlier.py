@@ -15,7 +15,8 @@ from pathlib import Path
 
 from gpumatrix.errors import UsageError
 from gpumatrix.results.record import Record
-from gpumatrix.results.runs.merging import RecordedLaunch, results_that_count
+from gpumatrix.results.runs.counting import RecordedLaunch
+from gpumatrix.results.runs.merging import results_that_count
 from gpumatrix.results.serial import read_record
 from gpumatrix.store.paths import open_up, opened, read_state, remove, write_whole
 
@@ -119,7 +120,7 @@ def _ids_that_count(runs: list[Record]) -> set[int]:
     by_launch = results_that_count(runs, newest)
     if newest.whole:
         by_launch = {launch.name: by_launch[launch.name] for launch in newest.launches if launch.is_unsettled}
-    counting = [each for of_launch in by_launch.values() for last in of_launch for each in (last, *last.earlier)]
+    counting = [each for of_launch in by_launch.values() for last in of_launch for each in last.sources]
     # On other code, --failed goes back to the last run of the whole launch.
     wholes = {each.name: each for run in runs for each in run.launches if RecordedLaunch(run, each).is_whole}
     results = [

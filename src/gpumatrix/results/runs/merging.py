@@ -1,12 +1,8 @@
-"""Decides which results of a session's runs still count, to merge them into one record or to rerun what failed.
-
-For each launch, the last run that tested it counts. A failure stands whatever code it came from, and a pass only for
-the code that it ran on.
-"""
+"""Merges the results of a session's runs that still count into one record, or chooses from them what to run again."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from gpumatrix.errors import ExitCode
@@ -14,90 +10,9 @@ from gpumatrix.frameworks import globs
 from gpumatrix.matrix import Launch, Session
 from gpumatrix.plan.options import LAST_SEED
 from gpumatrix.results.record import LaunchResult, Record, Verdict, overall_exit_code
-from gpumatrix.results.runs.owed import debts_of, names_and_holders, unpaid
-from gpumatrix.supervisor.events import TEAR_DOWN
-
-
-@dataclass(frozen=True, eq=False)
-class RecordedLaunch:
-    """A launch's result, with the record of the run that it is from."""
-
-    record: Record
-    launch: LaunchResult
-    earlier: tuple["RecordedLaunch", ...] = ()  # the results with the other tests, if this one has only some
-
-    @property
-    def ran(self) -> bool:
-        return self.launch.ran
-
-    @property
-    def is_whole(self) -> bool:
-        return self.ran and not self.launch.partial and self.record.settings.filter is None
-
-    @property
-    def passed_tests(self) -> list[str]:
-        return [case.name for case in self.launch.cases if case.outcome in ("passed", "xfailed")]
-
-    @property
-    def is_red(self) -> bool:
-        if self.launch.status != "skipped":
-            return self.launch.status != "passed"
-        only_built = all(launch.status == "skipped" for launch in self.record.launches)
-        return bool(self.record.exit_code) and not self.ran and (self.launch.left_out or only_built)
-
-    @property
-    def exit_code(self) -> int:
-        """Returns the exit code of a red result, without what the other launches of its run added."""
-        if self.launch.status == "failed":
-            return ExitCode.FAILED.value
-        return ExitCode.ENVIRONMENT.value if self.record.exit_code <= ExitCode.FAILED else self.record.exit_code
-
-    def replaces(self, red: "RecordedLaunch", current: Record) -> bool:
-        """Decides whether this result overrides an earlier red one, in a verdict on the code of `current`."""
-        if self.is_red and not red.launch.failures and self.launch.status == red.launch.status:
-            return True  # once more, it has come to no verdict
-        if red.launch.status == "skipped":  # it was not built, or did not fit the host
-            return self.ran or (not self.record.exit_code and self.launch.left_out == red.launch.left_out)
-        if not self.ran:
-            return False
-        if self.launch.partial:
-            return self.record.has_code_of(current) and self._has_tests_to_rerun(red.launch)
-        if self.record.settings.filter is None:
-            return True
-        if self.record.settings.filter == red.record.settings.filter:
-            return not self._has_only_skipped(red)
-        if red.record.settings.filter is not None and red.launch.cause == "nothing-ran" and not red.launch.cases:
-            return True  # that filter selected nothing, so no test has to run again
-        is_same_code = self.record.has_code_of(current) and red.record.has_code_of(current)
-        return is_same_code and self._repeats_what_failed(red.launch) and not self._has_only_skipped(red)
-
-    def _has_tests_to_rerun(self, red: LaunchResult) -> bool:
-        to_rerun = _tests_to_rerun(red)
-        return to_rerun is not None and set(to_rerun) <= names_and_holders(self.launch.cases)
-
-    def _has_only_skipped(self, red: "RecordedLaunch") -> bool:
-        is_same_code = self.record.has_code_of(red.record)
-        return bool(unpaid(debts_of(red.launch), self.launch.cases, is_same_code))
-
-    def _repeats_what_failed(self, red: LaunchResult) -> bool:
-        """Checks that all failed tests ran again. Any failure but an assertion may have kept others from running."""
-        repeated = {case.name for case in self.launch.cases if case.outcome in ("passed", "failed", "xfailed")}
-        only_assertions = bool(red.failures) and all(failure.cause == "assertion" for failure in red.failures)
-        to_rerun = {failure.test for failure in red.failures}
-        to_rerun |= {case.name for case in red.cases if case.outcome in ("failed", "unfinished")}
-        if red.unconfirmed:
-            to_rerun |= {case.name for case in red.cases if case.outcome == "passed"}
-        return only_assertions and _tests_to_rerun(red) is not None and to_rerun <= repeated
-
-
-def _tests_to_rerun(red: LaunchResult) -> list[str] | None:
-    """Returns the tests that failed or did not run, or None if only the whole launch can show that it is mended."""
-    tests = {case.name: case for case in red.cases if case.ranks or case.outcome == "unfinished"}
-    failed = {failure.test for failure in red.failures} | {case.name for case in red.cases if case.outcome == "failed"}
-    has_failed_tear_down = any(failure.shared == TEAR_DOWN for failure in red.failures)
-    if red.status != "failed" or red.unlisted or has_failed_tear_down or not failed <= tests.keys():
-        return None
-    return [name for name, case in tests.items() if name in failed or case.outcome == "unfinished"]
+from gpumatrix.results.runs.counting import RecordedLaunch, tests_to_rerun
+from gpumatrix.results.runs.owed import debts_of
+from gpumatrix.results.runs.shares import counting_with_shares
 
 
 def results_that_count(records: Sequence[Record], current: Record) -> dict[str, list[RecordedLaunch]]:
@@ -105,51 +20,21 @@ def results_that_count(records: Sequence[Record], current: Record) -> dict[str, 
     results: dict[str, list[RecordedLaunch]] = defaultdict(list)
     for record in records:
         for launch in record.launches:
-            if record.is_complete:
-                results[launch.name] = [result for result in results[launch.name] if result.is_red]
-            is_narrowed = launch.partial or (launch.ran and record.settings.filter is not None)
-            earlier = _with_other_tests(results[launch.name], launch) if is_narrowed else ()
-            results[launch.name].append(RecordedLaunch(record, launch, earlier))
-    return {name: _still_counting(of_launch, current) for name, of_launch in results.items()}
-
-
-def _with_other_tests(of_launch: list[RecordedLaunch], narrowed: LaunchResult) -> tuple[RecordedLaunch, ...]:
-    """Returns the last whole run, and the later runs that have the last result of some test, oldest first."""
-    seen = {case.name for case in narrowed.cases}
-    found = []
-    for result in reversed([each for each in of_launch if each.ran]):
-        names = {case.name for case in result.launch.cases} - seen
-        if names or result.is_whole:  # only a whole run knows which tests there are
-            found.append(result)
-            seen |= names
-        if result.is_whole:
-            break
-    return tuple(reversed(found))
-
-
-def _still_counting(of_launch: list[RecordedLaunch], current: Record) -> list[RecordedLaunch]:
-    red: list[RecordedLaunch] = []
-    for result in of_launch:
-        red = [earlier for earlier in red if not result.replaces(earlier, current)]
-        if result.is_red:
-            red.append(result)
-    if red:
-        return sorted(red, key=lambda result: (result.launch.status == "failed", result.launch.cause != "nothing-ran"))
-    ran = [result for result in of_launch if result.ran]
-    return ([result for result in ran if result.record.has_code_of(current)] or ran or of_launch)[-1:]
+            results[launch.name].append(RecordedLaunch(record, launch))
+    return {name: counting_with_shares(of_launch, current) for name, of_launch in results.items()}
 
 
 def merge(records: Sequence[Record], current: Record) -> Record:
     """Returns the newest record with the launches that count for the code of `current`. Notes name the older ones."""
     shown = [results[-1] for results in results_that_count(records, current).values()]
-    merged = _merged(records, shown) if len(records) > 1 else records[0]
+    merged = _merged(records, shown) if len(records) > 1 or any(each.joined for each in shown) else records[0]
     origins = {result.launch.name: other for result in shown if (other := _pass_of_other_code(result, current))}
     return _without_verdicts(merged, origins) if origins else merged
 
 
 def _pass_of_other_code(result: RecordedLaunch, current: Record) -> Record | None:
     """Returns the run on which a result that is not red rests, if that run had other code."""
-    records = [] if result.is_red else [each.record for each in (result, *result.earlier)]
+    records = [] if result.is_red else [each.record for each in result.sources]
     return next((record for record in records if not record.has_code_of(current)), None)
 
 
@@ -177,15 +62,14 @@ def _without_verdicts(record: Record, origins: dict[str, Record]) -> Record:
 
 def _merged(records: Sequence[Record], shown: list[RecordedLaunch]) -> Record:
     *earlier, newest = records
-    carried = [result for result in shown if result.record is not newest]
+    carried = [result for result in shown if result.record is not newest or result.joined]
     red = [result for result in carried if result.is_red]
     exit_code = overall_exit_code([newest, *(replace(result.record, exit_code=result.exit_code) for result in red)])
     errors = [newest.error, *(result.record.error for result in red if result.launch.status != "failed")]
     notes = [f"replaces an earlier run, whose verdict was: {record.verdict}" for record in _replaced(earlier, carried)]
     siblings = [record for record in earlier if record.is_sibling(newest)]
-    origins = [
-        f"{each.launch.name} is {_origin(each.record)}" for each in carried if not each.record.is_sibling(newest)
-    ]
+    older = [each for each in carried if each.record is not newest and not each.record.is_sibling(newest)]
+    origins = [f"{each.launch.name} is {_origin(each.record)}" for each in older]
     return replace(
         newest,
         started=min(record.started for record in (newest, *siblings)),
@@ -199,16 +83,16 @@ def _merged(records: Sequence[Record], shown: list[RecordedLaunch]) -> Record:
 
 
 def _as_shown(result: RecordedLaunch, newest: Record) -> LaunchResult:
-    launch, seed = result.launch, result.launch.seed or result.record.settings.seed
+    launch = result.launch
     if result.earlier:
-        cases = {case.name: case for each in (*result.earlier, result) for case in each.launch.cases}
         note = f"{len(launch.cases)} of its tests ran again; the other results are {_origin(result.earlier[0].record)}"
-        launch = replace(launch, cases=list(cases.values()), notes=[*launch.notes, note])
-    return launch if seed == newest.settings.seed else replace(launch, seed=seed)
+        launch = replace(launch, cases=result.cases, notes=[*launch.notes, note])
+    return launch if result.seed == newest.settings.seed else replace(launch, seed=result.seed)
 
 
 def _replaced(earlier: list[Record], carried: list[RecordedLaunch]) -> list[Record]:
-    return [record for record in reversed(earlier) if all(result.record is not record for result in carried)]
+    used = {id(each.record) for result in carried for each in result.joined or [result]}
+    return [record for record in reversed(earlier) if id(record) not in used]
 
 
 def _verdict(exit_code: int, shown: list[RecordedLaunch]) -> Verdict:
@@ -230,9 +114,35 @@ def narrow_to_failed(session: Session, records: Sequence[Record], current: Recor
     """
     last_complete = max((number for number, record in enumerate(records) if record.is_complete), default=0)
     results = results_that_count(records[last_complete:], current)
-    red = {name: [result for result in each if result.is_red] for name, each in results.items()}
-    launches = [launch for launch in session.launches if red.get(launch.name)]
-    return replace(session, launches=tuple(_narrowed(each, red[each.name], current, keeps_seeds) for each in launches))
+    launches = []
+    for launch in session.launches:
+        counting = results.get(launch.name, [])
+        if red := _to_run_again(launch, counting):
+            unsharded = launch.narrowed(spread=None, of_other_shards=_of_other_shards(red, counting))
+            launches.append(_narrowed(unsharded, red, current, keeps_seeds))
+    return replace(session, launches=tuple(launches))
+
+
+def _to_run_again(launch: Launch, results: list[RecordedLaunch]) -> list[RecordedLaunch]:
+    """Returns a launch's red results. The shares whose results are elsewhere are left to their own runners."""
+    spread, red = launch.narrowing.spread, []
+    for result in results:
+        if result.is_red and (result.is_unproved or not result.joined):
+            red.append(result)
+        for shard, of_share in result.red_shares.items():
+            red += of_share if not spread or shard == spread.own else []
+    return red
+
+
+def _of_other_shards(red: list[RecordedLaunch], counting: list[RecordedLaunch]) -> frozenset[str]:
+    """Returns the tests that lie outside the shares on which these red results bear."""
+    ids, (joined, *others) = {id(result.launch) for result in red}, counting
+    shards = [shard for shard, found in joined.red_shares.items() if any(id(each.launch) in ids for each in found)]
+    shares = [joined.dealt[shard] for shard in shards if shard in joined.dealt]
+    if others or any(share.tests is None for share in shares):
+        return frozenset()
+    listed = frozenset(test for share in shares for test in share.listed)
+    return listed.difference(test for share in shares for test in share.tests or ())
 
 
 def _narrowed(launch: Launch, red: list[RecordedLaunch], current: Record, keeps_seeds: bool) -> Launch:
@@ -241,7 +151,7 @@ def _narrowed(launch: Launch, red: list[RecordedLaunch], current: Record, keeps_
         launch = launch.narrowed(seeds=tuple(dict.fromkeys(seed for result in red for seed in _failed_seeds(result))))
     debts = {test: debt for result in red for test, debt in debts_of(result.launch).items()}
     launch = launch.narrowed(debts=debts, is_same_code=last.record.has_code_of(current))
-    to_rerun = [_tests_to_rerun(result.launch) for result in red]
+    to_rerun = [tests_to_rerun(result.launch) for result in red]
     if None in to_rerun or not launch.framework.streams:
         return launch
     tests = tuple(dict.fromkeys(test for each in to_rerun for test in each or ()))
@@ -262,7 +172,7 @@ def _failed_seeds(result: RecordedLaunch) -> list[int]:
     """Returns the seeds to run again. After --repeat, they include the first with which each test failed."""
     of_tests = [case.failed_seeds[0] for case in result.launch.cases if case.failed_seeds and case.outcome == "failed"]
     of_failures = [failure.seed for failure in result.launch.failures if failure.seed]
-    seeds = (result.launch.seed or result.record.settings.seed, *of_failures, *of_tests)
+    seeds = (result.seed, *of_failures, *of_tests)
     return [seed for seed in seeds if 0 < seed <= LAST_SEED]
 
 
@@ -273,5 +183,5 @@ def _is_met_without(pattern: str, tests: Sequence[str], last: RecordedLaunch) ->
     """
     if any(globs.matches_case(pattern, test) for test in last.passed_tests):
         return True
-    saw_all = not last.launch.partial and last.record.settings.filter is None
+    saw_all = last.launch.has_all_tests and last.record.settings.filter is None
     return not saw_all and not any(globs.matches_case(pattern, test) for test in tests)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpumatrix.errors import ExitCode
 from gpumatrix.plan.shards import Division
-from gpumatrix.results.record import LaunchResult, Record, Shard
+from gpumatrix.results.record import LaunchResult, Record, Shard, share_name
 from gpumatrix.store.paths import digest
 
 
@@ -25,7 +25,15 @@ class MissingShard(NamedTuple):
 
 def describe_shard(division: Division, code: str) -> Shard:
     identity = digest(division.count, division.shards, division.work, code)
-    return Shard(division.number, division.count, identity, division.shards)
+    launches = {
+        session: {
+            share_name(launch, number) if len(numbers) > 1 else launch: number
+            for launch, numbers in shards.items()
+            for number in numbers
+        }
+        for session, shards in division.shards.items()
+    }
+    return Shard(division.number, division.count, identity, launches)
 
 
 def missing_shards(records: Sequence[Record]) -> dict[str, list[MissingShard]]:
@@ -47,10 +55,11 @@ def _missing_from_division(
     first: Record, shard: Shard, by_session: Mapping[str, list[Record]], is_only_division: bool
 ) -> Iterator[tuple[str, MissingShard]]:
     for session, shards in shard.launches.items():
-        present = {name for record in by_session.get(session, ()) for name in _launches_added(record, first)}
+        present = _present(by_session.get(session, []), first, shard)
         missing = defaultdict(list)
-        for launch, number in shards.items():
-            if launch not in present:
+        for name, number in shards.items():
+            launch = name.removesuffix(share_name("", number))
+            if present.isdisjoint([name, launch]):
                 missing[number].append(launch)
         for number, launches in sorted(missing.items()):
             reason = f"shard {number}/{shard.count} is missing"
@@ -61,16 +70,29 @@ def _missing_from_division(
             yield session, MissingShard(launches, reason, remedy)
 
 
-def _launches_added(record: Record, first: Record) -> list[str]:
-    """Names the launches that a record adds to the run of which `first` is the first shard."""
-    if record.shard and first.shard and record.shard.division == first.shard.division:
-        return [launch.name for launch in record.launches]
-    if record.started <= first.started or record.settings.filter not in (None, first.settings.filter):
-        return []
-    ran = [launch for launch in record.launches if launch.ran and not launch.partial]
+def _present(records: Sequence[Record], first: Record, shard: Shard) -> set[str]:
+    """Names the launches and shares that a session's records add to the run of which `first` is the first shard."""
+    present = set()
+    later_shares = defaultdict(set)  # the shards, by launch and division
+    for record in records:
+        division = record.shard and record.shard.division
+        if division == shard.division:
+            present |= {share_name(each.name, each.shard) if each.share else each.name for each in record.launches}
+        elif record.started > first.started and record.settings.filter in (None, first.settings.filter):
+            present |= _whole_launches(record)
+            for launch in record.launches:
+                if launch.share and launch.started:
+                    later_shares[launch.name, division].add(launch.shard)
+                    if later_shares[launch.name, division].issuperset(launch.share.shards):
+                        present.add(launch.name)
+    return present
+
+
+def _whole_launches(record: Record) -> set[str]:
+    whole = [launch for launch in record.launches if launch.has_all_tests]
     is_a_run = any(launch.started for launch in record.launches)
-    waived = [launch for launch in record.launches if launch.status == "skipped" and not launch.started and is_a_run]
-    return [launch.name for launch in ran + waived]
+    waived = [launch for launch in whole if launch.status == "skipped" and not launch.started and is_a_run]
+    return {launch.name for launch in waived} | {launch.name for launch in whole if launch.ran}
 
 
 def with_missing_shards(record: Record, missing: Sequence[MissingShard]) -> Record:
@@ -80,7 +102,7 @@ def with_missing_shards(record: Record, missing: Sequence[MissingShard]) -> Reco
         error = "--filter selects no case in any shard; correct it"
         return replace(record, verdict="failed", exit_code=ExitCode.FAILED, error=error) if is_filtered_out else record
     absent = {name: shard.reason for shard in missing for name in shard.launches}
-    launches = [launch for launch in record.launches if launch.name not in absent or launch.status == "failed"]
+    launches = [launch for launch in record.launches if launch.name not in absent or _is_red_with_results(launch)]
     shown = {launch.name for launch in launches}
     launches += [LaunchResult(name, 0, "cancelled", reason=why) for name, why in absent.items() if name not in shown]
     return replace(
@@ -90,6 +112,10 @@ def with_missing_shards(record: Record, missing: Sequence[MissingShard]) -> Reco
         error="\n".join(dict.fromkeys(filter(None, (*(shard.message for shard in missing), record.error)))),
         launches=launches,
     )
+
+
+def _is_red_with_results(launch: LaunchResult) -> bool:
+    return launch.status == "failed" or (launch.status == "cancelled" and launch.share is not None)
 
 
 def _is_without_cases(record: Record) -> bool:

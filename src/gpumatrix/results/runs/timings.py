@@ -45,7 +45,7 @@ def render(records: Sequence[Record], earlier: Timings) -> str:
     for record in records:
         for launch in record.launches:
             name = f"{record.session}/{launch.name}"
-            is_whole = record.settings.filter is None and not launch.partial
+            is_whole = record.settings.filter is None and launch.has_all_tests
             if is_whole and (launch.status == "passed" or (launch.status == "failed" and name not in timings)):
                 timings[name] = _timing(launch)
     return json.dumps(asdict(_TimingsFile(FORMAT, dict(sorted(timings.items())))), indent=1) + "\n"
@@ -54,6 +54,6 @@ def render(records: Sequence[Record], earlier: Timings) -> str:
 def _timing(launch: LaunchResult) -> Timing:
     first = launch.attempts[0] if launch.attempts else None
     gpus = first.gpus if first and first.gpus is not None else launch.gpus
-    is_split = first and first.part
+    is_split = first and (first.part or first.shard)
     tests = {case.name: max(case.seconds, 0) for case in launch.cases if is_split and case.outcome == "passed"}
     return Timing(round(min(max(launch.work, 0), LONGEST_TIME - 1), 3), len(gpus), tests)

@@ -61,6 +61,7 @@ def finish_result(context: LaunchContext, verdict: LaunchResult, facts: RoundFac
         seconds=facts.seconds,
         seed=None if facts.seed == run.options.seed else facts.seed,
         partial=facts.is_partial or None,
+        by_failed=run.options.failed or None,
         nodes=nodes,
         gpus=facts.devices,
         gpu_pool=run.launch_machine.scheduler.pool(context.reserver.request()) or None,

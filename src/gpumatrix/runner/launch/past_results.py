@@ -32,9 +32,16 @@ class PastResults:
 
     @property
     def seconds(self) -> float | None:
-        """The seconds that the whole launch takes one set of ranks."""
+        """The seconds that the launch, or this shard's share of it, takes one set of ranks."""
         known = self._context.past_durations.get("/".join(self._place))
-        return self._timing.seconds if known is None and self._timing else known
+        seconds = self._timing.seconds if known is None and self._timing else known
+        spread = self._launch.narrowing.spread
+        return seconds * spread.fractions[spread.own] if seconds and spread else seconds
+
+    @property
+    def common_test_times(self) -> dict[str, float]:
+        """The times that every runner has: those of --timings."""
+        return self._timing.tests if self._timing else {}
 
     @cached_property
     def _times(self) -> PassDurations:
@@ -42,7 +49,7 @@ class PastResults:
 
     @cached_property
     def test_times(self) -> dict[str, float]:
-        return (self._timing.tests if self._timing else {}) | self._times.usual
+        return self.common_test_times | self._times.usual
 
     def launch_with_limits(self) -> Launch:
         if not (auto := self._launch.auto_timeout):
@@ -54,7 +61,7 @@ class PastResults:
         options = self._context.options
         if options.sanitize or options.wrapper is not None:
             return
-        is_whole = options.filter is None and not result.partial
+        is_whole = options.filter is None and result.has_all_tests
         self._history.add(self._place, self._session.record.source, self._context.secrets.scrubbed(result), is_whole)
         if is_whole and result.status == "passed":
             self._context.history.add_duration("/".join(self._place), result.work)

@@ -84,7 +84,7 @@ class Round(ABC):
         launch = self._launch
         if self._job is None:
             return LaunchResult(launch.name, launch.ranks, "cancelled", kind=launch.kind)
-        verdict = judge_launch(launch, self._part_results(), self._listed)
+        verdict = self._verdict()
         facts = RoundFacts(
             job=self._job,
             seed=self.seed,
@@ -97,6 +97,9 @@ class Round(ABC):
             has_machine_fault=any(run.ledger.machine_fault for run in self.runs),
         )
         return finish_result(self._context, verdict, facts)
+
+    def _verdict(self) -> LaunchResult:
+        return judge_launch(self._launch, self._part_results(), self._listed)
 
     def _attempts(self) -> dict[int, AttemptResult]:
         attempts = {}

@@ -1,4 +1,7 @@
-"""Runs a launch of one program: on one set of ranks, or with its tests dealt out to several that run side by side."""
+"""Runs a launch of one program: on one set of ranks, or with its tests dealt out to several that run side by side.
+
+Where the launch is spread over shards, those are the tests of this runner's share.
+"""
 
 import asyncio
 import time
@@ -6,7 +9,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpumatrix.errors import plural
-from gpumatrix.plan.shards import WorkQueue
+from gpumatrix.matrix.sessions import Spread
+from gpumatrix.plan.shards import WorkQueue, share_of
+from gpumatrix.results import LaunchResult, Share
 from gpumatrix.runner.launch.context import LaunchContext
 from gpumatrix.runner.launch.gpus import Reservation, TooFewHealthy
 from gpumatrix.runner.launch.part import PartRun
@@ -14,6 +19,7 @@ from gpumatrix.runner.launch.rounds import Round
 from gpumatrix.verdict.ledger.ledger import Ledger
 from gpumatrix.verdict.ledger.part import Part
 from gpumatrix.verdict.part_result import PartResult, judge_unstarted
+from gpumatrix.verdict.shares import left_unproved
 
 
 class SplitRound(Round):
@@ -25,26 +31,56 @@ class SplitRound(Round):
         self._queue: WorkQueue | None = None
         self._waiting: set[asyncio.Task[None]] = set()  # for GPUs
         self._in_use: set[str] = set()
+        spread = self._launch.narrowing.spread
+        self._share = Share(list(spread.fractions), tests=[]) if spread else None
 
     async def _run_parts(self) -> None:
         most = self._context.reserver.most_parts()
         async with self._context.reserver.reserve() as reservation:
             self._started = time.time()
-            if most > 1 and (why := self._why_not_split(reservation)):
-                self._notes.append(f"it was not split, because {why}")
-                most = 1
             has_known = self._launch.has_known_failures and not self._launch.framework.explains_its_status
-            is_whole = most == 1 and not has_known and not self._launch.narrowing.tests
-            tests = [] if is_whole else await self._choose_tests(reservation)
-            if has_known and not self._why_not_split(reservation):
+            is_divided = most > 1 or self._share is not None
+            why_whole = self._why_not_split(reservation) if is_divided or has_known else None
+            if why_whole and is_divided:
+                self._notes.append(f"it was not split, because {why_whole}")
+                most = 1
+            if spread := self._launch.narrowing.spread:
+                tests = await self._choose_share(spread, reservation, can_be_split=not why_whole)
+            else:
+                is_whole = most == 1 and not has_known and not self._launch.narrowing.tests
+                tests = [] if is_whole else await self._choose_tests(reservation)
+            if self._launch.narrowing.spread and not tests:
+                self._job = self._new_run((), reservation).job  # for the record; nothing is started
+                return
+            if has_known and not why_whole:
                 tests = self._without_known_failures(tests)
-            if not self._known and (most == 1 or len(tests) < 2):
+            if not self._known and not self._launch.narrowing.spread and (most == 1 or len(tests) < 2):
                 await self._run_part(self._new_run(tests if self._launch.narrowing.tests else [], reservation))
                 return
         await self._deal(tests, min(most, len(tests)))
         await self._run_known_failures()
         if self._has_lost_tests():
             await self._run_unsplit()
+
+    async def _choose_share(self, spread: Spread, reservation: Reservation, can_be_split: bool) -> list[str]:
+        """Returns the tests that fall to this shard. One that gets no list cannot tell which, and so takes all."""
+        if not can_be_split:
+            if spread.own == min(spread.fractions):
+                self._take_whole_launch()
+            return []
+        listed = await self._choose_tests(reservation)
+        own = share_of(listed, self._context.past.common_test_times, spread) if listed else []
+        self._share = Share(list(spread.fractions), listed, own)
+        if len(own) == len(listed):
+            self._take_whole_launch()
+        else:
+            self._notes.append(f"shard {spread.own} had {len(own)} of its {plural(len(listed), 'test')}")
+        return own
+
+    def _take_whole_launch(self) -> None:
+        """Gives up the choice of --shard, so that the launch is run and judged as it is without shards."""
+        self._launch = self._launch.narrowed(spread=None)
+        self._share = self._share and replace(self._share, tests=None)
 
     def _without_known_failures(self, tests: list[str]) -> list[str]:
         """Puts the tests aside that waivers expect to fail. The others then need no confirmation."""
@@ -76,6 +112,7 @@ class SplitRound(Round):
         self._notes.append("the program runs other tests than it lists, so it ran once more, unsplit")
         async with self._context.reserver.reserve() as reservation:
             self._listed, self._has_run_unsplit = [], True
+            self._take_whole_launch()
             await self._run_part(self._new_run([], reservation))
 
     def _new_run(self, tests: Sequence[str], reservation: Reservation) -> PartRun:
@@ -87,8 +124,8 @@ class SplitRound(Round):
         launch = self._launch
         if self.runs or not launch.narrowing.confirms_others:
             return []
-        chosen = set(launch.narrowing.tests or ())
-        return [test for test in self._listed if test not in chosen and not launch.waiver_for(test)]
+        left_out = launch.narrowing.of_other_shards.union(launch.narrowing.tests or ())
+        return [test for test in self._listed if test not in left_out and not launch.waiver_for(test)]
 
     async def _choose_tests(self, reservation: Reservation) -> list[str]:
         """Returns the tests to run. Without a list it returns none: only a whole run shows why there is no list."""
@@ -136,6 +173,18 @@ class SplitRound(Round):
     def _call_off_waiting(self) -> None:
         for task in self._waiting - {asyncio.current_task()}:
             task.cancel()
+
+    def _verdict(self) -> LaunchResult:
+        launch = self._launch
+        if self.runs:
+            verdict = super()._verdict()
+        else:
+            reason = "other shards have all its tests"
+            verdict = LaunchResult(launch.name, launch.ranks, "skipped", kind=launch.kind, reason=reason)
+        if not (self._share and launch.narrowing.spread):
+            return replace(verdict, share=self._share)
+        unproved = left_unproved(launch, verdict, [run.ledger for run in self.runs], self._listed)
+        return replace(verdict, share=replace(self._share, unproved=unproved))
 
     def _part_results(self) -> list[PartResult]:
         results = [self._result_of(run) for run in self.runs] if self._queue else [self.runs[0].result]

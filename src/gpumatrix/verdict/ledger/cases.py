@@ -3,12 +3,10 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from gpumatrix.results import Case, Failure, Outcome
+from gpumatrix.results import Case, Failure
+from gpumatrix.results.record import PRECEDENCE
 from gpumatrix.verdict.attempt.rank import CaseEnding, RankState
 from gpumatrix.verdict.attempt.state import AttemptState
-
-# A case fails if any rank failed it, and otherwise passes if some rank passed it and none is still to run it.
-_PRECEDENCE: tuple[Outcome, ...] = ("failed", "unfinished", "xfailed", "passed", "skipped")
 
 CaseEndings = dict[int | None, CaseEnding]  # of one test, by rank; None is a JUnit file
 
@@ -27,11 +25,6 @@ def merge(state: AttemptState, failures: list[Failure]) -> list[Case]:
             cases[failure.test] = replace(case, outcome="failed", message=failure.message, flaky=None)
     _with_inner_ranks(state, cases, failures)
     return list(cases.values())
-
-
-def worse(first: Case, second: Case) -> Case:
-    """Returns the worse of two results of one test."""
-    return min(first, second, key=lambda case: (_PRECEDENCE.index(case.outcome), not case.flaky))
 
 
 def lacking_a_rank(state: AttemptState) -> set[str]:
@@ -109,7 +102,7 @@ def _merged(test: str, endings: CaseEndings) -> Case:
             with_outcome.append(number)
         if ending.properties:
             properties = ending.properties | properties  # the lowest rank's figures count
-    outcome = next(outcome for outcome in _PRECEDENCE if outcome in ranks)
+    outcome = next(outcome for outcome in PRECEDENCE if outcome in ranks)
     seconds = round(max(ending.seconds for ending in endings.values()), 3)
     reason = ""
     if outcome in ("skipped", "xfailed"):
