@@ -185,17 +185,19 @@ def test_the_ranks_of_a_gtest_run_each_test_in_one_shard(gpumatrix):
 
 
 @pytest.mark.slow
-def test_ids_that_differ_between_runners_are_red(gpumatrix, project):
-    tests = """
+@pytest.mark.parametrize(("count", "code"), [(4, 0), (1, 1)])
+def test_ids_that_are_new_at_each_start_lose_no_test(gpumatrix, project, count, code):
+    """Several make a runner run the whole launch. One alone keeps its listed name, which the other runner lacks."""
+    tests = f"""
         import pytest, uuid
 
-        @pytest.mark.parametrize("name", [uuid.uuid4().hex for _ in range(4)])
+        @pytest.mark.parametrize("name", [uuid.uuid4().hex for _ in range({count})])
         def test_a(name): pass
+        def test_b(): pass
     """
-    codes, _ = run_both(gpumatrix, project(SPREAD, test_a_py=tests), "s")
-    assert (
-        codes == [0, 0, 1] and "the shards list different tests" in (gpumatrix.scratch / "merged/junit.xml").read_text()
-    )
+    codes, cases = run_both(gpumatrix, project(SPREAD, test_a_py=tests), "s")
+    assert codes == [0, 0, code] and (code or len(cases) == count + 1)
+    assert ("the shards list different tests" in (gpumatrix.scratch / "merged/junit.xml").read_text()) == bool(code)
 
 
 @pytest.mark.slow

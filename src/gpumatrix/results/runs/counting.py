@@ -69,7 +69,7 @@ class RecordedLaunch:
     def replaces(self, red: "RecordedLaunch", current: Record) -> bool:
         """Decides whether this result overrides an earlier red one, in a verdict on the code of `current`."""
         if self.is_red and not red.launch.failures and self.launch.status == red.launch.status:
-            # Once more, it has come to no verdict. Shares may only lack those in other folders, so their filter matters.
+            # Once more, it has come to no verdict. Filtered shares may get one, with those in other folders.
             return not self.joined or self.record.settings.filter in (None, red.record.settings.filter)
         if red.launch.status == "skipped":  # it was not built, or did not fit the host
             return self.ran or (not self.record.exit_code and self.launch.left_out == red.launch.left_out)
