@@ -94,10 +94,10 @@ class Scenario:
 def draw_scenario(seed):
     dice = random.Random(seed)
     framework, has_shards = FRAMEWORKS[seed % len(FRAMEWORKS)], dice.random() < 0.2
-    # Two launches get a shard each. One alone has its tests spread over both.
-    suites = [_draw_suite(dice, name, framework) for name in (dice.choice(["a", "a", "ab"]) if has_shards else "a")]
+    # Two launches get a shard each. One alone has its tests spread over both, which CTest's never are.
+    is_spread = has_shards and framework != "ctest" and dice.random() < 0.7
+    suites = [_draw_suite(dice, name, framework) for name in ("ab" if has_shards and not is_spread else "a")]
     shards = dice.choice([[1, 2], [1, 2], [2, 1], [2]]) if has_shards else []
-    is_spread = has_shards and len(suites) == 1
     if is_spread:
         suites[0].split = max(suites[0].split, 2)
     faulty = [test for test in TESTS if suites[0].turns[test] != ["pass"]] or TESTS

@@ -54,23 +54,16 @@ def join(first: RecordedLaunch, shares: Sequence[ShareResult]) -> RecordedLaunch
     """Returns one result for all shares, with the record of the shard that explains it best."""
     lead = max(shares, key=_gravity)
     record, shown = (lead.run or first).record, lead.last or first
-    if all(share.run for share in shares) and not any(
-        each.launch.started for share in shares for each in share.results
-    ):
+    has_started = any(each.launch.started for share in shares for each in share.results)
+    if not has_started and all(share.run for share in shares):
         return RecordedLaunch(record, shown.launch)
     lasts = _distinct([shown, *(share.last for share in shares if share.last)])
     cases, gap = _cases(shares), next(filter(None, map(_gap, shares)), None)
     lacking = _lacking(shares, cases)
     unproved = [] if gap else (_disagreement(shares, lacking) or _unproved(shares))
-    launch = replace(
-        _together(shares, lasts, shown),
-        cases=[
-            *cases,
-            *(Case(test, "unfinished", message=f"not run: {gap or 'no shard has run it'}") for test in lacking),
-        ],
-        share=first.launch.share if gap else None,
-        joined_work=_work(shares),
-    )
+    cases += [Case(test, "unfinished", message=f"not run: {gap or 'no shard has run it'}") for test in lacking]
+    launch = replace(_together(shares, lasts, shown), cases=cases, joined_work=_work(shares))
+    launch = replace(launch, share=first.launch.share if gap else None)  # with a gap, it is still only some shares
     return RecordedLaunch(record, _judged(launch, lasts, unproved, gap), is_unproved=bool(unproved))
 
 
@@ -124,10 +117,8 @@ def _disagreement(shares: Sequence[ShareResult], lacking: list[str]) -> list[Fai
             if differing := set(first.share.listed).symmetric_difference(other.share.listed):
                 test = min(differing)
                 has, lacks = (first, other) if test in first.share.listed else (other, first)
-                message = (
-                    f"the shards list different tests: shard {has.shard} has {test}, and shard {lacks.shard} does not"
-                )
-                return [Failure("nothing-ran", message, remedy=_SAME_TESTS)]
+                which = f"shard {has.shard} has {test}, and shard {lacks.shard} does not"
+                return [Failure("nothing-ran", f"the shards list different tests: {which}", remedy=_SAME_TESTS)]
     if lacking and not any(share.last and share.last.launch.status == "failed" for share in shares):
         message = f"{plural(len(lacking), 'test')} got no result in any shard, such as {lacking[0]}"
         return [Failure("nothing-ran", message, remedy=_SAME_TESTS)]
