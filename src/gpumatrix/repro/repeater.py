@@ -83,7 +83,9 @@ class Repeater:
             self._compare_once(session.record, terminal)
             await group.run_session(session)
 
-        run = MatrixRun(self.project, [self._started_as_recorded()], replace(self.options, out=out), terminal, when_ready)
+        run = MatrixRun(
+            self.project, [self._started_as_recorded()], replace(self.options, out=out), terminal, when_ready
+        )
         (record,) = run.execute()
         self._compare_once(record, terminal)  # a failed build has kept `when_ready` from being called
         first_failure = record.verdict == "failed" and not self._explained

@@ -148,7 +148,9 @@ class Hidden:
                 try:
                     _EFFECTS[kind](*details)
                 except Warning as error:  # which the module itself might have caught
-                    self._imports.doubt(f"the import of {record.name} gives a {type(error).__name__}, which is an error")
+                    self._imports.doubt(
+                        f"the import of {record.name} gives a {type(error).__name__}, which is an error"
+                    )
 
 
 def _is_from(name: str, file: Any) -> bool:

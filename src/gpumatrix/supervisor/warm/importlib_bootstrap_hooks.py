@@ -43,7 +43,9 @@ class Tracing:
         if path is None and self._is_on:
             self._loader.note_search(name)
 
-    def _on_statement(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+    def _on_statement(
+        self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
         module = self._import(name, globals, locals, fromlist, level)
         if self._is_on:
             full = bootstrap._resolve_name(name, bootstrap._calc___package__(globals), level) if level else name

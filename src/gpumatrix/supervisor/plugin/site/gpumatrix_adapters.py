@@ -228,7 +228,9 @@ def _adapt_spawning(module: Any) -> None:
         if is_worker and _starting:
             return original(os.fsencode(_starting[0]), [*_starting, *argv], descriptors)
         if is_worker and _kind:
-            return warm.start(_kind[0], argv, lambda words, more: original(os.fsencode(words[0]), words, [*descriptors, *more]))
+            return warm.start(
+                _kind[0], argv, lambda words, more: original(os.fsencode(words[0]), words, [*descriptors, *more])
+            )
         return original(path, argv, descriptors)
 
     around(module, "spawnv_passfds", spawn)

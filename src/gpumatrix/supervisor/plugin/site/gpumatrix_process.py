@@ -26,7 +26,9 @@ LONGEST_TEXT = 8000
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _HIGH_DESCRIPTOR = 900  # a program that closes all of its own will not get this one again
 variable = os.environ.get
-stand_in: tuple[int, int] | None = None  # in a warm process: its own pid, and that of the process that its parent started
+stand_in: tuple[int, int] | None = (
+    None  # in a warm process: its own pid, and that of the process that its parent started
+)
 before_failure: list[Callable[[], None]] = []
 before_end: list[Callable[[], None]] = []
 after_task: list[Callable[[], None]] = []
