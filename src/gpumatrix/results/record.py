@@ -119,6 +119,7 @@ class AttemptResult:
     gpus: list[str] | None = None  # set where it had only some of the launch's GPUs
     seed: int | None = None  # with --repeat
     nodes: list[str] | None = None  # on a cluster: the node of each rank
+    processor_seconds: float | None = None  # of all its processes; on a cluster, of those on the busiest node
     warm: bool | None = None  # some of its Python processes were forked with their imports done
     why_fresh: list[str] | None = None  # why its other Python processes were not
     shard: int | None = None  # only once the shares of a launch are joined: the shard that made it
@@ -201,6 +202,13 @@ class LaunchResult:
             return self.joined_work
         times = [each.seconds for each in self.attempts or () if each.purpose in ("first", "resume")]
         return sum(times) / (self.repeats or 1) if times else self.seconds
+
+    @property
+    def busy_cores(self) -> float | None:
+        """Returns how many cores of a node one set of its ranks has kept busy, on average."""
+        measured = [each for each in self.attempts or () if each.processor_seconds is not None and each.seconds]
+        used = sum(each.processor_seconds or 0 for each in measured)
+        return used / sum(each.seconds for each in measured) if measured else None
 
 
 @dataclass

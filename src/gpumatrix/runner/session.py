@@ -20,6 +20,7 @@ from gpumatrix.results.runs.shards import describe_shard
 from gpumatrix.results.scrubbing.folders import scrub_folder
 from gpumatrix.results.scrubbing.secrets import Secrets
 from gpumatrix.results.serial import read_record
+from gpumatrix.store.file_uses import time_after_uses
 from gpumatrix.store.locks import Lock
 from gpumatrix.store.outputs import RESULTS_MARK
 from gpumatrix.store.paths import digest, open_up
@@ -128,12 +129,12 @@ class SessionRun:
             scrub_folder(self.folder / name, self._secrets, self._began_ns)
 
     def finish_launch(self, result: LaunchResult) -> None:
-        self._ended[result.name] = time.time()
+        self._ended[result.name] = time_after_uses()
         self._on_launch(self.record.session, result)
 
     def ended_at(self, launch: str) -> float:
         """Returns the Unix time of the launch's end. For one that was cut short, that is now."""
-        return self._ended.get(launch) or time.time()
+        return self._ended.get(launch) or time_after_uses()
 
     def lose_to_gpu(self, launch: Launch, reason: str) -> None:
         self._machine_faults[launch.name] = reason

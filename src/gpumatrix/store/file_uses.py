@@ -108,6 +108,14 @@ class FileWatch:
                 self._take_events(read_by_us=number)
 
 
+def time_after_uses() -> float:
+    """Returns a Unix time that is later than that of every use so far. A use gets its time only when it is noticed."""
+    for watch in list(_open_watches):
+        with watch._lock:
+            watch._take_events()
+    return time.time()
+
+
 @contextmanager
 def own_read(path: str | os.PathLike[str]) -> Iterator[None]:
     """Keeps what gpumatrix itself reads of the file, in this block, from counting as a use."""

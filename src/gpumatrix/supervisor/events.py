@@ -541,6 +541,13 @@ class WarmStarted(_Event):
     why_fresh: list[str]
 
 
+class ProcessorTime(_Event):
+    """What the job's processes on one node have used, in all."""
+
+    event: Literal["processor-time"]
+    seconds: float
+
+
 class Error(_Event):
     """The supervisor itself has failed."""
 
@@ -569,7 +576,8 @@ class ReportWanted(_FromRank):
 
 
 # These events count after a stop too.
-Evidence = Union[Stack, Trace, Excerpt, LogClosed, Note, Error, Linked, ReportWanted, WarmStarted, ToolEvent]
+Summary = Union[WarmStarted, ProcessorTime]
+Evidence = Union[Stack, Trace, Excerpt, LogClosed, Note, Error, Linked, ReportWanted, Summary, ToolEvent]
 
 
 # Live output, for people alone

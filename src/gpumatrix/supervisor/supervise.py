@@ -12,7 +12,7 @@ from itertools import chain
 
 from . import gdb, processes, scratch
 from .control import Control
-from .events import WITH_KERNELS, WITH_STACKS, Error, Note, Started, Stopping, StopReason
+from .events import WITH_KERNELS, WITH_STACKS, Error, Note, ProcessorTime, Started, Stopping, StopReason
 from .hangs import kernels, nccl, stacks
 from .hangs.watches import Watches
 from .inner.registry import InnerProcesses
@@ -303,6 +303,9 @@ class Supervisor:
         self.inner.close()
         if warm := self.inner.warm.close(is_whole=not self.control.stop_reason and not self.ranks.any_killed):
             self.emit.send(warm)
+        if not self.is_step:
+            seconds = sum(os.times()[:4]) + self.inner.warm.processor_seconds()
+            self.emit.send(ProcessorTime(event="processor-time", seconds=round(seconds, 3)))
         self.logs.close()
 
     # Throughout

@@ -81,11 +81,10 @@ def test_so_is_a_ctest_test_with_an_option_of_hydra(gpumatrix, tmp_path):
 
 
 def test_a_worker_that_leaves_is_blamed(run):
-    (failure,) = run[0].launches("wrong")["worker-leaves"]["failures"]
-    assert failure["message"].startswith("exited without MPI_Finalize") and (failure["rank"], failure["group"]) == (
-        1,
-        1,
-    )
+    failure = run[0].launches("wrong")["worker-leaves"]["failures"][0]
+    assert (failure["cause"], failure["rank"], failure["group"]) == ("exit", 1, 1)
+    # Hydra does not always notice, and then the others' deadlock shows it.
+    assert failure["message"].startswith(("exited without MPI_Finalize", "ended while rank 0 still waited"))
 
 
 def test_the_test_that_aborts_does_not_pass_although_the_call_returns(run):

@@ -109,3 +109,12 @@ def test_a_test_that_is_cut_short_has_its_time(end):
     events = [{"event": "test-started", "rank": 0, "test": "t", "t": 2}, *inner_failure("crash")]
     events += [{**end, "rank": 0, "t": 14}, {"event": "note", "text": "after the stacks", "t": 20}]
     assert [(case.outcome, case.seconds) for case in judge(state_of("pytest", events)).cases] == [("failed", 12)]
+
+
+@pytest.mark.parametrize(("has_peer_ended", "blamed"), [(False, [("exit", 1), ("hang", 0)]), (True, [("hang", 0)])])
+def test_a_deadlock_is_blamed_on_a_spawned_rank_that_has_left_its_peers(has_peer_ended, blamed):
+    leaver = {**inner_failure("exit", "MPI_Comm_spawn", None)[0], "status": 0}
+    peer = {**leaver, "id": "2", "number": 0, "has_ended": has_peer_ended, "status": 0 if has_peer_ended else None}
+    events = [{"event": "rank-started", "rank": 0}, leaver, peer, {"event": "stopping", "reason": "deadlock"}]
+    failures = judge(state_of("command", events)).failures
+    assert [(each.cause, each.rank or 0) for each in failures] == blamed

@@ -56,7 +56,7 @@ class LaunchContext:
     async def create(cls, workspace: Workspace, agent: JobRunner, session: SessionRun, launch: Launch) -> Self:
         """Finds the launch's tools. That is done before it holds any GPU, since they may have to be fetched."""
         past, folder = PastResults(workspace.context, session, launch), session.folder / launch.name
-        reserver = DeviceReserver(workspace.context, session.plan, launch, past.seconds)
+        reserver = DeviceReserver(workspace.context, session.plan, launch, past.seconds, past.busy_cores)
         toolbox = Toolbox(workspace, agent, launch_job(workspace, session.plan, launch, folder, []), session.folder)
         wrapping = Wrapping(launch, workspace.values_for(session.plan))
         if launch.wrapper:
@@ -83,7 +83,7 @@ class LaunchContext:
 
     def reserver_for(self, part: Part) -> DeviceReserver:
         """A named part has its own number of ranks, and so asks for its own GPUs."""
-        return DeviceReserver(self.run_context, self.session.plan, part.launch, None) if part.name else self.reserver
+        return DeviceReserver(self.run_context, self.session.plan, part.launch) if part.name else self.reserver
 
     def wrap(self, job: Job, part: Part) -> None:
         replace(self.wrapping, launch=part.launch).apply(job)

@@ -27,7 +27,8 @@ from gpumatrix.workspace.context import RunContext
 from gpumatrix.workspace.steps import run_step
 
 HEADROOM = 10  # a launch that needs a tenth of its timeout may get
-OVERLOAD = 3  # a third of the cores that it could use
+OVERLOAD = 3  # a third of the cores that it could use, if it leaves the rest idle
+MARGIN = 1.25  # on the cores that it was seen to use, since those beside it may have held it back
 _BUSY = r"busy or unavailable|cudaErrorDevicesUnavailable|CUDA_ERROR_DEVICE_UNAVAILABLE"
 # Not "Driver Not Loaded": the host's driver has just answered, so that comes from a stub in the image.
 _CUT_OFF = r"Failed to initialize NVML: (Unknown Error|Insufficient Permissions|Driver/library version mismatch)"
@@ -51,10 +52,17 @@ class _Complaint(NamedTuple):
 class DeviceReserver:
     """Gets one launch its share of the machine from the scheduler, with healthy GPUs."""
 
-    def __init__(self, context: RunContext, plan: Plan, launch: Launch, seconds: float | None) -> None:
+    def __init__(
+        self,
+        context: RunContext,
+        plan: Plan,
+        launch: Launch,
+        seconds: float | None = None,
+        busy_cores: float | None = None,
+    ) -> None:
         self._machine, self._gpu_locks = context.launch_machine, context.local_machine.gpu_locks
         self._launch = launch
-        self._seconds = seconds  # what the launch took when it last passed
+        self._seconds, self._busy_cores = seconds, busy_cores  # when the launch last passed
         self._label = f"{plan.session.name}/{launch.name}"
         self._candidates = _usable_gpus(plan, launch)
         self._least = 1 if context.project.manifest.project.share_gpus else launch.gpus_per_node
@@ -62,14 +70,11 @@ class DeviceReserver:
 
     def request(self, parts: int = 1) -> ResourceRequest:
         """Works out what one part needs, where the launch is split into so many."""
-        launch, cores, known = self._launch, self._machine.host.cores, self._seconds
+        launch, known = self._launch, self._seconds
         available = on_each(self._candidates, launch.nodes)
         gpus = min(launch.gpus_per_node, available) if self._candidates else launch.gpus_per_node
-        load = min(launch.processes_per_node, cores) / cores
-        if self._candidates and gpus >= launch.processes_per_node:
-            load = 0  # its work is on GPUs of its own
-        elif known is not None and known * HEADROOM < launch.timeout:
-            load /= OVERLOAD
+        has_own_gpus = self._candidates and gpus >= launch.processes_per_node
+        load = 0 if has_own_gpus else self._load()
         size = (launch.timeout if known is None else known) * max(gpus, 1) * launch.nodes
         whole = ResourceRequest(
             self._label, size, gpus, self._candidates, load, launch.host_memory, known or 0, nodes=launch.nodes
@@ -77,6 +82,17 @@ class DeviceReserver:
         if launch.exclusive:  # with every GPU, so that other runs stay off them too
             return replace(whole, gpus=available or gpus, exclusive=True)
         return whole if parts == 1 else replace(whole, size=size / parts, seconds=0)
+
+    def _load(self) -> float:
+        """Works out the fraction of a node's cores that is kept for the launch."""
+        launch, cores = self._launch, self._machine.host.cores
+        needed: float = min(launch.processes_per_node, cores)
+        if self._busy_cores is None:
+            return needed / cores
+        if self._seconds is not None and self._seconds * HEADROOM < launch.timeout:
+            needed /= OVERLOAD
+        with_margin = min(self._busy_cores * MARGIN, max(launch.processes_per_node, self._busy_cores))
+        return min(1, max(needed, with_margin) / cores)
 
     def most_parts(self) -> int:
         """Counts the parts that the launch's `split` allows, and that the machine can run side by side."""

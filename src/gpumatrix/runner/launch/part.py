@@ -206,6 +206,7 @@ class PartRun:
                 logs, test = self.ledger.logs[number], self._part.name or diagnosed
                 purpose = "retry" if self.tries and attempt.purpose == "first" else attempt.purpose
                 result = AttemptResult(purpose, started, state.seconds, logs, test, nodes=self._nodes)
+                result.processor_seconds = state.processor_seconds
                 self.attempts[number] = warm.with_warm_start(result, job, self._launch, state)
             elif state.ranks[0].listed:  # otherwise its logs say why not
                 remove(folder)

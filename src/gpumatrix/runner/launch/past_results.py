@@ -39,6 +39,15 @@ class PastResults:
         return seconds * spread.fractions[spread.own] if seconds and spread else seconds
 
     @property
+    def busy_cores(self) -> float | None:
+        """How many cores the launch kept busy when it last passed."""
+        return self._context.past_durations.get(self._cores_key)
+
+    @property
+    def _cores_key(self) -> str:
+        return "/".join([*self._place, "cores"])
+
+    @property
     def common_test_times(self) -> dict[str, float]:
         """The times that every runner has: those of --timings."""
         return self._timing.tests if self._timing else {}
@@ -65,6 +74,8 @@ class PastResults:
         self._history.add(self._place, self._session.record.source, self._context.secrets.scrubbed(result), is_whole)
         if is_whole and result.status == "passed":
             self._context.history.add_duration("/".join(self._place), result.work)
+        if result.status == "passed" and result.busy_cores and (is_whole or self.busy_cores is None):
+            self._context.history.add_duration(self._cores_key, result.busy_cores)
 
     def histories_of(self, tests: Sequence[str]) -> Mapping[str, str]:
         """Returns, in words, what earlier runs tell of these tests."""

@@ -27,7 +27,7 @@ def variables(job: Job, env: Mapping[str, str], scratch: str) -> dict[str, str]:
 
 
 def library(source: str, env: Mapping[str, str], cache: str, scratch: str) -> str | None:
-    """Builds a library of that source, unless the cache has it. Returns a path in `scratch` that LD_PRELOAD can name."""
+    """Builds that source, unless the cache has it. Returns a path in `scratch` that LD_PRELOAD can name."""
     with open(source, "rb") as file:
         name = f"preload-{zlib.crc32(file.read()):08x}-{os.uname().machine}.so"
     built = os.path.join(cache if os.access(cache, os.W_OK) else scratch, name)

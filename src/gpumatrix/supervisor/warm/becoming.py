@@ -32,7 +32,8 @@ def take_on(request: dict[str, Any], generators: Iterable[Callable[[], object]])
     except Exception as error:
         wire.send(request["connection"], f"its state cannot be taken on ({error})")
         raise
-    process, stand_in = sys.modules["gpumatrix_process"], request["stand_in"]
+    process: Any = sys.modules["gpumatrix_process"]
+    stand_in = request["stand_in"]
     process.FOLDER, process.stand_in = os.environ["GPUMATRIX_INNER"], (os.getpid(), stand_in)
     process.ask("forked", pid=stand_in, fork=os.getpid(), keeper=request["keeper"], **request["details"])
     wire.send(request["connection"], {"pid": os.getpid(), "group": os.getpgid(0)})
@@ -71,7 +72,7 @@ def _take_variables(env: dict[str, str], stand_in: int) -> None:
     if env.get("GPUMATRIX_RANK_PID") == str(stand_in):
         os.environ["GPUMATRIX_RANK_PID"] = str(os.getpid())
     if tempfile := sys.modules["gpumatrix_imports"].hidden.get("tempfile") or sys.modules.get("tempfile"):
-        tempfile.tempdir = None
+        vars(tempfile)["tempdir"] = None
 
 
 def _show_in_proc(argv: list[str]) -> None:

@@ -27,7 +27,7 @@ class Hidden:
         self._attributes: dict[str, dict[str, Any]] = {}  # by a submodule's name: the namespace of its package
         self._path = list(sys.path)
         self._folder = os.getcwd()
-        self._lock = _thread.RLock()  # type: ignore[attr-defined]
+        self._lock = _thread.RLock()
         self._set_by_imports: set[str] = set()  # variables
         self._stop_following: Callable[[], None] = lambda: None
 
@@ -164,7 +164,8 @@ def _warn(message: Warning, place: tuple[str, int, str] | None) -> None:
         if not module.startswith(("warm.", "importlib", "_frozen_importlib")):
             place = frame.f_code.co_filename, frame.f_lineno, module
         frame = frame.f_back
-    warnings.warn_explicit(message, type(message), *place or ("<unknown>", 0), registry={})  # type: ignore[arg-type]
+    file, line, module = place or ("<unknown>", 0, "unknown")
+    warnings.warn_explicit(message, type(message), file, line, module, registry={})
 
 
 def _add_filter(entry: Any) -> None:

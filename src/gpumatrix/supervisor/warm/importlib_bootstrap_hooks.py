@@ -9,9 +9,14 @@ from .records import bootstrap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable
+    from typing import Any, Callable, Protocol
 
-    from .loading import Loader
+    class Loader(Protocol):
+        def note_search(self, name: str) -> None: ...
+        def note_imports(self, *names: str) -> None: ...
+        def enter(self, spec: Any) -> None: ...
+        def leave(self) -> None: ...
+
 
 __tracebackhide__ = True  # for pytest
 

@@ -27,7 +27,8 @@ def fork_and_keep(connection: socket, request: dict[str, Any], descriptors: list
     os.setsid()
     signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
     _prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    lifeline = os.open(f"{request['env']['GPUMATRIX_INNER']}/lifeline", os.O_RDONLY | os.O_NONBLOCK)
+    folder = request["env"]["GPUMATRIX_INNER"]
+    lifeline = os.open(f"{folder}/lifeline", os.O_RDONLY | os.O_NONBLOCK)
     pid_reader, pid_writer = os.pipe()
     request.update(keeper=os.getpid(), connection=connection, received=descriptors)
     if not (parent := os.fork()):
@@ -40,13 +41,14 @@ def fork_and_keep(connection: socket, request: dict[str, Any], descriptors: list
     for fd in (pid_writer, *descriptors):
         os.close(fd)
     try:
-        _Keeper(connection, lifeline, parent, int(os.read(pid_reader, 32))).keep()
+        _Keeper(connection, folder, lifeline, parent, int(os.read(pid_reader, 32))).keep()
     finally:
         os._exit(0)
 
 
 class _Keeper:
-    def __init__(self, connection: socket, lifeline: int, parent: int, pid: int) -> None:
+    def __init__(self, connection: socket, folder: str, lifeline: int, parent: int, pid: int) -> None:
+        self._folder = folder
         self._connection, self._lifeline, self._parent, self._pid = connection, lifeline, parent, pid
         self._living = {parent, pid}
 
@@ -94,6 +96,11 @@ class _Keeper:
                 self._tell(-os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status))
 
     def _tell(self, status: int) -> None:
+        try:
+            with open(f"{self._folder}/{wire.PROCESSOR_TIME}", "a") as file:
+                file.write(f"{sum(os.times()[2:4])}\n")
+        except OSError:
+            pass  # a full disk must not change the status
         try:
             wire.send(self._connection, status)
         except OSError:

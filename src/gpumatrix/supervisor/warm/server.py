@@ -52,13 +52,13 @@ class Server:
             if request["what"] == "fork":
                 os.close(self._lifeline)
                 keeper.fork_and_keep(connection, request, descriptors)
-                return request
+                return dict(request)
             self._grow(connection, request)
 
     def _accept(self) -> _socket.socket:
         busy_at = time.monotonic()
         while True:
-            ready = select.select([self._listener, self._lifeline], [], [], 1)[0]
+            ready = select.select([self._listener.fileno(), self._lifeline], [], [], 1)[0]
             if _reap() or self._name == ROOT:
                 busy_at = time.monotonic()
             if self._lifeline in ready:
@@ -108,6 +108,6 @@ def main() -> None:
         becoming.take_on(request, server.loader.generators)
         server.hidden.follow_imports()
     except BaseException:
-        sys.__excepthook__(*sys.exc_info())  # type: ignore[arg-type]
+        sys.__excepthook__(*sys.exc_info())
         os._exit(1)  # no handler of a library's may run here
     becoming.run(request["main"])

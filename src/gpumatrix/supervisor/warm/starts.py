@@ -81,5 +81,11 @@ class WarmStarts:
         reasons = [self.doubt] if self.doubt else list(self._why_fresh)[:MOST_REASONS]
         return WarmStarted(event="warm-started", forks=len(self._forks), is_void=bool(self.doubt), why_fresh=reasons)
 
+    def processor_seconds(self) -> float:
+        """What the forks have used, which are not among this process's descendants."""
+        with suppress(OSError), open(f"{self._folder}/{wire.PROCESSOR_TIME}") as file:
+            return sum(map(float, file))
+        return 0
+
     def _without_secret(self, step: Step) -> Step:
         return step if isinstance(step, str) or self._hide(str(step[1])) == str(step[1]) else step[:1]

@@ -9,18 +9,16 @@ if TYPE_CHECKING:
     from typing import Mapping
 
 # The loader, the C library and Python read these before any of our code runs.
-_AT_START = ("PYTHON", "LD_", "LANG", "LC_", "LOCPATH", "TZ", "MALLOC_", "GLIBC_", "HOME", "COV_CORE_", "COVERAGE_")
-_AT_START += ("SETUPTOOLS_", "__PYVENV", "_PYTHON")
-_OF_ONE_PROCESS = ("GPUMATRIX_", "OMPI_", "OPAL_", "PMI_", "PMIX_", "PRTE_", "HYDRA_", "HYDI_", "MPI_LOCAL")
-_OF_ONE_PROCESS += (
-    "TORCHELASTIC_",
-    "PYTEST_XDIST_",
-    "PYTEST_CURRENT_TEST",
-    "MASTER_PORT",
-    "NCCL_HOSTID",
-    "NCCL_RAS_ADDR",
+_AT_START = (
+    *("PYTHON", "_PYTHON", "__PYVENV", "SETUPTOOLS_", "COV_CORE_", "COVERAGE_"),
+    *("LD_", "LANG", "LC_", "LOCPATH", "TZ", "MALLOC_", "GLIBC_", "HOME"),
 )
-_OF_ONE_PROCESS += ("ASAN_OPTIONS", "TSAN_OPTIONS", "UBSAN_OPTIONS", "LSAN_OPTIONS", "MSAN_OPTIONS")
+_OF_ONE_PROCESS = (
+    *("GPUMATRIX_", "PYTEST_XDIST_", "PYTEST_CURRENT_TEST"),
+    *("OMPI_", "OPAL_", "PMI_", "PMIX_", "PRTE_", "HYDRA_", "HYDI_", "MPI_LOCAL"),
+    *("TORCHELASTIC_", "MASTER_PORT", "NCCL_HOSTID", "NCCL_RAS_ADDR"),
+    *("ASAN_OPTIONS", "TSAN_OPTIONS", "UBSAN_OPTIONS", "LSAN_OPTIONS", "MSAN_OPTIONS"),
+)
 _RANKS = ("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK")
 
 

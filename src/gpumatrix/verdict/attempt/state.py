@@ -62,6 +62,7 @@ class AttemptState:
         self.inner, self.collectives = InnerProcesses(), Collectives()
         self.left_early: dict[RankAndTest, events.LeftEarly] = {}
         self.warm_starts: list[events.WarmStarted] = []  # one for each node
+        self.processor_seconds: float | None = None  # on the busiest node
         self.deadlocked = False
         self.is_out_of_time = False  # the timeout has cut it short, and is no sign of a hang
         self.stopped: events.Stopping | None = None
@@ -118,8 +119,10 @@ class AttemptState:
         match event["event"]:
             case "case" | "report":
                 self._take_report(event)
-            case "stack" | "trace" | "excerpt" | "log" | "note" | "error" | "linked" | "report-wanted" | "warm-started":
+            case "stack" | "trace" | "excerpt" | "log" | "note" | "error" | "linked" | "report-wanted":
                 self._keep(event)
+            case "warm-started" | "processor-time":
+                self._take_summary(event)
             case "finding" | "flooded" | "tool-refused" | "debugger-wanted" | "kernels" | "output" | "screen":
                 self._take_from_tool(event)
             case "inner-process" | "inner-failure" | "inner-stuck":
@@ -213,8 +216,12 @@ class AttemptState:
                 self._check_library(event)
             case "report-wanted":
                 self.wanted_reports[event["path"]] = None
-            case "warm-started":
-                self.warm_starts.append(event)
+
+    def _take_summary(self, event: events.Summary) -> None:
+        if event["event"] == "warm-started":
+            self.warm_starts.append(event)
+        else:
+            self.processor_seconds = max(self.processor_seconds or 0, event["seconds"])
 
     def _check_library(self, event: events.Linked) -> None:
         launcher = launchers.LAUNCHERS[event["launcher"]] if "launcher" in event else self.launcher

@@ -37,6 +37,8 @@ def explained(state: AttemptState, failure: Failure, is_stuck: bool = False) -> 
     """Returns the inner failure behind this one, or else this one. What the test itself has said stays."""
     outer = state.rank_of(failure)
     cause = first_failure(state, failure.test, state.ranks.index(outer) if outer and not is_stuck else None)
+    if not cause and is_stuck and state.stop_reason == "deadlock":
+        cause = _leaver_before_deadlock(state, failure.test)
     if not cause or (not is_stuck and not _fits(state, failure, cause)):
         return failure
     process = state.inner.by_id[cause["id"]]
@@ -101,6 +103,25 @@ def _leaver_before(state: AttemptState, effect: events.InnerFailure) -> events.I
     first = min(gone, key=lambda each: each["ended_at"] or 0)
     message = f"ended while rank {state.inner.by_id[effect['id']]['number']} still needed it"
     return {**effect, "id": first["id"], "cause": "exit", "status": 0, "message": message}
+
+
+def _leaver_before_deadlock(state: AttemptState, test: str | None) -> events.InnerFailure | None:
+    """A launcher does not always notice that a rank which it has spawned is gone."""
+    spawned = (each for each in state.inner.by_id.values() if each["starter"] == events.SPAWNER)
+    for leaver in sorted((each for each in spawned if each["status"] == 0), key=lambda each: each["ended_at"] or 0):
+        if waiter := next((each for each in state.inner.peers(leaver) if not each["has_ended"]), None):
+            return events.InnerFailure(
+                event="inner-failure",
+                id=leaver["id"],
+                test=test,
+                clock=leaver["ended_at"] or 0,
+                cause="exit",
+                message=f"ended while rank {waiter['number']} still waited",
+                details="",
+                status=0,
+                frames=[],
+            )
+    return None
 
 
 def _headline(message: str) -> str:
