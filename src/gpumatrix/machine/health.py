@@ -56,10 +56,7 @@ class Health:
 
 
 def health(gpu: Gpu) -> Health:
-    """Asks NVML for a GPU's state.
-
-    Hold the GPU's lock, with no launch on it: any process on it counts as a stranger's.
-    """
+    """Asks NVML for a GPU's state. Any process on it counts as a stranger's, also one of a launch."""
     import pynvml
 
     try:
@@ -77,6 +74,17 @@ def health(gpu: Gpu) -> Health:
         return Health("is in prohibited compute mode; run `nvidia-smi --compute-mode=DEFAULT` as root")
     free = memory.free >> 20 if memory else None
     return Health(None, free, _strangers(processes, memory), mode == _EXCLUSIVE, _mps_is_running())
+
+
+def free_memory(gpu: Gpu) -> int | None:
+    """Returns the MiB that are free now, or None where NVML does not say."""
+    import pynvml
+
+    try:
+        memory = nvml_memory(nvml_handles(gpu)[0])
+    except pynvml.NVMLError:
+        return None
+    return memory.free >> 20 if memory else None
 
 
 def _strangers(processes: list[Any], memory: Any) -> str:

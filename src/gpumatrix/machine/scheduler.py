@@ -14,9 +14,11 @@ from typing import NamedTuple
 
 from gpumatrix.machine.gpus import LOCAL_NODE, Gpu, on_node
 from gpumatrix.machine.locks import GpuLocks
+from gpumatrix.machine.sharing import GpuShare, SharedGpus
 from gpumatrix.store.locks import whoami
 
 POLL_SECONDS = 0.05  # only while another run is in the way: our own launches wake us
+_FULL = 1.001  # the load of all cores, with room for rounding
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class ResourceRequest:
     exclusive: bool = False  # nothing else of this run may go on beside it
     nodes: int = 1
     only_on: str | None = None  # the one node that will do
+    share: GpuShare | None = None  # where too few GPUs are idle, it may join others that have one
 
 
 class NodeGrant(NamedTuple):
@@ -57,7 +60,7 @@ class Limits:
         # An idle node takes any request, so that one which is larger than the node runs alone.
         if not running or (self.slots and not request.candidates):
             return True
-        if request.load and request.load + sum(other.load for other in running) > 1.001:
+        if request.load and request.load + sum(other.load for other in running) > _FULL:
             return False
         return not request.memory or request.memory + sum(other.memory for other in running) <= self.memory
 
@@ -84,6 +87,7 @@ class Scheduler:
         self._running_on: dict[str, list[ResourceRequest]] = {node: [] for node in nodes}
         self._busy_until: dict[str, float] = {}  # the expected end of each device's use, by the monotonic clock
         self._other_runs: dict[str, str] = {}  # by GPU: who had it, or was next in line for it, at the last look
+        self._shared = SharedGpus()
         self._timer: asyncio.TimerHandle | None = None
         self._last_note = ""
 
@@ -99,6 +103,11 @@ class Scheduler:
         finally:
             self._withdraw(entry)
             self._dispatch_in(0)
+
+    def offer(self, gpu: str, free_memory: int) -> None:
+        """Lets other shares onto a GPU. Its first holder calls this, once it has found the GPU healthy."""
+        self._shared.offer(gpu, free_memory)
+        self._dispatch_in(0)
 
     def pool(self, request: ResourceRequest) -> list[str]:
         """Lists the GPUs or slots from which the request is served."""
@@ -171,6 +180,9 @@ class Scheduler:
         """Chooses the nodes with the fewest free devices, so that large launches find room; among those the idlest."""
         request, needed = entry.request, self._devices_needed(entry.request)
         free = {node: self._free(entry.pools.get(node, ())) for node in nodes}
+        if request.share and LOCAL_NODE in free and len(free[LOCAL_NODE]) < needed:
+            joinable = self._joinable(request.share, entry.pools[LOCAL_NODE])
+            free[LOCAL_NODE] = [*free[LOCAL_NODE], *joinable][:needed]
         fitting = [node for node in nodes if len(free[node]) >= needed]
         if len(fitting) < request.nodes:
             return []
@@ -179,6 +191,13 @@ class Scheduler:
 
     def _free(self, devices: Iterable[str]) -> list[str]:
         return [device for device in devices if device not in self._busy_until and device not in self._other_runs]
+
+    def _joinable(self, share: GpuShare, gpus: Iterable[str]) -> list[str]:
+        """With GPUs of their own, launches are too few to crowd the cores. With shared ones they are not."""
+        loads = (other.share.load if other.share else other.load for other in self._running)
+        if share.load + sum(loads) > _FULL:
+            return []
+        return self._shared.with_room_for(share, (gpu for gpu in gpus if gpu not in self._other_runs))
 
     def _load_on(self, node: str) -> float:
         return sum(request.load for request in self._running_on[node])
@@ -189,7 +208,10 @@ class Scheduler:
         self._running.append(request)
         for node, devices in grants:
             self._running_on[node].append(request)
-            self._busy_until |= dict.fromkeys(devices, time.monotonic() + request.seconds)
+            for device in devices:
+                self._busy_until[device] = max(self._busy_until.get(device, 0), time.monotonic() + request.seconds)
+                if request.share:
+                    self._shared.add(request.share, device)
             if self._locks and request.candidates:
                 self._locks.leave_queue()  # having had a turn, we go to the back of it
                 self._locks.sign(devices, whoami(request.label))
@@ -202,15 +224,24 @@ class Scheduler:
         for node, devices in entry.grants:
             self._running_on[node].remove(entry.request)
             for device in devices:
+                if entry.request.share:
+                    self._shared.remove(entry.request.share, device)
+            idle = [device for device in devices if not self._shared.is_in_use(device)]
+            for device in idle:
                 del self._busy_until[device]
             if self._locks and entry.request.candidates:
-                self._locks.release(devices)
+                self._locks.release(idle)
 
     def _lock_wanted_gpus(self) -> set[str]:
-        """Locks every idle GPU that a waiting request could use, and notes which of them other runs have."""
+        """Locks every GPU that a waiting request could use, and notes which of them other runs have."""
         if not self._locks:
             return set()
-        wanted = {gpu.label for entry in self._waiting for gpu in entry.request.candidates}.difference(self._busy_until)
+        wanted = {
+            gpu.label
+            for entry in self._waiting
+            for gpu in entry.request.candidates
+            if gpu.label not in self._busy_until or (entry.request.share and self._shared.is_in_use(gpu.label))
+        }
         self._other_runs = self._locks.take(wanted)
         return wanted.difference(self._other_runs)
 

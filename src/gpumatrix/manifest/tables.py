@@ -82,7 +82,7 @@ class ProjectTable:
     name: str = key(NAME, "Names the project in reports and in the cache.", "project")
     notice: str = key(TEXT, "The first line of every run's output.", "")
     cpu: bool = key(FLAG, "Launches that ask for GPUs can run without.", False)
-    share_gpus: bool = key(FLAG, "Launches can run on fewer GPUs than they ask for.", False)
+    share_gpus: bool = key(FLAG, "Launches can run on fewer GPUs than they ask for, and share them.", False)
     pass_env: tuple[str, ...] = key(TEXTS, "Globs: the caller's variables that the build, the steps and ranks get.", ())
     env: dict[str, str] = key(ENV, "Variables for the build, the prepare steps and every launch.", dict)
     source: str = key(choice("read-only", "writable", "copy"), "What {source} is.", "read-only")
@@ -253,6 +253,7 @@ class LaunchTable:
     ctest: str | None = key(FILLED, "A folder under {build} whose tests CTest lists.", None)
     nodes: int = key(RANKS, "The nodes of a cluster that its ranks and GPUs are divided among.", 1)
     warm: bool | None = key(FLAG, "false: every Python process starts afresh, and imports all by itself.", None)
+    own_gpus: bool = key(FLAG, "No other launch runs on its GPUs, in spite of share-gpus.", False)
 
     @property
     def programs(self) -> dict[str, str]:

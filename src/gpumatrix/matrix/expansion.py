@@ -114,6 +114,7 @@ def _launch(manifest: Manifest, session: Session, table: LaunchTable, ranks: int
         gpu_model=table.gpu_model,
         optional=table.optional,
         exclusive=table.exclusive,
+        own_gpus=table.own_gpus,
         family=table.family,
         hint=table.hint,
         targets=table.targets,

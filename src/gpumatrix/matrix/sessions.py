@@ -114,6 +114,7 @@ class Launch:
     family: tuple[str, ...]
     optional: bool
     warm: bool = True
+    own_gpus: bool = False
     # From the options of a run
     fail_flaky: bool = False
     resumes_if_flaky: bool = False  # although `resume` is off, once every failed test has passed a retry

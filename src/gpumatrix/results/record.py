@@ -177,6 +177,7 @@ class LaunchResult:
     unlisted: bool | None = None  # it may have tests that `cases` lacks, since the program did not list them
     unconfirmed: bool | None = None  # a failure may have hidden a check that follows the tests which passed
     by_failed: bool | None = None  # --failed has run it, with all its tests or only some
+    beside: list[str] | None = None  # the launches that were on its GPUs at the same time, as SESSION/LAUNCH
     share: Share | None = None  # other shards have the rest of its tests
     joined_work: float | None = None  # only once its shares are joined: its `work`, which the attempts may overstate
 

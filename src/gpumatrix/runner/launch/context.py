@@ -56,7 +56,7 @@ class LaunchContext:
     async def create(cls, workspace: Workspace, agent: JobRunner, session: SessionRun, launch: Launch) -> Self:
         """Finds the launch's tools. That is done before it holds any GPU, since they may have to be fetched."""
         past, folder = PastResults(workspace.context, session, launch), session.folder / launch.name
-        reserver = DeviceReserver(workspace.context, session.plan, launch, past.seconds, past.busy_cores)
+        reserver = DeviceReserver(workspace.context, session.plan, launch, past)
         toolbox = Toolbox(workspace, agent, launch_job(workspace, session.plan, launch, folder, []), session.folder)
         wrapping = Wrapping(launch, workspace.values_for(session.plan))
         if launch.wrapper:
@@ -100,6 +100,9 @@ class LaunchContext:
         gpus = [gpu.uuid for gpu in reservation.gpus if gpu.node == node]
         job = launch_job(self.workspace, self.session.plan, part.launch, self.folder / part.folder, gpus, seed)
         job["sanitizer"] = self.sanitizer
+        if reservation.is_share and (locks := self.run_context.local_machine.gpu_locks):
+            of_gpus = {str(locks.busy_file(uuid)) for uuid in gpus}
+            job["locks"] = [(path, alone and path not in of_gpus) for path, alone in job["locks"]]
         job["markers"] = {
             **job["markers"],
             **manifest_markers(self.launch),

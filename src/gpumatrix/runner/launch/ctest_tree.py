@@ -48,7 +48,7 @@ class NodeReserver(DeviceReserver):
     """Gets a test its share of one node, unless that node has too few healthy GPUs."""
 
     def __init__(self, context: LaunchContext, launch: Launch, node: str) -> None:
-        super().__init__(context.run_context, context.session.plan, launch, None)
+        super().__init__(context.run_context, context.session.plan, launch)
         self._node = node
 
     def request(self, parts: int = 1) -> ResourceRequest:

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from gpumatrix.errors import listed
 from gpumatrix.matrix.sessions import WHOLE_LAUNCH
 from gpumatrix.plan.options import Options, rerun_command
 from gpumatrix.results import AttemptResult, Failure, LaunchResult
@@ -41,6 +42,9 @@ def finish_result(context: LaunchContext, verdict: LaunchResult, facts: RoundFac
     past = context.past.histories_of([failure.test or WHOLE_LAUNCH for failure in verdict.failures + retried])
     is_void = facts.has_machine_fault and verdict.status == "cancelled"
 
+    beside = context.reserver.sharing.neighbours if context.reserver.sharing else []
+    of_sharing = [f"it shared its GPUs with {listed(beside)}"] if beside and verdict.status == "failed" else []
+
     def in_session(paths: Sequence[str]) -> list[str]:
         return [f"{verdict.name}/{path}" for path in paths]
 
@@ -65,10 +69,11 @@ def finish_result(context: LaunchContext, verdict: LaunchResult, facts: RoundFac
         nodes=nodes,
         gpus=facts.devices,
         gpu_pool=run.launch_machine.scheduler.pool(context.reserver.request()) or None,
+        beside=beside or None,
         command=shell_line(facts.job),
         env=run.secrets.hide_env(facts.job["env"]),
         rerun=shlex.join(rerun_command(session, verdict.name, options)),
-        notes=list(dict.fromkeys([*context.reserver.notes, *facts.notes, *verdict.notes])),
+        notes=list(dict.fromkeys([*context.reserver.notes, *facts.notes, *of_sharing, *verdict.notes])),
         cases=[] if is_void else verdict.cases,
         failures=list(map(finished, verdict.failures)),
         retried=list(map(finished, retried)) or None,

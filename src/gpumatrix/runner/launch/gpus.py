@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,9 +14,12 @@ from gpumatrix.errors import BuildFailed, Unavailable, plural
 from gpumatrix.machine.gpus import Gpu, on_each
 from gpumatrix.machine.health import EXCLUSIVE, EXCLUSIVE_REMEDY, Health, driver_remedy
 from gpumatrix.machine.scheduler import ResourceRequest
+from gpumatrix.machine.sharing import GpuShare
 from gpumatrix.matrix import Launch
 from gpumatrix.plan.placement import Plan
 from gpumatrix.results import LaunchResult
+from gpumatrix.runner.launch.past_results import MARGIN, PastResults
+from gpumatrix.runner.launch.sharing import GpuSharing
 from gpumatrix.runtime.agent import JobRunner, in_thread
 from gpumatrix.runtime.plain_job import plain_job
 from gpumatrix.store.locks import Lock
@@ -26,9 +29,7 @@ from gpumatrix.verdict.blame.remedies import OUT_OF_MEMORY
 from gpumatrix.workspace.context import RunContext
 from gpumatrix.workspace.steps import run_step
 
-HEADROOM = 10  # a launch that needs a tenth of its timeout may get
-OVERLOAD = 3  # a third of the cores that it could use, if it leaves the rest idle
-MARGIN = 1.25  # on the cores that it was seen to use, since those beside it may have held it back
+OVERLOAD = 3  # a launch that can be slowed down gets at least a third of the cores that it could use
 _BUSY = r"busy or unavailable|cudaErrorDevicesUnavailable|CUDA_ERROR_DEVICE_UNAVAILABLE"
 # Not "Driver Not Loaded": the host's driver has just answered, so that comes from a stub in the image.
 _CUT_OFF = r"Failed to initialize NVML: (Unknown Error|Insufficient Permissions|Driver/library version mismatch)"
@@ -42,6 +43,7 @@ class Reservation(NamedTuple):
     devices: list[str]  # the labels of GPUs or slots
     gpus: list[Gpu]
     nodes: tuple[str, ...] = ()  # empty without a cluster
+    is_share: bool = False  # other launches of this run may be on its GPUs
 
 
 class _Complaint(NamedTuple):
@@ -52,17 +54,10 @@ class _Complaint(NamedTuple):
 class DeviceReserver:
     """Gets one launch its share of the machine from the scheduler, with healthy GPUs."""
 
-    def __init__(
-        self,
-        context: RunContext,
-        plan: Plan,
-        launch: Launch,
-        seconds: float | None = None,
-        busy_cores: float | None = None,
-    ) -> None:
+    def __init__(self, context: RunContext, plan: Plan, launch: Launch, past: PastResults | None = None) -> None:
         self._machine, self._gpu_locks = context.launch_machine, context.local_machine.gpu_locks
-        self._launch = launch
-        self._seconds, self._busy_cores = seconds, busy_cores  # when the launch last passed
+        self._launch, self._past = launch, past
+        self.sharing = GpuSharing(context, launch, past) if past else None
         self._label = f"{plan.session.name}/{launch.name}"
         self._candidates = _usable_gpus(plan, launch)
         self._least = 1 if context.project.manifest.project.share_gpus else launch.gpus_per_node
@@ -70,7 +65,7 @@ class DeviceReserver:
 
     def request(self, parts: int = 1) -> ResourceRequest:
         """Works out what one part needs, where the launch is split into so many."""
-        launch, known = self._launch, self._seconds
+        launch, known = self._launch, self._past.seconds if self._past else None
         available = on_each(self._candidates, launch.nodes)
         gpus = min(launch.gpus_per_node, available) if self._candidates else launch.gpus_per_node
         has_own_gpus = self._candidates and gpus >= launch.processes_per_node
@@ -81,17 +76,21 @@ class DeviceReserver:
         )
         if launch.exclusive:  # with every GPU, so that other runs stay off them too
             return replace(whole, gpus=available or gpus, exclusive=True)
-        return whole if parts == 1 else replace(whole, size=size / parts, seconds=0)
+        if parts > 1:
+            return replace(whole, size=size / parts, seconds=0)
+        if self.sharing and self._candidates:
+            return replace(whole, share=self.sharing.share(self._label, gpus, self._load()))
+        return whole
 
     def _load(self) -> float:
         """Works out the fraction of a node's cores that is kept for the launch."""
         launch, cores = self._launch, self._machine.host.cores
         needed: float = min(launch.processes_per_node, cores)
-        if self._busy_cores is None:
+        if not self._past or (seen := self._past.busy_cores) is None:
             return needed / cores
-        if self._seconds is not None and self._seconds * HEADROOM < launch.timeout:
+        if self._past.can_be_slowed_down:
             needed /= OVERLOAD
-        with_margin = min(self._busy_cores * MARGIN, max(launch.processes_per_node, self._busy_cores))
+        with_margin = min(seen * MARGIN, max(launch.processes_per_node, seen))  # others may have held it back
         return min(1, max(needed, with_margin) / cores)
 
     def most_parts(self) -> int:
@@ -117,31 +116,43 @@ class DeviceReserver:
             async with self._machine.scheduler.reserve(request) as grants:
                 devices = [device for grant in grants for device in grant.devices[: self._launch.gpus_per_node]]
                 held = [gpu for gpu in request.candidates if gpu.label in devices]
-                if not (sick := await self._sick(held)):
-                    yield Reservation(devices, held, tuple(grant.node for grant in grants if grant.node))
+                joined = request.share.joined if request.share else set()
+                states, sick = await self._check(held, joined)
+                if not sick:
+                    nodes = tuple(grant.node for grant in grants if grant.node)
+                    async with self._sharing(request.share, states):
+                        yield Reservation(devices, held, nodes, is_share=request.share is not None)
                     return
-            self.notes += [f"{gpu.label} {complaint}" for gpu, complaint in sick.items() if gpu in self._candidates]
+            self.notes += [f"{gpu.label} {each.text}" for gpu, each in sick.items() if gpu in self._candidates]
             self._candidates = tuple(gpu for gpu in self._candidates if gpu not in sick)
 
-    async def _sick(self, held: list[Gpu]) -> dict[Gpu, str]:
+    def _sharing(self, share: GpuShare | None, states: dict[Gpu, Health]) -> AbstractAsyncContextManager[None]:
+        for gpu, state in states.items():
+            if share and gpu.label not in share.joined and state.free and not state.takes_one_process:
+                self._machine.scheduler.offer(gpu.label, state.free)
+        free = {gpu: state.free for gpu, state in states.items()}
+        return self.sharing.following(share, free) if self.sharing else nullcontext()
+
+    async def _check(self, held: list[Gpu], joined: set[str]) -> tuple[dict[Gpu, Health], dict[Gpu, _Complaint]]:
+        """Returns the state of the GPUs, and what is wrong with any. On `joined` ones, the processes are our own."""
         if not held:
-            return {}
+            return {}, {}
         if locks := self._gpu_locks:
-            for gpu in held:  # the ranks of a killed run may still be on their way out
-                with Lock(locks.busy_file(gpu.uuid)) as busy:
+            for gpu in (gpu for gpu in held if gpu.label not in joined):
+                with Lock(locks.busy_file(gpu.uuid)) as busy:  # the ranks of a killed run may be on their way out
                     while not busy.take():
                         await asyncio.sleep(0.05)
-        sick = await in_thread(lambda: self._complaints(held))
-        if any(not complaint.is_fault for complaint in sick.values()):
+        states = await in_thread(lambda: self._machine.health(held))
+        if any(not complaint.is_fault for complaint in self._complaints(states, joined).values()):
             await asyncio.sleep(1)  # and the driver frees a process's memory a moment after its end
-            sick = await in_thread(lambda: self._complaints(held))
-        return {gpu: complaint.text for gpu, complaint in sick.items()}
+            states = await in_thread(lambda: self._machine.health(held))
+        return states, self._complaints(states, joined)
 
-    def _complaints(self, held: list[Gpu]) -> dict[Gpu, _Complaint]:
-        shared = _shares_gpus(self._launch, len(held))
+    def _complaints(self, states: dict[Gpu, Health], joined: set[str]) -> dict[Gpu, _Complaint]:
+        shared = _shares_gpus(self._launch, len(states))
         complaints = {}
-        for gpu, state in self._machine.health(held).items():
-            if text := state.complaint(self._launch.gpu_memory, shared):
+        for gpu, state in states.items():
+            if text := state.fault if gpu.label in joined else state.complaint(self._launch.gpu_memory, shared):
                 complaints[gpu] = _Complaint(text, is_fault=bool(state.fault))
         return complaints
 

@@ -1,5 +1,6 @@
 """What one launch learns from earlier runs, and what it leaves for later ones."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,6 +10,9 @@ from gpumatrix.results import LaunchResult
 from gpumatrix.results.history.store import LaunchKey, PassDurations, RunHistory
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.workspace.context import RunContext
+
+HEADROOM = 10  # a launch that needs no more than a tenth of its time can afford to be slowed down
+MARGIN = 1.25  # on the cores and the memory that a launch was seen to use
 
 
 def mark_new_skips(history: RunHistory, session: SessionRun) -> None:
@@ -33,19 +37,31 @@ class PastResults:
     @property
     def seconds(self) -> float | None:
         """The seconds that the launch, or this shard's share of it, takes one set of ranks."""
-        known = self._context.past_durations.get("/".join(self._place))
+        known = self._context.past_durations.get(self._key())
         seconds = self._timing.seconds if known is None and self._timing else known
         spread = self._launch.narrowing.spread
         return seconds * spread.fractions[spread.own] if seconds and spread else seconds
 
     @property
-    def busy_cores(self) -> float | None:
-        """How many cores the launch kept busy when it last passed."""
-        return self._context.past_durations.get(self._cores_key)
+    def can_be_slowed_down(self) -> bool:
+        limit = min(self._launch.timeout, self._launch.test_timeout or math.inf)
+        return self.seconds is not None and self.seconds * HEADROOM < limit
 
     @property
-    def _cores_key(self) -> str:
-        return "/".join([*self._place, "cores"])
+    def busy_cores(self) -> float | None:
+        """How many cores the launch kept busy when it last passed."""
+        return self._context.past_durations.get(self._key("cores"))
+
+    def peak_memory(self, gpus: int) -> float | None:
+        """The most MiB that the launch took of one GPU, when it last had so many to itself."""
+        return self._context.past_durations.get(self._key(f"memory-on-{gpus}"))
+
+    def keep_peak_memory(self, gpus: int, memory: int) -> None:
+        self._history.add_duration(self._key(f"memory-on-{gpus}"), memory)
+
+    def _key(self, *figure: str) -> str:
+        """Names the launch's duration in the history, or another of its figures."""
+        return "/".join([*self._place, *figure])
 
     @property
     def common_test_times(self) -> dict[str, float]:
@@ -73,9 +89,9 @@ class PastResults:
         is_whole = options.filter is None and result.has_all_tests
         self._history.add(self._place, self._session.record.source, self._context.secrets.scrubbed(result), is_whole)
         if is_whole and result.status == "passed":
-            self._context.history.add_duration("/".join(self._place), result.work)
+            self._history.add_duration(self._key(), result.work)
         if result.status == "passed" and result.busy_cores and (is_whole or self.busy_cores is None):
-            self._context.history.add_duration(self._cores_key, result.busy_cores)
+            self._history.add_duration(self._key("cores"), result.busy_cores)
 
     def histories_of(self, tests: Sequence[str]) -> Mapping[str, str]:
         """Returns, in words, what earlier runs tell of these tests."""

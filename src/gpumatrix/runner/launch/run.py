@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+from gpumatrix.errors import listed
 from gpumatrix.matrix import Launch
 from gpumatrix.progress import Noted
 from gpumatrix.runner.launch.context import AttemptCounter, LaunchContext
 from gpumatrix.runner.launch.ctest import CtestRound
 from gpumatrix.runner.launch.junit_files import write_junit_files
 from gpumatrix.runner.launch.rounds import Round
+from gpumatrix.runner.launch.sharing import GpuSharing, shortage_in
 from gpumatrix.runner.launch.splits import SplitRound
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.runtime.agent import JobRunner
@@ -32,9 +34,13 @@ class LaunchRun:
                 last = self._new_round(context, seed)
                 try:
                     await last.run()
+                    if (sharing := context.reserver.sharing) and (note := _why_it_must_be_alone(last, sharing)):
+                        sharing.start_over_alone()
+                        context = _starting_over(context, context.launch, note)
+                        last = self._new_round(context, seed, [note])
+                        await last.run()
                     if note := self._why_all_tests_are_needed(last):
-                        self._run.emit(Noted(f"{context.label}: {note}"))
-                        context = _starting_over(context)
+                        context = _starting_over(context, context.launch.with_all_tests(), note)
                         last = self._new_round(context, seed, [note])
                         await last.run()
                 finally:
@@ -60,6 +66,8 @@ class LaunchRun:
         result = last.result
         if not last.machine_blame:
             context.past.keep(result)
+        if sharing := context.reserver.sharing:
+            sharing.remember(result.status == "passed", self._run.options.filter is None and result.has_all_tests)
         if len(self._seeds) == 1:
             self._session.results[result.name] = result
         elif self._repeats is None:
@@ -91,7 +99,17 @@ class LaunchRun:
             self._session.finish_launch(result)
 
 
-def _starting_over(context: LaunchContext) -> LaunchContext:
-    """Forgets the attempts so far, and the choice of --failed."""
+def _why_it_must_be_alone(last: Round, sharing: GpuSharing) -> str | None:
+    """A failure that came before the shortage is the launch's own, and no second run may hide it."""
+    failures = last.all_failures() if sharing.neighbours else []
+    short = next((failure for failure in failures if shortage_in(failure)), None)
+    if not short or failures[0].test != short.test:
+        return None
+    return f'it ran again with its GPUs to itself, after "{shortage_in(short)}" beside {listed(sharing.neighbours)}'
+
+
+def _starting_over(context: LaunchContext, launch: Launch, why: str) -> LaunchContext:
+    """Forgets the attempts so far."""
+    context.run_context.emit(Noted(f"{context.label}: {why}"))
     remove(context.folder)
-    return replace(context, launch=context.launch.with_all_tests(), counter=AttemptCounter())
+    return replace(context, launch=launch, counter=AttemptCounter(), shown=set())
