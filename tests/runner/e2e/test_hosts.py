@@ -63,7 +63,7 @@ def test_xdist_workers_and_their_forks_let_the_supervisor_trace_them(gpumatrix, 
                 if not (child := os.fork()):
                     os._exit(0)
                 os.waitpid(child, 0)
-                print(f"\\npids: {os.getpid()} {child} {family.ancestor(3)}")
+                print(f"\\npids: {os.getpid()} {child} {family.ancestor(4)}")
         """,
         family_py="""
             import os, pathlib
@@ -77,8 +77,8 @@ def test_xdist_workers_and_their_forks_let_the_supervisor_trace_them(gpumatrix, 
     preload = f"LD_PRELOAD={compile_library(TRACERS, tmp_path / 'tracers.so')}"
     result = gpumatrix("run", "s", "--runtime", "host", "--toolchain", "pinned", "--env", preload, cwd=folder)
     log = (result.out / "s/a/rank-0.log").read_text()
-    worker, child, supervisor = log.partition("pids: ")[2].split()[:3]  # above it: pytest, our wrapper, the supervisor
-    assert f"process {worker} allows {supervisor}\n" in log and f"process {child} allows {supervisor}\n" in log
+    worker, child, agent = log.partition("pids: ")[2].split()[:3]  # between: pytest, our wrapper, the supervisor
+    assert f"process {worker} allows {agent}\n" in log and f"process {child} allows {agent}\n" in log
 
 
 @pytest.mark.parametrize(
