@@ -204,13 +204,6 @@ class LaunchResult:
         times = [each.seconds for each in self.attempts or () if each.purpose in ("first", "resume")]
         return sum(times) / (self.repeats or 1) if times else self.seconds
 
-    @property
-    def busy_cores(self) -> float | None:
-        """Returns how many cores of a node one set of its ranks has kept busy, on average."""
-        measured = [each for each in self.attempts or () if each.processor_seconds is not None and each.seconds]
-        used = sum(each.processor_seconds or 0 for each in measured)
-        return used / sum(each.seconds for each in measured) if measured else None
-
 
 @dataclass
 class Source:

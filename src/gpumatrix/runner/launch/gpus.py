@@ -18,7 +18,7 @@ from gpumatrix.machine.sharing import GpuShare
 from gpumatrix.matrix import Launch
 from gpumatrix.plan.placement import Plan
 from gpumatrix.results import LaunchResult
-from gpumatrix.runner.launch.past_results import MARGIN, PastResults
+from gpumatrix.runner.launch.past_results import PastResults
 from gpumatrix.runner.launch.sharing import GpuSharing
 from gpumatrix.runtime.agent import JobRunner, in_thread
 from gpumatrix.runtime.plain_job import plain_job
@@ -29,7 +29,6 @@ from gpumatrix.verdict.blame.remedies import OUT_OF_MEMORY
 from gpumatrix.workspace.context import RunContext
 from gpumatrix.workspace.steps import run_step
 
-OVERLOAD = 3  # a launch that can be slowed down gets at least a third of the cores that it could use
 _BUSY = r"busy or unavailable|cudaErrorDevicesUnavailable|CUDA_ERROR_DEVICE_UNAVAILABLE"
 # Not "Driver Not Loaded": the host's driver has just answered, so that comes from a stub in the image.
 _CUT_OFF = r"Failed to initialize NVML: (Unknown Error|Insufficient Permissions|Driver/library version mismatch)"
@@ -84,14 +83,8 @@ class DeviceReserver:
 
     def _load(self) -> float:
         """Works out the fraction of a node's cores that is kept for the launch."""
-        launch, cores = self._launch, self._machine.host.cores
-        needed: float = min(launch.processes_per_node, cores)
-        if not self._past or (seen := self._past.busy_cores) is None:
-            return needed / cores
-        if self._past.can_be_slowed_down:
-            needed /= OVERLOAD
-        with_margin = min(seen * MARGIN, max(launch.processes_per_node, seen))  # others may have held it back
-        return min(1, max(needed, with_margin) / cores)
+        reserved = self._past.cores_to_reserve if self._past else self._launch.processes_per_node
+        return min(1, reserved / self._machine.host.cores)
 
     def most_parts(self) -> int:
         """Counts the parts that the launch's `split` allows, and that the machine can run side by side."""

@@ -8,11 +8,11 @@ from functools import cached_property
 from gpumatrix.matrix import Launch
 from gpumatrix.results import LaunchResult
 from gpumatrix.results.history.store import LaunchKey, PassDurations, RunHistory
+from gpumatrix.runner.launch.cores import CoreUse
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.workspace.context import RunContext
 
 HEADROOM = 10  # a launch that needs no more than a tenth of its time can afford to be slowed down
-MARGIN = 1.25  # on the cores and the memory that a launch was seen to use
 
 
 def mark_new_skips(history: RunHistory, session: SessionRun) -> None:
@@ -48,9 +48,16 @@ class PastResults:
         return self.seconds is not None and self.seconds * HEADROOM < limit
 
     @property
-    def busy_cores(self) -> float | None:
-        """How many cores the launch kept busy when it last passed."""
-        return self._context.past_durations.get(self._key("cores"))
+    def usable_cores(self) -> int:
+        return min(self._launch.processes_per_node, self._context.launch_machine.host.cores)
+
+    @property
+    def cores_to_reserve(self) -> float:
+        return self._core_use.to_reserve(self.usable_cores, self.can_be_slowed_down)
+
+    @property
+    def _core_use(self) -> CoreUse:
+        return CoreUse(*(self._context.past_durations.get(self._key("cores", name), 0) for name in CoreUse._fields))
 
     def peak_memory(self, gpus: int) -> float | None:
         """The most MiB that the launch took of one GPU, when it last had so many to itself."""
@@ -90,8 +97,9 @@ class PastResults:
         self._history.add(self._place, self._session.record.source, self._context.secrets.scrubbed(result), is_whole)
         if is_whole and result.status == "passed":
             self._history.add_duration(self._key(), result.work)
-        if result.status == "passed" and result.busy_cores and (is_whole or self.busy_cores is None):
-            self._history.add_duration(self._key("cores"), result.busy_cores)
+            use = self._core_use.after(CoreUse.of(result), had_all_cores=self.cores_to_reserve >= self.usable_cores)
+            for name, figure in use._asdict().items():
+                self._history.add_duration(self._key("cores", name), figure)
 
     def histories_of(self, tests: Sequence[str]) -> Mapping[str, str]:
         """Returns, in words, what earlier runs tell of these tests."""

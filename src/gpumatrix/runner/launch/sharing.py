@@ -11,12 +11,13 @@ from gpumatrix.machine.health import LEAST_MEMORY, free_memory
 from gpumatrix.machine.sharing import GpuShare
 from gpumatrix.matrix import Launch
 from gpumatrix.results import Failure
-from gpumatrix.runner.launch.past_results import MARGIN, PastResults
+from gpumatrix.runner.launch.past_results import PastResults
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.verdict.blame.remedies import OUT_OF_MEMORY
 from gpumatrix.workspace.context import RunContext
 
 SAMPLE_SECONDS = 0.1
+MARGIN = 1.25  # on the memory that a launch was seen to use
 _SHORTAGE = re.compile(
     rf"{OUT_OF_MEMORY}|_ALLOC_FAILED|CUDA error:? 2\b|Address already in use|EADDRINUSE", re.IGNORECASE
 )
