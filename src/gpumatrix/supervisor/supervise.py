@@ -301,7 +301,9 @@ class Supervisor:
         elif 0 in self.ranks.own:
             self.ranks.reporting.read_list()
         self.inner.close()
-        if warm := self.inner.warm.close(is_whole=not self.control.stop_reason and not self.ranks.any_killed):
+        is_whole = not self.control.stop_reason and not self.ranks.any_killed
+        has_passed = not self.ranks.any_ended_badly and not self.ranks.reporting.had_trouble
+        if warm := self.inner.warm.close(is_whole, has_passed):
             self.emit.send(warm)
         if not self.is_step:
             seconds = sum(os.times()[:4]) + self.inner.warm.processor_seconds()

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from harness import FIXTURES, wait_until
 
+from gpumatrix.supervisor.warm.variables import is_harmless
+
 PINNED = ("--runtime", "host", "--toolchain", "pinned")
 WARM = "--env=EXPECT=warm"
 NOT_LEARNT = "no earlier run has shown what it imports"
@@ -107,7 +109,7 @@ class OneLaunch:
     def __init__(self, gpumatrix, folder):
         self.gpumatrix, self.folder = gpumatrix, folder
         with (folder / "gpumatrix.toml").open("a") as manifest:
-            manifest.write('[suites.s]\nlaunches = { name = "a", pytest = "test_a.py" }\n')
+            manifest.write('[suites.s]\nlaunches = { name = "a", pytest = "test_a.py", env.OUT = "{out}" }\n')
 
     def write(self, text, file="test_a.py"):
         (self.folder / file).write_text(textwrap.dedent(text))
@@ -123,7 +125,8 @@ def one(gpumatrix, folder):
 
 
 def edit(name, before, check, why, *marks):
-    return pytest.param(f"{before}\nimport heavy\ndef test_a(): assert {check}\n", why, id=name, marks=marks)
+    text = f"import os, sys\nif os.getenv('EDIT'): {before}\nimport heavy\n"
+    return pytest.param(f"{text}def test_a(): assert not os.getenv('EDIT') or {check}\n", why, id=name, marks=marks)
 
 
 EDITS = [
@@ -139,17 +142,23 @@ EDITS = [
         "replaces os.uname",
         slow,
     ),
+    edit(
+        "__import__",
+        "import builtins as b; b.__import__ = lambda *a, f=__import__, **k: f(*a, **k)",
+        1,
+        "__import__",
+        slow,
+    ),
 ]
 
 
 @pytest.mark.parametrize("text, why", EDITS)
-def test_an_edit_that_changes_an_import_starts_the_attempt_again(one, text, why):
+def test_a_change_before_an_import_starts_the_attempt_again(one, text, why):
     (one.folder / "more").mkdir()
     one.write("", "more/optional_extra.py")
-    one.write("import heavy\ndef test_a(): pass")
-    one.run()
     one.write(text)
-    launch = one.run()
+    one.run()
+    launch = one.run("--env=EDIT=1")
     assert launch["status"] == "passed", one.result
     ((warm, (reason,)),) = starts(launch)
     assert not warm and why in reason and why in launch["notes"][0]
@@ -157,13 +166,103 @@ def test_an_edit_that_changes_an_import_starts_the_attempt_again(one, text, why)
 
 
 def test_a_module_that_is_no_longer_imported_has_no_effect(one):
-    one.write("import heavy.plugin\ndef test_a(): assert heavy.PLUGINS")
+    one.write("import heavy, os\nif not os.getenv('EDIT'): import heavy.plugin\ndef test_a(): assert heavy.PLUGINS")
     assert one.run()["status"] == "passed"
-    one.write("import heavy\ndef test_a(): assert heavy.PLUGINS")
-    launch = one.run()
+    launch = one.run("--env=EDIT=1")
     assert launch["status"] == "failed" and "does not import heavy.plugin" in launch["notes"][0]
-    launch = one.run()
+    launch = one.run("--env=EDIT=1")
     assert (launch["status"], starts(launch), launch["notes"]) == ("failed", [(True, None)], [])
+
+
+def test_code_between_imports_runs_fresh_once_and_other_edits_stay_warm(one):
+    one.write("import heavy\nimport heavy.plugin\nheavy.PLUGINS[0]\ndef test_a(): pass")
+    one.run()
+    one.write("import heavy\nimport heavy.plugin\nheavy.PLUGINS[-1]\nSIZE = 2\ndef test_a(): assert SIZE")
+    assert starts(one.run()) == [(True, None)]
+    one.write("import heavy\nheavy.PLUGINS[0]\nimport heavy.plugin\ndef test_a(): pass")
+    for _ in range(2):
+        launch = one.run()
+        assert launch["status"] == "failed" and "test_a.py" in starts(launch)[0][1][0] and not launch["notes"]
+
+
+@slow
+def test_a_new_file_cannot_rest_on_a_later_files_import(one):
+    (one.folder / "t").mkdir()
+    one.write('[project]\nenv.PYTHONPATH = "{source}/site-packages"\n[suites.s]', "gpumatrix.toml")
+    with (one.folder / "gpumatrix.toml").open("a") as manifest:
+        manifest.write('\nlaunches = { name = "a", pytest = "t" }')
+    one.write("import heavy.plugin\ndef test_b(): pass", "t/test_b.py")
+    assert one.run()["status"] == "passed"
+    one.write("import heavy\nheavy.PLUGINS[0]\ndef test_a(): pass", "t/test_a.py")
+    assert [one.run()["status"] for _ in range(2)] == ["failed"] * 2
+
+
+@slow
+def test_a_setting_between_two_imports_ends_what_is_loaded_beforehand(one):
+    one.write("import heavy\nSYSTEM = heavy.SYSTEM", "site-packages/later.py")
+    one.write("import heavy; heavy.SYSTEM = 'x'\nimport later\ndef test_a(): assert later.SYSTEM == 'x'")
+    launches = [one.run() for _ in range(4)]
+    assert [(each["status"], len(each["notes"])) for each in launches] == [("passed", n) for n in (0, 1, 1, 0)]
+    assert starts(launches[-1]) == [(True, ["it changes the SYSTEM of heavy before it imports later"])]
+
+
+@slow
+def test_a_child_that_is_ended_is_checked_too_and_the_second_start_has_an_empty_folder(one):
+    one.write("""
+        import multiprocessing, os, time
+        def work(queue):
+            import heavy
+            if not os.getenv("EDIT"):
+                import heavy.plugin
+            queue.put(heavy.PLUGINS)
+            time.sleep(100 if os.getenv("EDIT") else 0)
+        def test_a():
+            os.mkdir(os.environ["OUT"] + "/checkpoint")
+            spawn = multiprocessing.get_context("spawn")
+            (child := spawn.Process(target=work, args=[queue := spawn.Queue()])).start()
+            plugins = queue.get()
+            child.terminate() if os.getenv("EDIT") else child.join()
+            assert plugins
+    """)
+    assert one.run()["status"] == "passed"
+    assert one.run("--env=EDIT=1")["failures"][0]["message"].endswith("assert []")
+
+
+@slow
+def test_what_an_import_sets_up_is_set_up_for_each_process(one):
+    module = """
+        import heavy, logging, os, uuid, warnings
+        PID, SESSION = os.getpid(), uuid.uuid4().hex
+        IS_FIRST = "MARK" not in os.environ
+        os.environ["MARK"] = "1"
+        log = logging.getLogger("odd")
+        log.setLevel(logging.WARNING)
+        log.addHandler(handler := logging.StreamHandler())
+        warnings.simplefilter("ignore", BytesWarning, append=True)
+    """
+    one.write(module, "site-packages/odd.py")
+    one.write("""
+        import contextlib, io, logging, os, subprocess, sys, warnings
+        logging.getLogger("odd").setLevel(logging.ERROR)
+        with contextlib.redirect_stderr(stream := io.StringIO()):
+            import odd
+        LAST_FILTER = warnings.filters[-1]
+        def test_a():
+            odd.heavy.check_start()
+            assert (odd.PID, odd.log.level, odd.handler.stream) == (os.getpid(), logging.WARNING, stream)
+            assert LAST_FILTER[2] is BytesWarning
+            code = "import odd; print(odd.IS_FIRST, odd.SESSION)"
+            children = [subprocess.check_output([sys.executable, "-c", code]).split()[-2:] for _ in range(2)]
+            assert children[0][0] == b"False" and children[0][1] != children[1][1]
+    """)
+    for expectation in ((), (WARM,)):
+        assert one.run(*expectation)["status"] == "passed", one.result
+
+
+def test_only_harmless_values_are_stored():
+    harmless = {"OMP_NUM_THREADS": "4", "TOKENIZERS_PARALLELISM": "false", "HF_HOME": "/tmp/new/models"}
+    others = {"DB_PASSWORD": "hunter", "DATABASE": "postgres://a:b@c", "WANDB": "0123456789abcdef", "S3": "/x9f/a+Q"}
+    assert {name for name, value in (harmless | others).items() if is_harmless(name, value)} == harmless.keys()
 
 
 @slow
@@ -197,6 +296,10 @@ UNFIT = {
     "makes a temporary file": "import tempfile; folder = tempfile.TemporaryDirectory()",
     "seeds or uses": "import random; random.seed(0)",
     "reads GPUMATRIX_RANK": "os.environ['GPUMATRIX_RANK']",
+    "keeps its temporary folder": "import tempfile; cache = tempfile.gettempdir() + '/cache'",
+    "keeps its arguments": "import sys; arguments = sys.argv[1:]",
+    "RANK, which differs": "settings = dict(os.environ)",
+    "uses a global random": "import random; number = random.random()",
     "starts MPI": "from mpi4py import MPI",
     "runs the project's own code": "import sys; sys.path.append(os.getcwd()); import own",
 }

@@ -191,11 +191,13 @@ class PartRun:
         folder = self._context.folder / name
         folder.mkdir(exist_ok=True)
         job, state = self._job_for(attempt, sanitizer, folder), self._new_state()
+        before = warm.files_in(job, self._context.folder)
         try:
             await self._follow(attempt, job, state, activity)
             if why := warm.why_void(state):
                 void, state = state, self._new_state()
-                warm.start_afresh(job, void, why)
+                made = warm.files_in(job, self._context.folder) - before  # the sets of a split share this folder
+                warm.start_afresh(job, void, why, made if len(self._siblings) < 2 else ())
                 await self._follow(attempt, job, state, activity)
                 state.notes += warm.notes_on_void(void, state, why)
         finally:

@@ -1,12 +1,14 @@
 """Decides whether an attempt may start warm, and says how it did. supervisor/warm/ does the rest."""
 
+import os
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from gpumatrix.matrix import Launch
 from gpumatrix.results import AttemptResult
 from gpumatrix.runner.launch.context import LaunchContext
-from gpumatrix.store.paths import digest
+from gpumatrix.store.paths import digest, remove
 from gpumatrix.supervisor.protocol import Job, Warm
 from gpumatrix.verdict.attempt.state import AttemptState
 
@@ -38,12 +40,17 @@ def why_void(state: AttemptState) -> str | None:
     return doubts[0] if doubts and state.whole and state.stop_reason != "cancelled" else None
 
 
-def start_afresh(job: Job, void: AttemptState, why: str) -> None:
-    """Prepares the job for its second start, without what the first has written."""
+def files_in(job: Job, out: Path) -> set[Path]:
+    return set(out.rglob("*")) if "warm" in job else set()
+
+
+def start_afresh(job: Job, void: AttemptState, why: str, made: Iterable[Path]) -> None:
+    """Prepares the job for its second start, without the logs of the first and the files that it has `made`."""
     job["warm"] = {**job["warm"], "why_not": why}
     of_inner = filter(None, (each["log"] for each in void.inner.by_id.values()))
-    for file in [*(log["file"] for log in void.logs.values()), *of_inner]:
-        Path(job["log"], file).unlink(missing_ok=True)
+    logs = [Path(job["log"], file) for file in [*(log["file"] for log in void.logs.values()), *of_inner]]
+    for path in filter(os.path.lexists, [*logs, *made]):
+        remove(path)
 
 
 def notes_on_void(void: AttemptState, fresh: AttemptState, why: str) -> list[str]:

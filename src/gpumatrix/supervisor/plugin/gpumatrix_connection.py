@@ -40,10 +40,10 @@ def allow_stacks(settings: dict[str, Any]) -> None:
     faulthandler.register(settings["signal"], file=stacks, all_threads=True)
 
 
-def end_collection() -> None:
+def end_collection(has_errors: bool) -> None:
     """Call this when the tests are known, before the first one starts."""
     if _imports:
-        _imports.check()
+        _imports.check(have_all_worked=not has_errors)
 
 
 def connect(settings: dict[str, Any]) -> Callable[[RankEvent], None]:

@@ -222,8 +222,8 @@ def pytest_collection_finish(session: Any) -> None:
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_runtestloop() -> None:
-    gpumatrix_connection.end_collection()
+def pytest_runtestloop(session: Any) -> None:
+    gpumatrix_connection.end_collection(has_errors=bool(session.testsfailed))
 
 
 def pytest_sessionfinish() -> None:

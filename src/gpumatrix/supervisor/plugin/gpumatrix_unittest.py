@@ -192,6 +192,12 @@ class TestSelector:
         return next((reason for pattern, reason in self._skip.items() if re.fullmatch(pattern, name, re.DOTALL)), None)
 
 
+def _has_failed_import(suite: Any) -> bool:
+    if type(suite).__name__ == "_FailedTest":
+        return True
+    return any(map(_has_failed_import, getattr(suite, "_tests", ())))
+
+
 class Hooks:
     def __init__(self, events: gpumatrix_unittest_events.UnittestEvents, selector: TestSelector) -> None:
         self._events, self._selector = events, selector
@@ -201,7 +207,7 @@ class Hooks:
     def run(self, original: Any, suite: Any, result: Any, *rest: Any, **options: Any) -> Any:
         if self._result is not None:
             return original(suite, result, *rest, **options)
-        gpumatrix_connection.end_collection()
+        gpumatrix_connection.end_collection(has_errors=_has_failed_import(suite))
         self._choose(suite)
         self._result = result
         self._listen_to(result)

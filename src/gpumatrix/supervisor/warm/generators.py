@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 class Generators:
     def __init__(self) -> None:
         self._reseeds: list[Callable[[], object]] = []
-        self._states: list[tuple[Callable[[], object], object]] = []  # of the global ones, as they were made
+        self._states: dict[Callable[[], object], object] = {}  # of the global ones, before an import
         self._unseeded: dict[int, Any] = {}  # instances of random.Random
-        self._is_global_one_seeded = False
+        self.ids: dict[object, Any] = {}  # the random UUIDs that imports have made, by each form of theirs
 
     def __iter__(self) -> Iterator[Callable[[], object]]:
         return iter([*self._reseeds, *(each.seed for each in list(self._unseeded.values()))])
@@ -24,6 +24,9 @@ class Generators:
         module: Any = sys.modules[name]
         if name == "random":  # its global generator sees to a fork by itself
             self._follow_seeds(module)
+            self._states[module.getstate] = module.getstate()
+        elif name == "uuid":
+            self._follow_ids(module)
         elif name == "numpy.random":
             self._add(module.seed, lambda: module.get_state()[1].tobytes())
         elif name == "torch" and hasattr(module, "default_generator"):
@@ -31,18 +34,21 @@ class Generators:
         elif name == "multiprocessing.process":
             self._reseeds.append(lambda: setattr(module.current_process(), "authkey", os.urandom(32)))
 
+    def note_states(self) -> None:
+        self._states = {state: state() for state in self._states}
+
     def objection(self) -> str | None:
-        if self._is_global_one_seeded or any(state() != first for state, first in self._states):
+        if any(state() != before for state, before in self._states.items()):
             return "seeds or uses a global random generator"
         return None
 
     def _add(self, reseed: Callable[[], object], state: Callable[[], object]) -> None:
         self._reseeds.append(reseed)
-        self._states.append((state, state()))
+        self._states[state] = state()
 
     def _follow_seeds(self, random: Any) -> None:
         """Only while imports run: the forks' own generators are theirs."""
-        seed, seed_global_one = random.Random.seed, random.seed
+        seed = random.Random.seed
 
         def note_seed(generator: Any, a: object = None, *rest: Any, **options: Any) -> None:
             if sys.modules["gpumatrix_process"].stand_in is None:
@@ -50,12 +56,17 @@ class Generators:
                 self._unseeded.update({id(generator): generator} if a is None else {})
             seed(generator, a, *rest, **options)
 
-        def note_global_seed(a: object = None, *rest: Any, **options: Any) -> None:
-            self._is_global_one_seeded |= a is not None
-            seed_global_one(a, *rest, **options)
+        random.Random.seed = note_seed
+        self._reseeds.append(lambda: setattr(random.Random, "seed", seed))
 
-        def restore() -> None:
-            random.Random.seed, random.seed = seed, seed_global_one
+    def _follow_ids(self, uuid: Any) -> None:
+        uuid4 = uuid.uuid4
 
-        random.Random.seed, random.seed = note_seed, note_global_seed
-        self._reseeds.append(restore)
+        def note_id() -> Any:
+            made = uuid4()
+            if sys.modules["gpumatrix_process"].stand_in is None:
+                self.ids.update(dict.fromkeys([made, made.hex, str(made)], made))
+            return made
+
+        uuid.uuid4 = note_id
+        self._reseeds.append(lambda: setattr(uuid, "uuid4", uuid4))

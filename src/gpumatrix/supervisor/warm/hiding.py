@@ -5,9 +5,8 @@ from __future__ import annotations
 import _thread
 import os
 import sys
-import warnings
 
-from . import reads, variables
+from . import reads, settings, variables
 from .importlib_bootstrap_hooks import before_each_import
 from .loading import set_variable
 from .records import Record, file_of
@@ -15,8 +14,6 @@ from .records import Record, file_of
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Iterator
-
-_FUNCTION = type(lambda: None)
 
 
 class Hidden:
@@ -29,6 +26,8 @@ class Hidden:
         self._folder = os.getcwd()
         self._lock = _thread.RLock()
         self._set_by_imports: set[str] = set()  # variables
+        self._third_party: set[str] = set()  # the hidden modules that are not Python's own
+        self._settings: dict[str, dict[str, object]] = {}  # of each such module, when it was shown
         self._stop_following: Callable[[], None] = lambda: None
 
     # In a server
@@ -45,6 +44,7 @@ class Hidden:
                     del namespace[last]
         self._path, sys.path[:] = list(sys.path), self._path
         self._set_by_imports = {name for record in self._records.values() for name in record.writes}
+        self._third_party = set(filter(self._imports.is_hidden_third_party, self._modules))
 
     def show_all(self) -> None:
         if self._modules:
@@ -71,15 +71,31 @@ class Hidden:
             if name in sys.modules or name not in self._modules or self._is_replaced(top):
                 return  # the program has one of its own, which is in the way only of a module that needs ours
             records = self._needed_by(self._records[name])
-            if why := next(self._objections(records), None):
-                self._imports.doubt(why)
+            try:
+                why = next(self._objections(records), None)
+            except Exception as error:  # from a finder of the program's
+                why = f"a search for a module raises {type(error).__name__} when it imports {name}"
+            if why:
+                self._imports.doubt(why, name)
             for record in records:
                 self._imports.note(record.name)
                 for each in record.modules:
                     self._show(each)
             self._repeat_effects(records)
+            self._note_progress(self._third_party.intersection(each for record in records for each in record.modules))
             if not self._modules:
                 self._stop_following()
+
+    def _note_progress(self, shown: set[str]) -> None:
+        if not shown:
+            return
+        if not self._settings:
+            self._imports.note_first_warm_import()
+        self._third_party -= shown
+        if self._third_party:
+            self._settings.update({name: settings.of_module(sys.modules.get(name)) for name in shown})
+        else:
+            self._imports.note_last_warm_import()
 
     def _is_replaced(self, top: str) -> bool:
         return top in self._modules and top in sys.modules
@@ -106,8 +122,12 @@ class Hidden:
         yield from self._other_files(files)
         yield from self._other_variables(records)
         for used in {each for record in records for each in record.imports} & sys.modules.keys():
-            if patched := self._patched_in(sys.modules[used]):
+            if patched := settings.patched_in(sys.modules[used]):
                 yield f"it replaces {used}.{patched} before it imports {name}"
+            if changed := settings.changed_in(sys.modules[used], self._settings.get(used, {})):
+                yield f"it changes the {changed} of {used} before it imports {name}"
+        for watcher in settings.watchers_of(record.name for record in records):
+            yield f"{watcher} before it imports {name}"
 
     def _other_variables(self, records: list[Record]) -> Iterator[str]:
         env = reads.current()
@@ -115,7 +135,7 @@ class Hidden:
         for record in records:
             for name, value in record.reads.items():
                 own = variables.portable(env.get(name), env)
-                is_inherited = record.writes.get(name, ...) == own  # this module has set its default in a parent
+                is_inherited = name in record.defaults and record.writes[name] == own  # from a parent's import
                 if value not in (env.get(name), own) and (name, value) not in written and not is_inherited:
                     yield f"{name} has another value when it imports {record.name}"
         sweeps = {id(sweep): (start, sweep, each) for each in records for start, sweep in each.sweeps.items()}
@@ -130,61 +150,17 @@ class Hidden:
             if not _is_from(name, file) if name in sys.modules else file_of(name) != file:
                 yield f"its import of {name} finds another file"
 
-    def _patched_in(self, module: object) -> str | None:
-        """A name under which the module has a mock, or a function of the project's own."""
-        for name, value in list(getattr(module, "__dict__", {}).items()):
-            kind = type(value)
-            if kind is _FUNCTION and self._imports.is_own_function(value):
-                return str(name)
-            if kind.__module__ == "unittest.mock" and hasattr(kind, "assert_called"):
-                return str(name)
-        return None
-
     def _repeat_effects(self, records: list[Record]) -> None:
         for record in records:
             for name, value in record.writes.items():
                 set_variable(name, value)
-            for kind, *details in record.effects:
+            for effect, *arguments in record.effects:
                 try:
-                    _EFFECTS[kind](*details)
+                    effect(*arguments)
                 except Warning as error:  # which the module itself might have caught
-                    self._imports.doubt(
-                        f"the import of {record.name} gives a {type(error).__name__}, which is an error"
-                    )
+                    why = f"the import of {record.name} gives a {type(error).__name__}, which is an error"
+                    self._imports.doubt(why, records[0].name)
 
 
 def _is_from(name: str, file: Any) -> bool:
     return file is not None and getattr(getattr(sys.modules[name], "__spec__", None), "origin", ...) == file[0]
-
-
-def _warn(message: Warning, place: tuple[str, int, str] | None) -> None:
-    frame: Any = sys._getframe()
-    while place is None and frame:
-        module = str(frame.f_globals.get("__name__"))
-        if not module.startswith(("warm.", "importlib", "_frozen_importlib")):
-            place = frame.f_code.co_filename, frame.f_lineno, module
-        frame = frame.f_back
-    file, line, module = place or ("<unknown>", 0, "unknown")
-    warnings.warn_explicit(message, type(message), file, line, module, registry={})
-
-
-def _add_filter(entry: Any) -> None:
-    action, message, category, module, line = entry
-    patterns = [getattr(each, "pattern", each) or "" for each in (message, module)]
-    if any(patterns):
-        warnings.filterwarnings(action, patterns[0], category, patterns[1], line)
-    else:
-        warnings.simplefilter(action, category, line)
-
-
-def _print(fd: int, data: bytes) -> None:
-    print(data.decode(errors="replace"), end="", file=sys.stdout if fd == 1 else sys.stderr)
-
-
-_EFFECTS: dict[str, Callable[..., object]] = {
-    "c": os.putenv,
-    "warning": _warn,
-    "filter": _add_filter,
-    "path": lambda folder, is_first: sys.path.insert(0 if is_first else len(sys.path), folder),
-    "output": _print,
-}

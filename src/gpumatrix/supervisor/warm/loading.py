@@ -8,7 +8,7 @@ import sys
 import time
 import warnings
 
-from . import fitness, reads, variables, wire
+from . import effects, fitness, reads, variables, wire
 from .generators import Generators
 from .importlib_bootstrap_hooks import Tracing
 from .records import Record, bootstrap, file_of
@@ -53,6 +53,7 @@ class Loader:
             "steps": self._steps,
             "reads": {each for record in records for each in record.reads.items()},
             "writes": self._writes,
+            "defaults": {name for record in records for name in record.defaults},
             "sweeps": list(sweeps.values()),
         }
 
@@ -81,7 +82,7 @@ class Loader:
 
     def _change_variable(self, name: str, *value: str | None) -> None:
         """Does what the program will have done by now. Without a value, that is not the same each time."""
-        if value == (self._writes.get(name, ...),):  # an import's own doing
+        if name in self._writes and value in ((), (self._writes[name],)):  # an import's own doing
             return
         if not value or name == "TMPDIR" or wire.TEMPORARY in (value[0] or "") or variables.is_of_one_process(name):
             self._varying.add(name)
@@ -98,7 +99,8 @@ class Loader:
 
     def _import(self, name: str) -> None:
         self._step, state, path = name, fitness.state(self._temporary), list(sys.path)
-        outside = Record("", -1)
+        outside, logging = Record("", -1), effects.Logging()
+        self.generators.note_states()
         self._stack = [outside]
         signal.alarm(LONGEST_IMPORT)
         with warnings.catch_warnings(), self._tracing:
@@ -114,23 +116,26 @@ class Loader:
             self._reads.stop()
             if not self._tracing.is_in_place:
                 self._refuse("changes how Python imports")
-            filters = [each for each in warnings.filters if each not in filters]
+            last = warnings.filters.index(filters[-1]) if filters[-1] in warnings.filters else len(warnings.filters)
+            added = {each: index > last for index, each in enumerate(warnings.filters) if each not in filters}
         signal.alarm(0)
         if why := fitness.change_since(state, self._temporary) or self.generators.objection():
             self._refuse(why)
         if name not in self.records:
             self._refuse("fails outside the program")
-        self._finish_step(self.records[name], outside, filters, path)
+        self.records[name].effects += logging.changes()
+        self._finish_step(self.records[name], outside, added, path)
 
-    def _finish_step(self, record: Record, outside: Record, filters: list[Any], path: list[str]) -> None:
-        """Notes the effects that are not told apart by module."""
+    def _finish_step(self, record: Record, outside: Record, filters: dict[Any, bool], path: list[str]) -> None:
+        """Notes the effects that are not told apart by module. `filters` says of each whether it was appended."""
         self._steps.add(self._step)
         record.files.update(outside.files)
-        self._filters[:0] = filters
-        record.effects += [("filter", each) for each in reversed(filters)]
-        record.effects += [("path", each, index == 0) for index, each in enumerate(sys.path) if each not in path]
+        self._filters[:0] = [each for each, is_appended in filters.items() if not is_appended]
+        record.effects += [(effects.add_filter, *each) for each in reversed(filters.items())]
+        folders = [(each, index == 0) for index, each in enumerate(sys.path) if each not in path]
+        record.effects += [(effects.add_to_path, *each) for each in folders]
         set_in_c = reads.set_in_c()
-        record.effects += [("c", *each) for each in set_in_c.items() - self._set_in_c.items()]
+        record.effects += [(os.putenv, *each) for each in set_in_c.items() - self._set_in_c.items()]
         self._set_in_c = set_in_c
         for each in self._new:
             each.files = {name: file_of(name) for name in each.files}
@@ -171,10 +176,27 @@ class Loader:
         if record.name in sys.modules:
             self._adopt(record, record.name)
             self.generators.note_import(record.name)
+            self._look_for_own_values(record)
             self._stack.pop()
         else:
             self._pass_up(self._stack.pop())
         self._stack[-1].imports.add(record.name)
+
+    def _look_for_own_values(self, record: Record) -> None:
+        """A module may have kept what only this process has: its pid, a random id, its folder or its arguments."""
+        module, pid = sys.modules[record.name], os.getpid()
+        namespace = vars(module) if type(module) is type(sys) and record.name != "tempfile" else {}
+        for name, value in namespace.items():
+            kind = type(value)
+            if kind is int and value == pid and "pid" in str(name).lower():
+                record.effects.append((effects.renew_pid, namespace, name))
+            elif kind is str or kind.__name__ in ("UUID", "PosixPath"):
+                if value in self.generators.ids:
+                    record.effects.append((effects.renew_id, namespace, name, self.generators.ids[value]))
+                elif str(value).startswith(self._temporary) or value == sys.argv[0]:
+                    self._refuse(f"keeps its temporary folder or its command in {name}")
+            elif kind is list and value is not sys.argv and value[-1:] and value[-1] is sys.argv[-1]:
+                self._refuse(f"keeps its arguments in {name}")
 
     def _pass_up(self, failed: Record) -> None:
         """What an import has done before it failed counts for the module that tried it."""
@@ -183,6 +205,7 @@ class Loader:
         above.files.update(failed.files)
         above.reads.update(failed.reads)
         above.writes.update(failed.writes)
+        above.defaults |= failed.defaults
         above.sweeps.update(failed.sweeps)
         above.effects += failed.effects
         for name in list(failed.modules):
@@ -220,6 +243,8 @@ class Loader:
         for name, value in written.items():
             record.writes[name] = self._writes[name] = variables.portable(value, {"TMPDIR": self._temporary})
             self._varying.discard(name)
+            if name in self._reads.defaults or wire.TEMPORARY in (self._writes[name] or ""):
+                record.defaults.add(name)
 
     def _sweep(self, start: str) -> dict[str, str]:
         """The same object for as long as no variable changes. Without getenv.c, every module has one."""
@@ -233,7 +258,7 @@ class Loader:
             stream.flush()  # type: ignore[union-attr]
             if data := os.pread(index + 1, 1 << 20, self._printed[index]):
                 self._printed[index] += len(data)
-                record.effects.append(("output", index + 1, data))
+                record.effects.append((effects.write, index + 1, data))
 
     def _note_warning(self, message: Any, category: type, filename: str, lineno: int, *_: object, **__: object) -> None:
         frame: Any = sys._getframe()
@@ -241,7 +266,8 @@ class Loader:
             frame = frame.f_back
         module = frame.f_globals.get("__name__") if frame else "unknown"
         is_about_importer = str(module).startswith("warm.")
-        self._stack[-1].effects.append(("warning", message, None if is_about_importer else (filename, lineno, module)))
+        place = None if is_about_importer else (filename, lineno, module)
+        self._stack[-1].effects.append((effects.warn, message, place))
 
 
 def set_variable(name: str, value: str | None) -> None:

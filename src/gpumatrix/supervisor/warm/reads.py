@@ -7,6 +7,8 @@ import os
 import resource
 import sys
 
+from .variables import RANKS
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Iterator
@@ -28,6 +30,9 @@ class Reads:
         self._sweeps: set[str] = set()
         self._swept: list[Any] = []  # the names that a sweep is about to read, the next one last
         self._children = 0
+        self._copied: set[str] = set()  # the variables whose values a sweep over all of them has read
+        self._is_sweep_known = False
+        self.defaults: set[str] = set()  # variables that `setdefault` has been called for
         self._originals = {name: getattr(_ENVIRON, f"__{name}__") for name in ("getitem", "setitem", "delitem", "iter")}
 
     def start(self) -> None:
@@ -35,8 +40,10 @@ class Reads:
 
         def getitem(env: Any, name: Any) -> Any:
             if self._swept[-1:] == [name]:
+                self._copied.update([] if self._is_sweep_known else [os.fsdecode(name)])
                 self._swept.pop()
             elif isinstance(name, (str, bytes)):
+                self.defaults.update([os.fsdecode(name)] if sys._getframe(1).f_code.co_name == "setdefault" else [])
                 self._note_read(os.fsdecode(name))
             return original["getitem"](env, name)
 
@@ -71,6 +78,10 @@ class Reads:
         children = _work_of_children()
         if size >= _NAMES_SIZE or children != self._children or not self._sees_c:
             self._sweeps.add("")
+        if children == self._children:  # otherwise they were copied for a child
+            for name in self._copied.intersection(RANKS):
+                self._note_read(name)
+        self._copied.clear()
         taken = self._reads, self._writes, self._sweeps
         self._reads, self._writes, self._sweeps, self._children = {}, {}, set(), children
         return taken
@@ -80,9 +91,10 @@ class Reads:
             self._reads.setdefault(name, value_of(name))
 
     def _note_sweep(self) -> None:
-        frames = (sys._getframe(depth) for depth in (2, 3))  # that of the caller, or of its mapping's view
+        frames = [sys._getframe(2), sys._getframe(3)]  # that of the caller, or of its mapping's view
         prefixes = (_SWEEPERS.get(frame.f_globals.get("__name__", "")) for frame in frames)
-        self._sweeps.add(next(filter(None, prefixes), ""))
+        self._sweeps.add(prefix := next(filter(None, prefixes), ""))
+        self._is_sweep_known = bool(prefix)
 
     @staticmethod
     def _set_methods(methods: dict[str, Any]) -> None:

@@ -21,8 +21,9 @@ class Record:
         self.files: dict[str, object] = {}  # what `file_of` gave for each top-level name that it has looked for
         self.reads: dict[str, str | None] = {}  # variables
         self.writes: dict[str, str | None] = {}
+        self.defaults: set[str] = set()  # those that it has read only in order to give them a default
         self.sweeps: dict[str, dict[str, str]] = {}  # by a start of names: those variables, if it may have read any
-        self.effects: list[tuple[Any, ...]] = []  # to be repeated: a kind, and its details
+        self.effects: list[tuple[Any, ...]] = []  # see effects.py
 
 
 def file_of(name: str) -> object:

@@ -67,7 +67,7 @@ def _ask_for_fork(
     os.umask(umask := os.umask(0))
     request = {
         "what": "fork",
-        "details": {"kind": kind, "unfit": sorted(set(plan.unfit.values()))},
+        "details": {"kind": kind, "unfit": plan.why_incomplete},
         "stand_in": os.getpid(),
         "original": command.original,
         "main": command.main,

@@ -10,7 +10,7 @@ from typing import Any, Callable
 from .. import processes
 from ..events import WarmStarted
 from ..protocol import Job
-from . import wire
+from . import variables, wire
 from .plans import Plans, Step
 from .servers import RUN
 from .stand_in import identity
@@ -26,6 +26,7 @@ class WarmStarts:
         self._plans = Plans(self._plans_folder)
         self._kinds: dict[int, str] = {}  # by pid
         self._forks: set[int] = set()
+        self._unchecked: set[int] = set()  # the forks that have imported some of their server's modules, and not all
         self._proven: set[str] = set()
         self._reasons: dict[int, str] = {}  # by pid: why a process has started afresh
         self._why_fresh: dict[str, None] = {}  # of those that had heavy imports
@@ -35,6 +36,7 @@ class WarmStarts:
         """Returns the variables with which the launch's processes take part."""
         if not self._warm:
             return {}
+        self._plans.mark_edited()
         os.mkfifo(f"{self._folder}/lifeline")
         os.open(f"{self._folder}/lifeline", os.O_RDWR)  # until this process ends
         settings = {
@@ -62,20 +64,36 @@ class WarmStarts:
 
     def on_imports(self, _: object, message: dict[str, Any]) -> None:
         if kind := self._kinds.get(pid := message["pid"]):
-            self._plans.add(kind, [self._without_secret(step) for step in message["steps"]])
+            self._plans.add(kind, [self._without_secret(step) for step in message["steps"]], message["code"])
             if pid in self._forks:
                 self._proven.add(kind)
             else:
                 self._why_fresh[self._reasons[pid]] = None
 
-    def on_doubt(self, _: object, message: dict[str, Any]) -> None:
-        if self.doubt is None:
-            self.doubt = self._hide(message["why"])
-            self._plans.note_doubt(self._kinds.get(message["fork"], ""), self.doubt)
+    def on_imports_begin(self, _: object, message: dict[str, Any]) -> None:
+        # A pool's worker is checked before its first result, and may well be ended without having given one.
+        if not self._kinds.get(message["pid"], "pool").startswith("pool"):
+            self._unchecked.add(message["pid"])
 
-    def close(self, is_whole: bool) -> WarmStarted | None:
+    def on_imports_end(self, _: object, message: dict[str, Any]) -> dict[str, Any]:
+        self._unchecked.discard(pid := message["pid"])
+        if file := pid in self._kinds and self._plans.unproved_file(self._kinds[pid], message.get("code", {})):
+            self._doubt(pid, f"{file} has not yet run between the imports of a fresh process")
+        return {"is_doubted": bool(file)}
+
+    def on_doubt(self, _: object, message: dict[str, Any]) -> None:
+        self._doubt(message["fork"], message["why"], message["module"])
+
+    def _doubt(self, fork: int, why: str, module: str | None = None) -> None:
+        if self.doubt is None:
+            self.doubt = self._hide(why)
+            self._plans.note_doubt(self._kinds.get(fork, ""), self.doubt, module)
+
+    def close(self, is_whole: bool, has_passed: bool) -> WarmStarted | None:
         if not self._warm:
             return None
+        if self._unchecked and is_whole and has_passed:
+            self._doubt(min(self._unchecked), "a process has ended before it came to all that it imported before")
         if not self.doubt:
             self._plans.save(is_whole and self._warm["runs_all_tests"], self._proven)
         reasons = [self.doubt] if self.doubt else list(self._why_fresh)[:MOST_REASONS]
@@ -88,4 +106,6 @@ class WarmStarts:
         return 0
 
     def _without_secret(self, step: Step) -> Step:
-        return step if isinstance(step, str) or self._hide(str(step[1])) == str(step[1]) else step[:1]
+        if isinstance(step, str) or step[1] is None:
+            return step
+        return step if variables.is_harmless(*step) and self._hide(step[1]) == step[1] else step[:1]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from typing import Any, BinaryIO
 
 ROOT = "root"
-MOST_DOUBTS = 2  # in a row, after which a plan is not tried again
+MOST_DOUBTS = 2  # in a row, after which a plan is cut short, or not tried again
 MOST_TRIES = 40  # that add no server
 _SITE = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "plugin", "site")
 
@@ -38,9 +38,14 @@ class Plan:
         self.path = f"{settings['plans']}/{kind}"
         if not (stored := wire.load(self.path)):
             raise Afresh("no earlier run has shown what it imports")
+        if stored["edited"]:
+            raise Afresh(f"what {stored['edited']} does between its imports has changed")
         if stored["doubts"] >= MOST_DOUBTS:
             raise Afresh(stored["doubt"])
         self.steps: list[Any] = stored["steps"]
+        self._why_cut = [stored["doubt"]] if stored["end"] else []
+        if stored["end"]:
+            self.steps = self.steps[: self.steps.index(stored["end"])]
         self.modules = [each for each in self.steps if isinstance(each, str)]
         self.changes = [each for each in self.steps if not isinstance(each, str)]
 
@@ -48,6 +53,10 @@ class Plan:
     def unfit(self) -> dict[str, str]:
         """The modules that no server may have, each with the reason."""
         return wire.load(f"{self.path}-unfit") or {}
+
+    @property
+    def why_incomplete(self) -> list[str]:
+        return [*self._why_cut, *dict.fromkeys(self.unfit.values())]
 
     def add_unfit(self, more: dict[str, str]) -> None:
         wire.save(f"{self.path}-unfit", {**self.unfit, **more})
@@ -74,7 +83,7 @@ class Tree:
             name, server = self._best(plan)
             if server and not plan.still_needs(server):
                 if not server["is_worthwhile"]:
-                    raise Afresh(next(iter(plan.unfit.values()), "its imports take little time"))
+                    raise Afresh(next(iter(plan.why_incomplete), "its imports take little time"))
                 return f"{self._folder}/{name}.socket"
             with self._locked(name):  # whoever had the lock may have done just this
                 if self._best(plan)[0] == name:
@@ -105,7 +114,9 @@ class Tree:
             return False
         for name, value in server["reads"]:
             own, written = self._env.get(name), server["writes"].get(name, ...)
-            is_as_written = written in (value, variables.portable(own, self._env))
+            is_as_written = written == value or (
+                name in server["defaults"] and written == variables.portable(own, self._env)
+            )
             if own != value and (name, value) not in plan.changes and not is_as_written:
                 return False
         changed = {name for name, *_ in plan.changes} | server["writes"].keys()

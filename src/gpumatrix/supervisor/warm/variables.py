@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from .wire import TEMPORARY
 
 TYPE_CHECKING = False
@@ -19,7 +21,8 @@ _OF_ONE_PROCESS = (
     *("TORCHELASTIC_", "MASTER_PORT", "NCCL_HOSTID", "NCCL_RAS_ADDR"),
     *("ASAN_OPTIONS", "TSAN_OPTIONS", "UBSAN_OPTIONS", "LSAN_OPTIONS", "MSAN_OPTIONS"),
 )
-_RANKS = ("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK")
+_OF_SECRETS = ("TOKEN", "SECRET", "PASS", "PWD", "KEY", "CRED", "AUTH", "PIN")
+RANKS = ("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK")
 
 
 def at_start(env: Mapping[str, str]) -> dict[str, str]:
@@ -27,13 +30,23 @@ def at_start(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def is_of_one_process(name: str) -> bool:
-    return name in _RANKS or name.startswith(_OF_ONE_PROCESS)
+    return name in RANKS or name.startswith(_OF_ONE_PROCESS)
 
 
 def shared(env: Mapping[str, str], start: str) -> dict[str, str]:
     """The variables that count for an import which may have read any whose name has this start."""
     names = (name for name in env if name.startswith(start) and name != "TMPDIR" and not is_of_one_process(name))
     return {name: env[name] for name in names}
+
+
+def is_harmless(name: str, value: str) -> bool:
+    """Whether a value that a program has set may be stored. Any other could be a secret that it has loaded."""
+    if any(word in name.upper().replace("TOKENIZER", "") for word in _OF_SECRETS):
+        return False
+    is_number = len(value) < 10 and not value.strip("0123456789.,:-")
+    is_word = len(value) < 12 and value.isalpha()
+    is_path = value.startswith(TEMPORARY) or (value[:1] == "/" and os.path.isdir("/".join(value.split("/")[:2])))
+    return is_number or is_word or is_path or name.endswith("_ALLOC_CONF")
 
 
 def differing(sweep: dict[str, str], env: Mapping[str, str], start: str) -> set[str]:

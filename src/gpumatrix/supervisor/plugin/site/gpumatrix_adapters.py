@@ -65,8 +65,9 @@ def start() -> None:
 
 
 def _check_imports_at_exit() -> None:
-    if not hasattr(sys, "last_value"):  # otherwise it has not come to all of them
-        imports.check()
+    if hasattr(sys, "last_value"):
+        imports.note_failure()
+    imports.check()
 
 
 def notice_deaths() -> None:
@@ -207,10 +208,12 @@ def _start_process(start: Callable[[Any], None], child: Any) -> None:
     name = getattr(target, "__name__", type(child).__name__)
     module = str(getattr(target, "__module__", ""))
     is_helper = module.startswith(("multiprocessing.managers", "torch.utils.data"))
-    key, pids = _group_of_pool(child._args[0]) if (module, name) in _POOL_WORKERS else _join_group(name)
+    is_of_pool = (module, name) in _POOL_WORKERS
+    key, pids = _group_of_pool(child._args[0]) if is_of_pool else _join_group(name)
     _starting[:] = [] if is_helper or not _START_RANK else [*_START_RANK, "--as", key, str(len(pids))]
     functions = (each for each in (type(child), target, *getattr(child, "_args", ())) if callable(each))
-    _kind[:] = [] if is_helper else [warm.kind_of(str([getattr(each, "__module__", "") for each in functions]))]
+    kind = warm.kind_of(str([getattr(each, "__module__", "") for each in functions]))
+    _kind[:] = [] if is_helper else [f"pool{kind}" if is_of_pool else kind]  # see warm/starts.py
     start(child)
     _tell_of_child(child.pid, name, None if is_helper else (key, len(pids)), "multiprocessing")
     pids.append(child.pid)
@@ -266,7 +269,7 @@ def _bootstrap(bootstrap: Callable[..., int], child: Any, *arguments: Any, **opt
             process.report(error)
             raise
         finally:
-            imports.stop()
+            imports.note_failure()  # unless they have been checked
             process.end()
 
     process.register(is_rank=True)

@@ -23,7 +23,8 @@ hidden: dict[str, Any] = {}  # the modules that a server has loaded, and that th
 _open = open
 _environment: dict[bytes, bytes] = vars(os.environ)["_data"]
 _last_seen: dict[bytes, bytes] = {}
-_steps: dict[Any, None] = {}
+_importing: dict[str, object] = vars(sys.modules["_frozen_importlib"])["_module_locks"]
+_steps: dict[Any, tuple[str, ...]] = {}  # each with the modules that were being imported at that time
 _settings: dict[str, Any] = {}
 _follower = 0  # the pid of the process, until it has told of its imports
 
@@ -37,10 +38,26 @@ def start() -> None:
     _last_seen.update(_environment)
 
 
-def stop() -> None:
-    """A process that has failed may not have come to all of its imports."""
+def _stop() -> None:
     global _follower
     _follower = 0
+
+
+def note_failure() -> None:
+    """Such a process teaches nothing, and is not asked for the imports that it has not come to."""
+    if _follower == getpid() and process.stand_in:
+        process.tell("imports-end")
+    _stop()
+
+
+def note_first_warm_import() -> None:
+    process.tell("imports-begin")
+
+
+def note_last_warm_import() -> None:
+    """Has the supervisor look at the project's code that has run so far."""
+    if process.ask("imports-end", code=_own_code(last=None)).get("is_doubted"):
+        _wait_for_end()
 
 
 def settings() -> dict[str, Any]:
@@ -63,37 +80,58 @@ def note(module: str) -> None:
             value, folder = _environment.get(name), _environment.get(b"TMPDIR")
             value = value.replace(folder, TEMPORARY.encode()) if value and folder else value
             _steps.pop(step := (fsdecode(name), None if value is None else fsdecode(value)), None)
-            _steps[step] = None
+            _steps[step] = ()
         _last_seen.clear()
         _last_seen.update(_environment)
     if module not in sys.modules:
         _steps.pop(module, None)
-        _steps[module] = None
+        _steps[module] = tuple(_importing)
 
 
-def check() -> None:
+def check(have_all_worked: bool = True) -> None:
     """Call this before the process gives its first result. Only the first call counts.
 
     By now a warm process must have asked for all that its server has loaded: one module can change another.
     """
     if _follower != getpid() or not settings():
         return
-    stop()
+    _stop()
     specs = {name: _spec_for(name) for name in list(_steps) if name in sys.modules}
     installed = {name for name, spec in specs.items() if spec and is_installed(spec, _settings["own"])}
     installed -= {name for name in installed if type(specs[name].loader).__name__ == "AssertionRewritingHook"}
-    if not any(_is_third_party(specs[name]) for name in installed):  # such as a worker that has had no task
-        return
-    if unused := [name for name, module in hidden.items() if _is_third_party(_spec_of(module))]:
-        doubt(f"it does not import {min(unused, key=len)}, as it did before")
-    process.tell("imports", steps=[step for step in _steps if step in installed or not isinstance(step, str)])
+    if not (third_party := [name for name in specs if name in installed and _is_third_party(specs[name])]):
+        return  # such as a worker that has had no task
+    if unused := list(filter(is_hidden_third_party, hidden)):
+        doubt(f"it does not import {min(unused, key=len)}, as it did before", min(unused, key=len))
+    if have_all_worked:
+        steps = [step for step in _steps if step in installed or not isinstance(step, str)]
+        process.tell("imports", steps=steps, code=_own_code(third_party[-1]))
 
 
-def doubt(why: str) -> None:
+def _own_code(last: str | None) -> dict[str, bool]:
+    """The project's files that had begun to run by that import, or by now, and whether each had come to its end."""
+    modules, files, begun = list(sys.modules), {}, _steps[last] if last else ()
+    ended = set(modules[: modules.index(last)] if last else modules)  # Python moves each to the end once it has run
+    for name in ended.union(begun).intersection(modules):
+        file = _namespace_of(module := sys.modules[name]).get("__file__")
+        if isinstance(file, str) and _is_own_file(file):
+            files[file] = name in ended and not getattr(_spec_of(module), "_initializing", False)
+    return files
+
+
+def doubt(why: str, module: str) -> None:
     """Never returns: the supervisor ends the attempt, and that is made again with fresh processes."""
-    process.ask("doubt", why=why, fork=process.stand_in[0] if process.stand_in else 0)
+    process.ask("doubt", why=why, module=module, fork=process.stand_in[0] if process.stand_in else 0)
+    _wait_for_end()
+
+
+def _wait_for_end() -> None:
     while True:
         sleep(60)
+
+
+def is_hidden_third_party(name: str) -> bool:
+    return _is_third_party(_spec_of(hidden[name]))
 
 
 def is_installed(spec: Any, own_folders: tuple[str, ...]) -> bool:
@@ -103,7 +141,10 @@ def is_installed(spec: Any, own_folders: tuple[str, ...]) -> bool:
 
 
 def is_own_function(function: Any) -> bool:
-    file = function.__code__.co_filename
+    return _is_own_file(function.__code__.co_filename)
+
+
+def _is_own_file(file: str) -> bool:
     return "/supervisor/" not in file and not _is_installed_file(file, settings().get("own", ()))
 
 
@@ -123,8 +164,12 @@ def _spec_for(name: str) -> Any:
 
 
 def _spec_of(module: Any) -> Any:
+    return _namespace_of(module).get("__spec__")
+
+
+def _namespace_of(module: Any) -> Any:
     """Asks without waking a lazy module."""
     try:
-        return object.__getattribute__(module, "__dict__").get("__spec__")
+        return object.__getattribute__(module, "__dict__")
     except AttributeError:
-        return None
+        return {}
