@@ -205,14 +205,17 @@ def _fewer_gpus_note(launch: Launch, count: int) -> str:
 
 
 def blame_on_gpus(result: LaunchResult, held: list[Gpu], ask: Callable[[list[Gpu]], dict[Gpu, Health]]) -> str | None:
-    """Says why the failure is the fault of a GPU, if it is. The call blocks, so make it in a thread."""
+    """Says why the failure is the fault of a GPU, if it is. The call blocks, so make it in a thread.
+
+    NVML takes the launches `beside` this one for strangers, so only a launch that was alone can blame those.
+    """
     texts = _failure_texts(result)
     for gpu, state in ask(held).items():
         if state.fault:
             return f"{gpu.label} {state.fault}"
         if state.exclusive and re.search(_BUSY, texts):
             return f"{gpu.label} {EXCLUSIVE}, and refused a second process; {EXCLUSIVE_REMEDY}"
-        if state.strangers and re.search(OUT_OF_MEMORY, texts):
+        if state.strangers and not result.beside and re.search(OUT_OF_MEMORY, texts):
             time.sleep(1)  # the driver frees our own ranks' memory a moment after their end
             if strangers := ask([gpu])[gpu].strangers:
                 return f"{gpu.label} ran out of memory while {strangers}"

@@ -167,7 +167,8 @@ class PartRun:
             return None
         if has_lost_tree:
             return f"the cache was deleted during the run ({tree}); run again"
-        failed = replace(alone, failures=(alone.failures or self.tries[-1].failures) + excused)
+        beside = sharing.neighbours if (sharing := self._context.reserver.sharing) else None
+        failed = replace(alone, failures=(alone.failures or self.tries[-1].failures) + excused, beside=beside)
         on_gpus = await in_thread(lambda: blame_on_gpus(failed, gpus, self._context.run_context.launch_machine.health))
         return on_gpus or await blame_on_environment(failed, agent, self.job)
 

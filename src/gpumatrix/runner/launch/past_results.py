@@ -45,6 +45,9 @@ class PastResults:
     @property
     def can_be_slowed_down(self) -> bool:
         limit = min(self._launch.timeout, self._launch.test_timeout or math.inf)
+        auto = self.launch_with_limits().auto_timeout
+        if auto and any(time * HEADROOM >= (auto.seconds([test]) or math.inf) for test, time in auto.longest.items()):
+            return False
         return self.seconds is not None and self.seconds * HEADROOM < limit
 
     @property

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from gpumatrix.errors import GpumatrixError, Unavailable
-from gpumatrix.results import AttemptResult, Failure, LaunchResult
+from gpumatrix.results import AttemptResult, LaunchResult
 from gpumatrix.runner.launch.context import LaunchContext
 from gpumatrix.runner.launch.finish import RoundFacts, finish_result
 from gpumatrix.runner.launch.gpus import TooFewHealthy
@@ -53,11 +53,6 @@ class Round(ABC):
 
     def blame_becomes_error(self) -> None:
         self.error, self.machine_blame = Unavailable(self.machine_blame), None
-
-    def all_failures(self) -> list[Failure]:
-        """Returns the failures of every attempt in turn, also those that a retry has made good."""
-        found = [each for run in self.runs for done in run.tries for each in (*done.retried, *done.failures)]
-        return sorted(found, key=lambda failure: failure.attempt or 0)
 
     async def _run_part(self, run: PartRun, number: int | None = None) -> None:
         self.runs.append(run)

@@ -9,7 +9,7 @@ from gpumatrix.runner.launch.context import AttemptCounter, LaunchContext
 from gpumatrix.runner.launch.ctest import CtestRound
 from gpumatrix.runner.launch.junit_files import write_junit_files
 from gpumatrix.runner.launch.rounds import Round
-from gpumatrix.runner.launch.sharing import GpuSharing, shortage_in
+from gpumatrix.runner.launch.sharing import GpuSharing, first_shortage
 from gpumatrix.runner.launch.splits import SplitRound
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.runtime.agent import JobRunner
@@ -100,12 +100,9 @@ class LaunchRun:
 
 
 def _why_it_must_be_alone(last: Round, sharing: GpuSharing) -> str | None:
-    """A failure that came before the shortage is the launch's own, and no second run may hide it."""
-    failures = last.all_failures() if sharing.neighbours else []
-    short = next((failure for failure in failures if shortage_in(failure)), None)
-    if not short or failures[0].test != short.test:
+    if not (sharing.neighbours and (shortage := first_shortage(last.result))):
         return None
-    return f'it ran again with its GPUs to itself, after "{shortage_in(short)}" beside {listed(sharing.neighbours)}'
+    return f'it ran again with its GPUs to itself, after "{shortage}" beside {listed(sharing.neighbours)}'
 
 
 def _starting_over(context: LaunchContext, launch: Launch, why: str) -> LaunchContext:

@@ -10,7 +10,7 @@ from gpumatrix.machine.gpus import Gpu
 from gpumatrix.machine.health import LEAST_MEMORY, free_memory
 from gpumatrix.machine.sharing import GpuShare
 from gpumatrix.matrix import Launch
-from gpumatrix.results import Failure
+from gpumatrix.results import Failure, LaunchResult
 from gpumatrix.runner.launch.past_results import MARGIN, PastResults
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.verdict.blame.remedies import OUT_OF_MEMORY
@@ -80,7 +80,25 @@ class GpuSharing:
             self._past.keep_peak_memory(self._gpus, self._peak)
 
 
-def shortage_in(failure: Failure) -> str | None:
+def first_shortage(result: LaunchResult) -> str | None:
+    """Returns the words of a shortage with which the launch's failures began, on any rank.
+
+    A failure that came before it is the launch's own, and no second run may hide it. Those that a retry has made good
+    are looked at only if there are no others.
+    """
+    if not (failures := result.failures or result.retried):
+        return None
+    places = {case.name: place for place, case in enumerate(result.cases)}
+    flaky = {case.name for case in result.cases if case.flaky}  # --fail-flaky puts their failures last
+    first = min(
+        (failures[0], *(each for each in result.failures if each.test in flaky)),
+        key=lambda each: (each.attempt or 0, places.get(each.test or "", len(places))),
+    )
+    together = (each for each in failures if (each.test, each.attempt) == (first.test, first.attempt))
+    return next(filter(None, map(_shortage_in, together)), None)
+
+
+def _shortage_in(failure: Failure) -> str | None:
     """Returns the words that show a lack of memory, or of a port, which another launch may have taken."""
     kind = failure.finding.kind if failure.finding else ""
     found = _SHORTAGE.search(f"{failure.message}\n{kind}\n{failure.details}\n{failure.log_tail}")

@@ -1,0 +1,69 @@
+"""When a launch may share a GPU, and which of its failures may be a neighbour's doing."""
+
+from dataclasses import dataclass, field
+from unittest.mock import Mock
+
+import pytest
+
+from gpumatrix.machine.gpus import Gpu
+from gpumatrix.machine.health import Health
+from gpumatrix.matrix.sessions import AutoTimeout, Narrowing
+from gpumatrix.results import Case, Failure, LaunchResult
+from gpumatrix.runner.launch.gpus import blame_on_gpus
+from gpumatrix.runner.launch.past_results import PastResults
+from gpumatrix.runner.launch.sharing import first_shortage
+
+SHORT = "out of memory"
+
+
+def failed(test, message="wrong sum", attempt=1):
+    return Failure("assertion", message, test=test, attempt=attempt)
+
+
+@pytest.mark.parametrize(
+    ("failures", "retried", "flaky", "runs_again"),
+    [
+        ([failed("a", SHORT), failed("b")], [], "", True),
+        ([failed("a"), failed("a", SHORT)], [], "", True),  # on another rank
+        ([failed("a"), failed("b", SHORT)], [], "", False),
+        ([failed("a")], [failed("a", SHORT, 2)], "", False),
+        ([failed(None), failed(None, SHORT, 2)], [], "", False),
+        ([failed("a")], [failed("b", SHORT)], "b", False),
+        ([failed("a", SHORT)], [failed("b")], "b", True),
+        ([failed("b", SHORT)], [failed("a")], "a", True),
+        ([failed("b", SHORT), failed("a")], [], "a", False),  # --fail-flaky
+        ([failed("a", SHORT), failed("b")], [], "b", True),
+        ([], [failed("a", SHORT)], "a", True),
+        ([], [failed("a"), failed("b", SHORT)], "ab", False),
+        ([], [], "", False),
+    ],
+)
+def test_only_a_shortage_that_came_first_earns_a_second_run(failures, retried, flaky, runs_again):
+    cases = [Case(name, "passed", flaky=name in flaky) for name in "ab"]
+    result = LaunchResult("l", 1, "failed", failures=failures, retried=retried, cases=cases)
+    assert first_shortage(result) == (SHORT if runs_again else None)
+
+
+def test_a_neighbour_is_not_blamed_as_a_stranger():
+    gpu = Gpu("GPU-0", "Small", "90", 20_000)
+    result = LaunchResult("l", 1, "failed", failures=[failed("a", SHORT)], beside=["s/other"])
+    assert not blame_on_gpus(result, [gpu], lambda _: {gpu: Health(strangers="process 7 holds 3000 MiB")})
+    assert "is lost" in blame_on_gpus(result, [gpu], lambda _: {gpu: Health("is lost")})
+
+
+@dataclass
+class Limits:
+    auto_timeout: AutoTimeout
+    name: str = "l"
+    timeout: float = 3600
+    test_timeout: None = None
+    narrowing: Narrowing = field(default_factory=Narrowing)
+
+
+@pytest.mark.parametrize(("longest", "can_be"), [(11, True), (100, False)])
+def test_a_test_needs_headroom_under_an_automatic_limit_too(longest, can_be):
+    context, session = Mock(), Mock()
+    context.options.timings, context.past_durations = {}, {"s/l/gpu": longest}
+    context.history.times.return_value.longest = {"a": longest}
+    session.record.session, session.plan.device = "s", "gpu"
+    assert PastResults(context, session, Limits(AutoTimeout())).can_be_slowed_down == can_be
