@@ -12,6 +12,7 @@ from gpumatrix.store.paths import digest
 from gpumatrix.store.pins import Pins
 
 FORMAT = 1
+CHECKED_BY = "checked by"  # starts the note of a launch that a sanitizer has checked
 
 Verdict = Literal["passed", "failed", "incomplete"]
 Cause = Literal["assertion", "crash", "exit", "hang", "nothing-ran", "transport"]
@@ -178,6 +179,7 @@ class LaunchResult:
     unconfirmed: bool | None = None  # a failure may have hidden a check that follows the tests which passed
     by_failed: bool | None = None  # --failed has run it, with all its tests or only some
     beside: list[str] | None = None  # the launches that were on its GPUs at the same time, as SESSION/LAUNCH
+    unchecked: bool | None = None  # its sanitizer has seen nothing, so some shard must have a launch that was checked
     share: Share | None = None  # other shards have the rest of its tests
     joined_work: float | None = None  # only once its shares are joined: its `work`, which the attempts may overstate
 

@@ -7,13 +7,12 @@ from dataclasses import replace
 from gpumatrix.errors import plural
 from gpumatrix.matrix import Launch
 from gpumatrix.results import Case, Failure, LaunchResult
-from gpumatrix.results.record import worse
+from gpumatrix.results.record import CHECKED_BY, worse
 from gpumatrix.verdict import proof
 from gpumatrix.verdict.blame import explanation
 from gpumatrix.verdict.blame.tool_findings import had_nothing_to_check
 from gpumatrix.verdict.excuses import is_waived_with_launch
 from gpumatrix.verdict.part_result import PartResult, explain_all
-from gpumatrix.verdict.unchecked import CHECKED_BY
 from gpumatrix.verdict.waivers import as_expected
 
 MOST_FLAKY = 20  # tests that get a note

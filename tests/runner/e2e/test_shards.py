@@ -5,7 +5,7 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
-from harness import FIXTURES, git
+from harness import FIXTURES, git, made_up_gpus
 
 HOST = ("--runtime", "host", "--toolchain", "pinned")
 SHARDED = """
@@ -218,3 +218,33 @@ def test_repro_repeats_a_spread_launch_once(gpumatrix, project, body, keys):
     assert run_both(gpumatrix, folder, "s")[0][-1] == 1
     result = gpumatrix("repro", gpumatrix.scratch / "out", "--yes", cwd=folder)
     assert result.code == 1 and "s/a: reproduced: " in result.stdout and "2 runs" not in result.stdout, result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("idle", "options", "code"), [("", (), 0), ("1", (), 1), ("1", ("--allow-skips",), 0)])
+def test_a_sanitizer_must_have_checked_something_in_some_shard(gpumatrix, project, idle, options, code):
+    folder = project(f"""
+        project.path = ["{FIXTURES}/made_up_cuda/bin"]
+        suites.s.launches = [
+          {{ name = "a", command = "true", gpus = 1, sanitize = "memcheck", env.IDLE = "{idle}" }},
+          {{ name = "b", command = "true", gpus = 1, sanitize = "memcheck", env.IDLE = "1" }},
+        ]
+        suites.t.launches = {{ name = "c", command = "true" }}
+    """)
+    for shard in ("1/2", "2/2"):
+        arguments = ("run", "*", "--runtime", "host", "--shard", shard, "--out", "out", *options)
+        assert gpumatrix(*arguments, cwd=folder, gpus=made_up_gpus(1)).code == 0
+    result = gpumatrix("report", "out", cwd=folder)
+    assert result.code == code and ("has checked nothing in any shard" in result.stdout) == bool(code), result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("idle", "code"), [(("", "1"), 0), (("1", "1"), 1)])
+def test_a_sanitizer_must_have_checked_some_share(gpumatrix, project, idle, code):
+    manifest = f'project.path = ["{FIXTURES}/made_up_cuda/bin"]\n' + SPREAD.replace("split", "gpus = 1, split")
+    folder = project(manifest, test_a_py="def test_a(): pass\ndef test_b(): pass")
+    for shard, each in zip(("1/2", "2/2"), idle, strict=True):
+        options = ("--sanitize", "memcheck", "--env", f"IDLE={each}", "--shard", shard, "--out", "out")
+        assert gpumatrix("run", "s", *HOST, *options, cwd=folder, gpus=made_up_gpus(1)).code == 0
+    result = gpumatrix("report", "out", cwd=folder)
+    assert result.code == code and ("has checked nothing in any shard" in result.stdout) == bool(code), result

@@ -181,6 +181,7 @@ def _together(shares: Sequence[ShareResult], lasts: list[RecordedLaunch], shown:
         logs=[log for launch in launches for log in launch.logs],
         notes=list(dict.fromkeys([f"its tests were spread over {len(shares)} shards", *notes])),
         unlisted=any(result.launch.unlisted for result in lasts) or None,
+        unchecked=any(result.launch.unchecked for result in lasts) or None,
         unconfirmed=any(result.launch.unconfirmed for result in lasts) or None,
     )
 

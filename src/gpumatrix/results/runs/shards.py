@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpumatrix.errors import ExitCode
 from gpumatrix.plan.shards import Division
-from gpumatrix.results.record import LaunchResult, Record, Shard, share_name
+from gpumatrix.results.record import CHECKED_BY, LaunchResult, Record, Shard, share_name
 from gpumatrix.store.paths import digest
 
 
@@ -96,7 +96,10 @@ def _whole_launches(record: Record) -> set[str]:
 
 
 def with_missing_shards(record: Record, missing: Sequence[MissingShard]) -> Record:
-    """Makes a session's merged record red if shards are missing, or if --filter has selected nothing in any."""
+    """Makes a session's merged record red if shards are missing, or --filter or a sanitizer has met nothing in any."""
+    if not missing and _is_unchecked(record):
+        error = "the sanitizer has checked nothing in any shard, because no launch under it used a GPU"
+        return replace(record, verdict="incomplete", exit_code=ExitCode.ENVIRONMENT, error=error)
     if not missing:
         is_filtered_out = record.shard and record.settings.filter is not None and _is_without_cases(record)
         error = "--filter selects no case in any shard; correct it"
@@ -116,6 +119,11 @@ def with_missing_shards(record: Record, missing: Sequence[MissingShard]) -> Reco
 
 def _is_red_with_results(launch: LaunchResult) -> bool:
     return launch.status == "failed" or (launch.status == "cancelled" and launch.share is not None)
+
+
+def _is_unchecked(record: Record) -> bool:
+    was_checked = any(note.startswith(CHECKED_BY) for launch in record.launches for note in launch.notes)
+    return any(launch.unchecked for launch in record.launches) and not (record.exit_code or was_checked)
 
 
 def _is_without_cases(record: Record) -> bool:
