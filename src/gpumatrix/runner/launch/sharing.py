@@ -10,7 +10,7 @@ from gpumatrix.machine.gpus import Gpu
 from gpumatrix.machine.health import LEAST_MEMORY, free_memory
 from gpumatrix.machine.sharing import GpuShare
 from gpumatrix.matrix import Launch
-from gpumatrix.results import Failure
+from gpumatrix.results import Failure, LaunchResult
 from gpumatrix.runner.launch.past_results import PastResults
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.verdict.blame.remedies import OUT_OF_MEMORY
@@ -28,7 +28,7 @@ class GpuSharing:
 
     def __init__(self, context: RunContext, launch: Launch, past: PastResults) -> None:
         self._launch, self._past = launch, past
-        is_plain = not (launch.sanitize or launch.wrapper or launch.framework.has_own_parts)
+        is_plain = not (launch.sanitize or launch.wrapper or launch.framework.has_own_parts) and launch.split == 1
         is_once = len(context.options.seeds(launch.narrowing.seeds)) == 1
         is_wanted = context.project.manifest.project.share_gpus and not (launch.own_gpus or launch.exclusive)
         self._applies = is_wanted and is_plain and is_once and not context.cluster
@@ -73,15 +73,39 @@ class GpuSharing:
             self._peak = max(self._peak, 1, *(free_before[gpu] - now for gpu, now in free.items() if now is not None))
             await asyncio.sleep(SAMPLE_SECONDS)
 
-    def remember(self, has_passed: bool, is_whole: bool) -> None:
-        """A launch that has failed beside others is measured again, alone."""
-        if self.neighbours and not has_passed:
+    def remember(self, result: LaunchResult, is_whole: bool) -> None:
+        """A launch that has failed beside others is measured again, alone. One that looks at free memory stays so."""
+        has_passed = result.status == "passed"
+        if (self.neighbours and not has_passed) or (self._gpus and _skip_for_memory(result)):
             self._past.keep_peak_memory(self._gpus, 0)
         elif self._peak and not self.neighbours and has_passed and is_whole:
             self._past.keep_peak_memory(self._gpus, self._peak)
 
 
-def shortage_in(failure: Failure) -> str | None:
+def first_shortage(result: LaunchResult) -> str | None:
+    """Returns the words of a shortage with which the launch's failures began, on any rank.
+
+    A failure that came before it is the launch's own, and no second run may hide it. Those that a retry has made good
+    are looked at only if there are no others.
+    """
+    if not (failures := result.failures or result.retried):
+        return _skip_for_memory(result)
+    places = {case.name: place for place, case in enumerate(result.cases)}
+    flaky = {case.name for case in result.cases if case.flaky}  # --fail-flaky puts their failures last
+    first = min(
+        (failures[0], *(each for each in result.failures if each.test in flaky)),
+        key=lambda each: (each.attempt or 0, places.get(each.test or "", len(places))),
+    )
+    together = (each for each in failures if (each.test, each.attempt) == (first.test, first.attempt))
+    return next(filter(None, map(_shortage_in, together)), None)
+
+
+def _skip_for_memory(result: LaunchResult) -> str | None:
+    reasons = (case.message or "" for case in result.cases if case.outcome == "skipped")
+    return next((reason.splitlines()[0] for reason in reasons if "memory" in reason.lower()), None)
+
+
+def _shortage_in(failure: Failure) -> str | None:
     """Returns the words that show a lack of memory, or of a port, which another launch may have taken."""
     kind = failure.finding.kind if failure.finding else ""
     found = _SHORTAGE.search(f"{failure.message}\n{kind}\n{failure.details}\n{failure.log_tail}")
