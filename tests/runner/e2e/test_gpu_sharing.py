@@ -78,7 +78,9 @@ def test_when_launches_do_not_share(takers, keys, settings):
     assert result.code == 0 and neighbours(result) == {"a": [], "b": []}, result
 
 
-@pytest.mark.parametrize("words", ["CUDA error: out of memory", pytest.param("Address already in use", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "words", ["CUDA error: out of memory", pytest.param("Address already in use", marks=pytest.mark.slow)]
+)
 def test_a_launch_that_runs_short_beside_another_runs_again_alone(takers, words):
     result = takers(("a", "1000 fails"), ("b", 1000))(f"--env=COMPANY={words}")
     launch = result.launches("s")["a"]

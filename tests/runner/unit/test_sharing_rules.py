@@ -67,3 +67,9 @@ def test_a_test_needs_headroom_under_an_automatic_limit_too(longest, can_be):
     context.history.times.return_value.longest = {"a": longest}
     session.record.session, session.plan.device = "s", "gpu"
     assert PastResults(context, session, Limits(AutoTimeout())).can_be_slowed_down == can_be
+
+
+@pytest.mark.parametrize(("reason", "runs_again"), [("needs 60 GiB of free memory", True), ("needs SM 100", False)])
+def test_a_skip_may_be_a_neighbours_doing_too(reason, runs_again):
+    result = LaunchResult("a", 1, "passed", cases=[Case("t", "skipped", message=reason)])
+    assert bool(first_shortage(result)) == runs_again

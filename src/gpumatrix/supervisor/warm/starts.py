@@ -64,7 +64,8 @@ class WarmStarts:
 
     def on_imports(self, _: object, message: dict[str, Any]) -> None:
         if kind := self._kinds.get(pid := message["pid"]):
-            self._plans.add(kind, [self._without_secret(step) for step in message["steps"]], message["code"])
+            if message["have_all_worked"]:
+                self._plans.add(kind, [self._without_secret(step) for step in message["steps"]], message["code"])
             if pid in self._forks:
                 self._proven.add(kind)
             else:

@@ -22,7 +22,7 @@ _OF_ONE_PROCESS = (
     *("ASAN_OPTIONS", "TSAN_OPTIONS", "UBSAN_OPTIONS", "LSAN_OPTIONS", "MSAN_OPTIONS"),
 )
 _OF_SECRETS = ("TOKEN", "SECRET", "PASS", "PWD", "KEY", "CRED", "AUTH", "PIN")
-RANKS = ("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK")
+RANKS = ("GPUMATRIX_RANK", "RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK")
 
 
 def at_start(env: Mapping[str, str]) -> dict[str, str]:

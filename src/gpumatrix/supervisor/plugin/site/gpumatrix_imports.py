@@ -103,9 +103,8 @@ def check(have_all_worked: bool = True) -> None:
         return  # such as a worker that has had no task
     if unused := list(filter(is_hidden_third_party, hidden)):
         doubt(f"it does not import {min(unused, key=len)}, as it did before", min(unused, key=len))
-    if have_all_worked:
-        steps = [step for step in _steps if step in installed or not isinstance(step, str)]
-        process.tell("imports", steps=steps, code=_own_code(third_party[-1]))
+    steps = [step for step in _steps if step in installed or not isinstance(step, str)]
+    process.tell("imports", steps=steps, code=_own_code(third_party[-1]), have_all_worked=have_all_worked)
 
 
 def _own_code(last: str | None) -> dict[str, bool]:
