@@ -299,7 +299,6 @@ UNFIT = {
     "keeps its temporary folder": "import tempfile; cache = tempfile.gettempdir() + '/cache'",
     "keeps its arguments": "import sys; arguments = sys.argv[1:]",
     "RANK, which differs": "settings = dict(os.environ)",
-    "uses a global random": "import random; number = random.random()",
     "starts MPI": "from mpi4py import MPI",
     "runs the project's own code": "import sys; sys.path.append(os.getcwd()); import own",
 }

@@ -18,7 +18,8 @@ class CoreUse(NamedTuple):
 
     @classmethod
     def of(cls, result: LaunchResult) -> "CoreUse":
-        measured = [each for each in result.attempts or () if each.processor_seconds and each.seconds]
+        """Only fresh attempts count, since any launch may have to start afresh."""
+        measured = [each for each in result.attempts or () if each.processor_seconds and each.seconds and not each.warm]
         used = sum(each.processor_seconds or 0 for each in measured)
         return cls(used / sum(each.seconds for each in measured), used / (result.repeats or 1)) if measured else cls()
 
@@ -29,6 +30,6 @@ class CoreUse(NamedTuple):
         return max(usable, self.busy)
 
     def after(self, seen: "CoreUse", had_all_cores: bool) -> "CoreUse":
-        if had_all_cores:
+        if had_all_cores and seen.busy:
             return seen
         return CoreUse() if seen.seconds > GROWTH * self.seconds else self

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 class Generators:
     def __init__(self) -> None:
         self._reseeds: list[Callable[[], object]] = []
-        self._states: dict[Callable[[], object], object] = {}  # of the global ones, before an import
+        self._states: list[tuple[Callable[[], object], object]] = []  # of the global ones, as they were made
+        self._is_global_one_seeded = False
         self._unseeded: dict[int, Any] = {}  # instances of random.Random
         self.ids: dict[object, Any] = {}  # the random UUIDs that imports have made, by each form of theirs
 
@@ -24,7 +25,6 @@ class Generators:
         module: Any = sys.modules[name]
         if name == "random":  # its global generator sees to a fork by itself
             self._follow_seeds(module)
-            self._states[module.getstate] = module.getstate()
         elif name == "uuid":
             self._follow_ids(module)
         elif name == "numpy.random":
@@ -34,21 +34,18 @@ class Generators:
         elif name == "multiprocessing.process":
             self._reseeds.append(lambda: setattr(module.current_process(), "authkey", os.urandom(32)))
 
-    def note_states(self) -> None:
-        self._states = {state: state() for state in self._states}
-
     def objection(self) -> str | None:
-        if any(state() != before for state, before in self._states.items()):
+        if self._is_global_one_seeded or any(state() != first for state, first in self._states):
             return "seeds or uses a global random generator"
         return None
 
     def _add(self, reseed: Callable[[], object], state: Callable[[], object]) -> None:
         self._reseeds.append(reseed)
-        self._states[state] = state()
+        self._states.append((state, state()))
 
     def _follow_seeds(self, random: Any) -> None:
         """Only while imports run: the forks' own generators are theirs."""
-        seed = random.Random.seed
+        seed, seed_global_one = random.Random.seed, random.seed
 
         def note_seed(generator: Any, a: object = None, *rest: Any, **options: Any) -> None:
             if sys.modules["gpumatrix_process"].stand_in is None:
@@ -56,8 +53,15 @@ class Generators:
                 self._unseeded.update({id(generator): generator} if a is None else {})
             seed(generator, a, *rest, **options)
 
-        random.Random.seed = note_seed
-        self._reseeds.append(lambda: setattr(random.Random, "seed", seed))
+        def note_global_seed(a: object = None, *rest: Any, **options: Any) -> None:
+            self._is_global_one_seeded |= a is not None
+            seed_global_one(a, *rest, **options)
+
+        def restore() -> None:
+            random.Random.seed, random.seed = seed, seed_global_one
+
+        random.Random.seed, random.seed = note_seed, note_global_seed
+        self._reseeds.append(restore)
 
     def _follow_ids(self, uuid: Any) -> None:
         uuid4 = uuid.uuid4

@@ -100,7 +100,6 @@ class Loader:
     def _import(self, name: str) -> None:
         self._step, state, path = name, fitness.state(self._temporary), list(sys.path)
         outside, logging = Record("", -1), effects.Logging()
-        self.generators.note_states()
         self._stack = [outside]
         signal.alarm(LONGEST_IMPORT)
         with warnings.catch_warnings(), self._tracing:
