@@ -232,7 +232,7 @@ class _Recorder:
         has_gap = False
         for backend in changed:
             self._pending = [call for call in self._pending if call[1] != backend]
-            entries = loads(self._dumps[backend](True, True, False)).get("entries", [])
+            entries = loads(_without_inductor(self._dumps[backend])).get("entries", [])
             has_gap |= self._take(backend, entries, calls)
         if changed:
             self._status, self._read_at, self._cost = status, _monotonic(), time.thread_time() - started
@@ -260,6 +260,24 @@ class _Recorder:
                 calls.append((*call, clock, name, *_type_and_size(entry), is_of_main, _callers(frames)))
         self._next_records[backend] = entries[-1]["record_id"] + 1 if entries else first_new
         return bool(entries) and entries[0]["record_id"] > first_new
+
+
+def _without_inductor(dump: Callable[..., bytes]) -> bytes:
+    """To name a call's frames, torch asks itself for `_inductor`. That would import it, which takes half a second."""
+    torch, thread = vars(sys.modules["torch"]), _thread.get_ident()
+    if not (lazily := torch.get("__getattr__")):
+        return dump(True, True, False)
+
+    def unless_inductor(name: str) -> Any:
+        if name == "_inductor" and _thread.get_ident() == thread:
+            raise AttributeError(name)
+        return lazily(name)
+
+    torch["__getattr__"] = unless_inductor
+    try:
+        return dump(True, True, False)
+    finally:
+        torch["__getattr__"] = lazily
 
 
 def _name_of(store: Any) -> str:
