@@ -128,6 +128,18 @@ def _take_signals(ignored: list[int], blocked: list[int]) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
+def _pass_over_errors_of_libraries() -> None:
+    """At its end, a fork clears the server's modules in another order than a fresh Python, which some do not expect."""
+    hook, is_finalizing = sys.unraisablehook, sys.is_finalizing
+
+    def unless_of_a_library(error: Any) -> None:
+        trace = error.exc_traceback
+        if not (is_finalizing() and trace and "-packages/" in trace.tb_frame.f_code.co_filename):
+            hook(error)
+
+    sys.unraisablehook = unless_of_a_library
+
+
 def run(words: list[str]) -> None:
     """Carries out what follows the options on Python's command line."""
     main = vars(sys.modules["__main__"])
@@ -148,6 +160,8 @@ def run(words: list[str]) -> None:
         sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)
+    finally:
+        _pass_over_errors_of_libraries()
 
 
 def _code_of(words: list[str], main: dict[str, Any]) -> CodeType:

@@ -27,7 +27,7 @@ class Hidden:
         self._lock = _thread.RLock()
         self._set_by_imports: set[str] = set()  # variables
         self._third_party: set[str] = set()  # the hidden modules that are not Python's own
-        self._settings: dict[str, dict[str, object]] = {}  # of each such module, when it was shown
+        self._settings: dict[str, dict[str, object]] = {}  # of each such module, in the server
         self._stop_following: Callable[[], None] = lambda: None
 
     # In a server
@@ -45,6 +45,7 @@ class Hidden:
         self._path, sys.path[:] = list(sys.path), self._path
         self._set_by_imports = {name for record in self._records.values() for name in record.writes}
         self._third_party = set(filter(self._imports.is_hidden_third_party, self._modules))
+        self._settings = {name: settings.of_module(self._modules[name]) for name in self._third_party}
 
     def show_all(self) -> None:
         if self._modules:
@@ -89,12 +90,10 @@ class Hidden:
     def _note_progress(self, shown: set[str]) -> None:
         if not shown:
             return
-        if not self._settings:
+        if len(self._third_party) == len(self._settings):
             self._imports.note_first_warm_import()
         self._third_party -= shown
-        if self._third_party:
-            self._settings.update({name: settings.of_module(sys.modules.get(name)) for name in shown})
-        else:
+        if not self._third_party:
             self._imports.note_last_warm_import()
 
     def _is_replaced(self, top: str) -> bool:

@@ -16,26 +16,38 @@ _IMPORT = builtins.__import__
 
 def of_module(module: Any) -> dict[str, object]:
     """Its public plain values. torch keeps its settings behind functions."""
-    values = getattr(module, "__dict__", {})
-    settings = {name: value for name, value in values.items() if type(value) in _PLAIN and str(name)[:1] != "_"}
-    if values.get("__name__") == "torch":
-        getters = (values.get("get_default_dtype"), getattr(values.get("_C"), "_len_torch_function_stack", None))
-        settings.update(zip(("default dtype", "default device"), (each and each() for each in getters)))
-    return settings
+    values = sys.modules["gpumatrix_imports"].namespace_of(module)
+    plain = {name: value for name, value in values.items() if type(value) in _PLAIN and str(name)[:1] != "_"}
+    return {**plain, **_of_torch(values)}
+
+
+def _of_torch(values: dict[str, Any]) -> dict[str, object]:
+    if values.get("__name__") != "torch":
+        return {}
+    getters = (values.get("get_default_dtype"), getattr(values.get("_C"), "_len_torch_function_stack", None))
+    return dict(zip(("default dtype", "default device"), (each and each() for each in getters)))
 
 
 def changed_in(module: object, before: dict[str, object]) -> str | None:
-    now = of_module(module) if before else {}
-    return next((name for name, value in before.items() if now.get(name) not in (value,)), None)
+    values = sys.modules["gpumatrix_imports"].namespace_of(module)
+    of_torch = _of_torch(values) if before else {}
+    for name, value in before.items():
+        now = of_torch.get(name, values.get(name))
+        if now is not value and (type(now) is not type(value) or now != value):
+            return name
+    return None
 
 
 def patched_in(module: object) -> str | None:
     """A name under which the module has a mock, or a function of the project's own."""
-    for name, value in list(getattr(module, "__dict__", {}).items()):
+    imports = sys.modules["gpumatrix_imports"]
+    values = imports.namespace_of(module)
+    for name, value in list(values.items()):
         kind = type(value)
-        if kind is _FUNCTION and sys.modules["gpumatrix_imports"].is_own_function(value):
-            return str(name)
-        if kind.__module__ == "unittest.mock" and hasattr(kind, "assert_called"):
+        if kind is _FUNCTION:
+            if value.__globals__ is not values and imports.is_own_function(value):
+                return str(name)
+        elif kind.__module__ == "unittest.mock" and hasattr(kind, "assert_called"):
             return str(name)
     return None
 

@@ -112,7 +112,7 @@ def _own_code(last: str | None) -> dict[str, bool]:
     modules, files, begun = list(sys.modules), {}, _steps[last] if last else ()
     ended = set(modules[: modules.index(last)] if last else modules)  # Python moves each to the end once it has run
     for name in ended.union(begun).intersection(modules):
-        file = _namespace_of(module := sys.modules[name]).get("__file__")
+        file = namespace_of(module := sys.modules[name]).get("__file__")
         if isinstance(file, str) and _is_own_file(file):
             files[file] = name in ended and not getattr(_spec_of(module), "_initializing", False)
     return files
@@ -163,10 +163,10 @@ def _spec_for(name: str) -> Any:
 
 
 def _spec_of(module: Any) -> Any:
-    return _namespace_of(module).get("__spec__")
+    return namespace_of(module).get("__spec__")
 
 
-def _namespace_of(module: Any) -> Any:
+def namespace_of(module: Any) -> Any:
     """Asks without waking a lazy module."""
     try:
         return object.__getattribute__(module, "__dict__")
