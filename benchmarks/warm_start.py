@@ -97,7 +97,7 @@ def _beside_a_loop(project: Path, out: Path, *sessions: str) -> tuple[float, flo
         settings = openmpi_settings.defaults(done[0]["machine"]["mpi"], "/dev/shm")
         tools = [f"{toolchain.prefix('torch-cpu')}/bin"] if done[0]["toolchain"] == "pinned" else []
         env = {"PATH": os.pathsep.join([*tools, os.environ["PATH"]]), "PYTEST_ADDOPTS": "-p no:cacheprovider"}
-        return run("bash", "-c", shell_loop(launches, settings), env=env)
+        return run("bash", "-c", f"exec 2>&1; {shell_loop(launches, settings)}", env=env)
 
     warm, loop = medians(ours, by_hand, rounds=3)
     first = next(folder.name for folder in out.iterdir() if (folder / "run.json").exists())

@@ -201,8 +201,8 @@ def test_a_new_file_cannot_rest_on_a_later_files_import(one):
 def test_a_setting_between_two_imports_ends_what_is_loaded_beforehand(one):
     one.write("import heavy\nSYSTEM = heavy.SYSTEM", "site-packages/later.py")
     one.write("import heavy; heavy.SYSTEM = 'x'\nimport later\ndef test_a(): assert later.SYSTEM == 'x'")
-    launches = [one.run() for _ in range(4)]
-    assert [(each["status"], len(each["notes"])) for each in launches] == [("passed", n) for n in (0, 1, 1, 0)]
+    launches = [one.run() for _ in range(5)]
+    assert [(each["status"], len(each["notes"])) for each in launches] == [("passed", n) for n in (0, 1, 1, 0, 0)]
     assert starts(launches[-1]) == [(True, ["it changes the SYSTEM of heavy before it imports later"])]
 
 
@@ -241,12 +241,14 @@ def test_what_an_import_sets_up_is_set_up_for_each_process(one):
         warnings.simplefilter("ignore", BytesWarning, append=True)
     """
     one.write(module, "site-packages/odd.py")
+    one.write("import odd", "site-packages/later.py")
     one.write("""
         import contextlib, io, logging, os, subprocess, sys, warnings
         logging.getLogger("odd").setLevel(logging.ERROR)
         with contextlib.redirect_stderr(stream := io.StringIO()):
             import odd
         LAST_FILTER = warnings.filters[-1]
+        import later
         def test_a():
             odd.heavy.check_start()
             assert (odd.PID, odd.log.level, odd.handler.stream) == (os.getpid(), logging.WARNING, stream)

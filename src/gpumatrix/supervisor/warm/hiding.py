@@ -159,6 +159,8 @@ class Hidden:
                 except Warning as error:  # which the module itself might have caught
                     why = f"the import of {record.name} gives a {type(error).__name__}, which is an error"
                     self._imports.doubt(why, records[0].name)
+            if record.effects and record.name in self._settings:  # some of them give a name a new value
+                self._settings[record.name] = settings.of_module(sys.modules.get(record.name))
 
 
 def _is_from(name: str, file: Any) -> bool:

@@ -71,7 +71,10 @@ class Plans:
         new: dict[str, Any] = {**old, "steps": steps, "code": code, "edited": None}
         if not is_whole:
             new.update(steps=common(steps, old["steps"]), code=code if old["edited"] else {**old["code"], **code})
-        has_other_modules = _modules(new["steps"]) != _modules(old["steps"])
+        # A warm process reports a few modules less, which every server has from its start.
+        has_other_modules = _modules(new["steps"]) != _modules(old["steps"]) and not is_proven
+        if new["end"] not in new["steps"]:
+            new["end"] = None
         if has_other_modules or old["edited"]:
             new.update(_UNDOUBTED)
         elif is_proven:
