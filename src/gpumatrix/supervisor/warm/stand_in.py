@@ -46,7 +46,7 @@ def try_warm(
         connection, forked = _ask_for_fork(argv, env, kind, settings)
     except (Afresh, OSError, EOFError) as error:
         why = str(error) if isinstance(error, Afresh) else "its server was lost"
-        process.tell("starts-afresh", child=os.getpid(), kind=kind, why=why)
+        process.tell("starts-afresh", rank=env.get("GPUMATRIX_RANK"), child=os.getpid(), kind=kind, why=why)
         return
     _stand_in(connection, forked, on_forked)
 
