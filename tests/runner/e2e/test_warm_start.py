@@ -185,6 +185,50 @@ def test_code_between_imports_runs_fresh_once_and_other_edits_stay_warm(one):
         assert launch["status"] == "failed" and "test_a.py" in starts(launch)[0][1][0] and not launch["notes"]
 
 
+def with_late_imports(one, helper):
+    """Its first test imports a package of many modules, and then one that changes that package."""
+    (one.folder / "site-packages/many").mkdir(exist_ok=True)
+    one.write("import heavy\n" + "".join(f"import many.m{n}\n" for n in range(60)), "site-packages/many/__init__.py")
+    for number in range(60):
+        one.write("", f"site-packages/many/m{number}.py")
+    one.write(f"def helper(heavy):\n    {helper}", "own.py")
+    one.write("""
+        import os, own
+        def test_first():
+            if os.getenv("EDIT"):
+                return
+            import heavy, many
+            own.helper(heavy)
+            import heavy.plugin
+            heavy.check_start()
+        def test_second(): pass
+    """)
+
+
+@pytest.mark.parametrize("keys", ["", pytest.param("workers = 1,", marks=slow), pytest.param("ranks = 2,", marks=slow)])
+def test_what_the_first_test_imports_is_warm_until_any_edit(one, keys):
+    manifest = one.folder / "gpumatrix.toml"
+    manifest.write_text(manifest.read_text().replace('pytest = "test_a.py",', f'pytest = "test_a.py", {keys}'))
+    with_late_imports(one, "pass")
+    for expectation in ((), (WARM,)):
+        launch = one.run(*expectation)
+        assert (launch["status"], launch["notes"]) == ("passed", []), one.result
+    with_late_imports(one, "assert heavy.PLUGINS")
+    for _ in range(2):
+        launch = one.run()
+        assert launch["failures"][0]["message"] == "AssertionError" and not launch["notes"]
+
+
+@slow
+def test_a_job_with_another_first_test_does_without_the_late_imports(one):
+    with_late_imports(one, "pass")
+    one.run()
+    assert not one.run("--filter", "second")["notes"]
+    assert one.run(WARM)["status"] == "passed"
+    launch = one.run("--env=EDIT=1")
+    assert launch["status"] == "passed" and "does not import" in launch["notes"][0]
+
+
 @slow
 def test_a_new_file_cannot_rest_on_a_later_files_import(one):
     (one.folder / "t").mkdir()

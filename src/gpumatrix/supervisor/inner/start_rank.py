@@ -29,6 +29,7 @@ def main(*argv: str) -> None:
     if argv[0] == "--as":
         _become(argv[3:], _announce(argv[3:], argv[1], int(argv[2]), ""))
     is_spawned = "OMPI_PARENT_PORT" in os.environ or os.environ.get("PMI_SPAWNED") == "1"
+    argv = _with_our_hash_seed(argv)
     start = _announce(argv, *_job_and_rank(), "MPI_Comm_spawn" if is_spawned else "mpiexec")
     os.environ["GPUMATRIX_IS_INNER_RANK"] = "1"
     process.take_own_host_id()
@@ -36,6 +37,13 @@ def main(*argv: str) -> None:
     if process.HERE not in path.split(os.pathsep):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (process.HERE, path)))
     process.end_as(_run(argv, start))
+
+
+def _with_our_hash_seed(argv: tuple[str, ...]) -> tuple[str, ...]:
+    """mpi4py gives its workers `-R`, with which Python would ignore the run's PYTHONHASHSEED."""
+    if argv[-2:] != ("-m", "mpi4py.futures.server"):
+        return argv
+    return tuple(word for word in argv if word != "-R")
 
 
 def _job_and_rank() -> tuple[str, int]:

@@ -40,10 +40,16 @@ def allow_stacks(settings: dict[str, Any]) -> None:
     faulthandler.register(settings["signal"], file=stacks, all_threads=True)
 
 
-def end_collection(has_errors: bool) -> None:
+def end_collection(has_errors: bool, is_order_fixed: bool = True) -> None:
     """Call this when the tests are known, before the first one starts."""
     if _imports:
-        _imports.check(have_all_worked=not has_errors)
+        _imports.end_collection(not has_errors, is_order_fixed)
+
+
+def end_test() -> None:
+    """Call this in the process that has run the test, before its result is sent."""
+    if _imports:
+        _imports.check()
 
 
 def connect(settings: dict[str, Any]) -> Callable[[RankEvent], None]:
@@ -72,6 +78,7 @@ def _before(event: str) -> None:
         for hook in _process.before_failure:
             hook()
     elif _process and event == "test-ended":
+        end_test()
         for hook in _process.after_test:
             hook()
 

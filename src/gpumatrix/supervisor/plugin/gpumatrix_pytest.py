@@ -223,7 +223,15 @@ def pytest_collection_finish(session: Any) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtestloop(session: Any) -> None:
-    gpumatrix_connection.end_collection(has_errors=bool(session.testsfailed))
+    option = session.config.option
+    is_shuffled = getattr(option, "randomly_reorganize", False) or getattr(option, "random_order_enabled", False)
+    gpumatrix_connection.end_collection(has_errors=bool(session.testsfailed), is_order_fixed=not is_shuffled)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_logfinish() -> None:
+    if WORKER:  # which sends no events
+        gpumatrix_connection.end_test()
 
 
 def pytest_sessionfinish() -> None:

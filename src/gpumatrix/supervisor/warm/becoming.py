@@ -39,6 +39,8 @@ def take_on(request: dict[str, Any], generators: Iterable[Callable[[], object]])
     wire.send(request["connection"], {"pid": os.getpid(), "group": os.getpgid(0)})
     request["connection"].close()
     signal.sigwait([signal.SIGCONT])  # from the keeper
+    imports: Any = sys.modules["gpumatrix_imports"]
+    imports.has_long_plan = request["details"]["kind"].endswith(wire.LONG)
     sys.modules["gpumatrix_adapters"].start()
     _take_signals(request["ignored"], request["blocked"])
 

@@ -19,7 +19,9 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 class Signatures:
     """A file's signature covers what runs when it is imported. Its head ends with its last import."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_exact: bool = False) -> None:
+        """With `is_exact`, every byte counts."""
+        self._is_exact = is_exact
         self._checksums: dict[str, int | None] = {}
         self._by_checksum: dict[int, tuple[int, int]] = {}
 
@@ -46,7 +48,7 @@ class Signatures:
             with suppress(OSError), open(path, "rb") as file:
                 self._checksums[path] = checksum = zlib.crc32(source := file.read())
                 if checksum not in self._by_checksum:
-                    self._by_checksum[checksum] = _signatures(source) or (checksum, checksum)
+                    self._by_checksum[checksum] = (not self._is_exact and _signatures(source)) or (checksum, checksum)
         return self._checksums[path]
 
 

@@ -54,7 +54,7 @@ def try_warm(
 def _ask_for_fork(
     argv: Sequence[str], env: dict[str, str], kind: str, settings: dict[str, Any]
 ) -> tuple[socket, dict[str, int]]:
-    plan = tree.Plan(settings, kind)
+    plan = tree.plan_for(settings, kind)
     command = Command(argv, env)
     if identity() != settings["identity"]:
         raise Afresh("its processors, limits or rights are not those of the server")
@@ -67,7 +67,7 @@ def _ask_for_fork(
     os.umask(umask := os.umask(0))
     request = {
         "what": "fork",
-        "details": {"kind": kind, "unfit": plan.why_incomplete},
+        "details": {"kind": plan.kind, "unfit": plan.why_incomplete},
         "stand_in": os.getpid(),
         "original": command.original,
         "main": command.main,

@@ -11,7 +11,7 @@ from .. import processes
 from ..events import WarmStarted
 from ..protocol import Job
 from . import variables, wire
-from .plans import Plans, Step
+from .plans import Plans, Step, long_kind
 from .servers import RUN
 from .stand_in import identity
 
@@ -63,13 +63,15 @@ class WarmStarts:
             os.symlink(str(message["pid"]), f"{self._folder}/stand-in-{message['fork']}")
 
     def on_imports(self, _: object, message: dict[str, Any]) -> None:
-        if kind := self._kinds.get(pid := message["pid"]):
-            if message["have_all_worked"]:
-                self._plans.add(kind, [self._without_secret(step) for step in message["steps"]], message["code"])
-            if pid in self._forks:
-                self._proven.add(kind)
-            else:
-                self._why_fresh[self._reasons[pid]] = None
+        if not (started_as := self._kinds.get(pid := message["pid"])):
+            return
+        kind = long_kind(started_as) if message["is_long"] else started_as
+        if message["have_all_worked"]:
+            self._plans.add(kind, [self._without_secret(step) for step in message["steps"]], message["code"])
+        if pid not in self._forks:
+            self._why_fresh[self._reasons[pid]] = None
+        elif kind == started_as:
+            self._proven.add(kind)
 
     def on_imports_begin(self, _: object, message: dict[str, Any]) -> None:
         # A pool's worker is checked before its first result, and may well be ended without having given one.

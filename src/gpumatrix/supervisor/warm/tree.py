@@ -35,7 +35,7 @@ class Plan:
     def __init__(self, settings: dict[str, Any], kind: str) -> None:
         if settings["why_not"]:
             raise Afresh(settings["why_not"])
-        self.path = f"{settings['plans']}/{kind}"
+        self.kind, self.path = kind, f"{settings['plans']}/{kind}"
         if not (stored := wire.load(self.path)):
             raise Afresh("no earlier run has shown what it imports")
         if stored["edited"]:
@@ -66,6 +66,14 @@ class Plan:
         within = tuple(f"{name}." for name in unfit)
         left = (name for name in self.modules if name not in server["modules"])
         return [name for name in left if name not in unfit and not name.startswith(within)]
+
+
+def plan_for(settings: dict[str, Any], kind: str) -> Plan:
+    """The long plan holds only for a job that starts with the same test."""
+    try:
+        return Plan(settings, kind + wire.LONG if settings["runs_all_tests"] else kind)
+    except Afresh:
+        return Plan(settings, kind)
 
 
 class Tree:

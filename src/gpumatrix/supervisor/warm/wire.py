@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 MOST_DESCRIPTORS = 250  # that the kernel passes at once
 TEMPORARY = "\0tmp"  # in a variable's value, this stands for the process's TMPDIR
 PROCESSOR_TIME = "processor-time"  # a file with a line of seconds for each fork that has ended
+LONG = "Long"  # ends the name of a kind's long plan
 _INT = 4  # bytes
 
 

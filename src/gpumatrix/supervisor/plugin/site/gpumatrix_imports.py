@@ -27,11 +27,13 @@ _importing: dict[str, object] = vars(sys.modules["_frozen_importlib"])["_module_
 _steps: dict[Any, tuple[str, ...]] = {}  # each with the modules that were being imported at that time
 _settings: dict[str, Any] = {}
 _follower = 0  # the pid of the process, until it has told of its imports
+has_long_plan = False  # its server also has what its first test imports
+_is_in_first_test = False
 
 
 def start() -> None:
-    global _follower
-    _follower = getpid()
+    global _follower, _is_in_first_test
+    _follower, _is_in_first_test = getpid(), False
     _steps.clear()
     _settings.clear()
     _last_seen.clear()
@@ -88,6 +90,17 @@ def note(module: str) -> None:
         _steps[module] = tuple(_importing)
 
 
+def end_collection(have_all_worked: bool, is_order_fixed: bool) -> None:
+    """Where every run has the same first test, what that imports is noted too, for a long plan."""
+    global _follower, _is_in_first_test
+    if _follower != getpid() or _is_in_first_test:
+        return
+    if not has_long_plan or not have_all_worked:
+        check(have_all_worked)
+    if have_all_worked and (has_long_plan or (is_order_fixed and settings().get("runs_all_tests"))):
+        _follower, _is_in_first_test = getpid(), True
+
+
 def check(have_all_worked: bool = True) -> None:
     """Call this before the process gives its first result. Only the first call counts.
 
@@ -104,7 +117,8 @@ def check(have_all_worked: bool = True) -> None:
     if unused := list(filter(is_hidden_third_party, hidden)):
         doubt(f"it does not import {min(unused, key=len)}, as it did before", min(unused, key=len))
     steps = [step for step in _steps if step in installed or not isinstance(step, str)]
-    process.tell("imports", steps=steps, code=_own_code(third_party[-1]), have_all_worked=have_all_worked)
+    code = _own_code(third_party[-1])
+    process.tell("imports", steps=steps, code=code, have_all_worked=have_all_worked, is_long=_is_in_first_test)
 
 
 def _own_code(last: str | None) -> dict[str, bool]:
