@@ -230,6 +230,17 @@ def test_a_job_with_another_first_test_does_without_the_late_imports(one):
 
 
 @slow
+def test_modules_that_a_process_has_from_its_start_or_from_cython_are_no_objection(one):
+    cython = "import sys, types; sys.modules.setdefault('cython_runtime', types.ModuleType('cython_runtime'))"
+    one.write(f"import faulthandler, heavy; {cython}", "site-packages/odd.py")
+    child = f"{cython}; import odd; odd.heavy.check_start()"
+    one.write(f"import subprocess, sys\ndef test_a(): subprocess.check_call([sys.executable, '-c', {child!r}])")
+    one.run()
+    launch = one.run(WARM)
+    assert (launch["status"], launch["notes"]) == ("passed", []), one.result
+
+
+@slow
 def test_a_new_file_cannot_rest_on_a_later_files_import(one):
     (one.folder / "t").mkdir()
     one.write('[project]\nenv.PYTHONPATH = "{source}/site-packages"\n[suites.s]', "gpumatrix.toml")

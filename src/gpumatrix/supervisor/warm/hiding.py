@@ -15,6 +15,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Iterator
 
+_OF_CYTHON = ("cython_runtime", "_cython_")  # any of its extensions makes these, and keeps to the ones that it has found
+
 
 class Hidden:
     def __init__(self, records: dict[str, Record]) -> None:
@@ -116,7 +118,9 @@ class Hidden:
         for record in records:
             files.update(record.files)
             for each in record.modules:
-                if each in sys.modules and each in self._modules:
+                if each in sys.modules and each.startswith(_OF_CYTHON):
+                    self._modules.pop(each, None)
+                elif each in sys.modules and each in self._modules:
                     yield f"it has another {each} than the one that {name} needs"
         yield from self._other_files(files)
         yield from self._other_variables(records)

@@ -98,6 +98,7 @@ def main() -> None:
     folder, first_asker, lifeline = sys.argv[1:]
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]
+    __import__("faulthandler")  # a fork needs it before it follows any import
     server = Server(folder, int(lifeline))
     try:
         server.open(server.loader.why_python_is_unfit())
