@@ -26,6 +26,7 @@ from benchmarks.measure import (
 )
 from benchmarks.sharing import history, shards, split
 from benchmarks.torch_ranks import collectives, inner
+from benchmarks.upstream_list import upstream_list
 from benchmarks.warm import edits, large
 from benchmarks.warm_start import imports, models, recovery, spawning
 from gpumatrix.machine.gpus import discover
@@ -78,7 +79,7 @@ def overhead(scratch: Path) -> Iterator[Row]:
     ours, same = (each.seconds for each in medians(on_host, our_loop, rounds=15))
     host, container, plain = (each.seconds for each in medians(on_host, in_container, default_loop))
     yield ratio_row(f"warm `{MAIN}`, host", host, plain, "a loop of default mpirun", 0.7)
-    yield ratio_row(f"warm `{MAIN}`, host", ours, same, "a loop with our MPI settings", 1.05)
+    yield ratio_row(f"warm `{MAIN}`, host", ours, same, "a loop with our MPI settings", 1)
     yield added_row("the same in a container", container, host, "host", 2)
 
 
@@ -176,6 +177,7 @@ _ALL = (
     spawning,
     models,
     recovery,
+    upstream_list,
     listing,
     cold,
     scaling,

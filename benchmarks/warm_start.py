@@ -87,8 +87,11 @@ def _write(scratch: Path, tests: str, *launches: str) -> None:
     (scratch / "gpumatrix.toml").write_text(PROJECT.format(launches=", ".join(tables)))
 
 
-def _beside_a_loop(project: Path, out: Path, *sessions: str) -> tuple[float, float, bool]:
-    """Returns our time and that of the same commands by hand, and whether they ran on a GPU."""
+def _beside_a_loop(project: Path, out: Path, *sessions: str, is_long: bool = False) -> tuple[float, float, bool]:
+    """Returns our time and that of the same commands by hand, and whether they ran on a GPU.
+
+    A long loop runs only once.
+    """
     ours = partial(gpumatrix, "run", *sessions, *ON_HOST, "--out", out, cwd=project)
 
     def by_hand() -> Any:
@@ -99,7 +102,7 @@ def _beside_a_loop(project: Path, out: Path, *sessions: str) -> tuple[float, flo
         env = {"PATH": os.pathsep.join([*tools, os.environ["PATH"]]), "PYTEST_ADDOPTS": "-p no:cacheprovider"}
         return run("bash", "-c", f"exec 2>&1; {shell_loop(launches, settings)}", env=env)
 
-    warm, loop = medians(ours, by_hand, rounds=3)
+    warm, loop = [*medians(ours, rounds=3), by_hand()] if is_long else medians(ours, by_hand, rounds=3)
     first = next(folder.name for folder in out.iterdir() if (folder / "run.json").exists())
     return warm.seconds, loop.seconds, record(out, first)["device"] == "gpu"
 
@@ -117,7 +120,7 @@ def spawning(scratch: Path) -> Iterator[Row]:
 
 
 def models(scratch: Path) -> Iterator[Row]:
-    ours, loop, _ = _beside_a_loop(ROOT, scratch, *MODEL_SUITES)
+    ours, loop, _ = _beside_a_loop(ROOT, scratch, *MODEL_SUITES, is_long=True)
     yield ratio_row("the reference project's model suites for SM 90", ours, loop, "by hand", 0.5)
 
 

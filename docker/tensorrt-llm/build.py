@@ -3,11 +3,12 @@
 import argparse
 import os
 import re
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
-from common import make_venv, note_origin, run, start
+from common import install_test_extras, make_venv, note_origin, run, start
 
 BUILD_WHEEL = "scripts/build_wheel.py"
 BYTES_A_JOB = 4 << 30  # an estimate, for nvcc on the CUTLASS kernels
@@ -28,6 +29,7 @@ def main() -> None:
     parser.add_argument("--sm", help="default: all that upstream supports")
     parser.add_argument("--generator")
     parser.add_argument("--targets", nargs="*", default=[], help="the gtests to build")
+    parser.add_argument("--further", type=shlex.split, default=[], help="options of build_wheel.py")
     args = parser.parse_args()
 
     # The venv goes whenever gpumatrix starts a build afresh, as for --rebuild. Then cpp/build must go too.
@@ -35,10 +37,14 @@ def main() -> None:
     python, jobs = make_venv(args.venv), str(job_count(len(os.sched_getaffinity(0)), memory()))
     flags += ["-a", f"{args.sm}-real"] if args.sm else []
     flags += ["-G", args.generator] if args.generator else []
+    flags += args.further
     run(python, BUILD_WHEEL, "-j", jobs, "--use_ccache", "--skip_building_wheel", *optional_flags(python), *flags)
     if args.targets:
         targets = test_targets(args.targets)
         run("cmake", "--build", "cpp/build", "--config", "Release", "--parallel", jobs, "--target", *targets)
+        if "google-tests" in targets:
+            (args.venv / "has-all-gtests").touch()
+    install_test_extras(python)
     run(python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--editable", ".")
     note_origin(args.venv, Path("tensorrt_llm").resolve())
 

@@ -1,6 +1,7 @@
 """What build.py and install.py share: the lasting virtual environment, and the check of its package."""
 
 import importlib.metadata
+import importlib.util
 import os
 import shlex
 import shutil
@@ -26,7 +27,9 @@ def make_venv(folder: Path) -> str:
         torch = next(iter(importlib.metadata.distributions(name="torch")), None)
         constraint.write_text(f"torch=={torch.version}\n" if torch else "")
     os.environ["PIP_CONSTRAINT"] = constraint.as_uri()
-    (folder / "package-origin").unlink(missing_ok=True)
+    for note in ("package-origin", "has-all-gtests"):
+        (folder / note).unlink(missing_ok=True)
+    shutil.rmtree(folder / "binaries", ignore_errors=True)
     shutil.copyfile(Path(__file__).with_name("nvidia_smi.py"), folder / "bin/nvidia-smi")
     (folder / "bin/nvidia-smi").chmod(0o755)
     _link_vendored(folder / "vendored")
@@ -40,6 +43,16 @@ def _link_vendored(folder: Path) -> None:
     link.unlink(missing_ok=True)
     if os.path.isdir(link.name):
         link.symlink_to(Path(link.name).resolve())
+
+
+def install_test_extras(python: str) -> None:
+    """Installs what upstream's Jenkins adds to requirements-dev.txt."""
+    if os.path.exists("requirements-grpc-smg.txt"):
+        run(python, "-m", "pip", "install", "-r", "requirements-grpc-smg.txt")
+    conftest = Path("tests/integration/defs/conftest.py")
+    wants_opencv = conftest.exists() and b"opencv-python-headless" in conftest.read_bytes()
+    if wants_opencv and not importlib.util.find_spec("cv2"):
+        run(python, "-m", "pip", "install", "opencv-python-headless")
 
 
 def package_folder(python: str) -> Path:

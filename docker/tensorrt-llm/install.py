@@ -3,12 +3,13 @@
 import argparse
 import os
 import re
+import shutil
 import sys
 import zipfile
 import zlib
 from pathlib import Path
 
-from common import make_venv, note_origin, package_folder, run, start
+from common import install_test_extras, make_venv, note_origin, package_folder, run, start
 
 
 def main() -> None:
@@ -16,7 +17,7 @@ def main() -> None:
     parser.add_argument("--venv", type=Path, required=True)
     parser.add_argument("--precompiled", action="store_true", help="take only its binaries")
     origin = parser.add_mutually_exclusive_group(required=True)
-    origin.add_argument("--wheel", type=Path)
+    origin.add_argument("--wheel", type=Path, help="with --precompiled, also a built tree")
     origin.add_argument("--version", help="of the image's own package; with --precompiled, of NVIDIA's wheel")
     args = parser.parse_args()
 
@@ -24,8 +25,10 @@ def main() -> None:
     pip = (python, "-m", "pip")
     if os.path.exists("requirements-dev.txt"):
         run(*pip, "install", "-r", "requirements-dev.txt")
+    install_test_extras(python)
     if args.precompiled:
         package = install_precompiled(python, args.wheel, args.version)
+        keep_binaries(package, args.venv / "binaries")
     elif args.wheel:
         run(*pip, "install", "--no-deps", "--force-reinstall", str(args.wheel))
         package = package_folder(python)
@@ -54,7 +57,19 @@ def install_precompiled(python: str, wheel: Path | None, version: str | None) ->
     return package
 
 
+def keep_binaries(package: Path, folder: Path) -> None:
+    """A cpp/ entry compiles over them. The plugin puts them back before the next entry."""
+    for binary in package.rglob("*.so"):
+        copy = folder / binary.relative_to(package)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(binary, copy)
+
+
 def check_binaries(wheel: Path) -> None:
+    if wheel.is_dir():
+        for binary in Path("tensorrt_llm").rglob("*.so"):
+            require(checksum(str(binary)) == checksum(str(wheel / binary)), f"{binary} is not that of {wheel}")
+        return
     with zipfile.ZipFile(wheel) as archive:
         for member in archive.infolist():
             if member.filename.endswith(".so") and os.path.exists(member.filename):

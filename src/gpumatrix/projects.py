@@ -85,7 +85,8 @@ def load_project(
     if source:
         from gpumatrix.tensorrt_llm.project import load_checkout  # late: it needs PyYAML
 
-        project = load_checkout(source.expanduser().resolve(), models, options or CheckoutOptions(), own_waivers)
+        options = options or CheckoutOptions()
+        project = load_checkout(source.expanduser().resolve(), models, options, own_waivers, has_own_image=bool(image))
     elif options and (given := options.as_json()):
         raise UsageError(f"--{next(iter(given))} is for {options.title}; name one with --source")
     else:

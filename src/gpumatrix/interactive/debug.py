@@ -58,7 +58,7 @@ async def open_debugger(group: BuildGroup, session: SessionRun, debugged: Debugg
     (launch,) = session.plan.launches
     group.require_ready(session, launch)
     launch = replace(launch, sanitize=None)
-    context = await LaunchContext.create(group.workspace, group.runner_for(launch), session, launch)
+    context = await LaunchContext.create(group.workspace, group.agents, session, launch)
     debugger = await _find_debugger(context)
     try:
         async with (

@@ -199,6 +199,8 @@ def _wrong_program(launch: LaunchTable) -> str | None:
 def _wrong_start_of_own_parts(launch: LaunchTable, framework: str) -> str | None:
     if launch.start or launch.cwd:
         return f"each test of a {framework!r} says how and where it starts; remove 'start' and 'cwd'"
+    if launch.isolated:
+        return f"the tests of a {framework!r} may need each other's servers; replace 'isolated' with 'exclusive'"
     if launch.gpus == "{ranks}" and len(launch.ranks) != 1:
         return "gpus = \"{ranks}\" gives each test a GPU for each of its ranks; set 'ranks' to the most that a test has"
     if launch.ranks and launch.gpus != "{ranks}":

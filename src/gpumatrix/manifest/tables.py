@@ -254,6 +254,10 @@ class LaunchTable:
     nodes: int = key(RANKS, "The nodes of a cluster that its ranks and GPUs are divided among.", 1)
     warm: bool | None = key(FLAG, "false: every Python process starts afresh, and imports all by itself.", None)
     own_gpus: bool = key(FLAG, "No other launch runs on its GPUs, in spite of share-gpus.", False)
+    isolated: bool = key(FLAG, "It gets its own ports, processes and /tmp, or else it runs alone.", False)
+    shared_evidence: bool = key(FLAG, "Another launch of the session may print the transport's evidence.", False)
+    accept_xfail: bool = key(FLAG, "A test that fails as its own mark expects meets must-pass.", False)
+    expected_time: float | None = key(SECONDS, "Seconds that it usually takes, until a run has shown that.", None)
 
     @property
     def programs(self) -> dict[str, str]:
@@ -300,6 +304,7 @@ class Waiver:
     session: str = key(FILLED, "A glob.", "*")
     launch: str = key(FILLED, "A glob.", "*")
     test: str | None = key(FILLED, "A glob; without it the waiver covers whole launches.", None)
+    sm: str | None = key(SM, "It holds only on GPUs of this SM.", None)
 
 
 WAIVERS = many(table(Waiver))

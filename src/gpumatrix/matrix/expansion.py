@@ -77,6 +77,7 @@ def _launch(manifest: Manifest, session: Session, table: LaunchTable, ranks: int
     env = {**manifest.project.env, **transport.env, **suite.env, **axes_env(manifest, session.axes), **table.env}
     evidence, forbid = _transport_checks(table, transport)
     test_timeout = table.test_timeout or suite.test_timeout
+    waivers = [waiver for waiver in waivers if globs.matches(waiver.launch, name)]
     return Launch(
         name=name,
         kind=framework_name,
@@ -101,7 +102,8 @@ def _launch(manifest: Manifest, session: Session, table: LaunchTable, ranks: int
         needs=tuple(dict.fromkeys(suite.needs + table.needs)),
         requires=filled(table.requires),
         tags=tuple(dict.fromkeys(suite.tags + table.tags)),
-        waivers=tuple(waiver for waiver in waivers if globs.matches(waiver.launch, name)),
+        waivers=tuple(waiver for waiver in waivers if not waiver.sm),
+        waivers_by_sm=tuple(waiver for waiver in waivers if waiver.sm),
         test_timeout=None if test_timeout == AUTO else test_timeout,
         auto_timeout=AutoTimeout() if test_timeout == AUTO else None,
         resume=suite.resume if table.resume is None else table.resume,
@@ -115,6 +117,10 @@ def _launch(manifest: Manifest, session: Session, table: LaunchTable, ranks: int
         optional=table.optional,
         exclusive=table.exclusive,
         own_gpus=table.own_gpus,
+        isolated=table.isolated,
+        shared_evidence=table.shared_evidence and evidence is not None,
+        accept_xfail=table.accept_xfail,
+        expected_time=table.expected_time,
         family=table.family,
         hint=table.hint,
         targets=table.targets,

@@ -1,6 +1,6 @@
 """A project: a manifest, and the folders that it speaks of."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,8 +18,12 @@ class ProjectHook:
     def check_sessions(self, sessions: Sequence[Session]) -> None:
         """Refuses sessions that cannot run, before anything is built."""
 
-    def check_patterns(self, patterns: Sequence[str]) -> None:
-        """Refuses to let a run of these globs be green, where they should have matched more sessions."""
+    def check_selection(self, patterns: Sequence[str], sessions: Sequence[Session]) -> None:
+        """Refuses a run in which these globs, or the sessions that they give, lack something that they should have."""
+
+    def remarks(self, sessions: Sequence[Session]) -> Iterable[str]:
+        """Returns what the user should know of the chosen sessions."""
+        return ()
 
 
 @dataclass(frozen=True)

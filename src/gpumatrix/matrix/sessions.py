@@ -62,6 +62,7 @@ class Narrowing:
     confirms_others: bool = False  # the other tests have passed, but their attempt is unconfirmed
     of_other_shards: frozenset[str] = frozenset()  # tests that were not in that attempt, and so need no confirmation
     seeds: tuple[int, ...] = ()  # to run it with, one after another, in place of the run's
+    has_evidence: bool = False  # some launch of the session's earlier run has printed the transport's evidence
     spread: Spread | None = None  # this runner has only a share of its tests
 
 
@@ -115,6 +116,11 @@ class Launch:
     optional: bool
     warm: bool = True
     own_gpus: bool = False
+    isolated: bool = False
+    shared_evidence: bool = False
+    accept_xfail: bool = False
+    expected_time: float | None = None
+    waivers_by_sm: tuple[Waiver, ...] = ()  # each joins `waivers` once the launch is placed on GPUs of its SM
     # From the options of a run
     fail_flaky: bool = False
     resumes_if_flaky: bool = False  # although `resume` is off, once every failed test has passed a retry
@@ -225,7 +231,7 @@ class Launch:
         }
 
 
-_NOT_SHOWN = ("auto_timeout", "resumes_if_flaky", "narrowing", "gpus_per_rank")
+_NOT_SHOWN = ("auto_timeout", "resumes_if_flaky", "narrowing", "gpus_per_rank", "waivers_by_sm")
 _LAUNCH_KEYS = {each.name: toml_name(each.name) for each in fields(Launch) if each.name not in _NOT_SHOWN}
 
 

@@ -81,7 +81,24 @@ def place(manifest: Manifest, session: Session, host: Host, device: str, any_gpu
     if any_gpu:
         session = replace(session, launches=tuple(replace(launch, gpu_model=()) for launch in session.launches))
     sm = None if any_gpu and not build_commands(manifest, session) else session.sm
+    gpus = [gpu for gpu in host.inventory.gpus if gpu.runs(sm) and device != "cpu"]
+    session = replace(session, launches=tuple(_with_waivers_for(gpus, launch) for launch in session.launches))
     return _Planner(manifest, session, host, device, sm).plan()
+
+
+def _with_waivers_for(gpus: Sequence[Gpu], launch: Launch) -> Launch:
+    """Adds the waivers of the GPUs' SM. Among several SMs, it keeps the launch to the one with the fewest waivers."""
+    if not launch.gpus or not launch.waivers_by_sm:
+        return launch
+    fitting = [gpu for gpu in gpus if gpu.sm and gpu.holds(launch.gpu_memory) and gpu.is_model(launch.gpu_model)]
+    by_sm = {gpu.sm: [each for each in fitting if each.sm == gpu.sm] for gpu in fitting}
+    enough = [sm for sm, own in by_sm.items() if on_each(own, launch.nodes) >= launch.gpus_per_node]
+    if not enough:
+        return launch
+    waivers = {sm: [each for each in launch.waivers_by_sm if each.sm == sm] for sm in enough}
+    sm = min(enough, key=lambda each: len(waivers[each]))
+    models = tuple(dict.fromkeys(gpu.name for gpu in by_sm[sm])) if len(by_sm) > 1 else launch.gpu_model
+    return replace(launch, waivers=(*launch.waivers, *waivers[sm]), waivers_by_sm=(), gpu_model=models)
 
 
 @dataclass(frozen=True)

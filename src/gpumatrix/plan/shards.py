@@ -121,7 +121,8 @@ def share_of(listed: Sequence[str], times: Mapping[str, float], spread: Spread) 
 def _weight(launch: Launch, timing: Timing | None, usual_seconds: float | None) -> float:
     if launch.waiver("skip"):
         return 0
-    timing = timing or Timing(launch.timeout if usual_seconds is None else usual_seconds, launch.gpus)
+    guess = launch.timeout if usual_seconds is None else usual_seconds
+    timing = timing or Timing(launch.expected_time or guess, launch.gpus)
     return max(timing.seconds, LEAST_SECONDS) * max(timing.gpus, 1)
 
 

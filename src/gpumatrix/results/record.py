@@ -180,6 +180,7 @@ class LaunchResult:
     by_failed: bool | None = None  # --failed has run it, with all its tests or only some
     beside: list[str] | None = None  # the launches that were on its GPUs at the same time, as SESSION/LAUNCH
     unchecked: bool | None = None  # its sanitizer has seen nothing, so some shard must have a launch that was checked
+    has_evidence: bool | None = None  # it has printed its transport's evidence; False: another launch must have
     share: Share | None = None  # other shards have the rest of its tests
     joined_work: float | None = None  # only once its shares are joined: its `work`, which the attempts may overstate
 

@@ -1,7 +1,7 @@
 """The agents that run a build group's jobs: all on this host, or the build here and the launches on a cluster."""
 
 from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 
@@ -59,6 +59,7 @@ class AllocationGate:
         plan = place(self._manifest, hopeful.session, host, device, self._options.any_gpu)
         return replace(
             hopeful,
+            session=plan.session,
             gpus=plan.gpus,
             notes=(*hopeful.notes, *host.inventory.problems) if hopeful.device == "gpu" else hopeful.notes,
             left_out=plan.left_out | hopeful.left_out,
@@ -96,6 +97,12 @@ class GroupAgents:
     def for_launch(self, launch: Launch) -> JobRunner:
         """Returns the agent that `start_for` has started for the launch."""
         return self._local[self._main_network]
+
+    def for_attempt(self, launch: Launch, gpus: Sequence[Gpu]) -> AbstractAsyncContextManager[JobRunner]:
+        """Each attempt of an `isolated` launch gets a new container, which has only its GPUs."""
+        if launch.isolated and (network := self._workspace.network_apart):
+            return Agent(self._channel(network, gpus)).connected()
+        return nullcontext(self.for_launch(launch))
 
     def wait_for_another_run(self) -> None:
         """Says that the group is held up by another run, so that nothing of this run waits for it."""

@@ -14,7 +14,7 @@ from gpumatrix.runner.needs import find_unmet_needs
 from gpumatrix.runner.provision import inspect_environment, provide_environment
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.runner.tree_update import TreeUpdate
-from gpumatrix.runtime.agent import Agent, JobRunner, in_thread
+from gpumatrix.runtime.agent import Agent, in_thread
 from gpumatrix.store.locks import Lock
 from gpumatrix.workspace.context import RunContext
 from gpumatrix.workspace.folders import Workspace
@@ -50,7 +50,7 @@ class BuildGroup:
 
     workspace: Workspace
     agent: Agent  # the main one, on this host
-    _agents: GroupAgents
+    agents: GroupAgents
     _tree: TreeUpdate
     _unmet_needs: Mapping[tuple[SessionRun, str], GpumatrixError]  # by session and launch name
 
@@ -74,14 +74,10 @@ class BuildGroup:
     async def _run_launch(self, session: SessionRun, launch: Launch) -> None:
         try:
             self.require_ready(session, launch)
-            await LaunchRun(self.workspace, self.runner_for(launch), session, launch).run()
+            await LaunchRun(self.workspace, self.agents, session, launch).run()
             await in_thread(partial(session.scrub_files, launch.name))
         except GpumatrixError as error:
             session.fail(error)
-
-    def runner_for(self, launch: Launch) -> JobRunner:
-        """Returns the agent, or the agents on the nodes, of a launch that is ready."""
-        return self._agents.for_launch(launch)
 
     def require_prepared(self, session: SessionRun, launch: Launch) -> None:
         self._tree.require_steps(session, launch.needs)

@@ -84,7 +84,8 @@ class SessionRun:
 
     def record_inputs(self, source: Source, ignored: IgnoredCode | None, settings: Settings) -> None:
         """Records the code and the options of the run, with this session's waivers and shard."""
-        waivers = dict.fromkeys(waiver for launch in self.plan.session.launches for waiver in launch.waivers)
+        launches = self.plan.session.launches
+        waivers = dict.fromkeys(waiver for launch in launches for waiver in (*launch.waivers, *launch.waivers_by_sm))
         self.record.source, self.record.ignored = source, ignored
         self.record.settings = replace(settings, waivers=[vars(waiver) for waiver in waivers])
         if self._options.division:

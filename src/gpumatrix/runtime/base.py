@@ -93,6 +93,9 @@ class Runtime(Protocol):
     ) -> Environment:
         """Builds or finds the environment. `variant` is that of the built-in toolchain."""
 
+    def network_apart(self, network: str) -> str | None:
+        """Returns a mode that reaches what `network` does, with ports of the container's own, if there is one."""
+
     def channel(
         self, project: Project, environment: Environment, binds: list[Bind], gpus: Sequence[Gpu]
     ) -> Channel: ...

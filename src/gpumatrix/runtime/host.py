@@ -70,6 +70,9 @@ class HostRuntime:
             raise Unavailable(f"PATH lacks {', '.join(missing)}; {remedy} --toolchain path")
         return await _pinned(variant, work, wanted, f"because PATH lacks {', '.join(missing)}")
 
+    def network_apart(self, network: str) -> str | None:
+        return None
+
     def channel(
         self, project: Project, environment: Environment, binds: list[Bind], gpus: Sequence[Gpu]
     ) -> LocalChannel:

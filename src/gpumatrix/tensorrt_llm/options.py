@@ -24,23 +24,25 @@ class CheckoutOptions:
     wheel: Path | None = None
     release: str | None = None
     precompiled: bool = False
+    build_wheel_args: str | None = None
 
     @staticmethod
     def add_arguments(parser: ArgumentParser) -> None:
         group = parser.add_argument_group("with --source")
         group.add_argument("--stage", metavar="NAME", help="what this stage of upstream's Jenkins runs")
-        group.add_argument("--test", metavar="ID", help="one test, as upstream's report names it, even if it is waived")
+        group.add_argument("--test", metavar="ID", help="one test, function or class, even if waived or in no list")
         group.add_argument("--no-waives", action="store_true", help="also run what upstream's waives.txt skips")
         group.add_argument("--wheel", type=path, metavar="FILE", help="test this wheel, and compile nothing")
         group.add_argument("--release", metavar="VERSION", help="test NVIDIA's release image, and compile nothing")
         group.add_argument(
             "--precompiled",
-            type=_wheel_or_nothing,
+            type=_binaries_or_nothing,
             nargs="?",
             const="",
-            metavar="WHEEL",
-            help="test the checkout's Python over the binaries of a wheel; default: NVIDIA's, of the same version",
+            metavar="WHEEL|DIR",
+            help="test the checkout's Python over the binaries of a wheel or a built tree; default: NVIDIA's wheel",
         )
+        group.add_argument("--build-wheel-args", metavar="WORDS", help="further options of scripts/build_wheel.py")
 
     @classmethod
     def from_arguments(cls, arguments: Namespace) -> Self:
@@ -57,6 +59,7 @@ class CheckoutOptions:
             wheel=Path(arguments.precompiled) if arguments.precompiled else arguments.wheel,
             release=arguments.release,
             precompiled=arguments.precompiled is not None,
+            build_wheel_args=arguments.build_wheel_args,
         )
 
     @classmethod
@@ -68,6 +71,7 @@ class CheckoutOptions:
             wheel=Path(given["wheel"]) if "wheel" in given else None,
             release=given.get("release"),
             precompiled="precompiled" in given,
+            build_wheel_args=given.get("build-wheel-args"),
         )
 
     def as_json(self) -> dict[str, str]:
@@ -95,26 +99,29 @@ class CheckoutOptions:
             raise UsageError("`repro` takes --stage, --test and --no-waives from the record; narrow it with --only")
         if self.is_prebuilt:
             precompiled = self.precompiled or (recorded.precompiled and bool(self.wheel))
-            return replace(recorded, wheel=self.wheel, release=self.release, precompiled=precompiled)
+            without_build = replace(recorded, build_wheel_args=self.build_wheel_args)
+            return replace(without_build, wheel=self.wheel, release=self.release, precompiled=precompiled)
         if recorded.wheel and not _wheel_on_this_host(checkout):
             raise UsageError(
                 f"the recorded run tested {package!r}, and {str(recorded.wheel)!r} is not here; "
                 "fetch that wheel, and name it with --wheel"
             )
-        return recorded
+        return replace(recorded, build_wheel_args=self.build_wheel_args or recorded.build_wheel_args)
 
     def needing_consent(self, checkout: Mapping[str, str]) -> Iterator[str]:
         """Yields what `for_repro` would take from the record that can run code."""
         if (wheel := _wheel_on_this_host(checkout)) and not self.is_prebuilt:
             yield f"the wheel {wheel!r}"
+        if (words := checkout.get("build-wheel-args")) and not (self.is_prebuilt or self.build_wheel_args):
+            yield f"the options {words!r} for build_wheel.py"
 
 
 def _wheel_on_this_host(checkout: Mapping[str, str]) -> str | None:
     wheel = checkout.get("wheel")
-    return wheel if wheel and os.path.isabs(wheel) and os.path.isfile(wheel) else None
+    return wheel if wheel and os.path.isabs(wheel) and os.path.exists(wheel) else None
 
 
-def _wheel_or_nothing(text: str) -> str:
-    if text and not text.endswith(".whl"):
-        raise ArgumentTypeError(f"{text!r} is no .whl file; give one, or put --precompiled after the sessions")
+def _binaries_or_nothing(text: str) -> str:
+    if text and not text.endswith(".whl") and not os.path.isdir(os.path.expanduser(text)):
+        raise ArgumentTypeError(f"{text!r} is no wheel or folder; give one, or put --precompiled after the sessions")
     return text

@@ -15,30 +15,54 @@ from gpumatrix.tensorrt_llm.options import CheckoutOptions
 
 SCRIPTS = "{project}/docker/tensorrt-llm"
 NO_GTESTS = "a wheel holds no gtests; leave out --wheel, --release and --precompiled to build them"
-_INPUTS = ("requirements.txt", "requirements-dev.txt", "constraints.txt", "setup.py", "tensorrt_llm/version.py")
+_REQUIREMENTS = ("requirements.txt", "requirements-dev.txt", "requirements-grpc-smg.txt", "constraints.txt")
+_INPUTS = (*_REQUIREMENTS, "setup.py", "tensorrt_llm/version.py")
 
 
 def checked(options: CheckoutOptions) -> CheckoutOptions:
     """Checks the options, and returns them with the wheel's whole path and the release as its image is tagged."""
     if options.wheel and options.release:
         raise UsageError("--wheel and --release each name a package; keep one")
+    if options.build_wheel_args:
+        _check_build_options(options.build_wheel_args, options.is_prebuilt)
     release = options.release and options.release.strip().removeprefix("v")
     if release is not None and not re.fullmatch(r"\d+\.\d+\.\d+[a-z0-9.]*", release):
         raise UsageError(f"--release {options.release!r} is no version; write it as in 1.2.1 or 1.3.0rc5")
     # Not resolved: pip reads the file's name, which a link's target may not have.
     wheel = options.wheel and options.wheel.expanduser().absolute()
-    return replace(options, wheel=wheel and wheel.parent.resolve() / wheel.name, release=release)
+    if wheel:
+        wheel = wheel.resolve() if wheel.is_dir() else wheel.parent.resolve() / wheel.name
+    return replace(options, wheel=wheel, release=release)
+
+
+def _check_build_options(words: str, is_prebuilt: bool) -> None:
+    if is_prebuilt:
+        raise UsageError("--build-wheel-args is for a build; leave out --wheel, --release and --precompiled")
+    try:
+        shlex.split(words)
+    except ValueError:
+        raise UsageError(f"--build-wheel-args {words!r} has quotes that are not closed") from None
 
 
 def describe(options: CheckoutOptions, checkout: UpstreamCheckout) -> str | None:
     """Describes the package. The text differs for two wheels of one name, and not for one in two folders."""
-    if options.wheel:
+    if options.wheel and options.precompiled and options.wheel.is_dir():
+        package = f"the built tree {options.wheel.name} (contents {_binaries(options.wheel)})"
+    elif options.wheel:
         package = f"{options.wheel.name} (contents {_contents(options.wheel)})"
     elif options.precompiled:
         package = f"NVIDIA's wheel of {options.release or checkout.version}"
     else:
         return options.release and f"the package of NVIDIA's release image {options.release}"
     return f"the checkout's Python over the binaries of {package}" if options.precompiled else package
+
+
+def _binaries(tree: Path) -> str:
+    """Hashes a built tree by the sizes and times of its package's binaries."""
+    found = {str(path.relative_to(tree)): path.stat() for path in tree.glob("tensorrt_llm/**/*.so") if path.exists()}
+    if not found:
+        raise UsageError(f"{tree} has no binaries under tensorrt_llm/; name the top folder of a checkout that is built")
+    return digest(sorted((name, status.st_size, status.st_mtime_ns) for name, status in found.items()))
 
 
 def _contents(wheel: Path) -> str:
@@ -68,6 +92,7 @@ def install_instead_of_building(
         "env": {"PIP_CACHE_DIR": "{cache}/pip", "PACKAGE": literal(package)},  # another package runs it again
         "builds": True,
         "axes": [],
+        "pass-env": [],
     }
     if options.wheel:
         data["container"]["mounts"] = [{"from": literal(str(options.wheel)), "to": literal(str(options.wheel))}]

@@ -1,7 +1,8 @@
 """The `tensorrt-llm` project: a manifest made of the files in manifests/, and of the checkout's own test lists."""
 
 import os
-from collections.abc import Callable, Sequence
+import shlex
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import reduce
@@ -11,15 +12,19 @@ from posixpath import basename
 from gpumatrix.errors import Unavailable, UsageError
 from gpumatrix.frameworks import globs
 from gpumatrix.manifest import parse_manifest, read_toml
+from gpumatrix.manifest.placeholders import literal
 from gpumatrix.manifest.tables import Waiver
 from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project, ProjectHook
 from gpumatrix.store.paths import bundled
 from gpumatrix.tensorrt_llm import package
 from gpumatrix.tensorrt_llm.checkout import UpstreamCheckout, build_inputs, check_buildable, read_checkout
+from gpumatrix.tensorrt_llm.disaggregated import add_disaggregated_entries
+from gpumatrix.tensorrt_llm.jenkins import HUB_CACHE, has_hub_cache, stage_with_mooncake
 from gpumatrix.tensorrt_llm.launches import NEVER_RUN, Table
+from gpumatrix.tensorrt_llm.one_test import suites_for_test
 from gpumatrix.tensorrt_llm.options import CheckoutOptions
-from gpumatrix.tensorrt_llm.suites import ListSuites, add_disaggregated_entries
+from gpumatrix.tensorrt_llm.suites import ListSuites
 
 DEVEL_IMAGE = "nvcr.io/nvidia/tensorrt-llm/devel"
 RELEASE_IMAGE = "nvcr.io/nvidia/tensorrt-llm/release"
@@ -33,6 +38,7 @@ PYTHON_RELEASES = [(1, 1), (1, 2), (1, 3)]
 PYTHON_NEEDS = "the Python suites need TensorRT-LLM 1.1 to 1.3, in layout B and with its TensorRT back end"
 OVERFLOW_TEST = "MPIUtils.VectorBcastOverflow"
 OVERFLOW_MEBIBYTES = 26_000  # on each rank
+MOONCAKE_ROOT = "/usr/local/Mooncake"
 HANDOFF_MODEL = "llama-models/llama-7b-hf"
 
 
@@ -41,7 +47,9 @@ class _TensorRtLlmHook(ProjectHook):
     source: Path
     models: Path | None
     options: CheckoutOptions
-    unreadable_lists: tuple[str, ...]  # by the names of the sessions that they would have given
+    lost_lists: Mapping[str, str]  # why each gives no session, by its name
+    unreadable: Sequence[str]  # why, for each list that `disagg` draws on and cannot read
+    with_entries: Collection[str]  # the `disagg` sessions that have entries of the lists
 
     def narrow(self, sessions: list[Session], fits_host: Callable[[Session], bool]) -> list[Session]:
         """Keeps the first launch of --test that fits, as they are alternatives. If none does, the first says why."""
@@ -52,18 +60,33 @@ class _TensorRtLlmHook(ProjectHook):
         each_alone = [each for each in each_alone if each.gpus] or each_alone
         return [next(filter(fits_host, each_alone), each_alone[0])]
 
-    def check_patterns(self, patterns: Sequence[str]) -> None:
-        """A glob must not go green without a session that a typo has taken away."""
-        for name in self.unreadable_lists:
+    def remarks(self, sessions: Sequence[Session]) -> Iterator[str]:
+        for session in sessions:
+            if remark := self._where_the_entries_are(session):
+                yield remark
+
+    def _where_the_entries_are(self, session: Session) -> str | None:
+        others = sorted(name for name in self.with_entries if name.startswith(f"disagg-{session.sm}-"))
+        if session.suite != "disagg" or session.name in others or not others:
+            return None
+        return f"no entry of the lists uses {session.transport} on SM {session.sm}; they run in {', '.join(others)}"
+
+    def check_selection(self, patterns: Sequence[str], sessions: Sequence[Session]) -> None:
+        """A run must not go green without the entries that a typo has taken away."""
+        for name, why in self.lost_lists.items():
             if any(fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns or ["*"]):
-                raise UsageError(f"{name} is among the sessions, and its file cannot be read; mend it, or leave it out")
+                raise UsageError(f"{name} is among the sessions, but {why}; mend it, or leave it out")
+        for session in sessions:
+            if session.suite == "disagg" and self.unreadable:
+                raise UsageError(f"{session.name} takes entries from every list, but {self.unreadable[0]}; mend it")
 
     def check_sessions(self, sessions: Sequence[Session]) -> None:
         source, models = self.source, self.models
         if not self.options.is_prebuilt:
             check_buildable(source)
         elif all(launch.framework.name == "gtest" for session in sessions for launch in session.launches):
-            raise UsageError(f"{sessions[0].name} has only gtests here, and {package.NO_GTESTS}")
+            problem = f"{sessions[0].name} has only gtests here, and {package.NO_GTESTS}"
+            raise UsageError("\n".join(filter(None, [problem, self._where_the_entries_are(sessions[0])])))
         for session in sessions:
             # Not by `requires`, which would search the whole of a shared models folder for links.
             if models and not models.is_dir() and any("LLM_MODELS_ROOT" in launch.env for launch in session.launches):
@@ -73,7 +96,9 @@ class _TensorRtLlmHook(ProjectHook):
                 raise UsageError(f"{session.name}: {PYTHON_NEEDS}, and {source} has no tensorrt_llm/_tensorrt_engine")
 
 
-def load_checkout(source: Path, models: Path | None, options: CheckoutOptions, waivers: Sequence[Waiver]) -> Project:
+def load_checkout(
+    source: Path, models: Path | None, options: CheckoutOptions, waivers: Sequence[Waiver], has_own_image: bool
+) -> Project:
     """Makes the project of a checkout. `waivers` are those that the caller will add to it."""
     checkout = read_checkout(source)
     options = package.checked(options)
@@ -81,8 +106,11 @@ def load_checkout(source: Path, models: Path | None, options: CheckoutOptions, w
         models = Path(default).expanduser().resolve()
     data = _manifest_of_layout(checkout, models, waivers)
     data["build"]["inputs"] = build_inputs(source)
-    listed = ListSuites(source, has_models=bool(models), with_waives=not (options.no_waives or options.test))
+    listed = ListSuites(source, models, with_waives=not (options.no_waives or options.test))
     _add_lists(data, listed, checkout, options)
+    _add_steps(data, listed, models, options)
+    if not has_own_image:
+        _refuse_missing_mooncake(data, source)
     if tested := package.describe(options, checkout):
         package.install_instead_of_building(data, options, checkout, tested)
     else:
@@ -92,19 +120,50 @@ def load_checkout(source: Path, models: Path | None, options: CheckoutOptions, w
         data["project"]["notice"] += f"; {NEVER_RUN}"
     data["image"]["build-args"] = {"BASE": _base_image(checkout, options)}
     manifest = parse_manifest(data, origin=f"the tensorrt-llm project, layout {checkout.layout}")
-    unreadable = tuple(name for name, tests in listed.lists.items() if tests.problem and name in manifest.suites)
-    hook = _TensorRtLlmHook(source, models, options, unreadable)
+    problems = [tests.problem for tests in listed.lists.values() if tests.problem and checkout.layout == "C"]
+    hook = _TensorRtLlmHook(source, models, options, listed.lost, problems, _sessions_with_entries(data))
     project = Project(manifest, bundled(), source, models, hook=hook)
-    return replace(project, recorded_options=options.as_json(), package=tested, warnings=tuple(listed.warnings))
+    warnings = (*listed.warnings, *_dropped_variables(data))
+    return replace(project, recorded_options=options.as_json(), package=tested, warnings=warnings)
+
+
+def _add_steps(data: Table, listed: ListSuites, models: Path | None, options: CheckoutOptions) -> None:
+    for step in data["prepare"].values():
+        step["pass-env"] = ["NCCL_*", "UCX_*"]  # or another TLLM_LOG_LEVEL would build every engine again
+    if listed.ray:
+        install = f"python3 -m pip install -c {{build}}/venv/keep-torch.txt '{listed.ray}'"
+        data["prepare"]["ray"] = {"run": [install], "env": {"PIP_CACHE_DIR": "{cache}/pip"}, "pass-env": []}
+        data["prepare"]["ray"] |= {"inputs": ["tensorrt_llm/version.py"], "axes": [], "builds": True}
+    if has_hub_cache(models):
+        copy = f"cp -RuT --no-preserve=mode {{models}}/{HUB_CACHE} {{cache}}/huggingface"
+        data["prepare"][HUB_CACHE] = {"run": [copy], "inputs": [f"{{models}}/{HUB_CACHE}"], "axes": [], "pass-env": []}
+    if options.build_wheel_args:
+        data["build"]["run"][0] += f" --further={literal(shlex.quote(options.build_wheel_args))}"
+
+
+def _refuse_missing_mooncake(data: Table, source: Path) -> None:
+    has_it_here = "GPUMATRIX_TRTLLM_BASE" in os.environ or os.path.isdir(MOONCAKE_ROOT)
+    if "mooncake" in data["transports"] and not has_it_here and (stage := stage_with_mooncake(source)):
+        data["transports"]["mooncake"]["unavailable"] = (
+            f"NVIDIA's devel and release images lack Mooncake; build one with `make -C docker {stage}_build`, "
+            "and name it in GPUMATRIX_TRTLLM_BASE"
+        )
+
+
+def _sessions_with_entries(data: Table) -> set[str]:
+    places = (launch["when"] for launch in data["suites"].get("disagg", {}).get("launches", ()) if "isolated" in launch)
+    return {f"disagg-{when['sm']}-{when['transport']}" for when in places}
+
+
+def _dropped_variables(data: Table) -> Iterator[str]:
+    for name in (name for transport in data["transports"].values() for name in transport["env"]):
+        if name in os.environ:
+            yield f"your {name} is not passed on, since a session chooses its transport; --env {name}=VALUE sets it"
 
 
 def _add_lists(data: Table, listed: ListSuites, checkout: UpstreamCheckout, options: CheckoutOptions) -> None:
-    if listed.ray:
-        install = f"python3 -m pip install -c {{build}}/venv/keep-torch.txt '{listed.ray}'"
-        data["prepare"]["ray"] = {"run": [install], "env": {"PIP_CACHE_DIR": "{cache}/pip"}}
-        data["prepare"]["ray"] |= {"inputs": ["tensorrt_llm/version.py"], "axes": [], "builds": True}
     if options.test:
-        data.update(listed.one_test(options.test, options.stage))
+        data.update(suites_for_test(listed, options.test, options.stage, data["suites"]["simple"]["sm"]))
     elif options.stage:
         data.update(listed.one_stage(options.stage))
     else:

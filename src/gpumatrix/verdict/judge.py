@@ -91,6 +91,7 @@ def _observed(launch: Launch, parts: Sequence[PartResult], order: Sequence[str])
         stacks=sorted((group for part in parts for group in part.stacks), key=lambda group: group.attempt or 0),
         notes=[*([f"{CHECKED_BY} {launch.sanitize}"] if is_checked else []), *_notes(parts)],
         logs=[log for of_attempt in logs.values() for log in of_attempt],
+        has_evidence=proof.has_evidence(launch, ledgers),
     )
 
 

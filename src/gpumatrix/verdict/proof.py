@@ -130,9 +130,16 @@ def forbidden_transport(ledger: Ledger) -> Failure | None:
 
 
 def lacking_evidence(launch: Launch, ledgers: Sequence[Ledger]) -> list[Failure]:
-    if launch.evidence and not _has_printed(ledgers, "evidence"):
+    if launch.evidence and not launch.shared_evidence and not _has_printed(ledgers, "evidence"):
         return [Failure("transport", f"no rank printed the transport's evidence {launch.evidence!r}")]
     return []
+
+
+def has_evidence(launch: Launch, ledgers: Sequence[Ledger]) -> bool | None:
+    """True if the launch has printed the transport's evidence, and False if it leaves that to its session."""
+    if _has_printed(ledgers, "evidence"):
+        return True
+    return False if launch.shared_evidence else None
 
 
 def any_ran(cases: list[Case]) -> bool:
@@ -156,7 +163,7 @@ def _why_not_passed(launch: Launch, pattern: str, cases: list[Case]) -> str | No
     names = [case.name for case in concerned] or [pattern]
     if any(case.outcome == "passed" for case in concerned) or all(_is_waived(launch, name) for name in names):
         return None
-    if any(case.outcome == "xfailed" and launch.waiver_for(case.name) for case in concerned):
+    if any(case.outcome == "xfailed" and (launch.accept_xfail or launch.waiver_for(case.name)) for case in concerned):
         return None
     return describe_skips(concerned) or NO_SUCH_CASE
 

@@ -121,14 +121,24 @@ class Workspace:
 
     def network_for(self, nodes: int) -> str:
         """Returns the network mode of a launch on so many nodes. Other nodes and RDMA need the host's."""
-        context, table = self.context, self.context.project.manifest.container
-        if not context.runtime.isolated:
+        if not self.context.runtime.isolated:
             return HOST_NETWORK
+        chosen = self.context.project.manifest.container.network
+        return chosen or (HOST_NETWORK if nodes > 1 or self._has_rdma else OWN_NETWORK)
+
+    @property
+    def network_apart(self) -> str | None:
+        """The network mode of an `isolated` launch, or None where a launch cannot have a container of its own."""
+        if self.context.cluster or self._has_rdma:
+            return None
+        return self.context.runtime.network_apart(self.network_for(nodes=1))
+
+    @property
+    def _has_rdma(self) -> bool:
+        context, table = self.context, self.context.project.manifest.container
         devices = " ".join([*table.devices, *(mount.from_ for mount in table.mounts)])
-        has_rdma = _RDMA_DEVICE.search(devices) or (
-            context.runtime.shares_devices and context.launch_machine.has_fabric
-        )
-        return table.network or (HOST_NETWORK if nodes > 1 or has_rdma else OWN_NETWORK)
+        has_fabric = context.runtime.shares_devices and context.launch_machine.has_fabric
+        return bool(_RDMA_DEVICE.search(devices) or has_fabric)
 
     @property
     def step_network(self) -> str:

@@ -92,6 +92,8 @@ def launch_job(
         **fill_all(launch.env, values),
         **plan.env,
     }
+    if not job["env"]["OMP_NUM_THREADS"]:
+        del job["env"]["OMP_NUM_THREADS"]
     job["env"]["CUDA_VISIBLE_DEVICES"] = _among(gpus, job["env"]["CUDA_VISIBLE_DEVICES"])
     folders = [values["source"], values["build"], str(workspace.source if workspace.is_copy else workspace.repository)]
     job["user_code"] = UserCode(folders=folders, tree=str(workspace.tree), origins=workspace.origins)

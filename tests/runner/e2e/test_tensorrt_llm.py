@@ -115,6 +115,7 @@ def cache(transports, binary, timeout_of_2):
         Row(transport, ranks, 1, binary, None, timeout, f"cache{ranks}")
         for transport in transports
         for ranks, timeout in ((2, timeout_of_2), (8, 600))
+        if ranks == 8 or transport in ("mpi", "ucx")
     ]
 
 
@@ -190,7 +191,7 @@ def in_any_order(launches):
     return sorted(json.dumps(launch, sort_keys=True) for launch in launches)
 
 
-@pytest.mark.parametrize(("layout", "live"), [("A1", 24), ("A2", 27), ("B", 41), ("C", 13 + 8)])
+@pytest.mark.parametrize(("layout", "live"), [("A1", 24), ("A2", 27), ("B", 40), ("C", 11 + 6)])
 def test_the_plan_has_each_of_upstreams_launches_once(checkout, plan, layout, live):
     launches = [launch for launch in plan(checkout(layout), *CPP_SESSIONS) if "gtest" in launch]
 
@@ -227,7 +228,7 @@ def test_mooncake_comes_with_a_late_checkout_of_layout_b(checkout, plan):
     source = checkout("B")
     assert "simple-90-mooncake" not in {launch["session"] for launch in plan(source, "simple-90-*")}
     (source / "cpp/tensorrt_llm/executor/cache_transmission/mooncake_utils").mkdir(parents=True)
-    assert [launch["name"] for launch in plan(source, "simple-90-mooncake")] == ["cache-2", "cache-8"]
+    assert [launch["name"] for launch in plan(source, "simple-90-mooncake")] == ["cache-8"]
 
 
 def test_the_build_gets_the_sm_and_only_the_chosen_targets(checkout, gpumatrix):

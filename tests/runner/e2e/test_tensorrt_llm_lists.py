@@ -56,14 +56,14 @@ def test_a_list_passes_on_a_wheel_in_a_container(in_container):
     }
     seen = [case["properties"] for case in cases.values() if "pid" in case["properties"]]
     assert {(each["python"], each["binaries"]) for each in seen} == {("wheel", "wheel")}
-    assert len({each["pid"] for each in seen}) == len(seen)
+    first, isolated = (cases[f"cpp/test_programs.py::test_program[{each}-90]"] for each in ("first", "third"))
+    assert first["properties"]["pid"] != isolated["properties"]["pid"]
     files = [(result.out / "l0_demo" / name).read_text() for name in ("junit.xml", "report.html")]
     for report in (result.stdout, *files):
         assert "https://bugs.example/123 (waives.txt:1)" in report and "bug 127" in report
 
     launches = [launch for launch in result.launches("l0_demo").values() if "started" in launch]
-    alone = launch_named(result, "l0_demo", "test_handoff-Tiny")
-    assert alone["gpus"] == ["GPU-0000", "GPU-0001"]
+    alone = launch_named(result, "l0_demo", "test_perf")
     assert [each for each in launches if each["started"] < end_of(alone) and alone["started"] < end_of(each)] == [alone]
 
 
@@ -236,6 +236,120 @@ def test_filter_narrows_an_entrys_own_keywords_and_does_not_blame_the_list(new_m
     )
     none = miniature.run(*options, "--filter", "no_such_test")
     assert none.code == 1 and "selects no test" in none.stdout and "out of date" not in none.stdout, none
+    gone = miniature.run("l0_faults", "--filter", "test_comes_last or long_ago or test_went", *options[3:])
+    red = {name[:-7] for name, launch in gone.launches("l0_faults").items() if launch["status"] == "failed"}
+    assert (gone.code, red) == (1, {"test_renamed_long_ago", "test_trouble-test_went"}), gone
+
+
+def with_list(miniature, *entries, gpus=1, **files):
+    """Writes the list l0_x, and files under tests/integration/defs."""
+    text = f"l0_x:\n- condition: {{ranges: {{system_gpu_count: {{eq: {gpus}}}}}}}\n  tests:\n"
+    (miniature.source / LISTS / "test-db/l0_x.yml").write_text(text + "".join(f"  - {each}\n" for each in entries))
+    for name, content in files.items():
+        (miniature.source / "tests/integration/defs" / ".".join(name.rsplit("_", 1))).write_text(content)
+
+
+ENVIRONMENT = """import os, pytest
+def test_sees(record_property):
+    for name in ("TLLM_LOG_LEVEL", "NCCL_DEBUG", "OMP_NUM_THREADS", "TRTLLM_USE_UCX_KVCACHE", "OTHER"):
+        record_property(name, os.environ.get(name, "unset"))
+    assert os.listdir(os.environ["HF_HOME"] + "/hub") == ["model"]
+@pytest.mark.xfail(reason="known")
+def test_known(): assert False
+"""
+
+
+def test_an_entry_gets_the_callers_settings_and_may_fail_as_its_mark_expects(new_miniature):
+    miniature = new_miniature(HOST, {"TLLM_LOG_LEVEL": "debug", "TRTLLM_USE_UCX_KVCACHE": "1", "OTHER": "1"})
+    (miniature.models / "hugging-face-cache/hub/model").mkdir(parents=True)
+    with_list(miniature, "test_a.py::test_sees", "test_a.py::test_known", test_a_py=ENVIRONMENT)
+
+    result = miniature.run("l0_x", "--wheel", miniature.wheel())
+
+    cases = cases_of(result, "l0_x")
+    assert (result.code, cases["test_a.py::test_known"]["outcome"]) == (0, "xfailed"), result
+    seen = {name: value for name, value in cases["test_a.py::test_sees"]["properties"].items() if name.isupper()}
+    assert {name: value for name, value in seen.items() if value != "unset"} == {
+        "TLLM_LOG_LEVEL": "debug",
+        "NCCL_DEBUG": "INFO",
+    }
+    assert "your TRTLLM_USE_UCX_KVCACHE is not passed on" in result.stderr
+
+
+@pytest.mark.slow
+def test_a_class_or_a_function_that_no_list_has_runs_whole(new_miniature):
+    miniature = new_miniature(HOST)
+    with_list(miniature, test_new_py="def test_a(): pass\ndef test_b(): assert False")
+    options = ("--wheel", miniature.wheel())
+
+    related = miniature.run("--test", "accuracy/test_scores.py::TestLlama::test_score", *options)
+    (launch,) = related.launches("l0_demo").values()
+    assert (len(launch["cases"]), len(launch["gpus"])) == (3, 2), related
+    new = miniature.run("--test", "test_new.py::test_a", *options)
+    assert (new.code, list(cases_of(new, "test-90"))) == (0, ["test_new.py::test_a"]), new
+    misspelt = miniature.run("--test", "test_new.py::test_aa", *options)
+    assert misspelt.code == 1 and "did you mean 'test_a'" in misspelt.stdout, misspelt
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["wheel", "tree"])
+def test_entries_after_one_that_compiles_test_the_precompiled_binaries(new_miniature, tmp_path, kind):
+    miniature = new_miniature(HOST)
+    (tmp_path / "tree/tensorrt_llm").mkdir(parents=True)
+    (tmp_path / "tree/tensorrt_llm/bindings.so").write_text("tree")
+    with_list(miniature, "cpp/test_programs.py::test_program[first-90]", "accuracy/test_faults.py::test_comes_last")
+    for _ in range(2):
+        binaries = miniature.wheel() if kind == "wheel" else tmp_path / "tree"
+        result = miniature.run("l0_x", "--jobs=1", "--precompiled", binaries)
+        seen = [case["properties"]["binaries"] for case in cases_of(result, "l0_x").values()]
+        assert (result.code, seen) == (0, ["compiled by an entry", kind]), result
+
+
+@pytest.mark.slow
+def test_a_unit_entry_gets_upstreams_workers_for_its_gpu(new_miniature, tmp_path):
+    real = tmp_path / "bin/nvidia-smi"
+    real.parent.mkdir()
+    real.write_text('#!/bin/sh\necho "NVIDIA H100"\n')
+    real.chmod(0o755)
+    miniature = new_miniature(HOST, {"PATH": f"{real.parent}:{os.environ['PATH']}"})
+    rows = "unittest_case_name,gpu,parallel_factor,comment\n"
+    rows += '"unittest/widgets -k ""sizes""",NVIDIA H100,2,\nunittest/widgets -k sizes,NVIDIA H100 PCIe,2,\n'
+    with_list(miniature, 'unittest/widgets -k "sizes"', "unittest/widgets -k sizes", agg_unit_mem_df_csv=rows)
+
+    result = miniature.run("l0_x", "--wheel", miniature.wheel())
+
+    logs = [(result.out / "l0_x" / each["logs"][0]).read_text() for each in result.launches("l0_x").values()]
+    assert ["2/2 workers" in log for log in logs] == [True, False] and result.code == 0, result
+
+
+@pytest.mark.slow
+def test_a_worker_of_a_shared_pool_that_raises_is_named_and_the_later_tests_run(new_miniature):
+    miniature = new_miniature(HOST)
+    with_list(miniature, "unittest/test_pool.py", gpus=2)
+
+    result = miniature.run("l0_x", "--wheel", miniature.wheel())
+
+    (launch,) = result.launches("l0_x").values()
+    assert [case["outcome"] for case in launch["cases"]] == ["passed", "failed", "passed"], result
+    assert (launch["failures"][0]["rank"], launch["seconds"] < 60) == (1, True) and "planted" in result.stdout
+
+
+@pytest.mark.slow
+def test_entries_that_share_a_process_each_get_a_verdict(new_miniature):
+    miniature = new_miniature(HOST)
+    (miniature.source / "tests/test_common").mkdir()
+    (miniature.source / "tests/test_common/session_reuse.py").touch()
+    tests = "import ctypes\nclass TestA:\n" + "".join(f"    def test_{name}(self): pass\n" for name in "acd")
+    (miniature.source / "tests/integration/defs/accuracy/test_a.py").write_text(
+        tests + "    def test_b(self): ctypes.string_at(0)"
+    )
+    with_list(miniature, *(f"accuracy/test_a.py::TestA::test_{name}" for name in ("a", "b", "c", "gone")), gpus=2)
+
+    result = miniature.run("l0_x", "--wheel", miniature.wheel())
+
+    (launch,) = result.launches("l0_x").values()
+    assert [case["outcome"] for case in launch["cases"]] == ["passed", "failed", "passed"], result
+    assert [failure["cause"] for failure in launch["failures"]] == ["crash", "nothing-ran"], result
 
 
 TWO_SMALL_NODES = """
@@ -249,6 +363,7 @@ l0_nodes:
   - accuracy/test_faults.py::test_crashes
   - accuracy/test_faults.py::test_only_skips
   - accuracy/test_faults.py::test_renamed_long_ago
+  - accuracy/test_faults.py::test_expected_to_fail
 """
 
 
@@ -272,6 +387,7 @@ def test_a_list_for_several_nodes_gets_true_verdicts_from_the_pytest_of_rank_0(n
         "test_crashes": "crash",
         "test_only_skips": "nothing-ran",
         "test_renamed_long_ago": "nothing-ran",
+        "test_expected_to_fail": None,
     }, result
     cases = cases_of(result, "l0_nodes")
     across = cases["disaggregated/test_handoff.py::test_across_hosts"]["properties"]

@@ -128,10 +128,23 @@ def test_disagg_runs_the_transceivers_gtests_and_the_lists_entries_where_the_cpp
     assert {name.rpartition("::")[2] for name in cases} == {
         "SymmetricalCacheTest.SimpleTest",
         "AsymmetricCaseTest0/AsymmetricalCacheTest.TestCase/0",
-        "test_handoff[TinyLlama-1.1B]",
         "test_handoff_ucx[DeepSeek-Lite]",
     }
-    assert cases["disaggregated/test_handoff.py::test_handoff[TinyLlama-1.1B]"]["properties"]["transport"] == "UCX"
 
-    other = miniature.run("disagg-90-ucx", "--family", "llama", "--env", "MINIATURE_TRANSPORT=NIXL")
+    other = miniature.run("disagg-90-ucx", "--family", "deepseek", "--env", "MINIATURE_TRANSPORT=NIXL")
     assert [launch["cause"] for launch in other.launches("disagg-90-ucx").values()] == ["transport"], other
+
+
+def test_cpp_entries_use_the_build_and_only_its_options_start_it_again(miniature):
+    options = ("--test", "cpp/test_programs.py::test_program[first-90]")
+    result = miniature.run(*options)
+    ((case,),) = (launch["cases"] for launch in result.launches("l0_demo").values())
+    assert (result.code, case["properties"]["binaries"], len(built_gtests(miniature))) == (0, "none", 6), result
+    miniature.calls()
+
+    for edited in ("integration/defs/cpp/test_programs.py", "integration/test_lists/waives.txt"):
+        with (miniature.source / "tests" / edited).open("a") as file:
+            file.write("# edited\n")
+    assert (miniature.run(*options).code, miniature.calls()) == (0, [])
+    assert miniature.run(*options, "--build-wheel-args=-D 'A={sm} $(b)'").code == 0
+    assert miniature.calls()[0].endswith(" A={sm} $(b)")

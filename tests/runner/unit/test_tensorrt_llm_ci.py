@@ -19,7 +19,7 @@ from gpumatrix.matrix import Selection, expand, select
 from gpumatrix.projects import load_project
 from gpumatrix.tensorrt_llm.ci import yaml_reading
 from gpumatrix.tensorrt_llm.ci.entries import read_entry
-from gpumatrix.tensorrt_llm.ci.stages import read_stages, shard_of
+from gpumatrix.tensorrt_llm.ci.stages import read_durations, read_stages, shard_of
 from gpumatrix.tensorrt_llm.options import CheckoutOptions
 
 MINIATURE = FIXTURES / "miniature_checkout"
@@ -116,7 +116,7 @@ def test_a_list_is_a_session_with_its_gpus_timeouts_and_tags():
     assert (widgets.args[:2], widgets.filter) == (("-m", "(gpu2) and (not cpu_only)"), "not (slow or huge)")
     assert "-k" not in widgets.args
     assert launches[f"{HANDOFF}_nixl[DeepSeek-Lite]"].test_timeout == 1200
-    assert {entry for entry, launch in launches.items() if not launch.exclusive} == {
+    assert {entry for entry, launch in launches.items() if not (launch.exclusive or launch.isolated)} == {
         *(SCORE, OTHER_SCORE, KNOWN_BUG),
         *("unittest/widgets", "unittest/widgets/test_widgets.py::TestWaived"),
     }
@@ -194,14 +194,16 @@ def waived(session):
     return {entry for entry, launch in by_entry(session).items() if launch.waiver("skip")}
 
 
+def waived_on(sm, session):
+    return {entry for entry, each in by_entry(session).items() if any(w.sm == sm for w in each.waivers_by_sm)}
+
+
 def test_waives_hold_on_their_platform(source):
     sessions = sessions_of()
     assert waived(sessions["l0_demo"]) == {KNOWN_BUG, "unittest/widgets/test_widgets.py::TestWaived"}
-    assert waived(sessions["l0_blackwell"]) == {"unittest/widgets/test_widgets.py"}
-    assert (
-        "unittest/widgets/test_widgets.py::test_sizes[8]"
-        in by_entry(sessions["l0_demo"])["unittest/widgets"].skipped_tests
-    )
+    assert not waived(sessions["l0_blackwell"])
+    assert waived_on("100", sessions["l0_blackwell"]) == {"unittest/widgets/test_widgets.py"}
+    assert waived_on("90", sessions["l0_demo"]) == {"unittest/widgets"}
     assert not any("test_sizes" in glob for glob in sessions["l0_cpu"].launches[0].skipped_tests)
     assert by_entry(sessions["l0_any_gpu"])[KNOWN_BUG].expects_to_fail(KNOWN_BUG).reason.startswith("bug 100")
     lists = [session for name, session in sessions_of(no_waives=True).items() if name.startswith("l0_")]
@@ -320,11 +322,12 @@ def test_shards_are_those_of_pytest_split(tmp_path):
     ids = ["test_b.py::TestZ::test_a", "test_b.py::TestZ::test_n"]
     ids = [f"test_{file}.py::test_n[{n}]" for file in "ab" for n in range(12)] + ids
     (defs / ".test_durations").write_text(json.dumps({test: len(test) % 3 + n % 4 for n, test in enumerate(ids[::3])}))
+    durations = read_durations(tmp_path)
     for shard in (1, 3):
         options = ["--splits=3", f"--group={shard}", "--splitting-algorithm=least_duration", "--rootdir=."]
         listing = subprocess.check_output([sys.executable, "-m", "pytest", "--co", "-q", *options], cwd=defs, text=True)
         expected = set(re.findall(r"^test_\S+::\S+", listing, re.MULTILINE))
-        assert expected and shard_of([read_entry(test, "") for test in ids], shard, 3, tmp_path) == expected
+        assert expected and shard_of([read_entry(test, "") for test in ids], shard, 3, durations) == expected
 
 
 INNER = "unittest/widgets/test_widgets.py::TestWaived::test_inside"
@@ -373,8 +376,12 @@ def test_a_test_of_several_lists_runs_once_where_it_fits(new_miniature, model, s
     ("options", "message"),
     [
         ({"stage": "DGX_H100-2_GPUs-PyTorch-Other-1"}, f"did you mean '{STAGE}'"),
-        ({"test": SCORE.replace("tp2", "tp3")}, f"did you mean '{SCORE}'"),
-        ({"test": "unittest/widgets/test_wigdets.py::test_a"}, "no list of this checkout has the test"),
+        ({"test": SCORE.replace("scores", "score")}, f"did you mean '{SCORE}'"),
+        ({"precompiled": True, "wheel": ROOT / "docs"}, "has no binaries"),
+        ({"wheel": ROOT / "docs"}, "Is a directory"),
+        ({"release": "1.2.1", "build_wheel_args": "-D A"}, "is for a build"),
+        ({"build_wheel_args": "-D 'A"}, "not closed"),
+        ({"test": "unittest/widgets/test_wigdets.py::test_a"}, "has no file for the test"),
         ({"test": SCORE, "stage": "H100_PCIe-PyTorch-1"}, "stage 'H100_PCIe-PyTorch-1' has no test"),
         ({"test": "unittest/a -k 'b"}, "quotes are not closed"),
         ({"release": "latest"}, "is no version"),
@@ -406,6 +413,11 @@ def test_these_options_need_a_checkout():
         ("l0_x:\n- condition:\n    ranges: {system_gpu_count: {gte: many}}", 3, "number"),
         ("l0_x:\n- condition:\n    tests:\n    - a.py::t", 3, "indentation"),
         ("l0_x:\n- tests:\n  - a.py::t\n  tests:\n  - a.py::u", 4, "twice"),
+        ("l0_x:\n- condition:\n    wildcards: {cpu: x86-64}", 3, "x86_64"),
+        ("l0_x:\n- condition:\n    wildcards: {driver: '5*'}", 3, "driver"),
+        ("l0_x:\n- condition:\n    wildcards: {linux_distribution_name: rocky*}", 3, "ubuntu"),
+        ("l0_x:\n- condition:\n    ranges: {compute_capability: {gte: 9.0}}", 3, "compute_capability"),
+        ("l0_x:\n- condition:\n    terms: {supports_fp8: true}\n    wildcards: {gpu: '*a100*'}", 3, "settles"),
         ("- a.py::t", 1, "key: value"),
     ],
 )
@@ -424,7 +436,44 @@ def test_what_cannot_be_read_is_told_even_where_a_glob_passes_over_it(source, gp
     assert "l0_x.yml:1 cannot be read" in result.stderr and "waives.txt:2 cannot be read" in result.stderr
     assert [gpumatrix("matrix", glob, "--source", source).code for glob in ("l0_*", "l0_d*")] == [2, 0]
     runs = [gpumatrix("run", glob, "--source", source, "--allow-skips") for glob in ("l0_[dx]*", "l0_d*")]
-    assert [each.code for each in runs] == [2, 3] and runs[0].record("l0_demo"), runs
+    assert [each.code for each in runs] == [2, 3], runs
+
+
+def test_no_run_that_draws_on_a_lost_list_starts(source, gpumatrix):
+    (source / "cpp/tests/unit_tests/multi_gpu").mkdir(parents=True)
+    write_list(source, "l0_a+b", "l0_a+b:\n- tests: [a.py::t]")
+    write_list(source, "other", "other: [")
+    for arguments, file in ((["l0_*", "--shard=99/99"], "l0_a+b.yml"), (["disagg-90-ucx"], "other.yml")):
+        result = gpumatrix("run", *arguments, "--source", source)
+        assert result.code == 2 and file in result.stderr.splitlines()[-1], result
+
+
+def test_a_stage_keeps_the_blocks_that_only_the_real_gpu_can_rule_out(source):
+    blocks = "".join(
+        f"- condition: {{wildcards: {{gpu: '*{gpu}*'}}}}\n  tests: [a.py::{gpu}]\n" for gpu in ("h100", "hbm3")
+    )
+    write_list(source, "l0_faults", f"l0_faults:\n{blocks}")
+    launches = by_entry(sessions_of(source, stage="H100_PCIe-PyTorch-1")["l0_faults"])
+    assert {entry: each.optional for entry, each in launches.items()} == {"a.py::h100": False, "a.py::hbm3": True}
+
+
+def test_durations_give_the_expected_time_by_either_key(source):
+    write_list(source, "l0_x", "l0_x:\n- tests: [unittest/a, unittest/b, c.py::t]")
+    durations = {"unittest/a": 3, "test_unittests.py::test_unittests_v2[unittest/b]": 4}
+    (source / "tests/integration/defs/.test_durations").write_text(json.dumps(durations))
+    assert [launch.expected_time for launch in sessions_of(source)["l0_x"].launches] == [3, 4, None]
+
+
+def test_only_an_entry_that_installs_something_holds_the_host(source):
+    with (source / "tests/integration/defs/conftest.py").open("a") as conftest:
+        conftest.write(
+            '@pytest.fixture\ndef example(venv):\n    venv.run_cmd(["-m", "pip",\n        "install", "x"])\n'
+        )
+    tests = "def test_a(example): pass\ndef test_b():\n    # pip install x\n    pass\n"
+    (source / "tests/integration/defs/test_x.py").write_text(tests)
+    write_list(source, "l0_x", "l0_x:\n- tests: [test_x.py::test_a, test_x.py::test_b]")
+    launches = sessions_of(source)["l0_x"].launches
+    assert [(launch.exclusive, launch.isolated) for launch in launches] == [(True, False), (False, True)]
 
 
 @pytest.mark.parametrize(
@@ -456,25 +505,6 @@ def test_nox_lists_them_and_passes_errors_on(gpumatrix):
     everything, misspelt = listed(), listed("--stage", "none")
     assert "- l0_demo " in everything.stdout and "-> Not available: " in everything.stdout, everything
     assert misspelt.code == 2 and "has no stage 'none'" in misspelt.stderr, misspelt
-
-
-@pytest.mark.parametrize(
-    ("session", "family", "expected"),
-    [
-        ("disagg-90-ucx", None, {"[TinyLlama-1.1B]", "_ucx[DeepSeek-Lite]"}),
-        ("disagg-90-nixl", None, {"[TinyLlama-1.1B]", "_nixl[DeepSeek-Lite]"}),
-        ("disagg-90-ucx", "deepseek", {"_ucx[DeepSeek-Lite]"}),
-        ("disagg-100-mooncake", None, {"[Qwen3-8B]"}),
-        ("disagg-120-ucx", None, set()),
-    ],
-)
-def test_disagg_takes_the_lists_entries_for_its_sm_and_transport(source, session, family, expected):
-    (source / "cpp/tests/unit_tests/multi_gpu").mkdir(parents=True)
-    (chosen,) = select(list(sessions_of(source).values()), Selection([session], family=[family] if family else []))
-    gtests = [launch.name for launch in chosen.launches if launch.kind == "gtest"]
-    assert gtests == ([] if family else ["cache-2", "cache-8"])
-    assert {entry.removeprefix(HANDOFF) for entry in by_entry(chosen) if entry.startswith("disagg")} == expected
-    assert len(chosen.launches) == len(gtests) + len(expected) and "mpi" not in chosen.tags
 
 
 def test_a_prebuilt_package_needs_no_build_and_has_no_gtests(new_miniature):

@@ -42,7 +42,7 @@ def choose(arguments: Namespace) -> tuple[Project, list[Session]]:
 
     chosen = project.hook.narrow(select(sessions, selection), fits_host)
     warnings = [*project.warnings, *passed_over(sessions, selection.patterns), *_idle_waivers(project, sessions)]
-    for warning in warnings:
+    for warning in (*warnings, *project.hook.remarks(chosen)):
         from gpumatrix.reports.github import inert  # late, so that listing stays quick
         from gpumatrix.reports.wording import printable
 
@@ -52,7 +52,8 @@ def choose(arguments: Namespace) -> tuple[Project, list[Session]]:
 
 def _idle_waivers(project: Project, sessions: list[Session]) -> Iterator[str]:
     """Yields a warning for each of the user's waivers that matches no launch."""
-    used = {waiver for session in sessions for launch in session.launches for waiver in launch.waivers}
+    all_launches = [launch for session in sessions for launch in session.launches]
+    used = {waiver for launch in all_launches for waiver in (*launch.waivers, *launch.waivers_by_sm)}
     for waiver in project.own_waivers:
         if waiver in used:
             continue

@@ -3,6 +3,7 @@
 import json
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from gpumatrix.cli.commands.choosing import choose, choose_work
@@ -12,9 +13,11 @@ from gpumatrix.manifest import json_schema
 from gpumatrix.manifest.placeholders import fill_some
 from gpumatrix.manifest.tables import AXES, Manifest
 from gpumatrix.matrix import Launch, Session
+from gpumatrix.plan.forecast import forecast
 from gpumatrix.plan.options import Options
 from gpumatrix.plan.placement import Plan, plan_session
 from gpumatrix.plan.work import build_commands, prepare_steps
+from gpumatrix.projects import Project
 
 _SHOWN_KEYS = (
     "skip",
@@ -50,12 +53,23 @@ def show_plans(arguments: Namespace) -> int:
     project, sessions = choose(arguments)
     sessions, options = choose_work(project, sessions, arguments)
     manifest, host = project.manifest, _host_or_cluster(options)
-    plans = [_plan_as_json(manifest, plan_session(manifest, session, host, options)) for session in sessions]
+    durations, plans = _past_durations(project), []
+    for session in sessions:
+        plan = plan_session(manifest, session, host, options)
+        plans.append(_plan_as_json(manifest, plan) | {"forecast": forecast(plan, host, options, durations)})
     if arguments.json:
-        print(json.dumps({"sessions": plans}))
+        print(json.dumps({"sessions": plans}, default=asdict))
     else:
         print("\n\n".join("\n".join(_describe(plan)) for plan in plans))
     return 0
+
+
+def _past_durations(project: Project) -> dict[str, float]:
+    from gpumatrix.reports.terminal.errors import print_note  # late, so that listing stays quick
+    from gpumatrix.results.history import RunHistory
+
+    history = RunHistory.of(project, print_note)
+    return history.durations() if history.database.path.exists() else {}
 
 
 def _host_or_cluster(options: Options) -> Host:
@@ -130,6 +144,8 @@ def _describe(plan: dict[str, Any]) -> Iterator[str]:
             yield f"  prepare {step['name']}: {command}"
     for launch in plan["launches"]:
         yield from _describe_launch(launch)
+    if plan["forecast"]:
+        yield f"  forecast: {plan['forecast']}"
 
 
 def _describe_launch(launch: dict[str, Any]) -> Iterator[str]:

@@ -34,7 +34,7 @@ def main(arguments: Namespace) -> int:
     project, sessions = choose(arguments)
     default_labels = CLUSTER_LABELS if arguments.cluster else LABELS
     labels = _read_labels(arguments.labels or default_labels, own_axes(project.manifest))
-    project.hook.check_patterns(arguments.sessions)
+    project.hook.check_selection(arguments.sessions, sessions)
     if arguments.one_host:
         sessions = [_on_one_host(session) for session in sessions]
     elif not arguments.cluster:

@@ -25,6 +25,7 @@ def main(arguments: Namespace) -> int:
     if not (arguments.sessions or ProjectChoice.from_arguments(arguments).options.chooses_sessions):
         raise UsageError("the following arguments are required: SESSION; see `gpumatrix run --help`")
     project, sessions = choose(arguments)
+    project.hook.check_selection(arguments.sessions, sessions)
     sessions, options = choose_work(project, sessions, arguments)
     if not sessions:
         options.out.mkdir(parents=True, exist_ok=True)  # so that `report` can be given every shard's folder
@@ -47,7 +48,6 @@ def main(arguments: Namespace) -> int:
         print_errors(records)
     github.publish(records, folders, project.source)
     if not (exit_code := overall_exit_code(records)):
-        project.hook.check_patterns(arguments.sessions)
         _require_a_launch(records, options)
     return exit_code
 

@@ -151,7 +151,13 @@ class RunHistory:
             return _seconds(connection.execute("SELECT key, seconds FROM durations"))
 
         stored: dict[str, float] = self.database.use(read, {})
-        return stored | self._older_durations()
+        own = {key.removeprefix(self._mark): time for key, time in stored.items() if key.startswith(self._mark)}
+        return stored | self._older_durations() | (own if self.scope else {})
+
+    @property
+    def _mark(self) -> str:
+        """Starts the keys of this project's durations. One without a mark counts for every project of this name."""
+        return self.scope and f"{self.scope}//"
 
     def _older_durations(self) -> dict[str, float]:
         return _seconds(read_state(self._durations_file).items())
@@ -232,7 +238,7 @@ class RunHistory:
         self.database.use(write, None)
 
     def add_duration(self, key: str, seconds: float) -> None:
-        self._durations[key] = seconds
+        self._durations[self._mark + key] = seconds
 
     def add(self, place: LaunchKey, source: Source, result: LaunchResult, is_whole: bool) -> None:
         """Adds the results of a launch's tests, and that of the launch itself unless tests were filtered out."""

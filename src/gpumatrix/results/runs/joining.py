@@ -182,6 +182,7 @@ def _together(shares: Sequence[ShareResult], lasts: list[RecordedLaunch], shown:
         notes=list(dict.fromkeys([f"its tests were spread over {len(shares)} shards", *notes])),
         unlisted=any(result.launch.unlisted for result in lasts) or None,
         unchecked=any(result.launch.unchecked for result in lasts) or None,
+        has_evidence=any(launch.has_evidence for launch in launches) or shown.launch.has_evidence,
         unconfirmed=any(result.launch.unconfirmed for result in lasts) or None,
     )
 

@@ -114,8 +114,9 @@ def narrow_to_failed(session: Session, records: Sequence[Record], current: Recor
     """
     last_complete = max((number for number, record in enumerate(records) if record.is_complete), default=0)
     results = results_that_count(records[last_complete:], current)
+    has_evidence = any(launch.has_evidence for record in records[last_complete:] for launch in record.launches)
     launches = []
-    for launch in session.launches:
+    for launch in (each.narrowed(has_evidence=has_evidence) for each in session.launches):
         counting = results.get(launch.name, [])
         if red := _to_run_again(launch, counting):
             unsharded = launch.narrowed(spread=None, of_other_shards=_of_other_shards(red, counting))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpumatrix.errors import ExitCode
 from gpumatrix.plan.shards import Division
 from gpumatrix.results.record import CHECKED_BY, LaunchResult, Record, Shard, share_name
+from gpumatrix.results.runs.evidence import with_evidence_required
 from gpumatrix.store.paths import digest
 
 
@@ -96,10 +97,12 @@ def _whole_launches(record: Record) -> set[str]:
 
 
 def with_missing_shards(record: Record, missing: Sequence[MissingShard]) -> Record:
-    """Makes a session's merged record red if shards are missing, or --filter or a sanitizer has met nothing in any."""
+    """Makes a session's merged record red if shards are missing, or if none has shown what the session must show."""
     if not missing and _is_unchecked(record):
         error = "the sanitizer has checked nothing in any shard, because no launch under it used a GPU"
         return replace(record, verdict="incomplete", exit_code=ExitCode.ENVIRONMENT, error=error)
+    if not missing and (judged := with_evidence_required(record.launches, record.transport)) != record.launches:
+        return replace(record, verdict="failed", exit_code=ExitCode.FAILED, launches=judged)
     if not missing:
         is_filtered_out = record.shard and record.settings.filter is not None and _is_without_cases(record)
         error = "--filter selects no case in any shard; correct it"

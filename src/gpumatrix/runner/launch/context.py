@@ -1,12 +1,15 @@
 """What a launch needs in order to start ranks, however often it does."""
 
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from posixpath import join
-from typing import Self
+from typing import Protocol, Self
 
 from gpumatrix.environment.conda import tools
+from gpumatrix.machine.gpus import Gpu
 from gpumatrix.matrix import Launch
 from gpumatrix.progress import FailureSeen
 from gpumatrix.results import Failure, attempt_folder
@@ -38,10 +41,16 @@ class AttemptCounter:
         return self._total, join(part.folder, attempt_folder(self._by_folder[part.folder])).rstrip("/")
 
 
+class LaunchAgents(Protocol):
+    def for_launch(self, launch: Launch) -> JobRunner: ...
+
+    def for_attempt(self, launch: Launch, gpus: Sequence[Gpu]) -> AbstractAsyncContextManager[JobRunner]: ...
+
+
 @dataclass(frozen=True)
 class LaunchContext:
     workspace: Workspace
-    agent: JobRunner
+    agents: LaunchAgents
     session: SessionRun
     launch: Launch
     past: PastResults
@@ -53,8 +62,12 @@ class LaunchContext:
     shown: set[str | None] = field(default_factory=set)  # the tests whose failure the user has seen
 
     @classmethod
-    async def create(cls, workspace: Workspace, agent: JobRunner, session: SessionRun, launch: Launch) -> Self:
+    async def create(cls, workspace: Workspace, agents: LaunchAgents, session: SessionRun, launch: Launch) -> Self:
         """Finds the launch's tools. That is done before it holds any GPU, since they may have to be fetched."""
+        if launch.isolated and not workspace.network_apart:
+            workspace.context.note_once("`isolated` launches run alone here, for want of containers of their own")
+            launch = replace(launch, exclusive=True)
+        agent = agents.for_launch(launch)
         past, folder = PastResults(workspace.context, session, launch), session.folder / launch.name
         reserver = DeviceReserver(workspace.context, session.plan, launch, past)
         toolbox = Toolbox(workspace, agent, launch_job(workspace, session.plan, launch, folder, []), session.folder)
@@ -64,7 +77,12 @@ class LaunchContext:
             path = await toolbox.require(program)
             wrapping = replace(wrapping, program=path if program in tools.PINS else None)
         sanitizer = await toolbox.sanitizer(launch.sanitize) if launch.sanitize else None
-        return cls(workspace, agent, session, past.launch_with_limits(), past, reserver, toolbox, wrapping, sanitizer)
+        return cls(workspace, agents, session, past.launch_with_limits(), past, reserver, toolbox, wrapping, sanitizer)
+
+    @property
+    def agent(self) -> JobRunner:
+        """The one that the launch shares with others. It answers questions about the environment."""
+        return self.agents.for_launch(self.launch)
 
     @property
     def run_context(self) -> RunContext:

@@ -69,6 +69,7 @@ class DeviceReserver:
         gpus = min(launch.gpus_per_node, available) if self._candidates else launch.gpus_per_node
         has_own_gpus = self._candidates and gpus >= launch.processes_per_node
         load = 0 if has_own_gpus else self._load()
+        known = launch.expected_time if known is None else known
         size = (launch.timeout if known is None else known) * max(gpus, 1) * launch.nodes
         whole = ResourceRequest(
             self._label, size, gpus, self._candidates, load, launch.host_memory, known or 0, nodes=launch.nodes

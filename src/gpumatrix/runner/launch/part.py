@@ -263,7 +263,8 @@ class PartRun:
                 await asyncio.sleep(TICK)
             running.offer_debugger(await self._gpu_debugger(state))
 
-        await self._context.agent.run(job, on_line, watch)
+        async with self._context.agents.for_attempt(self._context.launch, self.reservation.gpus) as agent:
+            await agent.run(job, on_line, watch)
 
     async def _gpu_debugger(self, state: AttemptState) -> str | None:
         try:

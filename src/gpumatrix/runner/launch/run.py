@@ -5,22 +5,21 @@ from dataclasses import replace
 from gpumatrix.errors import listed
 from gpumatrix.matrix import Launch
 from gpumatrix.progress import Noted
-from gpumatrix.runner.launch.context import AttemptCounter, LaunchContext
+from gpumatrix.runner.launch.context import AttemptCounter, LaunchAgents, LaunchContext
 from gpumatrix.runner.launch.ctest import CtestRound
 from gpumatrix.runner.launch.junit_files import write_junit_files
 from gpumatrix.runner.launch.rounds import Round
 from gpumatrix.runner.launch.sharing import GpuSharing, first_shortage
 from gpumatrix.runner.launch.splits import SplitRound
 from gpumatrix.runner.session import SessionRun
-from gpumatrix.runtime.agent import JobRunner
 from gpumatrix.store.paths import remove
 from gpumatrix.verdict.repeats import Repeats
 from gpumatrix.workspace.folders import Workspace
 
 
 class LaunchRun:
-    def __init__(self, workspace: Workspace, agent: JobRunner, session: SessionRun, launch: Launch) -> None:
-        self._workspace, self._agent, self._session, self._launch = workspace, agent, session, launch
+    def __init__(self, workspace: Workspace, agents: LaunchAgents, session: SessionRun, launch: Launch) -> None:
+        self._workspace, self._agents, self._session, self._launch = workspace, agents, session, launch
         self._run = workspace.context
         self._seeds = self._run.options.seeds(launch.narrowing.seeds)
         self._repeats: Repeats | None = None
@@ -28,7 +27,7 @@ class LaunchRun:
 
     async def run(self) -> None:
         """Runs one round after another: a launch may not be fit to run beside itself."""
-        context = await LaunchContext.create(self._workspace, self._agent, self._session, self._launch)
+        context = await LaunchContext.create(self._workspace, self._agents, self._session, self._launch)
         try:
             for seed in self._seeds:
                 last = self._new_round(context, seed)

@@ -50,6 +50,9 @@ class ContainerEngine(ABC):
         pinned = chain[-1].variant is not None
         return replace(environment, pinned=pinned, wanted=wanted, conda=conda, has_toolchain=has_toolchain)
 
+    def network_apart(self, network: str) -> str | None:
+        return None
+
     @abstractmethod
     async def _provide_image(self, project: Project, chain: list[recipes.Recipe], work: Worker) -> Environment:
         """Finds or makes the image of the last recipe."""

@@ -15,7 +15,7 @@ from gpumatrix.environment.worker import Worker
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.matrix.project import Project
 from gpumatrix.runtime.agent import in_thread
-from gpumatrix.runtime.base import Bind, Environment, Stored
+from gpumatrix.runtime.base import HOST_NETWORK, Bind, Environment, Stored
 from gpumatrix.runtime.containers.common import ContainerEngine
 from gpumatrix.runtime.containers.docker_container import DockerContainer, expected_gpu_access
 from gpumatrix.store.paths import cache, digest
@@ -46,6 +46,11 @@ class DockerRuntime(ContainerEngine):
         with docker_errors(f"look for image {tag!r}"), suppress(NotFound):
             return dict(self.api.inspect_image(tag))
         return {}
+
+    def network_apart(self, network: str) -> str | None:
+        if network.startswith("container:"):
+            return None
+        return "bridge" if network == HOST_NETWORK else network
 
     def channel(
         self, project: Project, environment: Environment, binds: list[Bind], gpus: Sequence[Gpu]

@@ -97,6 +97,9 @@ class PodmanRuntime(DaemonlessEngine):
         found = await in_thread(podman.inspect, image)
         return f"{image}:{found.get('Id')}"
 
+    def network_apart(self, network: str) -> str | None:
+        return network if network in (OWN_NETWORK, NO_NETWORK) else None
+
     def describe(self) -> str:
         return self._ask("info", "--format={{.Version.Version}}{{if .Host.Security.Rootless}}, rootless{{end}}")
 

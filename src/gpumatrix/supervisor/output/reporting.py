@@ -25,6 +25,7 @@ from .traces import without_traces
 MOST_TROUBLED = 200  # failed tests of one rank whose own output is looked for
 LISTED_AT_ONCE = 1000
 _FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|&#(?:x0*1?[0-8B-F]|0*(?:[0-8]|1[124-9]|2\\d|3[01]));")
+_XFAILED = "skipped[@type='pytest.xfail']"
 _ALLOWED = {"&#x0D;", "&#xD;"}
 
 
@@ -184,6 +185,8 @@ def _failures(element: Any) -> list[Any]:
 def _outcome(element: Any) -> TestOutcome:
     if _failures(element) or element.get("status") in ("fail", "failed"):
         return "failed"
+    if any(not each.get("message", "").startswith("[NOTRUN]") for each in element.findall(_XFAILED)):
+        return "xfailed"
     not_run = element.get("status") in ("notrun", "disabled") or element.get("result") in ("skipped", "suppressed")
     return "skipped" if not_run or element.findall("skipped") else "passed"
 

@@ -15,7 +15,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Iterator
 
-_OF_CYTHON = ("cython_runtime", "_cython_")  # any of its extensions makes these, and keeps to the ones that it has found
+_OF_CYTHON = (
+    "cython_runtime",
+    "_cython_",
+)  # any of its extensions makes these, and keeps to the ones that it has found
 
 
 class Hidden:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from gpumatrix.errors import UsageError, suggest
 from gpumatrix.tensorrt_llm.checkout import text_of
+from gpumatrix.tensorrt_llm.ci.sources import DEFS
 
 UNIT = "unittest/"
 _MARKERS = "ISOLATION|TIMEOUT|SKIP|XFAIL|UNSTABLE"
@@ -18,10 +19,6 @@ _MARKER = re.compile(rf"\b({_MARKERS})\b\s*(\((?:[^()]|\([^()]*\))*\)?|(?:(?!\b(
 _WRAPPED = re.compile(r"test_unittests\.py::test_unittests_v2\[(.*)\](.*)")
 _TAKE_A_VALUE = ("-k", "-m", "--ignore", "--ignore-glob", "--deselect")
 MOST_MINUTES = 7 * 24 * 60
-# Lines, not a syntax tree: some of these files are long enough to slow every command down.
-_MARK_OR_DEFINITION = re.compile(
-    r"^(?:[ \t]*@pytest\.mark\.timeout\((?:timeout=)?(\d{1,6})\b|( {4})?(?:class|def|async def) (\w+))", re.MULTILINE
-)
 _BEFORE = re.compile(r"^(?:(?:FAILED|ERROR|-)\s+)?(?:full:[^/\s]+/)?")
 # A message after the id, or the outcome that -v prints there. An id's own parameters may hold anything.
 _AFTER = re.compile(r"^((?:[^\[]|\[.*?\](?=\s|$))*?)\s+(?:- .*|(?:FAILED|ERROR|PASSED|SKIPPED)\b.*|<- .*)$")
@@ -42,7 +39,7 @@ class ListEntry:
     is_isolated: bool = False
     waive: Waive | None = None
     words: tuple[str, ...] = ()  # of a unittest/ entry
-    advice: str | None = None  # for a test that the user has named within an entry, should there be none such
+    advice: str | None = None  # for a test that the user has named and no list has, should there be none such
 
     @property
     def is_unit(self) -> bool:
@@ -57,9 +54,7 @@ class ListEntry:
 
 def read_entry(line: str, place: str) -> ListEntry:
     """Reads one line, or raises ValueError with what is wrong."""
-    text = line.partition("#")[0].strip()
-    if wrapped := _WRAPPED.fullmatch(text):  # as upstream's reports name a unittest/ entry
-        text = wrapped[1] + wrapped[2]
+    text = unwrapped(line.partition("#")[0].strip())
     test, *rest = _FIRST_MARKER.split(text, maxsplit=1)
     if not test or not test.isprintable():
         raise ValueError("it has no test id that can be printed")
@@ -73,6 +68,12 @@ def read_entry(line: str, place: str) -> ListEntry:
         waive=Waive(action.lower(), f"{markers[action] or 'no reason given'} ({place})") if action else None,
         words=_words(test) if test.startswith(UNIT) else (),
     )
+
+
+def unwrapped(text: str) -> str:
+    """Upstream's reports name a unittest/ entry as the parameter of a test."""
+    wrapped = _WRAPPED.fullmatch(text)
+    return wrapped[1] + wrapped[2] if wrapped else text
 
 
 def _in_parentheses(detail: str) -> str:
@@ -98,34 +99,6 @@ def is_within(test: str, path: str) -> bool:
     return test == path or test.startswith((f"{path}/", f"{path}::", f"{path}["))
 
 
-class TimeoutMarks:
-    """The `pytest.mark.timeout` decorators of upstream's integration tests, which go before its CI's default."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._by_file: dict[str, dict[str, int]] = {}
-
-    def seconds(self, test: str) -> int | None:
-        """Returns the timeout of a test's function, or else of its class."""
-        file, _, name = test.partition("[")[0].partition("::")
-        if file not in self._by_file:
-            self._by_file[file] = _read_marks(text_of(self._folder / file) if file.endswith(".py") else "")
-        marks = self._by_file[file]
-        return marks.get(name) or marks.get(name.partition("::")[0])
-
-
-def _read_marks(source: str) -> dict[str, int]:
-    marks = {}
-    outer, pending = "", ""
-    for seconds, indent, name in _MARK_OR_DEFINITION.findall(source):
-        if name and not indent:
-            outer = name
-        if name and pending:
-            marks[f"{outer}::{name}" if indent else name] = int(pending)
-        pending = seconds
-    return marks
-
-
 def read_pasted(pasted: str, ids: Collection[str], root: Path) -> tuple[str | None, ListEntry]:
     """Returns the stage in front of a pasted test, if any, and the test. `ids` are those of all lists."""
     text = _AFTER.sub(r"\1", _BEFORE.sub("", pasted.strip()))
@@ -137,16 +110,17 @@ def read_pasted(pasted: str, ids: Collection[str], root: Path) -> tuple[str | No
         raise UsageError(f"--test {pasted!r}: {error}") from None
 
 
-def advice_on(test: ListEntry, root: Path) -> str | None:
-    """Returns what to say if a unit test turns out not to exist, or None where not even its file does."""
-    files = [root / "tests" / path.partition("::")[0] for path in test.paths]
-    if not (files and all(map(os.path.exists, files))):
+def advice_on(test: ListEntry, root: Path, ids: Collection[str]) -> str | None:
+    """Returns what to say if a test turns out not to exist, or None where not even its file does."""
+    file, _, within = test.id.partition("[")[0].partition("::")
+    files = [root / "tests" / path.partition("::")[0] for path in test.paths] or [root / DEFS / file]
+    if not all(map(os.path.exists, files)):
         return None
-    names = re.findall(r"def (test\w*)", text_of(files[0]) if files[0].is_file() else "")
-    name = test.id.partition("[")[0].rpartition("::")[2]
-    if name in names or not names or "::" not in test.id:
-        return f"check {test.id}, and its parameters"
-    return f"there is no {test.id}; {suggest(name, names)}"
+    names = re.findall(r"(?:def|class) ([Tt]est\w*)", text_of(files[0]) if files[0].is_file() else "")
+    if not within or not names or within.rpartition("::")[2] in names:
+        similar = [each for each in ids if each.startswith(f"{file}::{within}[")] if "[" in test.id else []
+        return f"check {test.id}, and its parameters" + (f"; {suggest(test.id, similar)}" if similar else "")
+    return f"there is no {test.id}; {suggest(within.rpartition('::')[2], names)}"
 
 
 def _with_slashes(text: str, ids: Collection[str], root: Path) -> str:

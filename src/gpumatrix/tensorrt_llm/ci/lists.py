@@ -25,6 +25,9 @@ _MODELS = {
     "120": ("gb202", "gb203", "5080", "5090", "6000"),
     "121": ("gb10",),
 }
+PROCESSORS = ("x86_64", "aarch64")
+DISTRIBUTION = "ubuntu"  # of NVIDIA's images
+FIRST_SM_WITH_FP8 = 89
 _SM_OF = {model: sm for sm, models in _MODELS.items() for model in models}
 
 
@@ -41,6 +44,11 @@ class Block:
     def condition(self) -> str:
         """Returns all of the block's condition that a launch is made from."""
         return repr((sorted(self.terms.items()), self.gpus.start, self.gpu_memory, self.models))
+
+    @property
+    def sms(self) -> set[str]:
+        """Returns the SMs of the GPUs that it asks for, as far as their names are known."""
+        return {sm for model in self.models if (sm := _sm_of(model))}
 
     @property
     def is_for_ray(self) -> bool:
@@ -61,8 +69,7 @@ class TestList:
 
     @property
     def sms(self) -> set[str]:
-        """Returns the SMs of the GPUs that the list asks for, as far as their names are known."""
-        return {sm for block in self.blocks for model in block.models if (sm := _sm_of(model))}
+        return {sm for block in self.blocks for sm in block.sms}
 
 
 @cache
@@ -111,7 +118,12 @@ def _block(table: dict[Text, Node], file: str) -> Block:
     condition = _part(table, "condition")
     _only(condition, "ranges", "wildcards", "terms")
     ranges, wildcards, terms = (_part(condition, name) for name in ("ranges", "wildcards", "terms"))
+    _only(ranges, "system_gpu_count", "gpu_memory")
+    _only(wildcards, "gpu", "cpu", "linux_distribution_name")
     wanted = {str(name): _texts(node, name.line) for name, node in (terms | wildcards).items()}
+    for name in terms | wildcards:
+        if problem := _why_not_followed(name, wanted):
+            raise Malformed(name.line, problem)
     tests = [each for name, node in table.items() if name == "tests" for each in _items(node, name.line)]
     line = next(iter(table)).line if table else 1
     return Block(
@@ -122,6 +134,19 @@ def _block(table: dict[Text, Node], file: str) -> Block:
         models=wanted.get("gpu", ()),
         cpus=wanted.get("cpu", ()),
     )
+
+
+def _why_not_followed(name: str, wanted: dict[str, tuple[str, ...]]) -> str | None:
+    """Refuses a condition that no host meets, and one of which gpumatrix cannot tell whether a host does."""
+    values = wanted[name]
+    if name == "cpu" and not all(any(fnmatchcase(cpu, each) for cpu in PROCESSORS) for each in values):
+        return f"`cpu` must be {' or '.join(PROCESSORS)}; check its spelling"
+    if name == "linux_distribution_name" and not any(fnmatchcase(DISTRIBUTION, each) for each in values):
+        return f"`{name}` must allow {DISTRIBUTION}, which NVIDIA's images are"
+    if name == "supports_fp8":
+        have_it = {str(int(sm) >= FIRST_SM_WITH_FP8).lower() for sm in map(_sm_of, wanted.get("gpu", ())) if sm}
+        return None if have_it and have_it <= set(values) else f"`{name}` needs a `gpu` that settles it"
+    return None
 
 
 def _entry(node: Node, file: str, line: int) -> ListEntry:

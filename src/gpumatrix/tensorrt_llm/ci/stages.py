@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from gpumatrix.errors import UsageError
 from gpumatrix.tensorrt_llm.checkout import text_of
-from gpumatrix.tensorrt_llm.ci.entries import ListEntry
+from gpumatrix.tensorrt_llm.ci.entries import ListEntry, unwrapped
 from gpumatrix.tensorrt_llm.ci.lists import Block, TestList, fitting
 
 FILE = "jenkins/L0_Test.groovy"
@@ -42,15 +42,18 @@ class JenkinsStage:
         return self.hosts > 1 and "Disagg" in self.name
 
     def blocks_of(self, tests: TestList) -> tuple[Block, ...]:
-        """Returns the blocks that it runs. A term restricts only where both the block and its name have it."""
+        """Returns the blocks that it runs, by the GPU in its name."""
+        return fitting(self.blocks_on_any_gpu(tests), lambda block: block.models, self.platform)
+
+    def blocks_on_any_gpu(self, tests: TestList) -> list[Block]:
+        """A term restricts only where both the block and the stage's name have it."""
         terms = self._terms(tests.blocks)
-        blocks = [
+        return [
             block
             for block in tests.blocks
             if self.gpus in block.gpus
             and all(terms[name] in values for name, values in block.terms.items() if name in terms)
         ]
-        return fitting(blocks, lambda block: block.models, self.platform)
 
     def _terms(self, blocks: Sequence[Block]) -> dict[str, str]:
         terms = {
@@ -104,11 +107,10 @@ def ray_requirement(root: Path) -> str | None:
     return found[0] if found else None
 
 
-def shard_of(entries: Sequence[ListEntry], shard: int, shards: int, root: Path) -> set[str]:
+def shard_of(entries: Sequence[ListEntry], shard: int, shards: int, durations: Mapping[str, float]) -> set[str]:
     """Returns the ids in a shard, counted from 1. They are dealt as by pytest-split's `least_duration`."""
     nodes = {_node_id(entry): entry.id for entry in entries}
-    recorded = _durations(root) if shards > 1 else {}
-    known = {node: recorded[node] for node in nodes if node in recorded}
+    known = {node: durations[test] for node, test in nodes.items() if test in durations}
     usual = sum(known.values()) / len(known) if known else 1
     totals = [0.0] * shards
     own = set()
@@ -130,11 +132,10 @@ def _as_printed(node: str) -> str:
     return f"{name.rpartition('::')[2]}{bracket}{parameters}>"
 
 
-def _durations(root: Path) -> dict[str, float]:
+def read_durations(root: Path) -> dict[str, float]:
+    """Returns the seconds by entry. A unittest/ entry's key may be its id, or that of the test which wraps it."""
     try:
         recorded: dict[str, Any] = dict(json.loads(text_of(root / DURATIONS_FILE) or "{}"))
-        return {node: float(seconds) for node, seconds in recorded.items()}
+        return {unwrapped(node): float(seconds) for node, seconds in recorded.items()}
     except (ValueError, TypeError) as error:
-        raise UsageError(
-            f"{root / DURATIONS_FILE}, which decides the shards, is damaged ({error}); restore it"
-        ) from None
+        raise UsageError(f"{root / DURATIONS_FILE} is damaged ({error}); restore it") from None

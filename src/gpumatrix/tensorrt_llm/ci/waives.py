@@ -65,6 +65,11 @@ class WaivesFile:
             except ValueError as error:
                 self.problems.append(f"{WAIVES_FILE}:{number} cannot be read, and waives nothing: {error}")
 
+    @property
+    def sms(self) -> list[str]:
+        """The SMs that have waives of their own."""
+        return sorted({platform[2:] for platform, _ in self._lines if re.fullmatch(r"sm[1-9]\d{1,2}", platform)})
+
     def on(self, platforms: frozenset[str]) -> Waives:
         """Returns the waives of these platforms. Each is a stage's name up to its first hyphen, or smNN."""
         if platforms not in self._by_platforms:
