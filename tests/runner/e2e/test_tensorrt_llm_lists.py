@@ -318,7 +318,7 @@ def test_a_unit_entry_gets_upstreams_workers_for_its_gpu(new_miniature, tmp_path
 
     result = miniature.run("l0_x", "--wheel", miniature.wheel())
 
-    logs = [(result.out / "l0_x" / each["logs"][0]).read_text() for each in result.launches("l0_x").values()]
+    logs = [(result.out / "l0_x" / name / "rank-0.log").read_text() for name in result.launches("l0_x")]
     assert ["2/2 workers" in log for log in logs] == [True, False] and result.code == 0, result
 
 

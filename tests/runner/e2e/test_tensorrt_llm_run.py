@@ -136,7 +136,7 @@ def test_disagg_runs_the_transceivers_gtests_and_the_lists_entries_where_the_cpp
 
 
 def test_cpp_entries_use_the_build_and_only_its_options_start_it_again(miniature):
-    options = ("--test", "cpp/test_programs.py::test_program[first-90]")
+    options = ("l0_demo", "--test", "cpp/test_programs.py::test_program[first-90]")
     result = miniature.run(*options)
     ((case,),) = (launch["cases"] for launch in result.launches("l0_demo").values())
     assert (result.code, case["properties"]["binaries"], len(built_gtests(miniature))) == (0, "none", 6), result
