@@ -92,11 +92,10 @@ def _with_waivers_for(gpus: Sequence[Gpu], launch: Launch) -> Launch:
         return launch
     fitting = [gpu for gpu in gpus if gpu.sm and gpu.holds(launch.gpu_memory) and gpu.is_model(launch.gpu_model)]
     by_sm = {gpu.sm: [each for each in fitting if each.sm == gpu.sm] for gpu in fitting}
-    enough = [sm for sm, own in by_sm.items() if on_each(own, launch.nodes) >= launch.gpus_per_node]
-    if not enough:
+    if not by_sm:
         return launch
-    waivers = {sm: [each for each in launch.waivers_by_sm if each.sm == sm] for sm in enough}
-    sm = min(enough, key=lambda each: len(waivers[each]))
+    waivers = {sm: [each for each in launch.waivers_by_sm if each.sm == sm] for sm in by_sm}
+    sm = min(by_sm, key=lambda each: (on_each(by_sm[each], launch.nodes) < launch.gpus_per_node, len(waivers[each])))
     models = tuple(dict.fromkeys(gpu.name for gpu in by_sm[sm])) if len(by_sm) > 1 else launch.gpu_model
     return replace(launch, waivers=(*launch.waivers, *waivers[sm]), waivers_by_sm=(), gpu_model=models)
 

@@ -39,6 +39,19 @@ def test_ranks_start_on_two_nodes_without_mpirun(gpumatrix, slurm):
     assert (result.out / "without-mpirun/a/rank-3.log").read_text() == "3/4 1 1\n"
 
 
+@slow
+def test_ranks_start_warm_on_two_nodes(gpumatrix, slurm, tmp_path):
+    folder = shutil.copytree(FIXTURES / "warm", tmp_path / "warm")
+    with (folder / "gpumatrix.toml").open("a") as manifest:
+        manifest.write('[[suites.s.launches]]\nname = "a"\npytest = "test_ranks.py"\nfilter = "not one_job"\n')
+        manifest.write("ranks = 2\nnodes = 2\n")
+    for expectation in ("fresh", "warm"):
+        options = (*ON_SLURM, f"--env=EXPECT={expectation}")
+        result = gpumatrix("-C", folder, "run", "s", *options, program=slurm.gpumatrix())
+        assert (result.code, result.launches("s")["a"]["nodes"]) == (0, ["n1", "n2"]), result
+    assert (slurm.leftovers("n1"), slurm.leftovers("n2")) == ([], [])
+
+
 def test_two_nodes_pass_a_crash_on_the_second_is_named_and_nothing_stays(gpumatrix, slurm):
     chosen = ("spread-openmpi", "faults-openmpi", "--only", "a-*", "--only", "crash")
     result = gpumatrix("-C", PROJECT, "run", *chosen, *ON_SLURM, program=slurm.gpumatrix())

@@ -60,12 +60,14 @@ def test_evidence_is_found_in_the_part_of_a_log_that_is_left_out(gpumatrix, proj
 
 @pytest.mark.slow
 def test_a_gigabyte_of_output_takes_little_memory(project, tmp_path):
-    launch = '{ name = "a", command = "head -c 125M /dev/urandom; head -c 125M /dev/zero", ranks = 4 }'
+    launch = '{ name = "a", command = "head -c $SIZE /dev/urandom; head -c $SIZE /dev/zero", ranks = 4 }'
     folder = project(f"suites.s.launches = {launch}")
     # Through a small parent, since a process's peak starts at that of the one that forked it.
     peak = "import resource as r, subprocess as s, sys; s.check_call(sys.argv[1:]); print(r.getrusage(-1).ru_maxrss)"
     argv = [sys.executable, "-c", peak, *GPUMATRIX, "run", "s", *HOST, "--out", tmp_path / "out"]
-    assert int(subprocess.check_output(argv, cwd=folder).split()[-1]) < 60 << 10  # KiB, of the largest of three
+    outputs = (subprocess.check_output([*argv, f"--env=SIZE={size}"], cwd=folder) for size in ("1K", "125M"))
+    small, large = (int(output.split()[-1]) for output in outputs)  # KiB, of the largest of three processes
+    assert large < small + (15 << 10)
     assert sum(path.stat().st_size for path in (tmp_path / "out").rglob("*")) < 40 << 20
 
 

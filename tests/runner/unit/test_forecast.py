@@ -50,3 +50,9 @@ def test_a_waiver_for_an_sm_goes_by_the_gpu(gpumatrix, project, sms, is_skipped,
     gpus = [gpu for number, sm in enumerate(sms) for gpu in made_up_gpus(1, sm, first=number)]
     (launch,) = planned(gpumatrix, folder, gpus)["launches"]
     assert ("skip" in launch, launch["gpu-model"]) == (is_skipped, models)
+
+
+def test_a_launch_that_is_waived_on_this_sm_is_not_left_out_for_want_of_gpus(gpumatrix, project):
+    folder = project(launches("gpus = 8") + 'waivers = [{ action = "skip", reason = "r", sm = 90 }]')
+    (launch,) = planned(gpumatrix, folder, made_up_gpus(1))["launches"]
+    assert "skip" in launch and "left-out" not in launch
