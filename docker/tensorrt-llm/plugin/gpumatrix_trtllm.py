@@ -17,6 +17,7 @@ _collected: set[str] = set()  # ids, before anything deselects them
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("gpumatrix")
     group.addoption("--entry", action="append", default=[], help="an id to write into the file of --test-list")
+    group.addoption("--may-be-gone", action="append", default=[], help="an entry that a waive skips")
     group.addoption("--package-origin", help="a file that names the folder from which tensorrt_llm must come")
     group.addoption("--workers-by-gpu", help="JSON: the number of xdist's workers, by a GPU's name")
 
@@ -37,6 +38,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
+    if workspace := config.getoption("--workspace", None):  # the sets of a split launch would empty each other's
+        config.option.workspace = f"{workspace}-{os.urandom(4).hex()}"
     if (entries := config.getoption("--entry")) and (file := config.getoption("--test-list", None)):
         Path(file).write_text("".join(f"{entry}\n" for entry in entries))
 
@@ -55,7 +58,8 @@ def pytest_collection(session: pytest.Session) -> Generator[None, Any, None]:
         print(error)
         outcome.force_result(None)
     if config.getoption("--test-list", None):
-        stale = [entry for entry in config.getoption("--entry") if entry not in _collected]
+        known = _collected.union(config.getoption("--may-be-gone"))
+        stale = [entry for entry in config.getoption("--entry") if entry not in known]
     else:
         stale = config.args if is_gone else []
     if config.option.keyword and not session.testsfailed:

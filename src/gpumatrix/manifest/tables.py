@@ -253,6 +253,7 @@ class LaunchTable:
     ctest: str | None = key(FILLED, "A folder under {build} whose tests CTest lists.", None)
     nodes: int = key(RANKS, "The nodes of a cluster that its ranks and GPUs are divided among.", 1)
     warm: bool | None = key(FLAG, "false: every Python process starts afresh, and imports all by itself.", None)
+    warm_first_test: bool | None = key(FLAG, "Warm start also loads what its first test imports.", None)
     own_gpus: bool = key(FLAG, "No other launch runs on its GPUs, in spite of share-gpus.", False)
     isolated: bool = key(FLAG, "It gets its own ports, processes and /tmp, or else it runs alone.", False)
     shared_evidence: bool = key(FLAG, "Another launch of the session may print the transport's evidence.", False)
@@ -288,6 +289,7 @@ class Suite(_WithAxes):
     plain_name: bool = key(FLAG, "Its one session has the suite's name, without the axes.", False)
     axes_: dict[str, tuple[str, ...]] = key(OWN_AXES, "Axes of the project's own, with their values.", dict)
     warm: bool = key(FLAG, "For every launch that does not set its own.", True)
+    warm_first_test: bool = key(FLAG, "For every launch that does not set its own.", False)
 
     @property
     def required_modules(self) -> tuple[str, ...]:

@@ -109,6 +109,7 @@ def _launch(manifest: Manifest, session: Session, table: LaunchTable, ranks: int
         resume=suite.resume if table.resume is None else table.resume,
         diagnose=suite.diagnose if table.diagnose is None else table.diagnose,
         warm=suite.warm if table.warm is None else table.warm,
+        warm_first_test=suite.warm_first_test if table.warm_first_test is None else table.warm_first_test,
         wrapper=suite.wrapper if table.wrapper is None else table.wrapper,
         sanitize=(suite.sanitize if table.sanitize is None else table.sanitize) or None,
         retries=suite.retries if table.retries is None else table.retries,

@@ -11,7 +11,7 @@ from gpumatrix.matrix.sessions import Session
 class ProjectHook:
     """Lets a built-in project take part in a run. This base class adds nothing, which suits a plain manifest."""
 
-    def narrow(self, sessions: list[Session], fits_host: Callable[[Session], bool]) -> list[Session]:
+    def narrow(self, sessions: list[Session], fits_host: Callable[[Session], bool], any_gpu: bool) -> list[Session]:
         """Has the last word on which of the selected sessions and launches run."""
         return sessions
 

@@ -133,6 +133,8 @@ def _chosen_launches(session: Session, selection: Selection) -> Iterator[Launch]
             continue
         if selection.only and not any(globs.matches(pattern, launch.name) for pattern in selection.only):
             continue
+        if launch.shared_evidence and (selection.only or selection.filter is not None):
+            launch = launch.narrowed(is_evidence_elsewhere=True)
         if selection.filter is None:
             yield launch
         elif "filter" in launch.framework.keys:

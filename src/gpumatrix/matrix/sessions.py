@@ -62,7 +62,7 @@ class Narrowing:
     confirms_others: bool = False  # the other tests have passed, but their attempt is unconfirmed
     of_other_shards: frozenset[str] = frozenset()  # tests that were not in that attempt, and so need no confirmation
     seeds: tuple[int, ...] = ()  # to run it with, one after another, in place of the run's
-    has_evidence: bool = False  # some launch of the session's earlier run has printed the transport's evidence
+    is_evidence_elsewhere: bool = False  # what does not run now may print the transport's, and `report` checks that
     spread: Spread | None = None  # this runner has only a share of its tests
 
 
@@ -115,6 +115,7 @@ class Launch:
     family: tuple[str, ...]
     optional: bool
     warm: bool = True
+    warm_first_test: bool = False
     own_gpus: bool = False
     isolated: bool = False
     shared_evidence: bool = False

@@ -58,7 +58,7 @@ def _seconds(plan: Plan, launch: Launch, device: str, options: Options, duration
     name = f"{plan.session.name}/{launch.name}"
     timing, spread = options.timings.get(name), launch.narrowing.spread
     seconds = durations.get(f"{name}/{device}", timing.seconds if timing else launch.expected_time)
-    return seconds * spread.fractions[spread.own] if seconds and spread else seconds
+    return seconds and seconds * options.repeat * (spread.fractions[spread.own] if spread else 1)
 
 
 def _runs_alone(launch: Launch, options: Options) -> bool:

@@ -100,7 +100,9 @@ def session_in(project: Project, target: Target, sm: str | None) -> Session:
         if name not in declared and not session.unavailable:  # which `select` will say
             raise UsageError(f"{manifest.origin}: {session.name} has no launch {name!r}; {suggest(name, declared)}")
     (chosen,) = select([session], Selection([session.name], only=list(recorded), filter=record.settings.filter))
-    return replace(chosen, launches=tuple(_as_recorded(each, recorded[each.name]) for each in chosen.launches))
+    is_shown = any(each.has_evidence for each in record.launches if each.name not in recorded)
+    launches = (_as_recorded(each, recorded[each.name]) for each in chosen.launches)
+    return replace(chosen, launches=tuple(each.narrowed(is_evidence_elsewhere=is_shown) for each in launches))
 
 
 def _as_recorded(launch: Launch, recorded: LaunchResult) -> Launch:
@@ -207,7 +209,8 @@ def departures(project: Project, session: Session, target: Target, options: Opti
     for launch in session.launches:
         if launch.ranks != recorded[launch.name] and not launch.framework.has_own_parts:
             yield f"{launch.name} had {recorded[launch.name]} ranks, and the manifest now gives it {launch.ranks}"
-    for waiver in dict.fromkeys(each for launch in session.launches for each in launch.waivers):
+    waivers = (each for launch in session.launches for each in (*launch.waivers, *launch.waivers_by_sm))
+    for waiver in dict.fromkeys(waivers):
         yield f"waiver: {waiver.action} {waiver.test or waiver.launch!r}: {waiver.reason!r}"
 
 

@@ -111,6 +111,7 @@ class Warm(TypedDict):
     plans: str  # how the name of the folder with the launch's plans starts
     servers: str  # their folder, which the agent fills in
     runs_all_tests: bool
+    has_long_plans: bool  # what the first test imports is loaded too
     why_not: str | None  # all are to start afresh
 
 

@@ -24,8 +24,10 @@ class TensorRtLlmHook(ProjectHook):
     unreadable: Sequence[str]  # why, for each list that `disagg` draws on and cannot read
     with_entries: Collection[str]  # the `disagg` sessions that have entries of the lists
 
-    def narrow(self, sessions: list[Session], fits_host: Callable[[Session], bool]) -> list[Session]:
+    def narrow(self, sessions: list[Session], fits_host: Callable[[Session], bool], any_gpu: bool) -> list[Session]:
         """Keeps the first launch of --test that fits, as they are alternatives. If none does, the first says why."""
+        if self.options.stage and any_gpu:  # no real GPU then rules out the blocks for other models
+            sessions = [_without_optional(session) for session in sessions]
         if not self.options.test:
             return sessions
         each_alone = [replace(session, launches=(launch,)) for session in sessions for launch in session.launches]
@@ -67,3 +69,7 @@ class TensorRtLlmHook(ProjectHook):
             is_ours = any(launch.program.startswith("{project}") for launch in session.launches)
             if is_ours and not (source / "tensorrt_llm/_tensorrt_engine").is_dir():
                 raise UsageError(f"{session.name}: {PYTHON_NEEDS}, and {source} has no tensorrt_llm/_tensorrt_engine")
+
+
+def _without_optional(session: Session) -> Session:
+    return replace(session, launches=tuple(each for each in session.launches if not each.optional) or session.launches)

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from gpumatrix.frameworks.globs import skip_patterns
 from gpumatrix.manifest.placeholders import literal
+from gpumatrix.manifest.tables import MAX_RANKS
 from gpumatrix.store.paths import digest
 from gpumatrix.tensorrt_llm.ci.entries import ListEntry
 from gpumatrix.tensorrt_llm.ci.lists import Block
 from gpumatrix.tensorrt_llm.ci.sources import DEFS, TestSources
-from gpumatrix.tensorrt_llm.ci.stages import read_durations
 from gpumatrix.tensorrt_llm.ci.unit_workers import read_workers
 from gpumatrix.tensorrt_llm.ci.waives import Waives
 from gpumatrix.tensorrt_llm.jenkins import DEFAULT_MINUTES, HUB_CACHE, entry_variables, has_hub_cache
@@ -46,12 +46,14 @@ class LaunchAndWaivers(NamedTuple):
 class LaunchMaker:
     """Makes the launches of one checkout's entries."""
 
-    def __init__(self, root: Path, models: Path | None, sources: TestSources, installs_ray: bool) -> None:
+    def __init__(
+        self, root: Path, models: Path | None, sources: TestSources, installs_ray: bool, durations: Mapping[str, float]
+    ) -> None:
         self._sources, self._installs_ray = sources, installs_ray
         self._conftest = sources.file("conftest.py").text  # it tells which options it takes
         self._variables, self._needs = entry_variables(models), [HUB_CACHE] if has_hub_cache(models) else []
         self._workers, self._reuses_pools = read_workers(root), (root / POOL_REUSE).is_file()
-        self.durations = read_durations(root)
+        self._durations = durations
 
     def make(
         self, block: Block, entries: Sequence[ListEntry], gpus: int, waives: Waives, by_sm: Mapping[str, Waives]
@@ -83,9 +85,12 @@ class LaunchMaker:
         if _compiles(first):
             launch["targets"] = ["google-tests"]
         elif len(group) > 1:
-            launch["split"] = "auto"
-        if all(self.durations.get(entry.id, 0) > 0 for entry in group):
-            launch["expected-time"] = min(sum(self.durations[entry.id] for entry in group), LONGEST_SECONDS)
+            launch["split"] = min(len(group), MAX_RANKS)
+        if all(self._durations.get(entry.id, 0) > 0 for entry in group):
+            launch["expected-time"] = min(sum(self._durations[entry.id] for entry in group), LONGEST_SECONDS)
+        if len(group) > 1:
+            skipped = [entry for entry in group if any(each.skips(entry) for each in waives)]
+            launch["args"] += [f"--may-be-gone={literal(entry.id)}" for entry in skipped]
         needs_host = any(map(self._needs_host, group))
         return launch | {
             "name": name,

@@ -15,6 +15,7 @@ from gpumatrix.tensorrt_llm.options import CheckoutOptions
 
 SCRIPTS = "{project}/docker/tensorrt-llm"
 NO_GTESTS = "a wheel holds no gtests; leave out --wheel, --release and --precompiled to build them"
+_MOVES_THE_BUILD = re.compile(r"-b|--build_(type|dir|root)")
 _REQUIREMENTS = ("requirements.txt", "requirements-dev.txt", "requirements-grpc-smg.txt", "constraints.txt")
 _INPUTS = (*_REQUIREMENTS, "setup.py", "tensorrt_llm/version.py")
 
@@ -39,9 +40,11 @@ def _check_build_options(words: str, is_prebuilt: bool) -> None:
     if is_prebuilt:
         raise UsageError("--build-wheel-args is for a build; leave out --wheel, --release and --precompiled")
     try:
-        shlex.split(words)
+        options = shlex.split(words)
     except ValueError:
         raise UsageError(f"--build-wheel-args {words!r} has quotes that are not closed") from None
+    if moving := next(filter(_MOVES_THE_BUILD.match, options), None):
+        raise UsageError(f"--build-wheel-args: {moving} would move the build out of cpp/build; leave it out")
 
 
 def describe(options: CheckoutOptions, checkout: UpstreamCheckout) -> str | None:

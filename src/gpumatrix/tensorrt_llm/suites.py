@@ -44,9 +44,11 @@ class ListSuites:
         self._waives = WaivesFile(text_of(root / WAIVES_FILE) if with_waives else "")
         self.ray = stages.ray_requirement(root)
         self.sources = TestSources(root)
-        self._maker = LaunchMaker(root, models, self.sources, bool(self.ray))
         self.lost: dict[str, str] = {}  # why a list gives no session although it should, by its name
         self.warnings = [*(each.problem for each in self.lists.values() if each.problem), *self._waives.problems]
+        self._durations, self._damage = stages.read_durations(root)
+        self.warnings += [self._damage] if self._damage else []
+        self._maker = LaunchMaker(root, models, self.sources, bool(self.ray), self._durations)
 
     def every_list(self, taken: Collection[str]) -> Table:
         """Makes a suite of each list. `taken` are the names of the other suites."""
@@ -98,6 +100,8 @@ class ListSuites:
     def one_stage(self, name: str) -> Table:
         stage = self.stage_named(name)
         tests = self.list_of(stage)
+        if self._damage and stage.shards > 1:  # other times would give other shards
+            raise UsageError(self._damage)
         blocks = stage.blocks_of(tests)
         # Upstream asks the GPU for its name, which may fit a block that the stage's name does not.
         others = [block for block in stage.blocks_on_any_gpu(tests) if block not in blocks]
@@ -112,7 +116,7 @@ class ListSuites:
     def _shard(self, stage: JenkinsStage, blocks: Sequence[Block], without: Sequence[Block]) -> Iterator[PlacedEntries]:
         taken = {entry.id for block in without for entry in block.entries}
         entries = [entry for block in blocks for entry in block.entries if entry.id not in taken]
-        own = shard_of(entries, stage.shard, stage.shards, self._maker.durations)
+        own = shard_of(entries, stage.shard, stage.shards, self._durations)
         for block in blocks:
             yield PlacedEntries(block, [entry for entry in block.entries if entry.id in own], stage.gpus, stage.hosts)
             own -= {entry.id for entry in block.entries}  # two blocks may list one test

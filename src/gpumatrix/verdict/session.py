@@ -39,7 +39,9 @@ def judge_session(plan: Plan, options: Options, facts: SessionFacts) -> SessionV
     if options.filter is not None and (any(launch.cases for launch in launches) or _goes_on_elsewhere(plan, options)):
         launches = [_excuse_filtered(launch) for launch in launches]
     launches = with_unchecked_skipped(plan, options, launches, is_whole_session=not _goes_on_elsewhere(plan, options))
-    if not (_goes_on_elsewhere(plan, options) or any(each.narrowing.has_evidence for each in plan.session.launches)):
+    if not (
+        _goes_on_elsewhere(plan, options) or any(each.narrowing.is_evidence_elsewhere for each in plan.session.launches)
+    ):
         launches = with_evidence_required(launches, plan.session.transport)
     exit_code = _exit_code(plan, launches, options, facts)
     return SessionVerdict(_verdict(launches, exit_code), exit_code, facts.write_error or facts.error, launches)

@@ -201,3 +201,20 @@ def test_a_pools_later_workers_get_the_next_numbers(gpumatrix, project):
     manifest = 'suites.s.launches = { name = "a", pytest = "test_a.py" }'
     result = gpumatrix("run", "s", *PINNED, cwd=project(manifest, test_a_py=test))
     assert [each["rank"] for each in result.launches("s")["a"]["failures"]] == [1, 1], result
+
+
+def test_a_server_that_has_closed_its_pipe_and_is_not_yet_gone_explains_the_failure(gpumatrix, project):
+    """The server's last thread keeps it from being waited for, as a busy host does for a moment."""
+    server = """
+        import ctypes, os, threading, time
+        threading.Thread(target=lambda: (time.sleep(0.2), os.close(1), time.sleep(0.3), ctypes.string_at(0))).start()
+        ctypes.CDLL(None).pthread_exit(0)
+    """
+    tests = """
+        import subprocess, sys
+        def test_a():
+            assert subprocess.Popen([sys.executable, "server.py"], stdout=subprocess.PIPE).stdout.read()
+    """
+    folder = project('suites.s.launches = { name = "a", pytest = "test_a.py" }', server_py=server, test_a_py=tests)
+    result = gpumatrix("run", "s", "--runtime", "host", "--no-diagnose", cwd=folder)
+    assert result.launches("s")["a"]["cause"] == "crash", result

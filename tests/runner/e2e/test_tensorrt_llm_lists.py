@@ -350,6 +350,8 @@ def test_entries_that_share_a_process_each_get_a_verdict(new_miniature):
     (launch,) = result.launches("l0_x").values()
     assert [case["outcome"] for case in launch["cases"]] == ["passed", "failed", "passed"], result
     assert [failure["cause"] for failure in launch["failures"]] == ["crash", "nothing-ran"], result
+    (miniature.source / LISTS / "waives.txt").write_text("accuracy/test_a.py::TestA::test_gone SKIP")
+    assert miniature.run("l0_x", "--wheel", miniature.wheel(), "--filter", "not test_b").code == 0
 
 
 TWO_SMALL_NODES = """

@@ -188,6 +188,8 @@ def test_code_between_imports_runs_fresh_once_and_other_edits_stay_warm(one):
 def with_late_imports(one, helper):
     """Its first test imports a package of many modules, and then one that changes that package."""
     (one.folder / "site-packages/many").mkdir(exist_ok=True)
+    manifest = one.folder / "gpumatrix.toml"
+    manifest.write_text(manifest.read_text().replace("[suites.s]\nl", "[suites.s]\nwarm-first-test = true\nl"))
     one.write("import heavy\n" + "".join(f"import many.m{n}\n" for n in range(60)), "site-packages/many/__init__.py")
     for number in range(60):
         one.write("", f"site-packages/many/m{number}.py")
@@ -195,6 +197,7 @@ def with_late_imports(one, helper):
     one.write("""
         import os, own
         def test_first():
+            assert not os.getenv("FAILS")
             if os.getenv("EDIT"):
                 return
             import heavy, many
@@ -225,8 +228,51 @@ def test_a_job_with_another_first_test_does_without_the_late_imports(one):
     one.run()
     assert not one.run("--filter", "second")["notes"]
     assert one.run(WARM)["status"] == "passed"
+    launch = one.run("--env=FAILS=1")
+    assert (launch["status"], starts(launch), launch["notes"]) == ("failed", [(True, None)], [])
     launch = one.run("--env=EDIT=1")
     assert launch["status"] == "passed" and "does not import" in launch["notes"][0]
+
+
+PROBES = {
+    "skips": "@pytest.mark.skipif(IS_THERE, reason='r')\ndef test_a(): assert False",
+    "defines": "if not IS_THERE:\n    def test_a(): assert False",
+}
+
+
+@pytest.mark.parametrize("probe", ["skips", pytest.param("defines", marks=slow)])
+def test_a_probe_for_what_a_later_import_adds_loses_no_test(one, probe):
+    imports = "import heavy, pytest\nIS_THERE = bool(heavy.PLUGINS)\nimport heavy.plugin\n"
+    one.write(f"{imports}{PROBES[probe]}\ndef test_b(): pass")
+    launches = [one.run() for _ in range(3)]
+    assert [(each["status"], len(each["notes"])) for each in launches] == [("failed", n) for n in (0, 1, 0)]
+
+
+@slow
+def test_tests_can_be_removed_again_and_again_and_the_launch_stays_warm(one):
+    for names in ("abc", "ab", "a", "ad"):
+        one.write("import heavy\n" + "".join(f"def test_{name}(): pass\n" for name in names))
+        launch = one.run()
+    assert (starts(launch), launch["notes"]) == ([(True, None)], [])
+
+
+@slow
+def test_a_failure_before_a_doubt_stands(one):
+    one.write("""
+        import os, subprocess, sys
+        def test_fails_once():
+            if os.path.exists(mark := os.getenv("MARK", "")):
+                os.unlink(mark)
+                assert False
+        def test_child():
+            code = "import heavy, os; os.getenv('MARK') or __import__('heavy.plugin')"
+            subprocess.check_call([sys.executable, "-c", code])
+    """)
+    one.run()
+    (mark := one.gpumatrix.scratch / "mark").touch()
+    launch = one.run(f"--env=MARK={mark}")
+    assert [case["outcome"] for case in launch["cases"]] == ["failed", "passed"], one.result
+    assert launch["status"] == "failed" and "started again" in launch["notes"][0]
 
 
 @slow

@@ -322,7 +322,7 @@ def test_shards_are_those_of_pytest_split(tmp_path):
     ids = ["test_b.py::TestZ::test_a", "test_b.py::TestZ::test_n"]
     ids = [f"test_{file}.py::test_n[{n}]" for file in "ab" for n in range(12)] + ids
     (defs / ".test_durations").write_text(json.dumps({test: len(test) % 3 + n % 4 for n, test in enumerate(ids[::3])}))
-    durations = read_durations(tmp_path)
+    durations, _ = read_durations(tmp_path)
     for shard in (1, 3):
         options = ["--splits=3", f"--group={shard}", "--splitting-algorithm=least_duration", "--rootdir=."]
         listing = subprocess.check_output([sys.executable, "-m", "pytest", "--co", "-q", *options], cwd=defs, text=True)
@@ -380,6 +380,7 @@ def test_a_test_of_several_lists_runs_once_where_it_fits(new_miniature, model, s
         ({"precompiled": True, "wheel": ROOT / "docs"}, "has no binaries"),
         ({"wheel": ROOT / "docs"}, "Is a directory"),
         ({"release": "1.2.1", "build_wheel_args": "-D A"}, "is for a build"),
+        ({"build_wheel_args": "--build_type=Debug"}, "out of cpp/build"),
         ({"build_wheel_args": "-D 'A"}, "not closed"),
         ({"test": "unittest/widgets/test_wigdets.py::test_a"}, "has no file for the test"),
         ({"test": SCORE, "stage": "H100_PCIe-PyTorch-1"}, "stage 'H100_PCIe-PyTorch-1' has no test"),
@@ -448,13 +449,14 @@ def test_no_run_that_draws_on_a_lost_list_starts(source, gpumatrix):
         assert result.code == 2 and file in result.stderr.splitlines()[-1], result
 
 
-def test_a_stage_keeps_the_blocks_that_only_the_real_gpu_can_rule_out(source):
+def test_a_stage_keeps_the_blocks_that_only_the_real_gpu_can_rule_out(source, gpumatrix):
     blocks = "".join(
         f"- condition: {{wildcards: {{gpu: '*{gpu}*'}}}}\n  tests: [a.py::{gpu}]\n" for gpu in ("h100", "hbm3")
     )
     write_list(source, "l0_faults", f"l0_faults:\n{blocks}")
     launches = by_entry(sessions_of(source, stage="H100_PCIe-PyTorch-1")["l0_faults"])
     assert {entry: each.optional for entry, each in launches.items()} == {"a.py::h100": False, "a.py::hbm3": True}
+    assert "hbm3" not in gpumatrix("plan", "--stage=H100_PCIe-PyTorch-1", "--any-gpu", "--source", source).stdout
 
 
 def test_durations_give_the_expected_time_by_either_key(source):
@@ -462,6 +464,10 @@ def test_durations_give_the_expected_time_by_either_key(source):
     durations = {"unittest/a": 3, "test_unittests.py::test_unittests_v2[unittest/b]": 4}
     (source / "tests/integration/defs/.test_durations").write_text(json.dumps(durations))
     assert [launch.expected_time for launch in sessions_of(source)["l0_x"].launches] == [3, 4, None]
+    (source / "tests/integration/defs/.test_durations").write_text("<<<<<<<")
+    assert "is damaged" in load_project(source=source).warnings[0]
+    with pytest.raises(UsageError, match="is damaged"):
+        sessions_of(source, stage=STAGE)
 
 
 def test_only_an_entry_that_installs_something_holds_the_host(source):

@@ -40,7 +40,7 @@ def choose(arguments: Namespace) -> tuple[Project, list[Session]]:
     def fits_host(session: Session) -> bool:
         return not place(project.manifest, session, host(), "auto", any_gpu).left_out
 
-    chosen = project.hook.narrow(select(sessions, selection), fits_host)
+    chosen = project.hook.narrow(select(sessions, selection), fits_host, any_gpu)
     warnings = [*project.warnings, *passed_over(sessions, selection.patterns), *_idle_waivers(project, sessions)]
     for warning in (*warnings, *project.hook.remarks(chosen)):
         from gpumatrix.reports.github import inert  # late, so that listing stays quick

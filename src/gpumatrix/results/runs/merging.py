@@ -114,13 +114,18 @@ def narrow_to_failed(session: Session, records: Sequence[Record], current: Recor
     """
     last_complete = max((number for number, record in enumerate(records) if record.is_complete), default=0)
     results = results_that_count(records[last_complete:], current)
-    has_evidence = any(launch.has_evidence for record in records[last_complete:] for launch in record.launches)
+    red = {launch.name: _to_run_again(launch, results.get(launch.name, [])) for launch in session.launches}
+    standing = [counting[-1] for name, counting in results.items() if not red.get(name)]
+    is_shown = any(result.launch.has_evidence for result in standing) or any(record.shard for record in records)
+    if not is_shown and not any(result.launch.has_evidence is not None for each in red.values() for result in each):
+        red |= {each.launch.name: [each] for each in standing if each.launch.has_evidence is False and each.ran}
     launches = []
-    for launch in (each.narrowed(has_evidence=has_evidence) for each in session.launches):
-        counting = results.get(launch.name, [])
-        if red := _to_run_again(launch, counting):
-            unsharded = launch.narrowed(spread=None, of_other_shards=_of_other_shards(red, counting))
-            launches.append(_narrowed(unsharded, red, current, keeps_seeds))
+    for launch in (each for each in session.launches if red[each.name]):
+        counting = results[launch.name]
+        unsharded = launch.narrowed(spread=None, of_other_shards=_of_other_shards(red[launch.name], counting))
+        launches.append(
+            _narrowed(unsharded, red[launch.name], current, keeps_seeds).narrowed(is_evidence_elsewhere=is_shown)
+        )
     return replace(session, launches=tuple(launches))
 
 

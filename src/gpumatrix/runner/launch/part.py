@@ -200,7 +200,7 @@ class PartRun:
                 made = warm.files_in(job, self._context.folder) - before  # the sets of a split share this folder
                 warm.start_afresh(job, void, why, made if len(self._siblings) < 2 else ())
                 await self._follow(attempt, job, state, activity)
-                state.notes += warm.notes_on_void(void, state, why)
+                warm.carry_over(void, state, why)
         finally:
             (folder / ".selection.json").unlink(missing_ok=True)
             self.ledger.add(attempt, state, number, name)

@@ -12,6 +12,7 @@ from gpumatrix.store.paths import digest, remove
 from gpumatrix.supervisor.protocol import Job, Warm
 from gpumatrix.verdict.attempt.state import AttemptState
 
+_FORMAT = 2  # of the plans. Those of another are not read.
 TURNED_OFF = "warm start is turned off"
 
 
@@ -19,10 +20,14 @@ def allow_warm_start(job: Job, context: LaunchContext, launch: Launch) -> None:
     if not launch.framework.is_python or _objection(job, launch):
         return
     plan, workspace = context.session.plan, context.workspace
-    name = digest(workspace.tree.name, plan.session.name, plan.device, launch.name, launch.program)
+    name = digest(_FORMAT, workspace.tree.name, plan.session.name, plan.device, launch.name, launch.program)
     is_narrowed = job["selection_file"] or job["list_only"] or context.run_context.options.filter is not None
     job["warm"] = Warm(
-        plans=str(workspace.bytecode / "imports" / name), servers="", runs_all_tests=not is_narrowed, why_not=None
+        plans=str(workspace.bytecode / "imports" / name),
+        servers="",
+        runs_all_tests=not is_narrowed,
+        has_long_plans=launch.warm_first_test and not is_narrowed,
+        why_not=None,
     )
 
 
@@ -53,10 +58,15 @@ def start_afresh(job: Job, void: AttemptState, why: str, made: Iterable[Path]) -
         remove(path)
 
 
-def notes_on_void(void: AttemptState, fresh: AttemptState, why: str) -> list[str]:
-    notes = [f"its processes were started again, afresh, because {why}"]
-    passed_now = {test for _, test in void.problems} - {test for _, test in fresh.problems}
-    return notes + [f"{test} had failed before that" for test in sorted(filter(None, passed_now))]
+def carry_over(void: AttemptState, fresh: AttemptState, why: str) -> None:
+    """A test that had failed before the doubt has failed, as it would have without a second start."""
+    fresh.notes.append(f"its processes were started again, afresh, because {why}")
+    for (rank, test), problems in void.problems.items():
+        if test and test in void.ranks[rank].endings and (rank, test) not in fresh.problems:
+            fresh.problems[rank, test], fresh.ranks[rank].endings[test] = problems, void.ranks[rank].endings[test]
+            fresh.ended_before[rank, test] = void.ended_before[rank, test]
+            fresh.came_during[rank, test] = void.came_during[rank, test]
+            fresh.notes.append(f"{test} had failed before that")
 
 
 def with_warm_start(result: AttemptResult, job: Job, launch: Launch, state: AttemptState) -> AttemptResult:

@@ -60,6 +60,7 @@ class InnerProcesses:
             "starts-afresh": self.warm.on_starts_afresh,
             "forked": self._on_forked,
             "imports": self.warm.on_imports,
+            "collected": self.warm.on_collected,
             "imports-begin": self.warm.on_imports_begin,
             "imports-end": self.warm.on_imports_end,
             "doubt": self.warm.on_doubt,

@@ -40,15 +40,17 @@ def allow_stacks(settings: dict[str, Any]) -> None:
     faulthandler.register(settings["signal"], file=stacks, all_threads=True)
 
 
-def end_collection(has_errors: bool, is_order_fixed: bool = True) -> None:
-    """Call this when the tests are known, before the first one starts."""
+def end_collection(tests: Iterable[str], has_errors: bool) -> None:
+    """Call this before the first test starts. `tests` are their names, each with what skips it."""
     if _imports:
-        _imports.end_collection(not has_errors, is_order_fixed)
+        _imports.end_collection(tests, have_all_worked=not has_errors)
 
 
-def end_test() -> None:
-    """Call this in the process that has run the test, before its result is sent."""
-    if _imports:
+def end_test(has_failed: bool) -> None:
+    """Call this in the process that has run a test, before its result is sent. A failure stands unchecked."""
+    if _imports and has_failed:
+        _imports.note_failure()
+    elif _imports:
         _imports.check()
 
 
@@ -60,6 +62,8 @@ def connect(settings: dict[str, Any]) -> Callable[[RankEvent], None]:
 
     def send(event: RankEvent) -> None:
         if os.getpid() == owner:
+            if event["event"] == "test-ended":
+                end_test(has_failed=event["outcome"] == "failed")
             _before(event["event"])
             is_boundary = _REPORTS and event["event"] in ("test-started", "test-ended")
             more = {
@@ -78,7 +82,6 @@ def _before(event: str) -> None:
         for hook in _process.before_failure:
             hook()
     elif _process and event == "test-ended":
-        end_test()
         for hook in _process.after_test:
             hook()
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         gpumatrix_ports,
         gpumatrix_problems,
         gpumatrix_reporter,
+        gpumatrix_warm_checks,
     )
 else:
     import gpumatrix_capture
@@ -35,6 +36,7 @@ else:
     import gpumatrix_ports
     import gpumatrix_problems
     import gpumatrix_reporter
+    import gpumatrix_warm_checks
 
 SETTINGS = json.loads(os.environ["GPUMATRIX_PYTEST"])
 WORKER = os.environ.get("PYTEST_XDIST_WORKER")
@@ -102,6 +104,7 @@ def pytest_configure(config: Any) -> None:
     config.pluginmanager.register(exit_status, "gpumatrix-exit-status")
     config.addinivalue_line("filterwarnings", f"error:{_BODY_NEVER_RAN}")
     config.pluginmanager.register(CrashFile(), "gpumatrix-crash-file")
+    config.pluginmanager.register(gpumatrix_warm_checks.WarmChecks(bool(WORKER)), "gpumatrix-warm-checks")
     if SETTINGS["ranks"] > 1:
         config.pluginmanager.register(gpumatrix_reporter.EarlyExits(send), "gpumatrix-early-exits")
 
@@ -219,19 +222,6 @@ def pytest_collection_finish(session: Any) -> None:
     is_checked = SETTINGS["alone"] or "san.so" in gpumatrix_connection.mapped_files()
     if is_checked and getattr(session.config.option, "verbose", 0) < 1 and not WORKER:
         session.config.pluginmanager.register(Labels(), "gpumatrix-labels")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtestloop(session: Any) -> None:
-    option = session.config.option
-    is_shuffled = getattr(option, "randomly_reorganize", False) or getattr(option, "random_order_enabled", False)
-    gpumatrix_connection.end_collection(has_errors=bool(session.testsfailed), is_order_fixed=not is_shuffled)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_logfinish() -> None:
-    if WORKER:  # which sends no events
-        gpumatrix_connection.end_test()
 
 
 def pytest_sessionfinish() -> None:

@@ -198,6 +198,16 @@ def _has_failed_import(suite: Any) -> bool:
     return any(map(_has_failed_import, getattr(suite, "_tests", ())))
 
 
+def _described(suite: Any) -> Iterator[str]:
+    """Yields each test's name, with whether a decorator skips it."""
+    if isinstance(suite, unittest.TestCase):
+        owners = (type(suite), getattr(type(suite), suite._testMethodName, None))
+        skips = [getattr(each, "__unittest_skip__", False) for each in owners]
+        yield f"{type(suite).__qualname__}.{suite._testMethodName} {skips}"
+    for each in getattr(suite, "_tests", ()):
+        yield from _described(each)
+
+
 class Hooks:
     def __init__(self, events: gpumatrix_unittest_events.UnittestEvents, selector: TestSelector) -> None:
         self._events, self._selector = events, selector
@@ -207,7 +217,7 @@ class Hooks:
     def run(self, original: Any, suite: Any, result: Any, *rest: Any, **options: Any) -> Any:
         if self._result is not None:
             return original(suite, result, *rest, **options)
-        gpumatrix_connection.end_collection(has_errors=_has_failed_import(suite))
+        gpumatrix_connection.end_collection(_described(suite), has_errors=_has_failed_import(suite))
         self._choose(suite)
         self._result = result
         self._listen_to(result)

@@ -2,17 +2,19 @@
 
 A plan's `steps` are the names of modules, in the order of their imports. Between them stand the variables that the
 program has changed by then: (name, value), or (name,) where the value is not known. Its `code` is what has run
-between those imports (own_code.py). No server loads the steps from its `end` on.
+between those imports (own_code.py). No server loads the steps from its `end` on. Its `tests` are checksums of what was
+collected.
 
-The plan of a process that runs tests ends with their collection. Its long plan also has the imports of its first test.
-Any function may run between those, so that plan holds only while the project's files are exactly as they were.
+The plan of a process that runs tests ends with their collection. With `warm-first-test` it has a long plan too, with
+the imports of its first test. Any function may run between those, so it holds only until any edit to their files.
 """
 
 from __future__ import annotations
 
 import os
+import zlib
 from contextlib import suppress
-from typing import Any, Mapping, Tuple, Union
+from typing import Any, Iterable, Mapping, Tuple, Union
 
 from . import wire
 from .own_code import Signatures
@@ -20,6 +22,7 @@ from .tree import MOST_DOUBTS
 
 Step = Union[str, Tuple[Any, ...]]
 FEWEST_LATE_MODULES = 50  # for which a long plan is kept
+OTHER_TESTS = "it does not collect or skip the same tests as before"
 _UNDOUBTED = {"doubts": 0, "doubt": None, "end": None}
 
 
@@ -29,6 +32,7 @@ class Plans:
         self._of_heads, self._exact = Signatures(), Signatures(is_exact=True)
         self._seen: dict[str, list[Step]] = {}  # by kind: what all of its processes have had in common
         self._code: dict[str, dict[str, bool]] = {}  # by kind: the own files of any of them
+        self._tests: dict[str, set[int]] = {}  # by short kind: what all of them have collected
 
     def mark_edited(self) -> None:
         """Has those kinds start afresh whose code has changed since they last did."""
@@ -48,6 +52,18 @@ class Plans:
         self._seen[kind] = common(self._seen.get(kind, steps), steps)
         code = self._code.setdefault(kind, {})
         code.update({path: is_whole or code.get(path, False) for path, is_whole in files.items()})
+
+    def add_tests(self, kind: str, tests: Iterable[str]) -> None:
+        own = _checksums(tests)
+        self._tests[_short_kind(kind)] = self._tests.get(_short_kind(kind), own) & own
+
+    def has_lost_tests(self, kind: str, tests: Iterable[str]) -> bool:
+        """A fresh process will show whether that comes from warm start, or from an edit."""
+        if not (plan := self._load(kind)) or plan["tests"] <= _checksums(tests):
+            return False
+        with suppress(OSError):
+            wire.save(f"{self._folder}/{kind}", {**plan, "has_lost_tests": True})
+        return True
 
     def note_doubt(self, kind: str, why: str, module: str | None) -> None:
         """A second doubt in a row, or a long plan's first, ends it before that module. Or else it is given up."""
@@ -79,9 +95,10 @@ class Plans:
 
     def _save(self, kind: str, steps: list[Step], is_whole: bool, is_proven: bool) -> None:
         path, stored = f"{self._folder}/{kind}", self._load(kind)
-        old: dict[str, Any] = stored or {"steps": steps, "code": {}, "edited": None, **_UNDOUBTED}
+        old: dict[str, Any] = stored or {"steps": steps, "code": {}, "edited": None, "tests": set(), **_UNDOUBTED}
         code = self._signatures(kind).of_files(self._code[kind], old["code"])
         new: dict[str, Any] = {**old, "steps": steps, "code": code, "edited": None}
+        new["tests"] = self._tests.get(_short_kind(kind), set())
         if not is_whole:
             new.update(steps=common(steps, old["steps"]), code=code if old["edited"] else {**old["code"], **code})
         # A warm process reports a few modules less, which every server has from its start.
@@ -92,6 +109,8 @@ class Plans:
             new.update(_UNDOUBTED)
         elif is_proven:
             new.update(doubts=0)
+        if new.pop("has_lost_tests", False) and not is_proven and not old["edited"] and old["tests"] <= new["tests"]:
+            new.update(doubts=MOST_DOUBTS, doubt=OTHER_TESTS)
         if has_other_modules and os.path.exists(f"{path}-unfit"):
             os.unlink(f"{path}-unfit")
         if new != stored:
@@ -120,6 +139,10 @@ def _is_long(kind: str) -> bool:
 def common(first: list[Step], second: list[Step]) -> list[Step]:
     others = set(second)
     return [step if step in others else step[:1] for step in first if step in others or not isinstance(step, str)]
+
+
+def _checksums(tests: Iterable[str]) -> set[int]:
+    return {zlib.crc32(ascii(test).encode()) for test in tests}
 
 
 def _modules(steps: list[Step]) -> set[str]:

@@ -11,7 +11,7 @@ from .. import processes
 from ..events import WarmStarted
 from ..protocol import Job
 from . import variables, wire
-from .plans import Plans, Step, long_kind
+from .plans import OTHER_TESTS, Plans, Step, long_kind
 from .servers import RUN
 from .stand_in import identity
 
@@ -72,6 +72,15 @@ class WarmStarts:
             self._why_fresh[self._reasons[pid]] = None
         elif kind == started_as:
             self._proven.add(kind)
+
+    def on_collected(self, _: object, message: dict[str, Any]) -> dict[str, Any]:
+        if not (kind := self._kinds.get(pid := message["pid"])):
+            return {}
+        is_doubted = pid in self._forks and self._plans.has_lost_tests(kind, message["tests"])
+        if is_doubted and self.doubt is None:
+            self.doubt = OTHER_TESTS
+        self._plans.add_tests(kind, message["tests"])
+        return {"is_doubted": is_doubted}
 
     def on_imports_begin(self, _: object, message: dict[str, Any]) -> None:
         # A pool's worker is checked before its first result, and may well be ended without having given one.

@@ -71,7 +71,7 @@ class Plan:
 def plan_for(settings: dict[str, Any], kind: str) -> Plan:
     """The long plan holds only for a job that starts with the same test."""
     try:
-        return Plan(settings, kind + wire.LONG if settings["runs_all_tests"] else kind)
+        return Plan(settings, kind + wire.LONG if settings["has_long_plans"] else kind)
     except Afresh:
         return Plan(settings, kind)
 

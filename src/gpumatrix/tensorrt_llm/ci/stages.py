@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpumatrix.errors import UsageError
 from gpumatrix.tensorrt_llm.checkout import text_of
 from gpumatrix.tensorrt_llm.ci.entries import ListEntry, unwrapped
 from gpumatrix.tensorrt_llm.ci.lists import Block, TestList, fitting
@@ -132,10 +131,10 @@ def _as_printed(node: str) -> str:
     return f"{name.rpartition('::')[2]}{bracket}{parameters}>"
 
 
-def read_durations(root: Path) -> dict[str, float]:
-    """Returns the seconds by entry. A unittest/ entry's key may be its id, or that of the test which wraps it."""
+def read_durations(root: Path) -> tuple[dict[str, float], str | None]:
+    """Returns the seconds by entry, or else what is wrong. A key may also be the test that wraps a unittest/ entry."""
     try:
         recorded: dict[str, Any] = dict(json.loads(text_of(root / DURATIONS_FILE) or "{}"))
-        return {unwrapped(node): float(seconds) for node, seconds in recorded.items()}
+        return {unwrapped(node): float(seconds) for node, seconds in recorded.items()}, None
     except (ValueError, TypeError) as error:
-        raise UsageError(f"{root / DURATIONS_FILE} is damaged ({error}); restore it") from None
+        return {}, f"{root / DURATIONS_FILE} is damaged ({error}); restore it"

@@ -24,6 +24,10 @@ class Waives:
     def minutes_of(self, entry: ListEntry) -> float | None:
         return self._by_id.get(entry.id, entry).minutes or entry.minutes
 
+    def skips(self, entry: ListEntry) -> bool:
+        waive = self._of_whole(entry)
+        return waive is not None and waive.action == "skip"
+
     def waivers_for(self, entries: Sequence[ListEntry]) -> list[dict[str, str]]:
         """Returns the manifest's waivers for the launch that runs these entries."""
         whole = {entry.id: waive for entry in entries if (waive := self._of_whole(entry))}

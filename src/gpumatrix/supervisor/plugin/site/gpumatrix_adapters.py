@@ -11,6 +11,7 @@ import sys
 # Bound before a test can put mocks in their place.
 from os import fsdecode, getpid
 from os.path import basename
+from time import sleep
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -74,12 +75,22 @@ def notice_deaths() -> None:
     """Tells of the children that have ended, and leaves them to be waited for."""
     for pid in list(_children):
         try:
-            ending = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            ending = _ending_of(pid)
         except OSError:
             continue
         if ending:
             status = ending.si_status if ending.si_code == os.CLD_EXITED else -ending.si_status
             process.tell("child-ended", child=pid, status=status)
+
+
+def _ending_of(pid: int) -> Any:
+    """Gives a child that is on its way out a second to get there."""
+    for _ in range(200):
+        ending = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if ending or not process.is_ending(pid):
+            break
+        sleep(0.005)
+    return ending
 
 
 # Any process

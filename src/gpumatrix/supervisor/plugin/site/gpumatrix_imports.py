@@ -12,7 +12,7 @@ from time import sleep
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Iterable
 
     from gpumatrix.supervisor.plugin.site import gpumatrix_process as process
 else:
@@ -90,14 +90,16 @@ def note(module: str) -> None:
         _steps[module] = tuple(_importing)
 
 
-def end_collection(have_all_worked: bool, is_order_fixed: bool) -> None:
-    """Where every run has the same first test, what that imports is noted too, for a long plan."""
+def end_collection(tests: Iterable[str], have_all_worked: bool) -> None:
+    """`tests` describes what was collected. A fork must have all that a fresh process had, since it sees more."""
     global _follower, _is_in_first_test
-    if _follower != getpid() or _is_in_first_test:
+    if _follower != getpid() or _is_in_first_test or not settings():
         return
+    if process.ask("collected", tests=list(tests)).get("is_doubted"):
+        _wait_for_end()
     if not has_long_plan or not have_all_worked:
         check(have_all_worked)
-    if have_all_worked and (has_long_plan or (is_order_fixed and settings().get("runs_all_tests"))):
+    if have_all_worked and settings()["has_long_plans"]:
         _follower, _is_in_first_test = getpid(), True
 
 

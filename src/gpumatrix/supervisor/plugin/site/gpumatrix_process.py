@@ -24,6 +24,7 @@ FOLDER = os.environ.get("GPUMATRIX_INNER", "")
 HERE = os.path.dirname(__file__)
 LONGEST_TEXT = 8000
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_PF_EXITING = 4  # among the flags in /proc/PID/stat
 _HIGH_DESCRIPTOR = 900  # a program that closes all of its own will not get this one again
 variable = os.environ.get
 stand_in: tuple[int, int] | None = (
@@ -74,14 +75,25 @@ def parent() -> int:
 
 def parent_of(pid: int) -> int:
     """The parent's pid, or 0 once the process is gone."""
+    fields = _status_of(pid)
+    return int(fields[1]) if fields else 0
+
+
+def is_ending(pid: int) -> bool:
+    """A process closes its pipes a moment before it can be waited for."""
+    fields = _status_of(pid)
+    return not fields or bool(int(fields[6]) & _PF_EXITING)
+
+
+def _status_of(pid: int) -> list[bytes]:
     try:
         file = open_descriptor(f"/proc/{pid}/stat", os.O_RDONLY)
         try:
-            return int(read(file, 4096).rpartition(b")")[2].split()[1])
+            return read(file, 4096).rpartition(b")")[2].split()
         finally:
             close(file)
     except OSError:
-        return 0
+        return []
 
 
 def register(is_rank: bool) -> None:
