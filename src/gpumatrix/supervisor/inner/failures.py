@@ -54,7 +54,7 @@ class InnerFailures:
         self._fail(process, message["clock"], "exit", words)
 
     def on_killing(self, _: Process, message: Message) -> None:
-        if (target := self._table.by_pid.get(message["child"])) and not self._crash_trace(target):
+        if (target := self._table.by_pid.get(message["child"])) and not message["has_crashed"]:
             target.is_killed = True
             self._table.note_change(target)
 

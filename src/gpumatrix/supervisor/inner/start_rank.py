@@ -91,7 +91,7 @@ def _run(argv: tuple[str, ...], start: dict[str, Any]) -> int:
                 process.ask("aborting", child=child)
             _write(targets[source], data)
     if signal.sigpending() & {*_FOR_THE_RANK[:4]}:  # so the launcher has ended it
-        process.tell("killing", child=child)
+        process.tell("killing", child=child, has_crashed=process.has_crashed(child))
     process.tell("child-ended", child=child, status=status, is_awaited=True)
     return status or 0
 

@@ -111,7 +111,7 @@ def _tell_of_end(pid: int, status: int) -> None:
 
 def _kill(kill: Callable[[int, int], None], pid: int, signal: int) -> None:
     if signal and isinstance(pid, int) and pid != getpid():
-        process.tell("killing", child=abs(int(pid)))
+        process.tell("killing", child=abs(int(pid)), has_crashed=process.has_crashed(abs(pid)))
     kill(pid, signal)
 
 

@@ -11,7 +11,7 @@ import time
 
 # Bound before a test can put mocks in their place.
 from marshal import dumps, loads
-from os import close, dup2, getpid, getppid, read, readlink, write
+from os import close, dup2, getpid, getppid, read, readlink, stat, write
 from os import open as open_descriptor
 from time import clock_gettime
 
@@ -77,6 +77,14 @@ def parent_of(pid: int) -> int:
     """The parent's pid, or 0 once the process is gone."""
     fields = _status_of(pid)
     return int(fields[1]) if fields else 0
+
+
+def has_crashed(pid: int) -> bool:
+    """Whether it has begun to write the trace of a crash."""
+    try:
+        return stat(f"{FOLDER}/crash-{pid}").st_size > 0
+    except OSError:
+        return False
 
 
 def is_ending(pid: int) -> bool:
