@@ -243,6 +243,7 @@ def repository(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_repro_of_a_crash_that_needs_earlier_tests_and_of_a_mended_set_up(gpumatrix, repository):
     pinned = (*HOST, "--toolchain", "pinned")
     crashed = gpumatrix("run", "poison", *pinned, cwd=repository)

@@ -129,6 +129,7 @@ def test_prepare_steps_are_cached_by_their_inputs_and_never_reused_half_finished
     assert run("s-*")[:2] == (0, ["weights", "engine-x", "engine-y"])
 
 
+@pytest.mark.slow_in_docker
 def test_a_private_copy_follows_the_source_and_never_writes_to_it(gpumatrix, project, runtime):
     manifest = """
         project.source = "copy"

@@ -47,6 +47,7 @@ def start_launch(gpumatrix, folder, sleep, *arguments, **settings):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow_in_docker
 def test_a_signal_during_a_launch(gpumatrix, folder, sleep, runtime, number):
     started = start_launch(gpumatrix, folder, sleep, "run", "s", "--runtime", runtime)
     started.process.send_signal(number)
@@ -58,6 +59,7 @@ def test_a_signal_during_a_launch(gpumatrix, folder, sleep, runtime, number):
     assert runtime == "host" or not containers_of(started)
 
 
+@pytest.mark.slow_in_docker
 def test_an_interrupted_build_is_not_taken_for_finished(gpumatrix, folder, sleep, runtime):
     started = gpumatrix.start("run", "s", "--runtime", runtime, cwd=folder)
     wait_until(lambda: sleepers(sleep))
@@ -156,6 +158,7 @@ class Relay:
             each.close()
 
 
+@pytest.mark.slow
 def test_a_lost_daemon_gives_exit_3(gpumatrix, folder, sleep, builtin_image):
     relay = Relay(gpumatrix.scratch / "d")
     env = {"DOCKER_HOST": f"unix://{gpumatrix.scratch / 'd'}"}

@@ -17,7 +17,7 @@ from gpumatrix.store.paths import cache as gpumatrix_cache
 PROJECTS = ("faults", "more_faults", "harder_faults")
 EXPECTED = {project: tomllib.loads((FIXTURES / project / "expected.toml").read_text()) for project in PROJECTS}
 SESSIONS = [
-    pytest.param(project, session, marks=pytest.mark.slow if project == "harder_faults" else pytest.mark.slow_in_docker)
+    pytest.param(project, session, marks=pytest.mark.slow_in_docker if project == "faults" else pytest.mark.slow)
     for project in PROJECTS
     for session in EXPECTED[project]
 ]

@@ -76,6 +76,7 @@ def test_the_largest_goes_first_by_timeout_and_then_by_recorded_duration(gpumatr
     assert order(tmp_path) == ["short", "long", "long", "short"]
 
 
+@pytest.mark.slow
 def test_no_gpu_is_held_twice_between_three_runs(gpumatrix, holders):
     folder = holders(s=[(f"l{n}", gpus, 0.15) for n, gpus in enumerate([8, 4, 4, 3, 2, 2, 1, 1, 1, 5])])
     runs = [gpumatrix.start("run", "s", *HOST, cwd=folder, gpus=made_up_gpus(8)) for _ in range(3)]

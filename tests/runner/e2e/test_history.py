@@ -77,6 +77,7 @@ def test_a_failure_says_what_is_known_and_history_ranks_the_tests(call, folder):
     assert "no results" in call("history", "quick").stdout
 
 
+@pytest.mark.slow
 def test_an_automatic_timeout_holds_only_for_a_test_that_has_passed(call):
     options = ("--filter", "slow", "--test-timeout", "auto", "--timeout-scale", 0.05)
     assert call("run", "s", *options, "--env", "MORE=4").code == 0  # past a twentieth of 60 s

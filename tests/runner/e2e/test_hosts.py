@@ -42,6 +42,7 @@ int prctl(int option, unsigned long a, unsigned long b, unsigned long c, unsigne
 """
 
 
+@pytest.mark.slow
 def test_locks_work_on_nfs_in_a_container(gpumatrix, project, project_images):
     manifest = """
         build.run = "true"

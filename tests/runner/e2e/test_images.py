@@ -66,6 +66,7 @@ def test_a_pull_with_no_login_a_wrong_one_and_the_right_one(gpumatrix, project, 
 
 @pytest.mark.parametrize("helper", [None, "echo locked; exit 1", "echo nonsense"])
 @pytest.mark.parametrize("by", ["pull", "build"])
+@pytest.mark.slow
 def test_a_broken_credential_helper_is_named_only_where_its_login_is_needed(
     gpumatrix, project, private_image, project_images, tmp_path, helper, by
 ):
@@ -232,6 +233,7 @@ def test_a_context_belongs_to_root_and_names_a_file_that_cannot_be_read(tmp_path
         list(dockerfiles.context(tmp_path / "missing", tmp_path / "image", ""))
 
 
+@pytest.mark.slow
 def test_a_daemon_that_remaps_users_builds_and_runs(gpumatrix, project, needs_docker):
     launch = 'suites.s.launches = { name = "a", command = "cat /owned.txt > {out}/written" }'
     folder = project(OWN_IMAGE + HOLLOW_MOUNTS + launch, image_txt="FROM hollow\nCOPY owned.txt /\n", owned_txt="text")

@@ -142,6 +142,7 @@ def test_fail_fast_and_the_rerun_command(gpumatrix, faults):
     assert again.record("mixed")["settings"] == result.record("mixed")["settings"]
 
 
+@pytest.mark.slow
 def test_without_gdb_a_hang_says_so_and_gives_the_python_stack(gpumatrix, project, tmp_path):
     folder = project(
         'suites.s.launches = { name = "a", pytest = "test_a.py", timeout = 10 }',

@@ -28,6 +28,7 @@ def test_the_built_in_open_mpi_takes_device_buffers_in_gpu_launches(gpumatrix, p
     assert seen_by_ranks(result) == ["ob1 self,sm,tcp None 1", "^cm self,sm,tcp 1 1"]
 
 
+@pytest.mark.slow
 def test_an_images_own_settings_win(gpumatrix, project, project_images):
     dockerfile = """
         ARG GPUMATRIX_IMAGE

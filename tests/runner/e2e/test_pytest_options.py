@@ -57,6 +57,7 @@ def test_all_ranks_shuffle_alike_by_the_seed(gpumatrix, project, plugins):
 
 
 @pytest.mark.xdist_group("plugins")
+@pytest.mark.slow
 def test_a_retry_on_one_rank_is_flaky_or_the_cause_of_the_hang(gpumatrix, project, plugins):
     manifest = """suites.s.launches = [
         { name = "alone", pytest = "test_a.py", filter = "alone", ranks = 2 },

@@ -57,6 +57,7 @@ def test_a_transport_that_cannot_work_is_red(gpumatrix):
 
 
 @pytest.mark.xdist_group("reference")
+@pytest.mark.slow
 def test_the_sessions_for_two_nodes_on_one_host(gpumatrix):
     assert gpumatrix("run", "multinode-90-ucx", "--runtime", "host").code == 3
 

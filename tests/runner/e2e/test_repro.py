@@ -221,6 +221,7 @@ def test_a_gpu_record_does_not_fall_back_by_itself(record, repro):
         assert on_cpu.stdout.index(line) < on_cpu.stdout.index("s-90/bad: failed")
 
 
+@pytest.mark.slow
 def test_git_bisect_finds_the_commit(gpumatrix, record, repository, own, tmp_path):
     good = commit(repository, check_sh="true")
     commit(repository, gpumatrix_toml=MANIFEST.replace('"bad"', '"renamed"'))
@@ -284,6 +285,7 @@ def test_filter_and_waivers_hold_and_a_skip_is_no_pass(gpumatrix, tmp_path, own)
     assert answer(result) == (125, "could not be repeated") and "test_b is not among" in result.stdout, result
 
 
+@pytest.mark.slow
 def test_a_missing_commit_comes_from_the_clones_own_remote(record, repro, repository, tmp_path):
     git(tmp_path, "clone", "--quiet", repository, clone := tmp_path / "clone")
     commit(repository, check_sh="exit 4")

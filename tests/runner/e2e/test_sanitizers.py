@@ -83,6 +83,7 @@ def test_a_finding_is_an_annotation_on_its_line(compiled):
     assert line.startswith("::error file=memory.cpp,line=28,") and "::leak in keepBlock (memory.cpp:28)" in line
 
 
+@pytest.mark.slow
 def test_a_waiver_excuses_a_finding(gpumatrix, tmp_path):
     tests = ("Heap.*", "Arithmetic.*", "Threads.*")
     waivers = "".join(f'[[waivers]]\naction = "xfail"\ntest = "{test}"\nreason = "known"\n' for test in tests)
@@ -118,7 +119,7 @@ def test_the_users_own_suppressions_stay(gpumatrix, tmp_path):
     assert result.code == 0, result
 
 
-@pytest.mark.slow_in_docker
+@pytest.mark.slow
 def test_valgrind(gpumatrix, runtime):
     """The image has none, so there it is fetched."""
     result = gpumatrix("-C", PROJECT, "run", "plain", "--sanitize", "valgrind", "--runtime", runtime)

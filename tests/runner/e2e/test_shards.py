@@ -64,6 +64,7 @@ def test_report_merges_shards_is_red_without_one_and_writes_the_timings(shards):
     assert shards.report("second").code == shards.report("first", "second").code == 0
 
 
+@pytest.mark.slow
 def test_shards_may_share_a_folder_and_outnumber_the_launches(shards):
     for number in range(1, 7):
         shards.run("out", f"{number}/6")
@@ -90,6 +91,7 @@ def test_a_later_run_fills_only_the_gaps_of_its_own_launches(gpumatrix, project)
         assert shards.report("out").code == code
 
 
+@pytest.mark.slow
 def test_what_cannot_stand_in_for_a_shard(shards):
     shards.run("one", "1/2")
     shards.run("built", "2/2", "--build-only")
@@ -104,6 +106,7 @@ def test_what_cannot_stand_in_for_a_shard(shards):
     assert result.code == 1 and "one: incomplete: shard 2/2 is missing" in result.stdout, result
 
 
+@pytest.mark.slow
 def test_repro_repeats_the_failures_of_all_shards(shards):
     git(shards.folder, "init", "-q")
     git(shards.folder, "add", "-A")
@@ -114,6 +117,7 @@ def test_repro_repeats_the_failures_of_all_shards(shards):
     assert result.code == 1 and result.stdout.count(": reproduced: ") == 3, result
 
 
+@pytest.mark.slow
 def test_a_filter_may_leave_one_shard_without_a_case_but_not_all(gpumatrix, project):
     manifest = 'suites.s.launches = [{ name = "a", pytest = "test_a.py" }, { name = "b", pytest = "test_b.py" }]'
     folder = project(manifest, test_a_py="def test_this(): pass", test_b_py="def test_that(): pass")

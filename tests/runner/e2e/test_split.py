@@ -64,6 +64,7 @@ def test_each_set_resumes_and_retries_by_itself(ran):
 
 
 @together
+@pytest.mark.slow_in_docker
 def test_with_recorded_times_the_long_test_gets_a_set_of_its_own(gpumatrix, runtime):
     arguments = ("-C", PROJECT, "run", "split", "--only", "uneven", "--runtime", runtime, "--slots", 8)
     gpumatrix(*arguments)

@@ -369,6 +369,7 @@ l0_nodes:
 """
 
 
+@pytest.mark.slow
 def test_a_list_for_several_nodes_gets_true_verdicts_from_the_pytest_of_rank_0(new_miniature):
     miniature = new_miniature(HOST)
     (miniature.source / LISTS / "test-db/l0_nodes.yml").write_text(TWO_SMALL_NODES)

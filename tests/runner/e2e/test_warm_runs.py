@@ -137,6 +137,7 @@ def test_every_warm_run_sees_what_a_fresh_clone_does(gpumatrix, tmp_path, tool, 
         assert seen(warm) == seen(fresh), change
 
 
+@pytest.mark.slow_in_docker
 def test_what_a_launch_did_to_the_trees_is_undone(gpumatrix, project, runtime):
     command = "grep -x 1 {build}/made && grep -x 1 in.txt && mkdir {build}/new new && echo 2 | tee {build}/made in.txt"
     folder = project('project.source = "copy"\nbuild.run = "cp in.txt {build}/made"\n' + launch(command), in_txt="1\n")

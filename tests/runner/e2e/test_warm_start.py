@@ -208,7 +208,8 @@ def with_late_imports(one, helper):
     """)
 
 
-@pytest.mark.parametrize("keys", ["", pytest.param("workers = 1,", marks=slow), pytest.param("ranks = 2,", marks=slow)])
+@slow
+@pytest.mark.parametrize("keys", ["", "workers = 1,", "ranks = 2,"])
 def test_what_the_first_test_imports_is_warm_until_any_edit(one, keys):
     manifest = one.folder / "gpumatrix.toml"
     manifest.write_text(manifest.read_text().replace('pytest = "test_a.py",', f'pytest = "test_a.py", {keys}'))
