@@ -1,5 +1,6 @@
 """Open MPI's settings: ours on the CPU and on GPUs, and how they give way to the environment's and the manifest's."""
 
+import pytest
 from harness import OWN_IMAGE, made_up_gpus
 
 LAUNCHES = """
