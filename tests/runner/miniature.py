@@ -30,13 +30,21 @@ class Miniature:
         git(self.source, "commit", "--allow-empty", "--message", "A commit")
 
     def run(self, *arguments, gpus=4, model=H100, sm=90, command="run"):
+        """With `gpus=None` it sees the host's real GPUs."""
         folders = ["--source", self.source, "--models", self.models]
-        host = made_up_gpus(gpus, sm, name=model)
+        host = None if gpus is None else made_up_gpus(gpus, sm, name=model)
         return self.gpumatrix(command, *arguments, *folders, *self.options, env=self.env, gpus=host)
 
     def become_layout_c(self):
         (self.source / "cpp/tests/unit_tests/multi_gpu").mkdir(parents=True)
         (self.source / "cpp/tests/unit_tests/multi_gpu/README").write_text("It makes this layout C.")
+
+    def use_upstreams_plugins(self):
+        (self.source / "requirements-dev.txt").write_text("-r requirements-plugins.txt\n")
+        settings = "threadleak = True\nthreadleak_exclude = Thread-\\d+ \\(_manager_spawn\\)\nenv = D:MINIATURE=1\n"
+        for folder, options in (("unittest", "--durations=0"), ("integration/defs", "--durations=0 --unused-fixtures")):
+            with (self.source / "tests" / folder / "pytest.ini").open("a") as file:
+                file.write(f"{settings}addopts = {options}\n")
 
     def wheel(self, mark="wheel", version="0.20.0rc3"):
         """Its Python and its binary both say `mark`."""

@@ -9,6 +9,8 @@ import pytest
 from miniature import LISTS
 
 import docker
+from gpumatrix.environment.conda import toolchain
+from gpumatrix.machine.gpus import discover
 
 HOST = ["--runtime", "host"]
 KNOWN_BUG = "accuracy/test_scores.py::test_known_bug"
@@ -323,15 +325,43 @@ def test_a_unit_entry_gets_upstreams_workers_for_its_gpu(new_miniature, tmp_path
 
 
 @pytest.mark.slow
-def test_a_worker_of_a_shared_pool_that_raises_is_named_and_the_later_tests_run(new_miniature):
+def test_the_faults_of_a_shared_pools_workers_are_named_and_the_later_tests_run(new_miniature):
+    has_gpu = bool(discover().gpus)
+    if not has_gpu:  # a host with a GPU has its own torch
+        toolchain.install_on_host("torch-cpu")
+    miniature = new_miniature(HOST, {} if has_gpu else {"PATH": f"{toolchain.prefix('torch-cpu')}/bin:{os.defpath}"})
+    miniature.use_upstreams_plugins()
+    with_list(miniature, "unittest/test_pool.py", "accuracy/test_faults.py::test_comes_last")
+
+    result = miniature.run("l0_x", "--wheel", miniature.wheel(), gpus=None if has_gpu else 1)
+
+    cases = {name.rpartition("::test_")[2]: case for name, case in cases_of(result, "l0_x").items()}
+    faults = {"raises": "planted in a worker", "hangs": "but broadcast"}
+    faults |= {"kernel": "illegal address in kernel scatter"} if has_gpu else {}
+    assert [name for name, case in cases.items() if case["outcome"] == "passed"] == ["before", "after", "comes_last"]
+    failures = launch_named(result, "l0_x", "test_pool")["failures"]
+    assert [(each["test"].rpartition("::test_")[2], each["rank"]) for each in failures] == [(each, 1) for each in faults]
+    for name, words in faults.items():
+        assert words in result.stdout and cases[name]["seconds"] < 60, result
+
+
+@pytest.mark.slow
+def test_upstreams_plugins_change_no_verdict(new_miniature):
     miniature = new_miniature(HOST)
-    with_list(miniature, "unittest/test_pool.py", gpus=2)
 
-    result = miniature.run("l0_x", "--wheel", miniature.wheel())
+    def outcomes():
+        result = miniature.run("l0_demo", "l0_faults", "--wheel", miniature.wheel(), "--no-diagnose")
+        launches = {**result.launches("l0_demo"), **result.launches("l0_faults")}
+        cases = {**cases_of(result, "l0_demo"), **cases_of(result, "l0_faults")}
+        causes = {name: launch.get("cause") for name, launch in launches.items()}
+        return causes, {name: case["outcome"] for name, case in cases.items()}, result
 
-    (launch,) = result.launches("l0_x").values()
-    assert [case["outcome"] for case in launch["cases"]] == ["passed", "failed", "passed"], result
-    assert (launch["failures"][0]["rank"], launch["seconds"] < 60) == (1, True) and "planted" in result.stdout
+    *plain, _ = outcomes()
+    miniature.use_upstreams_plugins()
+    *with_plugins, result = outcomes()
+
+    assert with_plugins == plain, result
+    assert "threadleak" in next(result.out.glob("l0_demo/*/rank-0.log")).read_text()
 
 
 @pytest.mark.slow
