@@ -11,6 +11,7 @@ import shutil
 import textwrap
 from functools import cache
 
+import later_slurm
 import pytest
 from harness import Gpumatrix, wait_until
 from miniature import Miniature
@@ -58,17 +59,17 @@ def needs_docker():
         pytest.skip(reason)
 
 
-@pytest.fixture
-def new_slurm(tmp_path_factory):
+@pytest.fixture(params=["hosts-slurm", pytest.param("later-slurm", marks=pytest.mark.slow)])
+def new_slurm(request, tmp_path_factory):
     """Starts a two-node Slurm. Its nodes see the tests' temporary folders."""
     if reason := why_no_slurm():
         assert not os.environ.get("CI"), reason
         pytest.skip(reason)
     install_on_host("cpp")  # the cluster has no network
-    started = []
+    started, packages = [], later_slurm.installed() if request.param == "later-slurm" else None
 
-    def start(gpus=0, **variables):
-        started.append(Slurm([tmp_path_factory.getbasetemp()], gpus, **variables))
+    def start(gpus=0, **settings):
+        started.append(Slurm([tmp_path_factory.getbasetemp()], gpus, packages, **settings))
         wait_until(started[-1].is_ready)
         return started[-1]
 

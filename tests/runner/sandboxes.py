@@ -1,4 +1,4 @@
-"""A small image for Apptainer, made of this host's shell and Python."""
+"""A small image for an engine without a daemon, made of this host's shell and Python."""
 
 import os
 import re
@@ -6,13 +6,17 @@ import shutil
 import subprocess
 from pathlib import Path
 
-PROGRAMS = ("bash", "sh", "cat", "env", "head", "python3")
+PROGRAMS = ("bash", "sh", "cat", "env", "head", "python3", "unshare")
 
 
 def small_sandbox(parent, apptainer_path):
     root, definition = parent / "sandbox", parent / "empty.def"
     definition.write_text("Bootstrap: scratch\n")
     apptainer(apptainer_path, "build", "--sandbox", root, definition)
+    return small_root(root)
+
+
+def small_root(root):
     library = Path("/usr/lib", Path("/usr/bin/python3").resolve().name)
     shutil.copytree(library, root / library.relative_to("/"), ignore=shutil.ignore_patterns("test", "config-*"))
     programs = [f"/usr/bin/{name}" for name in PROGRAMS]

@@ -25,9 +25,14 @@ def why_no_slurm():
 class Slurm:
     """The nodes share `shared`, but nothing else in /tmp that gpumatrix can do without."""
 
-    def __init__(self, shared, gpus=0, **variables):
+    def __init__(self, shared, gpus=0, packages=None, files=None, **variables):
+        """`packages` is the folder of another Slurm than the host's. `files` go beside slurm.conf."""
+        self.programs = f"{packages}/usr/bin:{packages}/usr/sbin:" if packages else ""
+        self.with_programs = ["sh", "-c", 'PATH=$0$PATH exec "$@"', self.programs]
         self.folder = Path(tempfile.mkdtemp(prefix="slurm-", dir="/var/tmp"))
         self.folder.chmod(0o755)
+        for name, text in (files or {}).items():
+            (self.folder / name).write_text(text)
         cache().mkdir(parents=True, exist_ok=True)
         needed = {*shared, ROOT, cache(), Path(sys.prefix), Path(sys.base_prefix)}
         kept = sorted(str(path) for path in needed if path.is_relative_to("/tmp"))
@@ -35,7 +40,7 @@ class Slurm:
         with (self.folder / "output").open("w") as output:
             self._process = subprocess.Popen(
                 ["bash", ROOT / "tests/runner/fixtures/slurm-cluster", self.folder, str(gpus), *kept],
-                env=os.environ | {"PATH": PATH, **variables},
+                env=os.environ | {"PATH": self.programs + PATH, "PACKAGES": str(packages or ""), **variables},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -48,7 +53,7 @@ class Slurm:
     def on(self, host):
         """The words before a command that is to run on head, n1 or n2. It keeps its working folder."""
         entering = ["nsenter", f"--target={self._first_process(host)}", "--net", "--uts", "--ipc", "--mount", "--pid"]
-        return [*entering, "--wd=.", "env", f"SLURM_CONF={self.folder}/slurm.conf"]
+        return [*entering, "--wd=.", "env", f"SLURM_CONF={self.folder}/slurm.conf", *self.with_programs]
 
     def gpumatrix(self, *before):
         """The `program` of a gpumatrix on the head, perhaps inside a command such as salloc."""
@@ -72,6 +77,19 @@ class Slurm:
 
     def cut_off(self, node):
         self.run("ip", "link", "set", node.replace("n", "v"), "down")
+
+    def add_dead_interface(self):
+        """Gives both nodes an interface that seems to lead to the other, and drops all packets."""
+        for number, node in enumerate(("n1", "n2"), 1):
+            script = (
+                "ip link add $0 type veth peer name sink; ip addr add $1 dev $0; ip link set $0 up; ip link set sink up"
+            )
+            script += "; ip neigh add $2 lladdr 02:00:00:00:00:01 dev $0"
+            self.run("sh", "-ec", script, "eth00", f"10.1.0.{number}/24", f"10.1.0.{3 - number}", host=node)
+
+    def signal_controller(self, number):
+        own = processes.descendants(self._process.pid)
+        processes.send([pid for pid in own if processes.program(pid) == "slurmctld"], number)
 
     def leftovers(self, node):
         """Its processes, other than Slurm's, and its temporary files."""

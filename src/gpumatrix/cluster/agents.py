@@ -1,15 +1,20 @@
-"""The agents on a cluster's nodes: the channel to each, running jobs on them, and why they were lost."""
+"""The agents on a cluster's nodes: the channel to each, starting one, and running jobs on them."""
 
-import re
+import os
 import subprocess
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
-from gpumatrix.cluster import slurm
+from gpumatrix.cluster.available import AvailableNodes, Node
 from gpumatrix.cluster.joint import MultiNodeJob
-from gpumatrix.errors import Unavailable, listed
-from gpumatrix.runtime.agent import Agent, JobWatcher
+from gpumatrix.cluster.slurm import PATIENCE_SECONDS, Slurm, is_busy
+from gpumatrix.errors import Unavailable
+from gpumatrix.runtime.agent import Agent, JobWatcher, in_thread
+from gpumatrix.runtime.base import SILENCE_SECONDS
 from gpumatrix.runtime.local import ProcessChannel
+from gpumatrix.supervisor import scratch
+from gpumatrix.supervisor.agent import SILENCE_LIMIT
 from gpumatrix.supervisor.processes import GRACE_SECONDS
 from gpumatrix.supervisor.protocol import STEP, Job
 
@@ -17,19 +22,24 @@ from gpumatrix.supervisor.protocol import STEP, Job
 class SrunChannel(ProcessChannel):
     """The channel to an agent on a node: a step of the Slurm job, whose standard streams srun carries."""
 
-    def __init__(self, job: str, node: slurm.Node, command: Sequence[str], variables: Mapping[str, str]) -> None:
+    def __init__(
+        self, slurm: Slurm, job: str, node: Node, command: Sequence[str], variables: Mapping[str, str]
+    ) -> None:
         super().__init__()
-        self._job, self._node, self._command, self._variables = job, node, command, variables
+        self._slurm, self._job, self.node, self._command, self._variables = slurm, job, node, command, variables
         self.last_words = ""  # on stderr, once it is lost
         self._is_lost = False
 
     def connect(self) -> None:
-        # Steps overlap, since a node has an agent for each environment, and each may use all that was granted.
-        argv = ["srun", f"--jobid={self._job}", f"--nodelist={self._node.name}", "--nodes=1", "--ntasks=1"]
-        argv += ["--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--mem=0"]
-        argv += [f"--gres=gpu:{self._node.gpus}" if self._node.gpus else "--gres=none"]
-        argv += ["--job-name=gpumatrix", "--export=ALL", "--chdir=/", "--quiet"]
-        self._start([*argv, *self._command], {**slurm.environment(), **self._variables})
+        self._start([*self.node.srun(self._job), *self._command], {**self._slurm.environment(), **self._variables})
+
+    async def is_suspended(self) -> bool:
+        """Says whether Slurm has stopped the job, or had until a moment ago."""
+        try:
+            status = await in_thread(self._slurm.status, self._job)
+        except Unavailable:
+            return False
+        return status.state == "SUSPENDED" or time.time() - status.resumed < SILENCE_SECONDS
 
     def dispose(self) -> None:
         # srun waits for ever for a node that is gone. On SIGTERM it has Slurm kill the step.
@@ -44,7 +54,7 @@ class SrunChannel(ProcessChannel):
         self._process.wait()
 
     def explain_loss(self, stderr: str, greeted: bool) -> str:
-        name, self.last_words, self._is_lost = self._node.name, stderr, True
+        name, self.last_words, self._is_lost = self.node.name, stderr, True
         said = " ".join(stderr.split())[-400:] or "it ended without a word"
         if greeted:
             return f"node {name} was lost during the run ({said}); see `scontrol show node {name}`, and run again"
@@ -59,19 +69,52 @@ class SrunChannel(ProcessChannel):
         raise Unavailable("gpumatrix opens no shell on a node; start it there with `srun --pty`")
 
 
+@asynccontextmanager
+async def agent_on(
+    granted: AvailableNodes,
+    node: Node,
+    command: Sequence[str],
+    variables: Mapping[str, str],
+    on_start: Callable[[Agent, SrunChannel], None] = lambda *_: None,
+) -> AsyncIterator[Agent]:
+    """Runs an agent on a node of the job. It starts one again while Slurm's controller is too busy for that."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    async with AsyncExitStack() as stack:
+        while True:
+            channel = SrunChannel(granted.slurm, str(granted.job), node, command, variables)
+            agent = Agent(channel, is_remote=True, is_suspended=channel.is_suspended)
+            on_start(agent, channel)
+            try:
+                await stack.enter_async_context(agent.connected())
+                break
+            except Unavailable:
+                if not is_busy(channel.last_words) or time.monotonic() > deadline:
+                    raise
+        yield agent
+
+
+def agent_variables() -> dict[str, str]:
+    """Gives agents that work together one label, so that a job's folders have one path on all nodes."""
+    return {scratch.LABEL: os.urandom(4).hex(), SILENCE_LIMIT: str(SILENCE_SECONDS)}
+
+
 class NodeAgents:
     """The agents of one environment, by node. Together they take jobs as a single agent does."""
 
-    def __init__(self, agents: Mapping[str, Agent], explain_loss: Callable[[], Awaitable[str]]) -> None:
+    def __init__(self, agents: Mapping[str, Agent], explain_loss: Callable[[str], Awaitable[Unavailable]]) -> None:
         self._agents, self._explain_loss = agents, explain_loss
 
     @property
     def lost(self) -> str | None:
-        return next((agent.lost for agent in self._agents.values() if agent.lost), None)
+        losses = [agent.lost for agent in self._agents.values()]
+        return losses[0] if all(losses) else None
 
     async def run(self, job: Job, on_line: Callable[[bytes], None], watch: JobWatcher | None = None) -> None:
         """Runs a launch on all of its nodes, and a step on the first. A job without a placement may use any."""
-        nodes = [share["node"] for share in job["placement"]["shares"]] if "placement" in job else list(self._agents)
+        if "placement" in job:
+            nodes = [share["node"] for share in job["placement"]["shares"]]
+        else:
+            nodes = sorted(self._agents, key=lambda node: bool(self._agents[node].lost))
         try:
             if job["framework"] == STEP:
                 step = job.copy()
@@ -83,27 +126,4 @@ class NodeAgents:
             pass
         else:
             return
-        raise Unavailable(await self._explain_loss())
-
-
-def explain_lost_agents(job: str, nodes: Sequence[str], loss: str, last_words: str) -> str:
-    """Finds out whether a node failed, or Slurm ended the job.
-
-    `loss` is how the first agent went, and `last_words` what srun has printed for any.
-    """
-    try:
-        state = slurm.job_state(job)
-        if "TIME LIMIT" in last_words or "TIMEOUT" in state or "TimeLimit" in state:
-            return f"Slurm job {job} reached its time limit; ask for more with --time, or run fewer sessions at once"
-        if "PREEMPT" in last_words or "PREEMPTED" in state:
-            return f"Slurm job {job} was preempted; run again"
-        if state.startswith("RUNNING"):
-            return loss
-        # One that is back in service by now shows only in srun's words, or in the job's state.
-        failed = sorted({*slurm.failed_nodes(nodes), *re.findall(r"Node failure on (\S+)", last_words)})
-        if failed or "NODE_FAIL" in state or "NodeDown" in state:
-            which = f"node {listed(failed)}" if failed else "a node"
-            return f"{which} failed, and Slurm ended job {job}; see `sinfo -R`, and run again"
-    except Unavailable:  # whatever cut off the nodes may have cut off Slurm too
-        return loss
-    return f"Slurm job {job} was cancelled during the run; run again"
+        raise await self._explain_loss(next((node for node in nodes if self._agents[node].lost), nodes[0]))

@@ -1,15 +1,17 @@
 """The nodes of one run, from the wait for them until they are given back."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from itertools import groupby
 
-from gpumatrix.cluster import slurm, survey
-from gpumatrix.cluster.agents import NodeAgents, SrunChannel, explain_lost_agents
+from gpumatrix.cluster import survey
+from gpumatrix.cluster.agents import NodeAgents, SrunChannel, agent_on, agent_variables
 from gpumatrix.cluster.allocation import allocated
+from gpumatrix.cluster.available import AvailableNodes
+from gpumatrix.cluster.losses import NodeLost, explain_loss
 from gpumatrix.cluster.survey import NodeFacts, SharedFolder
+from gpumatrix.environment.variables import matching
 from gpumatrix.errors import GpumatrixError, Unavailable, from_os_error, listed
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.machine.health import Health
@@ -17,11 +19,9 @@ from gpumatrix.machine.scheduler import Limits, Scheduler
 from gpumatrix.plan.options import Options
 from gpumatrix.progress import Noted, RunEventHandler
 from gpumatrix.runtime.agent import Agent, in_thread
-from gpumatrix.runtime.base import SILENCE_SECONDS, NodeChannel
+from gpumatrix.runtime.base import NodeChannel
 from gpumatrix.runtime.local import agent_command
-from gpumatrix.supervisor import scratch
-from gpumatrix.supervisor.agent import SILENCE_LIMIT
-from gpumatrix.supervisor.protocol import NodeShare, Placement
+from gpumatrix.supervisor.protocol import NodeShare, Placement, SlurmJob
 
 
 class Cluster:
@@ -30,17 +30,17 @@ class Cluster:
     Each node has an inspector: an agent outside any container, which answers questions about the node.
     """
 
-    def __init__(self, available: slurm.AvailableNodes, options: Options, listener: RunEventHandler) -> None:
+    def __init__(self, available: AvailableNodes, options: Options, listener: RunEventHandler) -> None:
         self.available, self._options, self._emit = available, options, listener
         self.host = available.as_host()
         self.scheduler = Scheduler(Limits(0), nodes=())
         self.node_facts: dict[str, NodeFacts] = {}
         self._inspectors: Mapping[str, Agent] = {}
-        self._channels: dict[Agent, SrunChannel] = {}
+        self._started: list[dict[str, tuple[Agent, SrunChannel]]] = []  # each set of agents, by node
         self._request: asyncio.Future[list[str]] = asyncio.Future()
         self._is_ready = asyncio.Event()
         self._loop = asyncio.get_running_loop()
-        self._diagnosis: asyncio.Task[str] | None = None
+        self._diagnoses: dict[str, asyncio.Task[NodeLost]] = {}  # by lost node
         self._on_fault: Callable[[GpumatrixError], None] = lambda _: None
 
     @asynccontextmanager
@@ -68,7 +68,7 @@ class Cluster:
     @asynccontextmanager
     async def start_agents(self, channels: Mapping[str, NodeChannel]) -> AsyncIterator[NodeAgents]:
         """Starts an agent on each node, as that node's channel says."""
-        variables = _agent_variables()
+        variables = agent_variables()
         commands = {node: channel.command_for_node(variables) for node, channel in channels.items()}
         async with self._agents(commands, {}) as agents:
             yield NodeAgents(agents, self._explain_loss)
@@ -97,7 +97,19 @@ class Cluster:
                 "check that each node can resolve and reach the others' NodeAddr"
             )
         has_fabric = all(self.node_facts[node].has_fabric for node in nodes)
-        return Placement(shares=shares, node_index=0, token="", has_fabric=has_fabric)
+        job = SlurmJob(
+            id=str(self.available.job),
+            variables=matching(self.available.slurm.variables, ["*"], without=["SLURM_JWT"]),
+            other_nodes=[node for node in self.node_facts if node not in nodes],
+        )
+        return Placement(shares=shares, node_index=0, token="", has_fabric=has_fabric, job=job)
+
+    async def last_resumed(self) -> float:
+        """Returns the Unix time at which the job's last suspension ended, or 0."""
+        try:
+            return (await in_thread(self.available.slurm.status, str(self.available.job))).resumed
+        except Unavailable:
+            return 0
 
     def health(self, gpus: Sequence[Gpu]) -> dict[Gpu, Health]:
         """Asks the nodes about each GPU. The call blocks, so make it in a thread."""
@@ -109,18 +121,17 @@ class Cluster:
         try:
             return {gpu: state for answer in await asyncio.gather(*asking) for gpu, state in answer.items()}
         except Unavailable:
-            if any(inspector.lost for inspector in self._inspectors.values()):
-                raise Unavailable(await self._explain_loss()) from None
+            if lost := [gpu.node for gpu in gpus if self._inspectors[gpu.node].lost]:
+                raise await self._explain_loss(lost[0]) from None
             raise
 
     async def _keep(self, shared: Sequence[SharedFolder]) -> None:
         try:
-            allocation = (
-                nullcontext(self.available) if self.available.job else allocated(await self._request, self._emit)
-            )
+            hoped = self.available
+            allocation = nullcontext(hoped) if hoped.job else allocated(hoped.slurm, await self._request, self._emit)
             async with allocation as self.available:
                 commands = {node.name: agent_command() for node in self.available.nodes}
-                async with self._agents(commands, _agent_variables()) as self._inspectors:
+                async with self._agents(commands, agent_variables()) as self._inspectors:
                     await self._inspect_nodes(shared)
                     self._is_ready.set()
                     await asyncio.Future()
@@ -133,11 +144,12 @@ class Cluster:
 
     async def _inspect_nodes(self, shared: Sequence[SharedFolder]) -> None:
         nodes, names = self.available.nodes, [node.name for node in self.available.nodes]
-        neighbours = survey.neighbours(await in_thread(slurm.addresses, names), names)
+        neighbours = survey.neighbours(await in_thread(self.available.slurm.addresses, names), names)
         witnesses = {each: each.witness() for each in shared}
-        paths = list(witnesses.values())
+        paths, lists_gpus = list(witnesses.values()), self.available.lists_gpus
         asking = [
-            survey.inspect_node(self._inspectors[node.name], node, neighbours[node.name], paths) for node in nodes
+            survey.inspect_node(self._inspectors[node.name], node, lists_gpus, neighbours[node.name], paths)
+            for node in nodes
         ]
         self.node_facts = dict(zip(names, await asyncio.gather(*asking), strict=True))
         survey.require_shared(witnesses, self.node_facts)
@@ -149,46 +161,55 @@ class Cluster:
     async def _agents(
         self, commands: Mapping[str, list[str]], variables: Mapping[str, str]
     ) -> AsyncIterator[dict[str, Agent]]:
-        """Runs an agent on each node. They start side by side, and end so."""
-        agents = {}
-        for node in self.available.nodes:
-            channel = SrunChannel(str(self.available.job), node, commands[node.name], variables)
-            agents[node.name] = Agent(channel, is_remote=True)
-            self._channels[agents[node.name]] = channel
+        """Runs an agent on each node that is not lost. They start side by side, and end so."""
+        started: dict[str, tuple[Agent, SrunChannel]] = {}
+
+        def on_start(agent: Agent, channel: SrunChannel) -> None:
+            started[channel.node.name] = agent, channel
+
+        nodes = [node for node in self.available.nodes if node.name not in self._diagnoses]
         async with AsyncExitStack() as stack:
-            connecting = [stack.enter_async_context(agent.connected()) for agent in agents.values()]
-            results = await asyncio.gather(*connecting, return_exceptions=True)
-            for agent in agents.values():
+            self._started.append(started)
+            starts = [agent_on(self.available, node, commands[node.name], variables, on_start) for node in nodes]
+            results = await asyncio.gather(*map(stack.enter_async_context, starts), return_exceptions=True)
+            stack.callback(self._started.remove, started)
+            for agent, _ in started.values():
                 stack.callback(agent.channel.hang_up)
-                stack.callback(self._channels.pop, agent)
-            for result in results:
+            for node, result in zip(nodes, results, strict=True):
+                if isinstance(result, Unavailable):  # the other nodes may lack the same
+                    self._on_fault(error := await self._explain_loss(node.name))
+                    raise error
                 if isinstance(result, BaseException):
-                    raise Unavailable(await self._explain_loss()) if isinstance(result, Unavailable) else result
-            for agent in agents.values():
-                stack.callback(asyncio.create_task(self._watch(agent)).cancel)
+                    raise result
+            agents = {name: agent for name, (agent, _) in started.items()}
+            for name, agent in agents.items():
+                stack.callback(asyncio.create_task(self._watch(name, agent)).cancel)
             yield agents
 
-    async def _watch(self, agent: Agent) -> None:
+    async def _watch(self, node: str, agent: Agent) -> None:
         await agent.wait_until_lost()
-        await self._explain_loss()
+        await self._explain_loss(node)
 
-    async def _explain_loss(self) -> str:
-        self._diagnosis = self._diagnosis or asyncio.create_task(self._diagnose())
-        return await asyncio.shield(self._diagnosis)
+    async def _explain_loss(self, node: str) -> NodeLost:
+        if node not in self._diagnoses:
+            self.scheduler.close(node)
+            self._diagnoses[node] = asyncio.create_task(self._diagnose(node))
+        return await asyncio.shield(self._diagnoses[node])
 
-    async def _diagnose(self) -> str:
-        """Finds out why an agent was lost, and ends the run: Slurm too would end the job for one lost node."""
-        loss = next((agent.lost for agent in self._channels if agent.lost), "a node was lost; run again")
-        channels = dict(self._channels)
+    async def _diagnose(self, node: str) -> NodeLost:
+        """Finds out why a node's agent was lost. That ends the run only if the job is over, or has no other node."""
+        pairs = [pair for started in self._started for pair in started.values()]
+        losses = (agent.lost for agent, channel in pairs if channel.node.name == node and agent.lost)
+        first = next(losses, f"node {node} was lost; run again")
         with suppress(TimeoutError):  # the srun that knows why may be the last to end
-            await asyncio.wait_for(asyncio.gather(*(agent.wait_until_lost() for agent in channels)), 1)
-        words = "\n".join(channel.last_words for channel in channels.values())
-        job, names = str(self.available.job), [node.name for node in self.available.nodes]
-        reason = await in_thread(explain_lost_agents, job, names, loss, words)
-        self._on_fault(Unavailable(reason))
-        return reason
-
-
-def _agent_variables() -> dict[str, str]:
-    """Gives agents that work together one label, so that a job's folders have one path on all nodes."""
-    return {scratch.LABEL: os.urandom(4).hex(), SILENCE_LIMIT: str(SILENCE_SECONDS)}
+            await asyncio.wait_for(asyncio.gather(*(agent.wait_until_lost() for agent, _ in pairs)), 1)
+        words = "\n".join(channel.last_words for _, channel in pairs)
+        job, names = str(self.available.job), [each.name for each in self.available.nodes]
+        loss = await in_thread(explain_loss, self.available.slurm, job, names, node, first, words)
+        error = NodeLost(loss.reason)
+        if loss.ends_job or not self._is_ready.is_set() or self._diagnoses.keys() >= set(names):
+            self._on_fault(error)
+        else:
+            self._emit(Noted(f"{loss.reason.partition(';')[0]}; the launches that can go on without it do"))
+            self.scheduler.refuse_unmeetable(error)
+        return error

@@ -9,11 +9,14 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
+from gpumatrix.errors import Unavailable
 from gpumatrix.machine.gpus import Gpu, Inventory
 from gpumatrix.machine.health import health
-from gpumatrix.machine.host import has_fabric, inspect_host
+from gpumatrix.machine.host import Host, fabric_devices, inspect_host
+from gpumatrix.store.locks import Lock
 
 ANSWER = "gpumatrix answer: "
 _GET_ADDRESS = 0x8915  # SIOCGIFADDR
@@ -24,23 +27,41 @@ def main() -> None:
     print(ANSWER + json.dumps(functions[sys.argv[1]](**json.loads(sys.argv[2]))))
 
 
-def facts(has_gpus: bool, neighbour: str | None, paths: list[str]) -> dict[str, Any]:
-    # Slurm names the GPUs that it has granted in CUDA_VISIBLE_DEVICES. NVML may well list others too.
-    has_gpus = has_gpus and "CUDA_VISIBLE_DEVICES" in os.environ
-    if not has_gpus:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    host = inspect_host()
-    if not has_gpus:
-        host = replace(host, inventory=Inventory(problems=("Slurm has granted no GPU",)))
+def facts(lists_gpus: bool, neighbour: str | None, paths: list[str], lock: str) -> dict[str, Any]:
+    host = _with_granted_gpus() if lists_gpus else inspect_host()
     address = _address_towards(neighbour) if neighbour else ""
     return {
         "host": asdict(host),
         "kernel": os.uname().release,
         "address": address,
         "interface": _interface_with(address),
-        "has_fabric": has_fabric(),
+        "has_fabric": bool(fabric_devices()),
         "stamps": {path: stamp(path) for path in paths},
+        "lock_problem": _lock_problem(Path(lock)),
     }
+
+
+def _with_granted_gpus() -> Host:
+    """NVML may well list GPUs that Slurm has not granted. A site can keep Slurm from setting CUDA's own variable."""
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return inspect_host()
+    if not (granted := os.environ.get("SLURM_STEP_GPUS")):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        return replace(inspect_host(), inventory=Inventory(problems=("Slurm has granted no GPU",)))
+    host = inspect_host()
+    if len(host.inventory.gpus) <= len(granted.split(",")):  # a cgroup hides the others, and NVML counts anew
+        return host
+    os.environ["CUDA_VISIBLE_DEVICES"] = granted
+    return inspect_host()
+
+
+def _lock_problem(file: Path) -> str | None:
+    try:
+        with suppress(FileNotFoundError), Lock(file) as lock:
+            lock.take(alone=False)
+    except Unavailable as error:
+        return str(error)
+    return None
 
 
 def stamp(path: str) -> int | None:

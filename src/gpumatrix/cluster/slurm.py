@@ -1,89 +1,146 @@
-"""Asks Slurm what it has, and what has become of a job."""
+"""Runs Slurm's commands, and asks what has become of a job."""
 
 import os
 import re
 import subprocess
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 from gpumatrix.environment.variables import matching
-from gpumatrix.errors import Unavailable, UsageError, suggest
-from gpumatrix.machine.gpus import Gpu, Inventory
-from gpumatrix.machine.host import Host
+from gpumatrix.errors import Unavailable, UsageError
 
-ANSWER_SECONDS = 15
+ANSWER_SECONDS = 30  # for one call
+PATIENCE_SECONDS = 120  # for a controller that is too busy to answer
 # These say how to reach Slurm. Its other variables describe the caller's own job or step, and would shape ours.
-_REACHING = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
-_SHAPING = ("SLURM_*", "SRUN_*", "SINFO_*", "SQUEUE_*", "SCANCEL_*", "SCONTROL_*", "CUDA_VISIBLE_DEVICES")
-_GRANT = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=(\S+) Mem=(\d+) GRES\w*=(\S*)", re.MULTILINE)
-_GPUS = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::[^,(]*)?:(\d+)(?=$|[,(])")
-_OUT_OF_SERVICE = ("inval", "down", "drain", "fail", "future")
+_REACHING = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_*", "SLURM_WORKING_CLUSTER")
+_SHAPING = (
+    *("SLURM_*", "SRUN_*", "SINFO_*", "SQUEUE_*", "SCANCEL_*", "SCONTROL_*", "CUDA_VISIBLE_DEVICES"),
+    *("_SLURM_SPANK_OPTION_pyxis_*", "PYXIS_*"),
+)
+_BUSY = re.compile(r"Socket timed out|Unable to contact slurm controller|Zero Bytes were|backup controller in standby")
+
+
+class JobStatus(NamedTuple):
+    state: str
+    reason: str = ""
+    is_preempted: bool = False  # it may still run, for its grace time
+    resumed: float = 0  # the Unix time at which it was last suspended or resumed
 
 
 @dataclass(frozen=True)
-class Node:
-    """A node as Slurm knows it. In an allocation the figures are those of the granted part."""
+class Slurm:
+    """One cluster's controller."""
 
-    name: str
-    cores: int
-    memory: int  # MiB; 0 where Slurm does not count it
-    gpus: int
+    variables: dict[str, str] = field(default_factory=dict)  # that lead Slurm's commands to it
+
+    @classmethod
+    def chosen_by(cls, arguments: Sequence[str]) -> Self:
+        """Finds the cluster of the job that we are in, or else the one that salloc would take with these options."""
+        env = os.environ
+        if "SLURM_JOB_ID" in env:
+            elsewhere = env.get("SLURM_WORKING_CLUSTER", "").partition(":")[0]
+            name = elsewhere or ("SLURM_CLUSTERS" in env and env.get("SLURM_CLUSTER_NAME"))
+        else:
+            given = option(arguments, "--clusters", "-M") or option(arguments, "--cluster")
+            name = given or env.get("SLURM_CLUSTERS") or env.get("SALLOC_CLUSTERS")
+        if name and ("," in name or name == "all"):
+            raise UsageError(f"{name!r} names several clusters, and a run uses one; choose it with --slurm-args=-MNAME")
+        return cls(matching(env, _REACHING) | ({"SLURM_CLUSTERS": name} if name else {}))
+
+    def environment(self) -> dict[str, str]:
+        """Returns the variables for Slurm's commands."""
+        return matching(os.environ, ["*"], without=_SHAPING) | self.variables
+
+    def call(
+        self, argv: Sequence[str], patience: float = PATIENCE_SECONDS, variables: Mapping[str, str] | None = None
+    ) -> tuple[int, str, str]:
+        """Runs a command until the controller answers it. Returns its status, its output and its errors."""
+        deadline, env = time.monotonic() + patience, {**self.environment(), **(variables or {})}
+        while True:
+            try:
+                done = subprocess.run(
+                    argv,
+                    env=env,
+                    stdin=subprocess.DEVNULL,
+                    capture_output=True,
+                    errors="replace",
+                    timeout=ANSWER_SECONDS,
+                )
+                if not (done.returncode and is_busy(done.stderr)):
+                    return done.returncode, done.stdout, done.stderr
+            except FileNotFoundError:
+                remedy = "run this on a login node of Slurm, or leave --cluster out"
+                raise Unavailable(f"{argv[0]} is not on PATH; {remedy}") from None
+            except subprocess.TimeoutExpired:
+                pass
+            if time.monotonic() >= deadline:
+                raise Unavailable(f"Slurm has not answered {argv[0]} for {patience} s; check `scontrol ping`")
+            time.sleep(1)
+
+    def ask(self, *argv: str) -> str:
+        status, output, errors = self.call(argv, variables={"SLURM_TIME_FORMAT": "%s"})
+        if status:
+            raise Unavailable(f"Slurm's {argv[0]} failed ({last_line(errors or output)}); check `scontrol ping`")
+        return re.sub(r"^CLUSTER: \S+\n", "", output)
+
+    def describe_nodes(self, fields: str) -> list[list[str]]:
+        """Returns a row of sinfo's for each node in each partition. A site may keep them all from its users."""
+        try:
+            return [line.split("|") for line in self.ask("sinfo", "-hNa", "-o", fields).splitlines()]
+        except Unavailable as error:
+            if "permission denied" in str(error):
+                return []
+            raise
+
+    def describe_job(self, job: str) -> str:
+        """Returns scontrol's record of a job, which is empty some minutes after its end."""
+        try:
+            records = re.split(r"^JobId=", self.ask("scontrol", "--details", "show", "job", job), flags=re.MULTILINE)
+        except Unavailable as error:
+            if "Invalid job id" in str(error):
+                return ""
+            raise
+        # The id of one task of an array, or of one part of a heterogeneous job, also stands for all the others.
+        return next((each for each in records if each.startswith(f"{job} ")), "")
+
+    def status(self, job: str) -> JobStatus:
+        record = self.describe_job(job)
+        if not (state := re.search(r"^ +JobState=(\S+) Reason=(\S+)", record, re.MULTILINE)):
+            return JobStatus("OVER")
+        resumed = re.search(r"^ +SuspendTime=(\d+)", record, re.MULTILINE)
+        is_preempted = state[1] == "PREEMPTED" or re.search(r" PreemptTime=\d", record) is not None
+        return JobStatus(state[1], state[2], is_preempted, float(resumed[1]) if resumed else 0)
+
+    def cancel(self, job: str) -> None:
+        with suppress(Unavailable):  # it has ended, or its time limit will end it
+            self.call(["scancel", "--quiet", job], patience=0)
+
+    def why_waiting(self, job: str) -> tuple[str, str]:
+        """Returns the reason why a job is in the queue, and its expected start if Slurm has one."""
+        _, output, _ = self.call(["squeue", "-h", f"--jobs={job}", "-o", "%r|%S"], patience=0)
+        reason, _, start = last_line(output).partition("|")
+        return reason, "" if start == "N/A" else start
+
+    def addresses(self, names: Sequence[str]) -> dict[str, str]:
+        """Returns the host name or the address by which Slurm reaches each node."""
+        known = {row[0]: row[1] for row in self.describe_nodes("%N|%o")}
+        return {name: known.get(name, name) for name in names}
+
+    def failed_nodes(self) -> list[str]:
+        rows = self.describe_nodes("%N|%T")
+        return [name for name, state in rows if state.startswith(("down", "fail")) or state.endswith("*")]
 
 
-@dataclass(frozen=True)
-class AvailableNodes:
-    """The nodes that a run may get."""
-
-    nodes: tuple[Node, ...]
-    job: str | None = None  # the allocation that has them already
-    partition: str = ""
-    most_minutes: int | None = None
-
-    def as_host(self) -> Host:
-        """Describes the nodes hopefully, for a plan that is made before the nodes have been seen."""
-        gpus = [Gpu(f"gpu-{number}", "", "", 0, node.name) for node in self.nodes for number in range(node.gpus)]
-        where = f"job {self.job}" if self.job else f"partition {self.partition}"
-        inventory = Inventory(tuple(gpus), problems=() if gpus else (f"Slurm has no GPU in {where}",))
-        memory = max(node.memory or 1 << 30 for node in self.nodes)
-        names = tuple(node.name for node in self.nodes)
-        return Host(max(node.cores for node in self.nodes), memory, memory, inventory, names)
+def is_busy(errors: str) -> bool:
+    """Says whether a command has failed only for want of the controller's answer."""
+    return _BUSY.search(errors) is not None
 
 
-def environment() -> dict[str, str]:
-    """Returns the variables for Slurm's commands."""
-    return matching(os.environ, ["*"], without=_SHAPING) | matching(os.environ, _REACHING)
-
-
-def ask(*argv: str) -> str:
-    try:
-        done = subprocess.run(
-            argv,
-            env=environment(),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=ANSWER_SECONDS,
-        )
-    except FileNotFoundError:
-        raise Unavailable(
-            f"{argv[0]} is not on PATH; run this on a login node of Slurm, or leave --cluster out"
-        ) from None
-    except subprocess.TimeoutExpired:
-        raise Unavailable(f"Slurm has not answered {argv[0]} for {ANSWER_SECONDS} s; check `scontrol ping`") from None
-    if done.returncode:
-        said = (done.stderr or done.stdout).strip().rpartition("\n")[2]
-        raise Unavailable(f"Slurm's {argv[0]} failed ({said}); check `scontrol ping`")
-    return done.stdout
-
-
-def available_nodes(arguments: Sequence[str]) -> AvailableNodes:
-    """Finds the nodes of the allocation that we are in, or else of the partition that salloc's options lead to."""
-    if not (job := os.environ.get("SLURM_JOB_ID")):
-        return _partition(option(arguments, "--partition", "-p") or os.environ.get("SALLOC_PARTITION"))
-    if not job_state(job).startswith("RUNNING"):
-        raise Unavailable(f"SLURM_JOB_ID names job {job}, which is not running; leave that allocation's shell")
-    return allocation(job)
+def last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]
 
 
 def option(arguments: Sequence[str], long: str, short: str = "") -> str | None:
@@ -97,91 +154,3 @@ def option(arguments: Sequence[str], long: str, short: str = "") -> str | None:
         elif short and word.startswith(short):
             value = word.removeprefix(short)
     return value
-
-
-def allocation(job: str) -> AvailableNodes:
-    # The id of one task of an array, or of one part of a heterogeneous job, also stands for all the others.
-    records = re.split(r"^JobId=", ask("scontrol", "--details", "show", "job", job), flags=re.MULTILINE)
-    record = next((each for each in records if each.startswith(f"{job} ")), "")
-    nodes = []
-    for names, cores, memory, resources in _GRANT.findall(record):
-        nodes += [Node(name, _count_ids(cores), int(memory), _count_gpus(resources)) for name in _expand(names)]
-    if not nodes:
-        raise Unavailable(f"Slurm names no node for job {job}; check `scontrol --details show job {job}`")
-    return AvailableNodes(tuple(nodes), job)
-
-
-def _partition(wanted: str | None) -> AvailableNodes:
-    rows = [line.split("|") for line in ask("sinfo", "-hNa", "-o", "%N|%P|%c|%m|%G|%l|%T").splitlines()]
-    known = [partition.rstrip("*") for _, partition, *_ in rows]
-    chosen = wanted.split(",") if wanted else [each.rstrip("*") for _, each, *_ in rows if each.endswith("*")][:1]
-    if not chosen:
-        raise UsageError(
-            f"Slurm has no default partition; give one with --slurm-args=--partition=NAME: {suggest('', known)}"
-        )
-    for name in chosen:
-        if name not in known:
-            raise UsageError(f"Slurm has no partition {name!r}; {suggest(name, known)}")
-    nodes, limits = {}, []
-    for name, partition, cores, memory, resources, limit, state in rows:
-        if partition.rstrip("*") in chosen and not state.startswith(_OUT_OF_SERVICE):
-            nodes[name] = Node(name, int(cores.rstrip("+")), int(memory.rstrip("+")), _count_gpus(resources))
-            limits.append(_minutes(limit))
-    if not nodes:
-        raise Unavailable(f"every node of partition {','.join(chosen)} is down or drained; see `sinfo -R`")
-    return AvailableNodes(tuple(nodes.values()), None, ",".join(chosen), min(filter(None, limits), default=None))
-
-
-def job_state(job: str) -> str:
-    """Returns a job's state and reason, such as "RUNNING None". Slurm forgets a job some minutes after its end."""
-    try:
-        rows = ask("squeue", "-h", "--states=all", f"--jobs={job}", "-o", "%A %T %r").splitlines()
-    except Unavailable as error:
-        if "Invalid job id" in str(error):
-            return "OVER"
-        raise
-    return next((row.partition(" ")[2] for row in rows if row.startswith(f"{job} ")), "OVER")
-
-
-def cancel(job: str) -> None:
-    with suppress(Unavailable):  # it has ended, or its time limit will end it
-        ask("scancel", "--quiet", job)
-
-
-def why_waiting(job: str) -> str:
-    reason, _, start = ask("squeue", "-h", f"--jobs={job}", "-o", "%r|%S").strip().partition("|")
-    return reason + ("" if start in ("", "N/A") else f", expected to start at {start}")
-
-
-def addresses(names: Sequence[str]) -> dict[str, str]:
-    """Returns the host name or the address by which Slurm reaches each node."""
-    rows = ask("sinfo", "-hNa", f"--nodes={','.join(names)}", "-o", "%N %o").splitlines()
-    return dict(row.split() for row in rows)
-
-
-def failed_nodes(names: Sequence[str]) -> list[str]:
-    rows = [row.split() for row in ask("sinfo", "-hNa", f"--nodes={','.join(names)}", "-o", "%N %T").splitlines()]
-    return list(dict.fromkeys(name for name, state in rows if state.startswith("down") or state.endswith("*")))
-
-
-def _expand(names: str) -> list[str]:
-    return ask("scontrol", "show", "hostnames", names).split() if "[" in names else names.split(",")
-
-
-def _count_ids(ranges: str) -> int:
-    """Counts the ids in a list such as 0-3,8."""
-    bounds = [each.split("-") for each in ranges.split(",")]
-    return sum(int(each[-1]) - int(each[0]) + 1 for each in bounds)
-
-
-def _count_gpus(resources: str) -> int:
-    """Counts the GPUs in a list such as gpu:h100:4(S:0-1),nic:2."""
-    return sum(map(int, _GPUS.findall(resources)))
-
-
-def _minutes(limit: str) -> int | None:
-    """Reads a time limit such as 2-00:00:00 or 30:00. Returns None where there is no limit."""
-    if not (found := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):\d+", limit)):
-        return None
-    days, hours, minutes = (int(each or 0) for each in found.groups())
-    return (days * 24 + hours) * 60 + minutes

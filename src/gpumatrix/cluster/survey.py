@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gpumatrix.cluster import on_node, slurm
+from gpumatrix.cluster import on_node
+from gpumatrix.cluster.available import Node
 from gpumatrix.environment.conda import toolchain
 from gpumatrix.errors import Unavailable, listed
 from gpumatrix.machine.gpus import Gpu, Inventory
@@ -23,6 +24,7 @@ from gpumatrix.runtime.plain_job import run_for_output
 from gpumatrix.store.paths import cache, python_calling
 
 ANSWER_SECONDS = 45
+_WITNESS = ".witness"  # in the cache
 
 
 class SharedFolder(NamedTuple):
@@ -49,12 +51,13 @@ class NodeFacts:
     interface: str
     has_fabric: bool
     stamps: dict[str, int | None]
+    lock_problem: str | None  # why it cannot lock the cache's files
 
 
 def shared_folders(project: Project, results: Path | None) -> list[SharedFolder]:
     cache().mkdir(parents=True, exist_ok=True)
     with suppress(FileExistsError):
-        (cache() / ".witness").touch(exist_ok=False)
+        (cache() / _WITNESS).touch(exist_ok=False)
     folders = [
         SharedFolder("the source", project.source, "move the checkout to a shared file system"),
         SharedFolder("the cache", cache(), "set GPUMATRIX_CACHE to a shared folder"),
@@ -66,9 +69,11 @@ def shared_folders(project: Project, results: Path | None) -> list[SharedFolder]
     return folders
 
 
-async def inspect_node(agent: Agent, node: slurm.Node, neighbour: str | None, paths: Sequence[str]) -> NodeFacts:
+async def inspect_node(
+    agent: Agent, node: Node, lists_gpus: bool, neighbour: str | None = None, paths: Sequence[str] = ()
+) -> NodeFacts:
     """Asks a node what it has, within what was granted. `neighbour` is the address of another node."""
-    question = {"has_gpus": bool(node.gpus), "neighbour": neighbour, "paths": paths}
+    question = {"lists_gpus": lists_gpus, "neighbour": neighbour, "paths": paths, "lock": str(cache() / _WITNESS)}
     found = msgspec.convert(await _ask(agent, node.name, "facts", question), NodeFacts)
     host, granted = found.host, node.memory or found.host.memory
     gpus = tuple(replace(gpu, node=node.name) for gpu in host.inventory.gpus)
@@ -85,11 +90,13 @@ async def health(agent: Agent, gpus: Sequence[Gpu]) -> dict[Gpu, Health]:
 
 
 def require_shared(witnesses: Mapping[SharedFolder, str], node_facts: Mapping[str, NodeFacts]) -> None:
-    """Names, all at once, the folders that some node does not see."""
+    """Names, all at once, the folders that some node does not see, or cannot lock."""
     problems = []
     for shared, path in witnesses.items():
         if blind := [node for node, each in node_facts.items() if each.stamps[path] != on_node.stamp(path)]:
             problems.append(f"{shared.title}, {shared.folder}, is not shared with {listed(blind)}; {shared.remedy}")
+    if without_locks := {node: each.lock_problem for node, each in node_facts.items() if each.lock_problem}:
+        problems.append(f"on {listed(without_locks)}, {next(iter(without_locks.values()))}")
     if problems:
         raise Unavailable("\n".join(problems))
 

@@ -12,6 +12,7 @@ LEAST_MEMORY = 512  # MiB: less than this does not hold a CUDA context
 EXCLUSIVE = "is in exclusive compute mode"
 EXCLUSIVE_REMEDY = "run `nvidia-smi --compute-mode=DEFAULT` as root, or give each rank a GPU of its own"
 _PROHIBITED, _EXCLUSIVE = 2, 3  # NVML's numbers for these compute modes
+_RECOVERY_ACTION = 230  # its number for that field, whose value is 0 where none is needed
 
 _REMEDIES = {
     r"unsatisfied condition|update your driver": "the NVIDIA driver is too old for this image: update it, or use an "
@@ -64,16 +65,27 @@ def health(gpu: Gpu) -> Health:
         memory = nvml_memory(handle)
         uncorrected = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
         errors = nvml_optional("nvmlDeviceGetTotalEccErrors", whole, *uncorrected)
+        has_recovered = bool(errors) and _has_recovered(whole)
         processes = nvml_optional("nvmlDeviceGetComputeRunningProcesses", handle) or []
         mode = nvml_optional("nvmlDeviceGetComputeMode", whole)
     except pynvml.NVMLError as error:
         return Health(f"is lost ({error}); reset it or reboot the host")
-    if errors:
+    if errors and not has_recovered:
         return Health(f"has {plural(errors, 'uncorrected ECC error')}; reset it or take it out of service")
     if mode == _PROHIBITED:
         return Health("is in prohibited compute mode; run `nvidia-smi --compute-mode=DEFAULT` as root")
     free = memory.free >> 20 if memory else None
     return Health(None, free, _strangers(processes, memory), mode == _EXCLUSIVE, _mps_is_running())
+
+
+def _has_recovered(handle: Any) -> bool:
+    """From the A100 on, a GPU contains most such errors. It is then sound, unless it awaits a reset."""
+    if (rows := nvml_optional("nvmlDeviceGetRemappedRows", handle)) is None:
+        return False
+    *_, is_pending, has_failed = rows
+    fields = nvml_optional("nvmlDeviceGetFieldValues", handle, [_RECOVERY_ACTION]) or []
+    needs_action = any(not field.nvmlReturn and field.value.uiVal for field in fields)
+    return not (is_pending or has_failed or needs_action)
 
 
 def free_memory(gpu: Gpu) -> int | None:

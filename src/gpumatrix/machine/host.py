@@ -1,11 +1,14 @@
 """The facts about this machine that planning needs."""
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpumatrix.machine.gpus import Inventory, discover
+from gpumatrix.supervisor import cgroups
+
+DEVICES = Path("/dev")
+_ADAPTERS = ("infiniband/uverbs*", "hfi1_[0-9]*", "cxi[0-9]*")
 
 
 @dataclass(frozen=True)
@@ -34,15 +37,12 @@ def inspect_host() -> Host:
         line.split(":")[0]: int(line.split()[1]) >> 10 for line in Path("/proc/meminfo").read_text().splitlines()
     }
     cores, memory = len(os.sched_getaffinity(0)), meminfo["MemTotal"]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            memory = min(memory, int(Path("/sys/fs/cgroup", name).read_text()) >> 20)
-    with suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, max(1, quota // period))
+    cores, memory = min(cores, cgroups.core_limit() or cores), min(memory, cgroups.memory_limit() or memory)
     return Host(cores, memory, min(memory, meminfo.get("MemAvailable", memory)), discover())
 
 
-def has_fabric() -> bool:
-    """Says whether this host has RDMA devices."""
-    return any(Path("/dev/infiniband").glob("uverbs*"))
+def fabric_devices() -> list[Path]:
+    """Lists this host's RDMA devices: of InfiniBand, RoCE, EFA, Omni-Path or Slingshot."""
+    if not (adapters := [node for pattern in _ADAPTERS for node in sorted(DEVICES.glob(pattern))]):
+        return []
+    return [*adapters, *DEVICES.glob("infiniband/rdma_cm")]

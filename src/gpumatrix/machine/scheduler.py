@@ -71,6 +71,7 @@ class _QueueEntry:
     pools: dict[str, list[str]]  # the devices that would do, by node
     granted: asyncio.Event = field(default_factory=asyncio.Event)
     grants: list[NodeGrant] = field(default_factory=list)
+    refusal: Exception | None = None
 
 
 class Scheduler:
@@ -90,6 +91,8 @@ class Scheduler:
         self._shared = SharedGpus()
         self._timer: asyncio.TimerHandle | None = None
         self._last_note = ""
+        self._closed: set[str] = set()  # nodes
+        self._refusal: Exception | None = None
 
     @asynccontextmanager
     async def reserve(self, request: ResourceRequest) -> AsyncIterator[list[NodeGrant]]:
@@ -99,10 +102,21 @@ class Scheduler:
         self._dispatch_in(0)
         try:
             await entry.granted.wait()
+            if entry.refusal:
+                raise entry.refusal
             yield entry.grants
         finally:
             self._withdraw(entry)
             self._dispatch_in(0)
+
+    def close(self, node: str) -> None:
+        """Puts nothing more on a node."""
+        self._closed.add(node)
+
+    def refuse_unmeetable(self, error: Exception) -> None:
+        """From now on, a request that the open nodes can never meet raises this."""
+        self._refusal = error
+        self._dispatch_in(0)
 
     def offer(self, gpu: str, free_memory: int) -> None:
         """Lets other shares onto a GPU. Its first holder calls this, once it has found the GPU healthy."""
@@ -161,7 +175,10 @@ class Scheduler:
         blocked: list[ResourceRequest] = []  # only by other runs
         for entry in self._waiting:
             nodes = self._nodes_with_room(entry.request)
-            if grants := self._place(entry, nodes):
+            if self._refusal and not self._can_be_met(entry):
+                entry.refusal = self._refusal
+                entry.granted.set()
+            elif grants := self._place(entry, nodes):
                 self._grant(entry, grants)
             elif nodes and any(gpu.label in self._other_runs for gpu in entry.request.candidates):
                 blocked.append(entry.request)
@@ -173,8 +190,15 @@ class Scheduler:
     def _nodes_with_room(self, request: ResourceRequest) -> list[str]:
         if not self._limits.run_has_room(request, self._running):
             return []
-        nodes = [node for node in self._running_on if request.only_on in (None, node)]
+        nodes = self._open_nodes(request)
         return [node for node in nodes if self._limits.node_has_room(request, self._running_on[node])]
+
+    def _open_nodes(self, request: ResourceRequest) -> list[str]:
+        return [node for node in self._running_on if request.only_on in (None, node) and node not in self._closed]
+
+    def _can_be_met(self, entry: _QueueEntry) -> bool:
+        request, needed = entry.request, self._devices_needed(entry.request)
+        return sum(len(entry.pools.get(node, ())) >= needed for node in self._open_nodes(request)) >= request.nodes
 
     def _place(self, entry: _QueueEntry, nodes: Sequence[str]) -> list[NodeGrant]:
         """Chooses the nodes with the fewest free devices, so that large launches find room; among those the idlest."""
@@ -219,6 +243,7 @@ class Scheduler:
     def _withdraw(self, entry: _QueueEntry) -> None:
         if not entry.granted.is_set():
             self._waiting.remove(entry)
+        if not entry.grants:
             return
         self._running.remove(entry.request)
         for node, devices in entry.grants:

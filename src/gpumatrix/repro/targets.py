@@ -20,7 +20,7 @@ from gpumatrix.results.source.provenance import LARGEST_DIFF
 from gpumatrix.supervisor.sanitizers import SANITIZERS
 
 _NAME = r"(?!.*\.\.)\w[\w.+ -]{0,399}"
-_IMAGE = r"\w[\w.:/@-]{0,399}|(/|\.\.?/|~|\w[\w-]*-archive:|oci:)[\w .,+=:/@~-]{1,4000}"  # a name, or a path
+_IMAGE = r"\w[\w.:/@#-]{0,399}|(/|\.\.?/|~|\w[\w-]*-archive:|oci:)[\w .,+=:/@~-]{1,4000}"  # a name, or a path
 _COMMIT = r"[0-9a-f]{40}|[0-9a-f]{64}"
 _ENDING = re.compile(r"died of (?:(?P<name>SIG\w+)|signal (?P<number>\d{1,3}))|with status (?P<status>\d{1,9})")
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 
 from gpumatrix.cluster.agents import NodeAgents
-from gpumatrix.cluster.allocation import salloc_options
 from gpumatrix.cluster.nodes import Cluster
+from gpumatrix.cluster.request import salloc_options
 from gpumatrix.machine.gpus import Gpu, Inventory
 from gpumatrix.machine.host import Host
 from gpumatrix.manifest.tables import Manifest

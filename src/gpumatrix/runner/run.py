@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 
-from gpumatrix.cluster import slurm
+from gpumatrix.cluster.first_look import nodes_to_plan_for
 from gpumatrix.cluster.nodes import Cluster
 from gpumatrix.cluster.survey import require_plain_cache, shared_folders
 from gpumatrix.errors import GpumatrixError, from_os_error
@@ -60,7 +60,8 @@ class MatrixRun:
     ) -> None:
         self._project, self._options, self._listener, self._action = project, options, listener, action
         self._host = inspect_host()
-        self._nodes = slurm.available_nodes(options.slurm_args) if options.cluster and not options.build_only else None
+        needs_nodes = options.cluster and not options.build_only
+        self._nodes = nodes_to_plan_for(project.manifest, sessions, options, listener) if needs_nodes else None
         launch_host = self._nodes.as_host() if self._nodes else self._host
         self._plans = [plan_session(project.manifest, session, launch_host, options) for session in sessions]
         if self._nodes:  # which GPUs is only known once the nodes are

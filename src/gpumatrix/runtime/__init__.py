@@ -25,9 +25,20 @@ def _apptainer() -> Engine:
     return ApptainerRuntime()
 
 
+def _enroot() -> Engine:
+    from gpumatrix.runtime.containers.enroot import EnrootRuntime
+
+    return EnrootRuntime()
+
+
 # The container engines, by their name in --runtime. Each function reaches its engine, or raises Unavailable.
 # They import late, because the command line reads this table, and an engine's client is slow to load.
-ENGINES: dict[str, Callable[[], Engine]] = {"docker": _docker, "podman": _podman, "apptainer": _apptainer}
+ENGINES: dict[str, Callable[[], Engine]] = {
+    "docker": _docker,
+    "podman": _podman,
+    "apptainer": _apptainer,
+    "enroot": _enroot,
+}
 DEFAULT_ENGINE = "docker"
 
 
@@ -43,7 +54,7 @@ def choose_runtime(options: Options, container_key: str | None) -> tuple[Runtime
     name = options.runtime or DEFAULT_ENGINE
     is_chosen = options.runtime or options.image
     if options.cluster and name == "docker":
-        problem = "the nodes of a cluster do not use Docker; choose --runtime apptainer or --runtime podman"
+        problem = "the nodes of a cluster do not use Docker; choose --runtime enroot, apptainer or podman"
         if is_chosen:
             raise UsageError(problem)
         if container_key:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from itertools import count
@@ -19,6 +19,7 @@ from gpumatrix.supervisor.protocol import Job, Lines
 P = ParamSpec("P")
 T = TypeVar("T")
 TURN_SECONDS = 1
+SUSPENDED_SECONDS = 10  # between two questions about a suspended agent
 CANCEL_SECONDS = GRACE_SECONDS + 1
 
 
@@ -82,8 +83,11 @@ class JobRunner(Protocol):
 
 
 class Agent:
-    def __init__(self, channel: Channel, is_remote: bool = False) -> None:
-        self.channel = channel
+    def __init__(
+        self, channel: Channel, is_remote: bool = False, is_suspended: Callable[[], Awaitable[bool]] | None = None
+    ) -> None:
+        """A silent agent is waited for as long as `is_suspended` says so."""
+        self.channel, self._is_suspended = channel, is_suspended
         self._is_remote = is_remote  # a remote agent ends by itself unless it hears from us
         self.lost: str | None = None  # why, once it is
         self._jobs: dict[int, RunningJob] = {}
@@ -167,12 +171,17 @@ class Agent:
             event.set()
 
     async def _watch_silence(self) -> None:
-        while self._silent_for < self._silence_limit():
-            await asyncio.sleep(1)
-            self._silent_for += 1
-            if self._is_remote:
-                with suppress(OSError, ValueError):
-                    self.channel.send(b"0 alive\n")
+        while True:
+            if self._silent_for < self._silence_limit():
+                await asyncio.sleep(1)
+                self._silent_for += 1
+                if self._is_remote:
+                    with suppress(OSError, ValueError):
+                        self.channel.send(b"0 alive\n")
+            elif self._is_suspended and await self._is_suspended():
+                await asyncio.sleep(SUSPENDED_SECONDS)
+            elif self._silent_for:  # it may have spoken while we asked
+                break
         self._stderr = f"it has not answered for {self._silence_limit()} s".encode()
         self._end()
 

@@ -46,6 +46,7 @@ class HostRuntime:
     name = "host"
     isolated = False
     shares_devices = True
+    has_own_networks = False
     library = PACKAGE.parent
 
     def __init__(self, choice: str) -> None:

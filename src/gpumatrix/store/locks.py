@@ -1,5 +1,6 @@
 """File locks that hold across processes and users. The kernel frees them when their process dies."""
 
+import errno
 import fcntl
 import os
 import re
@@ -7,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
+
+from gpumatrix.errors import Unavailable
 
 _SIGNATURE = re.compile(rb".* \(pid \d+, user .*\) *|nox *", re.DOTALL)
 
@@ -23,7 +26,7 @@ class Lock:
     def take(self, alone: bool = True, holder: str | None = None) -> bool:
         """Takes the lock if it is free, and never waits."""
         try:
-            fcntl.flock(self._fd, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+            self._flock((fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
         if holder:
@@ -39,13 +42,24 @@ class Lock:
         return os.pread(self._fd, 256, 0).decode(errors="replace").strip() or "another run"
 
     def wait(self, alone: bool = True) -> None:
-        fcntl.flock(self._fd, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        self._flock(fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
 
     def release(self) -> None:
-        fcntl.flock(self._fd, fcntl.LOCK_UN)
+        self._flock(fcntl.LOCK_UN)
 
     def close(self) -> None:
         os.close(self._fd)
+
+    def _flock(self, operation: int) -> None:
+        try:
+            fcntl.flock(self._fd, operation)
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            raise Unavailable(
+                f"the file system of {self.path.parent} has no file locks; have it mounted with them (for Lustre, "
+                "-o flock), or move the cache and the results with GPUMATRIX_CACHE and --out"
+            ) from None
 
     def __enter__(self) -> Self:
         return self

@@ -22,6 +22,7 @@ from importlib import import_module
 from typing import NamedTuple
 
 from . import processes, scratch
+from .forward_compatibility import prefer_newer_driver
 from .protocol import Job, Lines, write_all
 from .supervise import supervise
 from .warm.servers import Servers
@@ -46,12 +47,13 @@ class AgentServer:
         self.requests = Lines()
         self.listening = True
         self.silence_limit = int(os.environ.pop(SILENCE_LIMIT, 0))
+        self.silent_for = 0
 
     def serve(self) -> None:
         if self.silence_limit:
             signal.signal(signal.SIGTERM, _cut_line)  # a cluster kills what is left as soon as we have ended
-            signal.signal(signal.SIGALRM, _cut_line)
-            signal.alarm(self.silence_limit)
+            signal.signal(signal.SIGALRM, self.count_silence)
+            signal.setitimer(signal.ITIMER_REAL, 1, 1)
         self.say(b"0 alive\n")
         import_module("xml.etree.ElementTree")  # once, and not in each supervisor as its launch ends
         while self.listening or self.children:
@@ -72,6 +74,12 @@ class AgentServer:
             if not ready:
                 self.say(b"0 alive\n")
         processes.end_descendants(processes.reap, time.sleep, grace=0)
+
+    def count_silence(self, *_: object) -> None:
+        """Counts ticks and not the clock's seconds, so that a suspension of the whole job is no silence."""
+        self.silent_for += 1
+        if self.silent_for > self.silence_limit:
+            _cut_line()
 
     def handle(self, fd: int) -> None:
         if fd in self.children:
@@ -98,7 +106,7 @@ class AgentServer:
             self.hang_up()
         if not self.listening:
             return
-        signal.alarm(self.silence_limit)
+        self.silent_for = 0
         for line in self.requests.feed(data):
             job, _, request = line.partition(b" ")
             if request.startswith(b"{"):
@@ -168,6 +176,7 @@ def main() -> None:
     if sys.version_info < (3, 8):  # noqa: UP036
         sys.exit(f"Python {sys.version.split()[0]} is too old")
     os.environ.setdefault(scratch.LABEL, os.urandom(4).hex())
+    prefer_newer_driver()
     processes.adopt_orphans()
     with ExitStack() as cleanup:
         AgentServer(cleanup).serve()

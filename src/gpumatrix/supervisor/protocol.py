@@ -82,6 +82,14 @@ class NodeShare(TypedDict):
     gpus: str  # the value of CUDA_VISIBLE_DEVICES
 
 
+class SlurmJob(TypedDict):
+    """The allocation that a job runs in, for the steps that its tests start."""
+
+    id: str
+    variables: dict[str, str]  # that lead Slurm's commands to its cluster
+    other_nodes: list[str]  # which the job must leave to others
+
+
 class Placement(TypedDict):
     """The nodes of a cluster that a job runs on. Each gets the job, and the first starts the launcher."""
 
@@ -89,6 +97,7 @@ class Placement(TypedDict):
     node_index: int  # the index of the node that has got this copy
     token: str  # names the job's temporary folders, which have the same path on every node
     has_fabric: bool  # every node has a faster network than TCP's
+    job: SlurmJob
 
 
 class TimeoutAfterMatch(TypedDict):

@@ -10,7 +10,7 @@ import time
 from contextlib import ExitStack, closing, suppress
 from itertools import chain
 
-from . import gdb, processes, scratch
+from . import cgroups, gdb, processes, scratch
 from .control import Control
 from .events import WITH_KERNELS, WITH_STACKS, Error, Note, ProcessorTime, Started, Stopping, StopReason
 from .hangs import kernels, nccl, stacks
@@ -65,6 +65,7 @@ class Supervisor:
         self.keeps_servers = False
         self._exclusive_locks: list[int] = []
         self._next_news = 0.0
+        self._earlier_kills = cgroups.kills_for_memory()
         self._held_until = math.inf
 
     def run(self) -> None:
@@ -296,6 +297,7 @@ class Supervisor:
     def _read_results(self) -> None:
         self._catch_up(rounds=1000)
         self.launcher.report_lack_of_files()
+        self._report_kills_for_memory()
         if not self.job["list_only"]:
             self.ranks.reporting.read_reports()
         elif 0 in self.ranks.own:
@@ -309,6 +311,14 @@ class Supervisor:
             seconds = sum(os.times()[:4]) + self.inner.warm.processor_seconds()
             self.emit.send(ProcessorTime(event="processor-time", seconds=round(seconds, 3)))
         self.logs.close()
+
+    def _report_kills_for_memory(self) -> None:
+        if self.ranks.any_ended_badly and cgroups.kills_for_memory() > self._earlier_kills:
+            limit = cgroups.memory_limit()
+            text = "the kernel killed a process for lack of memory" + (
+                f", at the limit of {limit} MiB" if limit else ""
+            )
+            self.emit.send(Note(event="note", text=f"{text}; declare the launch's `host-memory`"))
 
     # Throughout
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from gpumatrix.cluster.nodes import Cluster
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.machine.health import Health, health
-from gpumatrix.machine.host import Host, has_fabric
+from gpumatrix.machine.host import Host, fabric_devices
 from gpumatrix.machine.locks import GpuLocks
 from gpumatrix.machine.scheduler import Scheduler
 from gpumatrix.manifest.tables import BuildTable, PrepareTable
@@ -32,7 +32,7 @@ class LocalMachine:
 
     @property
     def has_fabric(self) -> bool:
-        return has_fabric()
+        return bool(fabric_devices())
 
     def health(self, gpus: Sequence[Gpu]) -> dict[Gpu, Health]:
         """Asks NVML about each GPU. The call blocks, so make it in a thread."""

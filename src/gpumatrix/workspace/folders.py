@@ -124,7 +124,8 @@ class Workspace:
         if not self.context.runtime.isolated:
             return HOST_NETWORK
         chosen = self.context.project.manifest.container.network
-        return chosen or (HOST_NETWORK if nodes > 1 or self._has_rdma else OWN_NETWORK)
+        needs_hosts = nodes > 1 or self._has_rdma or not self.context.runtime.has_own_networks
+        return chosen or (HOST_NETWORK if needs_hosts else OWN_NETWORK)
 
     @property
     def network_apart(self) -> str | None:

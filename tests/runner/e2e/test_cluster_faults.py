@@ -3,11 +3,13 @@
 import shutil
 import signal
 import tempfile
+import time
 from xml.etree import ElementTree
 
 import pytest
 from harness import FIXTURES, wait_until
 
+from gpumatrix.runtime.base import SILENCE_SECONDS
 from gpumatrix.supervisor import processes
 
 pytestmark = pytest.mark.slow
@@ -87,6 +89,78 @@ def test_scancel_leaves_whole_reports_and_nothing_else(request, gpumatrix, slurm
     wait_until(lambda: not slurm.leftovers("n1") and not slurm.leftovers("n2"), 20)
 
 
+def test_preemption_with_a_grace_time_is_named(gpumatrix, new_slurm):
+    partitions = "PartitionName=low Nodes=ALL PriorityTier=0 GraceTime=100\nPartitionName=high Nodes=ALL PriorityTier=9"
+    slurm = new_slurm(MORE_SETTINGS=f"PreemptType=preempt/partition_prio\nPreemptMode=CANCEL\n{partitions}")
+    started = start_long(gpumatrix, slurm, "--slurm-args=--partition=low")
+    slurm.run("sbatch", "--partition=high", "-N2", "--exclusive", "--output=/dev/null", "--wrap=true")
+    check_incomplete(started.finish(timeout=90), "was preempted")
+
+
+def waiting_for(file):
+    return f"touch {{out}}/up; until [ -e {file} ]; do sleep 0.1; done"
+
+
+def test_a_suspension_is_waited_out_and_its_timeouts_do_not_count(gpumatrix, slurm, project, tmp_path):
+    waits = waiting_for(tmp_path / "go")
+    folder = project(
+        f"""suites.s.launches = [
+          {{ name = "patient", command = "{waits}" }},
+          {{ name = "hasty", command = "{waits}; sleep 2", timeout = 30 }},
+          {{ name = "failed", pytest = "test_a.py", env.OUT = "{{out}}" }},
+        ]""",
+        test_a_py=f"""
+            import os
+            def test_fails_once(): assert os.path.exists("{tmp_path}/go")
+            def test_waits(): os.system("{waits.replace("{out}", "$OUT")}")""",
+    )
+    started = gpumatrix.start("-C", folder, "run", "s", *ON_SLURM, "--slots", 3, program=slurm.gpumatrix())
+    wait_until(lambda: len(list(started.out.glob("s/*/up"))) == 3 and "test_fails_once" in started.stdout)
+    (job,) = slurm.jobs()
+    slurm.run("scontrol", "suspend", job)
+    time.sleep(SILENCE_SECONDS + 15)
+    (tmp_path / "go").touch()
+    slurm.run("scontrol", "resume", job)
+    result = started.finish(timeout=60)
+    launches = result.launches("s")
+    assert [each["status"] for each in launches.values()] == ["passed", "passed", "failed"] and result.code == 1, result
+    assert ["suspended" in str(each.get("notes")) for each in launches.values()] == [False, True, False]
+
+
+@pytest.mark.parametrize("harm", ["kill", "down"])
+def test_the_launches_on_other_nodes_finish_when_one_is_lost(gpumatrix, slurm, project, tmp_path, harm):
+    waits = waiting_for(tmp_path / "go")
+    folder = project(f"""suites.s.launches = [
+      {{ name = "first", command = "{waits}", gpus = 1, timeout = 900 }},
+      {{ name = "second", command = "{waits}", gpus = 1, timeout = 800 }},
+      {{ name = "later", command = "true", gpus = 1, timeout = 100 }},
+      {{ name = "wide", command = "true", ranks = 2, nodes = 2, gpus = 2, timeout = 10 }},
+    ]
+    project.cpu = true""")
+    options = ("--slots", 1, "--device", "cpu")
+    started = gpumatrix.start("-C", folder, "run", "s", *ON_SLURM, *options, program=slurm.gpumatrix())
+    wait_until(lambda: len(list(started.out.glob("s/*/up"))) == 2)
+    if harm == "kill":
+        slurm.kill("n2")
+    else:
+        slurm.run("scontrol", "update", "nodename=n2", "state=down", "reason=test")
+    wait_until(lambda: "the launches that can go on" in started.stdout, 60)
+    (tmp_path / "go").touch()
+    result = started.finish(timeout=60)
+    statuses = [each["status"] for each in result.launches("s").values()]
+    assert (result.code, statuses) == (3, ["passed", "cancelled", "passed", "cancelled"]), result
+    assert "node n2" in result.launches("s")["second"]["reason"] and not slurm.jobs()
+
+
+def test_a_kill_for_memory_is_named(gpumatrix, new_slurm, project):
+    accounting = "JobAcctGatherType=jobacct_gather/linux\nJobAcctGatherFrequency=1\nJobAcctGatherParams=OverMemoryKill"
+    slurm = new_slurm(MORE_SETTINGS=f"SelectTypeParameters=CR_Core_Memory\n{accounting}")
+    hoard = "python3 -c 'import time; kept = bytes(range(256)) * (4 << 20); time.sleep(100)'"
+    folder = project(f'suites.s.launches = [{{ name = "a", command = "{hoard}" }}]')
+    result = gpumatrix("-C", folder, "run", "s", *ON_SLURM, "--slurm-args=--mem=400", program=slurm.gpumatrix())
+    assert result.code == 3 and "for using too much memory" in result.stderr, result
+
+
 def test_the_time_limit_is_named(gpumatrix, slurm):
     started = start_long(gpumatrix, slurm, "--slurm-args", "--time=1")
     check_incomplete(started.finish(timeout=180), "reached its time limit")
@@ -160,7 +234,9 @@ def test_a_folder_that_is_not_shared_is_refused_before_the_build_ends(gpumatrix,
         (["--slurm-args=--no-such-option"], 2, "correct --slurm-args"),
         (["--slurm-args=--mem=900G"], 3, "Slurm granted no nodes"),
         (["--slurm-args=-N1"], 3, "needs 2 nodes, and can have 1"),
-        (["--runtime", "docker"], 2, "choose --runtime apptainer or --runtime podman"),
+        (["--runtime", "docker"], 2, "choose --runtime enroot, apptainer or podman"),
+        (["--slurm-args=--container-mounts=/a:/b"], 2, "cannot follow --container-mounts"),
+        (["--slurm-args=--container-image=x", "--runtime", "host"], 2, "which --runtime host contradicts"),
     ],
 )
 def test_what_slurm_cannot_give_is_explained(gpumatrix, slurm, options, code, words):

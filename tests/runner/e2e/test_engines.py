@@ -1,5 +1,9 @@
-"""Apptainer and Podman, run by a user without root and without Docker."""
+"""Apptainer, Podman and Enroot, run by a user without root and without Docker.
 
+Enroot is the one on PATH, or else a stand-in. The test of Pyxis runs only where PYXIS_PLUGIN names its spank_pyxis.so.
+"""
+
+import json
 import os
 import shutil
 import socket
@@ -11,14 +15,15 @@ from pathlib import Path
 
 import pytest
 from daemons import needs_program
-from harness import FIXTURES, ROOT, processes_with, wait_until
+from harness import FIXTURES, ROOT, made_up_gpus, processes_with, wait_until
+from sandboxes import small_root
 
 from gpumatrix.environment.conda.toolchain import install_conda
 from gpumatrix.supervisor import processes
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("engines")]
 UID = 4711
-ENGINES = ["apptainer", "podman"]
+ENGINES = ["apptainer", "podman", "enroot"]
 # In its own view of /etc the user has a name, and further ids for Podman.
 _AS_USER = f"""
 for file in passwd group subuid subgid; do mount --bind "$0/$file" /etc/$file; done
@@ -42,10 +47,11 @@ class User:
         (packages,) = home.glob("python/lib/*/site-packages")
         (packages / "ours.pth").write_text(f"{home}/clone/src\n{home}/site\n")
         subprocess.check_call(["chown", "-R", f"{UID}:{UID}", home])
+        enroot = Path(shutil.which("enroot") or home / "clone/tests/runner/fixtures/enroot/enroot").parent
         variables = [
             f"HOME={home}",
             "USER=plain",
-            f"PATH=/usr/bin:/bin:{home}/apptainer/bin",
+            f"PATH=/usr/bin:/bin:{home}/apptainer/bin:{enroot}",
             f"XDG_RUNTIME_DIR={home}",
         ]
         self.become = [
@@ -60,7 +66,6 @@ class User:
             "--unset=GPUMATRIX_CACHE",
             *variables,
         ]
-        self.program = [*self.become, str(home / "python/bin/python"), "-m", "gpumatrix"]
 
     def project(self, manifest, **files):
         folder = Path(tempfile.mkdtemp(prefix='a, "próject": ', dir=self.home))
@@ -69,9 +74,11 @@ class User:
         shutil.chown(folder, UID, UID)
         return folder
 
-    def start(self, gpumatrix, folder, command, *arguments, before=(), **settings):
+    def start(self, gpumatrix, folder, command, *arguments, slurm=None, inside=(), **settings):
+        """With `slurm` it runs on that one's head, perhaps `inside` a command such as salloc."""
         out = ("--out", self.home / f"out-{os.urandom(4).hex()}")
-        program = [*before, *self.program]
+        on_head, with_slurm = (slurm.on("head"), slurm.with_programs) if slurm else ((), ())
+        program = [*on_head, *self.become, *with_slurm, *inside, self.home / "python/bin/python", "-m", "gpumatrix"]
         return gpumatrix.start("-C", folder, command, *arguments, *out, program=program, cwd=self.home, **settings)
 
     def run(self, *arguments, **settings):
@@ -131,7 +138,7 @@ def test_a_dockerfile_builds_on_the_built_in_image(gpumatrix, user, engine):
     assert (second.out / "s/a/rank-0.log").read_text().startswith(f"{engine}\ncopied\ncmake version")
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ["apptainer", "podman"])
 def test_a_ready_image_is_used_and_a_wrong_name_explained(gpumatrix, user, engine):
     folder = user.project('suites.s.launches = [{ name = "a", command = "echo $READY" }]')
     small = user.home / f"small-{engine}"
@@ -176,7 +183,7 @@ def test_two_nodes_of_a_cluster_run_the_same_image(gpumatrix, user, slurm, engin
     clone, options = user.home / "clone", ("multinode-90-ucx", "--runtime", engine)
     assert user.run(gpumatrix, clone, "run", *options, "--build-only").code == 0  # the cluster has no network
     slurm.add_user(user.home)
-    result = user.run(gpumatrix, clone, "run", *options, "--cluster", "slurm", before=slurm.on("head"))
+    result = user.run(gpumatrix, clone, "run", *options, "--cluster", "slurm", slurm=slurm)
     assert result.code == 0 and result.launches("multinode-90-ucx")["bandwidth"]["nodes"] == ["n1", "n2"], result
     assert (slurm.jobs(), slurm.leftovers("n1"), slurm.leftovers("n2")) == ([], [], [])
 
@@ -186,7 +193,7 @@ socket.create_server((socket.gethostbyname(socket.gethostname()), 0))
 socket.create_connection(("127.0.0.1", int(os.environ["PORT"])))"""
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ["apptainer", "podman"])
 def test_only_the_build_has_the_hosts_network(gpumatrix, user, engine):
     with socket.create_server(("127.0.0.1", 0)) as server:
         manifest = f'project.env.PORT = {server.getsockname()[1]}\nbuild.run = "python3 knock.py"\n'
@@ -207,8 +214,81 @@ def test_on_a_cluster_only_a_launch_on_several_nodes_has_their_network(gpumatrix
     options = ("s", "--runtime", "apptainer")
     assert user.run(gpumatrix, folder, "run", *options, "--build-only").code == 0
     slurm.add_user(user.home)
-    result = user.run(gpumatrix, folder, "run", *options, "--cluster", "slurm", before=slurm.on("head"))
+    result = user.run(gpumatrix, folder, "run", *options, "--cluster", "slurm", slurm=slurm)
     assert result.code == 0, result
+
+
+SAYS_WHERE = """
+build.run = "cat /marker > {build}/marker"
+[[suites.s.launches]]
+name = "a"
+command = "echo $(cat {build}/marker /marker) $READY"
+start = "torchrun"
+ranks = 2
+nodes = 2
+"""
+
+
+def squashed(user, marker):
+    """Writes a .sqsh file as `enroot import` would."""
+    needs_program("mksquashfs")
+    with tempfile.TemporaryDirectory() as scratch:
+        root = small_root(Path(scratch, "root"))
+        (root / "etc").mkdir()
+        (root / "marker").write_text(f"{marker}\n")
+        (root / "etc/environment").write_text('PATH=/usr/bin\nREADY="yes, it is"\n')
+        packing = ["mksquashfs", root, user.home / "small.sqsh", "-noappend", "-quiet", "-noI", "-noD", "-noF"]
+        subprocess.check_call(packing, stdout=subprocess.DEVNULL)
+    return user.home / "small.sqsh"
+
+
+def test_enroot_takes_a_file_as_it_is_now_and_leaves_the_image_as_it_was(gpumatrix, user):
+    folder = user.project(SAYS_WHERE)
+    for marker in ("first", "second"):
+        options = ("--one-host", "--runtime", "enroot", "--image", squashed(user, marker))
+        result = user.run(gpumatrix, folder, "run", "s", *options)
+        assert (result.out / "s/a/rank-1.log").read_text() == f"{marker} {marker} yes, it is\n", result
+    assert not list(user.home.glob(".cache/gpumatrix/unpacked/small-*/root/opt"))
+    for image, code, words in (
+        ("127.0.0.1:1/nothing", 4, "check its name"),
+        (folder / "gone.sqsh", 2, "there is no image at"),
+        (folder / "gpumatrix.toml", 4, "a whole .sqsh file"),
+    ):
+        result = user.run(gpumatrix, folder, "run", "s", "--one-host", "--runtime", "enroot", "--image", image)
+        assert result.code == code and words in result.stderr, result
+
+
+@pytest.mark.parametrize("given_to", ["us", "our allocation"])
+def test_the_image_of_pyxis_has_the_build_and_the_ranks(gpumatrix, user, new_slurm, given_to):
+    image, plugin = squashed(user, "pyxis"), os.environ.get("PYXIS_PLUGIN")
+    slurm = new_slurm(files={"plugstack.conf": f"required {plugin}\n" if plugin else ""})
+    slurm.add_user(user.home)
+    option, inside = f"--container-image={image}", []
+    if given_to == "our allocation":
+        inside = [
+            "salloc",
+            "-N2",
+            *([option] if plugin else ["env", f"_SLURM_SPANK_OPTION_pyxis_container_image={image}"]),
+        ]
+    arguments = ("s", "--cluster", "slurm", *([] if inside else [f"--slurm-args={option}"]))
+    result = user.run(gpumatrix, user.project(SAYS_WHERE), "run", *arguments, slurm=slurm, inside=inside)
+    assert result.code == 0 and result.record("s")["runtime"] == "enroot", result
+    assert (result.out / "s/a/rank-1.log").read_text() == "pyxis pyxis yes, it is\n"
+    assert f"--image {image}" in result.launches("s")["a"]["rerun"]
+
+
+@pytest.mark.parametrize("inside", [(), ("salloc", "-N2", "--gres=gpu:1")], ids=["outside", "inside"])
+def test_a_site_may_keep_its_nodes_from_its_users(gpumatrix, user, new_slurm, inside):
+    folder = user.project('suites.s.launches = [{ name = "a", command = "true", ranks = 2, nodes = 2, gpus = 2 }]')
+    options = ("s", "--toolchain", "pinned")
+    assert user.run(gpumatrix, folder, "run", *options, "--runtime", "host", "--build-only").code == 0
+    slurm = new_slurm(gpus=1, MORE_SETTINGS="PrivateData=nodes,partitions")
+    slurm.add_user(user.home)
+    (user.home / "gpus.json").write_text(json.dumps(made_up_gpus(1)))
+    env = {"FAKE_GPUS": user.home / "gpus.json", "PYTHONPATH": user.home / "clone/tests/runner/fixtures/fakes"}
+    arguments = (*options, "--cluster", "slurm", "--slurm-args=--mem=1000")
+    result = user.run(gpumatrix, folder, "run", *arguments, slurm=slurm, inside=inside, env=env)
+    assert result.code == 0 and result.launches("s")["a"]["gpus"] == ["n1:GPU-0000", "n2:GPU-0000"], result
 
 
 def test_an_engine_that_is_not_installed_is_exit_3(gpumatrix, project):

@@ -340,7 +340,9 @@ def test_the_faults_of_a_shared_pools_workers_are_named_and_the_later_tests_run(
     faults |= {"kernel": "illegal address in kernel scatter"} if has_gpu else {}
     assert [name for name, case in cases.items() if case["outcome"] == "passed"] == ["before", "after", "comes_last"]
     failures = launch_named(result, "l0_x", "test_pool")["failures"]
-    assert [(each["test"].rpartition("::test_")[2], each["rank"]) for each in failures] == [(each, 1) for each in faults]
+    assert [(each["test"].rpartition("::test_")[2], each["rank"]) for each in failures] == [
+        (each, 1) for each in faults
+    ]
     for name, words in faults.items():
         assert words in result.stdout and cases[name]["seconds"] < 60, result
 

@@ -1,4 +1,4 @@
-"""The parts of a cluster's run that need no cluster: merging streams, packing, and reading and asking Slurm."""
+"""The parts of a cluster's run that need no cluster: merging streams, packing, and MPI's settings."""
 
 import asyncio
 import json
@@ -6,15 +6,12 @@ import zlib
 
 import pytest
 
-from gpumatrix.cluster import slurm
-from gpumatrix.cluster.allocation import salloc_options, with_own
 from gpumatrix.cluster.joint import Merger
 from gpumatrix.errors import UsageError
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.machine.scheduler import Limits, ResourceRequest, Scheduler
 from gpumatrix.matrix import expand
 from gpumatrix.plan.options import Options
-from gpumatrix.plan.placement import plan_session
 from gpumatrix.plan.tailoring import check_launches
 from gpumatrix.projects import load_project
 from gpumatrix.supervisor.launchers import LAUNCHERS, openmpi_settings
@@ -114,73 +111,6 @@ def test_cores_and_memory_count_for_each_node():
     assert list(granted_at_once(requests, Limits(100, jobs=1))) == ["a"]
 
 
-def test_an_allocation_is_read_node_by_node(monkeypatch):
-    details = """JobId=7 JobName=x
-   JOB_GRES=gpu:h100:5
-     Nodes=a[1-2] CPU_IDs=0-3,8 Mem=4000 GRES=gpu:h100:2(IDX:0,3),nic:1(IDX:0)
-     Nodes=b CPU_IDs=5 Mem=0 GRES=
-
-JobId=70 ArrayJobId=7 ArrayTaskId=0 JobName=x
-     Nodes=sibling CPU_IDs=0 Mem=0 GRES=
-"""
-    monkeypatch.setattr(slurm, "ask", lambda *argv: "a1\na2\n" if "hostnames" in argv else details)
-    assert slurm.allocation("7").nodes == (
-        slurm.Node("a1", 5, 4000, 2),
-        slurm.Node("a2", 5, 4000, 2),
-        slurm.Node("b", 1, 0, 0),
-    )
-
-
-@pytest.fixture
-def asked(monkeypatch, project):
-    """salloc's options for these launches."""
-    rows = """cpu1|cpu*|64|9000|(null)|infinite|idle
-g1|gpu|32|9000|gpu:h100:4(S:0-1)|1:00:00|mixed
-g2|gpu|32|9000|gpu:a:2(S:0),gpu:b:2(S:1)|1:00:00|allocated
-g3|gpu|32|9000|gpu:8|1:00:00|drained"""
-    monkeypatch.setattr(slurm, "ask", lambda *_: rows)
-    for name in ("SLURM_JOB_ID", "SALLOC_PARTITION"):
-        monkeypatch.delenv(name, raising=False)
-
-    def ask(launch, *own):
-        folder = project(f"project = {{ cpu = true, share-gpus = true }}\nsuites.s.launches = [{launch}]")
-        manifest, options, nodes = load_project(folder).manifest, Options(slurm_args=own), slurm.available_nodes(own)
-        plans = [plan_session(manifest, session, nodes.as_host(), options) for session in expand(manifest)]
-        return " ".join(salloc_options(manifest, plans, options, nodes))
-
-    return ask
-
-
-def test_slurm_is_asked_for_what_the_plan_needs_and_can_get(asked):
-    launch = '{ name = "a", command = "x", ranks = 16, gpus = 16, nodes = 2, timeout = 9000, host-memory = 500 }'
-    assert asked(launch, "-pgpu") == (
-        "--nodes=2 --ntasks-per-node=1 --cpus-per-task=8 --gres=gpu:4 --mem=500 --time=60 --job-name=gpumatrix -pgpu"
-    )
-    assert asked(launch, "--partition", "gpu", "--gpus-per-node=h100:4", "-N3", "-t", "5", "--mem", "1G") == (
-        "--ntasks-per-node=1 --cpus-per-task=8 --job-name=gpumatrix "
-        "--partition gpu --gpus-per-node=h100:4 -N3 -t 5 --mem 1G"
-    )
-    on_cpu = '{ name = "a", command = "x", ranks = 2, gpus = 2 }'
-    assert asked(on_cpu) == "--nodes=1 --ntasks-per-node=1 --cpus-per-task=2 --time=10 --job-name=gpumatrix"
-
-
-@pytest.mark.parametrize(
-    ("own", "variable", "resources"),
-    [
-        ([], "SALLOC_GRES_FLAGS=enforce-binding", "gpu:4"),
-        (["--gres=tmpfs:10G"], "", "tmpfs:10G,gpu:4"),
-        ([], "SALLOC_GRES=tmpfs:10G", "tmpfs:10G,gpu:4"),
-        (["--gres", "tmpfs:10G,gpu:h100:2"], "", "tmpfs:10G,gpu:h100:2"),
-        (["--gres=tmpfs:10G", "--gpus=2"], "", "tmpfs:10G"),
-        ([], "SALLOC_GRES=gpu:1", None),
-    ],
-)
-def test_our_gpus_give_way_only_to_the_users_gpus(monkeypatch, own, variable, resources):
-    if variable:
-        monkeypatch.setenv(*variable.split("="))
-    assert slurm.option(with_own({"--gres": "gpu:4"}, own), "--gres") == resources
-
-
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
@@ -197,13 +127,15 @@ def test_nodes_that_cannot_work_are_refused(project, keys, words):
         check_launches(session.launches, Options())
 
 
+@pytest.mark.parametrize("on_gpu", [False, True])
 @pytest.mark.parametrize("has_fabric", [False, True])
-def test_open_mpi_leaves_loopback_and_chooses_for_itself_on_a_fabric(has_fabric):
+def test_open_mpi_leaves_loopback_and_chooses_for_itself_on_a_fabric(has_fabric, on_gpu):
     seats = [{"node": f"n{n}", "address": "", "interface": f"eth{n}", "ranks": 1, "gpus": ""} for n in (1, 2)]
-    job = {"mpi": {"file": {}, "variables": {}}, "env": {}, "mpirun_args": [], "mpi_version": "5.0", "on_gpu": False}
+    mpi = {"file": {}, "variables": {}, "cuda": True, "components": ["pml/ucx", "pml/cm", "pml/ob1"]}
+    job = {"mpi": mpi, "env": {}, "mpirun_args": [], "mpi_version": "5.0", "on_gpu": on_gpu, "ranks": 2}
     job["placement"] = {"shares": seats, "node_index": 1, "token": "", "has_fabric": has_fabric}
     settings = openmpi_settings.settings(job, "/dev/shm")
-    assert settings["OMPI_MCA_btl_tcp_if_include"] == "eth2"
+    assert (settings["OMPI_MCA_btl_tcp_if_include"], settings["PRTE_MCA_prte_if_include"]) == ("eth2", "eth1,eth2")
     assert ("OMPI_MCA_pml" in settings, "OMPI_MCA_btl" in settings) == (not has_fabric, not has_fabric)
 
 

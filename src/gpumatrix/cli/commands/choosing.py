@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 
 def choose(arguments: Namespace) -> tuple[Project, list[Session]]:
+    if "runtime" in arguments:  # `matrix` hands Pyxis' options on to its jobs
+        follow_pyxis(arguments)
     project = project_from(arguments)
     sessions = expand(project.manifest)
     selection = Selection(
@@ -76,6 +78,22 @@ def slurm_arguments(arguments: Namespace) -> tuple[str, ...]:
     if arguments.slurm_args and not arguments.cluster:
         raise UsageError("--slurm-args is for a cluster; add --cluster slurm")
     return tuple(arguments.slurm_args)
+
+
+def follow_pyxis(arguments: Namespace) -> None:
+    """Turns an image that is given the way of Pyxis into --runtime enroot and --image."""
+    if not getattr(arguments, "cluster", None):
+        return
+    from gpumatrix.cluster.pyxis import take_image  # late, so that listing stays quick
+
+    image, arguments.slurm_args = take_image(arguments.slurm_args)
+    if not image:
+        return
+    runtime = getattr(arguments, "runtime", None)
+    if arguments.image not in (None, image) or runtime not in (None, "enroot"):
+        other = f"--runtime {runtime}" if runtime not in (None, "enroot") else f"--image {arguments.image}"
+        raise UsageError(f"Pyxis' --container-image names {image}, which {other} contradicts; leave one of them out")
+    arguments.image, arguments.runtime = image, "enroot"
 
 
 def options_from(arguments: Namespace) -> Options:

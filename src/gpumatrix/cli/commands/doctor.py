@@ -11,10 +11,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from gpumatrix.cli.commands.choosing import slurm_arguments
-from gpumatrix.cluster import slurm, survey
-from gpumatrix.cluster.allocation import with_own
+from gpumatrix.cli.commands.choosing import follow_pyxis, slurm_arguments
+from gpumatrix.cluster import survey
+from gpumatrix.cluster.available import HOPED_GPUS, AvailableNodes, available_nodes
 from gpumatrix.cluster.nodes import Cluster
+from gpumatrix.cluster.salloc_words import with_own
 from gpumatrix.cluster.survey import NodeFacts
 from gpumatrix.environment.conda import toolchain
 from gpumatrix.environment.wanted import EnvironmentSpec, wanted_by
@@ -49,6 +50,7 @@ class CheckResult(NamedTuple):
 
 
 def main(arguments: Namespace) -> int:
+    follow_pyxis(arguments)
     project, host = project_from(arguments), inspect_host()
     sessions = [session for session in expand(project.manifest) if session.launches]
     cuda = max((session.environment.cuda or PINNED_CUDA for session in sessions), default=PINNED_CUDA)
@@ -175,38 +177,51 @@ def _check_cluster(project: Project, slurm_args: Sequence[str], cuda: int) -> tu
     Also returns what the cluster may offer a run, where Slurm answers.
     """
     try:
-        version, available = slurm.ask("sinfo", "--version").split()[-1], slurm.available_nodes(slurm_args)
+        available = available_nodes(slurm_args, wants_gpus=True)
+        version = available.slurm.ask("sinfo", "--version").split()[-1]
     except Unavailable as error:
         return [CheckResult("problem", "Slurm", str(error))], None
-    where = f"job {available.job}" if available.job else f"partition {available.partition}"
-    has = f"{plural(len(available.nodes), 'node')} and {plural(sum(node.gpus for node in available.nodes), 'GPU')}"
-    results = [CheckResult("ok", "Slurm", f"{version}; {where} has {has}")]
+    results = [CheckResult("ok", "Slurm", f"{version}; {_describe_nodes(available)}")]
     if tuple(map(int, version.split(".")[:2])) < OLDEST_SLURM:
         results.append(CheckResult("note", "Slurm", "before 22.05, the steps of a job may be unable to share its GPUs"))
-    return [*results, *asyncio.run(_check_nodes(project, available, slurm_args, cuda))], available.as_host()
+    cluster_results, has_gpus = asyncio.run(_check_nodes(project, available, slurm_args, cuda))
+    offered = available if has_gpus or available.lists_gpus else available.without_gpus()
+    return [*results, *cluster_results], offered.as_host()
+
+
+def _describe_nodes(available: AvailableNodes) -> str:
+    if available.is_guess:
+        return f"it does not show the nodes of {available.title}"
+    gpus = sum(node.gpus for node in available.nodes if node.gpus < HOPED_GPUS)
+    of_gpus = (
+        f"lists {plural(gpus, 'GPU')}" if available.lists_gpus else "lists no GPUs, so a job has all of its nodes'"
+    )
+    return f"{available.title} has {plural(len(available.nodes), 'node')}, and Slurm {of_gpus}"
 
 
 async def _check_nodes(
-    project: Project, available: slurm.AvailableNodes, slurm_args: Sequence[str], cuda: int
-) -> list[CheckResult]:
+    project: Project, available: AvailableNodes, slurm_args: Sequence[str], cuda: int
+) -> tuple[list[CheckResult], bool]:
+    """Also says whether the nodes may have GPUs."""
     cluster = Cluster(available, Options(), _print_note)
     fault: asyncio.Future[GpumatrixError] = asyncio.Future()
     nodes = min(2, len(available.nodes))
-    has_gpus = sum(bool(node.gpus) for node in available.nodes) >= nodes
+    has_gpus = available.lists_gpus and sum(bool(node.gpus) for node in available.nodes) >= nodes
     cluster.ask_for(with_own({"--nodes": nodes, "--gres": has_gpus and "gpu:1", "--time": 2}, slurm_args))
     shared = survey.shared_folders(project, None)
     async with cluster.opened(shared, lambda error: None if fault.done() else fault.set_result(error)):
         ready: asyncio.Future[Any] = asyncio.create_task(cluster.ready())
         await asyncio.wait([ready, fault], timeout=WAIT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         if fault.done():
-            return [CheckResult("problem", "nodes", str(fault.result()))]
+            return [CheckResult("problem", "nodes", str(fault.result()))], True
         if not ready.done():
             text = f"none was free for {WAIT_SECONDS} s, so none was checked; run this inside an allocation"
-            return [CheckResult("note", "nodes", text)]
+            return [CheckResult("note", "nodes", text)], True
         states = await in_thread(lambda: cluster.health(cluster.host.inventory.gpus))
     results = [each for name, found in cluster.node_facts.items() for each in _check_node(name, found, cluster, cuda)]
     results += [each for gpu, state in states.items() for each in _check_gpu(gpu, state)]
-    return [*results, CheckResult("ok", "shared", ", ".join(f"{each.title} ({each.folder})" for each in shared))]
+    results.append(CheckResult("ok", "shared", ", ".join(f"{each.title} ({each.folder})" for each in shared)))
+    return results, bool(states)
 
 
 def _check_node(name: str, found: NodeFacts, cluster: Cluster, cuda: int) -> Iterator[CheckResult]:
@@ -221,7 +236,8 @@ def _check_node(name: str, found: NodeFacts, cluster: Cluster, cuda: int) -> Ite
         )
     else:
         yield CheckResult("ok", subject, granted)
-    if any(node.gpus for node in cluster.available.nodes if node.name == name):
+    is_granted = any(node.gpus for node in cluster.available.nodes if node.name == name)
+    if inventory.lost or (is_granted and cluster.available.lists_gpus):
         for problem in inventory.problems:
             yield CheckResult("problem", subject, f"{problem}; check `nvidia-smi` there")
     if inventory.gpus:

@@ -52,7 +52,7 @@ def list_sessions(arguments: Namespace) -> int:
 def show_plans(arguments: Namespace) -> int:
     project, sessions = choose(arguments)
     sessions, options = choose_work(project, sessions, arguments)
-    manifest, host = project.manifest, _host_or_cluster(options)
+    manifest, host = project.manifest, _host_or_cluster(project, sessions, options)
     durations, plans = _past_durations(project), []
     for session in sessions:
         plan = plan_session(manifest, session, host, options)
@@ -72,12 +72,13 @@ def _past_durations(project: Project) -> dict[str, float]:
     return history.durations() if history.database.path.exists() else {}
 
 
-def _host_or_cluster(options: Options) -> Host:
+def _host_or_cluster(project: Project, sessions: list[Session], options: Options) -> Host:
     if not options.cluster or options.build_only:
         return inspect_host()
-    from gpumatrix.cluster import slurm  # late, so that listing stays quick
+    from gpumatrix.cluster.available import available_nodes  # late, so that listing stays quick
+    from gpumatrix.cluster.request import wants_gpus
 
-    return slurm.available_nodes(options.slurm_args).as_host()
+    return available_nodes(options.slurm_args, wants_gpus(project.manifest, sessions, options)).as_host()
 
 
 def _identity(session: Session) -> dict[str, Any]:

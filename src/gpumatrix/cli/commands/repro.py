@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from gpumatrix.cli.commands.choosing import slurm_arguments
+from gpumatrix.cli.commands.choosing import follow_pyxis, slurm_arguments
 from gpumatrix.errors import GpumatrixError, UsageError, from_os_error
 from gpumatrix.reports import github
 from gpumatrix.reports.terminal import Terminal
@@ -34,6 +34,7 @@ def main(arguments: Namespace) -> int:
 
 def _repro(arguments: Namespace) -> int:
     slurm_arguments(arguments)
+    follow_pyxis(arguments)
     found = read_records(arguments.record)
     records = with_failed_shares_joined([each.record for each in found])
     targets = choose_targets(records, arguments.session, arguments.only)

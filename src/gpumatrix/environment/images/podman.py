@@ -10,7 +10,9 @@ from typing import Any
 
 from gpumatrix.environment.images import dockerfiles, registry
 from gpumatrix.environment.images.recipes import Recipe
-from gpumatrix.errors import BuildFailed
+from gpumatrix.errors import BuildFailed, Unavailable
+
+_NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs")  # as `stat` names them
 
 
 def command() -> list[str]:
@@ -31,8 +33,25 @@ def pull_if_missing(image: str) -> None:
         return
     first, has_slash, _ = image.partition("/")
     names_registry = has_slash and ("." in first or ":" in first or first == "localhost")
+    _require_local_storage()
     argv = [*command(), "pull", "--", image if names_registry else f"docker.io/{image}"]
     registry.pull_with(argv, f"Podman cannot pull image {image!r}; check its name, the network and `podman login`")
+
+
+def _require_local_storage() -> None:
+    """Without root, a layer's files need owners that a network file system does not grant."""
+    if os.geteuid() and (folder := info("{{.Store.GraphRoot}}")):
+        kind = subprocess.run(["stat", "--file-system", "--format=%T", folder], capture_output=True, text=True).stdout
+        if kind.strip() in _NETWORK_FILE_SYSTEMS:
+            raise Unavailable(
+                f"Podman cannot keep images in {folder}, which is on {kind.strip()}; "
+                "set `graphroot` to a local disk in ~/.config/containers/storage.conf"
+            )
+
+
+def info(template: str) -> str:
+    done = subprocess.run([*command(), "info", f"--format={template}"], capture_output=True, errors="replace")
+    return done.stdout.strip()
 
 
 def export(image: str, archive: Path) -> list[str]:

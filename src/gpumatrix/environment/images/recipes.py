@@ -129,7 +129,7 @@ def mark_used(tag: str) -> None:
 
 
 class UnpackedImage:
-    """An image as a folder in the cache, which Apptainer and Podman run from any node that sees it.
+    """An image as a folder in the cache, which an engine without a daemon runs from any node that sees it.
 
     Its key starts with the image's name, and changes whenever its content does.
     """

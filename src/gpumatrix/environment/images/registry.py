@@ -5,8 +5,10 @@ import os
 import re
 import subprocess
 from base64 import b64decode
+from collections.abc import Mapping
 from contextlib import suppress
 from hashlib import sha256
+from netrc import NetrcParseError, netrc
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from gpumatrix.store.paths import cache, digest, read_state, write_whole
 _HELPER_ERRORS = (DockerException, StoreError, OSError, ValueError, KeyError)
 _NO_ANSWER = re.compile(
     r"dial tcp|proxyconnect|no such host|connection (refused|reset)|network is unreachable|timeout|deadline exceeded"
+    r"|Could not resolve|Failed to connect|CONNECT tunnel failed|SSL certificate problem"  # curl's, for Enroot
     r'|x509:|": (Forbidden|EOF|Bad Gateway|Service Unavailable|Proxy Authentication Required)',
     re.IGNORECASE,
 )
@@ -104,10 +107,10 @@ def pull_if_missing(api: docker.APIClient, tag: str) -> None:
     raise BuildFailed(f"{message}; {remedy(error, logins) or 'check the name and `docker login`'}")
 
 
-def pull_with(argv: list[str], message: str) -> None:
+def pull_with(argv: list[str], message: str, env: Mapping[str, str] | None = None) -> None:
     """Runs the command of another engine that pulls, and shows what it says."""
     line = ""
-    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace") as pulling:
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace", env=env) as pulling:
         assert pulling.stdout
         for output in pulling.stdout:
             print(output, end="", flush=True)
@@ -168,7 +171,7 @@ def _token(challenge: str, repository: str, login: tuple[str, str] | None) -> st
 
 
 def _login(registry: str) -> tuple[str, str] | None:
-    """The login that Apptainer would use: from its variables, `apptainer registry login` or `docker login`."""
+    """The login from Apptainer's variables, `apptainer registry login`, `docker login` or Enroot's credentials."""
     if user := os.environ.get("APPTAINER_DOCKER_USERNAME"):
         return user, os.environ.get("APPTAINER_DOCKER_PASSWORD", "")
     for name in (".apptainer/docker-config.json", ".docker/config.json"):
@@ -177,4 +180,8 @@ def _login(registry: str) -> tuple[str, str] | None:
             if host == registry and entry.get("auth"):
                 user, _, password = b64decode(entry["auth"]).decode().partition(":")
                 return user, password
+    of_enroot = Path(os.environ.get("ENROOT_CONFIG_PATH") or Path.home() / ".config/enroot", ".credentials")
+    with suppress(OSError, NetrcParseError):
+        if found := netrc(of_enroot).authenticators(registry.partition(":")[0]):
+            return found[0], os.path.expandvars(found[2])
     return None

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gpumatrix.environment.conda import toolchain
-from gpumatrix.environment.images import base_image, dockerfiles, image_build, podman, recipes, registry
+from gpumatrix.environment.images import base_image, dockerfiles, enroot, image_build, podman, recipes, registry
 from gpumatrix.environment.images.docker_client import connect, docker_errors, export
 from gpumatrix.environment.images.recipes import Recipe, UnpackedImage
 from gpumatrix.errors import BuildFailed, Unavailable
@@ -85,6 +85,8 @@ def _pull(engine: str, image: str, unpacked: UnpackedImage) -> list[str]:
     if engine == "podman":
         podman.pull_if_missing(image)
         return _export_from_podman(image, unpacked)
+    if engine == "enroot":
+        return enroot.unpack(image, unpacked.root, unpacked.scratch)
     by_digest_alone = re.sub(r":[\w.-]+@", "@", image)  # it refuses a name with both
     source = image if _HAS_A_TRANSPORT.match(image) else f"docker://{by_digest_alone}"
     argv = ["apptainer", "build", "--sandbox", "--fix-perms", "--disable-cache", f"--tmpdir={unpacked.scratch}"]
@@ -94,15 +96,15 @@ def _pull(engine: str, image: str, unpacked: UnpackedImage) -> list[str]:
 
 
 def _build(engine: str, recipes: Sequence[Recipe], unpacked: UnpackedImage) -> None:
-    """Builds with Docker or Podman, since Apptainer cannot read a Dockerfile."""
+    """Builds with Docker or Podman, since neither Apptainer nor Enroot can read a Dockerfile."""
     if engine != "podman" and _docker_answers():
         image_build.build([vars(each) for each in recipes])
         unpacked.finish(_export_from_docker(recipes[-1].tag, unpacked))
         return
     if not shutil.which("podman"):
         raise Unavailable(
-            f"Apptainer cannot build {recipes[-1].dockerfile}, and neither Docker nor Podman is here to; "
-            "build the image elsewhere, and name it or its .sif file with --image"
+            f"{engine.title()} cannot build {recipes[-1].dockerfile}, and neither Docker nor Podman is here to; "
+            "build the image elsewhere, and name it or its file with --image"
         )
     try:
         for recipe in recipes:

@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from posixpath import join
 
+from gpumatrix.cluster.losses import NodeLost
 from gpumatrix.errors import GpumatrixError, Unavailable, plural
 from gpumatrix.plan.attempts import FOR_RESULTS, Attempt, next_attempt
 from gpumatrix.progress import Activity, Noted, OutputSeen
@@ -159,7 +160,7 @@ class PartRun:
         """Says why the last try's failures are the machine's fault, if they are. Excused failures count too."""
         tree, agent, gpus = self._context.workspace.tree, self._context.agent, self.reservation.gpus
         has_lost_tree = not (tree / "busy").exists()
-        if not has_lost_tree and (not gpus or agent.lost):
+        if not has_lost_tree and (not gpus or agent.lost or isinstance(self.error, NodeLost)):
             return None
         alone = judge_launch(self._launch, [judge_part(self.tries[-1])])
         excused = [failure for outcome in self.ledger.outcomes.values() for failure in outcome.excused]

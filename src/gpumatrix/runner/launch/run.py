@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from gpumatrix.cluster.losses import NodeLost
 from gpumatrix.errors import listed
 from gpumatrix.matrix import Launch
 from gpumatrix.progress import Noted
@@ -33,6 +34,10 @@ class LaunchRun:
                 last = self._new_round(context, seed)
                 try:
                     await last.run()
+                    while note := await self._why_it_was_disturbed(context, last):
+                        context = _starting_over(context, context.launch, note)
+                        last = self._new_round(context, seed, [note])
+                        await last.run()
                     if (sharing := context.reserver.sharing) and (note := _why_it_must_be_alone(last, sharing)):
                         sharing.start_over_alone()
                         context = _starting_over(context, context.launch, note)
@@ -50,6 +55,15 @@ class LaunchRun:
             if self._repeats:
                 self._session.results[self._launch.name] = self._repeats.result()
         self._conclude(context, last)
+
+    async def _why_it_was_disturbed(self, context: LaunchContext, last: Round) -> str | None:
+        """Timeouts run on while a job is suspended, ours and the tests' own. What had failed before that stands."""
+        if not self._run.cluster or self._repeats or last.error or last.result.status != "failed":
+            return None
+        resumed = await self._run.cluster.last_resumed()
+        if resumed <= (last.result.started or 0) or any(seen < resumed for seen in context.shown.values()):
+            return None
+        return "it ran again, since it had failed after Slurm had suspended and resumed its job"
 
     def _why_all_tests_are_needed(self, last: Round) -> str | None:
         """The tests of --failed need not be those that print the evidence, or meet `expect` or `must-pass`."""
@@ -89,7 +103,9 @@ class LaunchRun:
         if last.machine_blame:
             self._session.lose_to_gpu(self._launch, last.machine_blame)
             return
-        if last.error:
+        if isinstance(last.error, NodeLost):
+            self._session.lose_to_cluster(last.error)
+        elif last.error:
             self._session.fail(last.error)
         result = self._session.results.get(self._launch.name)
         if result and not (last.error and result.status == "cancelled"):  # failures before the error still count
@@ -108,4 +124,4 @@ def _starting_over(context: LaunchContext, launch: Launch, why: str) -> LaunchCo
     """Forgets the attempts so far."""
     context.run_context.emit(Noted(f"{context.label}: {why}"))
     remove(context.folder)
-    return replace(context, launch=launch, counter=AttemptCounter(), shown=set())
+    return replace(context, launch=launch, counter=AttemptCounter(), shown={})

@@ -1,11 +1,8 @@
 """The Apptainer engine. Its containers share the host's devices, /tmp and /dev/shm."""
 
 import os
-import socket
 from pathlib import Path
 
-from gpumatrix.environment.images import registry
-from gpumatrix.environment.images.docker_client import connect, docker_errors
 from gpumatrix.environment.images.recipes import Recipe
 from gpumatrix.environment.variables import matching
 from gpumatrix.environment.worker import Worker
@@ -18,8 +15,10 @@ from gpumatrix.runtime.containers.daemonless import (
     ContainerSpec,
     DaemonlessContainer,
     DaemonlessEngine,
-    limits,
+    id_in_docker,
     mount_options,
+    no_image_at,
+    with_limits,
 )
 from gpumatrix.runtime.local import clean_up_after
 from gpumatrix.store.paths import digest
@@ -38,8 +37,7 @@ class ApptainerContainer(DaemonlessContainer):
         table = spec.table
         if table.network not in (None, HOST_NETWORK, NO_NETWORK, OWN_NETWORK):
             raise UsageError(f'container.network: Apptainer has no {table.network!r}; use "host" or "none"')
-        argv = ["prlimit", *(f"--{name}={size}" for name, size in limits(table.ulimits).items())]
-        argv += ["apptainer", "--silent", "exec", "--cleanenv", "--no-eval", "--pid", "--pwd=/"]
+        argv = ["apptainer", "--silent", "exec", "--cleanenv", "--no-eval", "--pid", "--pwd=/"]
         argv += ["--no-home", "--no-mount=cwd,hostfs"]
         if os.geteuid() == 0:  # without it, root needs privileges that a runner in a container lacks
             argv.append("--userns")
@@ -51,14 +49,8 @@ class ApptainerContainer(DaemonlessContainer):
         of_driver = [bind for bind in spec.binds if os.path.dirname(bind.target) == nvidia.LIBRARY_FOLDER]
         on_path = [Bind(bind.source, f"{_LIBRARY_FOLDER}/{os.path.basename(bind.target)}") for bind in of_driver]
         settings = [f"{name}={value}" for name, value in spec.env.items()]
-        return [*argv, *mount_options([*spec.binds, *on_path]), str(spec.root), "env", *settings]
-
-    def _hosts_file(self) -> Path:
-        """Writes a hosts file: programs look up their host's name, whose usual address is outside their network."""
-        self._state.mkdir(mode=0o700, exist_ok=True)
-        name = socket.gethostname()
-        (self._state / "hosts").write_text(f"127.0.0.1 localhost {name} {name.partition('.')[0]}\n::1 localhost\n")
-        return self._state / "hosts"
+        argv += mount_options([*spec.binds, *on_path, *self._device_binds(spec)])
+        return with_limits(table.ulimits, [*argv, str(spec.root), "env", *settings])
 
     def _engine_env(self) -> dict[str, str]:
         return matching(os.environ, ["*"], without=[*_ADDING, *_DELETING])
@@ -81,34 +73,20 @@ class ApptainerRuntime(DaemonlessEngine):
             return await super()._provide_image(project, chain, work)
         places = [(folder / Path(image).expanduser()).resolve() for folder in (Path.cwd(), project.root)]
         if not (path := next((each for each in places if each.exists()), None)):
-            raise _no_image_at(places[0])
+            raise no_image_at(places[0])
         identity = digest(self.name, path, _change_times(path))
         return Environment(identity, f"image {image}", image=image, root=path)
 
     async def _key_of(self, image: str, work: Worker) -> str:
-        # An image counts with its present content, whether it is in a registry or on this host.
         transport, _, rest = image.partition(":")
         if transport == "docker-daemon":
-            return f"{image}:{await in_thread(_id_in_docker, rest)}"
+            return f"{image}:{await in_thread(id_in_docker, rest)}"
         if transport not in ("docker-archive", "oci-archive", "oci"):
-            return await self._key_in_registry(image)
+            return await self._key_in_registry(image, image.removeprefix("docker://").removeprefix("oras://"))
         path = Path(rest.partition(":")[0]).resolve()
         if not path.exists():
-            raise _no_image_at(path)
+            raise no_image_at(path)
         return f"{image}:{digest(path, _change_times(path / 'index.json' if transport == 'oci' else path))}"
-
-    async def _key_in_registry(self, image: str) -> str:
-        name = image.removeprefix("docker://").removeprefix("oras://")
-        if "@" in name or "://" in name:
-            return image
-        found, is_fresh = await in_thread(registry.current_digest, name)
-        if not is_fresh:
-            self._unconfirmed.add(image)
-        return f"{image}@{found}" if found else image
-
-
-def _no_image_at(path: Path) -> UsageError:
-    return UsageError(f"there is no image at {path}; correct its path, or name an image of a registry")
 
 
 def _change_times(image: Path) -> list[int]:
@@ -117,8 +95,3 @@ def _change_times(image: Path) -> list[int]:
     for parent, folders, files in os.walk(image):
         times += [os.lstat(os.path.join(parent, name)).st_ctime_ns for name in (*folders, *files)]
     return sorted(times)
-
-
-def _id_in_docker(image: str) -> str:
-    with docker_errors(f"find image {image!r}"):
-        return str(connect().inspect_image(image)["Id"])

@@ -13,10 +13,12 @@ from gpumatrix.environment.images import recipes
 from gpumatrix.environment.wanted import EnvironmentSpec
 from gpumatrix.environment.worker import Worker
 from gpumatrix.errors import UsageError
+from gpumatrix.machine.host import fabric_devices
+from gpumatrix.manifest.tables import ContainerTable
 from gpumatrix.matrix import Session
 from gpumatrix.matrix.project import Project
 from gpumatrix.runtime.agent import in_thread
-from gpumatrix.runtime.base import Bind, Environment
+from gpumatrix.runtime.base import HOST_NETWORK, Bind, Environment
 from gpumatrix.store.paths import PACKAGE, cache, digest, python_calling
 
 # Through bash where there is one: NVIDIA's images set up their environment in BASH_ENV.
@@ -33,6 +35,10 @@ class ContainerEngine(ABC):
     isolated = True
     shares_devices = False
     library = LIBRARY
+
+    @property
+    def has_own_networks(self) -> bool:
+        return True
 
     async def provide(
         self, project: Project, sessions: Sequence[Session], variant: str, work: Worker, wanted: EnvironmentSpec
@@ -56,6 +62,15 @@ class ContainerEngine(ABC):
     @abstractmethod
     async def _provide_image(self, project: Project, chain: list[recipes.Recipe], work: Worker) -> Environment:
         """Finds or makes the image of the last recipe."""
+
+
+def devices_for_network(table: ContainerTable) -> list[Path]:
+    """A container on the host's network gets the host's RDMA devices too, unless the manifest names its own."""
+    named = [Path(each.partition(":")[0]) for each in (*table.devices, *(mount.from_ for mount in table.mounts))]
+    if table.network not in (None, HOST_NETWORK):
+        return []
+    devices = fabric_devices()
+    return [] if any(device.is_relative_to(each) for device in devices for each in named) else devices
 
 
 def supervisor_bind() -> Bind:

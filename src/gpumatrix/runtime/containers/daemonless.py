@@ -8,6 +8,7 @@ import resource
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,8 @@ from typing import ClassVar
 
 import msgspec
 
+from gpumatrix.environment.images import registry
+from gpumatrix.environment.images.docker_client import connect, docker_errors
 from gpumatrix.environment.images.recipes import Recipe, UnpackedImage
 from gpumatrix.environment.worker import Worker
 from gpumatrix.errors import GpumatrixError, Unavailable, UsageError
@@ -30,7 +33,12 @@ from gpumatrix.matrix.project import Project
 from gpumatrix.runtime.agent import in_thread
 from gpumatrix.runtime.base import OWN_NETWORK, Bind, Environment, Stored
 from gpumatrix.runtime.containers import nvidia
-from gpumatrix.runtime.containers.common import ContainerEngine, agent_in_container, supervisor_bind
+from gpumatrix.runtime.containers.common import (
+    ContainerEngine,
+    agent_in_container,
+    devices_for_network,
+    supervisor_bind,
+)
 from gpumatrix.runtime.local import ProcessChannel
 from gpumatrix.store.paths import digest, python_calling, remove
 from gpumatrix.supervisor import scratch
@@ -48,7 +56,7 @@ class ContainerSpec:
     table: ContainerTable
     binds: list[Bind]
     gpus: list[Gpu]
-    devices: tuple[Path, ...] = ()  # the GPUs' device nodes, once they are known
+    devices: tuple[Path, ...] = ()  # the device nodes of the GPUs and the fabric, once they are known
 
 
 class DaemonlessContainer(ProcessChannel, ABC):
@@ -131,36 +139,56 @@ class DaemonlessContainer(ProcessChannel, ABC):
         with tempfile.NamedTemporaryFile("w", errors="surrogateescape") as file:
             file.writelines(f"export {shlex.quote(f'{name}={value}')}\n" for name, value in env.items())
             file.flush()
-            spec = self._with_gpus()
+            spec = self._with_devices()
             spec = replace(spec, binds=[*spec.binds, Bind(Path(file.name), "/.gpumatrix-env")])
             entering = ["sh", "-c", '. /.gpumatrix-env; cd "$0" && exec "$@"', cwd]
             return subprocess.call([*self._command(spec, True), *entering, *argv], env=self._engine_env())
 
     def _agent_command(self) -> list[str]:
-        return [*self._command(self._with_gpus(), False), *agent_in_container()]
+        return [*self._command(self._with_devices(), False), *agent_in_container()]
 
-    def _with_gpus(self) -> ContainerSpec:
-        spec = self._spec
+    def _with_devices(self) -> ContainerSpec:
+        spec = replace(self._spec, devices=tuple(devices_for_network(self._spec.table)))
         if not spec.gpus:
             return spec
         access = nvidia.direct_access(spec.gpus)
-        env = spec.env
+        env = spec.env | access.env
         if "PATH" in env:  # otherwise the engine knows the image's variables, and we must not replace them
-            env = env | {"LD_LIBRARY_PATH": nvidia.library_path(env.get("LD_LIBRARY_PATH", ""))}
-        return replace(spec, env=env, binds=[*access.binds, *spec.binds], devices=tuple(access.devices))
+            env |= {"LD_LIBRARY_PATH": nvidia.library_path(env.get("LD_LIBRARY_PATH", ""))}
+        return replace(spec, env=env, binds=[*access.binds, *spec.binds], devices=(*access.devices, *spec.devices))
+
+    def _device_binds(self, spec: ContainerSpec) -> list[Bind]:
+        """A site may have an engine that otherwise shares the host's /dev show only a few devices."""
+        paths = [*spec.devices, *(Path(each.partition(":")[0]) for each in spec.table.devices)]
+        return [Bind(path, str(path), writable=True, optional=True) for path in paths]
+
+    def _hosts_file(self) -> Path:
+        """Writes a hosts file: programs look up their host's name, whose usual address is outside their network."""
+        self._state.mkdir(mode=0o700, exist_ok=True)
+        name = socket.gethostname()
+        (self._state / "hosts").write_text(f"127.0.0.1 localhost {name} {name.partition('.')[0]}\n::1 localhost\n")
+        return self._state / "hosts"
+
+
+def one_for_each_target(binds: Sequence[Bind]) -> list[Bind]:
+    """Keeps the last bind of each target, and puts outer ones first."""
+    by_target = sorted({bind.target: bind for bind in binds}.items())
+    return [bind for _, bind in by_target if not bind.optional or bind.source.exists()]
 
 
 def mount_options(binds: Sequence[Bind]) -> list[str]:
-    """Makes one mount for each target, the last given, and outer ones first. Both engines read them as CSV."""
+    """Makes the options of Apptainer and Podman, which read them as CSV."""
     options = []
-    for target, bind in sorted({bind.target: bind for bind in binds}.items()):
-        if bind.optional and not bind.source.exists():
-            continue
+    for source, target, writable, _ in one_for_each_target(binds):
         line = io.StringIO()
-        fields = ["type=bind", f"source={bind.source}", f"destination={target}", *([] if bind.writable else ["ro"])]
+        fields = ["type=bind", f"source={source}", f"destination={target}", *([] if writable else ["ro"])]
         csv.writer(line, lineterminator="").writerow(fields)
         options += ["--mount", line.getvalue()]
     return options
+
+
+def with_limits(wanted: Mapping[str, int], argv: Sequence[str]) -> list[str]:
+    return ["prlimit", *(f"--{name}={size}" for name, size in limits(wanted).items()), *argv]
 
 
 def limits(wanted: Mapping[str, int]) -> dict[str, int]:
@@ -212,7 +240,16 @@ class DaemonlessEngine(ContainerEngine):
 
     @abstractmethod
     async def _key_of(self, image: str, work: Worker) -> str:
-        """Returns the key under which a ready image is unpacked."""
+        """Returns the key under which a ready image is unpacked. It changes with the image's content."""
+
+    async def _key_in_registry(self, image: str, name: str) -> str:
+        """`name` is the image's as Docker spells it."""
+        if "@" in name or "://" in name:
+            return image
+        found, is_fresh = await in_thread(registry.current_digest, name)
+        if not is_fresh:
+            self._unconfirmed.add(image)
+        return f"{image}@{found}" if found else image
 
     def channel(
         self, project: Project, environment: Environment, binds: list[Bind], gpus: Sequence[Gpu]
@@ -244,3 +281,12 @@ class DaemonlessEngine(ContainerEngine):
             said = done.stderr.strip().rpartition("\n")[2]
             raise Unavailable(f"`{self.name} {arguments[0]}` fails ({said}); mend that, or choose another --runtime")
         return done.stdout.strip()
+
+
+def no_image_at(path: Path) -> UsageError:
+    return UsageError(f"there is no image at {path}; correct its path, or name an image of a registry")
+
+
+def id_in_docker(image: str) -> str:
+    with docker_errors(f"find image {image!r}"):
+        return str(connect().inspect_image(image)["Id"])

@@ -23,7 +23,7 @@ from gpumatrix.machine.gpus import Gpu
 from gpumatrix.matrix.project import Project
 from gpumatrix.runtime.base import HOST_NETWORK, NO_NETWORK, OWN_NETWORK, SILENCE_SECONDS, Bind
 from gpumatrix.runtime.containers import nvidia
-from gpumatrix.runtime.containers.common import agent_in_container, supervisor_bind
+from gpumatrix.runtime.containers.common import agent_in_container, devices_for_network, supervisor_bind
 
 NETWORK_PREFIX = "gpumatrix-"
 _HOST_HAS_NO_ADDRESS = {"com.docker.network.bridge.inhibit_ipv4": "true"}
@@ -109,7 +109,7 @@ class DockerContainer:
             log_config={"type": "none"},  # type: ignore[arg-type]
             mounts=[Mount(each.target, str(each.source), type="bind", read_only=not each.writable) for each in binds],
             device_requests=method.requests,
-            devices=[*map(str, method.devices), *settings.devices],
+            devices=[*map(str, [*method.devices, *devices_for_network(settings)]), *settings.devices],
             cap_add=["SYS_PTRACE", *settings.cap_add],
             # A rootless daemon maps none of the caller's other groups.
             group_add=[] if rootless else list(map(str, os.getgroups())),
@@ -257,18 +257,35 @@ def _gpu_access_methods(gpus: Sequence[Gpu], daemon: Mapping[str, Any], library_
         TOOLKIT, {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}, [by_toolkit], nvidia.device_nodes(gpus)
     )
     if daemon.get("CDISpecDirs"):
+        _require_current_specification(gpus, daemon)
         by_cdi = DeviceRequest(driver="cdi", device_ids=[f"nvidia.com/gpu={uuid}" for uuid in uuids])
-        yield GpuAccessMethod(CDI, nvidia.NO_OTHERS, [by_cdi])
+        yield GpuAccessMethod(CDI, nvidia.NO_OTHERS, [by_cdi], nvidia.transfer_nodes())
     access = nvidia.direct_access(gpus)
-    env = nvidia.NO_OTHERS | {"LD_LIBRARY_PATH": nvidia.library_path(library_path)}
+    env = nvidia.NO_OTHERS | access.env | {"LD_LIBRARY_PATH": nvidia.library_path(library_path)}
     yield GpuAccessMethod(nvidia.DIRECT, env, None, access.devices, access.binds)
+
+
+def _uuids_in_cdi(daemon: Mapping[str, Any]) -> set[str]:
+    names = (each["ID"].removeprefix("nvidia.com/gpu=") for each in daemon.get("DiscoveredDevices") or [])
+    return {name for name in names if name.startswith(("GPU-", "MIG-"))}
+
+
+def _require_current_specification(gpus: Sequence[Gpu], daemon: Mapping[str, Any]) -> None:
+    """Device nodes are no stand-in for a CDI specification that the host is meant to have."""
+    known = _uuids_in_cdi(daemon)
+    if known and (unknown := [gpu.uuid for gpu in gpus if gpu.uuid not in known]):
+        raise Unavailable(
+            f"Docker's CDI specification is out of date, and lacks {unknown[0]}; "
+            "run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml` as root"
+        )
 
 
 def expected_gpu_access(gpus: Sequence[Gpu], daemon: Mapping[str, Any]) -> str:
     """Says how containers will get their GPUs, as far as that shows without starting a container."""
     if "nvidia" in daemon.get("Runtimes", {}) or shutil.which("nvidia-container-runtime-hook"):
         return f"containers get GPUs through {TOOLKIT}"
-    if any(each["ID"].startswith("nvidia.com/gpu=GPU-") for each in daemon.get("DiscoveredDevices") or []):
+    if _uuids_in_cdi(daemon):
+        _require_current_specification(gpus, daemon)
         return f"containers get GPUs through {CDI}"
     nvidia.direct_access(gpus)
     return f"has no NVIDIA Container Toolkit; containers get GPUs through {nvidia.DIRECT}"

@@ -12,6 +12,7 @@ from pathlib import Path
 from gpumatrix.errors import Unavailable
 from gpumatrix.machine.gpus import Gpu, address, discover
 from gpumatrix.runtime.base import Bind
+from gpumatrix.supervisor.forward_compatibility import HOST_DRIVER
 
 DIRECT = "their device nodes and the host's driver libraries"
 DEVICES = Path("/dev")
@@ -39,6 +40,7 @@ class DirectAccess:
 
     devices: list[Path]
     binds: list[Bind]
+    env: dict[str, str]
 
 
 def direct_access(gpus: Sequence[Gpu]) -> DirectAccess:
@@ -58,10 +60,12 @@ def direct_access(gpus: Sequence[Gpu]) -> DirectAccess:
             "or use --runtime host"
         )
     folders = (LIBRARY_FOLDER, *_SYSTEM_FOLDERS)
-    binds = [Bind(file, f"{folder}/{name}") for name, file in _libraries().items() for folder in folders]
+    version = discover().driver or ""
+    binds = [Bind(file, f"{folder}/{name}") for name, file in _libraries(version).items() for folder in folders]
     if program := shutil.which("nvidia-smi"):
         binds.append(Bind(Path(program).resolve(), "/usr/bin/nvidia-smi", optional=True))
-    return DirectAccess(_with_shared_nodes(own), binds)
+    is_for_desks = any("GeForce" in gpu.name for gpu in gpus)  # these refuse a libcuda that is newer than the driver
+    return DirectAccess(_with_shared_nodes(own), binds, {} if is_for_desks else {HOST_DRIVER: version})
 
 
 def device_nodes(gpus: Sequence[Gpu]) -> list[Path]:
@@ -77,7 +81,12 @@ def library_path(of_image: str) -> str:
 
 def _with_shared_nodes(own: list[Path]) -> list[Path]:
     shared = [DEVICES / name for name in ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")]
-    return [node for node in dict.fromkeys([*shared, *own]) if node.exists()]
+    return [*(node for node in dict.fromkeys([*shared, *own]) if node.exists()), *transfer_nodes()]
+
+
+def transfer_nodes() -> list[Path]:
+    """Lists the device nodes of GDRCopy, and of the IMEX channels that NVLink between nodes needs."""
+    return sorted([*DEVICES.glob("gdrdrv"), *DEVICES.glob("nvidia-caps-imex-channels/channel*")])
 
 
 def _own_nodes(gpu: Gpu) -> list[Path]:
@@ -97,9 +106,8 @@ def _own_nodes(gpu: Gpu) -> list[Path]:
     return [whole, *(DEVICES / f"nvidia-caps/nvidia-cap{minor}" for minor in minors)]
 
 
-def _libraries() -> dict[str, Path]:
+def _libraries(version: str) -> dict[str, Path]:
     """Finds the driver's libraries, by the names that programs ask for."""
-    version = discover().driver or ""
     found: dict[str, Path] = {}
     for name, path in _loader_cache():
         if not _LIBRARY.fullmatch(name):

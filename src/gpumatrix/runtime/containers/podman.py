@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,6 +31,7 @@ class PodmanContainer(DaemonlessContainer):
 
     def _command(self, spec: ContainerSpec, is_interactive: bool) -> list[str]:
         table = spec.table
+        _require_access_without_groups(spec.devices)
         argv = [*self._podman(), "run", "--rm", "--interactive", "--init", "--log-driver=none", "--http-proxy=false"]
         argv += ["--tty"] if is_interactive and sys.stdin.isatty() else []
         argv += [] if is_interactive else [f"--name=gpumatrix-{self._label}"]
@@ -85,6 +87,21 @@ class PodmanContainer(DaemonlessContainer):
         if self._is_on_node:
             with suppress(OSError, ValueError):  # it keeps Podman's namespaces alive
                 os.kill(int((self._state / "libpod/tmp/pause.pid").read_text()), signal.SIGKILL)
+
+
+def _require_access_without_groups(devices: Sequence[Path]) -> None:
+    """Only crun keeps the caller's other groups in a container."""
+    closed = [device for device in devices if _needs_another_group(device.stat())]
+    if closed and podman.info("{{.Host.OCIRuntime.Name}}") != "crun":
+        raise Unavailable(
+            f"{closed[0]} is open to you only through a group, which Podman keeps only with crun; "
+            "install crun, or choose another --runtime"
+        )
+
+
+def _needs_another_group(status: os.stat_result) -> bool:
+    is_ours = os.geteuid() in (0, status.st_uid) or status.st_gid == os.getegid()
+    return not is_ours and status.st_mode & 0o006 != 0o006
 
 
 class PodmanRuntime(DaemonlessEngine):

@@ -42,7 +42,7 @@ def settings(job: Job, shared_memory: str) -> dict[str, str]:
         suits_ucx = bool(job["ranks"]) or _has_a_route()
         ours = _for_gpus(ours, installation, chosen, ruled_out if suits_ucx else {"pml": ["ucx"]})
     if shares_of(job):
-        ours = _for_nodes(ours, job["placement"])
+        ours = _for_nodes(ours, job["placement"], job["mpi_version"])
     if _selects(of_environment.get("btl")):
         ours.pop("OMPI_MCA_pml", None)  # `btl = self` relies on Open MPI choosing UCX
     for framework, components in ruled_out.items():
@@ -120,20 +120,22 @@ def _has_a_route() -> bool:
     return True
 
 
-def _for_nodes(settings: dict[str, str], placement: Placement) -> dict[str, str]:
+def _for_nodes(settings: dict[str, str], placement: Placement, version: str) -> dict[str, str]:
     """Open MPI would also try interfaces such as Docker's bridge, which has the same address on every node."""
     settings = {**settings, "OMPI_MCA_btl_tcp_if_include": own_share(placement)["interface"]}
-    if placement["has_fabric"]:  # Open MPI knows best how to use that
-        settings.pop("OMPI_MCA_btl", None)
-        if settings.get("OMPI_MCA_pml") == "ob1":
-            del settings["OMPI_MCA_pml"]
+    of_daemons = "OMPI_MCA_oob_tcp_if_include" if version.startswith(("3.", "4.")) else "PRTE_MCA_prte_if_include"
+    settings[of_daemons] = ",".join(dict.fromkeys(share["interface"] for share in placement["shares"]))
+    if placement["has_fabric"]:  # Open MPI knows best how to use that, be it through UCX or libfabric
+        for name in ("btl", "pml", "pml_ucx_tls", "pml_ucx_devices"):
+            settings.pop(f"OMPI_MCA_{name}", None)
     return settings
 
 
 def _give_way(settings: dict[str, str], chosen: dict[str, str]) -> dict[str, str]:
     settings = dict(settings)
-    if "btl_tcp_if_exclude" in chosen:
-        settings.pop("OMPI_MCA_btl_tcp_if_include", None)
+    for variable in ("OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include", "PRTE_MCA_prte_if_include"):
+        if _parameter(variable.replace("include", "exclude")) in chosen:
+            settings.pop(variable, None)
     if _asks_for_ucx(chosen):
         # Otherwise Open MPI refuses UCX on a host without InfiniBand.
         settings.update(OMPI_MCA_pml_ucx_tls="any", OMPI_MCA_pml_ucx_devices="any")

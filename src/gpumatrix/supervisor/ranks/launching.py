@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 
 from ..events import LauncherEnded, Linked, MarkerSeen
 from ..launchers import LAUNCHERS, libraries
+from ..nodes import own_steps
 from ..protocol import UNKNOWN_MPI, Job, own_share, shares_of
 from .tracker import Ranks
 
@@ -24,6 +25,8 @@ def job_variables(job: Job, scratch: str, shared_memory: str) -> dict[str, str]:
     if shares_of(job):
         env["CUDA_VISIBLE_DEVICES"] = own_share(job["placement"])["gpus"]
     env["PATH"] = os.pathsep.join([*job["path"], env.get("PATH", os.defpath)])
+    if "placement" in job:
+        env.update(own_steps.variables(job["placement"], env["PATH"], scratch))
     if not job["launcher"]:
         return env
     launcher = LAUNCHERS[job["launcher"]]

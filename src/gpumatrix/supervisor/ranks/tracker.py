@@ -18,14 +18,13 @@ from ..launchers.torchrun import RANK_VARIABLE
 from ..loop import Loop, Reader, by_line, server_at
 from ..output.reporting import Reporting
 from ..plugin import gpumatrix_ports
-from ..protocol import Emitter, Job, own_ranks, own_share, shares_of
+from ..protocol import Emitter, Job, Placement, own_ranks, own_share, shares_of
 from ..sanitizers.compiled_options import CompiledOptions
 from ..sanitizers.report_files import ReportFiles
 from . import torchrun, wrapping
 from .wrapping import PromptTerminal
 
 _WRAPPER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "wrapper.py")
-_INTERFACE_VARIABLES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
 
 
 class Ranks:
@@ -74,10 +73,11 @@ class Ranks:
             self.emit.send(Note(event="note", text=f"{preload.MISSING}, so a death test's report counts as a finding"))
         shared.update(wrapping.shared_variables(self.job, env, sanitizers))
         if shares_of(self.job):  # the launcher brings the first node's variables to all ranks
-            share = own_share(self.job["placement"])
             names = ["CUDA_VISIBLE_DEVICES", "NCCL_RAS_ADDR", *(launcher.interface_variables if launcher else ())]
             shared.update({name: env[name] for name in names if name in env})
-            shared.update({name: share["interface"] for name in _INTERFACE_VARIABLES if name not in env})
+            shared.update(
+                {name: value for name, value in _interfaces(self.job["placement"]).items() if name not in env}
+            )
         port = port or gpumatrix_ports.reserve()
         for rank in self.own:
             prompt = self.prompt if rank == self.job["debugged_rank"] else None
@@ -210,6 +210,13 @@ class Ranks:
                 self.endings.append(RankEnded(event="rank-ended", rank=running, status=None))
 
         return by_line(on_line, on_end)
+
+
+def _interfaces(placement: Placement) -> dict[str, str]:
+    """Keeps each library to the interface that is known to reach the other nodes. Another may drop packets."""
+    name = own_share(placement)["interface"]
+    settings = {"NCCL_SOCKET_IFNAME": f"={name}", "GLOO_SOCKET_IFNAME": name}  # without `=`, NCCL takes it as a prefix
+    return settings if placement["has_fabric"] else {**settings, "UCX_NET_DEVICES": name, "FI_TCP_IFACE": name}
 
 
 def _is_our_debugger(pid: int) -> bool:

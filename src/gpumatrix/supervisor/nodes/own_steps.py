@@ -1,0 +1,33 @@
+"""Keeps the job steps that a test starts with `srun` on its launch's nodes and GPUs."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+
+from ..protocol import Placement, own_share
+
+
+def variables(placement: Placement, path: str, scratch: str) -> dict[str, str]:
+    """Returns the variables for a launch's processes, whose PATH is `path` so far.
+
+    SLURM_JOBID and the list of nodes stay out: with those, an mpirun would take the whole job for its own.
+    """
+    job, folder = placement["job"], f"{scratch}/slurm"
+    os.mkdir(folder)
+    # Only the launch's own nodes have this file, so a step that gets to another one fails there.
+    gpus = shlex.quote(f"export CUDA_VISIBLE_DEVICES={own_share(placement)['gpus']}")
+    prolog = _write_script(f"{scratch}/task-prolog", f"echo {gpus}")
+    settings = {"SLURM_JOB_ID": job["id"], "SLURM_TASK_PROLOG": prolog, "SLURM_OVERLAP": "1", "SLURM_OVERCOMMIT": "1"}
+    if job["other_nodes"] and (srun := shutil.which("srun", path=path)):
+        command = shlex.join([srun, f"--exclude={','.join(job['other_nodes'])}"])
+        _write_script(f"{folder}/srun", f'exec {command} "$@"')
+        settings["PATH"] = os.pathsep.join([folder, path])
+    return {**job["variables"], **settings}
+
+
+def _write_script(path: str, line: str) -> str:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o700), "wb") as file:
+        file.write(os.fsencode(f"#!/bin/sh\n{line}\n"))
+    return path
