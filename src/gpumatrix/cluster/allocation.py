@@ -21,7 +21,7 @@ _HELD = re.compile(r"^gpumatrix holds (\d+) (\S*)$", re.MULTILINE)
 _MISSPELT = re.compile(r"unrecognized option|invalid option|requires an argument|is ambiguous|[Ii]nvalid (--|numeric)")
 # Reasons that lie in the job itself. Limits on a user's or a group's sum pass as other jobs end.
 _INCURABLE = re.compile(
-    r"Partition(NodeLimit|TimeLimit|Config)|(QOS|Assoc)Max\w+Per(Job|Node)\w*|QOSMin\w+|MaxMemPerLimit|BadConstraints"
+    r"Partition(Node|Time)Limit|(QOS|Assoc)Max\w+Per(Job|Node)\w*|QOSMin\w+|MaxMemPerLimit|BadConstraints"
     r"|Invalid(Account|QOS)|(Account|QOS)NotAllowed|DependencyNeverSatisfied|Reservation(Deleted|Invalid)"
 )
 

@@ -98,7 +98,7 @@ async def _probe(workspace: Workspace, agent: JobRunner, sessions: Sequence[Sess
     key = digest(workspace.environment.id, context.project.manifest.container, _probe_source(), with_gpus)
     memo = cache() / "state" / f"facts-{key}.json"
     known = read_state(memo, Facts)
-    if known and known["launcher"] in LAUNCHERS:
+    if known and known["launcher"] in LAUNCHERS and not known["other_mpi"]:  # that may have been a passing failure
         return cast(Facts, known)
     log = sessions[0].folder / "probe.log"
     job = plain_job(log, probe_command("python3", context.runtime.library))

@@ -30,10 +30,12 @@ from gpumatrix.store.paths import digest
 _OF_THE_STEP = ("SLURM_*", "PMI_*", "PMIX_*")
 _SETTINGS = {"ENROOT_MOUNT_HOME": "n", "ENROOT_REMAP_ROOT": "n", "ENROOT_LOGIN_SHELL": "n", **nvidia.NO_OTHERS}
 # Enroot writes into a root folder, and other runs share the image's. So each container gets an overlay on that.
+# --net brings a new /sys, in which Enroot's own hook would find no place for cgroups of version 1.
 _CONFIGURATION = """\
 mkdir "$ENROOT_RUNTIME_PATH/upper" "$ENROOT_RUNTIME_PATH/work"
 layers="lowerdir=$ENROOT_DATA_PATH/image,upperdir=$ENROOT_RUNTIME_PATH/upper,workdir=$ENROOT_RUNTIME_PATH/work"
 enroot-mount - <<< "overlay $ENROOT_ROOTFS overlay $layers,xino=off"
+hooks() {{ enroot-mount --root "$ENROOT_ROOTFS" - <<< "/sys/fs/cgroup /sys/fs/cgroup none rbind,nofail,silent"; }}
 mounts() {{ printf '%s\\n' {mounts}; }}
 rc() {{ exec "$@"; }}
 """
@@ -58,7 +60,8 @@ class EnrootContainer(DaemonlessContainer):
         mounts = shlex.join([*empty, *map(_fstab_line, one_for_each_target(binds))])
         configuration = self._state / ("shell.conf" if is_interactive else "agent.conf")
         configuration.write_bytes(os.fsencode(_CONFIGURATION.format(mounts=mounts)))
-        settings = [f"{name}={value}" for name, value in spec.env.items()]
+        env = {"HOME": "/", **spec.env}  # Enroot sets none, and mpirun needs one
+        settings = [f"{name}={value}" for name, value in env.items()]
         argv = ["enroot", "start", *options, f"--conf={configuration}", "gpumatrix", "env", *settings]
         return with_limits(table.ulimits, argv)
 
