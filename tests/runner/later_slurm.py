@@ -21,6 +21,8 @@ def installed():
             folder.mkdir(exist_ok=True)
             for package in _download(Path(scratch)):
                 subprocess.run(["dpkg-deb", "--extract", package, folder], check=True)
+            for daemon in list(folder.glob("usr/sbin/*-wlm")):  # as the packages' scripts would
+                daemon.rename(daemon.with_name(daemon.name.removesuffix("-wlm")))
             _use_own_libraries(folder, Path(scratch, "patchelf"))
             (folder / "ready").touch()
     return folder
@@ -47,7 +49,7 @@ def _download(scratch):
 
 
 def _use_own_libraries(folder, tools):
-    install_conda(["patchelf"], tools, tools)
+    install_conda(["patchelf=0.17.2"], tools, tools)
     (plugins,) = folder.glob("usr/lib/*/slurm-wlm")
     (loader,) = plugins.parent.glob("ld-linux*")
     for program in folder.glob("usr/*bin/s*"):

@@ -26,13 +26,13 @@ class Node:
     cores: int
     memory: int  # MiB; 0 where Slurm does not count it
     gpus: int
-    resources: str = ""  # in an allocation: all its generic resources, as --gres takes them
+    resources: str = ""  # in an allocation: all its generic resources, as --gres takes them, where they are known
 
     def srun(self, job: str) -> list[str]:
         """Makes the start of a step that may use all that the job has on this node, beside other such steps."""
         argv = ["srun", f"--jobid={job}", f"--nodelist={self.name}", "--nodes=1", "--ntasks=1"]
         argv += ["--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--mem=0"]
-        argv += [f"--gres={self.resources or 'none'}"]
+        argv += [f"--gres={self.resources}"] if self.resources else []
         return [*argv, "--job-name=gpumatrix", "--export=ALL", "--chdir=/", "--quiet"]
 
 
@@ -75,16 +75,29 @@ def available_nodes(arguments: Sequence[str], wants_gpus: bool) -> AvailableNode
 
 
 def allocation(slurm: Slurm, job: str) -> AvailableNodes:
-    grants = _GRANT.findall(slurm.describe_job(job))
+    try:
+        grants = _GRANT.findall(slurm.describe_job(job, "--details"))
+    except Unavailable:  # where a site hides its nodes, some versions of scontrol crash on that
+        grants = []
     if not grants:
-        raise Unavailable(f"Slurm names no node for job {job}; check `scontrol --details show job {job}`")
+        return _allocation_without_details(slurm, job)
     lists_gpus = any(_count_gpus(resources) for *_, resources in grants) or _lists_gpus(slurm)
     nodes = []
     for names, cores, memory, resources in grants:
         gpus = _count_gpus(resources) if lists_gpus else HOPED_GPUS
-        as_option = ",".join(whole for whole, *_ in _resources(resources))
+        as_option = ",".join(whole for whole, *_ in _resources(resources)) or "none"
         nodes += [Node(name, _count_ids(cores), int(memory), gpus, as_option) for name in _expand(slurm, names)]
     return AvailableNodes(tuple(nodes), job, lists_gpus=lists_gpus, slurm=slurm)
+
+
+def _allocation_without_details(slurm: Slurm, job: str) -> AvailableNodes:
+    """Leaves it to the nodes to say what was granted."""
+    record, lists_gpus = slurm.describe_job(job), _lists_gpus(slurm)
+    if not (names := re.search(r"^ +NodeList=(\w\S*)", record, re.MULTILINE)):
+        raise Unavailable(f"Slurm names no node for job {job}; check `scontrol show job {job}`")
+    gpus = HOPED_GPUS if not lists_gpus or re.search(r"gres[:/](gpu|shard|mps)\b", record) else 0
+    nodes = tuple(Node(name, HOPED_CORES, 0, gpus) for name in _expand(slurm, names[1]))
+    return AvailableNodes(nodes, job, lists_gpus=lists_gpus, slurm=slurm)
 
 
 def _partition(slurm: Slurm, arguments: Sequence[str], wants_gpus: bool) -> AvailableNodes:

@@ -41,8 +41,7 @@ class Slurm:
         """Finds the cluster of the job that we are in, or else the one that salloc would take with these options."""
         env = os.environ
         if "SLURM_JOB_ID" in env:
-            elsewhere = env.get("SLURM_WORKING_CLUSTER", "").partition(":")[0]
-            name = elsewhere or ("SLURM_CLUSTERS" in env and env.get("SLURM_CLUSTER_NAME"))
+            name = env.get("SLURM_WORKING_CLUSTER", "").partition(":")[0] or None  # salloc sets it for another one
         else:
             given = option(arguments, "--clusters", "-M") or option(arguments, "--cluster")
             name = given or env.get("SLURM_CLUSTERS") or env.get("SALLOC_CLUSTERS")
@@ -95,10 +94,10 @@ class Slurm:
                 return []
             raise
 
-    def describe_job(self, job: str) -> str:
+    def describe_job(self, job: str, *options: str) -> str:
         """Returns scontrol's record of a job, which is empty some minutes after its end."""
         try:
-            records = re.split(r"^JobId=", self.ask("scontrol", "--details", "show", "job", job), flags=re.MULTILINE)
+            records = re.split(r"^JobId=", self.ask("scontrol", *options, "show", "job", job), flags=re.MULTILINE)
         except Unavailable as error:
             if "Invalid job id" in str(error):
                 return ""

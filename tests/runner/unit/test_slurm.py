@@ -53,7 +53,7 @@ JobId=70 ArrayJobId=7 ArrayTaskId=0 JobName=x
     assert allocation(Slurm(), "7").nodes == (
         Node("a1", 5, 4000, 2, "gpu:h100:2,nic:1,tmpfs:10G"),
         Node("a2", 5, 4000, 2, "gpu:h100:2,nic:1,tmpfs:10G"),
-        Node("b", 1, 0, 0),
+        Node("b", 1, 0, 0, "none"),
         Node("c", 1, 0, HOPED_GPUS, "shard:3"),
     )
 
@@ -110,7 +110,6 @@ def test_our_gpus_give_way_only_to_the_users_gpus(monkeypatch, own, variable, re
         (["--clusters=far"], {"SLURM_CLUSTERS": "near"}),
         ([], {"SLURM_CLUSTERS": "far"}),
         (["-Mnear"], {"SLURM_JOB_ID": "7", "SLURM_WORKING_CLUSTER": "far:[10.0.0.1]:6817:10752"}),
-        ([], {"SLURM_JOB_ID": "7", "SLURM_CLUSTERS": "near,far", "SLURM_CLUSTER_NAME": "far"}),
     ],
 )
 def test_every_command_goes_to_the_jobs_cluster(monkeypatch, programs, tmp_path, own, variables):
