@@ -52,7 +52,7 @@ def controller_of(started):
 def test_a_lost_node_is_named_and_the_other_ends_its_ranks(gpumatrix, slurm, harm, node, other):
     started = start_long(gpumatrix, slurm)
     getattr(slurm, harm)(node)
-    check_incomplete(started.finish(timeout=60), f"node {node} was lost")
+    check_incomplete(started.finish(timeout=60), f"node {node} ")  # "was lost", or "failed" once Slurm knows
     assert not slurm.jobs() and not slurm.leftovers(other)
     if harm == "cut_off":
         wait_until(lambda: not slurm.leftovers(node), 20)
