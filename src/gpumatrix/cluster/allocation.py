@@ -4,11 +4,13 @@ import asyncio
 import os
 import re
 import shlex
+import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from itertools import chain, repeat
 
 from gpumatrix.cluster.available import AvailableNodes, allocation
+from gpumatrix.cluster.request import Request
 from gpumatrix.cluster.slurm import Slurm
 from gpumatrix.errors import GpumatrixError, Unavailable, UsageError
 from gpumatrix.progress import Activity, Noted, RunEventHandler, activity
@@ -26,11 +28,32 @@ _INCURABLE = re.compile(
 )
 
 
-@asynccontextmanager
-async def allocated(slurm: Slurm, options: Sequence[str], listener: RunEventHandler) -> AsyncIterator[AvailableNodes]:
-    """Holds an allocation until the block ends.
+_PASSING_REASON, PASSING_SECONDS = "PartitionConfig", 90  # it is also the first word on a job that can run
+_OF_MEMORY = re.compile(r"Max\w*Mem|Memory spec")
 
-    salloc runs under an agent, which outlives even a run that is killed, ends salloc, and so gives the nodes back.
+
+class _TooMuchMemory(Unavailable):
+    pass
+
+
+@asynccontextmanager
+async def allocated(slurm: Slurm, request: Request, listener: RunEventHandler) -> AsyncIterator[AvailableNodes]:
+    """Holds an allocation until the block ends."""
+    async with AsyncExitStack() as stack:
+        try:
+            available = await stack.enter_async_context(_allocated(slurm, request.options, listener))
+        except _TooMuchMemory:
+            if request.with_less_memory in (None, request.options):
+                raise
+            available = await stack.enter_async_context(_allocated(slurm, request.with_less_memory or [], listener))
+        yield available
+
+
+@asynccontextmanager
+async def _allocated(slurm: Slurm, options: Sequence[str], listener: RunEventHandler) -> AsyncIterator[AvailableNodes]:
+    """Runs salloc.
+
+    It runs under an agent, which outlives even a run that is killed, ends salloc, and so gives the nodes back.
     """
     salloc = _Salloc(slurm, options)
     listener(Noted(f"asking Slurm: salloc {shlex.join(options)}"))
@@ -56,6 +79,7 @@ class _Salloc:
         self._slurm, self._options = slurm, options
         self._output = ""
         self._has_news = asyncio.Event()
+        self._began = time.monotonic()
 
     @property
     def job(self) -> str | None:
@@ -92,11 +116,12 @@ class _Salloc:
 
     async def _look_at_queue(self, job: str, waiting: Activity, listener: RunEventHandler) -> None:
         try:
-            reason, start = await in_thread(self._slurm.why_waiting, job)
+            reason, start, has_other_partitions = await in_thread(self._slurm.why_waiting, job)
         except Unavailable:  # a busy Slurm may answer the next time
             return
-        if _INCURABLE.fullmatch(reason):
-            raise Unavailable(
+        has_stayed = reason == _PASSING_REASON and time.monotonic() - self._began > PASSING_SECONDS
+        if (_INCURABLE.fullmatch(reason) or has_stayed) and not has_other_partitions:
+            raise (_TooMuchMemory if _OF_MEMORY.search(reason) else Unavailable)(
                 f"Slurm would never start job {job} ({reason}), which asked for {shlex.join(self._options)}; "
                 "ask for less, or for another partition or QOS, in --slurm-args"
             )
@@ -110,4 +135,5 @@ class _Salloc:
             return UsageError(f"salloc does not take these options ({said}); correct --slurm-args")
         if "Pending job" in self._output and "has been revoked" in said and "can not be satisfied" not in said:
             return Unavailable(f"the job was cancelled while it waited in Slurm's queue ({said}); run again")
-        return Unavailable(f"Slurm granted no nodes ({said}); name a partition, an account or sizes in --slurm-args")
+        kind = _TooMuchMemory if _OF_MEMORY.search(said) else Unavailable
+        return kind(f"Slurm granted no nodes ({said}); name a partition, an account or sizes in --slurm-args")

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from gpumatrix.cluster.salloc_words import with_own
@@ -81,38 +81,44 @@ def allocation(slurm: Slurm, job: str) -> AvailableNodes:
         grants = []
     if not grants:
         return _allocation_without_details(slurm, job)
-    lists_gpus = any(_count_gpus(resources) for *_, resources in grants) or _lists_gpus(slurm)
+    by_node = {name: grant for names, *grant in grants for name in _expand(slurm, names)}
+    lists_gpus = any(_count_gpus(resources) for *_, resources in grants) or _lists_gpus(slurm, by_node)
     nodes = []
-    for names, cores, memory, resources in grants:
+    for name, (cores, memory, resources) in by_node.items():
         gpus = _count_gpus(resources) if lists_gpus else HOPED_GPUS
         as_option = ",".join(whole for whole, *_ in _resources(resources)) or "none"
-        nodes += [Node(name, _count_ids(cores), int(memory), gpus, as_option) for name in _expand(slurm, names)]
+        nodes.append(Node(name, _count_ids(cores), int(memory), gpus, as_option))
     return AvailableNodes(tuple(nodes), job, lists_gpus=lists_gpus, slurm=slurm)
 
 
 def _allocation_without_details(slurm: Slurm, job: str) -> AvailableNodes:
     """Leaves it to the nodes to say what was granted."""
-    record, lists_gpus = slurm.describe_job(job), _lists_gpus(slurm)
-    if not (names := re.search(r"^ +NodeList=(\w\S*)", record, re.MULTILINE)):
+    record = slurm.describe_job(job)
+    if not (found := re.search(r"^ +NodeList=(\w\S*)", record, re.MULTILINE)):
         raise Unavailable(f"Slurm names no node for job {job}; check `scontrol show job {job}`")
+    names = _expand(slurm, found[1])
+    lists_gpus = _lists_gpus(slurm, names)
     gpus = HOPED_GPUS if not lists_gpus or re.search(r"gres[:/](gpu|shard|mps)\b", record) else 0
-    nodes = tuple(Node(name, HOPED_CORES, 0, gpus) for name in _expand(slurm, names[1]))
+    nodes = tuple(Node(name, HOPED_CORES, 0, gpus) for name in names)
     return AvailableNodes(nodes, job, lists_gpus=lists_gpus, slurm=slurm)
 
 
 def _partition(slurm: Slurm, arguments: Sequence[str], wants_gpus: bool) -> AvailableNodes:
-    rows, lists_gpus = slurm.describe_nodes("%N|%P|%c|%m|%G|%l|%T"), _lists_gpus(slurm)
+    rows = slurm.describe_nodes("%N|%P|%c|%m|%G|%l|%T")
     named = option(arguments, "--partition", "-p") or os.environ.get("SALLOC_PARTITION")
-    with_gpu = _try_out(slurm, with_own({"--gres": "gpu:1"}, arguments)) if wants_gpus and lists_gpus else None
+    with_gpu = _try_out(slurm, with_own({"--gres": "gpu:1"}, arguments)) if wants_gpus else None
     chosen = with_gpu or _try_out(slurm, with_own({}, arguments))
     if not rows:
+        lists_gpus = _lists_gpus(slurm, ())
         gpus = 0 if lists_gpus and chosen and not with_gpu else HOPED_GPUS
         hoped = tuple(Node(f"node-{number}", HOPED_CORES, 0, gpus) for number in range(HOPED_NODES))
         return AvailableNodes(hoped, None, chosen or named or "", None, lists_gpus, is_guess=True, slurm=slurm)
     partitions = [chosen] if chosen and chosen not in (named or "").split(",") else _named_or_default(named, rows)
+    rows = [row for row in rows if row[1].rstrip("*") in partitions]
+    lists_gpus = any(_count_gpus(resources) for _, _, _, _, resources, *_ in rows)
     nodes, limits = {}, []
-    for name, partition, cores, memory, resources, limit, state in rows:
-        if partition.rstrip("*") in partitions and not state.startswith(_OUT_OF_SERVICE):
+    for name, _, cores, memory, resources, limit, state in rows:
+        if not state.startswith(_OUT_OF_SERVICE):
             gpus = _count_gpus(resources) if lists_gpus else HOPED_GPUS
             nodes[name] = Node(name, int(cores.rstrip("+")), int(memory.rstrip("+")), gpus)
             limits.append(_minutes(limit))
@@ -144,9 +150,10 @@ def _named_or_default(named: str | None, rows: list[list[str]]) -> list[str]:
     return chosen
 
 
-def _lists_gpus(slurm: Slurm) -> bool:
-    if rows := slurm.describe_nodes("%G"):
-        return any(_count_gpus(resources) for (resources,) in rows)
+def _lists_gpus(slurm: Slurm, names: Collection[str]) -> bool:
+    """Says whether Slurm deals out GPUs on one of these nodes, or on any where it hides its nodes."""
+    if rows := slurm.describe_nodes("%N|%G"):
+        return any(_count_gpus(resources) for name, resources in rows if name in names)
     return re.search(r"^GresTypes .*\bgpu\b", slurm.ask("scontrol", "show", "config"), re.MULTILINE) is not None
 
 

@@ -8,7 +8,7 @@ from gpumatrix.cluster import survey
 from gpumatrix.cluster.agents import agent_on, agent_variables
 from gpumatrix.cluster.allocation import allocated
 from gpumatrix.cluster.available import AvailableNodes, Node, available_nodes
-from gpumatrix.cluster.request import wants_gpus
+from gpumatrix.cluster.request import Request, wants_gpus
 from gpumatrix.cluster.salloc_words import with_own
 from gpumatrix.machine.gpus import Inventory
 from gpumatrix.manifest.tables import Manifest
@@ -36,8 +36,8 @@ def nodes_to_plan_for(
 
 async def _has_gpus(available: AvailableNodes, arguments: Sequence[str], listener: RunEventHandler) -> bool:
     """A driver that is installed and broken counts, so that the run does not pass it over."""
-    options = [*with_own({}, arguments), "--nodes=1", f"--time={LOOK_MINUTES}"]
-    async with nullcontext(available) if available.job else allocated(available.slurm, options, listener) as granted:
+    request = Request([*with_own({}, arguments), f"--time={LOOK_MINUTES}"])
+    async with nullcontext(available) if available.job else allocated(available.slurm, request, listener) as granted:
         inventories = await asyncio.gather(*(_look(granted, node) for node in granted.nodes))
     return any(each.gpus or each.lost for each in inventories)
 

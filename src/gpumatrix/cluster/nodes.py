@@ -10,6 +10,7 @@ from gpumatrix.cluster.agents import NodeAgents, SrunChannel, agent_on, agent_va
 from gpumatrix.cluster.allocation import allocated
 from gpumatrix.cluster.available import AvailableNodes
 from gpumatrix.cluster.losses import NodeLost, explain_loss
+from gpumatrix.cluster.request import Request
 from gpumatrix.cluster.survey import NodeFacts, SharedFolder
 from gpumatrix.environment.variables import matching
 from gpumatrix.errors import GpumatrixError, Unavailable, from_os_error, listed
@@ -37,7 +38,7 @@ class Cluster:
         self.node_facts: dict[str, NodeFacts] = {}
         self._inspectors: Mapping[str, Agent] = {}
         self._started: list[dict[str, tuple[Agent, SrunChannel]]] = []  # each set of agents, by node
-        self._request: asyncio.Future[list[str]] = asyncio.Future()
+        self._request: asyncio.Future[Request] = asyncio.Future()
         self._is_ready = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._diagnoses: dict[str, asyncio.Task[NodeLost]] = {}  # by lost node
@@ -59,8 +60,8 @@ class Cluster:
             keeper.cancel()
             await asyncio.wait([keeper])
 
-    def ask_for(self, salloc_options: list[str]) -> None:
-        self._request.set_result(salloc_options)
+    def ask_for(self, request: Request) -> None:
+        self._request.set_result(request)
 
     async def ready(self) -> None:
         await self._is_ready.wait()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from gpumatrix.cluster.available import HOPED_GPUS, AvailableNodes, Node
 from gpumatrix.cluster.salloc_words import with_own
@@ -16,12 +17,19 @@ PROCESS_MEMORY = 4096  # MiB, which a rank of torch can take with CUDA's librari
 MOST_OF_MEMORY = 0.9  # of a node's; a site may keep the rest for the system
 
 
+class Request(NamedTuple):
+    """The options for salloc."""
+
+    options: list[str]
+    with_less_memory: list[str] | None = None  # for a site whose limit is below our guess
+
+
 def wants_gpus(manifest: Manifest, sessions: Sequence[Session], options: Options) -> bool:
     launches = (launch for session in sessions for launch in session.unwaived)
     return options.device != "cpu" and any(gpus_needed(manifest, launch) for launch in launches)
 
 
-def salloc_options(manifest: Manifest, plans: Sequence[Plan], options: Options, available: AvailableNodes) -> list[str]:
+def request_for(manifest: Manifest, plans: Sequence[Plan], options: Options, available: AvailableNodes) -> Request:
     """Asks for the least allocation in which every launch fits, one after another."""
     launches = [launch for plan in plans for launch in plan.launches]
     nodes, processes = max(each.nodes for each in launches), max(each.processes_per_node for each in launches)
@@ -31,17 +39,20 @@ def salloc_options(manifest: Manifest, plans: Sequence[Plan], options: Options, 
     fitting = [node for node in available.nodes if node.gpus >= gpus]
     takes_whole_nodes = bool(gpus) and not available.lists_gpus  # nothing else keeps other jobs off its GPUs
     memory = min((_memory_on(node, processes, gpus, takes_whole_nodes) for node in fitting), default=0)
+    declared_memory = max(launch.host_memory for launch in launches)
     needs = {
         "--nodes": nodes,
         "--ntasks-per-node": 1,
         "--cpus-per-task": min(processes, _nth_largest([node.cores for node in fitting], nodes) or 1),
         "--gres": gpus and available.lists_gpus and f"gpu:{gpus}",
         "--exclusive": takes_whole_nodes,
-        "--mem": max(memory, *(launch.host_memory for launch in launches)),
+        "--mem": max(memory, declared_memory),
         "--time": min(_minutes(manifest, plans, options), available.most_minutes or math.inf),
         "--no-kill": True,  # so that the job outlives one of its nodes
     }
-    return with_own(needs, options.slurm_args)
+    return Request(
+        with_own(needs, options.slurm_args), with_own(needs | {"--mem": declared_memory}, options.slurm_args)
+    )
 
 
 def _memory_on(node: Node, processes: int, gpus: int, is_whole: bool) -> int:

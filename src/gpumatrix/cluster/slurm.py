@@ -30,6 +30,12 @@ class JobStatus(NamedTuple):
     resumed: float = 0  # the Unix time at which it was last suspended or resumed
 
 
+class Waiting(NamedTuple):
+    reason: str
+    start: str  # the expected one, if Slurm has one
+    has_several_partitions: bool  # the reason then holds for only one of them
+
+
 @dataclass(frozen=True)
 class Slurm:
     """One cluster's controller."""
@@ -40,8 +46,10 @@ class Slurm:
     def chosen_by(cls, arguments: Sequence[str]) -> Self:
         """Finds the cluster of the job that we are in, or else the one that salloc would take with these options."""
         env = os.environ
-        if "SLURM_JOB_ID" in env:
-            name = env.get("SLURM_WORKING_CLUSTER", "").partition(":")[0] or None  # salloc sets it for another one
+        if "SLURMD_NODENAME" in env:  # on a node, the job's cluster is the local one
+            name = None
+        elif "SLURM_JOB_ID" in env:
+            name = env.get("SLURM_WORKING_CLUSTER", "").partition(":")[0]  # salloc sets it only for another one
         else:
             given = option(arguments, "--clusters", "-M") or option(arguments, "--cluster")
             name = given or env.get("SLURM_CLUSTERS") or env.get("SALLOC_CLUSTERS")
@@ -117,11 +125,10 @@ class Slurm:
         with suppress(Unavailable):  # it has ended, or its time limit will end it
             self.call(["scancel", "--quiet", job], patience=0)
 
-    def why_waiting(self, job: str) -> tuple[str, str]:
-        """Returns the reason why a job is in the queue, and its expected start if Slurm has one."""
-        _, output, _ = self.call(["squeue", "-h", f"--jobs={job}", "-o", "%r|%S"], patience=0)
-        reason, _, start = last_line(output).partition("|")
-        return reason, "" if start == "N/A" else start
+    def why_waiting(self, job: str) -> Waiting:
+        _, output, _ = self.call(["squeue", "-h", f"--jobs={job}", "-o", "%r|%S|%P"], patience=0)
+        reason, start, partitions, *_ = [*last_line(output).split("|"), "", ""]
+        return Waiting(reason, "" if start == "N/A" else start, "," in partitions)
 
     def addresses(self, names: Sequence[str]) -> dict[str, str]:
         """Returns the host name or the address by which Slurm reaches each node."""

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from gpumatrix.cluster.agents import NodeAgents
 from gpumatrix.cluster.nodes import Cluster
-from gpumatrix.cluster.request import salloc_options
+from gpumatrix.cluster.request import request_for
 from gpumatrix.machine.gpus import Gpu, Inventory
 from gpumatrix.machine.host import Host
 from gpumatrix.manifest.tables import Manifest
@@ -40,7 +40,7 @@ class AllocationGate:
         if self._is_wanted and not self._building and not self._has_asked:
             self._has_asked = True
             plans = [session.plan for session in self._sessions if not session.error]
-            self.cluster.ask_for(salloc_options(self._manifest, plans, self._options, self.cluster.available))
+            self.cluster.ask_for(request_for(self._manifest, plans, self._options, self.cluster.available))
 
     async def wait_for_nodes(self, group: Sequence[SessionRun]) -> None:
         """Waits for the nodes, and gives the group's sessions their final plans."""

@@ -18,6 +18,7 @@ from .hangs.watches import Watches
 from .inner.registry import InnerProcesses
 from .launchers import HELPERS, LAUNCHERS
 from .loop import Loop
+from .nodes import own_steps
 from .nodes.daemons import Daemons
 from .nodes.peers import Message, Peers
 from .protocol import STEP, Emitter, Job, TimeoutSignal, shares_of, write_all
@@ -290,6 +291,8 @@ class Supervisor:
         if not processes.end_descendants(self._reap, wait, launchers=HELPERS):
             text = "a process survived SIGKILL; check the GPU driver"
             self.emit.send(Error(event="error", errno=None, text=text, path=None))
+        if "placement" in self.job:
+            own_steps.cancel(self.job["placement"], self.env, self.scratch)
         if self.control.stop_reason or self.ranks.any_killed:
             self.shared_memory.remove()
         self.abandoned.remove()

@@ -107,6 +107,7 @@ def test_a_suspension_is_waited_out_and_its_timeouts_do_not_count(gpumatrix, slu
         f"""suites.s.launches = [
           {{ name = "patient", command = "{waits}" }},
           {{ name = "hasty", command = "{waits}; sleep 2", timeout = 30 }},
+          {{ name = "fails-once", command = "{waits}; ! mkdir {tmp_path}/once" }},
           {{ name = "failed", pytest = "test_a.py", env.OUT = "{{out}}" }},
         ]""",
         test_a_py=f"""
@@ -114,8 +115,8 @@ def test_a_suspension_is_waited_out_and_its_timeouts_do_not_count(gpumatrix, slu
             def test_fails_once(): assert os.path.exists("{tmp_path}/go")
             def test_waits(): os.system("{waits.replace("{out}", "$OUT")}")""",
     )
-    started = gpumatrix.start("-C", folder, "run", "s", *ON_SLURM, "--slots", 3, program=slurm.gpumatrix())
-    wait_until(lambda: len(list(started.out.glob("s/*/up"))) == 3 and "test_fails_once" in started.stdout)
+    started = gpumatrix.start("-C", folder, "run", "s", *ON_SLURM, "--slots", 4, program=slurm.gpumatrix())
+    wait_until(lambda: len(list(started.out.glob("s/*/up"))) == 4 and "test_fails_once" in started.stdout)
     (job,) = slurm.jobs()
     slurm.run("scontrol", "suspend", job)
     time.sleep(SILENCE_SECONDS + 15)
@@ -123,8 +124,13 @@ def test_a_suspension_is_waited_out_and_its_timeouts_do_not_count(gpumatrix, slu
     slurm.run("scontrol", "resume", job)
     result = started.finish(timeout=60)
     launches = result.launches("s")
-    assert [each["status"] for each in launches.values()] == ["passed", "passed", "failed"] and result.code == 1, result
-    assert ["suspended" in str(each.get("notes")) for each in launches.values()] == [False, True, False]
+    assert [each["status"] for each in launches.values()] == [
+        "passed",
+        "passed",
+        "failed",
+        "failed",
+    ] and result.code == 1, result
+    assert ["suspended" in str(each.get("notes")) for each in launches.values()] == [False, True, False, False]
 
 
 @pytest.mark.parametrize("harm", ["kill", "down"])

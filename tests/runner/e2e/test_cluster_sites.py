@@ -32,6 +32,12 @@ def test_where_slurm_lists_no_gpus_the_nodes_are_asked(gpumatrix, slurm, project
     assert broken.code == 3 and "version mismatch" in str(broken) and not slurm.jobs(), broken
 
 
+def test_a_partition_without_listed_gpus_is_asked_beside_one_with(gpumatrix, new_slurm, project):
+    slurm = new_slurm(MORE_SETTINGS="NodeName=n3 NodeAddr=n1 Port=7 Gres=gpu:1\nPartitionName=listed Nodes=n3")
+    result = run(gpumatrix, slurm, project(SHOWS_GPUS), "--slurm-args=-N2 -w n1,n2", gpus=made_up_gpus(1))
+    assert said(result) == "gpu GPU-0000"
+
+
 def test_only_the_granted_gpu_is_used_where_slurm_does_not_tell_cuda(gpumatrix, new_slurm, project):
     slurm = new_slurm(gpus=2, GPU_SETTINGS="Flags=no_gpu_env")
     slurm.run("salloc", "--no-shell", "-N2", "--mem=100", "--gres=gpu:1")
@@ -83,6 +89,15 @@ def test_a_tests_own_srun_stays_on_its_launchs_nodes_and_gpus(gpumatrix, new_slu
     assert len(slurm.run("squeue", "-h", "--states=all").splitlines()) == 1
 
 
+def test_a_tests_own_step_ends_with_its_launch(gpumatrix, slurm, project):
+    folder = project("""suites.s.launches = [
+      { name = "a", command = "srun sleep 16180", timeout = 3 },
+      { name = "b", command = "sleep 1; ! pgrep -x sleep" },
+    ]""")
+    result = run(gpumatrix, slurm, folder, "--jobs", 1)
+    assert [each["status"] for each in result.launches("s").values()] == ["failed", "passed"], result
+
+
 def test_an_srun_that_gets_to_another_launchs_node_fails_there(gpumatrix, slurm, project):
     folder = project('suites.s.launches = [{ name = "a", command = "$(which -a srun | sed -n 2p) -N2 hostname" }]')
     result = run(gpumatrix, slurm, folder, "--slurm-args=-N2")
@@ -109,6 +124,19 @@ def test_a_limit_that_waiting_cannot_cure_is_named(gpumatrix, slurm, project, li
     assert result.code == 3 and reason in result.stderr and not slurm.jobs(), result
 
 
+def test_a_limit_of_one_partition_of_two_is_waited_out(gpumatrix, new_slurm, project):
+    slurm = new_slurm(MORE_SETTINGS="PartitionName=short Nodes=ALL MaxTime=5")
+    slurm.run("salloc", "--no-shell", "-N2", "--exclusive")
+    (blocker,) = slurm.jobs()
+    folder = project('suites.s.launches = [{ name = "a", command = "echo ran" }]')
+    options = (*ON_SLURM, "--slurm-args=-p main,short --time=60")
+    started = gpumatrix.start("-C", folder, "run", "s", *options, program=slurm.gpumatrix())
+    wait_until(lambda: "waits in the queue" in started.stdout)
+    time.sleep(8)
+    slurm.run("scancel", blocker)
+    assert said(started.finish()) == "ran"
+
+
 def test_a_controller_that_stalls_is_waited_for(gpumatrix, new_slurm, project, tmp_path):
     slurm = new_slurm(MORE_SETTINGS="MessageTimeout=3")
     folder = project(f"""
@@ -132,6 +160,8 @@ def test_a_job_asks_for_memory(gpumatrix, new_slurm, project):
     slurm = new_slurm(MORE_SETTINGS="SelectTypeParameters=CR_Core_Memory\nDefMemPerCPU=100")
     folder = project('suites.s.launches = [{ name = "a", command = "scontrol show job" }]')
     assert "MinMemoryNode=4G" in said(run(gpumatrix, slurm, folder))
+    slurm.run("scontrol", "update", "PartitionName=main", "MaxMemPerNode=3000")
+    assert "MinMemoryCPU=100M" in said(run(gpumatrix, slurm, folder))
 
 
 def test_doctor_finds_gpus_that_slurm_does_not_list(gpumatrix, slurm, project):

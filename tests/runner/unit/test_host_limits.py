@@ -93,6 +93,7 @@ def test_podman_says_when_it_would_lose_the_group_of_a_gpu(monkeypatch, tmp_path
     device.chmod(mode)
     monkeypatch.setattr(os, "geteuid", lambda: 4711)
     monkeypatch.setattr(os, "getegid", lambda: 4711)
+    monkeypatch.setattr(os, "getgroups", lambda: [device.stat().st_gid])
     monkeypatch.setattr(podman.podman, "info", lambda _: runtime)
     try:
         podman._require_access_without_groups([device])

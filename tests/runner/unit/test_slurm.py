@@ -6,7 +6,7 @@ import pytest
 
 from gpumatrix.cluster.available import HOPED_GPUS, Node, allocation, available_nodes
 from gpumatrix.cluster.pyxis import take_image
-from gpumatrix.cluster.request import salloc_options
+from gpumatrix.cluster.request import request_for
 from gpumatrix.cluster.salloc_words import with_own
 from gpumatrix.cluster.slurm import Slurm, option
 from gpumatrix.errors import UsageError
@@ -61,13 +61,15 @@ JobId=70 ArrayJobId=7 ArrayTaskId=0 JobName=x
 @pytest.fixture
 def asked(programs, project):
     """salloc's options for these launches."""
-    programs(sinfo=f"echo '{NODES}' | if [ $3 = %G ]; then cut -d'|' -f5; else cat; fi", srun="exit 1")
+    programs(sinfo=f"echo '{NODES}'", srun="exit 1")
 
     def ask(launch, *own):
         folder = project(f"project = {{ cpu = true, share-gpus = true }}\nsuites.s.launches = [{launch}]")
         manifest, options, nodes = load_project(folder).manifest, Options(slurm_args=own), available_nodes(own, True)
         plans = [plan_session(manifest, session, nodes.as_host(), options) for session in expand(manifest)]
-        return " ".join(salloc_options(manifest, plans, options, nodes)).replace(" --no-kill --job-name=gpumatrix", "")
+        return " ".join(request_for(manifest, plans, options, nodes).options).replace(
+            " --no-kill --job-name=gpumatrix", ""
+        )
 
     return ask
 
@@ -82,7 +84,7 @@ def test_slurm_is_asked_for_what_the_plan_needs_and_can_get(asked):
         "--ntasks-per-node=1 --cpus-per-task=8 --partition gpu --gpus-per-node=h100:4 -N3 -t 5 --mem 1G"
     )
     small = '{ name = "a", command = "x", ranks = 2, gpus = 2 }'
-    assert asked(small) == "--nodes=1 --ntasks-per-node=1 --cpus-per-task=2 --mem=8100 --time=10"
+    assert asked(small) == "--nodes=1 --ntasks-per-node=1 --cpus-per-task=2 --exclusive --mem=8100 --time=10"
     assert "--gres=gpu:2 --mem=40500 " in asked(small, "-pgpu")
 
 

@@ -15,6 +15,7 @@ from gpumatrix.cli.commands.choosing import follow_pyxis, slurm_arguments
 from gpumatrix.cluster import survey
 from gpumatrix.cluster.available import HOPED_GPUS, AvailableNodes, available_nodes
 from gpumatrix.cluster.nodes import Cluster
+from gpumatrix.cluster.request import Request
 from gpumatrix.cluster.salloc_words import with_own
 from gpumatrix.cluster.survey import NodeFacts
 from gpumatrix.environment.conda import toolchain
@@ -207,7 +208,7 @@ async def _check_nodes(
     fault: asyncio.Future[GpumatrixError] = asyncio.Future()
     nodes = min(2, len(available.nodes))
     has_gpus = available.lists_gpus and sum(bool(node.gpus) for node in available.nodes) >= nodes
-    cluster.ask_for(with_own({"--nodes": nodes, "--gres": has_gpus and "gpu:1", "--time": 2}, slurm_args))
+    cluster.ask_for(Request(with_own({"--nodes": nodes, "--gres": has_gpus and "gpu:1", "--time": 2}, slurm_args)))
     shared = survey.shared_folders(project, None)
     async with cluster.opened(shared, lambda error: None if fault.done() else fault.set_result(error)):
         ready: asyncio.Future[Any] = asyncio.create_task(cluster.ready())

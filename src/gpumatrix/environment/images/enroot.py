@@ -23,7 +23,7 @@ def for_questions() -> dict[str, str]:
 
 def file_named(image: str) -> Path | None:
     is_file = "://" not in image and (image.endswith((".sqsh", ".squashfs")) or image.startswith(("/", ".", "~")))
-    return Path(image).expanduser().resolve() if is_file else None
+    return Path(os.path.expanduser(image)).resolve() if is_file else None
 
 
 def unpack(image: str, root: Path, scratch: Path) -> list[str]:

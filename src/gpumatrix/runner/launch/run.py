@@ -34,7 +34,7 @@ class LaunchRun:
                 last = self._new_round(context, seed)
                 try:
                     await last.run()
-                    while note := await self._why_it_was_disturbed(context, last):
+                    if note := await self._why_it_was_disturbed(context, last):
                         context = _starting_over(context, context.launch, note)
                         last = self._new_round(context, seed, [note])
                         await last.run()
@@ -57,13 +57,13 @@ class LaunchRun:
         self._conclude(context, last)
 
     async def _why_it_was_disturbed(self, context: LaunchContext, last: Round) -> str | None:
-        """Timeouts run on while a job is suspended, ours and the tests' own. What had failed before that stands."""
-        if not self._run.cluster or self._repeats or last.error or last.result.status != "failed":
+        """Our timeouts run on while a job is suspended. Any other failure stands, as does one that came before."""
+        if not self._run.cluster or self._repeats or last.error or not _has_only_timed_out(last):
             return None
         resumed = await self._run.cluster.last_resumed()
         if resumed <= (last.result.started or 0) or any(seen < resumed for seen in context.shown.values()):
             return None
-        return "it ran again, since it had failed after Slurm had suspended and resumed its job"
+        return "it ran again, since it had timed out after Slurm had suspended its job"
 
     def _why_all_tests_are_needed(self, last: Round) -> str | None:
         """The tests of --failed need not be those that print the evidence, or meet `expect` or `must-pass`."""
@@ -112,6 +112,14 @@ class LaunchRun:
             paths = {path for run in last.runs if not run.ledger.part.name for path in run.wanted_reports}
             write_junit_files(context, paths, result)
             self._session.finish_launch(result)
+
+
+def _has_only_timed_out(last: Round) -> bool:
+    result = last.result
+    if result.status != "failed" or result.retried or result.more_failures:
+        return False
+    stops = {outcome.state.stop_reason for run in last.runs for outcome in run.ledger.outcomes.values()}
+    return all(each.cause == "hang" for each in result.failures) and stops <= {None, "timeout", "test-timeout"}
 
 
 def _why_it_must_be_alone(last: Round, sharing: GpuSharing) -> str | None:

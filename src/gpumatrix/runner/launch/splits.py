@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gpumatrix.errors import plural
+from gpumatrix.errors import GpumatrixError, plural
 from gpumatrix.matrix.sessions import Spread
 from gpumatrix.plan.shards import WorkQueue, share_of
 from gpumatrix.results import LaunchResult, Share
@@ -167,6 +167,8 @@ class SplitRound(Round):
                 self._in_use.difference_update(reservation.devices)
         except TooFewHealthy as error:
             self.machine_blame = self.machine_blame or str(error)
+        except GpumatrixError as error:
+            self.error = self.error or error
         if self.machine_blame or self.error or (run.options.fail_fast and self._has_a_failed_test()):
             self._call_off_waiting()
 

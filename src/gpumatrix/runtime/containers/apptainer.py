@@ -71,7 +71,7 @@ class ApptainerRuntime(DaemonlessEngine):
         is_path = image.endswith(".sif") or image.startswith(("/", "./", "../", "~"))
         if chain[-1].dockerfile or not is_path or "://" in image or "-archive:" in image:
             return await super()._provide_image(project, chain, work)
-        places = [(folder / Path(image).expanduser()).resolve() for folder in (Path.cwd(), project.root)]
+        places = [(folder / os.path.expanduser(image)).resolve() for folder in (Path.cwd(), project.root)]
         if not (path := next((each for each in places if each.exists()), None)):
             raise no_image_at(places[0])
         identity = digest(self.name, path, _change_times(path))

@@ -101,7 +101,7 @@ def _require_access_without_groups(devices: Sequence[Path]) -> None:
 
 def _needs_another_group(status: os.stat_result) -> bool:
     is_ours = os.geteuid() in (0, status.st_uid) or status.st_gid == os.getegid()
-    return not is_ours and status.st_mode & 0o006 != 0o006
+    return not is_ours and status.st_gid in os.getgroups() and status.st_mode & 0o066 == 0o060
 
 
 class PodmanRuntime(DaemonlessEngine):
