@@ -165,6 +165,25 @@ def test_a_change_before_an_import_starts_the_attempt_again(one, text, why):
     assert (one.result.out / "s/a/rank-0.log").read_text().count("test session starts") == 1
 
 
+@slow
+def test_a_package_that_puts_its_vendored_ones_on_the_path_is_warm(one):
+    (one.folder / "site-packages/vendor").mkdir()
+    one.write("", "site-packages/vendor/inside.py")
+    one.write("import sys, heavy\nsys.path.append(__file__[:-7] + 'vendor')\nimport inside", "site-packages/tool.py")
+    one.write("import sys, tool\ndef test_a(): assert sum(each.endswith('/vendor') for each in sys.path) == 1")
+    one.run()
+    launch = one.run()
+    assert (launch["status"], starts(launch)) == ("passed", [(True, None)]), one.result
+
+
+@slow
+def test_setuptools_is_warm(one):
+    one.write("import heavy, setuptools, distutils.core\ndef test_a(): assert 'setuptools' in distutils.core.__file__")
+    one.run()
+    launch = one.run()
+    assert (launch["status"], starts(launch)) == ("passed", [(True, None)]), one.result
+
+
 def test_a_module_that_is_no_longer_imported_has_no_effect(one):
     one.write("import heavy, os\nif not os.getenv('EDIT'): import heavy.plugin\ndef test_a(): assert heavy.PLUGINS")
     assert one.run()["status"] == "passed"

@@ -77,5 +77,22 @@ def add_to_path(folder: str, is_first: bool) -> None:
     sys.path.insert(0 if is_first else len(sys.path), folder)
 
 
+class PathAfter:
+    """Within this block, sys.path is as these imports leave it. setuptools finds its vendored packages only so."""
+
+    def __init__(self, records: list[Any]) -> None:
+        self._added = [
+            arguments for record in records for effect, *arguments in record.effects if effect is add_to_path
+        ]
+
+    def __enter__(self) -> None:
+        self._before = list(sys.path)
+        for arguments in self._added:
+            add_to_path(*arguments)
+
+    def __exit__(self, *_: object) -> None:
+        sys.path[:] = self._before
+
+
 def write(fd: int, data: bytes) -> None:
     print(data.decode(errors="replace"), end="", file=sys.stdout if fd == 1 else sys.stderr)

@@ -6,7 +6,7 @@ import _thread
 import os
 import sys
 
-from . import reads, settings, variables
+from . import effects, reads, settings, variables
 from .importlib_bootstrap_hooks import before_each_import
 from .loading import set_variable
 from .records import Record, file_of
@@ -125,7 +125,9 @@ class Hidden:
                     self._modules.pop(each, None)
                 elif each in sys.modules and each in self._modules:
                     yield f"it has another {each} than the one that {name} needs"
-        yield from self._other_files(files)
+        with effects.PathAfter(records):
+            other_files = list(self._other_files(files))
+        yield from other_files
         yield from self._other_variables(records)
         for used in {each for record in records for each in record.imports} & sys.modules.keys():
             if patched := settings.patched_in(sys.modules[used]):

@@ -28,6 +28,8 @@ class Record:
 
 def file_of(name: str) -> object:
     """What an import of this top-level name would find, and how that would be loaded."""
+    if name == "distutils" and any(type(finder).__name__ == "DistutilsMetaFinder" for finder in sys.meta_path):
+        return None, "setuptools' own"  # whose finder would import all of setuptools, just to answer
     spec = bootstrap._find_spec(name, None)
     if spec is None:
         return None
