@@ -18,7 +18,8 @@ from .logs import InnerLogs
 from .process import Process
 from .table import Message, ProcessTable
 
-FILE_CLOCK_LAG = 0.005  # seconds
+_COARSE_CLOCK = 5  # Linux's number for the clock that dates files
+FILE_CLOCK_LAG = 4 * time.clock_getres(_COARSE_CLOCK)  # seconds; on a busy host it misses a tick or two
 COLLECTING_SECONDS = 2  # for start_rank.py to notice a crash on a busy host
 # A launcher or a parent ends the other ranks with these, after the first has failed.
 _ASKED_TO_END = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGPIPE)
