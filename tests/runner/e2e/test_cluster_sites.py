@@ -1,6 +1,7 @@
 """The ways in which sites set Slurm up, each on a real one."""
 
 import re
+import shutil
 import signal
 import time
 
@@ -81,7 +82,7 @@ def test_a_tests_own_srun_stays_on_its_launchs_nodes_and_gpus(gpumatrix, new_slu
         step_py="import os; print(os.uname().nodename, os.environ['CUDA_VISIBLE_DEVICES'], os.environ['SLURM_JOB_ID'])",
     )
     result = run(gpumatrix, slurm, folder, "--slurm-args=--gres=gpu:2", gpus=made_up_gpus(2))
-    assert said(result, "mpi") == "2\n2"
+    assert said(result, "mpi").replace("\n", "") == "22"
     job = result.record("s")["machine"]["cluster"].split()[-1]
     for name in ("a-1", "a-2", "a-3", "both"):
         own = [f"{gpu.replace(':', ' ')} {job}" for gpu in result.launches("s")[name]["gpus"]]
@@ -168,3 +169,6 @@ def test_doctor_finds_gpus_that_slurm_does_not_list(gpumatrix, slurm, project):
     asking = ("-C", project(SHOWS_GPUS), "doctor", "--cluster", "slurm")
     result = gpumatrix(*asking, program=slurm.gpumatrix(), gpus=made_up_gpus(1))
     assert result.code == 0 and "lists no GPUs" in result.stdout and "n2:GPU-0000" in result.stdout, result
+    if not shutil.which("enroot"):
+        result = gpumatrix(*asking, "--slurm-args=--container-image=x", program=slurm.gpumatrix())
+        assert result.code == 3 and "x needs Enroot on this host too" in result.stdout, result

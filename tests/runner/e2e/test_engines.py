@@ -218,6 +218,16 @@ def test_on_a_cluster_only_a_launch_on_several_nodes_has_their_network(gpumatrix
     assert result.code == 0, result
 
 
+def test_apptainer_with_a_minimal_dev_gets_the_devices_by_name(gpumatrix, user):
+    settings = (user.home / "apptainer/etc/apptainer/apptainer.conf").read_text()
+    (user.home / "minimal.conf").write_text(settings.replace("mount dev = yes", "mount dev = minimal"))
+    launch = '{ name = "a", command = "test -c /dev/fuse && ! test -e /dev/kmsg" }'
+    folder = user.project(f'container.devices = ["/dev/fuse"]\nsuites.s.launches = [{launch}]')
+    env = {"APPTAINER_CONFIG_FILE": user.home / "minimal.conf"}
+    result = user.run(gpumatrix, folder, "run", "s", "--runtime", "apptainer", env=env)
+    assert result.code == 0, result
+
+
 SAYS_WHERE = """
 build.run = "cat /marker > {build}/marker"
 [[suites.s.launches]]

@@ -1,6 +1,7 @@
 """What goes wrong around the tests is exit 3, and leaves nothing behind."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -179,3 +180,22 @@ def test_a_launchs_own_choice_of_gpus_counts_within_those_that_it_holds(gpumatri
     result = gpumatrix("run", "s", *HOST, "--toolchain", "path", cwd=project(manifest), **settings)
     assert (result.out / "s/index/rank-0.log").read_text() == "GPU-0003\n", result
     assert "counts within its 2 GPUs" in result.stdout and "names GPU-0000, which it has no lock on" in result.stdout
+
+
+@pytest.mark.slow
+def test_a_kill_for_memory_is_named_with_its_limit(gpumatrix, project):
+    own = re.search(r"^\d+:memory:(.*)", Path("/proc/self/cgroup").read_text(), re.MULTILINE)
+    if not own or not os.access(parent := Path(f"/sys/fs/cgroup/memory{own[1]}"), os.W_OK):
+        pytest.skip("needs a memory cgroup of version 1, under which it may make its own")
+    (group := parent / f"gpumatrix-test-{os.getpid()}").mkdir()
+    try:
+        (group / "memory.limit_in_bytes").write_text(str(400 << 20))
+        (group / "memory.swappiness").write_text("0")
+        hoard = "python3 -c 'kept = bytes(range(256)) * (4 << 20)'"
+        folder = project(f'suites.s.launches = [{{ name = "a", command = "exec {hoard}" }}]')
+        inside = ["sh", "-c", 'echo $$ > "$0/cgroup.procs"; exec "$@"', group, *GPUMATRIX]
+        result = gpumatrix("run", "s", "--runtime", "host", cwd=folder, program=inside)
+    finally:
+        wait_until(lambda: not (group / "cgroup.procs").read_text())
+        group.rmdir()
+    assert result.code == 1 and "for lack of memory, at the limit of 400 MiB" in result.stdout, result

@@ -66,6 +66,7 @@ def main(arguments: Namespace) -> int:
         *([CheckResult("note", "platform", note)] if (note := toolchain.unpinned_platform()) else []),
         *hardware,
         *(result for name in engines for result in _check_engine(name, () if cluster else host.inventory.gpus)),
+        *_check_pyxis(arguments),
         _check_host_tools(project, sessions),
         *_check_environments(project, sessions),
         *_check_limits(),
@@ -75,6 +76,11 @@ def main(arguments: Namespace) -> int:
     for result in results:
         print(f"{result.level:8} {result.subject:13} {result.text}")
     return ExitCode.ENVIRONMENT if any(each.level == "problem" for each in results) else ExitCode.PASSED
+
+
+def _check_pyxis(arguments: Namespace) -> Iterator[CheckResult]:
+    if getattr(arguments, "runtime", None) == "enroot" and not shutil.which("enroot"):
+        yield CheckResult("problem", "Pyxis", f"{arguments.image} needs Enroot on this host too, for the build")
 
 
 def _check_gpus(host: Host, cuda: int) -> Iterator[CheckResult]:
