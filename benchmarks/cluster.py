@@ -85,7 +85,7 @@ def _until_it_ends(script: str, env: dict[str, str]) -> Cost:
 
 def agents(scratch: Path) -> Iterator[Row]:
     (scratch / "bin").mkdir()
-    for name in ("sinfo", "squeue", "scontrol", "srun"):
+    for name in ("sinfo", "scontrol", "srun"):
         simulator = shlex.join([sys.executable, "-S", str(ROOT / "benchmarks/simulated_cluster.py"), name])
         (scratch / "bin" / name).write_text(f'#!/bin/sh\nexec {simulator} "$@"\n')
         (scratch / "bin" / name).chmod(0o755)

@@ -28,7 +28,7 @@ from benchmarks.sharing import history, shards, split
 from benchmarks.torch_ranks import collectives, inner
 from benchmarks.upstream_list import upstream_list
 from benchmarks.warm import edits, large
-from benchmarks.warm_start import imports, models, recovery, spawning
+from benchmarks.warm_start import imports, models, one_gpu, recovery, spawning
 from gpumatrix.machine.gpus import discover
 from gpumatrix.store.paths import python_calling
 from gpumatrix.supervisor.launchers import openmpi_settings
@@ -176,6 +176,7 @@ _ALL = (
     imports,
     spawning,
     models,
+    one_gpu,
     recovery,
     upstream_list,
     listing,

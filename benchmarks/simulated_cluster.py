@@ -76,12 +76,11 @@ def agent() -> None:
 
 def main(name: str, *arguments: str) -> None:
     nodes = [f"n{number}" for number in range(int(os.environ["SIMULATED_NODES"]))]
-    if name == "squeue":
-        print("1 RUNNING None")
-    elif name == "scontrol":
-        print(f"JobId=1 JobName=x\n  Nodes={','.join(nodes)} CPU_IDs=0-7 Mem=0 GRES=")
+    if name == "scontrol":
+        grants = "".join(f"\n  Nodes={node} CPU_IDs=0-7 Mem=0 GRES=" for node in nodes)
+        print(f"JobId=1 JobName=x\n  JobState=RUNNING Reason=None{grants}")
     elif name == "sinfo":
-        print("\n".join(f"{node} 127.0.0.1" for node in nodes))
+        print("\n".join(f"{node}|{'127.0.0.1' if '%o' in arguments[-1] else '(null)'}" for node in nodes))
     elif "env" in arguments:
         agent()
     else:  # the agent that tells what its node has is a real one

@@ -1,6 +1,7 @@
 """The goals of warm start. On a host with a GPU the suites use it."""
 
 import os
+import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -122,6 +123,16 @@ def spawning(scratch: Path) -> Iterator[Row]:
 def models(scratch: Path) -> Iterator[Row]:
     ours, loop, _ = _beside_a_loop(ROOT, scratch, *MODEL_SUITES, is_long=True)
     yield ratio_row("the reference project's model suites for SM 90", ours, loop, "by hand", 0.5)
+
+
+def one_gpu(scratch: Path) -> Iterator[Row]:
+    if not (gpus := discover().gpus):
+        print("one_gpu: left out, as this host has no GPU", file=sys.stderr)
+        return
+    arguments = ("run", "disagg-90-ucx", *ON_HOST, "--device", "gpu", "--out", scratch)
+    ours = partial(gpumatrix, *arguments, env={"CUDA_VISIBLE_DEVICES": gpus[0].uuid})
+    side_by_side, in_turn = (each.seconds for each in medians(ours, partial(ours, "--jobs", 1), rounds=3))
+    yield ratio_row("`disagg-90-ucx` on one GPU", side_by_side, in_turn, "its launches in turn", 0.65)
 
 
 def recovery(scratch: Path) -> Iterator[Row]:

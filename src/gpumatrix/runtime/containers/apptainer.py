@@ -20,7 +20,6 @@ from gpumatrix.runtime.containers.daemonless import (
     no_image_at,
     with_limits,
 )
-from gpumatrix.runtime.local import clean_up_after
 from gpumatrix.store.paths import digest
 
 # These would put the caller's variables and folders into the container.
@@ -54,10 +53,6 @@ class ApptainerContainer(DaemonlessContainer):
 
     def _engine_env(self) -> dict[str, str]:
         return matching(os.environ, ["*"], without=[*_ADDING, *_DELETING])
-
-    def _clean_up(self, was_killed: bool) -> None:
-        if was_killed:
-            clean_up_after(self._label)
 
 
 class ApptainerRuntime(DaemonlessEngine):

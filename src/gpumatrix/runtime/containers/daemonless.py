@@ -39,7 +39,7 @@ from gpumatrix.runtime.containers.common import (
     devices_for_network,
     supervisor_bind,
 )
-from gpumatrix.runtime.local import ProcessChannel
+from gpumatrix.runtime.local import ProcessChannel, clean_up_after
 from gpumatrix.store.paths import digest, python_calling, remove
 from gpumatrix.supervisor import scratch
 
@@ -75,8 +75,9 @@ class DaemonlessContainer(ProcessChannel, ABC):
     def _command(self, spec: ContainerSpec, is_interactive: bool) -> list[str]:
         """Returns the words that come before the program."""
 
-    @abstractmethod
-    def _clean_up(self, was_killed: bool) -> None: ...
+    def _clean_up(self, was_killed: bool) -> None:
+        if was_killed:
+            clean_up_after(self._label)
 
     @property
     def _state(self) -> Path:

@@ -23,7 +23,6 @@ from gpumatrix.runtime.containers.daemonless import (
     one_for_each_target,
     with_limits,
 )
-from gpumatrix.runtime.local import clean_up_after
 from gpumatrix.store.paths import digest
 
 # A site's hooks hand these on, and mpirun would then take the whole Slurm job for its own.
@@ -73,10 +72,6 @@ class EnrootContainer(DaemonlessContainer):
 
     def _engine_env(self) -> dict[str, str]:
         return matching(os.environ, ["*"], without=_OF_THE_STEP) | _SETTINGS | enroot.own_folders(self._state)
-
-    def _clean_up(self, was_killed: bool) -> None:
-        if was_killed:
-            clean_up_after(self._label)
 
 
 class EnrootRuntime(DaemonlessEngine):
