@@ -26,9 +26,7 @@ _INCURABLE = re.compile(
     r"Partition(Node|Time)Limit|(QOS|Assoc)Max\w+Per(Job|Node)\w*|QOSMin\w+|MaxMemPerLimit|BadConstraints"
     r"|Invalid(Account|QOS)|(Account|QOS)NotAllowed|DependencyNeverSatisfied|Reservation(Deleted|Invalid)"
 )
-
-
-_PASSING_REASON, PASSING_SECONDS = "PartitionConfig", 90  # it is also the first word on a job that can run
+_PASSING_REASON, PASSING_SECONDS = "PartitionConfig", 90  # Slurm also gives this one until it has looked closer
 _OF_MEMORY = re.compile(r"Max\w*Mem|Memory spec")
 
 
@@ -43,9 +41,9 @@ async def allocated(slurm: Slurm, request: Request, listener: RunEventHandler) -
         try:
             available = await stack.enter_async_context(_allocated(slurm, request.options, listener))
         except _TooMuchMemory:
-            if request.with_less_memory in (None, request.options):
+            if not request.with_less_memory or request.with_less_memory == request.options:
                 raise
-            available = await stack.enter_async_context(_allocated(slurm, request.with_less_memory or [], listener))
+            available = await stack.enter_async_context(_allocated(slurm, request.with_less_memory, listener))
         yield available
 
 

@@ -56,8 +56,10 @@ def _with_granted_gpus() -> Host:
 
 
 def _lock_problem(file: Path) -> str | None:
+    if not os.access(file, os.W_OK):  # then the node does not share the cache, which is told elsewhere
+        return None
     try:
-        with suppress(FileNotFoundError), Lock(file) as lock:
+        with Lock(file) as lock:
             lock.take(alone=False)
     except Unavailable as error:
         return str(error)
