@@ -1,1 +1,1 @@
-"""The container engines: Docker, and Podman and Apptainer, which have no daemon."""
+"""The container engines: Docker, and Enroot, Apptainer and Podman, which have no daemon."""
