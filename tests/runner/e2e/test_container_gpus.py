@@ -226,7 +226,7 @@ class NewerDaemon:
 @pytest.mark.parametrize(("name", "way"), [("GPU-1", docker_container.CDI), ("0", nvidia.DIRECT)])
 def test_cdi_comes_second_and_selinux_does_not_confine(project, builtin_image, monkeypatch, name, way):
     monkeypatch.setattr(nvidia, "device_nodes", lambda gpus: [])
-    monkeypatch.setattr(nvidia, "direct_access", lambda gpus: nvidia.DirectAccess([Path("/dev/null")], []))
+    monkeypatch.setattr(nvidia, "direct_access", lambda gpus: nvidia.DirectAccess([Path("/dev/null")], [], {}))
     daemon = NewerDaemon([f"nvidia.com/gpu={name}"])
     container = DockerContainer(
         daemon, load_project(project(manifest("true"))), builtin_image, [], [Gpu("GPU-1", "", "", 0)]

@@ -1,9 +1,13 @@
 """The settings of CTest that its list of tests does not show, and the servers that its tests start."""
 
+import os
+
 import pytest
 from harness import processes_with, wait_until
 
-SERVER = "sleep 987"
+# These tests look at all the host's processes, and those of other workers run beside them.
+SECONDS, PAUSE = f"987.{os.getpid()}0", f"986.{os.getpid()}0"
+SERVER = f"sleep {SECONDS}"
 WITH_A_SERVER = f"""
 add_test(up sh -c "{SERVER} & echo $! >$TMPDIR/pid")
 add_test(uses sh -c "kill -0 $(cat $TMPDIR/pid) && sleep $PAUSE")
@@ -71,9 +75,9 @@ def test_a_server_lives_until_the_clean_up_and_no_longer_than_the_launch(gpumatr
         build.run = "cp * {build}"
         suites.s.launches = [
           { name = "a", ctest = ".", env.PAUSE = "0" },
-          { name = "b", command = "! grep -qsx 98[7] -z /proc/[0-9]*/cmdline" },
+          { name = "b", command = "! grep -qsx SECONDS -z /proc/[0-9]*/cmdline" },
         ]
-    """
+    """.replace("SECONDS", SECONDS.replace("7", "[7]", 1))
     folder = project(manifest, CTestTestfile_cmake=WITH_A_SERVER)
     result = gpumatrix("run", "s", "--runtime", runtime, "--jobs", 1, cwd=folder)
     assert result.code == 0 and not processes_with(SERVER), result
@@ -83,8 +87,8 @@ def test_a_server_lives_until_the_clean_up_and_no_longer_than_the_launch(gpumatr
 
 @pytest.mark.parametrize("ending", ["terminate", "kill"])
 def test_a_server_does_not_outlive_a_run_that_is_ended(gpumatrix, tree, runtime, ending):
-    started = gpumatrix.start("run", "s", "--runtime", runtime, "--env", "PAUSE=986", cwd=tree(WITH_A_SERVER))
-    wait_until(lambda: processes_with("sleep 986") and processes_with(SERVER))
+    started = gpumatrix.start("run", "s", "--runtime", runtime, "--env", f"PAUSE={PAUSE}", cwd=tree(WITH_A_SERVER))
+    wait_until(lambda: processes_with(f"sleep {PAUSE}") and processes_with(SERVER))
     getattr(started.process, ending)()
     started.finish()
     wait_until(lambda: not processes_with(SERVER))
