@@ -18,11 +18,10 @@ from .hangs.watches import Watches
 from .inner.registry import InnerProcesses
 from .launchers import HELPERS, LAUNCHERS
 from .loop import Loop
-from .nodes import own_steps
 from .nodes.daemons import Daemons
 from .nodes.peers import Message, Peers
 from .protocol import STEP, Emitter, Job, TimeoutSignal, shares_of, write_all
-from .ranks import torchrun, wrapping
+from .ranks import own_steps, torchrun, wrapping
 from .ranks.launching import LauncherProcess, job_variables
 from .ranks.logs import RankLogs
 from .ranks.tracker import Ranks

@@ -10,8 +10,8 @@ from fnmatch import fnmatchcase
 
 from ..events import LauncherEnded, Linked, MarkerSeen
 from ..launchers import LAUNCHERS, libraries
-from ..nodes import own_steps
 from ..protocol import UNKNOWN_MPI, Job, own_share, shares_of
+from . import own_steps
 from .tracker import Ranks
 
 FILES_FOR_EACH_RANK, OTHER_FILES = 16, 256  # that we, or the launcher, may keep open
