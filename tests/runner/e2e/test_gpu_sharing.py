@@ -112,6 +112,9 @@ TURNS = """
         does = [*os.environ[name].split(","), *["pass"] * 9][len((folder / name).read_text()) - 1]
         if does == "crash":
             os.abort()
+        if does == "handles":
+            print("out of memory, so the batch is halved")
+            assert 1 + 1 == 3, "wrong sum"
         if does != "pass":
             pytest.fail(does, pytrace=False)
 """
@@ -130,6 +133,7 @@ NEIGHBOUR = """
     ("first", "second", "options", "code", "says"),
     [
         ("crash", "out of memory", (), 1, "SIGABRT"),
+        ("handles", "pass", (), 1, "wrong sum"),
         ("wrong sum,out of memory", "pass", ("--retries=1",), 1, "wrong sum"),
         ("wrong sum,wrong sum", "out of memory", ("--retries=1",), 1, "wrong sum"),
         ("out of memory,out of memory", "wrong sum", ("--retries=1",), 0, "GPUs to itself"),

@@ -16,15 +16,16 @@ from gpumatrix.runner.launch.sharing import first_shortage
 SHORT = "out of memory"
 
 
-def failed(test, message="wrong sum", attempt=1):
-    return Failure("assertion", message, test=test, attempt=attempt)
+def failed(test, message="wrong sum", attempt=1, rank=0):
+    return Failure("assertion", message, rank, test, attempt=attempt)
 
 
 @pytest.mark.parametrize(
     ("failures", "retried", "flaky", "runs_again"),
     [
         ([failed("a", SHORT), failed("b")], [], "", True),
-        ([failed("a"), failed("a", SHORT)], [], "", True),  # on another rank
+        ([failed("a"), failed("a", SHORT, rank=1)], [], "", True),
+        ([failed("a"), failed("a", SHORT)], [], "", False),
         ([failed("a"), failed("b", SHORT)], [], "", False),
         ([failed("a")], [failed("a", SHORT, 2)], "", False),
         ([failed(None), failed(None, SHORT, 2)], [], "", False),
@@ -42,6 +43,42 @@ def test_only_a_shortage_that_came_first_earns_a_second_run(failures, retried, f
     cases = [Case(name, "passed", flaky=name in flaky) for name in "ab"]
     result = LaunchResult("l", 1, "failed", failures=failures, retried=retried, cases=cases)
     assert first_shortage(result) == (SHORT if runs_again else None)
+
+
+HANDLED = "warning: out of memory, so the batch is halved"
+OF_TORCH = """torch.AcceleratorError: CUDA error: out of memory
+Search for `cudaErrorMemoryAllocation' in the manual for more information.
+CUDA kernel errors might be asynchronously reported at some other API call
+For debugging consider passing CUDA_LAUNCH_BLOCKING=1
+Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.
+
+[rank0]:[W104 ProcessGroupNCCL.cpp:1524] Warning: WARNING: destroy_process_group() was not called before program exit"""
+
+
+@pytest.mark.parametrize(
+    ("cause", "status", "texts", "shortage"),
+    [
+        ("assertion", None, {"log_tail": HANDLED}, None),
+        ("assertion", None, {"details": "    except torch.OutOfMemoryError:\n>       assert total == 3"}, None),
+        ("hang", None, {"log_tail": HANDLED}, None),
+        ("crash", -11, {"log_tail": HANDLED}, None),
+        ("exit", 1, {"log_tail": f"{HANDLED}\nwrong sum"}, None),
+        ("exit", 1, {"log_tail": "bind: Address already in use, trying the next port\nwrong sum"}, None),
+        ("crash", -6, {"log_tail": f"{HANDLED}\nmain.c:3: Assertion `sum == 3' failed."}, None),
+        ("exit", 1, {"log_tail": "step 3\nbind: Address already in use"}, "bind: Address already in use"),
+        ("exit", 1, {"log_tail": OF_TORCH}, "torch.AcceleratorError: CUDA error: out of memory"),
+        ("crash", -6, {"log_tail": "terminate called\n  what():  out of memory"}, "what():  out of memory"),
+    ],
+)
+def test_a_shortage_counts_only_where_it_is_the_failures_own_reason(cause, status, texts, shortage):
+    result = LaunchResult("l", 1, "failed", failures=[Failure(cause, "it failed", exit_status=status, **texts)])
+    assert first_shortage(result) == shortage
+
+
+def test_a_stranger_is_not_blamed_for_a_shortage_that_was_handled():
+    gpu = Gpu("GPU-0", "Small", "90", 20_000)
+    result = LaunchResult("l", 1, "failed", failures=[Failure("assertion", "wrong sum", log_tail=HANDLED)])
+    assert not blame_on_gpus(result, [gpu], lambda _: {gpu: Health(strangers="process 7 holds 3000 MiB")})
 
 
 def test_a_neighbour_is_not_blamed_as_a_stranger():

@@ -25,6 +25,7 @@ from gpumatrix.runtime.plain_job import plain_job
 from gpumatrix.store.locks import Lock
 from gpumatrix.store.paths import PACKAGE
 from gpumatrix.supervisor.protocol import Job
+from gpumatrix.verdict.blame.reasons import reason_of
 from gpumatrix.verdict.blame.remedies import OUT_OF_MEMORY
 from gpumatrix.workspace.context import RunContext
 from gpumatrix.workspace.steps import run_step
@@ -204,12 +205,13 @@ def blame_on_gpus(result: LaunchResult, held: list[Gpu], ask: Callable[[list[Gpu
     NVML takes the launches `beside` this one for strangers, so only a launch that was alone can blame those.
     """
     texts = _failure_texts(result)
+    reasons = "\n".join(line for failure in result.failures for line in reason_of(failure))
     for gpu, state in ask(held).items():
         if state.fault:
             return f"{gpu.label} {state.fault}"
         if state.exclusive and re.search(_BUSY, texts):
             return f"{gpu.label} {EXCLUSIVE}, and refused a second process; {EXCLUSIVE_REMEDY}"
-        if state.strangers and not result.beside and re.search(OUT_OF_MEMORY, texts):
+        if state.strangers and not result.beside and re.search(OUT_OF_MEMORY, reasons):
             time.sleep(1)  # the driver frees our own ranks' memory a moment after their end
             if strangers := ask([gpu])[gpu].strangers:
                 return f"{gpu.label} ran out of memory while {strangers}"

@@ -1,6 +1,7 @@
 """Runs one launch, once or with --repeat several times, and gives its session the result."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from gpumatrix.cluster.losses import NodeLost
 from gpumatrix.errors import listed
@@ -11,12 +12,17 @@ from gpumatrix.runner.launch.ctest import CtestRound
 from gpumatrix.runner.launch.junit_files import write_junit_files
 from gpumatrix.runner.launch.own_cov import merge_own_cov
 from gpumatrix.runner.launch.rounds import Round
-from gpumatrix.runner.launch.sharing import GpuSharing, first_shortage
+from gpumatrix.runner.launch.sharing import first_shortage
 from gpumatrix.runner.launch.splits import SplitRound
 from gpumatrix.runner.session import SessionRun
 from gpumatrix.store.paths import remove
 from gpumatrix.verdict.repeats import Repeats
 from gpumatrix.workspace.folders import Workspace
+
+
+class _SecondRun(NamedTuple):
+    launch: Launch
+    why: str
 
 
 class LaunchRun:
@@ -37,15 +43,11 @@ class LaunchRun:
                 last = self._new_round(context, seed)
                 try:
                     await last.run()
-                    if (sharing := context.reserver.sharing) and (note := _why_it_must_be_alone(last, sharing)):
-                        sharing.start_over_alone()
-                        context = _starting_over(context, context.launch, note)
-                        last = self._new_round(context, seed, [note])
-                        await last.run()
-                    if note := self._why_all_tests_are_needed(last):
-                        context = _starting_over(context, context.launch.with_all_tests(), note)
-                        last = self._new_round(context, seed, [note])
-                        await last.run()
+                    for second_run in (_alone, self._with_all_tests):
+                        if again := second_run(context, last):
+                            context = _starting_over(context, again)
+                            last = self._new_round(context, seed, [again.why])
+                            await last.run()
                     await merge_own_cov(context, last)
                 finally:
                     self._take(context, last)
@@ -56,13 +58,14 @@ class LaunchRun:
                 self._session.results[self._launch.name] = self._repeats.result()
         self._conclude(context, last)
 
-    def _why_all_tests_are_needed(self, last: Round) -> str | None:
+    def _with_all_tests(self, context: LaunchContext, last: Round) -> _SecondRun | None:
         """The tests of --failed need not be those that print the evidence, or meet `expect` or `must-pass`."""
         if self._repeats or last.machine_blame or last.error or not self._run.options.failed:
             return None
         if not last.result.partial or last.result.cause not in ("transport", "nothing-ran"):
             return None
-        return f"the tests that had failed were not enough ({last.result.failures[0].message}), so all of them ran"
+        why = f"the tests that had failed were not enough ({last.result.failures[0].message}), so all of them ran"
+        return _SecondRun(context.launch.with_all_tests(), why)
 
     def _take(self, context: LaunchContext, last: Round) -> None:
         if not last.has_started and not self._repeats:
@@ -105,16 +108,20 @@ class LaunchRun:
             self._session.finish_launch(result)
 
 
-def _why_it_must_be_alone(last: Round, sharing: GpuSharing) -> str | None:
-    if not (sharing.neighbours and (shortage := first_shortage(last.result))):
+def _alone(context: LaunchContext, last: Round) -> _SecondRun | None:
+    """Gives the launch its GPUs to itself, if it has run short beside another."""
+    sharing = context.reserver.sharing
+    if not (sharing and sharing.neighbours and (shortage := first_shortage(last.result))):
         return None
-    note = f'it ran again with its GPUs to itself, after "{shortage}" beside {listed(sharing.neighbours)}'
-    flaky = [case.name for case in last.result.cases if case.flaky]
-    return f"{note}; {listed(flaky)} had passed only on a retry there" if flaky else note
+    why = f'it ran again with its GPUs to itself, after "{shortage}" beside {listed(sharing.neighbours)}'
+    if flaky := [case.name for case in last.result.cases if case.flaky]:
+        why += f"; {listed(flaky)} had passed only on a retry there"
+    sharing.start_over_alone()
+    return _SecondRun(context.launch, why)
 
 
-def _starting_over(context: LaunchContext, launch: Launch, why: str) -> LaunchContext:
+def _starting_over(context: LaunchContext, again: _SecondRun) -> LaunchContext:
     """Forgets the attempts so far."""
-    context.run_context.emit(Noted(f"{context.label}: {why}"))
+    context.run_context.emit(Noted(f"{context.label}: {again.why}"))
     remove(context.folder)
-    return replace(context, launch=launch, counter=AttemptCounter(), shown=set())
+    return replace(context, launch=again.launch, counter=AttemptCounter(), shown=set())

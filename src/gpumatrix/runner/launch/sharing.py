@@ -13,6 +13,9 @@ from gpumatrix.matrix import Launch
 from gpumatrix.results import Failure, LaunchResult
 from gpumatrix.runner.launch.past_results import PastResults
 from gpumatrix.runtime.agent import in_thread
+from gpumatrix.supervisor.protocol import shorten
+from gpumatrix.verdict.blame.explanation import BRIEF
+from gpumatrix.verdict.blame.reasons import reason_of
 from gpumatrix.verdict.blame.remedies import OUT_OF_MEMORY
 from gpumatrix.workspace.context import RunContext
 
@@ -83,7 +86,7 @@ class GpuSharing:
 
 
 def first_shortage(result: LaunchResult) -> str | None:
-    """Returns the words of a shortage with which the launch's failures began, on any rank.
+    """Returns the line about a shortage with which the launch's failures began, on any rank.
 
     A failure that came before it is the launch's own, and no second run may hide it. Those that a retry has made good
     are looked at only if there are no others.
@@ -96,8 +99,11 @@ def first_shortage(result: LaunchResult) -> str | None:
         (failures[0], *(each for each in result.failures if each.test in flaky)),
         key=lambda each: (each.attempt or 0, places.get(each.test or "", len(places))),
     )
-    together = (each for each in failures if (each.test, each.attempt) == (first.test, first.attempt))
-    return next(filter(None, map(_shortage_in, together)), None)
+    first_by_rank: dict[object, Failure] = {}
+    for failure in failures:
+        if (failure.test, failure.attempt) == (first.test, first.attempt):
+            first_by_rank.setdefault((failure.group, failure.rank), failure)
+    return next(filter(None, map(_shortage_in, first_by_rank.values())), None)
 
 
 def _skip_for_memory(result: LaunchResult) -> str | None:
@@ -106,7 +112,5 @@ def _skip_for_memory(result: LaunchResult) -> str | None:
 
 
 def _shortage_in(failure: Failure) -> str | None:
-    """Returns the words that show a lack of memory, or of a port, which another launch may have taken."""
-    kind = failure.finding.kind if failure.finding else ""
-    found = _SHORTAGE.search(f"{failure.message}\n{kind}\n{failure.details}\n{failure.log_tail}")
-    return found[0] if found else None
+    """Returns the line that shows a lack of memory, or of a port, which another launch may have taken."""
+    return next((shorten(line.strip(), BRIEF) for line in reason_of(failure) if _SHORTAGE.search(line)), None)
