@@ -26,7 +26,7 @@ def tests(session: nox.Session) -> None:
 def tests_full(session: nox.Session) -> None:
     """The slow rest."""
     install(session, "test")
-    session.run("pytest", "-m", "slow", *session.posargs)
+    session.run("pytest", "-n", "4", "--dist", "loadgroup", "-m", "slow", *session.posargs)
 
 
 @nox.session(default=False, reuse_venv=True)
