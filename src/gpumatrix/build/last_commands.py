@@ -6,12 +6,12 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpumatrix.manifest.placeholders import fill, fill_some, literal
-from gpumatrix.manifest.tables import Manifest
+from gpumatrix.manifest.placeholders import fill, fill_some, literal, used
+from gpumatrix.manifest.tables import LaunchTable, Manifest
 from gpumatrix.runtime.base import probe_command
 from gpumatrix.store.paths import walk
 from gpumatrix.supervisor.probes.cmake_presets import BuildRequest
-from gpumatrix.supervisor.probes.meson_probe import TESTS_FILE
+from gpumatrix.supervisor.probes.meson_probe import TESTS_FILE, MesonSelection
 from gpumatrix.workspace.folders import Workspace
 
 # A binary whose target was removed would otherwise stay, and run.
@@ -20,7 +20,8 @@ _REMOVE_DEAD_TARGETS = "test ! -e {build}/build.ninja || ninja -C {build} -t cle
 
 def settings(manifest: Manifest) -> list[str]:
     """Returns all that the manifest says about these commands, so that a change of it builds again."""
-    return [*(manifest.build.build_presets or _test_presets(manifest)), *_meson_targets(manifest)]
+    of_meson = {shlex.join([launch.meson, *launch.args]) for launch in manifest.launches if launch.meson}
+    return [*(manifest.build.build_presets or _test_presets(manifest)), *sorted(of_meson)]
 
 
 def after_run(workspace: Workspace) -> Iterator[str]:
@@ -28,16 +29,23 @@ def after_run(workspace: Workspace) -> Iterator[str]:
     manifest = workspace.context.project.manifest
     if manifest.build.preset:
         yield _by_build_presets(workspace, manifest.build.preset)
-    if targets := _meson_targets(manifest):
-        for tree in meson_trees(workspace.build):
-            yield f"ninja -C {{build}}/{literal(shlex.quote(tree))} {' '.join(targets)}"
+    if launches := [launch for launch in manifest.launches if launch.meson]:
+        trees = list(meson_trees(workspace.build))
+        yield from dict.fromkeys(command for launch in launches for command in _for_meson(workspace, launch, trees))
     yield _REMOVE_DEAD_TARGETS
 
 
-def _meson_targets(manifest: Manifest) -> list[str]:
-    """Names what `meson test` would build first. `meson compile` leaves out what is not built by default."""
-    launches = [launch for launch in manifest.launches if launch.meson]
-    return sorted({f"meson-{'benchmark' if '--benchmark' in each.args else 'test'}-prereq" for each in launches})
+def _for_meson(workspace: Workspace, launch: LaunchTable, trees: list[str]) -> Iterator[str]:
+    """Builds what the launch's tests depend on. `meson compile` leaves out what is not built by default."""
+    values = workspace.values
+    if used(launch.meson, launch.args) - values.keys():  # each session may select other tests
+        target = f"meson-{'benchmark' if '--benchmark' in launch.args else 'test'}-prereq"
+        yield from (f"ninja -C {{build}}/{literal(shlex.quote(tree))} {target}" for tree in trees)
+        return
+    folder = os.path.join(values["build"], fill(launch.meson or "", values))
+    selection = MesonSelection(folder=folder, arguments=[fill(word, values) for word in launch.args])
+    command = probe_command("python3", workspace.context.runtime.library, "build", "meson_probe")
+    yield literal(shlex.join([*command, json.dumps(selection)]))
 
 
 def meson_trees(build: Path) -> Iterator[str]:

@@ -42,11 +42,13 @@ class StaleFileRemover:
         is_copy = self._workspace.is_copy  # its files get new modification times
         if not is_copy and any(file.mtime <= built_at for file in changes.edited.values()):
             return True
-        if not (self.configured or self.unconfigured):
-            return not self._another_tool_follows(changes)
+        has_cmake = bool(self.configured or self.unconfigured)
         # Meson's CMake subprojects are trees within its own.
-        if any(meson_trees(self._workspace.build)) and not self._another_tool_follows(changes):
+        has_another_tool = not has_cmake or any(meson_trees(self._workspace.build))
+        if has_another_tool and not self._another_tool_follows(changes):
             return True
+        if not has_cmake:
+            return False
         if cmake_trees.is_fetched(changes.paths, [*self.configured, *self.unconfigured]):
             return True
         return not is_copy and _may_include_otherwise(changes, self._folders)

@@ -52,7 +52,7 @@ class Supervisor:
         self.loop = Loop()
         self.scratch = scratch.make(cleanup, job, "", *scratch.PARENTS)
         self.env = job_variables(job, self.scratch, scratch.make(cleanup, job, "-shm", "/dev/shm", self.scratch))
-        self.ranks = Ranks(job, self.scratch, self.loop, emit)
+        self.ranks = Ranks(job, self.scratch, self.loop, emit, cleanup)
         self.logs = RankLogs(self.ranks, self.env)
         self.inner = InnerProcesses(self.ranks, self.env)
         self.launch_env = dict(self.env)  # our own tools go without what follows a launch's processes

@@ -62,3 +62,19 @@ def test_a_changed_default_takes_effect_beside_a_cmake_subproject(gpumatrix, tmp
         (folder / "meson.options").write_text(f"option('width', type: 'string', value: '{width}')")
         result = gpumatrix("run", "s", "--runtime", "host", cwd=folder)
         assert result.code == code, result
+
+
+@pytest.mark.parametrize(("args", "code"), [("--no-suite odd", 0), ("--suite odd", 4)])
+def test_only_the_selected_tests_programs_are_built(gpumatrix, project, args, code):
+    manifest = (FIXTURE / "gpumatrix.toml").read_text().partition("[suites.s]")[0]
+    meson_build = """
+        project('m', 'c')
+        test('good', executable('good', 'good.c', build_by_default: false))
+        test('bad', executable('bad', 'bad.c', build_by_default: false), suite: 'odd')
+    """
+    launch = f'[suites.s]\nlaunches = [{{ name = "a", meson = ".", args = "{args}" }}]'
+    folder = project(
+        manifest + launch, meson_build=meson_build, good_c="int main(void) { return 0; }", bad_c="#error no"
+    )
+    result = gpumatrix("run", "s", "--runtime", "host", cwd=folder)
+    assert result.code == code and ("#error no" in result.stdout + result.stderr) == bool(code), result

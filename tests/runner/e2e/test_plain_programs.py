@@ -1,5 +1,6 @@
 """The report of a program without a framework, in C, C++ and Fortran, under both MPIs."""
 
+import os
 import re
 
 import pytest
@@ -101,3 +102,11 @@ def test_debug_stops_at_that_line(terminal, mpi, name):  # noqa: F811
     session.expect(r"\$1 = ")
     session.type("quit")
     assert session.status() == 0
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can change its user")
+def test_a_program_that_changes_its_user_gets_no_complaint_from_the_loader(gpumatrix, project):
+    manifest = 'suites.s.launches = [{ name = "a", command = "sh as_nobody.sh", ranks = 1 }]'
+    script = 'test -n "$LD_PRELOAD" && test -z "$(setpriv --reuid=65534 --regid=65534 --clear-groups true 2>&1)"'
+    result = gpumatrix("run", "s", "--runtime", "host", cwd=project(manifest, as_nobody_sh=script))
+    assert result.code == 0, result

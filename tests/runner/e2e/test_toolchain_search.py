@@ -64,7 +64,8 @@ OF_USR = {"header", "hinted", "deep", "library", "package"}
         (["-DOWN=/usr/local/lib/own"], {}, {"own"}),
         ([], {"OWN_ROOT": "/usr/local/lib/own"}, {"own"}),
         ([], {"PKG_CONFIG_PATH": "/usr/lib/pkgconfig"}, {"pc"}),
-        (["-DCMAKE_C_COMPILER=/usr/bin/cc", "-DCMAKE_C_COMPILER_FORCED=1"], {}, OF_USR | {"local"}),
+        (["-DCMAKE_C_COMPILER=/usr/bin/cc", "-DCMAKE_C_COMPILER_FORCED=1"], {}, OF_USR | {"pc", "local"}),
+        (["-DCMAKE_C_COMPILER_FORCED=1"], {"CC": "/usr/bin/cc"}, OF_USR | {"pc", "local"}),
     ],
 )
 def test_cmake_finds_of_the_system_only_the_driver_and_what_is_named(tmp_path, options, env, found):

@@ -10,10 +10,11 @@ _OF_BINUTILS = (
     *(f"include/{name}.h" for name in ("bfd", "bfdlink", "ctf", "ctf-api", "dis-asm", "sframe", "sframe-api")),
 )
 _FOR_CMAKE = Path(__file__).with_name("system_paths.cmake")
+_FOR_PKG_CONFIG = Path(__file__).with_name("pkg-config.sh")
 
 
 def identity() -> str:
-    return digest(_OF_BINUTILS, _FOR_CMAKE.read_text())
+    return digest(_OF_BINUTILS, _FOR_CMAKE.read_text(), _FOR_PKG_CONFIG.read_text())
 
 
 def confine(folder: Path) -> None:
@@ -24,6 +25,8 @@ def confine(folder: Path) -> None:
         original = module.read_text()
         module.unlink()  # it is a hard link to the download
         module.write_text(f"{original}\n{_FOR_CMAKE.read_text()}")
-    # conda-forge puts a script in front of pkg-config, which adds the system's folders.
-    for program in folder.glob("bin/pkg-config.bin"):
-        program.replace(program.with_suffix(""))
+    # conda-forge's own script in front of pkg-config always adds the system's folders.
+    for script in (program.with_suffix("") for program in folder.glob("bin/pkg-config.bin")):
+        script.unlink()
+        script.write_text(_FOR_PKG_CONFIG.read_text())
+        script.chmod(0o755)

@@ -9,10 +9,11 @@ import os
 import shutil
 import subprocess
 import zlib
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Mapping, Sequence
 
 from ..protocol import Job
+from ..scratch import make_at
 
 MISSING = "no C compiler on PATH could build gpumatrix's preloaded library"
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
@@ -23,30 +24,37 @@ _COMPILERS = ("cc", "gcc", "clang", "c++", "g++")
 _COMPILER_SECONDS = 60
 
 
-def variables(job: Job, env: Mapping[str, str], scratch: str) -> dict[str, str]:
+def variables(job: Job, env: Mapping[str, str], scratch: str, cleanup: ExitStack) -> dict[str, str]:
     """The variables that load it. There are none where it cannot be built."""
+    folder = make_at(cleanup, f"{scratch}-lib")
+    os.chmod(folder, 0o755)  # a test may change its user
     more = [f"{_FOLDER}/endings.c", *([f"{_FOLDER}/counters.c"] if "GPUMATRIX_COVERAGE" in env else [])]
-    built = library(f"{_FOLDER}/hooks.c", env, job["user_code"]["tree"], scratch, linked_with=more)
+    built = library(f"{_FOLDER}/hooks.c", env, job["user_code"]["tree"], folder, linked_with=more)
     return {"LD_PRELOAD": ":".join(filter(None, [env.get("LD_PRELOAD"), built]))} if built else {}
 
 
 def library(
-    source: str, env: Mapping[str, str], cache: str, scratch: str, linked_with: Sequence[str] = ()
+    source: str, env: Mapping[str, str], cache: str, folder: str, linked_with: Sequence[str] = ()
 ) -> str | None:
-    """Builds that source, unless the cache has it. Returns a path in `scratch` that LD_PRELOAD can name."""
+    """Builds that source, unless the cache has it. Returns a path in `folder` that LD_PRELOAD can name."""
     sources, checksum = [source, *linked_with], 0
     for path in sources:
         with open(path, "rb") as file:
             checksum = zlib.crc32(file.read(), checksum)
     name = f"preload-{checksum:08x}-{os.uname().machine}.so"
-    built = os.path.join(cache if os.access(cache, os.W_OK) else scratch, name)
+    built = os.path.join(cache if os.access(cache, os.W_OK) else folder, name)
     if not os.path.exists(built) and not _build(sources, built, env):
         return None
     # LD_PRELOAD cannot quote a space. hooks.c needs this name.
-    link = f"{scratch}/linux-gpumatrix.so"
-    if not os.path.lexists(link):
-        os.symlink(built, link)
-    return link
+    placed = f"{folder}/linux-gpumatrix.so"
+    if os.path.lexists(placed):
+        return placed
+    if os.statvfs(folder).f_flag & os.ST_NOEXEC:
+        os.symlink(built, placed)
+    else:  # only our user may read the cache
+        shutil.copyfile(built, placed)
+        os.chmod(placed, 0o755)
+    return placed
 
 
 def _build(sources: Sequence[str], library: str, env: Mapping[str, str]) -> bool:

@@ -1,4 +1,4 @@
-"""Asks Meson for its tests, and looks at the programs that they name. It runs inside the environment.
+"""Asks Meson for its tests, or builds what they depend on. It runs inside the environment.
 
 `meson introspect --tests` leaves out should_fail, the test setups and what `env` adds to a variable. So this has
 Meson's own Python, through `meson runpython`, ask the harness of `meson test` how it would start each test.
@@ -21,12 +21,15 @@ from typing import Any, TypedDict
 from .ctest_probe import FoundProgram, ProgramFinder
 
 TESTS_FILE = "meson-private/meson_test_setup.dat"  # every build folder has one
-_IN_MESONS_PYTHON = f"import sys; sys.path.insert(0, sys.argv[-2]); import {__name__} as probe; probe.ask_harness()"
+_IMPORT = f"import sys; sys.path.insert(0, sys.argv[-2]); import {__name__} as probe"
 
 
-class MesonRequest(TypedDict):
+class MesonSelection(TypedDict):
     folder: str
     arguments: list[str]  # of `meson test`
+
+
+class MesonRequest(MesonSelection):
     launcher: str | None  # as in a ListingRequest
     signatures: dict[str, str]
     answer: str  # the file for the MesonListing
@@ -54,7 +57,7 @@ class MesonListing(TypedDict):
     repeat: int
 
 
-def _parse(mtest: Any, request: MesonRequest) -> tuple[argparse.Namespace, list[str]]:
+def _parse(mtest: Any, request: MesonSelection) -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(prog="meson test", usage=argparse.SUPPRESS)
     mtest.add_arguments(parser)
     options, defaults = parser.parse_args(request["arguments"]), parser.parse_args([])
@@ -105,12 +108,40 @@ def ask_harness() -> None:
     Path(request["answer"]).write_text(json.dumps(MesonListing(tests=tests, options=given, repeat=options.repeat)))
 
 
+def build_dependencies() -> None:
+    """Builds what `meson test` would build first for the selected tests, and nothing for the others."""
+    selection: MesonSelection = json.loads(sys.argv[-1])
+    mtest = import_module("mesonbuild.mtest")
+    os.chdir(selection["folder"])
+    try:
+        options, _ = _parse(mtest, selection)
+        options.no_rebuild = True
+        harness = mtest.TestHarness(options)
+        needed = {target for test in harness.get_tests() for target in test.depends}
+    except (SystemExit, mtest.MesonException, AttributeError, TypeError):
+        return  # the listing meets the same error, and fails only its own launch
+    targets = json.loads(Path("meson-info/intro-targets.json").read_bytes())
+    files = [os.path.relpath(file) for target in targets if target["id"] in needed for file in target["filename"]]
+    if files:
+        sys.stdout.flush()
+        os.execvp("ninja", ["ninja", "--", *files])
+
+
 def main() -> None:
     request: MesonRequest = json.loads(sys.argv[1])
     if not shutil.which("meson"):
         sys.exit('there is no meson on PATH; add conda = ["meson"] to [environment]')
     if not Path(request["folder"], TESTS_FILE).exists():
         sys.exit(f"`meson setup` has not made {request['folder']}")
+    _in_mesons_python("ask_harness")
+
+
+def build() -> None:
+    if Path(json.loads(sys.argv[1])["folder"], TESTS_FILE).exists():  # otherwise the listing names the fault
+        _in_mesons_python("build_dependencies")
+
+
+def _in_mesons_python(function: str) -> None:
     library = str(Path(__file__).parents[3])
-    command = ["meson", "runpython", "-c", _IN_MESONS_PYTHON, library, sys.argv[1]]
+    command = ["meson", "runpython", "-c", f"{_IMPORT}; probe.{function}()", library, sys.argv[1]]
     sys.exit(subprocess.run(command, stdin=subprocess.DEVNULL).returncode)

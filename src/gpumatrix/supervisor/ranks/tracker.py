@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 import tty
+from contextlib import ExitStack
 from typing import Callable
 
 from .. import preload, processes
@@ -29,8 +30,9 @@ _WRAPPER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "wrapper.py"
 
 
 class Ranks:
-    def __init__(self, job: Job, scratch: str, loop: Loop, emit: Emitter) -> None:
+    def __init__(self, job: Job, scratch: str, loop: Loop, emit: Emitter, cleanup: ExitStack) -> None:
         self.job, self.scratch, self.loop, self.emit = job, scratch, loop, emit
+        self._cleanup = cleanup
         self.count = job["ranks"] or 1
         self.own = own_ranks(job)  # on a cluster, other nodes may have the rest
         self.reporting = Reporting(job, scratch, loop, emit)
@@ -74,7 +76,7 @@ class Ranks:
             shared.update(stand_ins.variables)
         sanitizers = CompiledOptions(self.job, env, self.scratch)
         if stand_ins or sanitizers.has_death_tests or self.job.get("notes_endings") or "GPUMATRIX_COVERAGE" in env:
-            shared.update(preload.variables(self.job, env, self.scratch))
+            shared.update(preload.variables(self.job, env, self.scratch, self._cleanup))
         if stand_ins and "LD_PRELOAD" in shared:  # spawned ranks get the launcher's variables
             env["LD_PRELOAD"] = shared["LD_PRELOAD"]
         if sanitizers.has_death_tests and "LD_PRELOAD" not in shared:
