@@ -147,7 +147,7 @@ class Supervisor:
         if not self.is_step:
             self.launch_env.update(self.inner.open(), **nccl.variables(job, self.env))
             port = self.peers.port if self.peers else None
-            argv = self.ranks.wrap(argv, self.launch_env, self.logs.open, self.logs.open_stdout, fifo, port)
+            argv = self.ranks.wrap(argv, self.launch_env, self.logs.open_rank, fifo, port)
         self.emit.send(Started(event="started", ranks=self.ranks.count))
         os.mkfifo(fifo)
         self.loop.read(os.open(fifo, os.O_RDONLY | os.O_NONBLOCK), self.logs.open(None))

@@ -83,3 +83,17 @@ def test_report_merges_a_path_that_has_two_contents(gpumatrix, project, tmp_path
     assert result.code == 0, result
     report = gpumatrix("report", result.out, "--out", tmp_path / "report")
     assert report.code == 0 and lines_in(tmp_path / "report") == {"a.c": {1: 2}}, report
+
+
+def test_report_keeps_the_files_of_two_projects_apart(gpumatrix, tmp_path):
+    results = []
+    for name, code in (("one", "int main(void) { return 0; }\n"), ("two", "\n\nint main(void) { return 0; }\n")):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "main.c").write_text(code)
+        (tmp_path / name / "gpumatrix.toml").write_text(
+            f'project.name = "{name}"\n'
+            'build.run = ["gcc main.c -o {build}/a"]\nsuites.s.launches = [{ name = "a", command = "{build}/a" }]'
+        )
+        results.append(gpumatrix("run", "s", *RUN[2:], cwd=tmp_path / name).out)
+    report = gpumatrix("report", *results, "--out", tmp_path / "report")
+    assert report.code == 0 and lines_in(tmp_path / "report") == {"one/main.c": {1: 1}, "two/main.c": {3: 1}}, report

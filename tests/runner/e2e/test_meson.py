@@ -7,7 +7,10 @@ import pytest
 
 pytestmark = pytest.mark.slow
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "meson"
-PASSING = ("first", "passes", "inner:passes", "fails-as-it-should", "depends", "workdir", "env", "tap", "tap-dots")
+PASSING = (
+    *("first", "passes", "inner:passes", "fails-as-it-should", "depends", "workdir", "env"),
+    *("tap", "tap-dots", "tap-of-ranks"),
+)
 FAILING = ("crashes", "should-have-failed", "hard-error", "times-out", "tap-fails", "tap-hidden", "tap-short")
 
 

@@ -19,3 +19,13 @@ def test_any_chunk_size(tmp_path, size):
     log.close()
     assert seen == ["signal"]
     assert (tmp_path / "log").read_bytes() == OUTPUT.replace(b"hunter22", b"***")
+
+
+def test_a_reporters_text_and_the_output_do_not_cut_each_others_lines(tmp_path):
+    log = Log(str(tmp_path / "log"), {}, Scrubber(["hunter22"]), lambda *_: None)
+    log.write(b"[host:1] ")
+    log.insert(b"TEST CASE: a\nwith hunt")
+    log.write(b"[ 0] libc.so.6\n")
+    log.insert(b"er22\nthe end")
+    log.close()
+    assert (tmp_path / "log").read_bytes() == b"TEST CASE: a\n[host:1] [ 0] libc.so.6\nwith ***\nthe end"

@@ -1,6 +1,7 @@
 """Has gcovr merge the sessions' coverage for `report`, and judge what no run or shard could judge alone."""
 
 import json
+import os
 import subprocess
 import sys
 from contextlib import redirect_stdout
@@ -17,8 +18,6 @@ from gpumatrix.results.runs.collect import CollectedResults
 from gpumatrix.store.locks import using
 from gpumatrix.store.paths import PACKAGE, write_whole
 
-_NO_LINE = "no line of the source has run"  # as gcovr_report.py says it
-
 
 def merge_coverage(found: CollectedResults, xml: Path) -> tuple[list[Record], str]:
     """Writes the file. Returns the records, red where coverage is missing or too low, and a line of figures."""
@@ -27,19 +26,22 @@ def merge_coverage(found: CollectedResults, xml: Path) -> tuple[list[Record], st
     errors = dict.fromkeys(lacking, "it ran with --coverage, but a run or a shard of it has left no coverage.json")
     judged = found.fully_measured.union(each.session for each in found.records if _has_all_shards(each))
     to_judge = {name: own for name, own in present.items() if name in judged and name not in lacking}
-    files = [file for own in present.values() for file in own]
+    folders = _project_folders([each for each in found.records if present.get(each.session)])
+    files = {file: folders[name] for name, own in present.items() for file in own}
     missed, figures = {}, "no coverage was found"
     try:
         if files:
             merged = _merge(files, to_judge, xml)
-            missed, figures = merged["missed"], f"{describe(merged['covered'], merged['lines'])}, in {xml}"
+            figures = f"{describe(merged['covered'], merged['lines'])}, in {xml}"
+            missed = {name: each for name, each in merged["missed"].items() if name in found.fully_measured}
+            missed |= {name: ["no line of the source has run"] for name in merged["without_lines"]}
     except GpumatrixError as error:  # the other reports are still due
         errors = dict.fromkeys(present, str(error))
     records = []
     for record in found.records:
         if problem := errors.get(record.session):
             record = _red(record, problem, ExitCode.ENVIRONMENT)
-        elif shortfalls := _shortfalls(record, missed.get(record.session, []), record.session in found.fully_measured):
+        elif shortfalls := [each for each in missed.get(record.session, []) if each not in (record.error or "")]:
             where = "in all shards together" if record.shard else "in all runs together"
             record = _red(record, f"{where}, {'; '.join(shortfalls)}", ExitCode.FAILED)
         records.append(record)
@@ -51,9 +53,10 @@ def _has_all_shards(record: Record) -> bool:
     return bool(record.shard) and record.settings.filter is None and is_settled
 
 
-def _shortfalls(record: Record, missed: list[str], has_all_tests: bool) -> list[str]:
-    """Leaves out the thresholds unless all tests were measured, and what the run has said itself."""
-    return [each for each in missed if (has_all_tests or each == _NO_LINE) and each not in (record.error or "")]
+def _project_folders(records: list[Record]) -> dict[str, str]:
+    """Returns by session the folder that keeps its project's files apart from those of the others, if there are any."""
+    folders = {each.session: os.path.join(each.source.project, each.source.subfolder) for each in records}
+    return folders if len(set(folders.values())) > 1 else dict.fromkeys(folders, "")
 
 
 def _red(record: Record, error: str, exit_code: ExitCode) -> Record:
@@ -63,7 +66,7 @@ def _red(record: Record, error: str, exit_code: ExitCode) -> Record:
     return replace(record, verdict=verdict, exit_code=exit_code, error=error)
 
 
-def _merge(files: list[str], to_judge: dict[str, list[str]], xml: Path) -> dict[str, Any]:
+def _merge(files: dict[str, str], to_judge: dict[str, list[str]], xml: Path) -> dict[str, Any]:
     with using(tools.prefix("gcovr")) as prefix, TemporaryDirectory() as scratch:
         with redirect_stdout(sys.stderr):
             tools.install("gcovr")

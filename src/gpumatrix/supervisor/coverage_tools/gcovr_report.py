@@ -68,16 +68,35 @@ def for_session(
     return {**figures, "thresholds": list(map(_name_of, thresholds)), "missed": missed}
 
 
-def for_report(files: list[str], to_judge: dict[str, list[str]], xml: str) -> dict[str, Any]:
-    """Merges sessions' coverage.json files. Returns the figures, and what the sessions in `to_judge` miss."""
-    figures, missed = _merge(files, Path(xml)), {}
+def for_report(files: dict[str, str], to_judge: dict[str, list[str]], xml: str) -> dict[str, Any]:
+    """Merges sessions' coverage.json files, each with the folder that goes before its paths.
+
+    Returns the figures, which of the sessions in `to_judge` have run no line, and what the others miss.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        figures = _merge([_below(folder, file, scratch) for file, folder in files.items()], Path(xml))
     declaration, _, rest = Path(xml).read_bytes().partition(b"\n")
     Path(xml).write_bytes(b"\n".join([declaration, _MARK, rest]))
+    without_lines, missed = [], {}
     for session, own in to_judge.items():
-        thresholds = {key: value for file in own for key, value in _read(file).get(_THRESHOLDS, {}).items()}
-        has_any = _summary(own)["line_covered"]
-        missed[session] = list(_missed_thresholds(own, thresholds)) if has_any else ["no line of the source has run"]
-    return {**figures, "missed": missed}
+        if _summary(own)["line_covered"]:
+            thresholds = {key: value for file in own for key, value in _read(file).get(_THRESHOLDS, {}).items()}
+            missed[session] = list(_missed_thresholds(own, thresholds))
+        else:
+            without_lines.append(session)
+    return {**figures, "without_lines": without_lines, "missed": missed}
+
+
+def _below(folder: str, file: str, scratch: str) -> str:
+    """Returns a coverage.json like this one, whose paths start with the folder."""
+    if not folder:
+        return file
+    content = _read(file)
+    for entry in content["files"]:
+        entry["file"] = os.path.join(folder, entry["file"])
+    with tempfile.NamedTemporaryFile("w", dir=scratch, delete=False) as moved:
+        json.dump(content, moved)
+    return moved.name
 
 
 def _gcovr(config: dict[str, Any], *arguments: str) -> int:

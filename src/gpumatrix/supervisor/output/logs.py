@@ -73,6 +73,7 @@ class Log:
         self._tails: deque[BinaryIO] = deque()
         self._left_out = 0
         self._unfinished = b""
+        self._to_insert = b""
         self._recent = b""
 
     def write(self, data: bytes, last: bool = False) -> None:
@@ -98,9 +99,17 @@ class Log:
                 reader(plain)
             self._store(lines)
 
+    def insert(self, data: bytes) -> None:
+        """Takes the text of a second stream, so that neither cuts a line of the other in two."""
+        data = self._to_insert + data
+        cut = len(data) if len(data) > LONGEST_LINE else data.rfind(b"\n") + 1
+        unfinished, self._unfinished, self._to_insert = self._unfinished, b"", data[cut:]
+        self.write(data[:cut])
+        self._unfinished += unfinished
+
     def add_unread(self, data: bytes) -> None:
         """Ends the log with text that its readers have got in another way."""
-        self.write(b"", last=True)
+        self._finish_lines()
         self._readers = ()
         self.write(data)
 
@@ -112,7 +121,7 @@ class Log:
         return plain_text(self.path)
 
     def close(self) -> None:
-        self.write(b"", last=True)
+        self._finish_lines()
         if self._left_out:
             self._head.write(b"\n[gpumatrix: %d bytes left out]\n" % self._left_out)
         for tail in self._tails:
@@ -121,6 +130,10 @@ class Log:
         for file in (self._head, *self._tails):
             with suppress(OSError):
                 file.close()
+
+    def _finish_lines(self) -> None:
+        rest, self._to_insert = self._to_insert, b""
+        self.write(rest, last=True)
 
     def _search(self, data: bytes) -> None:
         data = _without_colour(data)

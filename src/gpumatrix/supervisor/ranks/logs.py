@@ -18,7 +18,7 @@ from ..protocol import STEP, own_share
 from ..sanitizers.findings import Findings
 from . import wrapping
 from .servers import ServerOutput
-from .tracker import Ranks
+from .tracker import RankReaders, Ranks
 
 TAIL_LINES = 15
 LAST_BYTES = 1 << 13  # of a log, in which MPI's reason for an abort is looked for
@@ -67,12 +67,23 @@ class RankLogs:
         self._logs[rank] = Log(self._path(rank), job["markers"], reporting.scrubber, on_seen, job["counters"], readers)
         return lambda data: (self._of_servers or self._logs[rank]).write(data)
 
-    def open_stdout(self, rank: int, log: Reader) -> Reader:
+    def open_rank(self, rank: int) -> RankReaders:
+        log = self.open(rank)
+
+        def insert(data: bytes) -> None:
+            (self._of_servers.write if self._of_servers else self._logs[rank].insert)(data)
+
+        if not self._job.get("parts_stderr"):
+            return RankReaders(log, log, insert)
+        stdout = self._open_stdout(rank, log)
+        return RankReaders(log, stdout, stdout)
+
+    def _open_stdout(self, rank: int, log: Reader) -> Reader:
         """Returns a reader that feeds both the rank's `log` and the transcript, where stderr must stay out of that."""
         if not self._transcript:
             return log
-        path, readers = f"{self._ranks.scratch}/stdout-{rank}", [partial(self._transcript.feed, rank)]
-        stdout = Log(path, {}, self._ranks.reporting.scrubber, lambda *_: None, readers=readers)
+        readers = [partial(self._transcript.feed, rank)]
+        stdout = Log(os.devnull, {}, self._ranks.reporting.scrubber, lambda *_: None, readers=readers)
         self._of_stdout.append(stdout)
 
         def write(data: bytes) -> None:

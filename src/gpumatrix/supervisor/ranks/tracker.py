@@ -10,7 +10,7 @@ import sys
 import time
 import tty
 from contextlib import ExitStack
-from typing import Callable
+from typing import Callable, NamedTuple
 
 from .. import preload, processes
 from ..events import LauncherEnded, Note, RankEnded, RankStarted, RankTakenDown
@@ -27,6 +27,17 @@ from . import torchrun, wrapping
 from .wrapping import PromptTerminal
 
 _WRAPPER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "wrapper.py")
+
+
+class RankReaders(NamedTuple):
+    """What adds to a rank's log."""
+
+    output: Reader
+    stdout: Reader  # for a job that parts stderr
+    reporter: Reader  # for what a framework's reporter has sent us, in place of printing it
+
+
+_UNREAD = RankReaders(lambda _: None, lambda _: None, lambda _: None)
 
 
 class Ranks:
@@ -53,14 +64,12 @@ class Ranks:
         self,
         argv: list[str],
         env: dict[str, str],
-        output: Callable[[int], Reader],
-        stdout: Callable[[int, Reader], Reader],
+        open_log: Callable[[int], RankReaders],
         fifo: str,
         port: int | None,
     ) -> list[str]:
         """The command that starts `argv` with each rank's own settings, for the launcher, which writes to `fifo`.
 
-        `output` opens a rank's log, and `stdout` a reader before it, for a job that parts stderr.
         `port` is for MASTER_PORT, where another node has chosen it.
         """
         self.reporting.begin()
@@ -91,14 +100,13 @@ class Ranks:
         port = port or gpumatrix_ports.reserve()
         for rank in self.own:
             prompt = self.prompt if rank == self.job["debugged_rank"] else None
-            log = (lambda _: None) if prompt else output(rank)
+            readers = _UNREAD if prompt else open_log(rank)
             errors = None
             if self.job.get("parts_stderr") and not prompt:
-                errors, log = self._terminal(f"errors-{rank}", log), stdout(rank, log)
-                self.terminals[errors] = rank
-            terminal = prompt.path if prompt else self._terminal(f"output-{rank}", log)
-            self.terminals[terminal], self.readers[rank] = rank, log
-            arguments, variables = self.reporting.listen_to(rank, env, log)
+                errors = self._terminal(f"errors-{rank}", readers.output)
+            terminal = prompt.path if prompt else self._terminal(f"output-{rank}", readers.stdout)
+            self.terminals[terminal], self.readers[rank] = rank, readers.stdout
+            arguments, variables = self.reporting.listen_to(rank, env, readers.reporter)
             # The arguments of become_rank in wrapper.py.
             start = wrapping.start(self.job, argv, rank, env, self.scratch, terminal)
             start["argv"] += arguments
