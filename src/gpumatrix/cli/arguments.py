@@ -133,11 +133,13 @@ def build_parser() -> Parser:
     plan = command("plan", "listing:show_plans", "show what would be built and launched")
     _add_listing(plan)
     _add_all_options(plan)  # so that `plan` can stand in for `run` in any command line
-    shell = command("shell", "run:shell", "open a shell in a session's environment, built and ready")
+    shell = command("shell", "interactive:shell", "open a shell in a session's environment, built and ready")
     _add_selection(shell, 1)
     _add_options(shell, HelpSection.ENVIRONMENT, HelpSection.RUNNING)
     shell.set_defaults(one_host=True)
-    debug = command("debug", "run:debug", "run one rank of a launch under gdb or cuda-gdb, while the others run")
+    debug = command(
+        "debug", "interactive:debug", "run one rank of a launch under gdb or cuda-gdb, while the others run"
+    )
     _add_debug(debug)
     _add_history(command("history", "history:main", "show the flakiest and the slowest tests of earlier runs"))
     doctor = command("doctor", "doctor:main", "check this host or a cluster, and say how to mend it")

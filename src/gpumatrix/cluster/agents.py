@@ -14,9 +14,8 @@ from gpumatrix.runtime.agent import Agent, JobWatcher, in_thread
 from gpumatrix.runtime.base import SILENCE_SECONDS
 from gpumatrix.runtime.local import ProcessChannel
 from gpumatrix.supervisor import scratch
-from gpumatrix.supervisor.agent import SILENCE_LIMIT
 from gpumatrix.supervisor.processes import GRACE_SECONDS
-from gpumatrix.supervisor.protocol import STEP, Job
+from gpumatrix.supervisor.protocol import SILENCE_LIMIT, STEP, Job
 
 
 class SrunChannel(ProcessChannel):

@@ -5,12 +5,12 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 
 from gpumatrix.errors import GpumatrixError
 from gpumatrix.matrix import Launch
 from gpumatrix.runner.agents import AllocationGate, GroupAgents, open_agents
 from gpumatrix.runner.coverage import SessionCoverage
-from gpumatrix.runner.launch.run import LaunchRun
 from gpumatrix.runner.needs import find_unmet_needs
 from gpumatrix.runner.provision import inspect_environment, provide_environment
 from gpumatrix.runner.session import SessionRun
@@ -32,7 +32,9 @@ async def ready_group(
         workspace = Workspace(context, environment, sessions[0].plan.session, cleanup)
         build_lock = cleanup.enter_context(Lock(workspace.tree / "build.lock"))
         async with open_agents(workspace, sessions, gate) as agents:
+            loading = in_thread(import_module, "gpumatrix.runner.launch.run")  # while the agent starts
             agent = await agents.main()
+            await loading
             await inspect_environment(workspace, agent, sessions)
 
             tree = TreeUpdate(workspace, sessions, agents)
@@ -82,6 +84,8 @@ class BuildGroup:
                     await asyncio.wait([task])
 
     async def _run_launch(self, session: SessionRun, launch: Launch) -> None:
+        from gpumatrix.runner.launch.run import LaunchRun  # see ready_group
+
         try:
             self.require_ready(session, launch)
             await LaunchRun(self.workspace, self.agents, session, launch).run()

@@ -23,12 +23,11 @@ from typing import NamedTuple
 
 from . import processes, scratch
 from .forward_compatibility import prefer_newer_driver
-from .protocol import Job, Lines, write_all
+from .protocol import SILENCE_LIMIT, Job, Lines, write_all
 from .supervise import supervise
 from .warm.servers import Servers
 
 HEARTBEAT = 2
-SILENCE_LIMIT = "GPUMATRIX_AGENT_SILENCE"  # this variable has the seconds of silence that count as a hang-up
 
 
 class ForkedSupervisor(NamedTuple):

@@ -18,8 +18,9 @@ CounterPatterns = Mapping[LogCounter, Tuple[str, List[str]]]
 STEP = "step"  # the `framework` of a job that is no launch
 MAX_MESSAGE = 8000
 
-# A wait that ends by itself within this time is no hang, since a test may be waiting for just that.
 LONGEST_TURN_SECONDS = 3  # of a loop that keeps time. The rest of a longer one was a suspension, which does not count.
+SILENCE_LIMIT = "GPUMATRIX_AGENT_SILENCE"  # this variable has the seconds of silence that count as a hang-up
+# A wait that ends by itself within this time is no hang, since a test may be waiting for just that.
 SHORT_WAIT_SECONDS = 60
 # In the words of a wrapper for inner ranks, these stand for {rank} and {out}.
 INNER_RANK, INNER_OUT = "\0rank", "\0out"

@@ -1,20 +1,14 @@
-"""`run`, which runs sessions and prints their summary, and `shell` and `debug`, which build one and hand it over."""
+"""`run`, which runs sessions and prints their summary."""
 
 from argparse import Namespace
-from dataclasses import replace
-from functools import partial
 
-from gpumatrix.cli.commands.choosing import choose, choose_work, options_from
+from gpumatrix.cli.commands.choosing import choose, choose_work
 from gpumatrix.errors import Unavailable, UsageError
-from gpumatrix.interactive.debug import Debugged, open_debugger, to_debug
-from gpumatrix.interactive.ready_session import with_ready_session
-from gpumatrix.interactive.shell import open_shell
-from gpumatrix.matrix import Session
 from gpumatrix.plan.options import Options
-from gpumatrix.projects import Project, ProjectChoice
+from gpumatrix.projects import ProjectChoice
 from gpumatrix.reports import github
 from gpumatrix.reports.terminal import Terminal, short_path
-from gpumatrix.reports.terminal.errors import interactive_exit_code, print_errors
+from gpumatrix.reports.terminal.errors import print_errors
 from gpumatrix.reports.terminal.summary import summarise
 from gpumatrix.results import Record, overall_exit_code
 from gpumatrix.runner.run import MatrixRun
@@ -61,31 +55,3 @@ def _require_a_launch(records: list[Record], options: Options) -> None:
     if left_out := [launch for launch in launches if launch.left_out]:
         raise Unavailable(f"nothing ran, which --allow-skips does not accept: {left_out[0].reason}")
     raise UsageError(f"nothing ran, as every chosen launch is skipped ({launches[0].reason}); choose other launches")
-
-
-def shell(arguments: Namespace) -> int:
-    """Opens the environment of a session's launch, with that launch's command to paste."""
-    project, session = _choose_one(arguments)
-    with Terminal() as terminal:
-        ending = with_ready_session(project, session, options_from(arguments), terminal, open_shell)
-    return interactive_exit_code(ending)
-
-
-def debug(arguments: Namespace) -> int:
-    """Opens one rank of a launch under gdb or cuda-gdb, while the others run."""
-    project, session = _choose_one(arguments)
-    debugged = Debugged(arguments.rank)
-    session = to_debug(session, debugged)
-    with Terminal() as terminal:
-        options = replace(options_from(arguments), build_only=False)
-        ending = with_ready_session(project, session, options, terminal, partial(open_debugger, debugged=debugged))
-    return interactive_exit_code(ending)
-
-
-def _choose_one(arguments: Namespace) -> tuple[Project, Session]:
-    project, (session, *others) = choose(arguments)
-    if others:
-        raise UsageError(
-            f"{arguments.sessions[0]!r} matches {len(others) + 1} sessions; name one, such as {session.name!r}"
-        )
-    return project, session

@@ -6,8 +6,10 @@ replaces that file.
 
 from __future__ import annotations
 
+import gc
 import glob
 import json
+import multiprocessing
 import os
 import re
 import shlex
@@ -17,6 +19,7 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from functools import lru_cache
 from importlib import import_module, reload
 from pathlib import Path
@@ -25,6 +28,7 @@ from typing import Any, Iterable, Iterator
 _THRESHOLDS = "gpumatrix/thresholds"  # a key that we add to gcovr's JSON
 _MARK = b"<!-- Merged by gpumatrix report -->"  # by which `report` knows its own file
 _PYTHON = r".*\.py$"
+_MOST_WORKERS = 16
 _CLANG = ("4.2", "4.8", "11.1")  # the versions of GCC that Clang's notes claim
 # Threads race for the counters, and a loop may well run more often than gcovr believes.
 _DEFAULTS = {"gcov_ignore_parse_errors": ["negative_hits.warn_once_per_file"], "gcov_suspicious_hits_threshold": 0}
@@ -151,23 +155,35 @@ def _text(path: Path) -> str:
 
 def _read_counters(
     counters: Path, notes: list[Path], source: str, tops: list[str], config: dict[str, Any]
-) -> Iterator[dict[str, Any]]:
+) -> list[dict[str, Any]]:
     groups = defaultdict(list)
     for path in notes:
         data = path.with_suffix(".gcda")
         groups[_compiler_of(path)].append(str(data if data.exists() else path))
     compilers = _compilers_in_use(counters, notes)
-    for (version, folder), paths in groups.items():
-        gcov = config.get("gcov_cmd") or _gcov_for(version, compilers)
-        reload(import_module("gcovr.formats.gcov.read"))  # it remembers its first gcov
-        with tempfile.TemporaryDirectory() as scratch:
-            # gcov writes into its working folder, and gcovr tries the root as that.
-            place = str(_stand_in_for(Path(folder or source), tops, Path(scratch)))
-            ours = {"gcov_cmd": gcov, "root": place, "gcov_objdir": place, "search_paths": paths}
-            defaults = {**_DEFAULTS, "gcov_parallel": min(8, len(os.sched_getaffinity(0)))}
-            _require(_gcovr({**defaults, **config, **ours}, "--json", f"{scratch}/.gpumatrix.json"))
-            for file in _read(f"{scratch}/.gpumatrix.json")["files"]:
-                yield {**file, "file": os.path.realpath(os.path.join(place, file["file"]))}
+    versions = {version for version, _ in groups}
+    gcovs = {version: config.get("gcov_cmd") or _gcov_for(version, compilers) for version in versions}
+    # gcovr's own threads would wait for each other's folder, and for the interpreter.
+    workers = min(_MOST_WORKERS, len(os.sched_getaffinity(0)), len(notes))
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+        readings = [
+            pool.submit(_read_objects, share, Path(folder or source), tops, {**config, "gcov_cmd": gcovs[version]})
+            for (version, folder), paths in groups.items()
+            for share in filter(None, (sorted(paths, key=os.path.getsize)[start::workers] for start in range(workers)))
+        ]
+        return [file for reading in readings for file in reading.result()]
+
+
+def _read_objects(paths: list[str], folder: Path, tops: list[str], config: dict[str, Any]) -> list[dict[str, Any]]:
+    """Reads the counters of objects that one compiler has made in that folder."""
+    reload(import_module("gcovr.formats.gcov.read"))  # it remembers its first gcov
+    with tempfile.TemporaryDirectory() as scratch:
+        # gcov writes into its working folder, and gcovr tries the root as that.
+        place = str(_stand_in_for(folder, tops, Path(scratch)))
+        ours = {"root": place, "gcov_objdir": place, "search_paths": paths, "gcov_parallel": 1}
+        _require(_gcovr({**_DEFAULTS, **config, **ours}, "--json", f"{scratch}/.gpumatrix.json"))
+        files = _read(f"{scratch}/.gpumatrix.json")["files"]
+        return [{**file, "file": os.path.realpath(os.path.join(place, file["file"]))} for file in files]
 
 
 def _compiler_of(notes: Path) -> tuple[str, str]:
@@ -277,6 +293,7 @@ def _read(path: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # gcovr makes an object of each line and branch
     function, path = sys.argv[1:]
     answer = globals()[function](**_read(path))
     Path(path).write_text(json.dumps(answer))

@@ -6,6 +6,7 @@ replaces that file.
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import sys
@@ -137,6 +138,7 @@ def _read(path: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # parsing the source makes many objects, and little garbage
     function, path = sys.argv[1:]
     answer = globals()[function](**_read(path))
     with open(path, "w") as file:
