@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from gpumatrix.ctest import expressions
-from gpumatrix.ctest.tests import CtestTest, within
+from gpumatrix.ctest.tests import SEPARATOR, CtestTest, within
 from gpumatrix.frameworks import globs
 
 _LABEL = "label:"
@@ -24,6 +24,8 @@ def _selected(tests: Sequence[CtestTest], text: str) -> Chosen:
     if text.startswith(_LABEL):
         wanted = text.removeprefix(_LABEL)
         return {test: () for test in tests if any(_selects(wanted, label) for label in test.labels)}
+    if SEPARATOR in text and (named := [test for test in tests if test.name == text]):  # as in a `rerun:` line
+        return dict.fromkeys(named, ())
     selected: Chosen = {}
     for test in tests:
         if _selects(text, test.name):
