@@ -69,10 +69,11 @@ def test_cmake_gets_line_numbers_and_the_switches_for_tests_and_mpi(written):
         }
     )
     assert options(tables) == {
-        *("-DCMAKE_BUILD_TYPE=Debug", "-DCMAKE_POLICY_VERSION_MINIMUM=3.5", "-DA_BUILD_TESTS=ON", "-DA_USE_MPI=ON")
+        *("-DCMAKE_BUILD_TYPE=Debug", "-DCMAKE_POLICY_VERSION_MINIMUM=3.5", "-DA_BUILD_TESTS=ON", "-DA_USE_MPI=ON"),
+        "-DCMAKE_CUDA_FLAGS=-lineinfo",
     }
     assert tables["environment"] == {"conda": ["catch2<3", "eigen"]}
-    assert launches(tables) == {"ctest": {"ctest": "tests"}} and "sm" not in tables["suites"]["tests"]
+    assert launches(tables) == {"ctest": {"ctest": "tests", "gpus": 1}} and "sm" not in tables["suites"]["tests"]
 
 
 def test_without_ctest_the_binaries_are_launched(written, tmp_path):

@@ -136,13 +136,24 @@ def test_fortran_gets_its_compiler(init, cmake, conda):
         ('option(USE_CUDA "" ON)\nif(USE_CUDA)\nenable_language(CUDA)\nendif()', True, 1, None),
         ("check_language(CUDA)\nif(CMAKE_CUDA_COMPILER)\nenable_language(CUDA)\nendif()", False, 1, True),
         ("find_package(CUDAToolkit REQUIRED)", False, 1, True),
-        ('option(USE_CUDA "" OFF)\nif(USE_CUDA)\nenable_language(CUDA)\nendif()', False, None, None),
+        ('option(USE_CUDA "" OFF)\nif(USE_CUDA)\nenable_language(CUDA)\nendif()', False, 1, True),
+        ('option(USE_CUDA "" OFF)\nif(USE_CUDA AND WIN32)\nenable_language(CUDA)\nendif()', False, None, None),
+        ('option(BENCHMARKS "" OFF)\nif(BENCHMARKS)\nenable_language(CUDA)\nendif()', False, None, None),
     ],
 )
 def test_cmake_tests_that_may_use_a_gpu_get_one(init, cmake, has_sm, gpus, cpu):
     tables, _ = init({"CMakeLists.txt": TESTS + cmake})
     suite = tables["suites"]["tests"]
     assert ("sm" in suite, suite["launches"][0].get("gpus"), tables["project"].get("cpu")) == (has_sm, gpus, cpu)
+    assert ("-DCMAKE_CUDA_FLAGS=-lineinfo" in options(tables)) == bool(gpus)
+
+
+@pytest.mark.parametrize(("default", "conda"), [("ON", ["libcublas-dev", "libcufft-dev"]), ("OFF", None)])
+def test_cudas_libraries_are_installed_or_else_named_with_their_switch(init, default, conda):
+    linking = "enable_language(CUDA)\ntarget_link_libraries(a CUDA::cufft CUDA::cublasLt CUDA::cudart)"
+    tables, output = init({"CMakeLists.txt": f'{TESTS}option(A_CUDA "" {default})\nif(A_CUDA)\n{linking}\nendif()'})
+    assert tables["environment"].get("conda") == conda
+    assert ("add -DA_CUDA=ON" in output) == ("needs libcublas-dev, libcufft-dev" in output) == (not conda)
 
 
 @pytest.mark.parametrize(
@@ -233,6 +244,12 @@ def test_a_presets_own_architectures_stay(init, architectures, has_sm):
     presets = {"a": {"cacheVariables": {"CMAKE_CUDA_ARCHITECTURES": architectures}}}
     tables, _ = init(project(presets, cmake="project(a CUDA)"))
     assert ("sm" in tables["suites"]["tests"]) == ("options" in tables["build"]) == has_sm
+
+
+def test_a_preset_that_turns_cuda_off_gets_no_gpu(init):
+    cmake = 'option(USE_CUDA "" OFF)\nif(USE_CUDA)\nenable_language(CUDA)\nendif()'
+    tables, _ = init(project({"a": {"cacheVariables": {"USE_CUDA": False}}}, cmake=cmake))
+    assert "gpus" not in tables["suites"]["tests"]["launches"][0]
 
 
 def test_included_presets_count_and_their_names_stay_text(init):

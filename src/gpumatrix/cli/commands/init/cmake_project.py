@@ -15,6 +15,7 @@ from gpumatrix.cli.commands.init.cmake_conditions import Truth
 from gpumatrix.cli.commands.init.cmake_options import choose_options
 from gpumatrix.cli.commands.init.cmake_presets import PresetChoice, choose_preset
 from gpumatrix.cli.commands.init.cmake_scan import BUILD, SOURCE, CmakeCommand, scan, source_path
+from gpumatrix.cli.commands.init.switches import OptionName
 from gpumatrix.store.limits import read_text
 
 GPU_PACKAGES = ("cuda", "cudatoolkit", "nccl", "nvshmem", "openacc", "opencl")
@@ -39,6 +40,7 @@ CONDA_PACKAGES = {
     "tbb": "tbb-devel",
     "zlib": "zlib",
 }
+_CUDA_LIBRARY = re.compile(r"CUDA::(cublas|cufft|curand|cusolver|cusparse)(Lt|w)?")  # the built-in environment has none
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class CmakeProject:
     preset: PresetChoice
     conda: list[str]
     cuda: bool
-    may_use_gpu: bool  # only CMake can tell
+    may_use_gpu: bool  # only CMake can tell, or the user may turn CUDA on
     has_tests: bool
     ctest_folder: str | None  # under the build folder
     writes_source: bool
@@ -75,16 +77,19 @@ def read_cmake_project(root: Path) -> CmakeProject:
         conda.add("gfortran")
     with_cuda = _naming("CUDA", possible)
     cuda = any(each.name in ("project", "enable_language") and each.runs(options.values) for each in with_cuda)
+    conda |= _cuda_libraries([each for each in commands if each.is_likely(options.values)])
+    uses_gpu = any(map(_asks_for_gpu, possible))
+    cuda_switch = None if uses_gpu else _cuda_switch(commands, options.values, preset.variables)
     has_tests = any(each.adds_tests for each in commands)
     ctest_folder = min((str(each.folder) for each in commands if _enables_testing(each)), key=len, default=None)
     targets = [] if preset.tests or (has_tests and ctest_folder) else list(_executables(root, commands, options.values))
     return CmakeProject(
         options=[f"-D{name}={value}" for name, value in options.changes.items()],
-        notes=preset.notes + options.notes,
+        notes=preset.notes + options.notes + _cuda_notes(cuda_switch, commands, options.values),
         preset=preset,
         conda=sorted(conda),
         cuda=cuda,
-        may_use_gpu=not cuda and bool(with_cuda or any(each.package in GPU_PACKAGES for each in possible)),
+        may_use_gpu=not cuda and (uses_gpu or cuda_switch is not None),
         has_tests=has_tests,
         ctest_folder="." if preset.tests else ctest_folder,
         writes_source=any(_writes_source(each) for each in commands),
@@ -97,6 +102,32 @@ def _naming(language: str, commands: Sequence[CmakeCommand]) -> list[CmakeComman
     """Returns the commands that enable a language, look for its compiler, or put it into a list."""
     names = ("project", "enable_language", "check_language", "set", "list")
     return [each for each in commands if each.name in names and language in ";".join(each.words).split(";")]
+
+
+def _asks_for_gpu(command: CmakeCommand) -> bool:
+    return command.package in GPU_PACKAGES or bool(_naming("CUDA", [command]))
+
+
+def _cuda_switch(commands: Sequence[CmakeCommand], values: Mapping[str, Truth], given: Mapping[str, str]) -> str | None:
+    """Returns the option that is off by default, and that alone would bring in the project's GPU code."""
+    gated = [each for each in commands if _asks_for_gpu(each)]
+    off = [name for name, value in values.items() if value is False and name not in given]
+    named = (name for name in off if OptionName(name, ()).names_gpu)
+    return next((name for name in named if any(each.is_likely({**values, name: True}) for each in gated)), None)
+
+
+def _cuda_notes(switch: str | None, commands: Sequence[CmakeCommand], values: Mapping[str, Truth]) -> list[str]:
+    if not switch:
+        return []
+    libraries = sorted(_cuda_libraries([each for each in commands if each.is_likely({**values, switch: True})]))
+    needs = f" The built-in environment then needs {', '.join(libraries)} under `conda`." if libraries else ""
+    return [f"The GPU code is not built until you add -D{switch}=ON; the tests ask for a GPU already.{needs}"]
+
+
+def _cuda_libraries(commands: Sequence[CmakeCommand]) -> set[str]:
+    """Returns conda-forge's packages for those of CUDA's libraries that the commands link."""
+    words = (word for each in commands if each.name.endswith("link_libraries") for word in each.words)
+    return {f"lib{found[1]}-dev" for word in words if (found := _CUDA_LIBRARY.fullmatch(word))}
 
 
 def _conda_package(command: CmakeCommand, values: Mapping[str, Truth]) -> str | None:
