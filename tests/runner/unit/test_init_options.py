@@ -234,14 +234,14 @@ def test_test_presets_that_each_have_a_part_of_the_tests_all_run(init):
 @pytest.mark.parametrize(("tests", "options"), [({"a": {}}, None), ({}, ["-DUSE_MPI=ON"])])
 def test_a_switch_is_turned_on_only_without_a_test_preset(init, tests, options):
     cmake = 'option(USE_MPI "" OFF)\noption(F "" OFF)\nif(F)\nenable_language(Fortran)\nendif()'
-    tables, output = init(project({"a": {"cacheVariables": {"F": True}}}, tests, cmake))
+    tables, output = init(project({"a": {"cacheVariables": {"F": True, "CMAKE_BUILD_TYPE": "Debug"}}}, tests, cmake))
     assert tables["build"].get("options") == options and left(output) == ([] if options else ["USE_MPI"])
     assert tables["environment"] == {"conda": ["gfortran"]}
 
 
 @pytest.mark.parametrize(("architectures", "has_sm"), [("native", True), ("80;90", False)])
 def test_a_presets_own_architectures_stay(init, architectures, has_sm):
-    presets = {"a": {"cacheVariables": {"CMAKE_CUDA_ARCHITECTURES": architectures}}}
+    presets = {"a": {"cacheVariables": {"CMAKE_CUDA_ARCHITECTURES": architectures, "CMAKE_BUILD_TYPE": "Debug"}}}
     tables, _ = init(project(presets, cmake="project(a CUDA)"))
     assert ("sm" in tables["suites"]["tests"]) == ("options" in tables["build"]) == has_sm
 
@@ -250,6 +250,22 @@ def test_a_preset_that_turns_cuda_off_gets_no_gpu(init):
     cmake = 'option(USE_CUDA "" OFF)\nif(USE_CUDA)\nenable_language(CUDA)\nendif()'
     tables, _ = init(project({"a": {"cacheVariables": {"USE_CUDA": False}}}, cmake=cmake))
     assert "gpus" not in tables["suites"]["tests"]["launches"][0]
+
+
+@pytest.mark.parametrize(
+    ("languages", "variables", "added", "is_named"),
+    [
+        ("C Fortran", {}, ["C", "Fortran"], False),
+        ("VERSION 1.0", {"CMAKE_BUILD_TYPE": "Release"}, ["C", "CXX"], False),
+        ("C", {"CMAKE_BUILD_TYPE": "RelWithDebInfo"}, [], False),
+        ("C CXX", {"CMAKE_CXX_FLAGS": "-O3"}, ["C"], True),
+        ("CXX", {"CMAKE_CXX_FLAGS": "-O3 -g"}, [], False),
+    ],
+)
+def test_a_presets_build_gets_line_numbers_and_keeps_its_type(init, languages, variables, added, is_named):
+    tables, output = init(project({"a": {"cacheVariables": variables}}, cmake=f"project(a {languages})"))
+    assert tables["build"].get("options", []) == [f"-DCMAKE_{each}_FLAGS_INIT=-g" for each in added]
+    assert ("The preset sets CMAKE_CXX_FLAGS" in output) == is_named
 
 
 def test_included_presets_count_and_their_names_stay_text(init):

@@ -157,8 +157,6 @@ def _choose(configure: dict[str, Preset], tests: dict[str, Preset]) -> PresetCho
     notes = [_chose("configure preset", [chosen], configure)]
     if chosen_tests:
         notes.append(_chose("test preset", chosen_tests, tests_for(chosen)))
-    if variables.get("CMAKE_BUILD_TYPE", "").lower() in ("release", "minsizerel"):
-        notes.append("That build has no line numbers; -DCMAKE_BUILD_TYPE=RelWithDebInfo in `options` gives them.")
     return PresetChoice(chosen, chosen_tests, variables, notes)
 
 

@@ -40,6 +40,7 @@ CONDA_PACKAGES = {
     "tbb": "tbb-devel",
     "zlib": "zlib",
 }
+_LINE_FLAGS = {"C": "-g", "CXX": "-g", "Fortran": "-g", "CUDA": "-g -lineinfo"}
 _CUDA_LIBRARY = re.compile(r"CUDA::(cublas|cufft|curand|cusolver|cusparse)(Lt|w)?")  # the built-in environment has none
 
 
@@ -83,9 +84,10 @@ def read_cmake_project(root: Path) -> CmakeProject:
     has_tests = any(each.adds_tests for each in commands)
     ctest_folder = min((str(each.folder) for each in commands if _enables_testing(each)), key=len, default=None)
     targets = [] if preset.tests or (has_tests and ctest_folder) else list(_executables(root, commands, options.values))
+    line_flags, line_notes = _line_flags(preset, possible)
     return CmakeProject(
-        options=[f"-D{name}={value}" for name, value in options.changes.items()],
-        notes=preset.notes + options.notes + _cuda_notes(cuda_switch, commands, options.values),
+        options=[f"-D{name}={value}" for name, value in (options.changes | line_flags).items()],
+        notes=preset.notes + line_notes + options.notes + _cuda_notes(cuda_switch, commands, options.values),
         preset=preset,
         conda=sorted(conda),
         cuda=cuda,
@@ -102,6 +104,23 @@ def _naming(language: str, commands: Sequence[CmakeCommand]) -> list[CmakeComman
     """Returns the commands that enable a language, look for its compiler, or put it into a list."""
     names = ("project", "enable_language", "check_language", "set", "list")
     return [each for each in commands if each.name in names and language in ";".join(each.words).split(";")]
+
+
+def _line_flags(preset: PresetChoice, commands: Sequence[CmakeCommand]) -> tuple[dict[str, str], list[str]]:
+    """Returns the variables that give a preset's build line numbers and change nothing else, and notes on them."""
+    if not preset.configure or preset.variables.get("CMAKE_BUILD_TYPE", "").lower() in ("debug", "relwithdebinfo"):
+        return {}, []
+    languages = {language for language in _LINE_FLAGS if _naming(language, commands)}
+    if any(each.name == "project" and {*_LINE_FLAGS, "NONE"}.isdisjoint(each.words) for each in commands):
+        languages |= {"C", "CXX"}
+    wanted = {f"CMAKE_{language}_FLAGS": flags for language, flags in _LINE_FLAGS.items() if language in languages}
+    taken = [name for name in wanted if {name, f"{name}_INIT"} & preset.variables.keys()]
+    # CMake adds an _INIT variable to $CFLAGS and the like, which the variable itself would replace.
+    added = {f"{name}_INIT": flags for name, flags in wanted.items() if name not in taken}
+    notes = ["Added -g to the preset's build, which gives a crash its file and line."] if added else []
+    if lacking := [name for name in taken if not re.search(r"(^|\s)-g", preset.variables.get(name, ""))]:
+        notes.append(f"The preset sets {', '.join(lacking)}; for line numbers, repeat that in `options` with -g.")
+    return added, notes
 
 
 def _asks_for_gpu(command: CmakeCommand) -> bool:
