@@ -310,6 +310,19 @@ def test_meson_gets_its_compilers_packages_and_switches(init):
     assert left(output) == ["long_tests"] and tables["project"]["source"] == "copy"
 
 
+@pytest.mark.parametrize(("arguments", "pip"), [("'-m', 'pytest'", ["numpy", "scipy>=1"]), ("'-n', '2'", None)])
+def test_meson_gets_the_packages_of_its_tests(init, arguments, pip):
+    boost = "dependency('boost', modules: ['unit_test_framework'], required: false)"
+    package = '[build-system]\n[project]\ndependencies = ["numpy"]\n'
+    tables, _ = init(
+        {
+            "meson.build": f"project('a', 'cpp')\n{boost}\ntest('a', program, args: [{arguments}])",
+            "pyproject.toml": package + 'optional-dependencies = { test = ["scipy>=1"], docs = ["sphinx"] }',
+        }
+    )
+    assert tables["environment"]["conda"][2:] == ["libboost-devel"] and tables["environment"].get("pip") == pip
+
+
 def test_a_package_that_only_builds_with_meson_is_a_python_project(init):
     files = {"meson.build": "project('a', 'c')", "pyproject.toml": "", "tests/test_a.py": "def test_a(): pass"}
     assert "for a pytest project" in init(files)[1]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpumatrix.cli.commands.init.cmake_project import CONDA_PACKAGES, GPU_PACKAGES
+from gpumatrix.cli.commands.init.python_project import read_packaging
 from gpumatrix.cli.commands.init.switches import OptionName, switch_notes
 from gpumatrix.store.limits import read_text
 from gpumatrix.store.sources import files_in
@@ -23,6 +24,7 @@ class MesonProject:
     options: list[str]  # for `meson setup`
     notes: list[str]
     conda: list[str]
+    pip: list[str]
     cuda: bool
     may_use_gpu: bool
     has_tests: bool
@@ -39,17 +41,29 @@ def read_meson_project(root: Path) -> MesonProject:
     required = {name for name, call in dependencies if not re.search(r"\brequired\s*:(?!\s*true)|\bfallback\b", call)}
     conda = {CONDA_PACKAGES[name] for name in required & CONDA_PACKAGES.keys()}
     conda |= {"gfortran"} if "fortran" in languages | added else set()
+    # Without its framework a project leaves its tests out, so that counts even where it is optional.
+    if any(name == "boost" and "unit_test_framework" in _texts(call) for name, call in dependencies):
+        conda.add(CONDA_PACKAGES["boost"])
+    has_python_tests = any({"pytest", "unittest"} & set(_texts(call)) for call in _calls("test", code))
     switched, left = _switches(root, _first_text(project))
     return MesonProject(
         options=[f"-D{name}={value}" for name, value in switched.items()],
         notes=switch_notes(switched, left),
         conda=["meson", "pkg-config", *sorted(conda)],
+        pip=_python_packages(root) if has_python_tests else [],
         cuda="cuda" in languages,
         may_use_gpu="cuda" not in languages
         and ("cuda" in added or any(name in GPU_PACKAGES for name, _ in dependencies)),
         has_tests=any(_calls("test", code)),
         writes_source=(root / "subprojects").is_dir(),  # Meson downloads into it, and keeps a lock there
     )
+
+
+def _python_packages(root: Path) -> list[str]:
+    """Returns what the project's Python package and its tests need. Meson builds the package itself."""
+    packaging = read_packaging(root)
+    extras = [line for extra in packaging.extras.values() for line in extra]
+    return list(dict.fromkeys([*packaging.dependencies, *extras, *packaging.pip]))
 
 
 def _code(files: list[Path]) -> str:

@@ -115,7 +115,7 @@ class PythonProject:
 
 
 def read_python_project(folder: Path) -> PythonProject:
-    packaging = _read_packaging(folder)
+    packaging = read_packaging(folder)
     paths = [path for path in packaging.test_paths if (folder / path).exists()] or [_tests_folder(folder)]
     files = [file for path in paths for file in test_files(folder / path)]
     tests = read_tests(list(dict.fromkeys([*files, *folder.glob("conftest.py")])))
@@ -180,7 +180,7 @@ def _plugins(tests: PythonTests, packaging: Packaging) -> list[str]:
     return [name for name in plugins if name not in replaced]
 
 
-def _read_packaging(folder: Path) -> Packaging:
+def read_packaging(folder: Path) -> Packaging:
     packaging = Packaging()
     _take_pyproject(packaging, folder / "pyproject.toml")
     _take_ini_files(packaging, folder)
