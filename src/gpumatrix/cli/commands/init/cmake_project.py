@@ -15,6 +15,7 @@ from gpumatrix.cli.commands.init.cmake_conditions import Truth
 from gpumatrix.cli.commands.init.cmake_options import choose_options
 from gpumatrix.cli.commands.init.cmake_presets import PresetChoice, choose_preset
 from gpumatrix.cli.commands.init.cmake_scan import BUILD, SOURCE, CmakeCommand, scan, source_path
+from gpumatrix.cli.commands.init.switches import OptionName
 from gpumatrix.store.limits import read_text
 
 GPU_PACKAGES = ("cuda", "cudatoolkit", "nccl", "nvshmem", "openacc", "opencl")
@@ -39,6 +40,8 @@ CONDA_PACKAGES = {
     "tbb": "tbb-devel",
     "zlib": "zlib",
 }
+_LINE_FLAGS = {"C": "-g", "CXX": "-g", "Fortran": "-g", "CUDA": "-g -lineinfo"}
+_CUDA_LIBRARY = re.compile(r"CUDA::(cublas|cufft|curand|cusolver|cusparse)(Lt|w)?")  # the built-in environment has none
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class CmakeProject:
     preset: PresetChoice
     conda: list[str]
     cuda: bool
-    may_use_gpu: bool  # only CMake can tell
+    may_use_gpu: bool  # only CMake can tell, or the user may turn CUDA on
     has_tests: bool
     ctest_folder: str | None  # under the build folder
     writes_source: bool
@@ -75,16 +78,20 @@ def read_cmake_project(root: Path) -> CmakeProject:
         conda.add("gfortran")
     with_cuda = _naming("CUDA", possible)
     cuda = any(each.name in ("project", "enable_language") and each.runs(options.values) for each in with_cuda)
+    conda |= _cuda_libraries([each for each in commands if each.is_likely(options.values)])
+    uses_gpu = any(map(_asks_for_gpu, possible))
+    cuda_switch = None if uses_gpu else _cuda_switch(commands, options.values, preset.variables)
     has_tests = any(each.adds_tests for each in commands)
     ctest_folder = min((str(each.folder) for each in commands if _enables_testing(each)), key=len, default=None)
     targets = [] if preset.tests or (has_tests and ctest_folder) else list(_executables(root, commands, options.values))
+    line_flags, line_notes = _line_flags(preset, possible)
     return CmakeProject(
-        options=[f"-D{name}={value}" for name, value in options.changes.items()],
-        notes=preset.notes + options.notes,
+        options=[f"-D{name}={value}" for name, value in (options.changes | line_flags).items()],
+        notes=preset.notes + line_notes + options.notes + _cuda_notes(cuda_switch, commands, options.values),
         preset=preset,
         conda=sorted(conda),
         cuda=cuda,
-        may_use_gpu=not cuda and bool(with_cuda or any(each.package in GPU_PACKAGES for each in possible)),
+        may_use_gpu=not cuda and (uses_gpu or cuda_switch is not None),
         has_tests=has_tests,
         ctest_folder="." if preset.tests else ctest_folder,
         writes_source=any(_writes_source(each) for each in commands),
@@ -97,6 +104,49 @@ def _naming(language: str, commands: Sequence[CmakeCommand]) -> list[CmakeComman
     """Returns the commands that enable a language, look for its compiler, or put it into a list."""
     names = ("project", "enable_language", "check_language", "set", "list")
     return [each for each in commands if each.name in names and language in ";".join(each.words).split(";")]
+
+
+def _line_flags(preset: PresetChoice, commands: Sequence[CmakeCommand]) -> tuple[dict[str, str], list[str]]:
+    """Returns the variables that give a preset's build line numbers and change nothing else, and notes on them."""
+    if not preset.configure or preset.variables.get("CMAKE_BUILD_TYPE", "").lower() in ("debug", "relwithdebinfo"):
+        return {}, []
+    languages = {language for language in _LINE_FLAGS if _naming(language, commands)}
+    if any(each.name == "project" and {*_LINE_FLAGS, "NONE"}.isdisjoint(each.words) for each in commands):
+        languages |= {"C", "CXX"}
+    wanted = {f"CMAKE_{language}_FLAGS": flags for language, flags in _LINE_FLAGS.items() if language in languages}
+    taken = [name for name in wanted if {name, f"{name}_INIT"} & preset.variables.keys()]
+    # CMake adds an _INIT variable to $CFLAGS and the like, which the variable itself would replace.
+    added = {f"{name}_INIT": flags for name, flags in wanted.items() if name not in taken}
+    notes = ["Added -g to the preset's build, which gives a crash its file and line."] if added else []
+    if lacking := [name for name in taken if not re.search(r"(^|\s)-g", preset.variables.get(name, ""))]:
+        notes.append(f"The preset sets {', '.join(lacking)}; for line numbers, repeat that in `options` with -g.")
+    return added, notes
+
+
+def _asks_for_gpu(command: CmakeCommand) -> bool:
+    return command.package in GPU_PACKAGES or bool(_naming("CUDA", [command]))
+
+
+def _cuda_switch(commands: Sequence[CmakeCommand], values: Mapping[str, Truth], given: Mapping[str, str]) -> str | None:
+    """Returns the option that is off by default, and that alone would bring in the project's GPU code."""
+    gated = [each for each in commands if _asks_for_gpu(each)]
+    off = [name for name, value in values.items() if value is False and name not in given]
+    named = (name for name in off if OptionName(name, ()).names_gpu)
+    return next((name for name in named if any(each.is_likely({**values, name: True}) for each in gated)), None)
+
+
+def _cuda_notes(switch: str | None, commands: Sequence[CmakeCommand], values: Mapping[str, Truth]) -> list[str]:
+    if not switch:
+        return []
+    libraries = sorted(_cuda_libraries([each for each in commands if each.is_likely({**values, switch: True})]))
+    needs = f" The built-in environment then needs {', '.join(libraries)} under `conda`." if libraries else ""
+    return [f"The GPU code is not built until you add -D{switch}=ON; the tests ask for a GPU already.{needs}"]
+
+
+def _cuda_libraries(commands: Sequence[CmakeCommand]) -> set[str]:
+    """Returns conda-forge's packages for those of CUDA's libraries that the commands link."""
+    words = (word for each in commands if each.name.endswith("link_libraries") for word in each.words)
+    return {f"lib{found[1]}-dev" for word in words if (found := _CUDA_LIBRARY.fullmatch(word))}
 
 
 def _conda_package(command: CmakeCommand, values: Mapping[str, Truth]) -> str | None:
