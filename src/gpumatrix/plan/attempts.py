@@ -89,6 +89,8 @@ def why_not_diagnosed(launch: Launch, progress: PartProgress, test: str | None) 
     suspect = next((each for each in progress.unlocated if each.test == test), None)
     if not launch.diagnose:
         return "diagnosing is turned off"
+    if not launch.framework.streams:
+        return "a program without a test framework is not run a second time"
     if suspect is None:
         return "it lies in no test that could be run again alone"
     if suspect.seconds > DIAGNOSED_WITHIN:

@@ -9,7 +9,7 @@ from made_up_ranks import ENDS_THE_ATTEMPT, HEALTHY, Behaviour, Program, ending,
 from test_verdict import add_attempt, judge_ledgers, launch_of
 
 from gpumatrix.manifest.tables import Waiver
-from gpumatrix.plan.attempts import MOST_DIAGNOSES, next_attempt
+from gpumatrix.plan.attempts import MOST_DIAGNOSES, next_attempt, why_not_diagnosed
 from gpumatrix.verdict.ledger.ledger import Ledger
 from gpumatrix.verdict.ledger.part import Part
 
@@ -118,3 +118,8 @@ def test_an_expected_failure_that_holds_up_no_rank_takes_no_blame_from_a_real_on
     result = waived_launch(first, [{"event": "tests-listed", "rank": 0, "tests": names}], again)
     assert (result.status, result.test) == ("failed", "S.b")
     assert "S.known failed while its ranks were out of step, but not with fresh ranks" in result.notes
+
+
+def test_a_plain_program_says_why_its_kernel_is_not_looked_for():
+    launch = launch_of("command", 2)
+    assert "without a test framework" in why_not_diagnosed(launch, Ledger(Part(launch)).progress, None)
