@@ -136,13 +136,24 @@ def test_fortran_gets_its_compiler(init, cmake, conda):
         ('option(USE_CUDA "" ON)\nif(USE_CUDA)\nenable_language(CUDA)\nendif()', True, 1, None),
         ("check_language(CUDA)\nif(CMAKE_CUDA_COMPILER)\nenable_language(CUDA)\nendif()", False, 1, True),
         ("find_package(CUDAToolkit REQUIRED)", False, 1, True),
-        ('option(USE_CUDA "" OFF)\nif(USE_CUDA)\nenable_language(CUDA)\nendif()', False, None, None),
+        ('option(USE_CUDA "" OFF)\nif(USE_CUDA)\nenable_language(CUDA)\nendif()', False, 1, True),
+        ('option(USE_CUDA "" OFF)\nif(USE_CUDA AND WIN32)\nenable_language(CUDA)\nendif()', False, None, None),
+        ('option(BENCHMARKS "" OFF)\nif(BENCHMARKS)\nenable_language(CUDA)\nendif()', False, None, None),
     ],
 )
 def test_cmake_tests_that_may_use_a_gpu_get_one(init, cmake, has_sm, gpus, cpu):
     tables, _ = init({"CMakeLists.txt": TESTS + cmake})
     suite = tables["suites"]["tests"]
     assert ("sm" in suite, suite["launches"][0].get("gpus"), tables["project"].get("cpu")) == (has_sm, gpus, cpu)
+    assert ("-DCMAKE_CUDA_FLAGS=-lineinfo" in options(tables)) == bool(gpus)
+
+
+@pytest.mark.parametrize(("default", "conda"), [("ON", ["libcublas-dev", "libcufft-dev"]), ("OFF", None)])
+def test_cudas_libraries_are_installed_or_else_named_with_their_switch(init, default, conda):
+    linking = "enable_language(CUDA)\ntarget_link_libraries(a CUDA::cufft CUDA::cublasLt CUDA::cudart)"
+    tables, output = init({"CMakeLists.txt": f'{TESTS}option(A_CUDA "" {default})\nif(A_CUDA)\n{linking}\nendif()'})
+    assert tables["environment"].get("conda") == conda
+    assert ("add -DA_CUDA=ON" in output) == ("needs libcublas-dev, libcufft-dev" in output) == (not conda)
 
 
 @pytest.mark.parametrize(
@@ -223,16 +234,38 @@ def test_test_presets_that_each_have_a_part_of_the_tests_all_run(init):
 @pytest.mark.parametrize(("tests", "options"), [({"a": {}}, None), ({}, ["-DUSE_MPI=ON"])])
 def test_a_switch_is_turned_on_only_without_a_test_preset(init, tests, options):
     cmake = 'option(USE_MPI "" OFF)\noption(F "" OFF)\nif(F)\nenable_language(Fortran)\nendif()'
-    tables, output = init(project({"a": {"cacheVariables": {"F": True}}}, tests, cmake))
+    tables, output = init(project({"a": {"cacheVariables": {"F": True, "CMAKE_BUILD_TYPE": "Debug"}}}, tests, cmake))
     assert tables["build"].get("options") == options and left(output) == ([] if options else ["USE_MPI"])
     assert tables["environment"] == {"conda": ["gfortran"]}
 
 
 @pytest.mark.parametrize(("architectures", "has_sm"), [("native", True), ("80;90", False)])
 def test_a_presets_own_architectures_stay(init, architectures, has_sm):
-    presets = {"a": {"cacheVariables": {"CMAKE_CUDA_ARCHITECTURES": architectures}}}
+    presets = {"a": {"cacheVariables": {"CMAKE_CUDA_ARCHITECTURES": architectures, "CMAKE_BUILD_TYPE": "Debug"}}}
     tables, _ = init(project(presets, cmake="project(a CUDA)"))
     assert ("sm" in tables["suites"]["tests"]) == ("options" in tables["build"]) == has_sm
+
+
+def test_a_preset_that_turns_cuda_off_gets_no_gpu(init):
+    cmake = 'option(USE_CUDA "" OFF)\nif(USE_CUDA)\nenable_language(CUDA)\nendif()'
+    tables, _ = init(project({"a": {"cacheVariables": {"USE_CUDA": False}}}, cmake=cmake))
+    assert "gpus" not in tables["suites"]["tests"]["launches"][0]
+
+
+@pytest.mark.parametrize(
+    ("languages", "variables", "added", "is_named"),
+    [
+        ("C Fortran", {}, ["C", "Fortran"], False),
+        ("VERSION 1.0", {"CMAKE_BUILD_TYPE": "Release"}, ["C", "CXX"], False),
+        ("C", {"CMAKE_BUILD_TYPE": "RelWithDebInfo"}, [], False),
+        ("C CXX", {"CMAKE_CXX_FLAGS": "-O3"}, ["C"], True),
+        ("CXX", {"CMAKE_CXX_FLAGS": "-O3 -g"}, [], False),
+    ],
+)
+def test_a_presets_build_gets_line_numbers_and_keeps_its_type(init, languages, variables, added, is_named):
+    tables, output = init(project({"a": {"cacheVariables": variables}}, cmake=f"project(a {languages})"))
+    assert tables["build"].get("options", []) == [f"-DCMAKE_{each}_FLAGS_INIT=-g" for each in added]
+    assert ("The preset sets CMAKE_CXX_FLAGS" in output) == is_named
 
 
 def test_included_presets_count_and_their_names_stay_text(init):
@@ -275,6 +308,19 @@ def test_meson_gets_its_compilers_packages_and_switches(init):
     assert tables["environment"] == {"conda": ["meson", "pkg-config", "gfortran", "gsl"]}
     assert tables["suites"]["tests"]["launches"] == [{"name": "meson", "meson": "."}]
     assert left(output) == ["long_tests"] and tables["project"]["source"] == "copy"
+
+
+@pytest.mark.parametrize(("arguments", "pip"), [("'-m', 'pytest'", ["numpy", "scipy>=1"]), ("'-n', '2'", None)])
+def test_meson_gets_the_packages_of_its_tests(init, arguments, pip):
+    boost = "dependency('boost', modules: ['unit_test_framework'], required: false)"
+    package = '[build-system]\n[project]\ndependencies = ["numpy"]\n'
+    tables, _ = init(
+        {
+            "meson.build": f"project('a', 'cpp')\n{boost}\ntest('a', program, args: [{arguments}])",
+            "pyproject.toml": package + 'optional-dependencies = { test = ["scipy>=1"], docs = ["sphinx"] }',
+        }
+    )
+    assert tables["environment"]["conda"][2:] == ["libboost-devel"] and tables["environment"].get("pip") == pip
 
 
 def test_a_package_that_only_builds_with_meson_is_a_python_project(init):
