@@ -40,7 +40,7 @@ async def provide_environment(context: RunContext, sessions: Sequence[SessionRun
         _note(context, sessions, warning)
     work = partial(run_worker, context, sessions[0].folder)
     environment = await context.runtime.provide(context.project, declared, variant, work, wanted)
-    context.note_once(f"environment: {environment.description}")
+    context.note_once(f"environment: {environment.description_and_why}")
     if wanted.pins.conda and not environment.has_toolchain:
         _note(context, sessions, f"only pip's versions are pinned in {environment.description}, not conda's")
     _require_driver(context, environment, sessions)
@@ -131,7 +131,7 @@ def _machine_facts(session: SessionRun, workspace: Workspace, facts: Facts, gpu_
     machine = {"gpus": describe(session.plan.gpus) or "none"}
     if gpu_access and session.plan.gpus:
         machine["gpu access"] = gpu_access
-    machine["environment"] = environment.description
+    machine["environment"] = environment.description_and_why
     machine |= facts["tools"]
     if facts["tools"].get("mpi", environment_probe.UNKNOWN) != environment_probe.UNKNOWN:
         machine["launcher"] = workspace.mpi.launcher.title  # the version does not say whose it is

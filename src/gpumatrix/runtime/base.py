@@ -34,6 +34,11 @@ class Environment:
     conda: tuple[str, ...] = ()  # its conda packages, where it has our toolchain and they are not those of constraints/
     has_toolchain: bool = False  # it holds our toolchain, perhaps under a project's own Dockerfile
     root: Path | None = None  # the folder or file that an engine without a daemon runs
+    why: str = ""  # it was chosen, where there was a choice
+
+    @property
+    def description_and_why(self) -> str:
+        return f"{self.description}, {self.why}" if self.why else self.description
 
 
 def probe_command(python: str, library: Path, function: str = "main", module: str = "environment_probe") -> list[str]:

@@ -101,9 +101,16 @@ async def _pinned(variant: str, work: Worker, wanted: EnvironmentSpec, why: str)
     }
     if conda:  # or CMake would look in /usr first
         env["CMAKE_PREFIX_PATH"] = str(address)
-    description = f"the pinned toolchain, {why}"
     return Environment(
-        digest(prefix), description, pinned=True, env=env, entry=prefix, wanted=wanted, conda=conda, has_toolchain=True
+        digest(prefix),
+        "the pinned toolchain",
+        pinned=True,
+        env=env,
+        entry=prefix,
+        wanted=wanted,
+        conda=conda,
+        has_toolchain=True,
+        why=why,
     )
 
 

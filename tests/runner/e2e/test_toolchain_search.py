@@ -65,6 +65,7 @@ OF_USR = {"header", "hinted", "deep", "library", "package"}
         ([], {"OWN_ROOT": "/usr/local/lib/own"}, {"own"}),
         ([], {"PKG_CONFIG_PATH": "/usr/lib/pkgconfig"}, {"pc"}),
         (["-DCMAKE_C_COMPILER=/usr/bin/cc", "-DCMAKE_C_COMPILER_FORCED=1"], {}, OF_USR | {"pc", "local"}),
+        (["-DCMAKE_C_COMPILER_FORCED=1"], {"CC": "/usr/bin/cc", "PKG_CONFIG_LIBDIR": "/none"}, OF_USR | {"local"}),
         (["-DCMAKE_C_COMPILER_FORCED=1"], {"CC": "/usr/bin/cc"}, OF_USR | {"pc", "local"}),
     ],
 )

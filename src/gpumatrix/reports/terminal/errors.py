@@ -31,7 +31,7 @@ def _left_out(record: Record) -> str | None:
     launches = [launch for launch in record.launches if launch.left_out]
     if not launches or record.exit_code != ExitCode.ENVIRONMENT:
         return None
-    first, *others = launches
+    first, *others = sorted(launches, key=lambda launch: bool(launch.started))  # one that could not start tells more
     if len(launches) == len(record.launches):
         return f"{record.session} left out every launch: {first.reason}"
     what = f"{first.name} and {len(others)} more" if others else first.name

@@ -10,6 +10,7 @@ from gpumatrix.supervisor.launchers.base import KILLED, Launcher
 OUT_OF_MEMORY = (
     r"CUDA (error: )?out of memory|cudaErrorMemoryAllocation|OutOfMemoryError|CUDA_ERROR_OUT_OF_MEMORY|out of memory"
 )
+_NO_ROOM = "(No space left|[Nn]ot enough)"
 
 _REMEDIES = {
     r"no kernel image": "The binary has no code for this GPU: run the session of its SM (`gpumatrix doctor` shows it).",
@@ -21,7 +22,7 @@ _REMEDIES = {
         "use LOCAL_RANK % device count, or raise `gpus`."
     ),
     OUT_OF_MEMORY: "Memory ran out: declare `gpu-memory` or more `gpus`, and look for other users of the GPU.",
-    r"/dev/shm|SIGBUS|Bus error|shared memory segment": (
+    rf"/dev/shm.*{_NO_ROOM}|{_NO_ROOM}.*/dev/shm|SIGBUS|Bus error|shared memory segment": (
         "/dev/shm may be too small: raise `shm-size` under [container], or enlarge it on the host."
     ),
     KILLED: "The host's memory may have run out: see `dmesg`, and declare `host-memory`.",
