@@ -313,11 +313,11 @@ def test_meson_gets_its_compilers_packages_and_switches(init):
 @pytest.mark.parametrize(("arguments", "pip"), [("'-m', 'pytest'", ["numpy", "scipy>=1"]), ("'-n', '2'", None)])
 def test_meson_gets_the_packages_of_its_tests(init, arguments, pip):
     boost = "dependency('boost', modules: ['unit_test_framework'], required: false)"
-    package = '[build-system]\n[project]\ndependencies = ["numpy"]\n'
+    package = '[build-system]\n[project]\nname = "a"\ndependencies = ["numpy"]\n'
     tables, _ = init(
         {
             "meson.build": f"project('a', 'cpp')\n{boost}\ntest('a', program, args: [{arguments}])",
-            "pyproject.toml": package + 'optional-dependencies = { test = ["scipy>=1"], docs = ["sphinx"] }',
+            "pyproject.toml": package + 'optional-dependencies = { test = ["a[io]"], io = ["scipy>=1"], doc = ["x"] }',
         }
     )
     assert tables["environment"]["conda"][2:] == ["libboost-devel"] and tables["environment"].get("pip") == pip

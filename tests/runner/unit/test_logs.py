@@ -29,3 +29,14 @@ def test_a_reporters_text_and_the_output_do_not_cut_each_others_lines(tmp_path):
     log.insert(b"er22\nthe end")
     log.close()
     assert (tmp_path / "log").read_bytes() == b"TEST CASE: a\n[host:1] [ 0] libc.so.6\nwith ***\nthe end"
+
+
+@pytest.mark.parametrize("separator", [b"\n", b" "])
+@pytest.mark.parametrize("size", [4096, 70_001])
+def test_a_flood_from_a_reporter_keeps_its_order_and_no_secret(tmp_path, separator, size):
+    text = b"".join(b"line %d hunter22%s" % (number, separator) for number in range(30_000)) + b"\nthe end\n"
+    log = Log(str(tmp_path / "log"), {}, Scrubber(["hunter22"]), lambda *_: None)
+    for start in range(0, len(text), size):
+        log.insert(text[start : start + size])
+    log.close()
+    assert (tmp_path / "log").read_bytes() == text.replace(b"hunter22", b"***")

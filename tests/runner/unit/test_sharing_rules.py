@@ -46,6 +46,8 @@ def test_only_a_shortage_that_came_first_earns_a_second_run(failures, retried, f
 
 
 HANDLED = "warning: out of memory, so the batch is halved"
+OF_CHILD = "subprocess.CalledProcessError: Command '['w.py', 'out of memory']' returned non-zero exit status 1."
+CHAIN = "E   Error: out of memory\n\na.py:3: Error\n\n{} of the following:\n\nE   RuntimeError: no engine\n"
 OF_TORCH = """torch.AcceleratorError: CUDA error: out of memory
 Search for `cudaErrorMemoryAllocation' in the manual for more information.
 CUDA kernel errors might be asynchronously reported at some other API call
@@ -66,13 +68,21 @@ Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.
         ("exit", 1, {"log_tail": "bind: Address already in use, trying the next port\nwrong sum"}, None),
         ("crash", -6, {"log_tail": f"{HANDLED}\nmain.c:3: Assertion `sum == 3' failed."}, None),
         ("exit", 1, {"log_tail": "step 3\nbind: Address already in use"}, "bind: Address already in use"),
+        ("assertion", None, {"message": "Failed: DID NOT RAISE OutOfMemoryError"}, None),
+        ("assertion", None, {"message": f"AssertionError: assert 'sum=4' in '{HANDLED}'"}, None),
+        ("assertion", None, {"message": OF_CHILD, "log_tail": "wrong sum"}, None),
+        ("assertion", None, {"message": OF_CHILD, "log_tail": f"step 3\n{SHORT}"}, SHORT),
+        ("assertion", None, {"details": CHAIN.format("During handling of the above exception")}, None),
+        ("assertion", None, {"details": CHAIN.format("The above exception was the direct cause")}, f"Error: {SHORT}"),
+        ("exit", None, {"log_tail": f"{SHORT}\nAbort(1) on node 0: application called MPI_Abort(0x44, 1)"}, SHORT),
+        ("crash", -6, {"log_tail": f"{SHORT}\na: a.cu:13: int main(): Assertion `0' failed."}, SHORT),
         ("exit", 1, {"log_tail": OF_TORCH}, "torch.AcceleratorError: CUDA error: out of memory"),
         ("crash", -6, {"log_tail": "terminate called\n  what():  out of memory"}, "what():  out of memory"),
     ],
 )
 def test_a_shortage_counts_only_where_it_is_the_failures_own_reason(cause, status, texts, shortage):
-    result = LaunchResult("l", 1, "failed", failures=[Failure(cause, "it failed", exit_status=status, **texts)])
-    assert first_shortage(result) == shortage
+    failure = Failure(cause, **{"message": "it failed", **texts}, exit_status=status)
+    assert first_shortage(LaunchResult("l", 1, "failed", failures=[failure])) == shortage
 
 
 def test_a_stranger_is_not_blamed_for_a_shortage_that_was_handled():

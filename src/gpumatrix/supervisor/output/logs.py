@@ -74,6 +74,7 @@ class Log:
         self._left_out = 0
         self._unfinished = b""
         self._to_insert = b""
+        self._is_in_overlong_insert = False
         self._recent = b""
 
     def write(self, data: bytes, last: bool = False) -> None:
@@ -101,11 +102,18 @@ class Log:
 
     def insert(self, data: bytes) -> None:
         """Takes the text of a second stream, so that neither cuts a line of the other in two."""
-        data = self._to_insert + data
-        cut = len(data) if len(data) > LONGEST_LINE else data.rfind(b"\n") + 1
-        unfinished, self._unfinished, self._to_insert = self._unfinished, b"", data[cut:]
-        self.write(data[:cut])
-        self._unfinished += unfinished
+        if self._is_in_overlong_insert:
+            end, newline, data = data.partition(b"\n")
+            self.write(end + newline)
+            self._is_in_overlong_insert = not newline
+        lines, newline, self._to_insert = (self._to_insert + data).rpartition(b"\n")
+        if newline:
+            unfinished, self._unfinished = self._unfinished, b""
+            self.write(lines + newline)
+            self._unfinished = unfinished
+        if len(self._to_insert) > LONGEST_LINE:  # it cannot wait for its end, so it joins the output
+            self.write(self._to_insert)
+            self._to_insert, self._is_in_overlong_insert = b"", True
 
     def add_unread(self, data: bytes) -> None:
         """Ends the log with text that its readers have got in another way."""

@@ -5,21 +5,25 @@ import signal
 
 from gpumatrix.results import Failure
 
-# What torch or a shell prints after an error's own line.
+# What follows an error's own line: from torch, MPICH, an `assert(0)` or a shell.
 _AFTERWORD = re.compile(
     r"CUDA kernel errors might be|For debugging consider passing|Compile with `TORCH_USE_CUDA_DSA`|Search for `cuda"
-    r"|Exception raised from |destroy_process_group\(\) was not called|Aborted( \(core dumped\))?$"
+    r"|Exception raised from |destroy_process_group\(\) was not called|application called MPI_Abort"
+    r"|Assertion `(0|false)' failed|Aborted( \(core dumped\))?$"
 )
+_FAILED_CHILD = "CalledProcessError: Command"
+# These name what was expected or run, and not what has happened.
+_QUOTATION = re.compile(rf"^(AssertionError: )?assert |^\s*\+ +(where|and) |DID NOT RAISE| not raised|{_FAILED_CHILD}")
+_CAUSE = re.compile(r"^(?:E +)?(\w[\w.]*: .*)\n(?:.*\n){1,8}?The above exception was the direct cause", re.MULTILINE)
 
 
 def reason_of(failure: Failure) -> list[str]:
-    """Returns the lines of its message. For a process that has ended itself, the last line that it printed follows.
+    """Returns the lines of its message and of its causes. A process that has ended itself adds its last line.
 
-    A traceback is no reason, since it quotes source code, and the errors that were handled on the way.
+    The rest of a traceback is no reason, since it quotes source code, and the errors that were handled on the way.
     """
-    lines = failure.message.splitlines()
-    has_ended_itself = failure.cause == "exit" or failure.exit_status == -signal.SIGABRT
-    if not has_ended_itself:
-        return lines
-    printed = [line for line in failure.log_tail.splitlines() if line.strip() and not _AFTERWORD.search(line)]
-    return [*lines, *printed[-1:]]
+    lines = [line for line in failure.message.splitlines() if not _QUOTATION.search(line)]
+    lines += _CAUSE.findall(failure.details)
+    if failure.cause == "exit" or failure.exit_status == -signal.SIGABRT or _FAILED_CHILD in failure.message:
+        lines += [line for line in failure.log_tail.splitlines() if line.strip() and not _AFTERWORD.search(line)][-1:]
+    return lines

@@ -50,20 +50,13 @@ def read_meson_project(root: Path) -> MesonProject:
         options=[f"-D{name}={value}" for name, value in switched.items()],
         notes=switch_notes(switched, left),
         conda=["meson", "pkg-config", *sorted(conda)],
-        pip=_python_packages(root) if has_python_tests else [],
+        pip=read_packaging(root).other_packages() if has_python_tests else [],  # Meson builds the package itself
         cuda="cuda" in languages,
         may_use_gpu="cuda" not in languages
         and ("cuda" in added or any(name in GPU_PACKAGES for name, _ in dependencies)),
         has_tests=any(_calls("test", code)),
         writes_source=(root / "subprojects").is_dir(),  # Meson downloads into it, and keeps a lock there
     )
-
-
-def _python_packages(root: Path) -> list[str]:
-    """Returns what the project's Python package and its tests need. Meson builds the package itself."""
-    packaging = read_packaging(root)
-    extras = [line for extra in packaging.extras.values() for line in extra]
-    return list(dict.fromkeys([*packaging.dependencies, *extras, *packaging.pip]))
 
 
 def _code(files: list[Path]) -> str:

@@ -60,12 +60,17 @@ _DEVELOPMENT_FILES = (
 class Packaging:
     is_package: bool = False
     name: str = ""
-    extras: dict[str, list[str]] = field(default_factory=dict)  # only the tests' extras
+    all_extras: dict[str, list[str]] = field(default_factory=dict)
     pip: list[str] = field(default_factory=list)  # for the tests, and in no extra
     dependencies: list[str] = field(default_factory=list)  # of the package
     files: list[str] = field(default_factory=list)
     test_paths: list[str] = field(default_factory=list)
     pytest_options: str = ""
+
+    @property
+    def extras(self) -> dict[str, list[str]]:
+        """Only those for the tests."""
+        return {name: lines for name, lines in self.all_extras.items() if _FOR_TESTS.fullmatch(name)}
 
     @property
     def install(self) -> str | None:
@@ -86,8 +91,17 @@ class Packaging:
             if (wanted & _names_in(read_text(folder / name).splitlines())) - self.declared_names(folder):
                 self.files.append(name)
 
-    def take_extras(self, extras: dict[str, list[str]]) -> None:
-        self.extras |= {name: lines for name, lines in extras.items() if _FOR_TESTS.fullmatch(name)}
+    def other_packages(self) -> list[str]:
+        """Returns what the package and its tests need. Where an extra names the package itself, its extras count."""
+        waiting = [*self.dependencies, *(line for extra in self.extras.values() for line in extra), *self.pip]
+        others, own = [], canonicalize_name(self.name)
+        for line in waiting:
+            if _names_in([line]) != {own}:
+                others.append(line)
+                continue
+            for extra in sorted(Requirement(line).extras):
+                waiting += [each for each in self.all_extras.get(extra, ()) if each not in waiting]
+        return list(dict.fromkeys(others))
 
     def take_pytest_settings(self, settings: dict[str, Any]) -> None:
         self.test_paths = self.test_paths or _words(settings.get("testpaths", []))
@@ -220,7 +234,7 @@ def _take_pyproject(packaging: Packaging, path: Path) -> None:
     project, tool = tables.get("project", {}), tables.get("tool", {})
     packaging.is_package, packaging.name = "build-system" in tables, project.get("name", "")
     packaging.dependencies += project.get("dependencies", [])
-    packaging.take_extras(project.get("optional-dependencies", {}))
+    packaging.all_extras.update(project.get("optional-dependencies", {}))
     if not packaging.is_package:  # such a project only lists what it needs
         packaging.pip += [*packaging.dependencies, *(line for extra in packaging.extras.values() for line in extra)]
     groups = tables.get("dependency-groups", {})
@@ -245,7 +259,9 @@ def _take_ini_files(packaging: Packaging, folder: Path) -> None:
     def lines(text: str) -> list[str]:
         return [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("file:")]
 
-    packaging.take_extras({name: lines(text) for name, text in sections.get("options.extras_require", {}).items()})
+    packaging.all_extras.update(
+        {name: lines(text) for name, text in sections.get("options.extras_require", {}).items()}
+    )
     packaging.dependencies += lines(sections.get("options", {}).get("install_requires", ""))
     packaging.pip += lines(sections.get("options", {}).get("tests_require", ""))
     packaging.take_pytest_settings(sections.get("pytest") or sections.get("tool:pytest", {}))
@@ -271,4 +287,6 @@ def _take_setup_py(packaging: Packaging, module: ast.Module) -> None:
             packaging.pip += texts(value)
         elif keyword.arg == "extras_require" and isinstance(value, ast.Dict):
             pairs = zip(value.keys, value.values, strict=True)
-            packaging.take_extras({str(key.value): texts(each) for key, each in pairs if isinstance(key, ast.Constant)})
+            packaging.all_extras.update(
+                {str(key.value): texts(each) for key, each in pairs if isinstance(key, ast.Constant)}
+            )
