@@ -178,4 +178,5 @@ def main() -> None:
     prefer_newer_driver()
     processes.adopt_orphans()
     with ExitStack() as cleanup:
+        cleanup.callback(scratch.OpenMpFiles().remove)  # those of warm start's servers
         AgentServer(cleanup).serve()

@@ -148,6 +148,24 @@ class AbandonedFiles:
         return {path for pattern in self._globs for path in glob.glob(pattern)}
 
 
+class OpenMpFiles:
+    """LLVM's OpenMP notes each process in a file, also each fork of warm start. Only a clean exit removes that."""
+
+    def __init__(self) -> None:
+        self._before = self._listing()
+
+    def remove(self) -> None:
+        """Removes the files that are new, and whose processes are gone."""
+        for path in self._listing() - self._before:
+            pid = path.split("_")[-2]
+            if pid.isdigit() and processes.has_ended(int(pid)):
+                with suppress(OSError):
+                    os.unlink(path)
+
+    def _listing(self) -> set[str]:
+        return set(glob.glob(f"{_SHARED_MEMORY}/__KMP_REGISTERED_LIB_*_{os.getuid()}"))
+
+
 def _remove_unless_open(path: str) -> None:
     """The kernel grants a lease only on a file that no process has open or mapped, not even one in a container."""
     with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:

@@ -61,6 +61,7 @@ class Supervisor:
         self.daemons: Daemons | None = None
         self.shared_memory = scratch.SharedMemory()
         self.abandoned = scratch.AbandonedFiles(LAUNCHERS[job["launcher"]].leftovers if job["launcher"] else ())
+        self.of_openmp = scratch.OpenMpFiles()
         self.control = Control(self.loop, self.peers, self.ranks.prompt)
         self.keeps_servers = False
         self._exclusive_locks: list[int] = []
@@ -304,6 +305,7 @@ class Supervisor:
         if self.control.stop_reason or self.ranks.any_killed:
             self.shared_memory.remove()
         self.abandoned.remove()
+        self.of_openmp.remove()
 
     def _read_results(self) -> None:
         self._catch_up(rounds=1000)

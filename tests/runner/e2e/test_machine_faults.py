@@ -200,3 +200,16 @@ def test_a_kill_for_memory_is_named_with_its_limit(gpumatrix, project):
         wait_until(lambda: not (group / "cgroup.procs").read_text())
         group.rmdir()
     assert result.code == 1 and "for lack of memory, at the limit of 400 MiB" in result.stdout, result
+
+
+def test_openmps_file_of_a_process_that_skips_its_clean_up_is_removed(gpumatrix, project):
+    script = """
+        import ctypes, glob, os, sys
+        ctypes.CDLL(f"{sys.prefix}/lib/libomp.so").omp_get_max_threads()
+        print(*glob.glob(f"/dev/shm/*_{os.getpid()}_*"), flush=True)
+        os._exit(0)
+    """
+    folder = project('suites.s.launches = [{ name = "a", command = "python3 leave.py" }]', leave_py=script)
+    result = gpumatrix("run", "s", "--runtime", "host", "--toolchain", "pinned", cwd=folder)
+    made = (result.out / "s/a/rank-0.log").read_text().split()
+    assert result.code == 0 and made and not any(map(os.path.exists, made)), result
