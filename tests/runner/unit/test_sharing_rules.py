@@ -77,7 +77,8 @@ Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.
         ("exit", None, {"log_tail": f"{SHORT}\nAbort(1) on node 0: application called MPI_Abort(0x44, 1)"}, SHORT),
         ("crash", -6, {"log_tail": f"{SHORT}\na: a.cu:13: int main(): Assertion `0' failed."}, SHORT),
         ("exit", 1, {"log_tail": OF_TORCH}, "torch.AcceleratorError: CUDA error: out of memory"),
-        ("crash", -6, {"log_tail": "terminate called\n  what():  out of memory"}, "what():  out of memory"),
+        ("crash", -6, {"log_tail": "terminate called\n  what():  out of memory"}, "what(): out of memory"),
+        ("exit", 1, {"log_tail": f"{SHORT}. {'x' * 200}"}, f"{SHORT}. ..."),
     ],
 )
 def test_a_shortage_counts_only_where_it_is_the_failures_own_reason(cause, status, texts, shortage):

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from textwrap import shorten
 
 from gpumatrix.machine.gpus import Gpu
 from gpumatrix.machine.health import LEAST_MEMORY, free_memory
@@ -13,14 +14,13 @@ from gpumatrix.matrix import Launch
 from gpumatrix.results import Failure, LaunchResult
 from gpumatrix.runner.launch.past_results import PastResults
 from gpumatrix.runtime.agent import in_thread
-from gpumatrix.supervisor.protocol import shorten
-from gpumatrix.verdict.blame.explanation import BRIEF
 from gpumatrix.verdict.blame.reasons import reason_of
 from gpumatrix.verdict.blame.remedies import OUT_OF_MEMORY
 from gpumatrix.workspace.context import RunContext
 
 SAMPLE_SECONDS = 0.1
 MARGIN = 1.25  # on the memory that a launch was seen to use
+QUOTED = 100  # characters of an error, in a note
 _SHORTAGE = re.compile(
     rf"{OUT_OF_MEMORY}|_ALLOC_FAILED|CUDA error:? 2\b|Address already in use|EADDRINUSE", re.IGNORECASE
 )
@@ -113,4 +113,6 @@ def _skip_for_memory(result: LaunchResult) -> str | None:
 
 def _shortage_in(failure: Failure) -> str | None:
     """Returns the line that shows a lack of memory, or of a port, which another launch may have taken."""
-    return next((shorten(line.strip(), BRIEF) for line in reason_of(failure) if _SHORTAGE.search(line)), None)
+    return next(
+        (shorten(line, QUOTED, placeholder=" ...") for line in reason_of(failure) if _SHORTAGE.search(line)), None
+    )
