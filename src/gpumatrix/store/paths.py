@@ -46,7 +46,7 @@ def digest(*parts: object) -> str:
 def write_whole(path: Path, text: str) -> None:
     """Replaces a file atomically: readers see the old text or the new one, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial = path.with_name(f".{path.name}.{os.urandom(8).hex()}")  # nodes that share it may have the same pids
     try:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
         partial.replace(path)

@@ -6,6 +6,7 @@ A warm process really descends from a server. Once it is adopted, it is found in
 from __future__ import annotations
 
 import os
+import re
 import signal
 import time
 from contextlib import contextmanager, suppress
@@ -140,6 +141,22 @@ def status_of_zombie(pid: int) -> int | None:
 
 def is_stopped(pid: int) -> bool:
     return read(pid, "stat").rpartition(")")[2].startswith(" T")
+
+
+@contextmanager
+def kept_running(pids: Iterable[int]) -> Iterator[None]:
+    """Continues those that the block has left stopped. gdb can detach while a SIGSTOP of its own is still pending."""
+    running = [pid for pid in pids if not is_stopped(pid)]
+    try:
+        yield
+    finally:
+        send([pid for pid in running if _is_about_to_stop(pid) or is_stopped(pid)], signal.SIGCONT)
+
+
+def _is_about_to_stop(pid: int) -> bool:
+    statuses = "".join(read(pid, f"task/{thread}/status") for thread in threads(pid))
+    pending = re.findall(r"^(?:Sig|Shd)Pnd:\s*(\w+)", statuses, re.MULTILINE)
+    return any(int(mask, 16) >> (signal.SIGSTOP - 1) & 1 for mask in pending)
 
 
 def threads(pid: int) -> list[int]:

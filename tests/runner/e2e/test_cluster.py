@@ -18,6 +18,7 @@ PROJECT = FIXTURES / "cluster"
 ON_SLURM = ("--cluster", "slurm", "--toolchain", "pinned")
 MPIS = ["openmpi", "mpich"]
 slow = pytest.mark.slow
+in_turn = pytest.mark.xdist_group("spinning nodes")  # side by side, their ranks would starve gdb
 
 
 def fetch_environment(gpumatrix, folder, session):
@@ -72,6 +73,7 @@ def test_two_nodes_pass_a_crash_on_the_second_is_named_and_nothing_stays(gpumatr
 
 
 @slow
+@in_turn
 @pytest.mark.parametrize("mpi", MPIS)
 def test_faults_on_the_second_node_are_named_as_on_one_host(gpumatrix, slurm, mpi):
     sessions = [f"{suite}-{mpi}" for suite in ("spread", "faults", "rarer")]

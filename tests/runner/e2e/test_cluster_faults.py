@@ -4,6 +4,7 @@ import shutil
 import signal
 import tempfile
 import time
+import uuid
 from xml.etree import ElementTree
 
 import pytest
@@ -143,6 +144,7 @@ def test_the_launches_on_other_nodes_finish_when_one_is_lost(gpumatrix, slurm, p
       {{ name = "later", command = "true", gpus = 1, timeout = 100 }},
       {{ name = "wide", command = "true", ranks = 2, nodes = 2, gpus = 2, timeout = 10 }},
     ]
+    project.name = "lost-{uuid.uuid4().hex}"  # or the history would decide which launch gets which node
     project.cpu = true""")
     options = ("--slots", 1, "--device", "cpu")
     started = gpumatrix.start("-C", folder, "run", "s", *ON_SLURM, *options, program=slurm.gpumatrix())

@@ -55,7 +55,7 @@ def watch(
     # A rank that sleeps is in no MPI call, so it is left alone, as is one that the look could harm.
     if not (yield from _all_poll(pids, launcher)) or not all(is_safe_to_pause(pid, program) for pid in pids):
         return
-    with closing(_Debugger(program, f"{scratch}/deadlock", env)) as debugger:
+    with processes.kept_running(pids), closing(_Debugger(program, f"{scratch}/deadlock", env)) as debugger:
         waits = yield from _blocked_calls(pids, launcher, debugger)
         calls = {wait.call for wait in waits}
         if len(waits) < len(pids) or (calls == {launcher.last_call} and are_all_ranks):

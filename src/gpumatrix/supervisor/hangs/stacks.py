@@ -113,7 +113,8 @@ def sample(
 def native_threads(pids: list[int], scratch: str, env: dict[str, str]) -> Generator[None, None, dict[int, gdb.Thread]]:
     """The threads of those among these processes that gdb may stop for a moment."""
     debugged = _gdb_commands([pid for pid in pids if is_safe_to_pause(pid, gdb.find(env) or "")], scratch, env)
-    yield from run_all(debugged, env)
+    with processes.kept_running(pids):
+        yield from run_all(debugged, env)
     return gdb.threads("".join(map(read_output, debugged)))
 
 
