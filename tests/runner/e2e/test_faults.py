@@ -138,7 +138,10 @@ def under_mpich(tmp_path, project, release):
 def test_mpich_gives_the_same_verdicts(request, tmp_path, project, runtime_name, release):
     if runtime_name == "docker":
         request.getfixturevalue("needs_docker")
-    _, result = run_all(tmp_path, project, "--runtime", runtime_name, "-C", under_mpich(tmp_path, project, release))
+    # libfabric could choose the bridge of another test's container, and lose it.
+    on_loopback = ("--env=FI_TCP_IFACE=lo", "--env=FI_SOCKETS_IFACE=lo")
+    copy = under_mpich(tmp_path, project, release)
+    _, result = run_all(tmp_path, project, "--runtime", runtime_name, "-C", copy, *on_loopback)
     for session, want in EXPECTED[project].items():
         machine = result.record(session)["machine"]
         assert machine["launcher"] == "MPICH" and machine["mpi"].startswith(release), result
