@@ -29,7 +29,7 @@ jobs:
         # The slow tests run only at night.
         session: ${{ fromJSON(github.event_name == 'schedule' && '["lint", "tests", "tests-full"]' || '["lint", "tests"]') }}
     runs-on: ubuntu-latest
-    timeout-minutes: 90
+    timeout-minutes: 180
     steps:
       - uses: actions/checkout@v6
         with:
