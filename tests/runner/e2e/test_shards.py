@@ -205,8 +205,9 @@ def test_ids_that_are_new_at_each_start_lose_no_test(gpumatrix, project, count, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("word", "code", "count"), [("test_x", 0, 1), ("not test_x", 0, 2), ("neither", 1, 1)])
+@pytest.mark.parametrize(("word", "code", "count"), [("test_x", 0, 1), ("not test_x", 0, 2), ("neither", 1, 2)])
 def test_a_filter_may_leave_a_spread_launch_few_tests_but_not_none(gpumatrix, project, word, code, count):
+    """With no test left, the two cases are the skipped launch and the session's error."""
     folder = project(SPREAD, test_a_py="def test_x(): pass\ndef test_y(): pass\ndef test_z(): pass")
     codes, cases = run_both(gpumatrix, folder, "s", "--filter", word)
     assert (codes, len(cases)) == ([0, 0, code], count)
