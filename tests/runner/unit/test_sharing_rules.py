@@ -74,7 +74,7 @@ Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.
         ("assertion", None, {"message": OF_CHILD, "log_tail": f"step 3\n{SHORT}"}, SHORT),
         ("assertion", None, {"details": CHAIN.format("During handling of the above exception")}, None),
         ("assertion", None, {"details": CHAIN.format("The above exception was the direct cause")}, f"Error: {SHORT}"),
-        ("exit", None, {"log_tail": f"{SHORT}\nAbort(1) on node 0: application called MPI_Abort(0x44, 1)"}, SHORT),
+        ("exit", None, {"log_tail": f"{SHORT}\nAbort(1) on node 0 (rank 0 in comm 0): application called"}, SHORT),
         ("crash", -6, {"log_tail": f"{SHORT}\na: a.cu:13: int main(): Assertion `0' failed."}, SHORT),
         ("exit", 1, {"log_tail": OF_TORCH}, "torch.AcceleratorError: CUDA error: out of memory"),
         ("crash", -6, {"log_tail": "terminate called\n  what():  out of memory"}, "what(): out of memory"),

@@ -4,13 +4,15 @@ import re
 import signal
 
 from gpumatrix.results import Failure
+from gpumatrix.supervisor.launchers import LAUNCHERS
 
-# What follows an error's own line: from torch, MPICH, an `assert(0)` or a shell.
+# What follows an error's own line: from torch, a launcher, an `assert(0)` or a shell.
 _AFTERWORD = re.compile(
     r"CUDA kernel errors might be|For debugging consider passing|Compile with `TORCH_USE_CUDA_DSA`|Search for `cuda"
-    r"|Exception raised from |destroy_process_group\(\) was not called|application called MPI_Abort"
+    r"|Exception raised from |destroy_process_group\(\) was not called"
     r"|Assertion `(0|false)' failed|Aborted( \(core dumped\))?$"
 )
+_AFTERWORDS = [_AFTERWORD, *(re.compile(launcher.watched["abort"][0]) for launcher in LAUNCHERS.values())]
 _FAILED_CHILD = "CalledProcessError: Command"
 # These name what was expected or run, and not what has happened.
 _QUOTATION = re.compile(rf"^(AssertionError: )?assert |^\s*\+ +(where|and) |DID NOT RAISE| not raised|{_FAILED_CHILD}")
@@ -25,5 +27,6 @@ def reason_of(failure: Failure) -> list[str]:
     lines = [line for line in failure.message.splitlines() if not _QUOTATION.search(line)]
     lines += _CAUSE.findall(failure.details)
     if failure.cause == "exit" or failure.exit_status == -signal.SIGABRT or _FAILED_CHILD in failure.message:
-        lines += [line for line in failure.log_tail.splitlines() if line.strip() and not _AFTERWORD.search(line)][-1:]
+        printed = filter(str.strip, failure.log_tail.splitlines())
+        lines += [line for line in printed if not any(each.search(line) for each in _AFTERWORDS)][-1:]
     return lines
